@@ -1,0 +1,150 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "gemmsmith/export.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith {
+
+namespace epilogue {
+struct Expression;
+struct Graph;
+}  // namespace epilogue
+
+/// One value of an epilogue, at every position of the result. Operators and the functions below build new ones.
+class GEMMSMITH_API Value {
+ public:
+  /// A constant. Integers stay integers until they meet a float.
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  Value(Number number)
+      : Value(static_cast<double>(number), std::same_as<Number, bool>  ? DType::boolean
+                                           : std::is_integral_v<Number> ? DType::int32
+                                                                        : DType::float32) {}
+
+  /// For the library's own use.
+  explicit Value(std::shared_ptr<const epilogue::Expression> expression) : expression_(std::move(expression)) {}
+  const epilogue::Expression& expression() const { return *expression_; }
+
+ private:
+  Value(double number, DType dtype);
+  std::shared_ptr<const epilogue::Expression> expression_;
+};
+
+/// The product A·B, summed in fp32.
+GEMMSMITH_API Value acc();
+/// A tensor or number that each call supplies. It broadcasts against the value that it meets.
+GEMMSMITH_API Value input(std::string_view name);
+/// The index of the row, and of the column, within one matrix of the result.
+GEMMSMITH_API Value row();
+GEMMSMITH_API Value column();
+
+/// A function that `call`, epilogue text and Python know by name.
+struct FunctionInfo {
+  struct Parameter {
+    std::string_view name;
+    std::optional<double> default_value = {};
+  };
+  std::string_view name;
+  std::string_view summary;
+  /// How many leading parameters are positional. Python takes the others by keyword only.
+  int positional = 1;
+  std::vector<Parameter> parameters;
+  bool is_activation = false;
+};
+
+/// Every named elementwise function and activation.
+GEMMSMITH_API const std::vector<FunctionInfo>& functions();
+/// Applies one of `functions()`, or an operator by its symbol, such as "+" or "<=". Defaults fill missing arguments.
+GEMMSMITH_API Value call(std::string_view function, std::vector<Value> arguments);
+
+inline Value operator+(const Value& a, const Value& b) { return call("+", {a, b}); }
+inline Value operator-(const Value& a, const Value& b) { return call("-", {a, b}); }
+inline Value operator*(const Value& a, const Value& b) { return call("*", {a, b}); }
+/// True division, of integers too. `floor_divide` and `%` are for integers, and round down as Python's do.
+inline Value operator/(const Value& a, const Value& b) { return call("/", {a, b}); }
+inline Value floor_divide(const Value& a, const Value& b) { return call("//", {a, b}); }
+inline Value operator%(const Value& a, const Value& b) { return call("%", {a, b}); }
+inline Value pow(const Value& a, const Value& b) { return call("**", {a, b}); }
+inline Value operator-(const Value& a) { return call("-", {a}); }
+inline Value operator<(const Value& a, const Value& b) { return call("<", {a, b}); }
+inline Value operator<=(const Value& a, const Value& b) { return call("<=", {a, b}); }
+inline Value operator>(const Value& a, const Value& b) { return call(">", {a, b}); }
+inline Value operator>=(const Value& a, const Value& b) { return call(">=", {a, b}); }
+inline Value operator==(const Value& a, const Value& b) { return call("==", {a, b}); }
+inline Value operator!=(const Value& a, const Value& b) { return call("!=", {a, b}); }
+inline Value operator&(const Value& a, const Value& b) { return call("&", {a, b}); }
+inline Value operator|(const Value& a, const Value& b) { return call("|", {a, b}); }
+inline Value operator^(const Value& a, const Value& b) { return call("^", {a, b}); }
+inline Value operator~(const Value& a) { return call("~", {a}); }
+
+inline Value exp(const Value& x) { return call("exp", {x}); }
+inline Value log(const Value& x) { return call("log", {x}); }
+inline Value tanh(const Value& x) { return call("tanh", {x}); }
+inline Value erf(const Value& x) { return call("erf", {x}); }
+inline Value sigmoid(const Value& x) { return call("sigmoid", {x}); }
+inline Value sqrt(const Value& x) { return call("sqrt", {x}); }
+inline Value rsqrt(const Value& x) { return call("rsqrt", {x}); }
+inline Value abs(const Value& x) { return call("abs", {x}); }
+inline Value minimum(const Value& a, const Value& b) { return call("minimum", {a, b}); }
+inline Value maximum(const Value& a, const Value& b) { return call("maximum", {a, b}); }
+inline Value clamp(const Value& x, const Value& min, const Value& max) { return call("clamp", {x, min, max}); }
+inline Value where(const Value& condition, const Value& a, const Value& b) { return call("where", {condition, a, b}); }
+
+inline Value relu(const Value& x) { return call("relu", {x}); }
+inline Value relu_sq(const Value& x) { return call("relu_sq", {x}); }
+inline Value gelu(const Value& x) { return call("gelu", {x}); }
+inline Value gelu_tanh(const Value& x) { return call("gelu_tanh", {x}); }
+inline Value silu(const Value& x) { return call("silu", {x}); }
+inline Value glu(const Value& gate, const Value& up) { return call("glu", {gate, up}); }
+inline Value reglu(const Value& gate, const Value& up) { return call("reglu", {gate, up}); }
+inline Value geglu(const Value& gate, const Value& up) { return call("geglu", {gate, up}); }
+inline Value swiglu(const Value& gate, const Value& up) { return call("swiglu", {gate, up}); }
+inline Value swiglu_oai(const Value& gate, const Value& up, const Value& limit, const Value& alpha = 1.702) {
+  return call("swiglu_oai", {gate, up, limit, alpha});
+}
+
+/// Really rounds `value` to `dtype`. An output that is a cast has that type by default.
+GEMMSMITH_API Value cast(const Value& value, DType dtype);
+
+/// The left and right halves of `value`'s columns.
+GEMMSMITH_API std::pair<Value, Value> halves(const Value& value);
+/// `n` values, 2 or 4, of which the i-th has columns i, i + n, i + 2n and so on.
+GEMMSMITH_API std::vector<Value> pairs(const Value& value, int n = 2);
+/// The inverses of `halves` and `pairs`: a value twice as wide.
+GEMMSMITH_API Value join_halves(const Value& a, const Value& b);
+GEMMSMITH_API Value join_pairs(const Value& a, const Value& b);
+
+/// What a product's result goes through before it is stored: named inputs, and one expression per output.
+/// It is immutable and cheap to copy.
+class GEMMSMITH_API Epilogue {
+ public:
+  /// Stores the product as it is.
+  Epilogue();
+  /// `inputs` come from `input()`, in the order in which calls supply them. `name` is the call's name in errors.
+  Epilogue(const std::vector<Value>& inputs, const std::vector<Value>& outputs, std::string_view name = "fused");
+  /// Reads the text form, such as "z = acc + bias; return z, gelu(z)".
+  static Epilogue parse(std::string_view text, std::string_view name = "fused");
+
+  /// The canonical text form, which `parse` reads back.
+  const std::string& text() const;
+  const std::vector<std::string>& inputs() const;
+  int output_count() const;
+
+  /// For the library's own use.
+  const epilogue::Graph& graph() const { return *graph_; }
+
+ private:
+  std::shared_ptr<const epilogue::Graph> graph_;
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,11 @@
+#pragma once
+
+/// The whole public API: fused matrix multiplication, `outputs = epilogue(A·B, inputs)`, on a GPU or the CPU.
+
+#include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/error.hpp"
+#include "gemmsmith/matmul.hpp"
+#include "gemmsmith/plan.hpp"
+#include "gemmsmith/problem.hpp"
+#include "gemmsmith/system.hpp"
+#include "gemmsmith/tensor.hpp"

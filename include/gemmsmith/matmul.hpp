@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/export.hpp"
+#include "gemmsmith/problem.hpp"
+
+namespace gemmsmith {
+
+/// Computes `outputs = epilogue(a · b, inputs)` on `stream`, with a cached plan. Any workspace comes from the
+/// stream's memory pool, so the call may be captured in a CUDA graph.
+GEMMSMITH_API void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& options = {},
+                         Stream stream = nullptr);
+
+/// Where a gated activation finds gate and up: in the left and right halves, or in even and odd columns.
+enum class GateLayout : std::uint8_t { halves, pairs };
+
+struct MatmulOptions {
+  std::optional<Input> bias = {};
+  /// The name of a built-in activation, or empty. A gated one halves the width.
+  std::string activation = {};
+  GateLayout gate_layout = GateLayout::halves;
+  /// Adds the result into `out`.
+  bool accumulate = false;
+  Options options = {};
+};
+
+/// Computes `out = activation(a · b + bias)`. A weight is (…, K, N), with any strides.
+GEMMSMITH_API void matmul(const Operand& a, const Operand& b, const TensorView& out, const MatmulOptions& options = {},
+                          Stream stream = nullptr);
+
+/// The epilogue that `matmul` runs. Its inputs are the bias if there is one, then `out` if it accumulates.
+GEMMSMITH_API Epilogue matmul_epilogue(const MatmulOptions& options);
+
+}  // namespace gemmsmith

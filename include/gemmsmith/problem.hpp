@@ -1,0 +1,96 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/export.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith {
+
+namespace problem {
+struct Validated;
+}
+
+/// A or B. Shapes and broadcasting are `numpy.matmul`'s.
+class Operand {
+ public:
+  Operand() = default;
+  Operand(const TensorView& tensor) : values_(tensor) {}
+  Operand(const Tensor& tensor) : values_(tensor.view()) {}
+
+  const TensorView& values() const { return values_; }
+
+ private:
+  TensorView values_;
+};
+
+/// What a call supplies for one input of an epilogue: a tensor on the operands' device, or a number.
+class Input {
+ public:
+  Input(const TensorView& tensor) : value_(tensor) {}
+  Input(const Tensor& tensor) : value_(tensor.view()) {}
+  Input(std::floating_point auto number) : value_(static_cast<double>(number)) {}
+  Input(std::integral auto number) : value_(static_cast<std::int64_t>(number)) {}
+
+  /// Exactly one of these is not null.
+  const TensorView* tensor() const { return std::get_if<TensorView>(&value_); }
+  const double* real() const { return std::get_if<double>(&value_); }
+  const std::int64_t* integer() const { return std::get_if<std::int64_t>(&value_); }
+
+ private:
+  std::variant<TensorView, double, std::int64_t> value_;
+};
+
+/// The tensors of one call of `outputs = epilogue(a · b, inputs)`.
+struct Arguments {
+  Operand a;
+  Operand b;
+  std::vector<Input> inputs = {};
+  std::vector<TensorView> outputs = {};
+};
+
+enum class Precision : std::uint8_t {
+  standard,
+  /// Allows the GPU's coarser tanh, good to about 5e-4, in every tanh and sigmoid.
+  fast
+};
+
+struct Options {
+  Precision precision = Precision::standard;
+  /// A speed hint: use at most this many of the GPU's SMs, leaving the others to other streams. The CPU ignores it.
+  std::optional<int> max_sms = {};
+  /// A speed hint: force a config, by the name that `explain` prints.
+  std::string config = {};
+
+  bool operator==(const Options&) const = default;
+};
+
+struct OutputSpec {
+  Dims shape;
+  DType dtype;
+};
+
+/// The shape and default type of each output, for callers that allocate them. `arguments.outputs` is not read.
+GEMMSMITH_API std::vector<OutputSpec> infer_outputs(const Epilogue& epilogue, const Arguments& arguments);
+
+/// What to compute, validated: an epilogue, and the types, shapes, strides and alignments of a call's tensors.
+/// It keeps no pointer, so `data` may be null, which counts as aligned. It is immutable and cheap to copy.
+class GEMMSMITH_API Problem {
+ public:
+  Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options = {});
+
+  /// For the library's own use.
+  const problem::Validated& validated() const { return *validated_; }
+
+ private:
+  std::shared_ptr<const problem::Validated> validated_;
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "gemmsmith/export.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith {
+
+GEMMSMITH_API std::string_view version();
+
+/// The first GPU that the library has kernels for, or else the CPU.
+GEMMSMITH_API Device default_device();
+
+/// Waits for all work on `device`, and reports any fault of it.
+GEMMSMITH_API void synchronize(Device device);
+
+/// The median time of one `call`, in seconds. `call` gets a running count, to rotate its inputs by, and the stream to
+/// work on. On a GPU at least `min_calls` of them are captured in a CUDA graph, whose replays are timed.
+GEMMSMITH_API double measure(Device device, const std::function<void(int, Stream)>& call, int min_calls = 1);
+
+/// The threads of the CPU back end. The default is GEMMSMITH_NUM_THREADS, or else the CPUs that this process may use.
+GEMMSMITH_API int num_threads();
+GEMMSMITH_API void set_num_threads(int count);
+
+/// Adds a folder in which to look for NVRTC and oneDNN. It counts only before they are first used.
+GEMMSMITH_API void add_library_path(const std::filesystem::path& folder);
+
+/// One thing that the library looks for on this machine.
+struct Finding {
+  std::string subject;
+  bool found = false;
+  /// What was found and where, or why nothing was.
+  std::string detail;
+  /// How to get it, if it is missing.
+  std::string remedy = {};
+};
+
+/// Looks for the CPU libraries, the driver, each GPU, NVRTC and the kernel cache.
+GEMMSMITH_API std::vector<Finding> diagnose();
+
+}  // namespace gemmsmith

@@ -1,0 +1,46 @@
+#pragma once
+
+// Conversions between fp32 and the narrow formats. They round to nearest, ties to even, and have no branches, so
+// that loops over them vectorise.
+
+#include <bit>
+#include <cstdint>
+
+namespace gemmsmith {
+
+constexpr float from_bfloat16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+
+constexpr std::uint16_t to_bfloat16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const bool is_nan = static_cast<std::int32_t>(bits & 0x7FFFFFFF) > 0x7F800000;
+  return (is_nan ? bits | 0x00400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+constexpr float from_float16(std::uint16_t bits) {
+  const std::int32_t magnitude = bits & 0x7FFF;
+  const std::int32_t normal = (magnitude << 13) + ((magnitude >= 0x7C00 ? 224 : 112) << 23);
+  const auto subnormal = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const std::int32_t is_subnormal = -static_cast<std::int32_t>(magnitude < 0x400);
+  return std::bit_cast<float>((bits & 0x8000U) << 16 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+}
+
+constexpr std::uint16_t to_float16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7FFFFFFF;
+  // Adding 0.5 leaves the subnormal's code, rounded by the hardware, in the low bits.
+  const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000;
+  const std::uint32_t normal = (magnitude - (112U << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  const std::uint32_t is_subnormal = -static_cast<std::uint32_t>(magnitude < 0x38800000);
+  const std::uint32_t finite = (subnormal & is_subnormal) | (normal & ~is_subnormal);
+  const std::uint32_t special = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
+  return (bits >> 16 & 0x8000) | (magnitude >= 0x47800000 ? special : finite);
+}
+
+/// Rounds toward zero and saturates, with 0 for NaN, as the GPU does.
+constexpr std::int32_t to_int32(float value) {
+  if (value >= 0x1p31F) return INT32_MAX;
+  if (value <= -0x1p31F) return INT32_MIN;
+  return value == value ? static_cast<std::int32_t>(value) : 0;
+}
+
+}  // namespace gemmsmith

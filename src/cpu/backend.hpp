@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "gemmsmith/plan.hpp"
+#include "gemmsmith/system.hpp"
+#include "problem/executable.hpp"
+
+namespace gemmsmith::cpu {
+
+/// Operands are both float32, both bfloat16 or both float16. An `options.config` that does not apply is refused.
+std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options);
+Explanation explain(const problem::Product& product, const Options& options);
+
+int thread_count();
+void set_thread_count(int count);
+
+std::vector<Finding> diagnose();
+
+}  // namespace gemmsmith::cpu

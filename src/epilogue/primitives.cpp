@@ -1,0 +1,96 @@
+#include "epilogue/primitives.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/number_formats.hpp"
+#include "epilogue/cpu_functions.hpp"
+
+namespace gemmsmith::epilogue {
+namespace {
+
+using Int = std::int32_t;
+using Unsigned = std::uint32_t;  // Integers wrap around, as on the GPU.
+
+constexpr Int floor_quotient(Int a, Int b) {
+  if (b == 0) return 0;
+  const std::int64_t quotient = std::int64_t{a} / b;
+  return static_cast<Int>(quotient - (quotient * b != a && (a < 0) != (b < 0) ? 1 : 0));
+}
+
+constexpr Int floor_remainder(Int a, Int b) {
+  return b == 0 ? 0 : static_cast<Int>(a - std::int64_t{floor_quotient(a, b)} * b);
+}
+
+// clang-format off
+constexpr Primitive table[] = {
+    {"+", "ii>i", each<+[](Unsigned a, Unsigned b) { return a + b; }>, "int(u32({0}) + u32({1}))"},
+    {"+", "rr>r", each<+[](float a, float b) { return a + b; }>, "{0} + {1}"},
+    {"-", "ii>i", each<+[](Unsigned a, Unsigned b) { return a - b; }>, "int(u32({0}) - u32({1}))"},
+    {"-", "rr>r", each<+[](float a, float b) { return a - b; }>, "{0} - {1}"},
+    {"-", "i>i", each<+[](Unsigned a) { return 0 - a; }>, "int(0 - u32({0}))"},
+    {"-", "r>r", each<+[](float a) { return -a; }>, "-{0}", 0},
+    {"*", "ii>i", each<+[](Unsigned a, Unsigned b) { return a * b; }>, "int(u32({0}) * u32({1}))"},
+    {"*", "rr>r", each<+[](float a, float b) { return a * b; }>, "{0} * {1}"},
+    {"/", "rr>r", each<+[](float a, float b) { return a / b; }>, "divide({0}, {1})", 12},
+    {"//", "ii>i", each<floor_quotient>, "floor_quotient({0}, {1})", 30},
+    {"%", "ii>i", each<floor_remainder>, "floor_remainder({0}, {1})", 30},
+    {"**", "rr>r", each<+[](float a, float b) { return std::pow(a, b); }>, "powf({0}, {1})", 80},
+
+    {"<", "ii>b", each<+[](Int a, Int b) { return Int{a < b}; }>, "{0} < {1}"},
+    {"<", "rr>b", each<+[](float a, float b) { return Int{a < b}; }>, "{0} < {1}"},
+    {"<=", "ii>b", each<+[](Int a, Int b) { return Int{a <= b}; }>, "{0} <= {1}"},
+    {"<=", "rr>b", each<+[](float a, float b) { return Int{a <= b}; }>, "{0} <= {1}"},
+    {"==", "ii>b", each<+[](Int a, Int b) { return Int{a == b}; }>, "{0} == {1}"},
+    {"==", "rr>b", each<+[](float a, float b) { return Int{a == b}; }>, "{0} == {1}"},
+    {"&", "bb>b", each<+[](Int a, Int b) { return a & b; }>, "{0} && {1}"},
+    {"&", "ii>i", each<+[](Int a, Int b) { return a & b; }>, "{0} & {1}"},
+    {"|", "bb>b", each<+[](Int a, Int b) { return a | b; }>, "{0} || {1}"},
+    {"|", "ii>i", each<+[](Int a, Int b) { return a | b; }>, "{0} | {1}"},
+    {"^", "bb>b", each<+[](Int a, Int b) { return a ^ b; }>, "{0} != {1}"},
+    {"^", "ii>i", each<+[](Int a, Int b) { return a ^ b; }>, "{0} ^ {1}"},
+    {"~", "b>b", each<+[](Int a) { return a ^ 1; }>, "!{0}", 0},
+    {"~", "i>i", each<+[](Int a) { return ~a; }>, "~{0}"},
+    {"where", "bbb>b", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
+    {"where", "bii>i", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
+    {"where", "brr>r", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
+
+    {"abs", "i>i", each<+[](Unsigned a) { return a >> 31 != 0 ? 0 - a : a; }>, "abs({0})"},
+    {"abs", "r>r", each<+[](float a) { return std::abs(a); }>, "fabsf({0})", 0},
+    {"minimum", "ii>i", each<+[](Int a, Int b) { return std::min(a, b); }>, "min({0}, {1})"},
+    {"minimum", "rr>r", each<+[](float a, float b) { return a < b || a != a ? a : b; }>, "minimum({0}, {1})"},
+    {"maximum", "ii>i", each<+[](Int a, Int b) { return std::max(a, b); }>, "max({0}, {1})"},
+    {"maximum", "rr>r", each<+[](float a, float b) { return a > b || a != a ? a : b; }>, "maximum({0}, {1})"},
+    {"exp", "r>r", cpu_exp, "expf({0})", 10},
+    {"log", "r>r", cpu_log, "logf({0})", 24},
+    {"tanh", "r>r", cpu_tanh, "tanhf({0})", 20},
+    {"erf", "r>r", cpu_erf, "erff({0})", 28},
+    {"sigmoid", "r>r", cpu_sigmoid, "sigmoid({0})", 16},
+    {"sqrt", "r>r", each<+[](float a) { return std::sqrt(a); }>, "square_root({0})", 8},
+    {"rsqrt", "r>r", each<+[](float a) { return 1 / std::sqrt(a); }>, "rsqrtf({0})", 6},
+
+    // Lowering and the simplifier place these. No graph names them.
+    {"to_real", "i>r", each<+[](Int a) { return static_cast<float>(a); }>, "float({0})", 2},
+    {"to_integer", "b>i", each<+[](Int a) { return a; }>, "int({0})"},
+    {"to_integer", "r>i", each<to_int32>, "__float2int_rz({0})", 4},
+    {"to_bfloat16", "r>r", each<+[](float a) { return from_bfloat16(to_bfloat16(a)); }>, "rounded<bfloat16>({0})", 2},
+    {"to_float16", "r>r", each<+[](float a) { return from_float16(to_float16(a)); }>, "rounded<float16>({0})", 2},
+    {"fma", "rrr>r", each<+[](float a, float b, float c) { return a * b + c; }>, "fmaf({0}, {1}, {2})"},
+    {"coarse_tanh", "r>r", cpu_tanh, "coarse_tanh({0})", 4},
+};
+// clang-format on
+
+}  // namespace
+
+std::span<const Primitive> primitives() { return table; }
+
+const Primitive* find_primitive(std::string_view name, std::span<const Type> types) {
+  for (const Primitive& primitive : table) {
+    bool fits = primitive.name == name && primitive.arity() == std::ssize(types);
+    for (int i = 0; fits && i < primitive.arity(); ++i) fits = types[i] <= primitive.operand(i);
+    if (fits) return &primitive;
+  }
+  return nullptr;
+}
+
+}  // namespace gemmsmith::epilogue

@@ -1,0 +1,73 @@
+#pragma once
+
+// An epilogue lowered for the back ends: typed, straight-line code for one position (batch, row, base column).
+//
+// Splits and joins are gone. Every value of the graph is a whole number of `lanes` times as wide as the narrowest one,
+// whose columns are the base columns, and the code handles all lanes of one base column together.
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "epilogue/primitives.hpp"
+
+namespace gemmsmith::epilogue {
+
+/// A run of columns of one input or output. With W base columns, lane l at base column j is the tensor's column
+/// `first * W + j * lanes + l`. So halves are two ports of one lane, and pairs are one port of two lanes.
+struct Port {
+  /// Which input or output of the epilogue.
+  int argument = 0;
+  int first = 0;
+  int lanes = 1;
+  /// For a number on the host this is float32 or int32, and is what the number must be converted to.
+  DType dtype = DType::float32;
+  bool on_host = false;
+
+  bool operator==(const Port&) const = default;
+};
+
+struct Instruction {
+  enum class Kind : std::uint8_t {
+    acc,       ///< `lane` of the product.
+    input,     ///< `lane` of the input port `port`.
+    constant,  ///< `bits`, read as `type`.
+    row,       ///< The row within the matrix.
+    column,    ///< The base column.
+    width,     ///< The number of base columns.
+    primitive  ///< `primitive` of the earlier instructions `operands`.
+  };
+  Kind kind = Kind::acc;
+  Type type = Type::real;
+  const Primitive* primitive = nullptr;
+  std::array<int, 3> operands = {};
+  int port = 0;
+  int lane = 0;
+  std::uint32_t bits = 0;
+
+  auto operator<=>(const Instruction&) const = default;
+};
+
+/// Writes one instruction's value per lane to a port, rounding to nearest. The values have the port's `Type`.
+struct Store {
+  Port port;
+  std::vector<int> values;
+};
+
+/// An output may be an input, element for element: read all inputs of a position before writing any of its outputs.
+struct Program {
+  /// The product is `acc_lanes` times as wide as the base. Lane l at base column j is its column
+  /// `j * acc_lanes + l` if `acc_interleaved`, and otherwise column j of B's panel l.
+  int acc_lanes = 1;
+  bool acc_interleaved = false;
+  std::vector<Port> inputs;
+  std::vector<Instruction> code;
+  std::vector<Store> stores;
+  /// The built-in activations that the graph used, for kernel names.
+  std::vector<std::string> activations;
+
+  bool uses(Instruction::Kind kind) const;
+};
+
+}  // namespace gemmsmith::epilogue

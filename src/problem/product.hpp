@@ -1,0 +1,82 @@
+#pragma once
+
+// A problem as the back ends see it: broadcasting is strides of zero, and every tensor is a batch of matrices.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "epilogue/program.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith::problem {
+
+/// Where each tensor or number of a call stands in `Bindings`.
+struct Slot {
+  static constexpr int a = 0;
+  static constexpr int b = 1;
+  static constexpr int first_input = 2;
+  static constexpr int first_output = first_input + 16;
+  static constexpr int workspace = first_output + 8;
+  static constexpr int count = workspace + 1;
+};
+
+/// What changes between runs of one plan: a tensor's address, or a number from the host.
+struct Binding {
+  std::byte* data = nullptr;
+  float real = 0;
+  std::int64_t integer = 0;
+};
+using Bindings = std::array<Binding, Slot::count>;
+
+/// A batch of strided matrices within one slot. Strides count elements, and are 0 along any axis of size 1.
+struct Matrix {
+  int slot = 0;
+  /// Bytes from the slot's address to the first element.
+  std::int64_t offset = 0;
+  DType dtype = DType::float32;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+  /// One per axis of `Product::batch`.
+  Dims batch_strides = {};
+  /// Whether the slot's address is a multiple of 16 bytes. It is always a multiple of the element's size.
+  bool slot_aligned = true;
+
+  std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
+  Matrix transposed() const;
+};
+
+/// `stores = epilogue(a · b, inputs)` for each index of `batch`.
+struct Product {
+  /// The batch axes, merged wherever every tensor allows it, and into `rows` where B is shared. None has size 1.
+  Dims batch;
+  std::int64_t rows = 0;
+  /// The number of base columns: see epilogue/program.hpp.
+  std::int64_t width = 0;
+  /// K. It may be 0, and then the epilogue runs on zeros.
+  std::int64_t depth = 0;
+  /// `rows` × `depth`.
+  Matrix a;
+  /// Panels of `depth` rows: one per lane of the product, or a single one of all lanes if they are interleaved.
+  std::vector<Matrix> b;
+  epilogue::Program epilogue;
+  /// One per input port and one per store, each `rows` × (`width` × the port's lanes). For a number on the host only
+  /// `slot` means anything.
+  std::vector<Matrix> inputs;
+  std::vector<Matrix> outputs;
+
+  /// Whether there is nothing to write. Back ends are never asked to plan such a product.
+  bool empty() const;
+};
+
+/// The same results computed as Bᵀ·Aᵀ, with rows and columns exchanged. It needs an epilogue of one lane throughout.
+bool can_transpose(const Product& product);
+Product transposed(const Product& product);
+
+/// Whether the outputs' rows lie closer together than their columns, so that the transposed product writes in order.
+bool outputs_are_column_major(const Product& product);
+
+}  // namespace gemmsmith::problem
