@@ -1,0 +1,127 @@
+"""The timing method of every benchmark: contenders take turns on rotating inputs, and each gets its median."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+Contender = Callable[..., Any]
+ArgumentSet = tuple[Any, ...]
+
+ROTATION_BYTES = 150_000_000  # Three times an H100's L2 cache.
+MAX_ARGUMENT_SETS = 24
+MAX_CALLS_PER_REPLAY = 48
+WARM_UP_ROUNDS = 2
+
+
+def rotation(make: Callable[[], ArgumentSet]) -> list[ArgumentSet]:
+    """Call `make` for 2 to 24 argument sets, as many as it takes for their tensors to overflow the L2 cache."""
+    first = make()
+    set_bytes = sum(argument.nbytes for argument in first if isinstance(argument, torch.Tensor))
+    count = min(MAX_ARGUMENT_SETS, max(2, ROTATION_BYTES // set_bytes + 1))
+    return [first, *(make() for _ in range(count - 1))]
+
+
+def time_on_gpu(
+    contenders: Mapping[str, Contender],
+    argument_sets: Sequence[ArgumentSet],
+    *,
+    rounds: int = 9,
+    replay_seconds: float = 0.004,
+    rest_seconds: float = 0.01,
+) -> dict[str, float]:
+    """Return each contender's median GPU time per call, in microseconds.
+
+    Each contender's calls are captured in one CUDA graph, which passes through all the argument sets and lasts about
+    `replay_seconds`. The card rests before each replay, so that no contender inherits another's throttling.
+    """
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        pass_seconds = min(_warm_up(contender, argument_sets) for contender in contenders.values())
+        passes = min(math.ceil(replay_seconds / pass_seconds), MAX_CALLS_PER_REPLAY // len(argument_sets))
+        calls = max(1, passes) * len(argument_sets)
+        graphs = {name: _capture(contender, argument_sets, calls) for name, contender in contenders.items()}
+
+        def replay(name: str) -> float:
+            time.sleep(rest_seconds)
+            return _gpu_seconds(graphs[name].replay) / calls
+
+        return _medians(list(contenders), replay, rounds)
+
+
+def time_on_host(
+    contenders: Mapping[str, Contender],
+    argument_sets: Sequence[ArgumentSet],
+    *,
+    calls: int,
+    rounds: int = 9,
+    settle: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Return each contender's median wall time per call, in microseconds, over bursts of `calls` calls.
+
+    `settle` runs before each burst and is not timed: it drains a GPU's queue, or lets spinning threads fall asleep.
+    """
+    burst = [argument_sets[call % len(argument_sets)] for call in range(calls)]
+
+    def run_burst(name: str) -> float:
+        contender = contenders[name]
+        settle()
+        start = time.perf_counter()
+        for arguments in burst:
+            contender(*arguments)
+        return (time.perf_counter() - start) / calls
+
+    return _medians(list(contenders), run_burst, rounds)
+
+
+def _medians(names: list[str], measure: Callable[[str], float], rounds: int) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for name in _turns(names, WARM_UP_ROUNDS + rounds):
+        samples[name].append(measure(name))
+    return {name: 1e6 * statistics.median(seconds[WARM_UP_ROUNDS:]) for name, seconds in samples.items()}
+
+
+def _turns(names: list[str], rounds: int) -> Iterator[str]:
+    """Yield every name once a round, with a different one going first each time."""
+    for index in range(rounds):
+        first = index % len(names)
+        yield from names[first:] + names[:first]
+
+
+def _warm_up(contender: Contender, argument_sets: Sequence[ArgumentSet]) -> float:
+    """Let the contender compile and allocate, and return roughly the seconds of one pass through the sets."""
+
+    def one_pass() -> None:
+        for arguments in argument_sets:
+            contender(*arguments)
+
+    contender(*argument_sets[0])
+    return _gpu_seconds(one_pass)
+
+
+def _capture(contender: Contender, argument_sets: Sequence[ArgumentSet], calls: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    # Results are held for a whole pass, so that outputs which a contender allocates rotate as its inputs do.
+    results: list[Any] = [None] * len(argument_sets)
+    graph.capture_begin()
+    try:
+        for call in range(calls):
+            index = call % len(argument_sets)
+            results[index] = None
+            results[index] = contender(*argument_sets[index])
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def _gpu_seconds(work: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
