@@ -7,13 +7,43 @@
 
 namespace gemmsmith::epilogue {
 
+#ifdef __x86_64__
+
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+template <class Loop>
+[[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(const Loop& loop) {
+  loop();
+}
+
+/// Runs `loop`, compiled for AVX2 if the CPU has it. It is compiled without FMA, so the bits are the same either way.
+template <class Loop>
+[[gnu::flatten]] void vectorised(const Loop& loop) {
+  has_avx2() ? run_with_avx2(loop) : loop();
+}
+
+#else
+
+template <class Loop>
+[[gnu::flatten]] void vectorised(const Loop& loop) {
+  loop();
+}
+
+#endif
+
+template <auto function, class Result, class... Operands>
+void apply_to_arrays(int count, Result* __restrict to, const Operands*... from) {
+  for (int i = 0; i < count; ++i) to[i] = function(from[i]...);
+}
+
 template <auto function, class Result, class... Operands>
 void apply_each(Result (* /*signature*/)(Operands...), void* result, const void* const* operands, int count) {
   [&]<std::size_t... index>(std::index_sequence<index...>) {
-    [count](Result* __restrict to, const Operands*... from) {
-      for (int i = 0; i < count; ++i) to[i] = function(from[i]...);
-    }(static_cast<Result*>(result), static_cast<const Operands*>(operands[index])...);
-  }(std::index_sequence_for<Operands...>{});
+    vectorised([=] {
+      apply_to_arrays<function>(count, static_cast<Result*>(result), static_cast<const Operands*>(operands[index])...);
+    });
+  }
+  (std::index_sequence_for<Operands...>{});
 }
 
 /// The `CpuFunction` that applies a scalar function to each element.
@@ -22,6 +52,7 @@ void each(void* result, const void* const* operands, int count) {
   apply_each<function>(function, result, operands, count);
 }
 
+/// These are within 5e-7 of the true value, relatively, or one step where that is subnormal.
 void cpu_exp(void* result, const void* const* operands, int count);
 void cpu_log(void* result, const void* const* operands, int count);
 void cpu_tanh(void* result, const void* const* operands, int count);
