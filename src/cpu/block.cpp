@@ -1,0 +1,110 @@
+#include "cpu/block.hpp"
+
+#include <cstdlib>
+#include <utility>
+
+#include "core/arithmetic.hpp"
+#include "core/number_formats.hpp"
+#include "epilogue/cpu_functions.hpp"
+#include "gemmsmith/error.hpp"
+
+namespace gemmsmith::cpu {
+namespace {
+
+template <class Element>
+constexpr Element unchanged(Element value) {
+  return value;
+}
+constexpr float narrowed(double value) { return static_cast<float>(value); }
+constexpr std::int32_t from_boolean(std::uint8_t byte) { return byte != 0 ? 1 : 0; }
+constexpr std::uint8_t to_boolean(std::int32_t value) { return value != 0 ? 1 : 0; }
+
+template <auto convert, class From, class To>
+void copy_run(const From* from, std::int64_t from_stride, To* __restrict to, std::int64_t to_stride,
+              std::int64_t count) {
+  if (to_stride == 1 && from_stride == 1) {
+    for (std::int64_t i = 0; i < count; ++i) to[i] = convert(from[i]);
+  } else if (to_stride == 1 && from_stride == 0) {
+    std::fill_n(to, count, convert(*from));
+  } else {
+    for (std::int64_t i = 0; i < count; ++i) to[i * to_stride] = convert(from[i * from_stride]);
+  }
+}
+
+bool is_one_run(const Block& block) { return block.row_stride == block.columns * block.column_stride; }
+
+template <auto convert, class From, class To>
+void copy_rows(To (* /*signature*/)(From), const Block& from, const Block& to) {
+  const bool one_run = is_one_run(from) && is_one_run(to);
+  const std::int64_t runs = one_run ? 1 : from.rows;
+  const std::int64_t length = one_run ? from.rows * from.columns : from.columns;
+  epilogue::vectorised([&] {
+    for (std::int64_t run = 0; run < runs; ++run) {
+      copy_run<convert>(reinterpret_cast<const From*>(from.data) + run * from.row_stride, from.column_stride,
+                        reinterpret_cast<To*>(to.data) + run * to.row_stride, to.column_stride, length);
+    }
+  });
+}
+
+template <auto convert>
+void copy(const Block& from, const Block& to) {
+  copy_rows<convert>(convert, from, to);
+}
+
+/// The tensor's block and its 32-bit counterpart, both transposed if that lets a copy follow the tensor's memory.
+std::pair<Block, Block> in_memory_order(const Block& block, void* elements, std::int64_t stride) {
+  const Block dense{static_cast<std::byte*>(elements), DType::float32, block.rows, block.columns, stride, 1};
+  return block.column_major() ? std::pair(block.transposed(), dense.transposed()) : std::pair(block, dense);
+}
+
+}  // namespace
+
+Block Block::part(Range some_rows, Range some_columns) const {
+  const std::int64_t offset = some_rows.first * row_stride + some_columns.first * column_stride;
+  return {data + offset * size_of(dtype), dtype, some_rows.size, some_columns.size, row_stride, column_stride};
+}
+
+Block Block::lane(int index, int lanes) const {
+  if (lanes == 1) return *this;
+  return {
+      data + index * column_stride * size_of(dtype), dtype, rows, columns / lanes, row_stride, column_stride * lanes};
+}
+
+bool Block::column_major() const {
+  if (rows == 1 || columns == 1) return rows > 1;
+  return row_stride != 0 && std::abs(row_stride) < std::abs(column_stride);
+}
+
+Block block_of(const problem::Matrix& matrix, const problem::Bindings& bindings, const Dims& batch,
+               std::int64_t index) {
+  std::byte* data = matrix.data(bindings) + offset_of(index, batch, matrix.batch_strides) * size_of(matrix.dtype);
+  return {data, matrix.dtype, matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
+
+void load(const Block& block, void* to, std::int64_t stride) {
+  const auto [tensor, dense] = in_memory_order(block, to, stride);
+  switch (block.dtype) {
+    case DType::float32: return copy<unchanged<float>>(tensor, dense);
+    case DType::bfloat16: return copy<from_bfloat16>(tensor, dense);
+    case DType::float16: return copy<from_float16>(tensor, dense);
+    case DType::float64: return copy<narrowed>(tensor, dense);
+    case DType::int32: return copy<unchanged<std::int32_t>>(tensor, dense);
+    case DType::int64: return copy<saturated>(tensor, dense);
+    case DType::boolean: return copy<from_boolean>(tensor, dense);
+  }
+}
+
+void store(const Block& block, void* from, std::int64_t stride) {
+  const auto [tensor, dense] = in_memory_order(block, from, stride);
+  switch (block.dtype) {
+    case DType::float32: return copy<unchanged<float>>(dense, tensor);
+    case DType::bfloat16: return copy<to_bfloat16>(dense, tensor);
+    case DType::float16: return copy<to_float16>(dense, tensor);
+    case DType::int32: return copy<unchanged<std::int32_t>>(dense, tensor);
+    case DType::boolean: return copy<to_boolean>(dense, tensor);
+    case DType::float64:
+    case DType::int64: throw Error("A 64-bit output passed validation.");
+  }
+}
+
+}  // namespace gemmsmith::cpu

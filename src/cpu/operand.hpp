@@ -1,0 +1,19 @@
+#pragma once
+
+// Turns a block of A or B into what a matrix library takes.
+
+#include <optional>
+
+#include "cpu/block.hpp"
+#include "cpu/multiplier.hpp"
+#include "cpu/scratch.hpp"
+
+namespace gemmsmith::cpu {
+
+/// The block where it lies and in its own type, if BLAS can address it.
+std::optional<Factor> in_place(const Block& block);
+
+/// An fp32 copy of the block in `scratch`, in the block's own major.
+Factor widened(const Block& block, Scratch& scratch);
+
+}  // namespace gemmsmith::cpu

@@ -1,0 +1,79 @@
+#include "cpu/tile_product.hpp"
+
+#include <algorithm>
+
+#include "cpu/operand.hpp"
+
+namespace gemmsmith::cpu {
+namespace {
+
+/// One block of A, which is widened at most once however many panels it meets.
+class LeftFactor {
+ public:
+  explicit LeftFactor(const Block& block) : block_(block) {}
+
+  const Factor& as_float32() {
+    thread_local Scratch scratch;
+    if (!factor_ && block_.dtype == DType::float32) factor_ = in_place(block_);
+    if (!factor_) factor_ = widened(block_, scratch);
+    return *factor_;
+  }
+  const Block& block() const { return block_; }
+
+ private:
+  Block block_;
+  std::optional<Factor> factor_;
+};
+
+Factor right_as_float32(const Block& b, bool padded) {
+  thread_local Scratch scratch;
+  const auto factor = b.dtype == DType::float32 && !padded ? in_place(b) : std::nullopt;
+  return factor ? *factor : widened(b, scratch);
+}
+
+void multiply_blocks(const Config& config, LeftFactor& a, const Block& b, const Sums& sums, bool add) {
+  if (config.bfloat16 != nullptr && b.dtype == DType::bfloat16) {
+    const auto left = in_place(a.block());
+    const auto right = in_place(b);
+    if (left && right) return config.bfloat16(*left, *right, sums, add);
+  }
+  const bool padded = config.needs_padded_b && !b.column_major() && a.block().rows > thin_size && b.row_stride > 128;
+  config.float32(a.as_float32(), right_as_float32(b, padded), sums, add);
+}
+
+}  // namespace
+
+void multiply_tile(const problem::Product& product, const problem::Bindings& bindings, const Config& config,
+                   const Tile& tile, Range depth, std::int64_t step, const Sums& sums) {
+  const epilogue::Program& program = product.epilogue;
+  if (depth.size == 0) {
+    for (std::int64_t row = 0; row < tile.rows.size; ++row) {
+      std::fill_n(sums.data + row * sums.stride, tile.columns.size * program.acc_lanes, 0.0F);
+    }
+    return;
+  }
+  const int lanes_per_panel = program.acc_interleaved ? program.acc_lanes : 1;
+  const Range columns{tile.columns.first * lanes_per_panel, tile.columns.size * lanes_per_panel};
+  const Block whole_a = block_of(product.a, bindings, product.batch, tile.batch);
+  for (std::int64_t k = depth.first; k < depth.end(); k += step) {
+    const Range ks = depth.piece(k, step);
+    LeftFactor a(whole_a.part(tile.rows, ks));
+    Sums panel_sums = sums;
+    for (const problem::Matrix& panel : product.b) {
+      const Block b = block_of(panel, bindings, product.batch, tile.batch).part(ks, columns);
+      multiply_blocks(config, a, b, panel_sums, k != depth.first);
+      panel_sums.data += columns.size;
+    }
+  }
+}
+
+Block lane_of_sums(const epilogue::Program& program, const Tile& tile, const Sums& sums, int lane) {
+  float* first = sums.data + (program.acc_interleaved ? lane : lane * tile.columns.size);
+  return {.data = reinterpret_cast<std::byte*>(first),
+          .rows = tile.rows.size,
+          .columns = tile.columns.size,
+          .row_stride = sums.stride,
+          .column_stride = program.acc_interleaved ? program.acc_lanes : 1};
+}
+
+}  // namespace gemmsmith::cpu
