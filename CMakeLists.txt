@@ -1,17 +1,24 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.24...4.1)
 project(gemmsmith VERSION 0.1.0 LANGUAGES CXX)
 
+option(GEMMSMITH_PYTHON "Build the Python package's native module" OFF)
+option(GEMMSMITH_EXAMPLES "Build the C++ examples" ${PROJECT_IS_TOP_LEVEL})
+option(GEMMSMITH_TESTS "Build the C++ tests, if GoogleTest is installed" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(Eigen3 REQUIRED)
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
 
 file(GLOB device_headers CONFIGURE_DEPENDS src/cuda/device/*)
 add_custom_command(
@@ -21,13 +28,30 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/EmbedFiles.cmake
   VERBATIM)
 
+# The tests link these objects directly, to reach what the shared library hides.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(gemmsmith_objects OBJECT ${sources} generated/device_headers.inc)
 target_include_directories(gemmsmith_objects PUBLIC include src PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_compile_definitions(gemmsmith_objects PRIVATE GEMMSMITH_VERSION="${PROJECT_VERSION}")
 target_compile_options(gemmsmith_objects PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_link_libraries(gemmsmith_objects PUBLIC fmt::fmt-header-only Eigen3::Eigen Threads::Threads ${CMAKE_DL_LIBS})
+include(cmake/CpuVariants.cmake OPTIONAL)
 
 add_library(gemmsmith SHARED)
+add_library(gemmsmith::gemmsmith ALIAS gemmsmith)
 target_link_libraries(gemmsmith PRIVATE gemmsmith_objects)
-target_include_directories(gemmsmith PUBLIC include)
+target_include_directories(gemmsmith PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(gemmsmith PUBLIC cxx_std_20)
+
+if(GEMMSMITH_PYTHON)
+  add_subdirectory(python)
+endif()
+if(GEMMSMITH_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(GEMMSMITH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,101 @@
+# make demo      install what the build needs into .venv, build, and run a fused MLP layer
+# make build     leave the Python package in build/stage, and the examples and C++ tests in build/stage/bin
+# make test      run every test that this machine can run; PYTEST_ARGS=--long adds the slow ones
+# make gpu-test  run the GPU tests, then the benchmark suites named in SUITES, with no network
+# make lint      check formatting, clang-tidy, ruff and mypy; `make format` rewrites the files instead
+
+BUILD ?= build
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+SUITES ?=
+PYTEST_ARGS ?=
+CMAKE_ARGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+STAGE := $(BUILD)/stage
+RUN_PYTHON = "$(if $(wildcard .venv/bin/python),$(BIN)/python,$(PYTHON))"
+CPP_FILES = $(shell find include src python examples tests benchmarks -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')
+
+# A driver runs only kernels from an NVRTC of its own major version or an older one.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+NVRTC := $(if $(filter 12,$(DRIVER_CUDA)),nvidia-cuda-nvrtc-cu12,'nvidia-cuda-nvrtc==13.*')
+
+build_packages := 'cmake>=3.24' ninja 'cmeel-eigen==3.4.*' 'cmeel-fmt==12.*' 'nanobind==3.*' 'apache-tvm-ffi==0.1.*' \
+  $(if $(filter x86_64,$(shell uname -m)),onednn-cpu-gomp) $(if $(DRIVER_CUDA),$(NVRTC))
+test_packages := numpy ml_dtypes safetensors pytest pytest-xdist pytest-timeout hypothesis matplotlib build \
+  'torch==2.11.*'
+lint_packages := clang-format==21.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0 numpy ml_dtypes safetensors
+
+# The stamp of a set of packages is named after the list, so that a change to the list installs it again.
+installed = .venv/installed-$(1)-$(firstword $(shell echo $($(1)_packages) | cksum))
+
+# Where pip put oneDNN and NVRTC, for C++ programs. The Python package finds them by itself.
+WHEEL_LIBRARIES = GEMMSMITH_LIBRARY_PATH="$${GEMMSMITH_LIBRARY_PATH:+$$GEMMSMITH_LIBRARY_PATH:}$$($(RUN_PYTHON) \
+  python/gemmsmith/_libraries.py)"
+STAGED = PATH="$(BIN):$$PATH" PYTHONPATH="$$(cd $(STAGE) && pwd)$${PYTHONPATH:+:$$PYTHONPATH}"
+
+define run_cpp_tests
+	@if [ -x $(STAGE)/bin/gemmsmith_tests ]; then $(WHEEL_LIBRARIES) $(STAGE)/bin/gemmsmith_tests --gtest_brief=1; \
+	else echo "SKIPPED: the C++ tests, because GoogleTest is not installed (Debian and Ubuntu: libgtest-dev)"; fi
+endef
+
+.PHONY: demo configure build test gpu-test lint format clean
+.NOTPARALLEL:
+
+demo: $(call installed,build) $(BUILD)/cmake/build.ninja
+	"$(BIN)/cmake" --build $(BUILD)/cmake --parallel $(JOBS) --target fused_mlp
+	@$(WHEEL_LIBRARIES) $(BUILD)/cmake/examples/fused_mlp
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/installed-%: | .venv/bin/python
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+	  $($(firstword $(subst -, ,$*))_packages)
+	@touch $@
+
+$(BUILD)/cmake/build.ninja: | $(call installed,build)
+	$(MAKE) --no-print-directory configure
+
+# Builds reconfigure by themselves. Run this after changing CMAKE_ARGS or installing GoogleTest.
+configure: $(call installed,build)
+	"$(BIN)/cmake" -S . -B $(BUILD)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" \
+	  -DPython_EXECUTABLE="$(BIN)/python" -DGEMMSMITH_PYTHON=ON -DGEMMSMITH_TESTS=ON \
+	  $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache) $(CMAKE_ARGS)
+
+build: $(call installed,build) $(BUILD)/cmake/build.ninja
+	"$(BIN)/cmake" --build $(BUILD)/cmake --parallel $(JOBS)
+	@rm -rf $(STAGE)
+	@for component in python stage; do \
+	  "$(BIN)/cmake" --install $(BUILD)/cmake --prefix "$$(cd $(BUILD) && pwd)/stage" --component $$component --strip \
+	    >/dev/null || exit; \
+	done
+
+test: build $(call installed,test)
+	$(run_cpp_tests)
+	$(STAGED) $(RUN_PYTHON) -m pytest -n $(JOBS) $(PYTEST_ARGS)
+
+# A stage that was built on another machine comes without its build tree, and is used as it is.
+gpu-test: $(if $(wildcard $(BUILD)/cmake/build.ninja),build)
+	@test -d $(STAGE)/gemmsmith || { echo "$(STAGE) is missing: run 'make build' first."; exit 1; }
+	@$(STAGED) $(RUN_PYTHON) -m gemmsmith doctor
+	@$(STAGED) $(RUN_PYTHON) -c "import gemmsmith._native as native; \
+	  raise SystemExit('No usable GPU was found.' if native.default_gpu() is None else 0)"
+	$(run_cpp_tests)
+	$(STAGED) $(RUN_PYTHON) -m pytest -n $(shell echo $$(($(JOBS) < 8 ? $(JOBS) : 8))) -m gpu $(PYTEST_ARGS)
+	$(if $(SUITES),$(STAGED) $(RUN_PYTHON) benchmarks/compare.py $(SUITES))
+
+lint: $(call installed,lint) $(BUILD)/cmake/build.ninja
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/ruff" check .
+	"$(BIN)/mypy"
+	@"$(BIN)/clang-format" --dry-run --Werror $(CPP_FILES)
+	"$(BIN)/cmake" --build $(BUILD)/cmake --target generated/device_headers.inc
+	find src python examples -name '*.cpp' | xargs -P $(JOBS) -n 1 "$(BIN)/clang-tidy" --quiet -p $(BUILD)/cmake
+
+format: $(call installed,lint)
+	"$(BIN)/ruff" format .
+	@"$(BIN)/clang-format" -i $(CPP_FILES)
+
+clean:
+	rm -rf $(BUILD)/cmake $(STAGE)

@@ -1,0 +1,66 @@
+"""Fused matrix multiplication, `outputs = epilogue(a @ b, inputs)`, on an NVIDIA GPU or the CPU.
+
+`matmul` covers a bias and an activation, `fuse` takes any epilogue, and `explain` shows what a call would run.
+Tensors may come from PyTorch, NumPy, CuPy or any DLPack producer.
+"""
+
+import os as _os
+
+from gemmsmith import _functions, _libraries, _native
+from gemmsmith._functions import cast, clamp, column, halves, join_halves, join_pairs, pairs, row
+from gemmsmith._fuse import Fused, fuse
+from gemmsmith._matmul import explain, matmul
+from gemmsmith._native import Explanation
+from gemmsmith._threads import get_num_threads, set_num_threads
+from gemmsmith._value import Value
+
+__version__ = _native.version()
+__all__ = [
+    "Explanation",
+    "Fused",
+    "Value",
+    "cast",
+    "clamp",
+    "column",
+    "explain",
+    "fuse",
+    "get_num_threads",
+    "halves",
+    "join_halves",
+    "join_pairs",
+    "matmul",
+    "pairs",
+    "row",
+    "set_num_threads",
+]
+
+# The engine's table defines these, and any function added to it. The declarations only tell type checkers.
+abs: _functions.Unary
+erf: _functions.Unary
+exp: _functions.Unary
+log: _functions.Unary
+rsqrt: _functions.Unary
+sigmoid: _functions.Unary
+sqrt: _functions.Unary
+tanh: _functions.Unary
+maximum: _functions.Binary
+minimum: _functions.Binary
+where: _functions.Select
+gelu: _functions.Unary
+gelu_tanh: _functions.Unary
+relu: _functions.Unary
+relu_sq: _functions.Unary
+silu: _functions.Unary
+geglu: _functions.Binary
+glu: _functions.Binary
+reglu: _functions.Binary
+swiglu: _functions.Binary
+swiglu_oai: _functions.LimitedGate
+
+for _name, _function in _functions.TABLE.items():
+    if _name not in __all__:
+        globals()[_name] = _function
+        __all__.append(_name)
+
+for _folder in _libraries.library_folders():
+    _native.add_library_path(_os.fsencode(_folder))

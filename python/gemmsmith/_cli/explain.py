@@ -1,0 +1,57 @@
+"""Print the steps, configs and kernel source for a product, with no GPU needed."""
+
+import argparse
+import json
+
+from gemmsmith import _dispatch, _native
+from gemmsmith._cli import options
+from gemmsmith._cli.buffers import placeholder
+
+_STEP_FIELDS = ("purpose", "config", "kernel", "source", "compiler_log")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_problem(parser, least_size=0)
+    options.add_call(parser)
+    options.add_epilogue(parser, "a number, or a shape and type such as [n] (the default), [m,1] or [m,n]:float32")
+    parser.add_argument("--arch", help="such as sm_90 or cpu (default: this machine's device)")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--brief", action="store_true", help="leave the source out")
+    form.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _input(text: str, args: argparse.Namespace, gpu: int | None) -> _native.Buffer | float:
+    number = options.as_number(text)
+    if number is not None:
+        return number
+    axes, _, dtype = text.partition(":")
+    named = {"m": args.m, "n": args.n, "k": args.k, "batch": 1 if args.batch is None else args.batch}
+    words = axes.strip("[]").replace(",", " ").lower().split()
+    if len(words) > 8 or not all(word in named or word.isdecimal() for word in words):
+        raise ValueError(f"--input has the value {text!r}, but takes a number, or a shape such as [m,n]:float32.")
+    shape = [named[word] if word in named else int(word) for word in words]
+    return placeholder(shape, _native.dtype_name(dtype or args.dtype), gpu)
+
+
+def execute(args: argparse.Namespace) -> None:
+    epilogue, input_texts = options.chosen_epilogue(args, default_input="[n]")
+    gpu = None if args.arch else options.chosen_gpu(None, args.dtype)
+    batch = () if args.batch is None else (args.batch,)
+    a = placeholder((*batch, args.m, args.k), args.dtype, gpu, args.layout_a)
+    b = placeholder((*batch, args.k, args.n), args.dtype, gpu, args.layout_b)
+    inputs = tuple(_input(text, args, gpu) for text in input_texts)
+    out = tuple(
+        placeholder(shape, args.out_dtype or dtype, gpu, args.layout_out)
+        for shape, dtype in _native.infer_outputs(epilogue, a, b, inputs)
+    )
+    plan = _dispatch.explain(epilogue, a, b, inputs, out, None, args.precision, args.max_sms, args.config, args.arch)
+
+    if args.json:
+        steps = [{field: getattr(step, field) for field in _STEP_FIELDS} for step in plan.steps]
+        summary = {"target": plan.target, "steps": steps, "workspace_bytes": plan.workspace_bytes, "menu": plan.menu}
+        print(json.dumps({**summary, "epilogue": epilogue.text}, indent=2))
+        return
+    print(str(plan).rstrip())
+    for number, step in enumerate(plan.steps, start=1):
+        if step.source and not args.brief:
+            print(f"\n// Step {number}: {step.kernel}\n{step.source.rstrip()}")

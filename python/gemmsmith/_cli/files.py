@@ -1,0 +1,180 @@
+"""Reads and writes .npy and .safetensors files. Nothing is ever unpickled."""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from gemmsmith._cli.buffers import Array
+from gemmsmith._dtypes import NUMPY_DTYPES
+
+_BFLOAT16 = NUMPY_DTYPES["bfloat16"]
+
+
+class Location(NamedTuple):
+    path: Path
+    key: str | None
+
+
+def parse_location(text: str) -> Location:
+    """FILE or FILE:KEY. Both parts may hold colons, so only one that follows the suffix separates them."""
+    match = re.fullmatch(r"(.*?\.safetensors):(.+)", text, re.DOTALL | re.IGNORECASE)
+    if match and not os.path.isfile(text):
+        return Location(Path(match[1]), match[2])
+    return Location(Path(text), None)
+
+
+@contextlib.contextmanager
+def _open_safetensors(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a valid .npy or .safetensors file ({error}).") from None
+
+
+def _some_of(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "") or "nothing"
+
+
+def _read_safetensors(path: Path, key: str | None) -> Array:
+    with _open_safetensors(path) as file:
+        keys = list(file.keys())
+        if key is None and len(keys) == 1:
+            key = keys[0]
+        if key not in keys:
+            wanted = "Choose a tensor with FILE:KEY." if key is None else f"It has no {key!r}."
+            raise ValueError(f"{path} holds {_some_of(keys)}. {wanted}")
+        stored = file.get_slice(key).get_dtype()
+        if not re.fullmatch(r"BOOL|BF16|F(16|32|64)|[IU](8|16|32|64)", stored):
+            raise TypeError(f"{path}:{key} has the type {stored}, but only plain floats, integers and bools are read.")
+        array: Array = file.get_tensor(key)
+        return array
+
+
+def _read_npy(path: Path) -> Array:
+    try:
+        # Mapping refuses a header that promises more than the file holds, before anything is allocated.
+        array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except Exception as error:  # A damaged header can fail in NumPy's tokenizer, parser or arithmetic.
+        raise ValueError(f"{path} is not a valid .npy file of numbers ({error}).") from None
+    # NumPy stores ml_dtypes' bfloat16 as two opaque bytes.
+    if array.dtype == np.dtype("V2"):
+        return array.view(_BFLOAT16)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{path} has the type {array.dtype}, but only floats, integers and bools are read.")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def read(text: str) -> Array:
+    """The array at FILE or FILE:KEY, in this machine's byte order."""
+    path, key = parse_location(text)
+    with path.open("rb") as file:
+        magic = file.read(6)
+    if magic.startswith(b"PK\x03\x04"):
+        raise ValueError(f"{path} is a zip archive, as .npz and .pt files are. Save it as .npy or .safetensors.")
+    return _read_npy(path) if magic == b"\x93NUMPY" and key is None else _read_safetensors(path, key)
+
+
+def _is_npy(path: Path) -> bool:
+    return path.name.lower().endswith(".npy")
+
+
+def destinations(texts: Sequence[str], count: int) -> list[Location]:
+    """Where each of `count` results goes. Faults are found here, before the product is computed."""
+    locations = [parse_location(text) for text in texts]
+    if len(locations) == 1 and locations[0].key is None and not _is_npy(locations[0].path):
+        locations *= count
+    if len(locations) != count:
+        raise ValueError(
+            f"the number of outputs is {count}, but --out names {len(texts)}. "
+            "Give --out once for each, or name one .safetensors file for all."
+        )
+    for index, (path, key) in enumerate(locations):
+        if not path.name.lower().endswith((".npy", ".safetensors")):
+            raise ValueError(f"--out is '{path}', but must end in .npy, .safetensors or .safetensors:KEY.")
+        if not path.parent.is_dir():
+            raise ValueError(f"--out is '{path}', but there is no folder '{path.parent}'.")
+        if path.exists() and not path.is_file():
+            raise ValueError(f"--out is '{path}', which exists and is not a regular file.")
+        if key is None and not _is_npy(path):
+            locations[index] = Location(path, "out" if count == 1 else f"out{index}")
+    keys_by_file = _by_file(locations)
+    if sum(len(keys) for keys in keys_by_file.values()) < count:
+        raise ValueError("--out names the same place twice.")
+    for path, keys in keys_by_file.items():
+        if None not in keys and path.exists():
+            _require_nothing_lost(path, list(keys))
+    return locations
+
+
+def _by_file(locations: Sequence[Location]) -> dict[Path, dict[str | None, int]]:
+    """For each real file, the index of the result under each key. A .npy file's one key is None."""
+    files: dict[Path, dict[str | None, int]] = {}
+    for index, (path, key) in enumerate(locations):
+        files.setdefault(Path(os.path.realpath(path)), {})[key] = index
+    return files
+
+
+def _require_nothing_lost(path: Path, keys: Sequence[str | None]) -> None:
+    try:
+        with _open_safetensors(path) as file:
+            others = sorted(set(file.keys()) - set(keys))
+    except ValueError:  # It holds no tensors to lose.
+        return
+    if others:
+        raise ValueError(f"writing {path} would lose its other tensors ({_some_of(others)}). Name a new file.")
+
+
+def _save(file: BinaryIO, arrays: dict[str | None, Array]) -> None:
+    if None in arrays:
+        # .npy has no name for bfloat16, and float32 holds every value of it.
+        array = arrays[None]
+        np.save(file, array.astype(np.float32) if array.dtype == _BFLOAT16 else array, allow_pickle=False)
+    else:
+        file.write(safetensors.numpy.save({str(key): array for key, array in arrays.items()}))
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def write(locations: Sequence[Location], arrays: Sequence[Array]) -> None:
+    """Writes every file, or leaves them all as they were."""
+    with contextlib.ExitStack() as cleanup:
+
+        def name_beside(path: Path) -> Path:
+            temporary = path.with_name(f".gemmsmith-{secrets.token_hex(8)}.tmp")
+            cleanup.callback(_remove, temporary)
+            return temporary
+
+        drafts = {}
+        for path, indices in _by_file(locations).items():
+            drafts[path] = name_beside(path)
+            try:
+                with drafts[path].open("xb") as file:
+                    _save(file, {key: arrays[index] for key, index in indices.items()})
+                if path.exists():
+                    shutil.copymode(path, drafts[path])
+            except OSError as error:
+                raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+        with contextlib.ExitStack() as undo:
+            for position, (path, draft) in enumerate(drafts.items(), start=1):
+                if not path.exists():
+                    undo.callback(_remove, path)
+                elif position < len(drafts):  # A later file may yet fail, and then this one has to come back.
+                    undo.callback(path.replace(name_beside(path)).replace, path)
+                draft.replace(path)
+            undo.pop_all()
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

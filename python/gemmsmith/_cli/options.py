@@ -1,0 +1,137 @@
+"""The options that several commands share."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from gemmsmith import _native
+from gemmsmith._functions import ACTIVATION_NAMES
+from gemmsmith._matmul import matmul_epilogue
+
+FLOAT_TYPES = ("bfloat16", "float16", "float32")
+_MAX_SIZE = 2**31 - 1
+_MAX_TEXT_BYTES = 64 * 1024
+
+
+def float_type(text: str) -> str:
+    try:
+        name = _native.dtype_name(text)
+    except (TypeError, ValueError):
+        name = None
+    if name is None or name not in FLOAT_TYPES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(FLOAT_TYPES)}")
+    return name
+
+
+def size_from(least: int) -> Callable[[str], int]:
+    def size(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= _MAX_SIZE:
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} to {_MAX_SIZE}")
+        return int(text)
+
+    return size
+
+
+def as_number(text: str) -> int | float | None:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return None
+
+
+def add_problem(parser: argparse.ArgumentParser, *, least_size: int) -> None:
+    """Adds what describes a product without giving its values."""
+    size = size_from(least_size)
+    parser.add_argument("-m", type=size, required=True, help="rows of a")
+    parser.add_argument("-n", type=size, required=True, help="columns of b")
+    parser.add_argument("-k", type=size, required=True, help="columns of a, and rows of b")
+    parser.add_argument("--batch", type=size, help="how many products, each with its own a and b")
+    parser.add_argument("--dtype", type=float_type, default="bfloat16", help="type of a and b (default: bfloat16)")
+    for tensor, default in (("a", "row"), ("b", "column"), ("out", "row")):
+        parser.add_argument(
+            f"--layout-{tensor}",
+            choices=("row", "column"),
+            default=default,
+            help=f"whether {tensor} is row-major or column-major (default: {default})",
+        )
+    parser.add_argument("--bias", action="store_const", const="n", help="add a vector of N values to each row")
+
+
+def add_call(parser: argparse.ArgumentParser) -> None:
+    """Adds the options of `gs.matmul`."""
+    names = ", ".join(ACTIVATION_NAMES.values())
+    parser.add_argument("--activation", metavar="NAME", help=f"one of {names}")
+    parser.add_argument("--gate-layout", choices=("halves", "pairs"), help="where a gated activation finds gate and up")
+    parser.add_argument("--out-dtype", type=float_type, metavar="DTYPE", help="type of the results")
+    parser.add_argument("--precision", choices=("default", "fast"), default="default", help="fast allows a coarse tanh")
+    parser.add_argument("--max-sms", type=size_from(1), metavar="COUNT", help="use at most this many of the GPU's SMs")
+    parser.add_argument("--config", metavar="NAME", help="force a config, by the name that explain prints")
+
+
+def add_epilogue(parser: argparse.ArgumentParser, input_help: str) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--epilogue", metavar="TEXT", help="such as 'z = acc + bias; return z, gelu(z)'")
+    source.add_argument("--epilogue-file", metavar="FILE", type=Path, help="a file that holds such text")
+    parser.add_argument("--input", metavar="NAME=VALUE", action="append", default=[], help=input_help)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one and a is 16-bit)")
+
+
+def chosen_gpu(device: str | None, dtype: str) -> int | None:
+    if device is None:
+        return None if dtype == "float32" else _native.default_gpu()
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", device)
+    if not match:
+        raise ValueError(f"--device is {device!r}, but must be cpu, cuda or cuda:N.")
+    return None if device == "cpu" else int(match[1] or 0)
+
+
+def device_name(gpu: int | None) -> str:
+    return "cpu" if gpu is None else f"cuda:{gpu}"
+
+
+def linear_epilogue(args: argparse.Namespace) -> _native.Epilogue:
+    """The epilogue of --bias and --activation."""
+    return matmul_epilogue(args.bias is not None, args.activation, args.gate_layout or "halves", False)
+
+
+def chosen_epilogue(args: argparse.Namespace, default_input: str | None = None) -> tuple[_native.Epilogue, list[str]]:
+    """The epilogue, and the text that the command line gives for each of its inputs."""
+    if args.epilogue is None and args.epilogue_file is None:
+        if args.input:
+            raise ValueError("--input needs --epilogue or --epilogue-file.")
+        return linear_epilogue(args), [] if args.bias is None else [args.bias]
+    if (args.bias, args.activation, args.gate_layout) != (None, None, None):
+        raise ValueError("--bias, --activation and --gate-layout cannot join an epilogue. Write them in its text.")
+    if args.epilogue_file is None:
+        text = args.epilogue.encode(errors="surrogateescape")
+    else:
+        with args.epilogue_file.open("rb") as file:
+            text = file.read(_MAX_TEXT_BYTES + 1)
+        if len(text) > _MAX_TEXT_BYTES:
+            raise ValueError(f"{args.epilogue_file} is longer than the {_MAX_TEXT_BYTES} bytes of an epilogue's text.")
+    epilogue = _native.Epilogue.parse(text, "epilogue")
+    return epilogue, _input_values(epilogue.inputs, args.input, default_input)
+
+
+def _input_values(names: list[str], assignments: list[str], default: str | None) -> list[str]:
+    given: dict[str, str] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise ValueError(f"--input is {assignment!r}, but must be NAME=VALUE.")
+        if name not in names:
+            raise ValueError(f"--input names {name!r}, but the epilogue's inputs are: {', '.join(names) or 'none'}.")
+        if name in given:
+            raise ValueError(f"--input names {name!r} twice.")
+        given[name] = value
+    if default is not None:
+        return [given.get(name, default) for name in names]
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"the epilogue's input {missing[0]!r} has no value. Add --input {missing[0]}=FILE.")
+    return [given[name] for name in names]

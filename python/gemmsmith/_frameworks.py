@@ -1,0 +1,256 @@
+"""Adapters between each framework's tensors and the engine. The native module calls them.
+
+No framework is imported here: a tensor of one proves that it is already in `sys.modules`. The message of a
+ValueError or TypeError from `export` starts at its verb, and the caller puts the call and the argument in front.
+"""
+
+import functools
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from gemmsmith._dtypes import NAMES, NUMPY_DTYPES, unsupported
+from gemmsmith._native import Buffer
+
+Tensor: TypeAlias = Any
+"""A PyTorch, NumPy or CuPy tensor, or any DLPack producer."""
+
+Use: TypeAlias = Literal["read", "write", "describe"]
+
+_MAX_RANK = 8
+_DLPACK_CUDA_DEVICES = (2, 13)  # Device memory and managed memory.
+
+
+def _borrow(tensor: Tensor, address: int, dtype: str, strides: list[int], gpu: int | None) -> Buffer:
+    if len(strides) > _MAX_RANK:
+        raise ValueError(f"has {len(strides)} axes, but the limit is {_MAX_RANK}. Merge batch axes with reshape.")
+    return Buffer.borrow(tensor, address, dtype, tuple(tensor.shape), strides, gpu)
+
+
+class Adapter:
+    """What the native module asks of a framework."""
+
+    is_foreign = False
+    is_grad_enabled: Callable[[], bool] | None = None
+    mark_written: Callable[[tuple[Tensor]], None] | None = None
+
+    def exchange_api(self, kind: type) -> object:
+        """The capsule of DLPack's C exchange API, if tensors of this type may bypass `export`."""
+        return None
+
+    def export(self, tensor: Tensor, use: Use) -> Buffer:
+        """The tensor, or for reading perhaps a copy of it, in the engine's terms."""
+        raise NotImplementedError
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """A new contiguous tensor on `like`'s device."""
+        raise NotImplementedError
+
+    def workspace(self, like: Tensor, size: int) -> Tensor | None:
+        """At least `size` bytes, or None to leave that to the engine."""
+        return self.empty(like, (-(-size // 4),), "int32")
+
+    def stream(self, gpu: int) -> int:
+        """The handle of the current stream on that device."""
+        return 0
+
+
+class Torch(Adapter):
+    def __init__(self) -> None:
+        torch: Any = sys.modules["torch"]
+        self._torch = torch
+        self._dtypes = {name: getattr(torch, name) for name in NUMPY_DTYPES}
+        self._names = {dtype: name for name, dtype in self._dtypes.items()}
+        self.is_grad_enabled = torch.is_grad_enabled
+        # Autograd notices that a saved tensor was overwritten only through its version counter.
+        try:
+            torch._C._increment_version(())
+            self.mark_written = torch._C._increment_version
+        except (AttributeError, TypeError):
+            self.mark_written = lambda tensors: torch.autograd.graph.increment_version(*tensors)
+
+    def _has_own_memory(self, kind: Any) -> bool:
+        """False for subclasses, such as FakeTensor and DTensor, that stand for values kept elsewhere."""
+        return kind.__torch_dispatch__ is self._torch.Tensor.__torch_dispatch__
+
+    def exchange_api(self, kind: type) -> object:
+        return getattr(kind, "__dlpack_c_exchange_api__", None) if self._has_own_memory(kind) else None
+
+    def export(self, tensor: Tensor, use: Use) -> Buffer:
+        if tensor.is_nested or tensor.layout != self._torch.strided:
+            layout = "nested" if tensor.is_nested else tensor.layout
+            raise TypeError(f"has the layout {layout}, but must be a dense, strided tensor. Convert it first.")
+        if tensor.dtype not in self._names:
+            raise unsupported(tensor.dtype)
+        gpu = tensor.device.index if tensor.is_cuda else None
+        if use == "describe":
+            plain = self._has_own_memory(type(tensor))
+            address = tensor.data_ptr() if plain else 0
+        else:
+            tensor = self._in_memory(tensor, use)
+            address = tensor.data_ptr()
+        return _borrow(tensor, address, self._names[tensor.dtype], list(tensor.stride()), gpu)
+
+    def _in_memory(self, tensor: Tensor, use: Use) -> Tensor:
+        """`tensor`, or a copy whose memory really holds its values."""
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"is on the device '{tensor.device}', but must be on the CPU or a CUDA device.")
+        if not self._has_own_memory(type(tensor)) or not self._torch._C._has_storage(tensor):
+            raise TypeError(
+                f"is a {type(tensor).__name__} with no memory of its own, as under vmap or tracing. "
+                "Pass the plain tensor that holds its values."
+            )
+        if tensor.is_neg() or tensor._is_zerotensor():
+            if use == "write":
+                raise ValueError("is a lazily negated or zero tensor, which cannot be written. Pass a plain one.")
+            return tensor.detach().clone()
+        if tensor.numel() and not tensor.untyped_storage().data_ptr():
+            raise ValueError("has no memory: its storage has been freed.")
+        return tensor
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def stream(self, gpu: int) -> int:
+        return int(self._torch.cuda.current_stream(gpu).cuda_stream)
+
+
+class _Arrays(Adapter):
+    """What NumPy and CuPy share: NumPy's dtypes, and strides in bytes."""
+
+    def locate(self, array: Tensor) -> tuple[int, int | None]:
+        """The address of the first element, and its GPU."""
+        raise NotImplementedError
+
+    def aligned_copy(self, array: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def export(self, tensor: Tensor, use: Use) -> Buffer:
+        dtype, size = tensor.dtype, tensor.itemsize
+        name = NAMES.get(dtype if dtype.isnative else dtype.newbyteorder())
+        if name is None:
+            raise unsupported(dtype)
+        address, gpu = self.locate(tensor)
+        offsets = address
+        for stride in tensor.strides:
+            offsets |= stride
+        if dtype.isnative and offsets % size == 0:
+            return _borrow(tensor, address, name, [stride // size for stride in tensor.strides], gpu)
+        if use == "write":
+            raise ValueError("has elements that are misaligned or in a foreign byte order. Pass a plain array.")
+        return self.export(self.aligned_copy(tensor), use)
+
+
+class NumPy(_Arrays):
+    def locate(self, array: Tensor) -> tuple[int, int | None]:
+        return array.__array_interface__["data"][0], None
+
+    def aligned_copy(self, array: Tensor) -> Tensor:
+        # Bytes are swapped by hand, because ml_dtypes' conversions ignore the byte order.
+        copy = np.array(array.view(f"u{array.itemsize}"))
+        if array.dtype.isnative:
+            return copy.view(array.dtype)
+        return copy.byteswap(inplace=True).view(array.dtype.newbyteorder())
+
+    def export(self, tensor: Tensor, use: Use) -> Buffer:
+        if use == "write" and not tensor.flags.writeable:
+            raise ValueError("is read-only, but results are written to it. Pass a writable array.")
+        if type(tensor) is not np.ndarray and hasattr(tensor, "mask"):
+            raise TypeError("is a masked array, whose mask would be ignored. Pass its .filled(0).")
+        return super().export(tensor, use)
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return np.empty(shape, NUMPY_DTYPES[dtype])
+
+
+class CuPy(_Arrays):
+    def __init__(self) -> None:
+        self._cupy: Any = sys.modules["cupy"]
+
+    def locate(self, array: Tensor) -> tuple[int, int | None]:
+        return array.data.ptr, array.device.id
+
+    def aligned_copy(self, array: Tensor) -> Tensor:
+        raise ValueError("has elements that are misaligned or in a foreign byte order, which a GPU cannot load.")
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        with self._cupy.cuda.Device(like.device.id):
+            return self._cupy.empty(shape, NUMPY_DTYPES[dtype])
+
+    def workspace(self, like: Tensor, size: int) -> Tensor | None:
+        # CuPy's pool would hand the memory out again while a captured graph still uses it.
+        if self._cupy.cuda.get_current_stream(like.device.id).is_capturing():
+            return None
+        return super().workspace(like, size)
+
+    def stream(self, gpu: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(gpu).ptr)
+
+
+class Foreign(Adapter):
+    """Any other DLPack producer, and our own buffers. Calls run on the default stream, and wait for it."""
+
+    is_foreign = True
+
+    def export(self, tensor: Tensor, use: Use) -> Buffer:
+        if isinstance(tensor, Buffer):
+            return tensor
+        # DLPack's number for CUDA's default stream is 1. The producer makes that stream wait for the tensor.
+        stream = {"stream": 1} if tensor.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES else {}
+        try:
+            try:
+                capsule = tensor.__dlpack__(max_version=(1, 0), **stream)
+            except TypeError:  # The producer predates DLPack 1.0.
+                capsule = tensor.__dlpack__(**stream)
+        except BufferError as error:
+            raise ValueError(f"could not be exported through DLPack: {error}") from error
+        return Buffer.from_dlpack(capsule, use == "write")
+
+    def workspace(self, like: Tensor, size: int) -> Tensor | None:
+        return None
+
+    def adopt(self, like: Tensor, buffer: Buffer) -> Tensor:
+        """`buffer` as a tensor of `like`'s kind, or as a bare DLPack producer if that has no `from_dlpack`."""
+        if isinstance(like, Buffer):
+            return buffer
+        if hasattr(like, "__array_namespace__"):
+            namespace = like.__array_namespace__()
+        else:
+            namespace = sys.modules.get(type(like).__module__.partition(".")[0])
+        convert = getattr(namespace, "from_dlpack", None)
+        return convert(buffer.share()) if convert else buffer.share()
+
+
+_FRAMEWORKS = (("torch", "Tensor", Torch), ("numpy", "ndarray", NumPy), ("cupy", "ndarray", CuPy))
+_adapters: dict[type[Adapter], Adapter] = {}
+
+
+@functools.cache
+def adapter_for(kind: type) -> Adapter | None:
+    """The one adapter of the framework that tensors of type `kind` belong to, or None if they are not tensors."""
+    adapter: type[Adapter]
+    for module, tensor_type, adapter in _FRAMEWORKS:
+        if issubclass(kind, getattr(sys.modules.get(module), tensor_type, ())):
+            return _adapters.setdefault(adapter, adapter())
+    if kind is Buffer or (hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic)):
+        return _adapters.setdefault(Foreign, Foreign())
+    return None
+
+
+def is_tensor(value: object) -> bool:
+    kind: type = type(value)
+    return adapter_for(kind) is not None
+
+
+def as_number(value: Any) -> int | float | None:
+    """A real number of any kind as a plain int or float. Anything else, a bool included, gives None."""
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real | NUMPY_DTYPES["bfloat16"].type):
+        return float(value)
+    return None

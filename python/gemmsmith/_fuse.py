@@ -1,0 +1,135 @@
+"""`gs.fuse`: a product followed by any epilogue."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal
+
+from gemmsmith import _dispatch, _native
+from gemmsmith._dtypes import DType
+from gemmsmith._frameworks import Tensor
+from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace
+
+
+class Fused:
+    """A product and its epilogue, as `gs.fuse` returns them. Call it with `(a, b, *inputs)`."""
+
+    def __init__(self, epilogue: Callable[..., Any] | str) -> None:
+        self._epilogue = epilogue
+        self._traces: dict[tuple[object, ...], Trace] = {}
+        if isinstance(epilogue, str):
+            self.__name__ = "fused"
+            parsed = _native.Epilogue.parse(epilogue.encode(errors="backslashreplace"), self.__name__)
+            self._required = len(parsed.inputs)
+            self._parsed = Trace(parsed, returns_tuple=parsed.output_count > 1)
+            return
+        if not callable(epilogue) or isinstance(epilogue, Fused):
+            raise TypeError(f"fuse: got {epilogue!r}, but needs a plain function of (acc, *inputs), or epilogue text.")
+        # The attributes are left behind, because a built-in function's signature is not this object's.
+        functools.update_wrapper(self, epilogue, updated=())
+        name = getattr(epilogue, "__name__", "")
+        self.__name__ = name if name.isidentifier() else "fused"
+        self._signature = _signature_of(epilogue, self.__name__)
+        self._required = max(required_count(self._signature) - 1, 0)
+
+    def _specialise(self, inputs: tuple[Any, ...]) -> tuple[Trace, tuple[Any, ...]]:
+        """The trace for these arguments, and the inputs of its epilogue."""
+        if isinstance(self._epilogue, str):
+            return self._parsed, inputs
+        key = tuple([x if isinstance(x, STATIC_TYPES) else TRACED for x in inputs])
+        found = self._traces.get(key)
+        if found is None:
+            found = self._traces[key] = trace(self._epilogue, self._signature, self.__name__, key)
+        if found.has_static_arguments:
+            inputs = tuple([x for x in inputs if not isinstance(x, STATIC_TYPES)])
+        return found, inputs + found.defaults
+
+    def __call__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        /,
+        *inputs: Any,
+        out: Tensor | tuple[Tensor | None, ...] | None = None,
+        out_dtype: DType | tuple[DType | None, ...] | None = None,
+        precision: Literal["default", "fast"] = "default",
+        max_sms: int | None = None,
+        config: str | None = None,
+    ) -> Any:
+        """Computes the epilogue of `a @ b`. The options are `gs.matmul`'s.
+
+        With several outputs, `out` is a tuple with a tensor or None for each, and `out_dtype` is such a tuple or one
+        type for all of them.
+        """
+        found, inputs = self._specialise(inputs)
+        outputs = _dispatch.run(found.epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
+        return outputs if found.returns_tuple else outputs[0]
+
+    def explain(
+        self,
+        a: Tensor,
+        b: Tensor,
+        /,
+        *inputs: Any,
+        out: Tensor | tuple[Tensor | None, ...] | None = None,
+        out_dtype: DType | tuple[DType | None, ...] | None = None,
+        precision: Literal["default", "fast"] = "default",
+        max_sms: int | None = None,
+        config: str | None = None,
+        arch: str | None = None,
+    ) -> _native.Explanation:
+        """Describes the same call without running it, as `gs.explain` does."""
+        found, inputs = self._specialise(inputs)
+        return _dispatch.explain(found.epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config, arch)
+
+    def text(self, *inputs: Any) -> str:
+        """The epilogue's canonical text, which `gs.fuse`, the C++ API and the command read back.
+
+        `inputs` matter only for choosing static arguments. Those left out count as tensors, or take their defaults.
+        """
+        return self._specialise(inputs + (0.0,) * (self._required - len(inputs)))[0].epilogue.text
+
+    def __repr__(self) -> str:
+        return f"<gemmsmith.Fused {self.__name__}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function has lost its name to this object, so pickle can find only the object by that name.
+        module = inspect.getmodule(self._epilogue)
+        return self.__name__ if getattr(module, self.__name__, None) is self else (Fused, (self._epilogue,))
+
+
+def _signature_of(function: Callable[..., Any], name: str) -> inspect.Signature:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise TypeError(f"fuse: the parameters of {function!r} cannot be read. Wrap it in a def or a lambda.") from None
+    parameters = signature.parameters.values()
+    if not positional_parameters(signature) and not any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        raise TypeError(f"fuse: {name}{signature} has no positional parameter, but its first must take the product.")
+    for parameter in parameters:
+        if parameter.kind == parameter.KEYWORD_ONLY and parameter.default is parameter.empty:
+            raise TypeError(
+                f"fuse: {name}'s parameter '{parameter.name}' is keyword-only, but inputs are positional. "
+                "Move it in front of the *, or give it a default."
+            )
+    return signature
+
+
+def fuse(epilogue: Callable[..., Any] | str) -> Fused:
+    """Fuses `epilogue` into a matrix product. The result is called with `(a, b)` in place of `acc`.
+
+        @gs.fuse
+        def up(acc, bias, residual):
+            z = acc + bias
+            return z, gs.gelu_tanh(z) + residual
+
+        pre, y = up(x, w.T, bias, residual)
+
+    The function is traced on its first call, and may use operators and gemmsmith's functions. An input broadcasts
+    against the value that it meets. A number passed as an argument is a run-time scalar, and one in the body is a
+    constant. None, bool and str arguments are static, with one trace per value.
+
+    `epilogue` may also be text, such as "z = acc + bias; return z, gelu(z)". Its calls return a tuple if it has
+    several outputs.
+    """
+    return Fused(epilogue)

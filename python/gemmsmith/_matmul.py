@@ -1,0 +1,132 @@
+"""`gs.matmul`: a product with the epilogue of a linear layer."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from gemmsmith import _dispatch, _native
+from gemmsmith._dtypes import DType
+from gemmsmith._frameworks import Tensor
+from gemmsmith._functions import ACTIVATION_NAMES, halves, pairs
+from gemmsmith._tracing import required_count
+from gemmsmith._value import Value, node_of
+
+Activation: TypeAlias = str | Callable[..., Value]
+
+
+def _is_gated(activation: Callable[..., Value]) -> bool:
+    try:
+        count = required_count(inspect.signature(activation))
+    except ValueError:  # Some built-in functions do not tell.
+        return False
+    if count > 2:
+        raise TypeError(f"matmul: 'activation' needs {count} arguments, but must take (x) or (gate, up). Use gs.fuse.")
+    return count == 2
+
+
+def _trace(has_bias: bool, activation: Callable[..., Value], gate_layout: str, accumulate: bool) -> _native.Epilogue:
+    bias, out = _native.input("bias"), _native.input("out")
+    z = Value(_native.acc()) + Value(bias) if has_bias else Value(_native.acc())
+    if _is_gated(activation):
+        z = activation(*(pairs(z) if gate_layout == "pairs" else halves(z)))
+    elif gate_layout == "pairs":
+        raise ValueError("matmul: 'gate_layout' is 'pairs', but the activation is not a function of (gate, up).")
+    else:
+        z = activation(z)
+    z = Value(node_of(z, "matmul: the activation's result"))
+    result = node_of(z + Value(out) if accumulate else z, "matmul")
+    return _native.Epilogue.build([bias] * has_bias + [out] * accumulate, [result], "matmul")
+
+
+# Bounded, because a lambda written in the call is a new activation each time.
+@functools.lru_cache(maxsize=256)
+def matmul_epilogue(
+    has_bias: bool, activation: Activation | None, gate_layout: str, accumulate: bool
+) -> _native.Epilogue:
+    """The epilogue that `matmul` runs. Its inputs are the bias if there is one, then `out` if it accumulates."""
+    if gate_layout not in ("halves", "pairs"):
+        raise ValueError(f"matmul: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
+    if accumulate not in (False, True):
+        raise TypeError(f"matmul: 'accumulate' is {accumulate!r}, but must be True or False.")
+    if callable(activation):
+        if activation not in ACTIVATION_NAMES:
+            return _trace(has_bias, activation, gate_layout, bool(accumulate))
+        activation = ACTIVATION_NAMES[activation]
+    if not isinstance(activation, str | None):
+        raise TypeError(f"matmul: 'activation' is {activation!r}, but must be a name, a function or None.")
+    return _native.Epilogue.for_matmul(has_bias, activation or "", gate_layout == "pairs", bool(accumulate))
+
+
+def _accumulating(inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+    if isinstance(out, tuple | list) and out:
+        out = out[0]
+    if out is None:
+        raise ValueError("matmul: 'accumulate' is True, but there is no 'out' to add into. Pass one.")
+    return (*inputs, out)
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | float | None = None,
+    activation: Activation | None = None,
+    gate_layout: Literal["halves", "pairs"] = "halves",
+    accumulate: bool = False,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    precision: Literal["default", "fast"] = "default",
+    max_sms: int | None = None,
+    config: str | None = None,
+) -> Tensor:
+    """Computes `activation(a @ b + bias)` in one pass, summing in float32.
+
+    Shapes and broadcasting are `numpy.matmul`'s. The result is the same kind of tensor as `a`, on the same device,
+    and ordered on that framework's current stream.
+
+    Args:
+        a: (..., M, K), with any strides.
+        b: (..., K, N), with any strides. Pass a linear layer's weight as `w.T`.
+        bias: A number, or a tensor that broadcasts against the product.
+        activation: A name such as "gelu", or a function of (x) or of (gate, up). A gated one halves the width.
+        gate_layout: Whether gate and up are the left and right halves, or the even and odd columns.
+        accumulate: Adds the result into `out`.
+        out: Where to write the result. It is also returned.
+        out_dtype: The result's type, by default `a`'s.
+        precision: "fast" allows the GPU's coarser tanh.
+        max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
+        config: A speed hint: force a config, by the name that `explain` prints.
+    """
+    epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
+    inputs = () if bias is None else (bias,)
+    if accumulate:
+        inputs = _accumulating(inputs, out)
+    return _dispatch.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)[0]
+
+
+def explain(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | float | None = None,
+    activation: Activation | None = None,
+    gate_layout: Literal["halves", "pairs"] = "halves",
+    accumulate: bool = False,
+    out: Tensor | None = None,
+    out_dtype: DType | None = None,
+    precision: Literal["default", "fast"] = "default",
+    max_sms: int | None = None,
+    config: str | None = None,
+    arch: str | None = None,
+) -> _native.Explanation:
+    """Describes the steps, configs and kernel source of the same call of `matmul`, without running it.
+
+    `arch`, such as "sm_90" or "cpu", plans for that architecture in place of the operands' device, and needs no GPU.
+    Kernels are compiled, and cached, if NVRTC is there.
+    """
+    epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
+    inputs = () if bias is None else (bias,)
+    if accumulate:
+        inputs = _accumulating(inputs, out)
+    return _dispatch.explain(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config, arch)

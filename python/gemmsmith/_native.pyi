@@ -1,0 +1,156 @@
+"""The C++ engine, as python/native binds it. A `gpu` is the index of a CUDA device, or None for the CPU."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, final
+
+def version() -> str: ...
+def default_gpu() -> int | None: ...
+def num_threads() -> int: ...
+def set_num_threads(count: int, /) -> None: ...
+def add_library_path(folder: bytes, /) -> None: ...
+def diagnose() -> list[tuple[str, bool, str, str]]:
+    """Subject, whether it was found, detail and remedy."""
+
+def dtype_name(name: str, /) -> str:
+    """The full name of a type, such as "bfloat16" for "bf16"."""
+
+@final
+class Buffer:
+    """A tensor in the engine's terms. Strides count elements."""
+
+    @staticmethod
+    def borrow(
+        owner: object, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int], gpu: int | None
+    ) -> Buffer: ...
+    @staticmethod
+    def from_dlpack(capsule: object, writable: bool, /) -> Buffer: ...
+    @staticmethod
+    def empty(shape: Sequence[int], dtype: str, gpu: int | None) -> Buffer: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    def copy(self, gpu: int | None) -> Buffer:
+        """A copy of a contiguous buffer."""
+    def to_bytes(self) -> bytes:
+        """The elements of a contiguous buffer."""
+    def transposed(self) -> Buffer: ...
+    def share(self) -> Any:
+        """A DLPack producer over the same memory."""
+
+@final
+class Node: ...
+
+def boolean(value: bool, /) -> Node: ...
+def integer(value: int, /) -> Node: ...
+def real(value: float, /) -> Node: ...
+def acc() -> Node: ...
+def input(name: str, /) -> Node: ...
+def row() -> Node: ...
+def column() -> Node: ...
+def call(function: str, arguments: Sequence[Node], /) -> Node: ...
+def cast(value: Node, dtype: str, /) -> Node: ...
+def halves(value: Node, /) -> tuple[Node, Node]: ...
+def pairs(value: Node, n: int, /) -> list[Node]: ...
+def join_halves(a: Node, b: Node, /) -> Node: ...
+def join_pairs(a: Node, b: Node, /) -> Node: ...
+
+@final
+class FunctionInfo:
+    @property
+    def name(self) -> str: ...
+    @property
+    def summary(self) -> str: ...
+    @property
+    def positional(self) -> int: ...
+    @property
+    def is_activation(self) -> bool: ...
+    @property
+    def parameters(self) -> list[tuple[str, float | None]]:
+        """Names and defaults."""
+
+def functions() -> list[FunctionInfo]: ...
+
+@final
+class Epilogue:
+    @staticmethod
+    def build(inputs: Sequence[Node], outputs: Sequence[Node], name: str, /) -> Epilogue: ...
+    @staticmethod
+    def parse(text: bytes, name: str, /) -> Epilogue: ...
+    @staticmethod
+    def for_matmul(has_bias: bool, activation: str, gate_in_pairs: bool, accumulate: bool, /) -> Epilogue: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def inputs(self) -> list[str]: ...
+    @property
+    def output_count(self) -> int: ...
+
+@final
+class Explanation:
+    """How a product is carried out. Print it for a summary."""
+
+    @final
+    class Step:
+        """One kernel launch, or one pass on the CPU."""
+
+        @property
+        def purpose(self) -> str: ...
+        @property
+        def config(self) -> str: ...
+        @property
+        def kernel(self) -> str: ...
+        @property
+        def source(self) -> str: ...
+        @property
+        def compiler_log(self) -> str: ...
+
+    @property
+    def target(self) -> str: ...
+    @property
+    def steps(self) -> list[Explanation.Step]: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    @property
+    def menu(self) -> list[str]: ...
+
+_DTypes: TypeAlias = str | tuple[str | None, ...] | None
+
+def run(
+    epilogue: Epilogue,
+    a: Any,
+    b: Any,
+    inputs: tuple[Any, ...],
+    out: Any,
+    out_dtype: _DTypes,
+    precision: str,
+    max_sms: int | None,
+    config: str | None,
+) -> tuple[Any, ...] | None:
+    """The outputs; or None, with nothing computed, if PyTorch wants a gradient for some argument."""
+
+def explain(
+    epilogue: Epilogue,
+    a: Any,
+    b: Any,
+    inputs: tuple[Any, ...],
+    out: Any,
+    out_dtype: _DTypes,
+    precision: str,
+    max_sms: int | None,
+    config: str | None,
+    arch: str,
+) -> Explanation: ...
+def infer_outputs(epilogue: Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], /) -> list[tuple[tuple[int, ...], str]]:
+    """The shape and default type of each output."""
+
+def measure(
+    epilogue: Epilogue,
+    sets: Sequence[tuple[Buffer, Buffer, tuple[Buffer | float, ...], tuple[Buffer, ...]]],
+    precision: str,
+    max_sms: int | None,
+    config: str | None,
+) -> float:
+    """Seconds per call, taking the sets of a, b, inputs and outputs in turn."""

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+#include "gemmsmith/epilogue.hpp"
+
+namespace gemmsmith::python {
+
+namespace nb = nanobind;
+
+/// An epilogue, with the name that errors give to its calls.
+struct NamedEpilogue {
+  Epilogue epilogue;
+  std::string name;
+};
+
+void bind_buffer(nb::module_& module);
+void bind_epilogue(nb::module_& module);
+void bind_products(nb::module_& module);
+
+}  // namespace gemmsmith::python

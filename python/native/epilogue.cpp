@@ -1,0 +1,81 @@
+// The module's functions that build epilogues.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "bindings.hpp"
+#include "gemmsmith/gemmsmith.hpp"
+
+namespace gemmsmith::python {
+namespace {
+
+void bind_values(nb::module_& module) {
+  const nb::class_<Value> node(module, "Node");
+  module.def("boolean", [](bool value) { return Value(value); });
+  module.def("integer", [](std::int64_t value) { return Value(value); });
+  module.def("real", [](double value) { return Value(value); });
+  module.def("acc", acc);
+  module.def("input", input);
+  module.def("row", row);
+  module.def("column", column);
+  module.def("call", call);
+  module.def("cast", [](const Value& value, std::string_view dtype) { return cast(value, parse_dtype(dtype)); });
+  module.def("halves", halves);
+  module.def("pairs", pairs);
+  module.def("join_halves", join_halves);
+  module.def("join_pairs", join_pairs);
+}
+
+void bind_functions(nb::module_& module) {
+  nb::class_<FunctionInfo>(module, "FunctionInfo")
+      .def_ro("name", &FunctionInfo::name)
+      .def_ro("summary", &FunctionInfo::summary)
+      .def_ro("positional", &FunctionInfo::positional)
+      .def_ro("is_activation", &FunctionInfo::is_activation)
+      .def_prop_ro("parameters", [](const FunctionInfo& function) {
+        std::vector<std::pair<std::string_view, std::optional<double>>> parameters;
+        parameters.reserve(function.parameters.size());
+        for (const auto& [name, default_value] : function.parameters) parameters.emplace_back(name, default_value);
+        return parameters;
+      });
+  module.def("functions", functions, nb::rv_policy::copy);
+}
+
+NamedEpilogue for_matmul(bool has_bias, const std::string& activation, bool gate_in_pairs, bool accumulate) {
+  return {matmul_epilogue({.bias = has_bias ? std::optional<Input>(0.0) : std::nullopt,
+                           .activation = activation,
+                           .gate_layout = gate_in_pairs ? GateLayout::pairs : GateLayout::halves,
+                           .accumulate = accumulate}),
+          "matmul"};
+}
+
+}  // namespace
+
+void bind_epilogue(nb::module_& module) {
+  bind_values(module);
+  bind_functions(module);
+  nb::class_<NamedEpilogue>(module, "Epilogue")
+      .def_static("build", [](const std::vector<Value>& inputs, const std::vector<Value>& outputs,
+                              const std::string& name) { return NamedEpilogue{Epilogue(inputs, outputs, name), name}; })
+      .def_static("parse",
+                  [](const nb::bytes& text, const std::string& name) {
+                    return NamedEpilogue{Epilogue::parse(std::string_view(text.c_str(), text.size()), name), name};
+                  })
+      .def_static("for_matmul", for_matmul)
+      .def_ro("name", &NamedEpilogue::name)
+      .def_prop_ro("text", [](const NamedEpilogue& self) { return self.epilogue.text(); })
+      .def_prop_ro("inputs", [](const NamedEpilogue& self) { return self.epilogue.inputs(); })
+      .def_prop_ro("output_count", [](const NamedEpilogue& self) { return self.epilogue.output_count(); });
+}
+
+}  // namespace gemmsmith::python

@@ -1,0 +1,63 @@
+// gemmsmith._native: the public C++ API as the Python package needs it. `_native.pyi` describes it.
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include "bindings.hpp"
+#include "buffer.hpp"
+#include "gemmsmith/gemmsmith.hpp"
+
+namespace gemmsmith::python {
+namespace {
+
+/// Messages may quote paths, which need not be UTF-8.
+nb::object decoded(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+void translate_error(const std::exception_ptr& pointer, void* /*payload*/) {
+  try {
+    std::rethrow_exception(pointer);
+  } catch (const InvalidType& error) {
+    PyErr_SetObject(PyExc_TypeError, decoded(error.what()).ptr());
+  } catch (const InvalidArgument& error) {
+    PyErr_SetObject(PyExc_ValueError, decoded(error.what()).ptr());
+  } catch (const Error& error) {
+    PyErr_SetObject(PyExc_RuntimeError, decoded(error.what()).ptr());
+  }
+}
+
+void bind_system(nb::module_& module) {
+  module.def("version", version);
+  module.def("default_gpu", [] { return gpu_of(default_device()); });
+  module.def("num_threads", num_threads);
+  module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
+  module.def("add_library_path",
+             [](const nb::bytes& path) { add_library_path(std::string(path.c_str(), path.size())); });
+  module.def("diagnose", [] {
+    nb::list findings;
+    for (const Finding& finding : diagnose()) {
+      findings.append(
+          nb::make_tuple(decoded(finding.subject), finding.found, decoded(finding.detail), decoded(finding.remedy)));
+    }
+    return findings;
+  });
+}
+
+}  // namespace
+}  // namespace gemmsmith::python
+
+NB_MODULE(_native, module) {
+  using namespace gemmsmith::python;
+  // The table of frameworks lasts as long as the process, and keeps this module's types alive with it.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+  bind_system(module);
+  bind_buffer(module);
+  bind_epilogue(module);
+  bind_products(module);
+}
