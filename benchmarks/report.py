@@ -1,0 +1,76 @@
+"""Merges runs into the committed results, and rewrites the tables and the chart of docs/performance.md from them."""
+
+import re
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from results import SUITE_NAMES, TARGETS, SuiteResult, load, save
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = Path("benchmarks/results.json")
+PAGE = Path("docs/performance.md")
+CHART = Path("docs/performance.svg")
+
+AHEAD, BEHIND, INK = "#2a6fb0", "#d9822b", "#333333"
+
+
+def publish(runs: list[Path], root: Path = ROOT) -> None:
+    """A suite in `runs` replaces the earlier result of that suite as a whole, so its rows are always from one run."""
+    known = {result.suite: result for result in (load(root / RESULTS) if (root / RESULTS).exists() else [])}
+    for path in runs:
+        for result in load(path):
+            if result.partial or result.failures:
+                sys.exit(f"{path}: the {result.suite} suite lacks some rows. Only complete runs are published.")
+            known[result.suite] = result
+    results = [known[suite] for suite in SUITE_NAMES if suite in known]
+    save(results, root / RESULTS)
+
+    page = (root / PAGE).read_text(encoding="utf-8")
+    for suite in SUITE_NAMES:
+        page = _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
+    if compared := [result for result in results if result.suite in TARGETS]:
+        _draw(compared, root / CHART)
+        page = _fill(page, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
+    (root / PAGE).write_text(page, encoding="utf-8")
+
+
+def _fill(page: str, name: str, text: str) -> str:
+    start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    page, count = re.subn(f"{start}.*?{end}", lambda _: f"{start}{text}\n{end}", page, flags=re.DOTALL)
+    if count != 1:
+        sys.exit(f"{PAGE} needs one pair of the markers {start.strip()} and {end}.")
+    return page
+
+
+def _section(result: SuiteResult) -> str:
+    header, *rows = result.table()
+    rule = ["---", *["--:"] * (len(header) - 2), "---"]
+    table = [f"| {' | '.join(cells)} |" for cells in (header, rule, *([*row[:-1], f"`{row[-1]}`"] for row in rows))]
+    setting = dict(result.setting)
+    hardware, date = setting.pop("hardware"), setting.pop("date")
+    versions = ", ".join(f"{name} {version}" for name, version in setting.items())
+    source = f"`python benchmarks/compare.py {result.suite}` on {hardware}, {date}. {versions}."
+    return "\n".join([*table, "", result.verdict(), "", source])
+
+
+def _draw(results: list[SuiteResult], path: Path) -> None:
+    counts = [len(result.rows) for result in results]
+    widest = max(row.ratio for result in results for row in result.rows)
+    # A fixed salt and no date make the file depend on the results alone.
+    with matplotlib.rc_context({"svg.hashsalt": "gemmsmith", "svg.fonttype": "none", "font.size": 9}):
+        figure = Figure(figsize=(8, 0.24 * sum(counts) + 0.45 * len(counts) + 0.5), layout="constrained")
+        panels = figure.subplots(len(results), sharex=True, height_ratios=counts, squeeze=False)[:, 0]
+        for panel, result in zip(panels, results, strict=True):
+            ratios = [row.ratio for row in result.rows]
+            colors = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios]
+            bars = panel.barh([row.name for row in result.rows], ratios, height=0.7, color=colors)
+            panel.bar_label(bars, fmt="%.2f", padding=-26, color="white")
+            panel.axvline(1, color=INK, linewidth=0.8)
+            panel.set(xlim=(0, max(widest, 1) * 1.05), ylim=(len(ratios) - 0.5, -0.5))
+            panel.set_title(f"{result.suite}, against {TARGETS[result.suite].peer}", loc="left", fontweight="bold")
+            panel.tick_params(axis="y", length=0)
+            panel.spines[["top", "right"]].set_visible(False)
+        panels[-1].set_xlabel("the peer's time over gemmsmith's (above 1, gemmsmith is faster)")
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,225 @@
+"""The workloads of each suite, and the peers that gemmsmith meets on them."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from results import Row
+from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
+from torch import Tensor
+from torch.nn import functional
+from verify import verify
+
+import gemmsmith as gs
+
+GPU = "cuda"
+OURS = "gemmsmith"
+CPU_THREADS = 2
+
+Shape = tuple[int, int, int]
+DENSE_SHAPES = [  # M, N, K
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (8192, 6144, 4096),
+    (8192, 4096, 14336),
+    (2048, 2048, 2048),
+    (1000, 5000, 3000),
+    (512, 4096, 14336),
+    (16384, 2048, 768),
+]
+MLP_SHAPES = [(8192, 14336, 4096), (16384, 3072, 768), (16384, 768, 2048)]  # tokens, inner, hidden
+
+
+@dataclass(frozen=True)
+class Options:
+    max_autotune: bool = False
+
+
+# A row's name, and the function that measures it, given that name.
+Workloads = Iterator[tuple[str, Callable[[str], Row]]]
+
+
+def _label(shape: Shape) -> str:
+    return "×".join(map(str, shape))
+
+
+def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0, device: str | None = None) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device or GPU).normal_(std=scale)
+
+
+def _configs(explanation: Any) -> str:
+    return " + ".join(step.config for step in explanation.steps)
+
+
+def _row(name: str, explanation: Any, times: dict[str, float], flops: int = 0, context: tuple[str, ...] = ()) -> Row:
+    peers = {peer: us for peer, us in times.items() if peer != OURS and peer not in context}
+    return Row(name, _configs(explanation), times[OURS], peers, {key: times[key] for key in context}, flops)
+
+
+def dense(_: Options) -> Workloads:
+    for shape in DENSE_SHAPES:
+        yield _label(shape), partial(_dense_row, shape, "KK", torch.bfloat16)
+    square = DENSE_SHAPES[0]
+    for majors in ("KN", "MK", "MN"):
+        name = f"{_label(square)}, {majors[0]}-major A, {majors[1]}-major B"
+        yield name, partial(_dense_row, square, majors, torch.bfloat16)
+    yield f"{_label(square)}, fp16", partial(_dense_row, square, "KK", torch.float16)
+
+
+def _torch_mm(library: str, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    previous = torch.backends.cuda.preferred_blas_library()
+    torch.backends.cuda.preferred_blas_library(library)
+    try:
+        return torch.mm(a, b, out=out)
+    finally:
+        torch.backends.cuda.preferred_blas_library(previous)
+
+
+def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str) -> Row:
+    m, n, k = shape
+
+    def make() -> ArgumentSet:
+        a = _normal(m, k, dtype=dtype) if majors[0] == "K" else _normal(k, m, dtype=dtype).T
+        b = _normal(n, k, dtype=dtype).T if majors[1] == "K" else _normal(k, n, dtype=dtype)
+        return a, b, torch.empty(m, n, dtype=dtype, device=GPU)
+
+    contenders: dict[str, Contender] = {
+        OURS: lambda a, b, out: gs.matmul(a, b, out=out),
+        "cuBLAS": partial(_torch_mm, "cublas"),
+        "cuBLASLt": partial(_torch_mm, "cublaslt"),
+    }
+    sets = rotation(make)
+    a, b, out = sets[0]
+    verify(contenders, sets[0], a.float() @ b.float(), out)
+    return _row(name, gs.explain(a, b, out=out), time_on_gpu(contenders, sets), 2 * m * n * k)
+
+
+@gs.fuse
+def _our_gelu(acc: Any, bias: Any) -> Any:
+    z = acc + bias
+    return z, gs.gelu_tanh(z)
+
+
+@gs.fuse
+def _our_swiglu(acc: Any) -> Any:
+    return acc, gs.swiglu(*gs.halves(acc))
+
+
+def _torch_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    z = functional.linear(x, weight, bias)
+    return z, functional.gelu(z, approximate="tanh")
+
+
+def _torch_swiglu(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    z = functional.linear(x, weight)
+    gate, up = z.chunk(2, dim=-1)
+    return z, functional.silu(gate) * up
+
+
+def fused(options: Options) -> Workloads:
+    for shape in MLP_SHAPES:
+        yield f"bias+GELU {_label(shape)}", partial(_fused_row, shape, False, options)
+    for shape in MLP_SHAPES:
+        yield f"SwiGLU {_label(shape)}", partial(_fused_row, shape, True, options)
+
+
+def _fused_row(shape: Shape, gated: bool, options: Options, name: str) -> Row:
+    tokens, inner, hidden = shape
+    width = 2 * inner if gated else inner
+    ours = _our_swiglu if gated else _our_gelu
+    theirs: Contender = _torch_swiglu if gated else _torch_gelu
+
+    def make() -> ArgumentSet:
+        x, weight = _normal(tokens, hidden), _normal(width, hidden, scale=0.02)
+        return (x, weight) if gated else (x, weight, _normal(width))
+
+    # Without a reset, Dynamo would reach its limit of recompilations and quietly run the peer eagerly.
+    torch.compiler.reset()
+    contenders: dict[str, Contender] = {
+        OURS: lambda x, weight, *bias: ours(x, weight.T, *bias),
+        "torch.compile": torch.compile(theirs, dynamic=False, fullgraph=True),
+    }
+    if options.max_autotune:
+        mode = "max-autotune-no-cudagraphs"
+        contenders["max-autotune"] = torch.compile(theirs, dynamic=False, fullgraph=True, mode=mode)
+    sets = rotation(make)
+    x, weight, *bias = sets[0]
+    verify(contenders, sets[0], theirs(*(tensor.float() for tensor in sets[0])))
+    contenders["bare product"] = lambda x, weight, *_: x @ weight.T
+    times = time_on_gpu(contenders, sets)
+    return _row(name, ours.explain(x, weight.T, *bias), times, 2 * tokens * width * hidden, ("bare product",))
+
+
+def host(_: Options) -> Workloads:
+    yield "64×256×256 with out=", _host_row
+
+
+def _host_row(name: str) -> Row:
+    a, b, out = arguments = _normal(64, 256), _normal(256, 256), _normal(64, 256)
+    contenders: dict[str, Contender] = {
+        OURS: lambda a, b, out: gs.matmul(a, b, out=out),
+        "torch.mm": lambda a, b, out: torch.mm(a, b, out=out),
+    }
+    verify(contenders, arguments, a.float() @ b.float(), out)
+    # A burst is shorter than the driver's queue, so no call waits for the GPU.
+    times = time_on_host(contenders, [arguments], calls=500, rounds=15, settle=torch.cuda.synchronize)
+    return _row(name, gs.explain(a, b, out=out), times)
+
+
+def cpu(_: Options) -> Workloads:
+    for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        yield f"bias+GELU 2048×2048×2048, {label}", partial(_cpu_row, 2048, dtype)
+
+
+def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
+    torch.set_num_threads(CPU_THREADS)
+    gs.set_num_threads(CPU_THREADS)
+    normal = partial(_normal, dtype=dtype, device="cpu")
+    sets = rotation(lambda: (normal(size, size), normal(size, size, scale=0.02), normal(size)))
+    x, weight, bias = sets[0]
+    explanation = gs.explain(x, weight.T, bias=bias, activation="gelu_tanh")
+    if "cpu-onednn" not in explanation.menu:
+        raise RuntimeError("this suite needs oneDNN: pip install 'gemmsmith[cpu]'")
+    contenders: dict[str, Contender] = {
+        OURS: lambda x, weight, bias: gs.matmul(x, weight.T, bias=bias, activation="gelu_tanh"),
+        "PyTorch eager": lambda *arguments: _torch_gelu(*arguments)[1],
+    }
+    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # The fused operator that Inductor lowers this layer to when it freezes a model.
+        contenders["PyTorch fused"] = lambda *given: torch.ops.mkldnn._linear_pointwise(*given, "gelu", [], "tanh")
+    verify(contenders, sets[0], _torch_gelu(x.double(), weight.double(), bias.double())[1])
+    # The pause lets one library's threads stop spinning before the other's start.
+    times = time_on_host(contenders, sets, calls=len(sets), rounds=7, settle=partial(time.sleep, 0.05))
+    return _row(name, explanation, times, 2 * size**3)
+
+
+def first_call(_: Options) -> Workloads:
+    yield "4096×4096×4096", partial(_first_call_row, "plain")
+    yield "bias+GELU 4096×4096×4096", partial(_first_call_row, "gelu")
+
+
+def _first_call_row(kind: str, name: str) -> Row:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"GEMMSMITH_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, str(Path(__file__).with_name("first_call.py")), kind, GPU]
+        child = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=120, check=True)
+    report = json.loads(child.stdout.splitlines()[-1])
+    return Row(name, report["config"], report["seconds"] * 1e6)
+
+
+SUITES: dict[str, Callable[[Options], Workloads]] = {
+    "dense": dense,
+    "fused": fused,
+    "host": host,
+    "cpu": cpu,
+    "first-call": first_call,
+}
