@@ -1,0 +1,158 @@
+"""Options, markers and fixtures of the Python tests.
+
+pytest                  everything that this machine can run
+pytest -m gpu           only what needs a Hopper GPU
+pytest --long           adds the slow tests, and many more random cases
+pytest --compile-only   puts every GPU case through the compiler in place of running it, which needs no GPU
+"""
+
+import functools
+import os
+import shutil
+import tempfile
+import warnings
+
+import pytest
+
+pytest.register_assert_rewrite("support.backends")
+
+from support import backends  # noqa: E402
+from support.case import Data  # noqa: E402
+from support.faults import GpuFaults  # noqa: E402
+from support.parameters import EVERY_BACKEND  # noqa: E402
+from support.workers import Workers  # noqa: E402
+
+import gemmsmith as gs  # noqa: E402
+
+CPU_TIMEOUT_SECONDS = 600
+GPU_TIMEOUT_SECONDS = 60
+WORKERS = pytest.StashKey[Workers]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("gemmsmith")
+    group.addoption("--long", action="store_true", help="also run the tests marked long")
+    group.addoption("--compile-only", action="store_true", help="only compile the GPU cases, for sm_90")
+    group.addoption("--restarts", type=int, default=2, help="how often to go on in a new process after a GPU fault")
+    group.addoption("--after", metavar="NODEID", help="leave out the tests up to and including this one")
+
+
+def pytest_configure(config):
+    os.environ.setdefault("GEMMSMITH_CHECK", "1")
+    if "GEMMSMITH_CACHE_DIR" not in os.environ:
+        os.environ["GEMMSMITH_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="gemmsmith-tests-")
+        config.add_cleanup(functools.partial(shutil.rmtree, cache, ignore_errors=True))
+    config.pluginmanager.register(GpuFaults())
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend`, itself or through `check`, runs on each one unless it names its own."""
+    named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "backend" in metafunc.fixturenames and not any("backend" in names for names in named):
+        if metafunc.definition.get_closest_marker("gpu"):
+            metafunc.parametrize("backend", ["gpu"], indirect=True)
+        else:
+            metafunc.parametrize("backend", EVERY_BACKEND, indirect=True)
+
+
+def _is_gpu(item):
+    return item.get_closest_marker("gpu") is not None
+
+
+def _uses_workers(item):
+    return _is_gpu(item) and "check" in getattr(item, "fixturenames", ())
+
+
+def _case_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {}).get("case")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if item.get_closest_marker("long") and not config.option.long:
+            return False
+        return _uses_workers(item) or not config.option.compile_only
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    # The tests that wait for the workers go last, so that all the others run while the workers compile.
+    items[:] = sorted(filter(is_wanted, items), key=lambda item: _uses_workers(item) * (1 if _case_of(item) else 2))
+    if config.option.after:
+        del items[: [item.nodeid for item in items].index(config.option.after) + 1]
+
+    for item in items:
+        runs_on_gpu = _is_gpu(item) and not config.option.compile_only
+        if runs_on_gpu and backends.missing_gpu():
+            item.add_marker(pytest.mark.skip(reason=backends.missing_gpu()))
+        elif runs_on_gpu:
+            # A signal cannot interrupt a wait in the driver.
+            item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS, method="thread"))
+        else:
+            item.add_marker(pytest.mark.timeout(CPU_TIMEOUT_SECONDS))
+
+
+def pytest_collection_finish(session):
+    config = session.config
+    items = [item for item in session.items if _uses_workers(item) and not item.get_closest_marker("skip")]
+    if items and not config.option.collectonly:
+        config.stash[WORKERS] = Workers()
+        # Under xdist a process does not know yet which tests it will get.
+        if not hasattr(config, "workerinput"):
+            config.stash[WORKERS].start(filter(None, map(_case_of, items)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session):
+    if WORKERS in session.config.stash:
+        session.config.stash[WORKERS].close()
+
+
+@pytest.fixture
+def backend(request):
+    if request.config.option.compile_only:
+        return None
+    if request.param == "cpu-onednn" and not backends.has_onednn():
+        pytest.skip("needs oneDNN")
+    return backends.named(request.param)
+
+
+@functools.lru_cache(maxsize=1)
+def _expected(case):
+    return Data(case).expected()
+
+
+@pytest.fixture
+def check(request, backend):
+    """A function that runs cases on `backend` and compares them with the reference."""
+
+    def check_on_cpu(*cases):
+        for case in cases:
+            print(case.describe())
+            backends.run_and_check(backend, case, _expected(case))
+
+    def check_on_gpu(*cases):
+        workers = request.config.stash[WORKERS]
+        workers.start(cases)
+        for case in cases:
+            print(case.describe())
+            prepared = workers.take(case)
+            print("steps:", *prepared.configs)
+            if backend:
+                backends.run_and_check(backend, prepared.case, prepared.expected, prepared.workspace_bytes)
+            else:
+                _check_compilation(prepared)
+
+    return check_on_cpu if isinstance(backend, backends.Cpu) else check_on_gpu
+
+
+def _check_compilation(prepared):
+    assert prepared.was_compiled, "NVRTC is missing"
+    if prepared.case.config is None:
+        assert not prepared.complaints
+    elif prepared.complaints:
+        warnings.warn(f"{prepared.case.name}, whose config is forced: {prepared.complaints[0]}", stacklevel=1)
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    if not any(subject == "NVRTC" and found for subject, found, *_ in gs._native.diagnose()):
+        pytest.skip("needs NVRTC: pip install 'gemmsmith[cuda]'")

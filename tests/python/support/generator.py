@@ -1,0 +1,162 @@
+"""Draws random cases: graph, types, layouts, misalignments, sizes and config together. A seed names one for good."""
+
+import random
+
+from support.case import BF16, FP16, FP32, Case, Output, Tensor
+from support.memory import Layout
+
+# Each step makes a real from the previous value x and any other value y. They stay away from poles and overflow,
+# where the reference would have to allow anything.
+STEPS = (
+    "{x} + {y}",
+    "{y} - {x}",
+    "{x} * {y}",
+    "0.5 * {x} + 2 * {y}",
+    "{x} / (abs({y}) + 1)",
+    "-{x} + 0",
+    "minimum({x}, {y})",
+    "maximum({x}, {y})",
+    "clamp({x}, -1.5, 2) ** 2",
+    "exp(minimum({x}, 2))",
+    "log(abs({x}) + 1.5)",
+    "sqrt(abs({x}) + 0.5)",
+    "rsqrt({x} * {x} + 1)",
+    "tanh({x})",
+    "erf({x})",
+    "sigmoid({x}) * {y}",
+    "relu({x})",
+    "relu_sq({x})",
+    "gelu({x})",
+    "gelu_tanh({x})",
+    "silu({x})",
+    "glu({x}, {y})",
+    "reglu({x}, {y})",
+    "geglu({y}, {x})",
+    "swiglu({x}, {y})",
+    "swiglu_oai({x}, {y}, limit=2)",
+    "where({x} > 0.3, {x}, {y})",
+    "where(({x} < 0.7) ^ (row() % 3 == 0), 1 - {x}, {x})",
+    "cast({x}, 'bfloat16') * 1",
+    "cast(clamp({x}, -100, 100), 'float16') + 1",
+    "{x} + cast({y} * 3.1, 'int32') // 2",
+)
+SIZES = (1, 2, 7, 8, 16, 24, 63, 64, 65, 72, 127, 128, 129, 136, 200, 256, 264)
+DEPTHS = (0, 1, 8, 15, 16, 40, 64, 65, 72, 128, 200, 392)
+INPUT_TYPES = (BF16, BF16, FP16, FP32, FP32, "float64", "int32", "int64", "bool")
+ODD_LAYOUTS = ({"offset": 1}, {"offset": 4}, {"step": 2}, {"pitch": 3}, {"batch_gap": 1})
+FINE_LAYOUTS = ({}, {}, {"pitch": 8}, {"pitch": 8, "offset": 8}, {"pitch": 8, "batch_gap": 16}, {"batch_inside": True})
+
+
+def random_case(seed):
+    return _Draw(seed).case()
+
+
+class _Draw:
+    def __init__(self, seed):
+        self.seed, self.random = seed, random.Random(seed)
+        self.pick = self.random.choice
+        self.batch = [self.pick((2, 3)) for _ in range(self.pick((0, 0, 0, 1, 1, 2)))]
+        self.lines, self.inputs, self.results = [], {}, []
+        # The matrix inputs that an output of each width could overwrite.
+        self.matrices = {}
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def case(self):
+        multiple = self.graph()
+        sizes = SIZES[:10] if len(self.batch) > 1 else SIZES
+        mnk = self.pick(sizes), self.pick(sizes) * multiple, self.pick(DEPTHS)
+        dtype = self.pick((BF16, BF16, FP16))
+        whole, partial = self.random.sample([self.batch, self.some_batch_axes()], 2)
+        a, b = (self.tensor([*axes, shape], dtype) for axes, shape in ((whole, "m, k"), (partial, "k, n")))
+        values, outputs = zip(*(self.output(*result) for result in self.results), strict=True)
+        return Case(
+            f"seed-{self.seed}",
+            "features in a combination that nobody thought of",
+            mnk,
+            "\n".join([*self.lines, f"return {', '.join(values)}"]),
+            self.inputs,
+            outputs,
+            a,
+            b,
+            data=self.pick(("exact", "exact", "normal")),
+            precision="fast" if self.chance(0.1) else "default",
+            config=self.config() if self.chance(0.6) else None,
+            config_is_optional=True,
+            max_sms=self.pick((None, 4, 4, 5, 8)),
+        )
+
+    def graph(self):
+        """Write the statements, and return what N must be a multiple of."""
+        start = self.assign("acc + (column() % 4 - 1)") if self.chance(0.15) else "acc"
+        value, split = self.chain([start], "n"), self.pick(("halves", "pairs"))
+        form = self.pick(("plain", "plain", "plain", "narrow", "narrow", "rejoin", "quarter", "widen"))
+        if form == "plain" or self.chance(0.5):
+            self.results.append((value, "n"))
+        if form == "plain":
+            self.results += [(self.chain([value], "n", least=1), "n") for _ in range(self.pick((0, 1, 2)))]
+            return 1
+        if form == "widen":
+            self.lines.append(f"p, q = {split}({self.tensor_input('2 * n', ('m, {}', '{}'))})")
+            left, right = self.assign(f"{value} * p"), self.chain([self.assign(f"{value} + q")], "n")
+            self.results.append((f"join_{split}({left}, {right})", "2 * n"))
+            return 1
+        if form == "quarter":
+            self.lines.append(f"p, q, r, s = pairs({value}, 4)")
+            self.results.append((self.chain(["p", "q", self.assign("p - q + r * s")], "n // 4"), "n // 4"))
+            return 4
+        self.lines.append(f"p, q = {split}({value})")
+        narrow = self.chain(["p", "q", self.assign(self.pick(("swiglu(p, q)", "p - 2 * q")))], "n // 2")
+        self.results.append((narrow, "n // 2") if form == "narrow" else (f"join_{split}(q, {narrow})", "n"))
+        return 2
+
+    def assign(self, expression):
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def chain(self, values, width, least=0):
+        for _ in range(self.random.randint(least, 3)):
+            step = self.pick(STEPS[:4] if self.chance(0.3) else STEPS)
+            other = self.input(width) if "{y}" in step and self.chance(0.8) else self.pick(values)
+            values.append(self.assign(step.format(x=values[-1], y=other)))
+        return values[-1]
+
+    def input(self, width):
+        if self.chance(0.85):
+            return self.tensor_input(width, ("1, 1", "1, {}", "m, 1", "m, {}", "m, {}"))
+        name = f"x{len(self.inputs)}"
+        self.inputs[name] = self.pick((-1.5, 0.25, 3))
+        return name
+
+    def tensor_input(self, width, shapes):
+        name, shape = f"x{len(self.inputs)}", self.pick(shapes)
+        batch = self.some_batch_axes() if "," in shape else []
+        self.inputs[name] = self.tensor([*batch, shape.format(width)], self.pick(INPUT_TYPES))
+        if shape == "m, {}" and batch == self.batch and self.inputs[name].dtype in (BF16, FP16, FP32):
+            self.matrices[width] = name
+        return name
+
+    def output(self, value, width):
+        if width in self.matrices and self.chance(0.4):
+            name = self.matrices.pop(width)
+            return value, Output(self.inputs[name].dtype, into=name)
+        if "join" not in value and self.chance(0.1):
+            text, dtype = self.pick((("{} > 0.3", "bool"), ("cast({} * 3.1, 'int32')", "int32")))
+            return text.format(value), Output(dtype, self.layout())
+        return value, Output(self.pick((BF16, BF16, FP16, FP32, FP32)), self.layout())
+
+    def some_batch_axes(self):
+        return [self.pick((size, size, 1)) for size in self.batch][self.pick((0, 0, 1, 2)) :]
+
+    def tensor(self, axes, dtype):
+        return Tensor(", ".join(map(str, axes)), dtype, self.layout())
+
+    def layout(self):
+        return Layout(column_major=self.chance(0.35), **self.pick(ODD_LAYOUTS if self.chance(0.2) else FINE_LAYOUTS))
+
+    def config(self):
+        schedule, rows = self.pick((("coop", 128), ("coop", 256), ("pingpong", 64), ("pingpong", 128)))
+        columns = self.pick((32, 48, 64, 64, 96, 128, 128, 160, 192, 256))
+        return f"hopper-{schedule}-{rows}x{columns}-{self.pick(('c1x1', 'c2x1', 'c1x2', 'c2x2'))}"

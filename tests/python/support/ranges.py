@@ -1,0 +1,273 @@
+"""Interval arithmetic in float64: for each element, every result that the rounding model allows.
+
+The model:
+
+- A product's sum is off by at most (K + 16) * 2^-24 * sum(|a| |b|). That covers fp32 additions in any order, and
+  tensor cores, which truncate once per 16 terms. Where every partial sum fits in 24 bits, the sum is exact.
+- `+`, `-` and `*` give one of the two fp32 neighbours of the true result, or keep more bits, as an FMA does.
+  So a result that fp32 can hold is exact.
+- Division and the named functions are off by at most 1e-6 of their result, and may flush a subnormal result to zero.
+  `exp` and `sigmoid` may first move their argument by two fp32 roundings.
+- The hardware's tanh is off by at most 2^-11 of its result, and a sigmoid made from it by half of that, absolutely.
+- Conversions round to nearest, ties to even. Integers wrap around. The sign of a computed zero is not specified.
+
+A comparison whose operands' ranges overlap may go either way, and `where` then allows both branches.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+FUNCTION_ERROR = 1e-6
+COARSE_TANH_ERROR = 2.0**-11
+FP32_ROUNDING = 2.0**-24
+FP32_LEAST_NORMAL = 2.0**-126
+FP32_OVERFLOW = 2.0**128
+
+BOOL, INTEGER, REAL = range(3)
+LIMITS = {BOOL: (0, 1), INTEGER: (-(2**31), 2**31 - 1)}
+
+
+def numpy_dtype(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    """Each element lies in [low, high], or is NaN if `may_be_nan`. Bounds that are NaN mean that it must be."""
+
+    kind: int
+    low: np.ndarray
+    high: np.ndarray
+    may_be_nan: np.ndarray
+
+    def __post_init__(self):
+        for name, array in zip(("low", "high", "may_be_nan"), np.broadcast_arrays(*self.arrays), strict=True):
+            object.__setattr__(self, name, array)
+
+    @property
+    def arrays(self):
+        return self.low, self.high, self.may_be_nan
+
+    @property
+    def shape(self):
+        return self.low.shape
+
+    def rearranged(self, move):
+        return Range(self.kind, *(move(array) for array in self.arrays))
+
+    def allows(self, values):
+        return np.where(np.isnan(values), self.may_be_nan, (self.low <= values) & (values <= self.high))
+
+
+def exactly(values):
+    """A number or an array as an epilogue reads it: narrowed to 32 bits."""
+    values = np.asarray(values)
+    kind = {"b": BOOL, "i": INTEGER}.get(values.dtype.kind, REAL)
+    wide = values.astype(np.float32 if kind == REAL else np.int32).astype(np.float64)
+    return Range(kind, wide, wide, np.isnan(wide))
+
+
+def product(a, b):
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    sums, magnitudes = a @ b + 0.0, np.abs(a) @ np.abs(b)
+    exact = (magnitudes < 2**24 * _grid(a) * _grid(b)) | ~np.isfinite(sums)
+    error = np.where(exact, 0, (a.shape[-1] + 16) * FP32_ROUNDING * magnitudes)
+    return _in_fp32(sums - error, sums + error, np.isnan(sums))
+
+
+def _grid(values):
+    """A power of two that divides every finite value, or 0 if none from 2^-8 up does."""
+    finite = values[np.isfinite(values)]
+    return next((2.0**-bits for bits in (0, 4, 8) if np.array_equal(np.rint(finite * 2**bits), finite * 2**bits)), 0)
+
+
+def _in_fp32(low, high, may_be_nan, *, may_stay_wide=False):
+    """Widen bounds to their fp32 neighbours. An overflow is infinite, unless an FMA might take the value as it is."""
+
+    def round_down(values):
+        nearest = np.asarray(values).astype(np.float32)
+        below = np.where(nearest > values, np.nextafter(nearest, np.float32(-np.inf)), nearest).astype(np.float64)
+        below = np.where(below == 0, -0.0, below)
+        return below if may_stay_wide else np.where(values >= FP32_OVERFLOW, np.inf, below)
+
+    return Range(REAL, round_down(low), -round_down(-high), may_be_nan)
+
+
+def _with_error(x, relative, absolute=FP32_LEAST_NORMAL):
+    low = x.low * (1 - relative * np.sign(x.low)) - absolute
+    high = x.high * (1 + relative * np.sign(x.high)) + absolute
+    return _in_fp32(low, high, x.may_be_nan)
+
+
+def _corners(function, *operands):
+    """The exact range of a function that is monotonic in each operand."""
+    values = [function(*corner) for corner in itertools.product(*((x.low, x.high) for x in operands))]
+    may_be_nan = functools.reduce(np.logical_or, [*map(np.isnan, values), *(x.may_be_nan for x in operands)])
+    return Range(REAL, functools.reduce(np.fmin, values), functools.reduce(np.fmax, values), may_be_nan)
+
+
+def _anything_where(condition, x):
+    if not condition.any():
+        return x
+    low, high = np.where(condition, -np.inf, x.low), np.where(condition, np.inf, x.high)
+    return Range(REAL, low, high, condition | x.may_be_nan)
+
+
+def _spans_zero(x):
+    """Whether x may have either sign, counting the sign of zero."""
+    return np.signbit(x.low) & ~np.signbit(x.high)
+
+
+def _is_unbounded(x):
+    return np.isinf(x.low) | np.isinf(x.high)
+
+
+def real(x):
+    if x.kind == REAL:
+        return x
+    return Range(REAL, _nearest(x.low, "float32"), _nearest(x.high, "float32"), x.may_be_nan)
+
+
+def discrete(function, *operands, kind=None):
+    """A function of integers or bools. Where an operand is in doubt, the result may be anything."""
+    kind = max(x.kind for x in operands) if kind is None else kind
+    if kind == REAL:
+        raise TypeError("this operator takes integers or bools")
+    result = function(*(x.low.astype(bool if kind == BOOL else np.int64) for x in operands))
+    result = np.asarray(result).astype(np.int32).astype(np.float64)
+    known = functools.reduce(np.logical_and, (x.low == x.high for x in operands))
+    least, greatest = LIMITS[kind]
+    return Range(kind, np.where(known, result, least), np.where(known, result, greatest), False)
+
+
+def _are_integers(*operands):
+    return all(x.kind != REAL for x in operands)
+
+
+def add(a, b):
+    if _are_integers(a, b):
+        return discrete(np.add, a, b, kind=INTEGER)
+    return _in_fp32(*_corners(np.add, real(a), real(b)).arrays)
+
+
+def negate(x):
+    if _are_integers(x):
+        return discrete(np.negative, x, kind=INTEGER)
+    return Range(REAL, -x.high, -x.low, x.may_be_nan)
+
+
+def subtract(a, b):
+    if _are_integers(a, b):
+        return discrete(np.subtract, a, b, kind=INTEGER)
+    return add(a, negate(real(b)))
+
+
+def multiply(a, b):
+    if _are_integers(a, b):
+        return discrete(np.multiply, a, b, kind=INTEGER)
+    a, b = real(a), real(b)
+    zero_meets_infinity = (_spans_zero(a) & _is_unbounded(b)) | (_spans_zero(b) & _is_unbounded(a))
+    result = _anything_where(zero_meets_infinity & ((a.low < a.high) | (b.low < b.high)), _corners(np.multiply, a, b))
+    return _in_fp32(*result.arrays, may_stay_wide=True)
+
+
+def divide(a, b):
+    a, b = real(a), real(b)
+    return _with_error(_anything_where(_spans_zero(b), _corners(np.divide, a, b)), FUNCTION_ERROR)
+
+
+def power(a, b):
+    a, b = real(a), real(b)
+    not_monotonic = (_spans_zero(a) & (a.low < a.high)) | ((a.low < 0) & (b.low < b.high))
+    result = _anything_where(not_monotonic, _corners(np.power, a, b))
+    # pow(NaN, 0) and pow(1, NaN) are 1.
+    is_one = ((b.low == 0) & (b.high == 0)) | ((a.low == 1) & (a.high == 1))
+    return _with_error(Range(REAL, result.low, result.high, result.may_be_nan & ~is_one), FUNCTION_ERROR)
+
+
+def absolute(x):
+    if _are_integers(x):
+        return discrete(np.abs, x, kind=INTEGER)
+    result = _corners(np.abs, x)
+    return Range(REAL, np.where(_spans_zero(x), 0.0, result.low), result.high, x.may_be_nan)
+
+
+def extreme(choose, a, b):
+    """np.minimum or np.maximum, which both pass NaN on."""
+    if _are_integers(a, b):
+        return Range(INTEGER, choose(a.low, b.low), choose(a.high, b.high), False)
+    a, b = real(a), real(b)
+    return _in_fp32(choose(a.low, b.low), choose(a.high, b.high), a.may_be_nan | b.may_be_nan)
+
+
+def ordered(compare, a, b):
+    """np.less or np.less_equal."""
+    a, b = (a, b) if _are_integers(a, b) else (real(a), real(b))
+    return _truth(compare(a.high, b.low) & ~a.may_be_nan & ~b.may_be_nan, compare(a.low, b.high))
+
+
+def equal(a, b):
+    at_most, at_least = ordered(np.less_equal, a, b), ordered(np.less_equal, b, a)
+    return _truth(at_most.low * at_least.low, at_most.high * at_least.high)
+
+
+def _truth(surely, possibly):
+    return Range(BOOL, np.asarray(surely, np.float64), np.asarray(possibly, np.float64), False)
+
+
+def select(condition, a, b):
+    a, b = (a, b) if _are_integers(a, b) else (real(a), real(b))
+    may_be_a, may_be_b = condition.high == 1, condition.low == 0
+    low = np.fmin(np.where(may_be_a, a.low, np.nan), np.where(may_be_b, b.low, np.nan))
+    high = np.fmax(np.where(may_be_a, a.high, np.nan), np.where(may_be_b, b.high, np.nan))
+    may_be_nan = (may_be_a & a.may_be_nan) | (may_be_b & b.may_be_nan)
+    kind = max(a.kind, b.kind)
+    return _in_fp32(low, high, may_be_nan, may_stay_wide=True) if kind == REAL else Range(kind, low, high, False)
+
+
+def exp(x):
+    return _with_error(_corners(np.exp, _with_error(real(x), 2 * FP32_ROUNDING)), FUNCTION_ERROR)
+
+
+def sigmoid(x, *, coarse=False):
+    result = _corners(lambda v: 1 / (1 + np.exp(-v)), _with_error(real(x), 2 * FP32_ROUNDING))
+    return _with_error(result, FUNCTION_ERROR, COARSE_TANH_ERROR / 2 if coarse else FP32_LEAST_NORMAL)
+
+
+def tanh(x, *, coarse=False):
+    return _with_error(_corners(np.tanh, real(x)), COARSE_TANH_ERROR if coarse else FUNCTION_ERROR)
+
+
+def erf(x):
+    return _with_error(_corners(np.vectorize(math.erf, otypes=[np.float64]), real(x)), FUNCTION_ERROR)
+
+
+def of_nonnegative(function, x):
+    """A monotonic function that is NaN below zero."""
+    x = real(x)
+    crosses_zero = (x.low < 0) & (x.high >= 0)
+    inside = Range(REAL, np.where(crosses_zero, -0.0, x.low), x.high, x.may_be_nan | crosses_zero)
+    result = _corners(function, inside)
+    return _with_error(_anything_where(_spans_zero(inside) & np.isinf(function(0.0)), result), FUNCTION_ERROR)
+
+
+def _nearest(values, dtype):
+    return np.asarray(values).astype(numpy_dtype(dtype)).astype(np.float64)
+
+
+def convert(x, dtype):
+    """Round to a named type. A real becomes an integer by truncation, saturating, with 0 for NaN."""
+    if dtype == "bool":
+        return discrete(np.logical_not, equal(x, exactly(0)))
+    if dtype == "int32":
+        low, high = (np.nan_to_num(np.clip(np.trunc(bound), *LIMITS[INTEGER])) + 0.0 for bound in (x.low, x.high))
+        low, high = np.where(x.may_be_nan, np.minimum(low, 0), low), np.where(x.may_be_nan, np.maximum(high, 0), high)
+        return Range(INTEGER, low, high, False)
+    x = real(x)
+    low, high = _nearest(x.low, dtype), _nearest(x.high, dtype)
+    return Range(REAL, low, high, x.may_be_nan)

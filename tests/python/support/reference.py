@@ -1,0 +1,179 @@
+"""A naive float64 reference, which shares no code with the library.
+
+It runs an epilogue's Python source over its own functions. They work on the ranges of `ranges.py`, which states the
+rounding model. A new function of the library needs one entry in `namespace`.
+"""
+
+import functools
+import math
+import textwrap
+
+import numpy as np
+
+from support import ranges
+from support.ranges import Range
+
+
+def python_function(source, input_names, names):
+    """Make a function of (acc, *inputs) from the statements in `source`, with `names` as its globals."""
+    scope = dict(names)
+    exec(f"def epilogue({', '.join(['acc', *input_names])}):\n{textwrap.indent(source, '    ')}", scope)
+    return scope["epilogue"]
+
+
+def _lift(function):
+    """Turn a function of ranges into one of values and numbers."""
+
+    def lifted(*operands):
+        return Value(function(*(x.range if isinstance(x, Value) else ranges.exactly(x) for x in operands)))
+
+    return lifted
+
+
+def _with_reflection(function):
+    return _lift(function), _lift(lambda a, b: function(b, a))
+
+
+def _on_integers(function):
+    return functools.partial(ranges.discrete, function)
+
+
+class Value:
+    """A range with Python's operators."""
+
+    def __init__(self, allowed):
+        self.range = allowed
+
+    __add__, __radd__ = _with_reflection(ranges.add)
+    __sub__, __rsub__ = _with_reflection(ranges.subtract)
+    __mul__, __rmul__ = _with_reflection(ranges.multiply)
+    __truediv__, __rtruediv__ = _with_reflection(ranges.divide)
+    __pow__, __rpow__ = _with_reflection(ranges.power)
+    __floordiv__, __rfloordiv__ = _with_reflection(_on_integers(np.floor_divide))
+    __mod__, __rmod__ = _with_reflection(_on_integers(np.remainder))
+    __and__, __rand__ = _with_reflection(_on_integers(np.bitwise_and))
+    __or__, __ror__ = _with_reflection(_on_integers(np.bitwise_or))
+    __xor__, __rxor__ = _with_reflection(_on_integers(np.bitwise_xor))
+    __lt__, __gt__ = _with_reflection(functools.partial(ranges.ordered, np.less))
+    __le__, __ge__ = _with_reflection(functools.partial(ranges.ordered, np.less_equal))
+    __eq__ = _lift(ranges.equal)
+    __neg__ = _lift(ranges.negate)
+    __abs__ = _lift(ranges.absolute)
+    __invert__ = _lift(_on_integers(np.invert))
+    __hash__ = None
+
+    def __ne__(self, other):
+        return ~(self == other)
+
+
+minimum = _lift(functools.partial(ranges.extreme, np.minimum))
+maximum = _lift(functools.partial(ranges.extreme, np.maximum))
+erf = _lift(ranges.erf)
+
+
+def clamp(x, low, high):
+    return minimum(maximum(x, low), high)
+
+
+def halves(value):
+    width = value.range.shape[-1] // 2
+    return tuple(_columns(value, part) for part in (slice(width), slice(width, None)))
+
+
+def pairs(value, n=2):
+    return tuple(_columns(value, slice(first, None, n)) for first in range(n))
+
+
+def _columns(value, part):
+    return Value(value.range.rearranged(lambda array: array[..., part]))
+
+
+def _join(a, b, axis):
+    def join(left, right):
+        both = np.stack(np.broadcast_arrays(left, right), axis)
+        return both.reshape(*both.shape[:-2], both.shape[-2] * both.shape[-1])
+
+    if a.kind != b.kind and ranges.REAL in (a.kind, b.kind):
+        a, b = ranges.real(a), ranges.real(b)
+    return Range(max(a.kind, b.kind), *map(join, a.arrays, b.arrays))
+
+
+def _smooth_steps(coarse):
+    return (_lift(functools.partial(function, coarse=coarse)) for function in (ranges.tanh, ranges.sigmoid))
+
+
+def _activations(coarse):
+    tanh, sigmoid = _smooth_steps(coarse)
+
+    def relu(x):
+        return maximum(x, 0.0)
+
+    def gelu_tanh(x):
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+    def swiglu_oai(gate, up, *, limit, alpha=1.702):
+        gate = minimum(gate, limit)
+        return gate * sigmoid(alpha * gate) * (clamp(up, -limit, limit) + 1)
+
+    return {
+        "relu": relu,
+        "relu_sq": lambda x: relu(x) * relu(x),
+        "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
+        "gelu_tanh": gelu_tanh,
+        "silu": lambda x: x * sigmoid(x),
+        "glu": lambda gate, up: sigmoid(gate) * up,
+        "reglu": lambda gate, up: relu(gate) * up,
+        "geglu": lambda gate, up: gelu_tanh(gate) * up,
+        "swiglu": lambda gate, up: gate * sigmoid(gate) * up,
+        "swiglu_oai": swiglu_oai,
+    }
+
+
+def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
+    """The functions that an epilogue may call, by the library's names."""
+    tanh, sigmoid = _smooth_steps(fast)
+    return {
+        "exp": _lift(ranges.exp),
+        "log": _lift(functools.partial(ranges.of_nonnegative, np.log)),
+        "sqrt": _lift(functools.partial(ranges.of_nonnegative, np.sqrt)),
+        "rsqrt": _lift(functools.partial(ranges.of_nonnegative, lambda x: 1 / np.sqrt(x))),
+        "tanh": tanh,
+        "sigmoid": sigmoid,
+        "erf": erf,
+        "abs": abs,
+        "minimum": minimum,
+        "maximum": maximum,
+        "clamp": clamp,
+        "where": _lift(ranges.select),
+        "row": lambda: Value(ranges.exactly(np.arange(rows)[:, None])),
+        "column": lambda: Value(ranges.exactly(np.arange(columns))),
+        "cast": lambda value, dtype: Value(ranges.convert(value.range, dtype)),
+        "halves": halves,
+        "pairs": pairs,
+        "join_halves": _lift(functools.partial(_join, axis=-2)),
+        "join_pairs": _lift(functools.partial(_join, axis=-1)),
+        **_activations(coarse_activations or fast),
+    }
+
+
+def evaluate(source, a, b, inputs, dtypes, *, fast=False):
+    """Return the range of each output of an epilogue, once it is stored in its type of `dtypes`."""
+
+    @functools.cache
+    def results(coarse_activations):
+        names = namespace(*(1, 1, *acc.shape)[-2:], coarse_activations=coarse_activations, fast=fast)
+        function = python_function(source, inputs, names)
+        values = function(Value(acc), *(Value(ranges.exactly(x)) for x in inputs.values()))
+        return [value.range for value in (values if isinstance(values, tuple) else (values,))]
+
+    def stored(index, dtype):
+        allowed = ranges.convert(results(dtype in ("bfloat16", "float16"))[index], dtype)
+        # Every output has the whole batch and all the rows. A single column is broadcast too, unless a split left it.
+        has_width = allowed.shape and (allowed.shape[-1] != 1 or acc.shape[-1] in (2, 4))
+        shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else acc.shape)
+        return allowed.rearranged(lambda array: np.broadcast_to(array, shape))
+
+    with np.errstate(all="ignore"):
+        acc = ranges.product(a, b)
+        rows = np.broadcast_shapes(acc.shape[:-1], *(np.shape(x)[:-1] for x in inputs.values()))
+        return [stored(index, dtype) for index, dtype in enumerate(dtypes)]

@@ -1,0 +1,161 @@
+"""What tests run in fresh processes: `python -m support.scenarios NAME ARGUMENT...` prints NAME's result as JSON."""
+
+import hashlib
+import json
+import multiprocessing
+import resource
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import gemmsmith as gs
+from support import backends
+from support.case import BF16, FP16, Data
+from support.ranges import numpy_dtype
+from support.table import CASES
+
+# Large enough for the CPU back end to use its threads.
+SIZE = 320
+SMALL_KERNEL = "hopper-pingpong-64x32-c1x1"
+
+
+def _values(backend, tensor):
+    return np.unique(backend.to_numpy(tensor).astype(float)).tolist()
+
+
+def _ones(backend):
+    return backend.from_numpy(np.ones((SIZE, SIZE)), BF16)
+
+
+def _product_of_ones(backend_name, **options):
+    backend = backends.named(backend_name)
+    return _values(backend, gs.matmul(_ones(backend), _ones(backend), **backend.options(), **options))
+
+
+def compile_small_kernel():
+    """Return whether the kernel came to exist, from the cache or from the compiler."""
+    ones = np.ones((SIZE, SIZE), numpy_dtype(BF16))
+    print("starting", flush=True)
+    return bool(gs.explain(ones, ones, arch="sm_90", config=SMALL_KERNEL).steps[0].compiler_log)
+
+
+def compile_on_a_full_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+    return compile_small_kernel()
+
+
+def compile_from_threads():
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(lambda _: compile_small_kernel(), range(8)))
+
+
+def compile_layers():
+    """Return the compiler's complaints about three large layers."""
+    x, weight = np.empty((2, 8192, 4096), numpy_dtype(BF16))
+    layers = [{}, {"bias": weight[:2].ravel(), "activation": "gelu_tanh"}, {"activation": "swiglu"}]
+    plans = [gs.explain(x, weight.T, arch="sm_90", **layer) for layer in layers]
+    assert all(step.compiler_log for plan in plans for step in plan.steps)
+    return [complaint for plan in plans for complaint in backends.compiler_complaints(plan)]
+
+
+def plan_every_height():
+    """Return the configs and the number of kernels that M from 1 to 16384 needs, and whether all of them exist."""
+    x = np.empty((16384, 4096), numpy_dtype(BF16))
+    heights = [*range(1, 300), *range(300, 16384, 31), 16384]
+    plans = [gs.explain(x[:m], x[:4096].T, arch="sm_90") for m in heights]
+    steps = [step for plan in plans for step in plan.steps]
+    return {
+        "configs": sorted({step.config for step in steps}),
+        "menus": sorted({tuple(plan.menu) for plan in plans}),
+        "kernels": len({step.source for step in steps}),
+        "all_exist": all(step.compiler_log for step in steps),
+    }
+
+
+def run_small_kernel():
+    """Return the distinct values of the result, or the error."""
+    try:
+        return _product_of_ones("gpu", config=SMALL_KERNEL)
+    except RuntimeError as error:
+        return str(error)
+
+
+def _in_forked_child(function, *arguments):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply_async(function, arguments).get(40)
+
+
+def call_after_fork(backend_name):
+    return _in_forked_child(_product_of_ones, backend_name)
+
+
+def call_before_and_after_fork(backend_name):
+    return [_product_of_ones(backend_name), call_after_fork(backend_name), _product_of_ones(backend_name)]
+
+
+def first_calls_from_threads(backend_name):
+    """Eight new threads make the process's first calls together. None of them has used the device before."""
+    backend = backends.named(backend_name)
+    ones, barrier = _ones(backend), threading.Barrier(8)
+    outs = [_ones(backend) for _ in range(8)]
+    epilogues = [gs.fuse("return acc + 2 * i"), gs.fuse("return 2 * (acc / 2 + i)")]
+
+    def work(index):
+        barrier.wait()
+        for _ in range(20):
+            epilogues[index % 2](ones, ones, float(index), out=outs[index], **backend.options())
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    return [_values(backend, out) for out in outs]
+
+
+def first_call_in_backward(backend_name):
+    import torch
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gs.matmul(gradient, gradient, **backend.options())
+
+    backend = backends.named(backend_name)
+    x = torch.ones(SIZE, SIZE, dtype=torch.bfloat16, device=getattr(backend, "device", "cpu"), requires_grad=True)
+    Linear.apply(x).backward(torch.ones_like(x))
+    return x.grad.float().unique().tolist()
+
+
+def first_call_in_capture():
+    """The first call compiles, loads and allocates workspace, all while a graph is being captured."""
+    backend = backends.Gpu()
+    ones, graph = _ones(backend), backend.torch.cuda.CUDAGraph()
+    with backend.torch.cuda.graph(graph):
+        results = [gs.matmul(ones[:, 2:], ones[2:]), gs.matmul(ones, ones)]
+    ones.fill_(2)
+    graph.replay()
+    return [_values(backend, result) for result in results]
+
+
+def hash_repeated_calls(backend_name):
+    backend, random = backends.named(backend_name), np.random.default_rng(0)
+    a, weight = (backend.from_numpy(random.standard_normal((rows, 3584)), FP16) for rows in (16, 512))
+    results = [gs.matmul(a, weight.T, out_dtype="float32", **backend.options()) for _ in range(100)]
+    return sorted({hashlib.sha256(backend.to_numpy(result).tobytes()).hexdigest() for result in results})
+
+
+def check_cases(*names):
+    """Run rows of the table on the GPU, and return the names of those that ran."""
+    backend, cases = backends.Gpu(), [case for case in CASES if case.name in names]
+    for case in cases:
+        print(case.name, flush=True)
+        backends.run_and_check(backend, case, Data(case).expected())
+    return [case.name for case in cases]
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,66 @@
+"""Prepares GPU cases ahead of their tests, on every core: the reference's result, and the kernels in the disk cache.
+
+The workers are processes, since the reference holds the interpreter's lock. They never touch the GPU.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from unittest import mock
+
+from support.backends import compiler_complaints, explain_for_hopper
+from support.case import Case, Data
+
+
+@dataclass(frozen=True)
+class Prepared:
+    case: Case
+    expected: list
+    configs: list
+    menu: list
+    workspace_bytes: int
+    was_compiled: bool
+    complaints: list
+
+
+def prepare(case):
+    expected = Data(case).expected()
+    try:
+        plan = explain_for_hopper(case, expected)
+    except ValueError as refusal:
+        if not (case.config_is_optional and case.config in str(refusal)):
+            raise
+        case = replace(case, config=None)
+        plan = explain_for_hopper(case, expected)
+    return Prepared(
+        case,
+        expected,
+        [step.config for step in plan.steps],
+        list(plan.menu),
+        plan.workspace_bytes,
+        all(step.compiler_log for step in plan.steps),
+        compiler_complaints(plan),
+    )
+
+
+class Workers:
+    def __init__(self):
+        sharers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+        count = max(1, min(32, len(os.sched_getaffinity(0))) // sharers)
+        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+        self._futures = {}
+
+    def start(self, cases):
+        # Workers start inside `submit`, and each would otherwise give NumPy a thread per core.
+        with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
+            for case in cases:
+                if case not in self._futures:
+                    self._futures[case] = self._pool.submit(prepare, case)
+
+    def take(self, case):
+        self.start([case])
+        return self._futures.pop(case).result()
+
+    def close(self):
+        self._pool.shutdown(cancel_futures=True)

@@ -1,0 +1,88 @@
+"""The parts of the benchmarks that decide what is published."""
+
+import importlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SETTING = {"hardware": "a test rig", "date": "2000-01-01", "gemmsmith": "0"}
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture
+def report(load):
+    pytest.importorskip("matplotlib")
+    return load("report")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs/performance.md", tmp_path / "docs")
+    return tmp_path
+
+
+def dense_result(results, **fields):
+    rows = [
+        results.Row("one", "x", 10, {"slow": 99, "fast": 20}),
+        results.Row("two", "y", 10, {"fast": 9}, {"bare": 1}),
+    ]
+    return results.SuiteResult("dense", SETTING, rows, **fields)
+
+
+def test_the_verdict_takes_the_fastest_peer_and_the_geometric_mean(load):
+    verdict = dense_result(load("results")).verdict()
+    assert "Mean 1.342 (required 0.99: met" in verdict
+    assert "worst 0.900 (required 0.92: missed" in verdict
+
+
+def test_a_report_merges_runs_by_suite(load, report, checkout):
+    results = load("results")
+    first_call = results.SuiteResult("first-call", SETTING, [results.Row("plain", "z", 1.6e6)])
+    for result in (dense_result(results), first_call):
+        results.save([result], checkout / "run.json")
+        report.publish([checkout / "run.json"], checkout)
+    assert results.load(checkout / report.RESULTS) == [dense_result(results), first_call]
+    page = (checkout / report.PAGE).read_text()
+    assert "| two | 10.0 |  | 9.0 | 1.0 | 0.900 | `y` |" in page
+    assert "Slowest 1.60 s (required at most 1.5 s: missed)" in page
+    assert "0.90" in (checkout / report.CHART).read_text()
+
+
+@pytest.mark.parametrize("fields", [{"partial": True}, {"failures": {"three": "wrong"}}])
+def test_an_incomplete_run_is_not_published(load, report, checkout, fields):
+    results = load("results")
+    results.save([dense_result(results, **fields)], checkout / "run.json")
+    with pytest.raises(SystemExit, match="lacks some rows"):
+        report.publish([checkout / "run.json"], checkout)
+
+
+def test_the_published_page_follows_from_the_committed_results(report, checkout):
+    report.publish([path for path in [ROOT / report.RESULTS] if path.exists()], checkout)
+    assert (checkout / report.PAGE).read_text() == (ROOT / report.PAGE).read_text()
+
+
+def test_a_wrong_contender_is_caught(load):
+    torch = pytest.importorskip("torch")
+    verify = load("verify")
+    a = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected, out = a.float() @ a.float(), a @ a
+    verify.verify({"right": lambda: a @ a}, (), expected)
+    for contender in (lambda: a[:, 1:] @ a[1:], lambda: out):
+        with pytest.raises(verify.WrongResultError, match="are wrong"):
+            verify.verify({"wrong": contender}, (), expected, out)
+
+
+def test_contenders_take_turns_and_inputs_rotate(load):
+    pytest.importorskip("torch")
+    calls = []
+    contenders = {name: lambda index, name=name: calls.append(f"{name}{index}") for name in "ab"}
+    assert set(load("timing").time_on_host(contenders, [(0,), (1,)], calls=2, rounds=1)) == {"a", "b"}
+    assert " ".join(calls) == "a0 a1 b0 b1 b0 b1 a0 a1 a0 a1 b0 b1"

@@ -1,0 +1,154 @@
+"""The disk cache of kernels, under races, kills and damage. `explain` fills it, so none of this needs a GPU.
+
+A process with no NVRTC has only the cache to go by, which shows whether an entry is there and sound.
+"""
+
+import os
+import time
+
+import pytest
+from support.processes import NO_NVRTC, result_of, run_scenario, start_scenario
+
+pytestmark = pytest.mark.usefixtures("nvrtc")
+
+
+def compiles(cache, **variables):
+    return run_scenario("compile_small_kernel", GEMMSMITH_CACHE_DIR=cache, **variables)
+
+
+def is_cached(cache):
+    return compiles(cache, **NO_NVRTC)
+
+
+def files(cache, pattern="*"):
+    return sorted(path for path in cache.rglob(pattern) if path.is_file())
+
+
+def identities(cache):
+    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in files(cache, "*.kernel")}
+
+
+@pytest.fixture(scope="module")
+def sound_entry(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    assert compiles(cache)
+    (path,) = files(cache, "*.kernel")
+    return path.relative_to(cache), path.read_bytes()
+
+
+@pytest.fixture
+def entry(sound_entry, tmp_path):
+    """The one entry of a warm cache in `tmp_path`."""
+    name, content = sound_entry
+    path = tmp_path / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def test_a_warm_cache_needs_no_compiler(entry, tmp_path):
+    assert is_cached(tmp_path)
+
+
+def test_a_cold_cache_with_no_compiler_stores_nothing(tmp_path):
+    assert not is_cached(tmp_path)
+    assert files(tmp_path) == []
+
+
+def test_no_toolkit_is_needed(tmp_path):
+    assert compiles(tmp_path, PATH="", CUDA_HOME=None, CUDA_PATH=None, CONDA_PREFIX=None)
+
+
+def test_kernels_with_and_without_timeouts_are_kept_apart(entry, tmp_path):
+    other = "0" if os.environ["GEMMSMITH_CHECK"] == "1" else "1"
+    assert not compiles(tmp_path, GEMMSMITH_CHECK=other, **NO_NVRTC)
+
+
+def test_the_default_folder_is_under_xdg_cache_home(tmp_path):
+    home = tmp_path / "a caché"
+    assert compiles(None, XDG_CACHE_HOME=home)
+    assert len(files(home / "gemmsmith", "*.kernel")) == 1
+
+
+def flipped(content, index):
+    return content[:index] + bytes([content[index] ^ 1]) + content[index + 1 :]
+
+
+DAMAGES = {
+    "emptied": lambda content: b"",
+    "halved": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+    "first-bit": lambda content: flipped(content, 0),
+    "middle-bit": lambda content: flipped(content, len(content) // 2),
+    "last-bit": lambda content: flipped(content, len(content) - 1),
+    "deleted": None,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_entry_is_never_used_and_is_rebuilt(entry, tmp_path, damage):
+    if DAMAGES[damage]:
+        entry.write_bytes(DAMAGES[damage](entry.read_bytes()))
+    else:
+        entry.unlink()
+    assert not is_cached(tmp_path)
+    assert compiles(tmp_path)
+    assert is_cached(tmp_path)
+    assert files(tmp_path) == [entry]
+
+
+def test_a_folder_that_cannot_be_made_is_bypassed(tmp_path):
+    (tmp_path / "file").touch()
+    assert compiles(tmp_path / "file" / "cache")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root writes to read-only folders")
+def test_a_read_only_folder_is_read_and_otherwise_bypassed(entry, tmp_path):
+    entry.parent.chmod(0o555)
+    assert is_cached(tmp_path)
+    entry.write_bytes(b"")
+    assert compiles(tmp_path)
+    entry.parent.chmod(0o755)
+
+
+def test_a_full_disk_is_bypassed_and_keeps_no_partial_file(tmp_path):
+    assert run_scenario("compile_on_a_full_disk", GEMMSMITH_CACHE_DIR=tmp_path, CUDA_CACHE_DISABLE=1)
+    assert files(tmp_path) == []
+
+
+def test_processes_race_and_one_is_killed(tmp_path):
+    variables = {"GEMMSMITH_CACHE_DIR": tmp_path, "CUDA_CACHE_DISABLE": 1}
+    victim, *others = (start_scenario("compile_small_kernel", **variables) for _ in range(16))
+    assert victim.stdout.readline() == "starting\n"
+    time.sleep(0.1)
+    victim.kill()
+    victim.communicate()
+    assert [result_of(process) for process in others] == [True] * 15
+    assert len(files(tmp_path, "*.kernel")) == 1
+    assert len(files(tmp_path, "*.tmp")) <= 1  # The victim's, which the next test is about.
+    assert is_cached(tmp_path)
+
+
+def test_a_store_removes_old_temporary_files_but_not_those_being_written(entry, tmp_path):
+    old, fresh = entry.with_name("old.tmp"), entry.with_name("fresh.tmp")
+    entry.rename(old)
+    os.utime(old, (time.time() - 11 * 60,) * 2)
+    fresh.touch()
+    assert compiles(tmp_path)
+    assert files(tmp_path, "*.tmp") == [fresh]
+
+
+def test_threads_race(tmp_path):
+    assert run_scenario("compile_from_threads", GEMMSMITH_CACHE_DIR=tmp_path) == [True] * 8
+    assert [path.suffix for path in files(tmp_path)] == [".kernel"]
+
+
+def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_none(tmp_path):
+    first = run_scenario("plan_every_height", GEMMSMITH_CACHE_DIR=tmp_path)
+    (menu,) = first["menus"]
+    assert set(first["configs"]) <= set(menu)
+    assert first["all_exist"]
+    stored = identities(tmp_path)
+    assert len(stored) == first["kernels"] <= 12
+    assert run_scenario("plan_every_height", GEMMSMITH_CACHE_DIR=tmp_path) == first
+    assert identities(tmp_path) == stored

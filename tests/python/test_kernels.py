@@ -1,0 +1,129 @@
+"""GPU kernels through NVRTC, with no GPU: each family compiles, with no spill and no serialised wgmma.
+
+`pytest --compile-only` does the same for every GPU case of every test file.
+"""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.backends import compiler_complaints, explain_for_hopper
+from support.case import BF16, Case, Output
+from support.processes import run_scenario
+from support.ranges import numpy_dtype
+from support.table import CASES
+
+import gemmsmith as gs
+
+pytestmark = pytest.mark.usefixtures("nvrtc")
+
+# One case for each way of reaching a tensor, with the planner's own config.
+FAMILIES = [
+    "float16-mn",
+    "operands-copied-batch",
+    "batch-three",
+    "batch-inputs-direct",
+    "inputs-int64",
+    "inputs-16",
+    "input-columns-float32",
+    "linear-mixed",
+    "linear-transposed",
+    "out-discrete",
+    "out-8",
+    "in-place-staged-float32",
+    "functions-powers",
+    "functions-activations",
+    "functions-integers",
+    "halves-swiglu-kn",
+    "pairs-swiglu",
+    "halves-backward",
+    "pairs-backward-odd",
+    "quarters",
+]
+
+# The layers that speed is claimed for. Each config of their menus is compiled.
+LAYERS = {
+    "plain": ("return acc", 4096, []),
+    "gelu": ("z = acc + bias; return z, gelu_tanh(z)", 14336, [(14336,)]),
+    "swiglu": ("gate, up = halves(acc); return acc, swiglu(gate, up)", 28672, []),
+}
+LONG_LAYERS = {
+    "gelu-erf": ("z = acc + bias; return z, gelu(z)", 3072, [(3072,)]),
+    "residual": ("return acc + bias + residual", 768, [(768,), (8192, 768)]),
+    "swiglu-backward": (
+        "g, u = halves(z); s = sigmoid(g); return join_halves(acc * u * s * (1 + g * (1 - s)), acc * g * s), g * s * u",
+        3072,
+        [(8192, 6144)],
+    ),
+}
+
+
+def untouched(*shape):
+    """Planning reads no element, so these pages never come to exist."""
+    return np.empty(shape, numpy_dtype(BF16))
+
+
+def assert_compiles_cleanly(explanation):
+    assert explanation.steps
+    for step in explanation.steps:
+        assert "registers" in step.compiler_log
+        assert "spill" in step.compiler_log
+    assert compiler_complaints(explanation) == []
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_compiles_cleanly(name):
+    (case,) = [case for case in CASES if case.name == name]
+    assert_compiles_cleanly(explain_for_hopper(case))
+
+
+@pytest.mark.parametrize("name", [*LAYERS, *(pytest.param(name, marks=pytest.mark.long) for name in LONG_LAYERS)])
+def test_every_config_of_the_menu_compiles_cleanly(name):
+    source, n, input_shapes = (LAYERS | LONG_LAYERS)[name]
+    arguments = [untouched(8192, 4096), untouched(n, 4096).T, *(untouched(*shape) for shape in input_shapes)]
+    fused = gs.fuse(source)
+    menu = fused.explain(*arguments, arch="sm_90").menu
+    assert 1 <= len(menu) <= 12
+    for config in menu:
+        explanation = fused.explain(*arguments, arch="sm_90", config=config)
+        assert [step.config for step in explanation.steps] == [config]
+        assert explanation.workspace_bytes == 0
+        assert_compiles_cleanly(explanation)
+
+
+def test_kernels_without_timeouts_compile_cleanly():
+    assert run_scenario("compile_layers", GEMMSMITH_CHECK=None) == []
+
+
+def test_no_size_is_compiled_in():
+    case = Case("sizes", "", (200, 136, 72), config="hopper-pingpong-64x64-c1x1")
+    others = [case, replace(case, mnk=(8, 1024, 4000), max_sms=7)]
+    assert len({explain_for_hopper(other).steps[0].source for other in others}) == 1
+
+
+def test_only_a_fast_precision_or_a_narrow_output_changes_an_activation():
+    precise = Case("silu", "", (64, 64, 64), "return silu(acc)", outputs=(Output("float32"),))
+    cases = [precise, replace(precise, precision="fast"), replace(precise, outputs=(Output(BF16),))]
+    assert ["coarse_tanh(" in explain_for_hopper(case).steps[0].source for case in cases] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "config", ["hopper-coop-256x256-c1x1", "hopper-pingpong-128x256-c1x1", "hopper-coop-64x64-c1x1"]
+)
+def test_a_config_that_cannot_work_is_refused(config):
+    with pytest.raises(ValueError, match=config):
+        gs.explain(untouched(512, 512), untouched(512, 512), arch="sm_90", config=config)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_complaint"),
+    [
+        ("0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", False),
+        ("8 bytes stack frame, 40 bytes spill stores, 40 bytes spill loads", True),
+        ("ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized", True),
+    ],
+)
+def test_complaints_are_recognised(line, is_complaint):
+    explanation = SimpleNamespace(steps=[SimpleNamespace(config="any", compiler_log=f"first line\n{line}\n")])
+    assert bool(compiler_complaints(explanation)) == is_complaint

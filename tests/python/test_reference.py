@@ -1,0 +1,114 @@
+"""The reference and the checker themselves: they accept honest fp32 arithmetic, and reject subtle faults."""
+
+import numpy as np
+import pytest
+from support import backends, ranges, reference
+from support.case import BF16, FP32, PADDED, Case, Data, Output
+from support.checker import assert_within, sharp_share
+from support.generator import random_case
+from support.memory import Guarded
+from support.table import CASES
+
+import gemmsmith as gs
+
+bfloat16 = ranges.numpy_dtype(BF16)
+RANDOM = np.random.default_rng(0)
+A = RANDOM.standard_normal((40, 200)).astype(bfloat16).astype(np.float32)
+B = (RANDOM.standard_normal((200, 56)) / 14).astype(bfloat16).astype(np.float32)
+X = np.linspace(-5, 5, 56, dtype=np.float32)
+
+
+def allowed(source, dtype=FP32, **inputs):
+    return reference.evaluate(source, A, B, inputs, [dtype])[0]
+
+
+def gelu_tanh(x):
+    return x / 2 * (1 + np.tanh(np.float32(0.7978845608) * (x + np.float32(0.044715) * x**3)))
+
+
+def truncated_to_bfloat16(x):
+    return (x.view(np.uint32) & 0xFFFF0000).view(np.float32)
+
+
+def rows_of(vector):
+    return np.broadcast_to(vector, (40, 56))
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype", "result"),
+    [
+        pytest.param("return acc", FP32, A @ B, id="blas"),
+        pytest.param("return acc", FP32, sum(np.outer(A[:, k], B[k]) for k in range(200)), id="one-term-at-a-time"),
+        pytest.param("return gelu_tanh(acc + x)", BF16, gelu_tanh(A @ B + X).astype(bfloat16), id="gelu"),
+    ],
+)
+def test_fp32_arithmetic_is_accepted(source, dtype, result):
+    assert allowed(source, dtype, x=X).allows(result.astype(np.float64)).all()
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype", "result"),
+    [
+        pytest.param("return acc", BF16, (A[:, :-1] @ B[:-1]).astype(bfloat16), id="last-k-dropped"),
+        pytest.param("return acc", BF16, truncated_to_bfloat16(A @ B), id="store-truncates"),
+        pytest.param("return acc", FP32, (A @ B).astype(np.float16), id="sum-kept-in-fp16"),
+        pytest.param("return acc + x", BF16, ((A @ B).astype(bfloat16) + X).astype(bfloat16), id="rounded-twice"),
+        pytest.param("return gelu(acc)", FP32, gelu_tanh(A @ B), id="the-other-gelu"),
+        pytest.param("return exp(x)", FP32, rows_of(np.exp(X) * np.float32(1 + 3e-6)), id="exp-off-by-3e-6"),
+        pytest.param("return gelu_tanh(x)", FP32, rows_of(gelu_tanh(X) * (1 + 2**-13)), id="coarse-in-fp32"),
+        pytest.param("return relu(log(x))", FP32, rows_of(np.log(np.maximum(X, 1))), id="relu-drops-nan"),
+    ],
+)
+def test_a_subtle_fault_is_rejected(source, dtype, result):
+    with pytest.raises(AssertionError, match="are wrong"):
+        assert_within(result, allowed(source, dtype, x=X))
+
+
+def test_small_integers_leave_no_tolerance():
+    a, b = np.rint(2 * A), np.rint(16 * B)
+    (result,) = reference.evaluate("return 0.5 * acc + x * 3", a, b, {"x": b[0]}, [FP32])
+    assert np.array_equal(result.low, 0.5 * (a @ b) + b[0] * 3)
+    assert np.array_equal(result.low, result.high)
+
+
+def test_a_doubtful_comparison_allows_both_branches_and_a_clear_one_does_not():
+    result = allowed("return where(acc > x, 1, 0)", x=(A @ B)[0])
+    assert result.low[0].max() == 0
+    assert result.high[0].min() == 1
+    assert (result.low == result.high)[1:].mean() > 0.99
+
+
+def test_a_report_names_the_rows_and_columns():
+    result = A @ B
+    result[8:16, [3, 40, 41]] = np.nan
+    with pytest.raises(AssertionError, match=r"24 of 2240 are wrong, 24 as NaN\s+rows: 8-15\s+columns: 3, 40-41\s"):
+        assert_within(result, allowed("return acc"))
+
+
+@pytest.mark.parametrize("distance", [-1, 5, 2 * 8 + 5])
+def test_a_stray_write_is_seen(distance):
+    guarded = Guarded((3, 5), FP32, PADDED)
+    before = guarded.bytes.copy()
+    guarded.view()[...] = 1
+    guarded.bytes.view(np.float32)[guarded.start + distance] = 1
+    with pytest.raises(AssertionError, match=f"1 stray writes.*: {distance}$"):
+        guarded.assert_unchanged(before, "out", except_elements=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, "bool"])
+def test_an_output_that_is_never_written_fails(dtype, monkeypatch):
+    case = Case("idle", "the library does nothing", (4, 4, 4), "return acc > 0", outputs=(Output(dtype),))
+    monkeypatch.setattr(backends, "_call", lambda *_: None)
+    with pytest.raises(AssertionError, match="16 of 16 are wrong"):
+        backends.run_and_check(backends.Cpu("cpu-eigen"), case, Data(case).expected())
+
+
+def test_the_reference_has_every_function_of_the_library():
+    assert {function.name for function in gs._native.functions()} <= set(reference.namespace())
+
+
+def test_no_case_passes_because_its_ranges_are_wide():
+    small = [case for case in CASES if case.config is None and np.prod(case.mnk[:2]) < 60_000]
+    shares = {case.name: min(map(sharp_share, Data(case).expected())) for case in small}
+    assert {name: share for name, share in shares.items() if share < 0.97} == {}
+    assert np.mean([min(map(sharp_share, Data(random_case(seed)).expected())) for seed in range(40)]) > 0.97
