@@ -16,13 +16,14 @@ namespace {
 constexpr float ln2_high = 0.693359375F;
 constexpr auto ln2_low = static_cast<float>(std::numbers::ln2 - ln2_high);
 
-/// The coefficients start with the constant term.
+/// The coefficients start with the constant term. Taking them in pairs halves the chain of dependent operations,
+/// whose latency is what limits these loops.
 template <class... Rest>
-[[gnu::always_inline]] inline float polynomial(float x, float first, Rest... rest) {
+[[gnu::always_inline]] inline float polynomial(float x, float first, float second, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
-    return first;
+    return first + x * second;
   } else {
-    return first + x * polynomial(x, rest...);
+    return first + x * second + x * x * polynomial(x, rest...);
   }
 }
 
@@ -89,8 +90,8 @@ struct Exponential {
   const float exponent = static_cast<float>(static_cast<std::int32_t>(bits) >> 23) - (subnormal ? 23.F : 0.F);
   const auto m = std::bit_cast<float>((bits & 0x7FFFFF) + root_of_half);
   const float s = (m - 1) / (m + 1);
-  const float finite =
-      exponent * ln2_high + (exponent * ln2_low + s * polynomial(s * s, 2.F, 2.F / 3, 2.F / 5, 2.F / 7, 2.F / 9));
+  const float series_tail = polynomial(s * s, 2.F / 3, 2.F / 5, 2.F / 7, 2.F / 9);
+  const float finite = exponent * ln2_high + (exponent * ln2_low + (2 * s + s * s * s * series_tail));
   const float not_positive = x == 0 ? -infinity : std::numeric_limits<float>::quiet_NaN();
   return x > 0 ? (x == infinity ? infinity : finite) : not_positive;
 }

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "epilogue/primitives.hpp"
+
 namespace gemmsmith::epilogue {
 
 #ifdef __x86_64__
@@ -33,7 +35,8 @@ template <class Loop>
 
 template <auto function, class Result, class... Operands>
 void apply_to_arrays(int count, Result* __restrict to, const Operands*... from) {
-  for (int i = 0; i < count; ++i) to[i] = function(from[i]...);
+  // `count` is already whole blocks. Saying so spares every loop its scalar tail.
+  for (int i = 0; i < (count & -cpu_block); ++i) to[i] = function(from[i]...);
 }
 
 template <auto function, class Result, class... Operands>
@@ -42,8 +45,7 @@ void apply_each(Result (* /*signature*/)(Operands...), void* result, const void*
     vectorised([=] {
       apply_to_arrays<function>(count, static_cast<Result*>(result), static_cast<const Operands*>(operands[index])...);
     });
-  }
-  (std::index_sequence_for<Operands...>{});
+  }(std::index_sequence_for<Operands...>{});
 }
 
 /// The `CpuFunction` that applies a scalar function to each element.
