@@ -57,7 +57,7 @@ class SingleThreaded {
   int previous_ = 1;
 };
 
-template <Gemm* Functions::*gemm>
+template <Gemm* Functions::* gemm>
 void multiply(const Factor& a, const Factor& b, const Sums& sums, bool add) {
   const SingleThreaded linked(functions.openmp[0]);
   const SingleThreaded global(functions.openmp[1]);

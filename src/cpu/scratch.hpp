@@ -27,7 +27,7 @@ class Scratch {
  private:
   static constexpr int line_elements = 16;
   struct alignas(64) Line {
-    float elements[line_elements];
+    std::byte bytes[line_elements * sizeof(float)];
   };
   std::vector<Line> lines_;
 };

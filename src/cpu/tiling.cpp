@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
 #include "core/arithmetic.hpp"
 #include "cpu/multiplier.hpp"
@@ -37,14 +38,17 @@ Tiling tiling_within(const Product& product, std::int64_t rows, std::int64_t col
   return tiling;
 }
 
-/// Blocks of the large operand are long in the direction of its memory, for the prefetcher, and fit the L2 cache.
-Tiling thin_tiling(const Product& product) {
-  constexpr std::int64_t block_elements = 32'768;
-  const bool few_rows = product.rows <= product.width * product.epilogue.acc_lanes;
-  const problem::Matrix large = few_rows ? product.b.front().transposed() : product.a;
+/// Tiles for a product whose time goes into reading one large operand. Its blocks are long in the direction of its
+/// memory, for the prefetcher, and stay in cache between being widened and being multiplied.
+std::optional<Tiling> streaming_tiling(const Product& product) {
+  constexpr std::int64_t few = 32, block_elements = 65'536;
+  const std::int64_t columns = product.width * product.epilogue.acc_lanes;
+  const problem::Matrix large = product.rows <= columns ? product.b.front().transposed() : product.a;
   const bool along_k = std::abs(large.column_stride) < std::abs(large.row_stride);
-  const std::int64_t wanted = along_k ? block_elements / std::clamp<std::int64_t>(product.depth, 32, 2048) : 1024;
-  const std::int64_t side = std::min(wanted, few_rows ? product.width * product.epilogue.acc_lanes : product.rows);
+  if (std::min(product.rows, columns) > (along_k ? thin_size : few)) return {};
+  const std::int64_t run = is_thin(product) ? 4096 : 1024;
+  const std::int64_t wanted = along_k ? block_elements / std::clamp<std::int64_t>(product.depth, 64, run) : run;
+  const std::int64_t side = std::min(wanted, std::max(product.rows, columns));
   return tiling_within(product, side, side, block_elements / std::max<std::int64_t>(side, 8));
 }
 
@@ -58,8 +62,9 @@ Tiling square_tiling(const Product& product) {
 }
 
 std::int64_t choose_splits(const Product& product, const Tiling& tiling) {
-  constexpr std::int64_t enough_tiles = 16, most_parts = 64, least_depth = 512;
+  constexpr std::int64_t enough_tiles = 16, most_parts = 64;
   if (tiling.count >= enough_tiles) return 1;
+  const std::int64_t least_depth = is_thin(product) ? 128 : 512;  // Keeps the adding of the parts cheap.
   const std::int64_t worthwhile = std::min(product.depth / least_depth, tile_cost(product, tiling) / task_cost);
   return std::clamp<std::int64_t>(worthwhile, 1, most_parts / tiling.count);
 }
@@ -86,7 +91,7 @@ bool is_thin(const Product& product) {
 }
 
 Tiling choose_tiling(const Product& product) {
-  Tiling tiling = is_thin(product) ? thin_tiling(product) : square_tiling(product);
+  Tiling tiling = streaming_tiling(product).value_or(square_tiling(product));
   tiling.splits = choose_splits(product, tiling);
   const std::int64_t per_task = ceil_div(task_cost, tile_cost(product, tiling));
   tiling.per_task = tiling.count < 2 * per_task ? tiling.count : per_task;

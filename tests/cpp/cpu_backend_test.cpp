@@ -227,11 +227,12 @@ constexpr Shape shapes[] = {
     {"an outer product", 1, 40, 50, 1},
     {"many tiny matrices, in several tasks", 1000, 3, 5, 2},
     {"ragged tiles and blocks of K", 1, 131, 70, 270},
-    {"one row, several tiles", 1, 1, 1100, 70},
-    {"one column, several tiles", 2, 1100, 1, 70},
+    {"one row, several tiles", 1, 1, 4200, 70},
+    {"one column, several tiles", 2, 4200, 1, 20},
+    {"a few rows, several tiles", 1, 6, 1100, 70},
     {"a few rows, K split", 1, 3, 40, 12001},
     {"one small tile, K split", 2, 9, 11, 16003},
-    {"a dot product, K split", 1, 1, 1, 300001},
+    {"a dot product, K split", 1, 1, 1, 250001},
 };
 constexpr Shape several_strips = {"several strips", 2, 37, 45, 6};
 constexpr Shape several_tasks = {"several tasks", 1, 130, 140, 250};
@@ -278,7 +279,7 @@ TEST_P(CpuBackend, TakesOperandsAndOutputsOfAnyStrides) {
 }
 
 TEST_P(CpuBackend, FindsEachLaneInPanelsAndInInterleavedColumns) {
-  for (const Shape& shape : {several_strips, Shape{"several tiles", 1, 5, 300, 9}, Shape{"K split", 1, 2, 5, 20000}}) {
+  for (const Shape& shape : {several_strips, Shape{"several tiles", 1, 5, 600, 9}, Shape{"K split", 1, 2, 5, 20000}}) {
     for (const bool interleaved : {false, true}) {
       for (const int lanes : {2, 4}) {
         SCOPED_TRACE(testing::Message() << shape.why << ", " << lanes << " lanes, interleaved " << interleaved);

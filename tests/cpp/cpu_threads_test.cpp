@@ -20,8 +20,7 @@ namespace gemmsmith::cpu {
 namespace {
 
 /// Runs `task` on `threads` threads at the same time, and says whether that many turned up.
-bool meet(
-    int threads, const std::function<void()>& task = [] {}) {
+bool meet(int threads, const std::function<void()>& task = [] {}) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
   std::atomic<int> arrived = 0;
   parallel_for(threads, threads, [&](std::int64_t) {
