@@ -1,0 +1,280 @@
+"""The `gemmsmith` command, on files as people save them."""
+
+import errno
+import json
+import os
+import pathlib
+import shlex
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file, save_file
+
+import gemmsmith as gs
+from gemmsmith import _cli
+
+A = np.arange(35, dtype=np.float32).reshape(5, 7) % 5 - 2
+B = np.arange(56, dtype=np.float32).reshape(7, 8) % 3 - 1
+BIAS = np.arange(8, dtype=np.float32) - 4
+Z = A @ B
+TWO_OUTPUTS = "--epilogue 'return acc, -acc'"
+ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, array in {"a": A, "b": B, "bias": BIAS}.items():
+        np.save(name, array)
+    tensors = {"x": A, "mlp.up:weight": B.T, "mlp.bias": BIAS}
+    save_file({key: x.astype(ml_dtypes.bfloat16, order="C") for key, x in tensors.items()}, "model.safetensors")
+
+
+def folder_contents():
+    return {path: path.read_bytes() for path in pathlib.Path().rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def succeeds(capsys):
+    """Runs a command line, and returns what it printed."""
+
+    def run(line):
+        status = _cli.main(shlex.split(line))
+        printed = capsys.readouterr()
+        assert (status, printed.err) == (0, "")
+        return printed.out
+
+    return run
+
+
+@pytest.fixture
+def fails(capsys):
+    """Runs a command line that must fail with one line and change no file, and returns that line."""
+
+    def run(line):
+        before = folder_contents()
+        try:
+            status = _cli.main(shlex.split(line))
+        except SystemExit as stop:
+            status = stop.code
+        printed = capsys.readouterr()
+        assert status in (1, 2)
+        assert (printed.out, printed.err.count("\n")) == ("", 1)
+        assert folder_contents() == before
+        return printed.err
+
+    return run
+
+
+def test_doctor(succeeds):
+    report, text = json.loads(succeeds("doctor --json")), succeeds("doctor")
+    assert report["version"] == gs.__version__
+    assert any("NVRTC" in finding["subject"] for finding in report["findings"])
+    for finding in report["findings"]:
+        assert finding["subject"] in text
+        assert finding["found"] or finding["remedy"]
+
+
+@ON_EACH_DEVICE
+def test_a_process_of_its_own_needs_no_framework(device):
+    line = f"run a.npy b.npy -o y.npy --dtype fp16 --device {device}"
+    command = [sys.executable, "-X", "importtime", "-m", "gemmsmith", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"torch", "cupy"}
+    assert f"computed on {device}" in done.stdout
+    assert_array_equal(np.load("y.npy"), Z.astype(np.float16), strict=True)
+
+
+@ON_EACH_DEVICE
+def test_a_linear_layer_from_a_checkpoint(succeeds, device):
+    succeeds(
+        "run model.safetensors:x model.safetensors:mlp.up:weight --transpose-b --bias model.safetensors:mlp.bias "
+        f"--activation relu -o y.safetensors:y --device {device}"
+    )
+    assert_array_equal(load_file("y.safetensors")["y"], np.maximum(Z + BIAS, 0).astype(ml_dtypes.bfloat16), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [">f4", "<f8", ">f8", "i1", ">i2", "i8", "f2", np.longdouble, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_arrays_as_people_save_them(succeeds, dtype, order):
+    for name, array in {"a": A, "b": B, "bias": Z}.items():
+        np.save(name, array.astype(dtype, order=order))
+    succeeds("run a.npy b.npy --bias bias.npy --dtype float32 -o y.npy")
+    assert_array_equal(np.load("y.npy"), 2 * Z, strict=True)
+
+
+def test_batches_vectors_and_empty_arrays(succeeds):
+    for a, b in ((np.asfortranarray(np.stack([A, -A])), B), (A[0], B[:, 0]), (A[:0], B), (A[:, :0], B[:0])):
+        np.save("a", a)
+        np.save("b", b)
+        succeeds("run a.npy b.npy -o y.npy")
+        assert_array_equal(np.load("y.npy"), a @ b, strict=True)
+
+
+def test_bfloat16_goes_into_npy_as_float32(succeeds):
+    np.save("a", A.T)
+    assert "bfloat16, stored as float32" in succeeds("run a.npy b.npy --transpose-a --dtype bf16 -o y.npy")
+    assert_array_equal(np.load("y.npy"), Z, strict=True)
+
+
+def test_an_epilogue_file_with_inputs_and_two_outputs(succeeds):
+    text = "\ufeff# größer\r\nz = alpha * acc + bias\r\n\r\nreturn z, cast(relu(z), float16)\r\n"
+    pathlib.Path("f.txt").write_bytes(text.encode())
+    line = "run a.npy b.npy --epilogue-file f.txt --input bias=bias.npy --input alpha=-0.5"
+    succeeds(f"{line} -o z.npy -o y.safetensors")
+    succeeds(f"{line} -o both.safetensors")
+    both = load_file("both.safetensors")
+    for z, y in ((np.load("z.npy"), load_file("y.safetensors")["out1"]), (both["out0"], both["out1"])):
+        assert_array_equal(z, BIAS - Z / 2, strict=True)
+        assert_array_equal(y, np.maximum(z, 0).astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize("name", ["my résultat", "a:b=c", "$(x) 'y'", "x" * 240, os.fsdecode(b"caf\xe9")])
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
+def test_odd_paths(succeeds, name, suffix):
+    os.mkdir(name)
+    path = shlex.quote(f"{name}/{name}{suffix}")
+    succeeds(f"run a.npy b.npy -o {path}")
+    succeeds(f"run a.npy b.npy --epilogue 'acc + c' --input c={path} -o {path}")
+    succeeds(f"run a.npy b.npy --bias {path} -o y.npy")
+    assert_array_equal(np.load("y.npy"), 3 * Z)
+    assert os.listdir(name) == [name + suffix]
+
+
+def test_writing_through_a_link_keeps_the_link_and_the_mode(succeeds):
+    os.chmod("bias.npy", 0o600)
+    os.symlink("bias.npy", "y.npy")
+    succeeds("run a.npy b.npy -o y.npy")
+    assert os.path.islink("y.npy")
+    assert os.stat("bias.npy").st_mode & 0o777 == 0o600
+    assert_array_equal(np.load("bias.npy"), Z)
+
+
+@pytest.mark.parametrize("first", ["bias.npy", "new.npy"])
+@pytest.mark.parametrize("step", ["write", "rename"])
+def test_a_failure_at_the_second_result_takes_back_the_first(fails, monkeypatch, step, first):
+    replace, calls = pathlib.Path.replace, []
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if step == "write" and len(calls) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def replace_all_but_the_second(path, target):
+        if target.name == "second.npy":
+            raise OSError(errno.ENOSPC, "No space left on device", str(target))
+        return replace(path, target)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(pathlib.Path, "replace", replace_all_but_the_second)
+    assert "second.npy: No space left" in fails(f"run a.npy b.npy {TWO_OUTPUTS} -o {first} -o second.npy")
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def test_files_that_are_not_arrays_of_numbers(fails):
+    np.save("pickle", np.array([MakesAFolder()]), allow_pickle=True)
+    np.save("complex", B.astype(np.complex64))
+    np.savez("archive", B)
+    pathlib.Path("empty.npy").touch()
+    pathlib.Path("cut.npy").write_bytes(pathlib.Path("b.npy").read_bytes()[:-4])
+    pathlib.Path("header.npy").write_bytes(pathlib.Path("b.npy").read_bytes().replace(b"(7, 8)", b"(7, 8 "))
+    pathlib.Path("cut.safetensors").write_bytes(pathlib.Path("model.safetensors").read_bytes()[:-4])
+    save_file({"w": B.astype(ml_dtypes.float8_e4m3fn)}, "fp8.safetensors")
+    os.mkdir("folder")
+    for name in set(os.listdir()) - {"a.npy", "b.npy", "bias.npy"}:
+        assert name in fails(f"run a.npy {name} -o y.npy")
+    assert not os.path.exists("unpickled")
+
+
+def test_conversions_are_asked_for_and_never_overflow(fails):
+    np.save("b", B.astype(np.float64) * 1e6)
+    assert "--dtype" in fails("run a.npy b.npy -o y.npy")
+    assert "too large for float16" in fails("run a.npy b.npy -o y.npy --dtype float16")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "required"),
+        ("run a.npy b.npy", "--out"),
+        ("run a.npy missing.npy -o y.npy", "missing.npy: No such file"),
+        ("run a.npy a.npy -o y.npy", "(5, 7)"),
+        ("run a.npy model.safetensors:w -o y.npy", "mlp.bias"),
+        ("run model.safetensors:x b.npy -o y.npy", "--dtype"),
+        ("run a.npy bias.npy --transpose-b -o y.npy", "two axes"),
+        ("run a.npy b.npy -o y.txt", "must end in"),
+        ("run a.npy b.npy -o nowhere/y.npy", "no folder"),
+        ("run a.npy b.npy -o model.safetensors:y", "would lose"),
+        (f"run a.npy b.npy {TWO_OUTPUTS} -o y.npy", "number of outputs is 2"),
+        (f"run a.npy b.npy {TWO_OUTPUTS} -o y.npy -o ./y.npy", "twice"),
+        ("run a.npy b.npy -o y.npy --epilogue 'acc + c'", "--input c="),
+        ("run a.npy b.npy -o y.npy --epilogue 'acc + c' --input d=1", "'d'"),
+        ("run a.npy b.npy -o y.npy --epilogue 'glue(acc)'", "glue"),
+        ("run a.npy b.npy -o y.npy --epilogue acc --bias 1", "--bias"),
+        ("run a.npy b.npy -o y.npy --input c=1", "--epilogue"),
+        ("run a.npy b.npy -o y.npy --activation swish", "swish"),
+        ("run a.npy b.npy -o y.npy --device tpu", "tpu"),
+        ("run a.npy b.npy -o y.npy --device cuda:99 --dtype bf16", "gemmsmith run: "),
+        ("bench -m 0 -n 8 -k 8", "'0'"),
+        ("bench -m 8 -n 8 -k 8 --dtype int32", "int32"),
+        ("bench -m 8 -n 8 -k 8 --config best", "best"),
+        ("bench -m 2000000000 -n 8 -k 2000000", "memory"),
+        ("explain -m 8 -n 8 -k 8 --arch sm_1", "sm_1"),
+        ("explain -m 8 -n 8 -k 8 --epilogue acc+c --input c=rows", "shape"),
+    ],
+)
+def test_a_mistake_is_one_line(fails, line, words):
+    assert words in fails(line)
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--dtype fp16 --out-dtype fp32 --layout-a column --layout-b row --layout-out column --bias",
+        "--batch 3 --bias --activation swiglu --gate-layout pairs",
+    ],
+)
+def test_bench(succeeds, device, options):
+    report = json.loads(succeeds(f"bench -m 72 -n 96 -k 136 --device {device} --json {options}"))
+    assert report["device"].startswith(device)
+    assert report["error_over_bound"] <= 1
+    assert report["tflops"] * report["seconds"] * 1e12 == pytest.approx(2 * 72 * 96 * 136 * (report["batch"] or 1))
+    forced = succeeds(f"bench -m 72 -n 96 -k 136 --device {device} --config {report['configs'][-1]} {options}")
+    assert all(word in forced for word in ("passed", "TFLOP/s", "GB/s", report["configs"][-1]))
+
+
+@pytest.mark.parametrize("factor", [1.02, np.nan])
+def test_bench_does_not_time_a_wrong_result(fails, monkeypatch, factor):
+    download = _cli.bench.download
+    monkeypatch.setattr(_cli.bench, "download", lambda buffer: (download(buffer) * factor).astype(ml_dtypes.bfloat16))
+    assert "not timed" in fails("bench -m 72 -n 96 -k 136 --device cpu")
+
+
+def test_explain_needs_no_gpu_and_no_memory(succeeds):
+    line = (
+        "explain -m 1048576 -n 1048576 -k 1048576 --arch sm_90 --epilogue 'alpha * acc + bias + s * c' "
+        "--input alpha=0.5 --input s=[m,1]:float32 --input c=[m,n]"
+    )
+    report = json.loads(succeeds(f"{line} --json"))
+    step = report["steps"][-1]
+    assert (report["target"], step["config"] in report["menu"]) == ("sm_90", True)
+    assert step["source"].rstrip() in succeeds(line)
+    brief = succeeds(f"{line} --brief")
+    assert step["config"] in brief
+    assert step["source"].rstrip() not in brief
+
+
+def test_explain_for_the_cpu(succeeds):
+    assert json.loads(succeeds("explain -m 8 -n 8 -k 8 --bias --arch cpu --json"))["target"] == "cpu"
