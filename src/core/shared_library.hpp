@@ -29,7 +29,7 @@ class SharedLibrary {
   void* handle_;
 };
 
-/// The folders from `add_library_path`, then $CONDA_PREFIX/lib.
+/// The folders of $GEMMSMITH_LIBRARY_PATH, then those from `add_library_path`, then $CONDA_PREFIX/lib.
 std::vector<std::filesystem::path> library_folders();
 void add_library_folder(const std::filesystem::path& folder);
 

@@ -55,12 +55,12 @@ constexpr Primitive table[] = {
     {"where", "bii>i", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
     {"where", "brr>r", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
 
-    {"abs", "i>i", each<+[](Unsigned a) { return a >> 31 != 0 ? 0 - a : a; }>, "abs({0})"},
+    {"abs", "i>i", each<+[](Unsigned a) { return (a >> 31) != 0 ? 0 - a : a; }>, "abs({0})"},
     {"abs", "r>r", each<+[](float a) { return std::abs(a); }>, "fabsf({0})", 0},
     {"minimum", "ii>i", each<+[](Int a, Int b) { return std::min(a, b); }>, "min({0}, {1})"},
     {"minimum", "rr>r", each<+[](float a, float b) { return a < b || a != a ? a : b; }>, "minimum({0}, {1})"},
     {"maximum", "ii>i", each<+[](Int a, Int b) { return std::max(a, b); }>, "max({0}, {1})"},
-    {"maximum", "rr>r", each<+[](float a, float b) { return a > b || a != a ? a : b; }>, "maximum({0}, {1})"},
+    {"maximum", "rr>r", each<+[](float a, float b) { return b < a || a != a ? a : b; }>, "maximum({0}, {1})"},
     {"exp", "r>r", cpu_exp, "expf({0})", 10},
     {"log", "r>r", cpu_log, "logf({0})", 24},
     {"tanh", "r>r", cpu_tanh, "tanhf({0})", 20},
@@ -77,6 +77,7 @@ constexpr Primitive table[] = {
     {"to_float16", "r>r", each<+[](float a) { return from_float16(to_float16(a)); }>, "rounded<float16>({0})", 2},
     {"fma", "rrr>r", each<+[](float a, float b, float c) { return a * b + c; }>, "fmaf({0}, {1}, {2})"},
     {"coarse_tanh", "r>r", cpu_tanh, "coarse_tanh({0})", 4},
+    {"coarse_sigmoid", "r>r", cpu_sigmoid, "fmaf(0.5F, coarse_tanh(0.5F * {0}), 0.5F)", 4},
 };
 // clang-format on
 

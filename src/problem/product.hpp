@@ -72,6 +72,9 @@ struct Product {
   bool empty() const;
 };
 
+/// The same product over as few batch axes as its strides allow.
+Product with_merged_batch(Product product);
+
 /// The same results computed as Bᵀ·Aᵀ, with rows and columns exchanged. It needs an epilogue of one lane throughout.
 bool can_transpose(const Product& product);
 Product transposed(const Product& product);

@@ -1,0 +1,74 @@
+#include "cuda/backend.hpp"
+
+#include "core/fail.hpp"
+#include "cuda/plan/planner.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/launch.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+class Launches final : public problem::Executable {
+ public:
+  Launches(const Steps& plan, int device) : device_(device), workspace_bytes_(plan.workspace_bytes) {
+    const CurrentGpu current(device);
+    for (const Step& step : plan.steps) {
+      launches_.emplace_back(step, Kernel::get(generate(step), gpu(device).target).load(device, step.shape));
+    }
+  }
+
+  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+
+  void run(const problem::Bindings& bindings, Stream stream) const override {
+    const CurrentGpu current(device_);
+    for (const Launch& launch : launches_) launch.run(bindings, stream);
+  }
+
+ private:
+  int device_;
+  std::size_t workspace_bytes_;
+  std::vector<Launch> launches_;
+};
+
+const Target& supported_target(int device) {
+  const Gpu& found = gpu(device);
+  if (!found.target.supported()) {
+    fail("the operands are on cuda:{} ({}, {}), but gemmsmith has kernels for Hopper GPUs (sm_90) only.", device,
+         found.name, found.target.name());
+  }
+  return found.target;
+}
+
+Steps plan_for(const problem::Product& product, const Options& options, const Target& target) {
+  return plan_steps(product, options, target, [&](const Step& step) {
+    const Cubin* cubin = Kernel::get(generate(step), target).cubin(false);
+    return cubin != nullptr && is_degraded(*cubin);
+  });
+}
+
+Explanation explain_for(const problem::Product& product, const Options& options, const Target& target) {
+  const Steps plan = plan_for(product, options, target);
+  Explanation explanation{.target = target.name(), .workspace_bytes = plan.workspace_bytes, .menu = plan.menu};
+  for (const Step& step : plan.steps) {
+    const KernelSource source = generate(step);
+    const Cubin* cubin = Kernel::get(source, target).cubin(false);
+    explanation.steps.push_back({step.purpose, step.config, source.name, source.text, cubin != nullptr ? cubin->log : ""});
+  }
+  return explanation;
+}
+
+}  // namespace
+
+std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device) {
+  return std::make_unique<Launches>(plan_for(product, options, supported_target(device)), device);
+}
+
+Explanation explain(const problem::Product& product, const Options& options, int device) {
+  return explain_for(product, options, supported_target(device));
+}
+
+Explanation explain(const problem::Product& product, const Options& options, std::string_view architecture) {
+  return explain_for(product, options, typical_target(architecture));
+}
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "gemmsmith/plan.hpp"
+#include "problem/executable.hpp"
+
+namespace gemmsmith::cuda {
+
+/// Plans, compiles and loads the kernels for a product on a GPU.
+std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device);
+
+Explanation explain(const problem::Product& product, const Options& options, int device);
+/// The same for a typical GPU of an architecture, such as "sm_90".
+Explanation explain(const problem::Product& product, const Options& options, std::string_view architecture);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,138 @@
+#include "cuda/codegen/source.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <concepts>
+
+#include "cuda/codegen/epilogue_source.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+/// What tells one skeleton's source from another's.
+struct Skeleton {
+  std::string_view name;
+  /// The members of the generated `Config`.
+  std::string members = {};
+  /// For the kernel's name.
+  std::string variant = {};
+
+  template <std::integral T>
+  void define(std::string_view constant, T value) {
+    members += fmt::format("  static constexpr {} {} = {};\n", std::same_as<T, bool> ? "bool" : "int", constant, value);
+  }
+};
+
+std::string_view ptx_type(DType dtype) { return dtype == DType::bfloat16 ? "bf16" : "f16"; }
+
+/// PTX names every accumulator of a wgmma, so the instruction is written out for the one width in use.
+std::string wgmma_function(int columns, DType dtype, bool a_k_major, bool b_k_major) {
+  const int count = columns / 2;
+  std::string registers;
+  std::string constraints;
+  for (int i = 0; i < count; ++i) {
+    registers += fmt::format("{}%{}{}", i % 16 == 0 ? "\"\n        \"" : " ", i, i + 1 < count ? "," : "");
+    constraints += fmt::format("{}\"+f\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", i, i + 1 < count ? "," : "");
+  }
+  return fmt::format(
+      "\n  static GEMMSMITH_DEVICE void wgmma(float (&d)[{0}], u64 a, u64 b, u32 accumulate) {{\n"
+      "    asm volatile(\n        \"{{.reg .pred p; setp.ne.b32 p, %{1}, 0; \"\n"
+      "        \"wgmma.mma_async.sync.aligned.m64n{2}k16.f32.{3}.{3} {{{4}}}, %{0}, %{5}, p, 1, 1, {6}, {7};}}\"\n"
+      "        :{8}\n        : \"l\"(a), \"l\"(b), \"r\"(accumulate));\n  }}\n",
+      count, count + 2, columns, ptx_type(dtype), registers, count + 1, a_k_major ? 0 : 1, b_k_major ? 0 : 1,
+      constraints);
+}
+
+void define_shared_layout(const SharedLayout& shared, Skeleton& skeleton) {
+  skeleton.define("inputs", shared.inputs);
+  skeleton.define("input_bytes", shared.input_bytes);
+  skeleton.define("input_pitch", shared.input_pitch);
+  skeleton.define("outputs", shared.outputs);
+  skeleton.define("output_pitch", shared.output_pitch);
+  skeleton.define("vectors", shared.vectors);
+  skeleton.define("vector_bytes", shared.vector_bytes);
+  skeleton.define("stage_barriers", shared.stage_barriers);
+  skeleton.define("vector_barriers", shared.vector_barriers);
+  skeleton.define("input_barriers", shared.input_barriers);
+}
+
+int map_count(const Step& step) {
+  return static_cast<int>(std::ranges::count_if(step.tensors, [](const KernelTensor& t) { return t.box.has_value(); }));
+}
+
+Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
+  const Config& config = kernel.config;
+  const Box a = step.tensors[0].box.value_or(Box());
+  const Box b = step.tensors[1].box.value_or(Box());
+  const int panels = static_cast<int>(step.product.b.size());
+  const int lanes = step.product.epilogue.acc_lanes;
+  const bool tight = config.accumulators() > 160;
+  Skeleton skeleton{"hopper"};
+  skeleton.define("ping_pong", config.ping_pong);
+  skeleton.define("tile_rows", config.tile_rows);
+  skeleton.define("tile_columns", config.tile_columns);
+  skeleton.define("tile_width", config.tile_columns / lanes);
+  skeleton.define("cluster_rows", config.cluster_rows);
+  skeleton.define("cluster_columns", config.cluster_columns);
+  skeleton.define("stages", kernel.stages);
+  skeleton.define("loader_registers", tight ? 24 : 40);
+  skeleton.define("math_registers", tight ? 240 : 232);
+  skeleton.define("a_k_major", !a.transposed);
+  skeleton.define("b_k_major", !b.transposed);
+  skeleton.define("b_swizzle", b.line_bytes);
+  skeleton.define("panels", panels);
+  skeleton.define("interleave", lanes / panels);
+  skeleton.define("maps", map_count(step));
+  skeleton.define("unrolled", kernel.unrolled);
+  skeleton.define("chunk_width", kernel.staging.chunk_width);
+  skeleton.define("input_buffers", kernel.staging.input_buffers);
+  skeleton.define("output_buffers", kernel.staging.output_buffers);
+  define_shared_layout(kernel.shared, skeleton);
+  skeleton.members += wgmma_function(config.tile_columns, step.product.a.dtype, !a.transposed, !b.transposed);
+  skeleton.variant = fmt::format("{}_{}{}_{}_{}x{}_c{}x{}", ptx_type(step.product.a.dtype), a.transposed ? 'm' : 'k',
+                                 b.transposed ? 'n' : 'k', config.ping_pong ? "pingpong" : "coop", config.tile_rows,
+                                 config.tile_columns, config.cluster_rows, config.cluster_columns);
+  return skeleton;
+}
+
+Skeleton skeleton_of(const MapKernel& kernel, const Step& /*step*/) {
+  Skeleton skeleton{.name = "map", .variant = fmt::format("{}x{}", kernel.tile_rows, kernel.tile_width)};
+  skeleton.define("tile_rows", kernel.tile_rows);
+  skeleton.define("tile_width", kernel.tile_width);
+  skeleton.define("run", MapKernel::run);
+  return skeleton;
+}
+
+}  // namespace
+
+KernelSource generate(const Step& step) {
+  Skeleton skeleton = std::visit([&](const auto& kernel) { return skeleton_of(kernel, step); }, step.kernel);
+  std::string name = fmt::format("gemmsmith_{}_{}", skeleton.name, skeleton.variant);
+  for (const std::string& activation : step.product.epilogue.activations) name += "_" + activation;
+  std::string text = fmt::format(
+      R"(#include "{skeleton}.cuh"
+
+namespace gemmsmith::device {{
+
+struct Config {{
+  static constexpr bool batched = {batched};
+{members}}};
+
+{epilogue}
+extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(
+    const __grid_constant__ Geometry geometry, const __grid_constant__ Array<Strided, {tensors}> tensors,
+    const __grid_constant__ Array<TensorMap, {maps}> maps) {{
+  {skeleton}_kernel<Config, Epilogue>({{geometry, tensors.items, maps.items}});
+}}
+
+}}  // namespace gemmsmith::device
+)",
+      fmt::arg("skeleton", skeleton.name), fmt::arg("batched", !step.product.batch.empty()),
+      fmt::arg("members", skeleton.members), fmt::arg("epilogue", epilogue_source(step)),
+      fmt::arg("threads", step.shape.threads), fmt::arg("name", name), fmt::arg("tensors", step.tensors.size()),
+      fmt::arg("maps", map_count(step)));
+  return {std::move(name), std::move(text)};
+}
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,114 @@
+#pragma once
+
+// Shared memory, and the ways in which Hopper's warps wait for each other. Shared addresses are 32-bit integers.
+
+#include "basics.hpp"
+#include "ring.hpp"
+
+namespace gemmsmith::device {
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+GEMMSMITH_DEVICE u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared_memory) + offset; }
+
+template <class T>
+GEMMSMITH_DEVICE T& shared_at(u32 offset) {
+  return *reinterpret_cast<T*>(shared_memory + offset);
+}
+
+GEMMSMITH_DEVICE u32 thread_in_warp() { return threadIdx.x % warp_size; }
+
+/// The shuffle tells the compiler that all threads agree, so what follows from it stays in uniform registers.
+GEMMSMITH_DEVICE u32 warp_in_block() { return __shfl_sync(~0U, threadIdx.x / warp_size, 0); }
+
+/// True in one thread of a converged warp, always the same one.
+GEMMSMITH_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// A barrier in shared memory that counts arrivals and, for TMA, bytes.
+struct Barrier {
+  u32 address;
+
+  /// The `index`-th of the barriers that start at `offset`.
+  static GEMMSMITH_DEVICE Barrier at(u32 offset, u32 index) { return {shared_address(offset) + 8 * index}; }
+
+  GEMMSMITH_DEVICE void initialise(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  GEMMSMITH_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  GEMMSMITH_DEVICE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  /// Arrives at this barrier's twin in another block of the cluster.
+  GEMMSMITH_DEVICE void arrive_in(u32 rank) const {
+    asm volatile(
+        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(
+            address),
+        "r"(rank)
+        : "memory");
+  }
+
+  /// Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
+  GEMMSMITH_DEVICE void wait(u32 parity) const {
+#ifdef GEMMSMITH_CHECK
+    // After some 4 s the kernel stops with a fault, which the next call reports, and does not hang the GPU.
+    asm volatile(
+        "{.reg .pred p; .reg .b32 start, now;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;\n"
+        "mov.u32 start, %%globaltimer_lo;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;\n"
+        "mov.u32 now, %%globaltimer_lo; sub.u32 now, now, start; setp.lt.u32 p, now, 4000000000; @p bra again;\n"
+        "trap;\n"
+        "done:}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+#else
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+#endif
+  }
+};
+
+/// A ring of buffers between those who fill them and those who use them. Each side keeps its own copy of this.
+template <int size, u32 barriers_offset>
+class Ring {
+ public:
+  /// One thread calls this, before the block synchronises.
+  static GEMMSMITH_DEVICE void initialise(u32 fillers, u32 users) {
+#pragma unroll
+    for (int slot = 0; slot < size; ++slot) {
+      Barrier::at(barriers_offset, slot).initialise(fillers);
+      Barrier::at(barriers_offset, size + slot).initialise(users);
+    }
+  }
+
+  GEMMSMITH_DEVICE u32 slot() const { return position_.slot; }
+  GEMMSMITH_DEVICE Barrier full() const { return Barrier::at(barriers_offset, slot()); }
+  GEMMSMITH_DEVICE Barrier empty() const { return Barrier::at(barriers_offset, size + slot()); }
+  GEMMSMITH_DEVICE void wait_until_full() const { full().wait(position_.parity); }
+  GEMMSMITH_DEVICE void wait_until_empty() const { empty().wait(position_.parity ^ 1); }
+  GEMMSMITH_DEVICE void advance() { position_.advance(); }
+  GEMMSMITH_DEVICE void advance(u32 count) { position_.advance(count); }
+
+ private:
+  RingPosition<size> position_;
+};
+
+/// Makes new barriers visible to TMA and to the whole cluster, and waits for its blocks to have done the same.
+template <int cluster_size>
+GEMMSMITH_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (cluster_size > 1) {
+    asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+  }
+  __syncthreads();
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,22 @@
+#pragma once
+
+// The .hpp files of this folder are compiled both by NVRTC, which has no standard headers, and into the library.
+
+#ifdef __CUDACC__
+#define GEMMSMITH_DEVICE __device__ __forceinline__
+#define GEMMSMITH_SHARED __host__ __device__ __forceinline__ constexpr
+#else
+#define GEMMSMITH_SHARED constexpr
+#endif
+
+namespace gemmsmith::device {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int warp_size = 32;
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,60 @@
+#pragma once
+
+// The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
+
+#include "hopper_epilogue.cuh"
+#include "hopper_multiply.cuh"
+#include "hopper_operands.cuh"
+#include "hopper_vectors.cuh"
+
+namespace gemmsmith::device {
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
+  if (warp == 0 && elect_one()) {
+    Multiplier<Config>::initialise_barriers();
+    TileFinisher<Config, Epilogue>::initialise_barriers();
+  } else if (warp == 1 && elect_one()) {
+#pragma unroll
+    for (int map = 0; map < Config::maps; ++map) prefetch_map(parameters.maps[map]);
+  }
+  publish_barriers<ClusterPlace<Config>::size>();
+}
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Config> warp) {
+  Multiplier<Config> multiplier(warp, parameters.geometry.k_steps);
+  TileFinisher<Config, Epilogue> finisher(parameters, warp);
+  TileSchedule<Config> tiles(parameters.geometry.order, warp.first_tile(), warp.tile_stride);
+  for (Tile tile; tiles.next(tile);) {
+    Sums<Config> sums;
+    finisher.prefetch(tile);
+    multiplier.multiply(sums);
+    finisher.finish(sums, tile);
+  }
+  finisher.drain();
+}
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
+  // Asking for more registers than the block was launched with compiles, and then waits for ever.
+  static_assert(Config::loader_registers + 2 * Config::math_registers <= 3 * 168);
+  const u32 warp = warp_in_block();
+  prepare_block<Config, Epilogue>(parameters, warp);
+
+  if (warp < warps_per_group) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::loader_registers));
+    await_previous_kernel();
+    if (warp == 0) {
+      if (elect_one()) load_operands<Config>(parameters);
+    } else if constexpr (Config::vector_bytes > 0) {
+      load_vectors<Config, Epilogue>(parameters);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::math_registers));
+    await_previous_kernel();
+    compute_tiles<Config, Epilogue>(parameters, {warp - warps_per_group});
+  }
+}
+
+}  // namespace gemmsmith::device

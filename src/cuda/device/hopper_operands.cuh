@@ -1,0 +1,92 @@
+#pragma once
+
+// How A and B lie in a stage of shared memory, and the loader that puts them there.
+
+#include "hopper_schedule.cuh"
+#include "tma.cuh"
+
+namespace gemmsmith::device {
+
+/// A stage holds this many k of both operands, which are 16 bits wide.
+constexpr int stage_depth = 64;
+constexpr int operand_bytes = 2;
+
+template <class Config>
+using StageRing = Ring<Config::stages, Config::stage_barriers>;
+
+/// `extent` rows of A or columns of B, in one stage. A K-major operand is one box with a line of k for each of those.
+/// Otherwise it is a box for every `swizzle` bytes of the extent, with a line for each k.
+template <bool k_major, int extent, int swizzle>
+struct OperandTile {
+  static constexpr u32 bytes = extent * stage_depth * operand_bytes;
+  static constexpr u32 box_extent = k_major ? extent : swizzle / operand_bytes;
+  static constexpr u32 box_lines = k_major ? extent : stage_depth;
+  static constexpr u32 box_bytes = box_lines * swizzle;
+
+  /// Loads this block's share of each box's lines for all the `sharers` that need the tile, whose ranks are `ranks`.
+  template <int sharers, class Matrix>
+  static GEMMSMITH_DEVICE void load(const Matrix& matrix, u32 start, u32 k, u32 to, Barrier full, u32 share, u16 ranks) {
+    const u32 line = share * (box_lines / sharers);
+#pragma unroll
+    for (u32 box = 0; box < extent / box_extent; ++box) {
+      const u32 inner = k_major ? k : start + box * box_extent;
+      const u32 outer = (k_major ? start : k) + line;
+      const u32 place = to + box * box_bytes + line * swizzle;
+      if constexpr (sharers == 1) {
+        matrix.load(inner, outer, place, full);
+      } else {
+        matrix.multicast(inner, outer, place, full, ranks);
+      }
+    }
+  }
+
+  /// wgmma's descriptor of the tile at `address`, and what to add to it for the next 16 k.
+  static GEMMSMITH_DEVICE u64 descriptor(u32 address) {
+    constexpr u64 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
+    constexpr u64 between_boxes = k_major ? 0 : box_bytes / 16;
+    constexpr u64 between_eight_lines = 8 * swizzle / 16;
+    return (address & 0x3FFFF) / 16 | between_boxes << 16 | between_eight_lines << 32 | mode << 62;
+  }
+  static constexpr u32 descriptor_step = (k_major ? 16 * operand_bytes : 16 * swizzle) / 16;
+};
+
+template <class Config>
+struct Stage {
+  using A = OperandTile<Config::a_k_major, Config::tile_rows, 128>;
+  using Panel = OperandTile<Config::b_k_major, Config::tile_columns / Config::panels, Config::b_swizzle>;
+  static constexpr u32 bytes = A::bytes + Config::panels * Panel::bytes;
+
+  static GEMMSMITH_DEVICE u32 a(u32 slot) { return shared_address(slot * bytes); }
+  static GEMMSMITH_DEVICE u32 b(u32 slot) { return a(slot) + A::bytes; }
+};
+
+/// Run by one thread: fills the ring with the operands of all of the block's tiles.
+template <class Config>
+GEMMSMITH_DEVICE void load_operands(const Parameters& parameters) {
+  using Layout = Stage<Config>;
+  using Matrix = TmaMatrix<Config::batched>;
+  const auto place = ClusterPlace<Config>::own();
+  StageRing<Config> ring;
+  TileSchedule<Config> tiles(parameters.geometry.order);
+  for (Tile tile; tiles.next(tile);) {
+#pragma unroll 1
+    for (u32 step = 0; step < parameters.geometry.k_steps; ++step, ring.advance()) {
+      const u32 k = step * stage_depth;
+      ring.wait_until_empty();
+      ring.full().arrive_expecting(Layout::bytes);  // The whole stage, whichever blocks send its parts.
+      Layout::A::template load<Config::cluster_columns>(Matrix(parameters, 0, 0, tile), tile.row, k,
+                                                        Layout::a(ring.slot()), ring.full(), place.column,
+                                                        place.same_row());
+#pragma unroll
+      for (int panel = 0; panel < Config::panels; ++panel) {
+        Layout::Panel::template load<Config::cluster_rows>(
+            Matrix(parameters, 1 + panel, 1 + panel, tile), tile.column * Config::interleave, k,
+            Layout::b(ring.slot()) + panel * Layout::Panel::bytes, ring.full(), place.row, place.same_column());
+      }
+    }
+  }
+  // This block's shared memory must outlive its peers' last arrivals.
+  for (int slot = 0; place.size > 1 && slot < Config::stages; ++slot, ring.advance()) ring.wait_until_empty();
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,120 @@
+#pragma once
+
+// Element types, and the functions that the table of primitives calls. An epilogue handles every value as a 32-bit
+// word: a float's bits, an int, or 0 or 1.
+
+#include "basics.hpp"
+
+namespace gemmsmith::device {
+
+struct float32 {
+  using Stored = u32;
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return stored; }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return word; }
+};
+
+struct int32 : float32 {};
+
+struct bfloat16 {
+  using Stored = u16;
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return u32{stored} << 16; }
+  static GEMMSMITH_DEVICE u32 high_word(u32 pair) { return pair & 0xFFFF0000; }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return pack(word, 0); }
+  static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+    return pair;
+  }
+};
+
+struct float16 {
+  using Stored = u16;
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
+    return __float_as_uint(value);
+  }
+  static GEMMSMITH_DEVICE u32 high_word(u32 pair) { return to_word(pair >> 16); }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return pack(word, 0); }
+  static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+    return pair;
+  }
+};
+
+struct float64 {
+  using Stored = double;
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return __float_as_uint(static_cast<float>(stored)); }
+};
+
+struct int64 {
+  using Stored = i64;
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return max(min(stored, 0x7FFFFFFFLL), -0x80000000LL); }
+};
+
+struct boolean {
+  using Stored = u8;
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return stored != 0 ? 1 : 0; }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return word; }
+};
+
+template <class Element>
+GEMMSMITH_DEVICE float rounded(float x) {
+  return __uint_as_float(Element::to_word(Element::from_word(__float_as_uint(x))));
+}
+
+GEMMSMITH_DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+GEMMSMITH_DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+GEMMSMITH_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// IEEE division calls a subroutine, which spills the accumulators. One Newton step makes exact quotients exact.
+GEMMSMITH_DEVICE float divide(float a, float b) {
+  float estimate;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(estimate) : "f"(a), "f"(b));
+  const float refined = fmaf(fmaf(-b, estimate, a), reciprocal(b), estimate);
+  return fabsf(refined) <= 0x1.FFFFFEp127F && fabsf(a) >= 0x1p-100F ? refined : estimate;
+}
+
+/// With one Newton step, likewise.
+GEMMSMITH_DEVICE float square_root(float x) {
+  float estimate;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+  const float refined = fmaf(fmaf(-estimate, estimate, x), 0.5F * reciprocal(estimate), estimate);
+  return x >= 0x1p-100F && x <= 0x1p126F ? refined : estimate;
+}
+
+GEMMSMITH_DEVICE float sigmoid(float x) {
+  const float decay = expf(-fabsf(x));
+  return (x < 0 ? decay : 1.0F) * reciprocal(1 + decay);
+}
+
+GEMMSMITH_DEVICE float coarse_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// As NumPy's: it rounds down, and a divisor of 0 gives 0.
+GEMMSMITH_DEVICE int floor_quotient(int a, int b) {
+  if (b == 0) return 0;
+  if (b == -1) return static_cast<int>(0 - static_cast<u32>(a));
+  const int quotient = a / b;
+  return quotient * b != a && (a ^ b) < 0 ? quotient - 1 : quotient;
+}
+
+GEMMSMITH_DEVICE int floor_remainder(int a, int b) {
+  return b == 0 ? 0 : static_cast<int>(a - static_cast<u32>(floor_quotient(a, b)) * b);
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,55 @@
+#pragma once
+
+// What the host passes to every kernel: a `Geometry`, one `Strided` per tensor, and one `TensorMap` per tensor that TMA
+// moves.
+
+#include "basics.hpp"
+#include "tile_order.hpp"
+
+namespace gemmsmith::device {
+
+struct Geometry {
+  u32 rows = 0;
+  /// The number of base columns.
+  u32 width = 0;
+  u32 k_steps = 0;
+  TileOrder order;
+};
+
+/// Strides count elements, and batch axes come innermost first.
+struct Strided {
+  /// For a number from the host, its bits.
+  u64 address = 0;
+  i64 row_stride = 0;
+  i64 column_stride = 0;
+  i64 batch_strides[batch_axes] = {};
+  /// How the L2 cache should treat what TMA moves.
+  u64 l2_policy = 0;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+template <class T, int size>
+struct Array {
+  T items[size > 0 ? size : 1];
+};
+
+/// How a kernel reaches one port of its epilogue.
+enum class Access : u8 {
+  /// A number among the kernel's parameters.
+  host_number,
+  /// Each element on its own, under a bounds check. It works for any tensor.
+  direct,
+  /// `map` only: each thread's run of columns at once, 16 bytes at a time.
+  vector,
+  /// `hopper` only: one value per column, or per row, that spare warps put in shared memory.
+  row_vector,
+  column_vector,
+  /// `hopper` only: through shared memory by TMA, for a row-major or a column-major tensor.
+  staged,
+  staged_transposed
+};
+
+}  // namespace gemmsmith::device

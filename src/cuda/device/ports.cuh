@@ -1,0 +1,155 @@
+#pragma once
+
+// What every kernel needs to feed a generated epilogue and to store its results.
+//
+// Generated code describes each port by a struct: its `Element` type, its `access`, its `lanes`, the place of its first
+// lane among the epilogue's words (`word`), and of its parameters (`tensor` and `map`).
+
+#include "math.cuh"
+#include "parameters.hpp"
+
+namespace gemmsmith::device {
+
+template <class... Ports>
+struct PortList {
+  static constexpr int words = (0 + ... + Ports::lanes);
+
+  /// Calls `visit.operator()<Port>()` for each port.
+  template <class Visit>
+  static GEMMSMITH_DEVICE void for_each(const Visit& visit) {
+    (visit.template operator()<Ports>(), ...);
+  }
+};
+
+struct Parameters {
+  const Geometry& geometry;
+  const Strided* tensors;
+  const TensorMap* maps;
+};
+
+/// What an epilogue may know of the position that it is applied at.
+struct Position {
+  u32 row;
+  u32 column;
+  u32 width;
+};
+
+/// The words of one position: the lanes of all ports of a list.
+template <class List>
+struct Words {
+  u32 at[List::words > 0 ? List::words : 1];
+};
+
+/// One matrix of a port's tensor, in global memory.
+template <class Port>
+class GlobalMatrix {
+ public:
+  using Element = typename Port::Element;
+  using Stored = typename Element::Stored;
+
+  GEMMSMITH_DEVICE GlobalMatrix(const Parameters& parameters, const Tile& tile)
+      : geometry_(parameters.geometry),
+        tensor_(parameters.tensors[Port::tensor]),
+        data_(static_cast<Stored*>(__cvta_global_to_generic(tensor_.address))) {
+#pragma unroll
+    for (int axis = 0; axis < batch_axes; ++axis) data_ += tile.batch[axis] * tensor_.batch_strides[axis];
+  }
+
+  /// `column` counts the port's own columns, of which each base column has one per lane.
+  GEMMSMITH_DEVICE Stored* at(u32 row, u32 column) const {
+    return data_ + row * tensor_.row_stride + column * tensor_.column_stride;
+  }
+
+  /// Reads all lanes of a position into `words`, or zeros if it lies outside.
+  GEMMSMITH_DEVICE void read(u32 row, u32 column, u32* words) const {
+#pragma unroll
+    for (int lane = 0; lane < Port::lanes; ++lane) {
+      Stored stored = 0;
+      if (contains(row, column)) stored = *at(row, column * Port::lanes + lane);
+      words[Port::word + lane] = Element::to_word(stored);
+    }
+  }
+
+  GEMMSMITH_DEVICE void write(u32 row, u32 column, const u32* words) const {
+#pragma unroll
+    for (int lane = 0; lane < Port::lanes; ++lane) {
+      const Stored stored = Element::from_word(words[Port::word + lane]);
+      if (contains(row, column)) *at(row, column * Port::lanes + lane) = stored;
+    }
+  }
+
+ private:
+  GEMMSMITH_DEVICE bool contains(u32 row, u32 column) const { return row < geometry_.rows && column < geometry_.width; }
+
+  const Geometry& geometry_;
+  const Strided& tensor_;
+  Stored* data_;
+};
+
+/// All lanes of `positions` adjacent base columns of a port, as they lie in memory: one access, or one per 16 bytes.
+template <class Port, int positions, class Element = typename Port::Element>
+class Run {
+  static constexpr int count = positions * Port::lanes;
+  static constexpr int bytes = count * sizeof(typename Element::Stored);
+  static constexpr bool in_pairs = sizeof(typename Element::Stored) == 2 && count > 1;
+  template <bool paired, class Unused = void>
+  struct UnitOf {
+    using Type = typename Element::Stored;
+  };
+  template <class Unused>
+  struct UnitOf<true, Unused> {
+    using Type = u32;
+  };
+  using Unit = typename UnitOf<in_pairs>::Type;
+
+ public:
+  static constexpr int piece_bytes = bytes < 16 ? bytes : 16;
+  static constexpr int pieces = bytes / piece_bytes;
+  static constexpr int piece_elements = count / pieces;
+  struct alignas(piece_bytes) Piece {
+    Unit units[piece_bytes / sizeof(Unit)];
+  };
+
+  /// Spreads the `index`-th piece over the words of the run's positions.
+  template <class List>
+  static GEMMSMITH_DEVICE void unpack(Piece piece, int index, Words<List>* words) {
+#pragma unroll
+    for (int i = 0; i < piece_elements; ++i) {
+      u32& word = word_of(index * piece_elements + i, words);
+      if constexpr (in_pairs) {
+        word = i % 2 == 0 ? Element::to_word(piece.units[i / 2]) : Element::high_word(piece.units[i / 2]);
+      } else {
+        word = Element::to_word(piece.units[i]);
+      }
+    }
+  }
+
+  template <class List>
+  static GEMMSMITH_DEVICE Piece pack(int index, Words<List>* words) {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < piece_elements; i += in_pairs ? 2 : 1) {
+      const int element = index * piece_elements + i;
+      if constexpr (in_pairs) {
+        piece.units[i / 2] = Element::pack(word_of(element, words), word_of(element + 1, words));
+      } else {
+        piece.units[i] = Element::from_word(word_of(element, words));
+      }
+    }
+    return piece;
+  }
+
+ private:
+  template <class List>
+  static GEMMSMITH_DEVICE u32& word_of(int element, Words<List>* words) {
+    return words[element / Port::lanes].at[Port::word + element % Port::lanes];
+  }
+};
+
+/// Waits until the previous kernel of the stream has finished and its writes can be seen, and lets the next one start
+/// its own preparations. Nothing before this may touch the caller's memory.
+GEMMSMITH_DEVICE void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "basics.hpp"
+
+namespace gemmsmith::device {
+
+/// A place in a ring of `size` buffers, with the parity of the laps made so far.
+template <int size>
+struct RingPosition {
+  u32 slot = 0;
+  u32 parity = 0;
+
+  GEMMSMITH_SHARED void advance() {
+    if (++slot == size) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+
+  GEMMSMITH_SHARED void advance(u32 count) {
+    count += slot;
+    parity ^= count / size % 2;
+    slot = count % size;
+  }
+};
+
+}  // namespace gemmsmith::device

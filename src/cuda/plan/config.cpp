@@ -1,0 +1,92 @@
+#include "cuda/plan/config.hpp"
+
+#include <charconv>
+#include <initializer_list>
+
+#include "core/fail.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+/// If `rest` starts with `prefix` and then as many numbers as `numbers` has, joined by 'x', reads and removes them.
+bool take(std::string_view& rest, std::string_view prefix, std::initializer_list<int*> numbers = {}) {
+  std::string_view text = rest;
+  if (!text.starts_with(prefix)) return false;
+  text.remove_prefix(prefix.size());
+  for (int* const& number : numbers) {
+    if (&number != numbers.begin()) {
+      if (!text.starts_with('x')) return false;
+      text.remove_prefix(1);
+    }
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), *number);
+    if (error != std::errc() || *number < 1 || *number > 4096) return false;
+    text.remove_prefix(end - text.data());
+  }
+  rest = text;
+  return true;
+}
+
+std::optional<Config> read(std::string_view rest) {
+  Config config;
+  config.ping_pong = take(rest, "hopper-pingpong");
+  if (!(config.ping_pong || take(rest, "hopper-coop")) || !take(rest, "-", {&config.tile_rows, &config.tile_columns}) ||
+      !take(rest, "-c", {&config.cluster_rows, &config.cluster_columns})) {
+    return std::nullopt;
+  }
+  if (int stages = 0; take(rest, "-s", {&stages})) config.stages = stages;
+  if (Staging e; take(rest, "-e", {&e.chunk_width, &e.output_buffers, &e.input_buffers})) config.staging = e;
+  if (const bool unrolled = take(rest, "-unrolled"); unrolled || take(rest, "-rolled")) config.unrolled = unrolled;
+  if (int thickness = 0; take(rest, "-rows", {&thickness})) {
+    config.bands = Bands{thickness, false};
+  } else if (take(rest, "-columns", {&thickness})) {
+    config.bands = Bands{thickness, true};
+  }
+  take(rest, "-x", {&config.experiment});
+  return rest.empty() ? std::optional(config) : std::nullopt;
+}
+
+/// The rule of the hardware or the kernel that `config` breaks, if any.
+std::string_view broken_rule(const Config& config) {
+  const int least_rows = config.ping_pong ? 64 : 128;
+  if (config.tile_rows != least_rows && config.tile_rows != 2 * least_rows) {
+    return "a tile has 128 or 256 rows in coop, and 64 or 128 in pingpong";
+  }
+  if (config.tile_columns % 16 != 0 || config.tile_columns > 256) return "a tile has up to 256 columns, in steps of 16";
+  if (config.accumulators() > 208) return "a thread has room for 208 accumulators";
+  if (config.cluster_rows > 2 || config.cluster_columns > 2) return "a cluster is 1 or 2 tiles each way";
+  if (config.stages && *config.stages < 2) return "there are at least 2 stages";
+  if (config.staging) {
+    const auto [width, outputs, inputs] = *config.staging;
+    if (width != 16 && width != 32 && width != 64) return "a chunk has 16, 32 or 64 columns";
+    if (outputs > 8 || inputs > 8) return "a warp has at most 8 buffers each way";
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string to_string(const Config& config) {
+  std::string name = fmt::format("hopper-{}-{}x{}-c{}x{}", config.ping_pong ? "pingpong" : "coop", config.tile_rows,
+                                 config.tile_columns, config.cluster_rows, config.cluster_columns);
+  if (config.stages) name += fmt::format("-s{}", *config.stages);
+  if (const auto& staging = config.staging) {
+    name += fmt::format("-e{}x{}x{}", staging->chunk_width, staging->output_buffers, staging->input_buffers);
+  }
+  if (config.unrolled) name += *config.unrolled ? "-unrolled" : "-rolled";
+  if (config.bands) name += fmt::format("-{}{}", config.bands->of_columns ? "columns" : "rows", config.bands->thickness);
+  return name;
+}
+
+Config parse_config(std::string_view name) {
+  const std::optional<Config> config = read(name);
+  if (!config) {
+    fail("'config' is {}, which names no config of a GPU. They look like 'hopper-coop-128x256-c2x1'; explain lists some.",
+         quoted_text(name));
+  }
+  if (const std::string_view rule = broken_rule(*config); !rule.empty()) {
+    fail("'config' is {}, but {}. Take one that explain lists.", quoted_text(name), rule);
+  }
+  return *config;
+}
+
+}  // namespace gemmsmith::cuda

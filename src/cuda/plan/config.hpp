@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace gemmsmith::cuda {
+
+/// How the epilogue's tensors pass through shared memory.
+struct Staging {
+  /// Base columns per chunk: 16, 32 or 64.
+  int chunk_width = 0;
+  /// Chunks in flight per warp.
+  int output_buffers = 1;
+  int input_buffers = 1;
+
+  bool operator==(const Staging&) const = default;
+};
+
+/// See `TileOrder`. It is a kernel argument, so it costs no compilation.
+struct Bands {
+  int thickness = 1;
+  bool of_columns = false;
+
+  bool operator==(const Bands&) const = default;
+};
+
+/// The choices that make one `hopper` kernel. The planner settles those that are left open.
+struct Config {
+  bool ping_pong = false;
+  int tile_rows = 0;
+  int tile_columns = 0;
+  int cluster_rows = 1;
+  int cluster_columns = 1;
+  std::optional<int> stages = {};
+  std::optional<Staging> staging = {};
+  std::optional<bool> unrolled = {};
+  std::optional<Bands> bands = {};
+  int experiment = 0;
+
+  int cluster_size() const { return cluster_rows * cluster_columns; }
+  /// Per thread.
+  int accumulators() const { return tile_rows * tile_columns / (ping_pong ? 128 : 256); }
+  bool operator==(const Config&) const = default;
+};
+
+/// Such as "hopper-coop-128x256-c2x1", and after that whatever else is fixed: "-s4-e64x2x1-unrolled-rows8".
+std::string to_string(const Config& config);
+/// Refuses a name that is malformed, or that no problem could run.
+Config parse_config(std::string_view name);
+
+}  // namespace gemmsmith::cuda

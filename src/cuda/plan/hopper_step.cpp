@@ -1,0 +1,145 @@
+#include "cuda/plan/hopper_step.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/arithmetic.hpp"
+#include "cuda/plan/shared_layout.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+using problem::Matrix;
+using problem::Product;
+
+/// An epilogue is unrolled up to this many instructions. Longer code compiles slowly and falls out of the cache.
+constexpr int longest_unrolled = 3400;
+
+/// The box of an operand whose rows are the tile's `extent`, and whose columns are k. Each of the `sharers` that need
+/// it loads an equal share of its lines.
+KernelTensor operand_tensor(const Matrix& operand, int extent, int sharers) {
+  const bool k_major = has_aligned_rows(operand);
+  const int line_bytes = k_major || extent % 64 == 0 ? 128 : extent % 32 == 0 ? 64 : 32;
+  // Lines that straddle two of the cache's are slower still if each also pulls in its neighbours.
+  const bool straddles = (k_major ? operand.row_stride : operand.column_stride) * size_of(operand.dtype) % 128 != 0;
+  return {.matrix = operand,
+          .access = k_major ? Access::staged : Access::staged_transposed,
+          .box = Box{!k_major, line_bytes, (k_major ? extent : stage_depth) / sharers, straddles ? 0 : 256}};
+}
+
+bool can_stage(const Matrix& matrix) {
+  const int size = size_of(matrix.dtype);
+  return (size == 2 || size == 4) && has_aligned_rows(matrix) && matrix.columns * size % 16 == 0;
+}
+
+Access best_access(const KernelTensor& tensor, bool is_input) {
+  const Matrix& matrix = tensor.matrix;
+  if (tensor.access == Access::host_number) return tensor.access;
+  if (is_input && matrix.column_stride == 0 && tensor.lanes == 1) return Access::column_vector;
+  if (is_input && matrix.row_stride == 0) return Access::row_vector;
+  if (can_stage(matrix)) return Access::staged;
+  return can_stage(matrix.transposed()) ? Access::staged_transposed : Access::direct;
+}
+
+/// Issue slots per position.
+int epilogue_cost(const epilogue::Program& program, std::span<const KernelTensor> ports) {
+  int cost = 0;
+  for (const epilogue::Instruction& instruction : program.code) {
+    if (instruction.primitive != nullptr) cost += instruction.primitive->cost;
+  }
+  for (const KernelTensor& port : ports) {
+    switch (port.access) {
+      case Access::direct: cost += 16 * port.lanes; break;
+      case Access::staged_transposed: cost += 3 * port.lanes; break;
+      case Access::staged: cost += (size_of(port.matrix.dtype) == 2 ? 1 : 2) * port.lanes; break;
+      default: break;
+    }
+  }
+  return cost;
+}
+
+/// Gives up the shared memory of the last port that has any. False if none has.
+bool demote_one(std::span<KernelTensor> ports) {
+  const auto uses_shared = [](const KernelTensor& port) {
+    return port.access != Access::direct && port.access != Access::host_number;
+  };
+  const auto found = std::find_if(ports.rbegin(), ports.rend(), uses_shared);
+  if (found == ports.rend()) return false;
+  *found = {found->matrix, Access::direct, found->lanes};
+  return true;
+}
+
+/// Bands as thick as makes the tiles in work at one time a square, which reads the least of both operands.
+Bands square_bands(const Config& config, int clusters) {
+  const double aspect = 1.0 * config.tile_columns * config.cluster_columns / (config.tile_rows * config.cluster_rows);
+  return {std::max(static_cast<int>(std::lround(std::sqrt(clusters * aspect))), 1), false};
+}
+
+}  // namespace
+
+std::optional<Fitted> fit(const Config& config, const Product& product, std::string_view* misfit) {
+  const auto refuse = [&](std::string_view why) {
+    if (misfit != nullptr) *misfit = why;
+    return std::nullopt;
+  };
+  const int lanes = product.epilogue.acc_lanes;
+  if (config.tile_columns % (16 * lanes) != 0) return refuse("each part of a split tile needs a multiple of 16 columns");
+
+  Fitted fitted;
+  fitted.tensors.push_back(operand_tensor(product.a, config.tile_rows, config.cluster_columns));
+  for (const Matrix& panel : product.b) {
+    const int extent = config.tile_columns / static_cast<int>(product.b.size());
+    fitted.tensors.push_back(operand_tensor(panel.transposed(), extent, config.cluster_rows));
+  }
+  const std::size_t operands = fitted.tensors.size();
+  for (KernelTensor& tensor : port_tensors(product)) {
+    tensor.access = best_access(tensor, fitted.tensors.size() < operands + product.inputs.size());
+    fitted.tensors.push_back(tensor);
+  }
+
+  const std::span<KernelTensor> ports = std::span(fitted.tensors).subspan(operands);
+  for (;;) {
+    fitted.epilogue_instructions = epilogue_cost(product.epilogue, ports) * config.accumulators() / lanes;
+    const bool direct = std::ranges::count(ports, Access::direct, &KernelTensor::access) != 0;
+    const bool unrolled = config.unrolled.value_or(!direct && fitted.epilogue_instructions <= longest_unrolled);
+    // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
+    const int widest_chunk = unrolled ? 64 : std::max((config.accumulators() > 128 || direct ? 16 : 32) / lanes, 16);
+    const EpilogueTensors tensors{ports.first(product.inputs.size()), ports.subspan(product.inputs.size()),
+                                  config.tile_columns / lanes, widest_chunk};
+    if (const std::optional<HopperKernel> kernel = lay_out_shared_memory(config, tensors)) {
+      fitted.kernel = *kernel;
+      fitted.kernel.unrolled = unrolled;
+      return fitted;
+    }
+    if (config.stages || config.staging || !demote_one(ports)) {
+      return refuse("its stages and staging do not fit shared memory, or its chunks do not divide the tile");
+    }
+  }
+}
+
+Step hopper_step(const Fitted& fitted, const Product& product, const Target& target) {
+  const Config& config = fitted.kernel.config;
+  const int clusters = target.clusters_of(config.cluster_size());
+  const int width = config.tile_columns / product.epilogue.acc_lanes;
+  device::Geometry geometry = make_geometry(product, config.tile_rows * config.cluster_rows,
+                                            width * config.cluster_columns,
+                                            config.bands.value_or(square_bands(config, clusters)));
+  geometry.k_steps = ceil_div(product.depth, stage_depth);
+  Step step{.config = to_string(config),
+            .kernel = fitted.kernel,
+            .product = product,
+            .tensors = fitted.tensors,
+            .shape = {.threads = 384, .shared_bytes = fitted.kernel.shared.total, .cluster = config.cluster_size()},
+            .geometry = geometry,
+            .clusters = clusters};
+  const int x = config.experiment;
+  if (x & 1) step.clusters = ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters));
+  if (x & 2) for (std::size_t i = step.tensors.size() - product.outputs.size(); i < step.tensors.size(); ++i) step.tensors[i].policy = L2Policy::evict_first;
+  if (x & 4) step.tensors[0].policy = L2Policy::evict_last;
+  if (x & 8) step.tensors[1].policy = L2Policy::evict_first;
+  if (x & 48) for (std::size_t i = 0; i <= product.b.size(); ++i) step.tensors[i].box->l2_promotion = (x & 48) == 16 ? 128 : (x & 48) == 32 ? 0 : 256;
+  if (x & 64) step.tensors[1].policy = L2Policy::evict_last;
+  return step;
+}
+
+}  // namespace gemmsmith::cuda

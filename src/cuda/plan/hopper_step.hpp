@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "cuda/plan/step.hpp"
+#include "cuda/plan/target.hpp"
+
+namespace gemmsmith::cuda {
+
+/// A config made to fit one product, whose operands TMA can address. It does not depend on the product's sizes.
+struct Fitted {
+  HopperKernel kernel;
+  std::vector<KernelTensor> tensors;
+  /// About how many instructions a thread spends on the epilogue of one tile.
+  int epilogue_instructions = 0;
+};
+
+/// None if the config does not fit, and then `misfit`, if given, says why.
+std::optional<Fitted> fit(const Config& config, const problem::Product& product, std::string_view* misfit = nullptr);
+
+Step hopper_step(const Fitted& fitted, const problem::Product& product, const Target& target);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,72 @@
+#include "cuda/plan/menu.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "core/arithmetic.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+constexpr bool coop = false;
+constexpr bool ping_pong = true;
+
+// The last is the smallest, which is where an epilogue that spills ends up.
+constexpr Config candidates[] = {
+    {coop, 128, 256, 2, 1},      {coop, 256, 128, 1, 2},      {coop, 256, 160, 1, 2}, {ping_pong, 128, 192, 2, 1},
+    {ping_pong, 128, 128, 2, 1}, {coop, 128, 192, 2, 1},      {coop, 128, 128, 2, 1}, {coop, 128, 128, 1, 1},
+    {coop, 128, 64, 1, 1},       {ping_pong, 64, 128, 1, 1},  {ping_pong, 64, 32, 1, 1},
+    {ping_pong, 64, 64, 1, 1}};
+
+/// The values of M that a menu should serve well.
+constexpr std::int64_t ladder[] = {16,   64,   128,  192,  256,  384,  512,  640,  768,  1024,  1280,
+                                   1536, 2048, 2560, 3072, 4096, 5120, 6144, 8192, 12288, 16384, 65536};
+
+/// Logarithms, so that their sum is that of a geometric mean.
+using Times = std::array<double, std::size(ladder)>;
+
+Times times_on_ladder(const Fitted& fitted, Sizes sizes, bool transposed, const Target& target) {
+  const CostModel model(fitted, target);
+  Times times{};
+  sizes.batch = 1;
+  for (std::size_t rung = 0; rung < times.size(); ++rung) {
+    (transposed ? sizes.columns : sizes.rows) = ladder[rung];
+    times[rung] = std::log(model.microseconds(sizes));
+  }
+  return times;
+}
+
+double gain(const Times& best, const Times& times) {
+  double sum = 0;
+  for (std::size_t rung = 0; rung < times.size(); ++rung) sum += std::max(best[rung] - times[rung], 0.0);
+  return sum;
+}
+
+}  // namespace
+
+Sizes sizes_of(const problem::Product& product) {
+  return {element_count(product.batch), product.rows, product.width * product.epilogue.acc_lanes, product.depth};
+}
+
+std::vector<Fitted> make_menu(const problem::Product& product, bool transposed, const Target& target) {
+  std::vector<std::pair<Fitted, Times>> pool;
+  for (const Config& config : candidates) {
+    if (target.clusters_of(config.cluster_size()) == 0) continue;
+    if (const std::optional<Fitted> fitted = fit(config, product)) {
+      pool.emplace_back(*fitted, times_on_ladder(*fitted, sizes_of(product), transposed, target));
+    }
+  }
+  // Start with the smallest, then keep adding whichever helps most.
+  std::vector<Fitted> menu = {pool.back().first};
+  Times best = pool.back().second;
+  while (std::ssize(menu) < menu_size) {
+    const auto& [fitted, times] = *std::ranges::max_element(pool, {}, [&](const auto& entry) { return gain(best, entry.second); });
+    if (gain(best, times) == 0) break;
+    menu.push_back(fitted);
+    std::ranges::transform(best, times, best.begin(), [](double a, double b) { return std::min(a, b); });
+  }
+  return menu;
+}
+
+}  // namespace gemmsmith::cuda

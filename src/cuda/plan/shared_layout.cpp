@@ -1,0 +1,125 @@
+#include "cuda/plan/shared_layout.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "cuda/device/fragment.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+constexpr int math_warps = 8;
+constexpr int barrier_bytes = 8;
+constexpr int most_stages = 16;
+constexpr int least_stages = 3;
+/// Stages that hold this much cover the latency of memory, so the rest is better spent on staging.
+constexpr int ample_stage_bytes = 160 * 1024;
+
+/// Best first. Wide chunks have fewer fences and copies, and inputs gain more from depth than outputs.
+constexpr Staging stagings[] = {{64, 2, 3}, {64, 2, 2}, {32, 2, 4}, {32, 2, 3}, {64, 1, 2}, {32, 2, 2}, {32, 1, 3},
+                                {32, 1, 2}, {16, 4, 4}, {16, 2, 4}, {16, 2, 2}, {16, 1, 2}, {16, 1, 1}};
+
+bool is_staged(const KernelTensor& tensor) {
+  return tensor.access == Access::staged || tensor.access == Access::staged_transposed;
+}
+
+struct Buffer {
+  int bytes = 0;
+  int pitch = 0;
+};
+
+/// Places one chunk of each staged tensor. A swizzle repeats every 8 lines, so the longest lines go first.
+Buffer place_chunks(std::span<KernelTensor> tensors, int chunk_width) {
+  Buffer buffer;
+  int alignment = 1;
+  for (const int line_bytes : {128, 64, 32}) {
+    for (KernelTensor& tensor : tensors) {
+      const device::StagedLayout layout{static_cast<device::u32>(chunk_width * tensor.lanes),
+                                        static_cast<device::u32>(size_of(tensor.matrix.dtype)),
+                                        tensor.access == Access::staged_transposed};
+      if (!is_staged(tensor) || static_cast<int>(layout.line_bytes()) != line_bytes) continue;
+      tensor.offset = buffer.bytes;
+      tensor.box = Box{layout.transposed, line_bytes, static_cast<int>(layout.box_bytes()) / line_bytes, 128};
+      buffer.bytes += static_cast<int>(layout.bytes());
+      alignment = std::max(alignment, 8 * line_bytes);
+    }
+  }
+  buffer.pitch = static_cast<int>(round_up(buffer.bytes, alignment));
+  return buffer;
+}
+
+int place_vectors(const Config& config, const EpilogueTensors& tensors) {
+  int bytes = 0;
+  for (KernelTensor& tensor : tensors.inputs) {
+    if (tensor.access != Access::row_vector && tensor.access != Access::column_vector) continue;
+    tensor.offset = bytes;
+    bytes += 4 * (tensor.access == Access::row_vector ? tensors.tile_width * tensor.lanes : config.tile_rows);
+  }
+  return bytes;
+}
+
+int stage_bytes(const Config& config) { return (config.tile_rows + config.tile_columns) * stage_depth * 2; }
+
+SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, const Staging& staging, int stages) {
+  const Buffer input = place_chunks(tensors.inputs, staging.chunk_width);
+  const Buffer output = place_chunks(tensors.outputs, staging.chunk_width);
+  SharedLayout layout{.input_bytes = input.bytes,
+                      .input_pitch = input.pitch,
+                      .output_pitch = output.pitch,
+                      .vector_bytes = place_vectors(config, tensors)};
+  layout.inputs = stages * stage_bytes(config);
+  layout.outputs = layout.inputs + math_warps * staging.input_buffers * input.pitch;
+  layout.vectors = layout.outputs + math_warps * staging.output_buffers * output.pitch;
+  layout.stage_barriers = layout.vectors + 2 * layout.vector_bytes;
+  layout.vector_barriers = layout.stage_barriers + 2 * stages * barrier_bytes;
+  layout.input_barriers = layout.vector_barriers + 4 * barrier_bytes;
+  layout.total = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;
+  return layout;
+}
+
+/// How many stages fit beside `staging`. It is 0 if the staging does not suit the tile.
+int stages_beside(const Config& config, const EpilogueTensors& tensors, const Staging& staging) {
+  const auto has_tall_box = [&](const KernelTensor& tensor) {
+    return tensor.access == Access::staged_transposed && staging.chunk_width * tensor.lanes > 256;
+  };
+  if (tensors.tile_width % staging.chunk_width != 0 || std::ranges::any_of(tensors.inputs, has_tall_box) ||
+      std::ranges::any_of(tensors.outputs, has_tall_box)) {
+    return 0;
+  }
+  const int left = hopper_shared_bytes - place_all(config, tensors, staging, 0).total;
+  return std::clamp(left / (stage_bytes(config) + 2 * barrier_bytes), 0, most_stages);
+}
+
+/// No more input buffers than a warp has chunks in a tile, and none of a kind that nothing uses.
+Staging trimmed(Staging staging, const Config& config, const EpilogueTensors& tensors) {
+  const int slabs = config.tile_rows / (config.ping_pong ? 64 : 128);
+  const int chunks = std::max(slabs * tensors.tile_width / staging.chunk_width, 1);
+  staging.input_buffers = std::ranges::any_of(tensors.inputs, is_staged) ? std::min(staging.input_buffers, chunks) : 1;
+  if (std::ranges::none_of(tensors.outputs, is_staged)) staging.output_buffers = 1;
+  return staging;
+}
+
+Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
+  const Staging least = trimmed(*std::rbegin(stagings), config, tensors);
+  const int ample = static_cast<int>(ceil_div(ample_stage_bytes, stage_bytes(config)));
+  const int wanted = config.stages.value_or(std::min({stages_beside(config, tensors, least), ample, most_stages}));
+  for (const Staging& staging : stagings) {
+    const Staging candidate = trimmed(staging, config, tensors);
+    if (staging.chunk_width <= tensors.widest_chunk && stages_beside(config, tensors, candidate) >= wanted) return candidate;
+  }
+  return least;
+}
+
+}  // namespace
+
+std::optional<HopperKernel> lay_out_shared_memory(const Config& config, const EpilogueTensors& tensors) {
+  const Staging staging = config.staging ? trimmed(*config.staging, config, tensors)
+                                         : choose_staging(config, tensors);
+  const int room = stages_beside(config, tensors, staging);
+  if (room < config.stages.value_or(least_stages)) return std::nullopt;
+  const int stages = config.stages.value_or(room);
+  return HopperKernel{
+      .config = config, .stages = stages, .staging = staging, .shared = place_all(config, tensors, staging, stages)};
+}
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+// Divides a `hopper` block's shared memory among the operands' stages and the epilogue's tensors.
+
+#include <optional>
+#include <span>
+
+#include "cuda/plan/step.hpp"
+
+namespace gemmsmith::cuda {
+
+constexpr int hopper_shared_bytes = 232448;
+/// A stage holds this many k of both operands.
+constexpr int stage_depth = 64;
+
+struct EpilogueTensors {
+  std::span<KernelTensor> inputs;
+  std::span<KernelTensor> outputs;
+  /// Base columns per tile.
+  int tile_width = 0;
+  /// The most base columns per chunk that the registers allow.
+  int widest_chunk = 64;
+};
+
+/// Chooses the stages and the staging that `config` leaves open, and gives `tensors` their offsets and boxes.
+/// None if the tensors, reached as they are, leave too few stages.
+std::optional<HopperKernel> lay_out_shared_memory(const Config& config, const EpilogueTensors& tensors);
+
+}  // namespace gemmsmith::cuda

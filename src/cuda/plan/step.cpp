@@ -1,0 +1,48 @@
+#include "cuda/plan/step.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+
+namespace gemmsmith::cuda {
+
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands) {
+  const std::int64_t down = ceil_div(product.rows, rows);
+  const std::int64_t across = ceil_div(product.width, width);
+  std::int64_t count = down * across;
+  device::u32 sizes[device::batch_axes];
+  for (int axis = 0; axis < device::batch_axes; ++axis) {
+    sizes[axis] = axis < product.batch.size() ? product.batch[-1 - axis] : 1;
+    count *= sizes[axis];
+  }
+  if (count > INT32_MAX) fail("the result takes {} tiles, but the limit is 2^31 - 1. Split the batch.", count);
+  return {.rows = static_cast<device::u32>(product.rows),
+          .width = static_cast<device::u32>(product.width),
+          .order = device::TileOrder::of(down, across, sizes, bands.thickness, bands.of_columns)};
+}
+
+std::vector<KernelTensor> port_tensors(const problem::Product& product) {
+  std::vector<KernelTensor> tensors;
+  for (std::size_t i = 0; i < product.inputs.size(); ++i) {
+    const epilogue::Port& port = product.epilogue.inputs[i];
+    tensors.push_back({product.inputs[i], port.on_host ? Access::host_number : Access::direct, port.lanes});
+    tensors.back().matrix.dtype = port.dtype;
+  }
+  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
+    tensors.push_back({product.outputs[i], Access::direct, product.epilogue.stores[i].port.lanes});
+  }
+  return tensors;
+}
+
+bool has_aligned_rows(const problem::Matrix& matrix) {
+  const auto is_aligned = [&](std::int64_t stride) {
+    const std::int64_t bytes = stride * size_of(matrix.dtype);
+    return bytes >= 0 && bytes % 16 == 0 && bytes < std::int64_t{1} << 40;
+  };
+  return matrix.slot_aligned && matrix.offset % 16 == 0 && (matrix.column_stride == 1 || matrix.columns == 1) &&
+         (matrix.rows == 1 || (matrix.row_stride != 0 && is_aligned(matrix.row_stride))) &&
+         std::ranges::all_of(matrix.batch_strides, is_aligned);
+}
+
+}  // namespace gemmsmith::cuda

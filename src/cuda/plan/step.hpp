@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "cuda/device/parameters.hpp"
+#include "cuda/plan/config.hpp"
+#include "problem/product.hpp"
+
+namespace gemmsmith::cuda {
+
+using device::Access;
+
+/// What TMA moves at once: `lines` of `line_bytes`, swizzled at that width. A line runs along a row of the matrix, or
+/// along a column if `transposed`.
+struct Box {
+  bool transposed = false;
+  int line_bytes = 0;
+  int lines = 0;
+  /// How many bytes around a request the L2 cache fetches with it.
+  int l2_promotion = 0;
+};
+
+enum class L2Policy : std::uint64_t {
+  normal = 0x1000000000000000,
+  evict_first = 0x12F0000000000000,
+  evict_last = 0x14F0000000000000
+};
+
+/// One of a kernel's tensor parameters. They stand in this order: A, B's panels, input ports, output ports.
+struct KernelTensor {
+  problem::Matrix matrix;
+  /// Operands count as `staged` or `staged_transposed`.
+  Access access = Access::direct;
+  int lanes = 1;
+  /// If TMA moves it.
+  std::optional<Box> box = {};
+  /// Where it starts within its buffer in shared memory.
+  int offset = 0;
+  L2Policy policy = L2Policy::normal;
+};
+
+struct LaunchShape {
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+/// The offsets and sizes, in bytes, of what a `hopper` block keeps in shared memory. The stages come first.
+struct SharedLayout {
+  /// Each math warp has its own input and output buffers, which lie a pitch apart.
+  int inputs = 0;
+  int input_bytes = 0;
+  int input_pitch = 0;
+  int outputs = 0;
+  int output_pitch = 0;
+  /// Two buffers.
+  int vectors = 0;
+  int vector_bytes = 0;
+  int stage_barriers = 0;
+  int vector_barriers = 0;
+  int input_barriers = 0;
+  int total = 0;
+};
+
+struct HopperKernel {
+  /// As it was asked for, with choices left open.
+  Config config;
+  int stages = 0;
+  Staging staging;
+  bool unrolled = false;
+  SharedLayout shared;
+};
+
+struct MapKernel {
+  static constexpr int threads = 256;
+  /// The adjacent base columns that each thread takes.
+  static constexpr int run = 8;
+  int tile_rows = 0;
+  int tile_width = 0;
+};
+
+/// One launch, or one for each index of the batch axes that kernels leave to the host.
+struct Step {
+  std::string purpose = {};
+  std::string config;
+  std::variant<HopperKernel, MapKernel> kernel;
+  /// A `map` step has no operands.
+  problem::Product product;
+  std::vector<KernelTensor> tensors;
+  LaunchShape shape;
+  device::Geometry geometry;
+  /// The most clusters to launch. Each takes tiles until there are none.
+  int clusters = 0;
+};
+
+/// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes.
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands);
+
+/// The tensors of `product`'s input and output ports, all reached directly apart from numbers on the host.
+std::vector<KernelTensor> port_tensors(const problem::Product& product);
+
+/// Whether each row of `matrix` is contiguous and starts on a multiple of 16 bytes, as TMA and wide loads need.
+bool has_aligned_rows(const problem::Matrix& matrix);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,58 @@
+#include "cuda/runtime/diagnose.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "cuda/runtime/disk_cache.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+std::vector<Finding> find_gpus() {
+  const Driver& api = try_driver();
+  if (!api.failure.empty()) {
+    return {{"NVIDIA driver", false, api.failure,
+             "To use a GPU, install an NVIDIA driver for CUDA 12.1 or later. The CPU back end needs none."}};
+  }
+  std::vector<Finding> findings = {
+      {"NVIDIA driver", true, fmt::format("for CUDA {}.{}", api.version / 1000, api.version % 1000 / 10)}};
+  for (int index = 0; index < gpu_count(); ++index) {
+    const auto& [handle, name, target] = gpu(index);
+    findings.push_back({fmt::format("GPU {}", index), target.supported(),
+                        fmt::format("{}, {}, {} SMs", name, target.name(), target.sms),
+                        target.supported() ? "" : "gemmsmith has kernels for Hopper GPUs (sm_90) only."});
+  }
+  return findings;
+}
+
+Finding find_nvrtc() {
+  const Nvrtc& api = nvrtc();
+  if (!api.failure.empty()) return {"NVRTC", false, api.failure, nvrtc_remedy};
+  return {"NVRTC", true, fmt::format("{} at {}", api.version, api.path)};
+}
+
+Finding find_cache() {
+  constexpr const char* remedy = "Set GEMMSMITH_CACHE_DIR to a writable folder, or every process compiles anew.";
+  const std::optional<DiskCache> cache = DiskCache::standard();
+  if (!cache) return {"kernel cache", false, "HOME is not set", remedy};
+  std::error_code error;
+  std::filesystem::path existing = std::filesystem::absolute(cache->folder(), error);
+  while (!std::filesystem::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();
+  if (!std::filesystem::is_directory(existing, error) || access(existing.c_str(), W_OK) != 0) {
+    return {"kernel cache", false, fmt::format("{} cannot be written", cache->folder().string()), remedy};
+  }
+  return {"kernel cache", true, cache->folder().string()};
+}
+
+}  // namespace
+
+std::vector<Finding> diagnose() {
+  std::vector<Finding> findings = find_gpus();
+  findings.push_back(find_nvrtc());
+  findings.push_back(find_cache());
+  return findings;
+}
+
+}  // namespace gemmsmith::cuda

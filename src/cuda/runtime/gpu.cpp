@@ -1,0 +1,85 @@
+#include "cuda/runtime/gpu.hpp"
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "core/fail.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+Gpu query(int index) {
+  const Driver& api = driver();
+  Gpu gpu;
+  check(api.cuDeviceGet(&gpu.handle, index), "looking for a GPU");
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check(api.cuDeviceGetAttribute(&value, which, gpu.handle), "reading a GPU's properties");
+    return value;
+  };
+  char name[256] = {};
+  check(api.cuDeviceGetName(name, sizeof name, gpu.handle), "reading a GPU's name");
+  gpu.name = name;
+  gpu.target = {.capability = 10 * attribute(constant::capability_major) + attribute(constant::capability_minor),
+                .sms = attribute(constant::sm_count)};
+  return gpu;
+}
+
+const std::vector<Gpu>& gpus() {
+  static const auto& all = *[] {
+    int count = 0;
+    check(driver().cuDeviceGetCount(&count), "counting the GPUs");
+    std::vector<Gpu> found;
+    found.reserve(count);
+    for (int index = 0; index < count; ++index) found.push_back(query(index));
+    return new std::vector(std::move(found));
+  }();
+  return all;
+}
+
+Handle primary_context(int handle) {
+  static std::mutex mutex;
+  static auto& retained = *new std::map<int, Handle>;
+  const std::lock_guard lock(mutex);
+  Handle& context = retained[handle];
+  if (context == nullptr) check(driver().cuDevicePrimaryCtxRetain(&context, handle), "opening its context");
+  return context;
+}
+
+}  // namespace
+
+int gpu_count() { return static_cast<int>(gpus().size()); }
+
+const Gpu& gpu(int index) {
+  if (index < 0 || index >= gpu_count()) fail("the device is cuda:{}, but there are {} GPU(s).", index, gpu_count());
+  return gpus()[index];
+}
+
+std::optional<int> first_supported_gpu() {
+  if (!try_driver().failure.empty()) return std::nullopt;
+  for (int index = 0; index < gpu_count(); ++index) {
+    if (gpu(index).target.supported()) return index;
+  }
+  return std::nullopt;
+}
+
+void synchronize(int index) {
+  const CurrentGpu current(index);
+  check(driver().cuCtxSynchronize(), "finishing its work");
+}
+
+CurrentGpu::CurrentGpu(int index) {
+  const int wanted = gpu(index).handle;
+  int current = -1;
+  if (driver().cuCtxGetDevice(&current) == 0 && current == wanted) return;
+  check(driver().cuCtxPushCurrent_v2(primary_context(wanted)), "making its context current");
+  pushed_ = true;
+}
+
+CurrentGpu::~CurrentGpu() {
+  Handle popped = nullptr;
+  if (pushed_) try_driver().cuCtxPopCurrent_v2(&popped);
+}
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cuda/plan/target.hpp"
+#include "cuda/runtime/driver.hpp"
+
+namespace gemmsmith::cuda {
+
+struct Gpu {
+  int handle = 0;
+  std::string name;
+  Target target;
+};
+
+int gpu_count();
+/// Refuses an index that names no GPU.
+const Gpu& gpu(int index);
+/// None if there is no driver either.
+std::optional<int> first_supported_gpu();
+void synchronize(int index);
+
+/// Makes a GPU current on this thread for a while. A context of that GPU that is already current is used as it is;
+/// otherwise the primary one is, which CUDA's runtime and so every framework use.
+class CurrentGpu {
+ public:
+  explicit CurrentGpu(int index);
+  CurrentGpu(const CurrentGpu&) = delete;
+  CurrentGpu& operator=(const CurrentGpu&) = delete;
+  ~CurrentGpu();
+
+ private:
+  bool pushed_ = false;
+};
+
+/// Lets this thread load kernels for a while, even if some stream is being captured into a CUDA graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { try_driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  int mode_ = constant::capture_relaxed;
+};
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "cuda/codegen/source.hpp"
+#include "cuda/plan/target.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+
+namespace gemmsmith::cuda {
+
+struct LoadedKernel {
+  Handle handle = nullptr;
+  /// How many of its clusters the GPU runs at once.
+  int resident_clusters = 0;
+};
+
+/// One kernel of the process. It is compiled and loaded at most once, and never unloaded: CUDA graphs may hold it.
+class Kernel {
+ public:
+  /// The kernel with this source.
+  static Kernel& get(const KernelSource& source, const Target& target);
+
+  /// From the disk cache or else NVRTC. Null if it is not cached and there is no NVRTC, unless it is `required`.
+  const Cubin* cubin(bool required);
+  /// The caller makes `device` current.
+  LoadedKernel load(int device, const LaunchShape& shape);
+
+  Kernel(std::string name, Compilation compilation) : name_(std::move(name)), compilation_(std::move(compilation)) {}
+
+ private:
+  std::string name_;
+  Compilation compilation_;
+  std::mutex mutex_;
+  std::optional<Cubin> cubin_;
+  Handle handle_ = nullptr;
+  std::map<int, LoadedKernel> loaded_;
+};
+
+/// Whether ptxas spilled registers or serialised the wgmmas, either of which costs much of a kernel's speed.
+bool is_degraded(const Cubin& cubin);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,111 @@
+#include "cuda/runtime/launch.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/arithmetic.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+/// Room for `size` elements that belongs to this thread, and is kept between launches.
+template <class T>
+T* scratch(std::size_t size) {
+  thread_local std::vector<T> elements;
+  if (elements.size() <= size) elements.resize(size + 1);
+  return elements.data();
+}
+
+device::u64 number_bits(const problem::Binding& binding, DType dtype) {
+  return dtype == DType::float32 ? std::bit_cast<std::uint32_t>(binding.real) : binding.integer;
+}
+
+}  // namespace
+
+Launch::Launch(const Step& step, LoadedKernel kernel)
+    : kernel_(kernel.handle), shape_(step.shape), geometry_(step.geometry), tensors_(step.tensors) {
+  const int clusters = std::clamp(kernel.resident_clusters, 1, step.clusters);
+  blocks_ = std::min<unsigned>(clusters, geometry_.order.count) * shape_.cluster;
+
+  const Dims& batch = step.product.batch;
+  for (int axis = 0; axis < batch.size() - device::batch_axes; ++axis) outer_batch_.push_back(batch[axis]);
+  for (const KernelTensor& tensor : tensors_) {
+    device::Strided strided{.row_stride = tensor.matrix.row_stride,
+                            .column_stride = tensor.matrix.column_stride,
+                            .l2_policy = static_cast<device::u64>(tensor.policy)};
+    for (int axis = 0; axis < std::min(batch.size(), device::batch_axes); ++axis) {
+      strided.batch_strides[axis] = tensor.matrix.batch_strides[-1 - axis];
+    }
+    if (tensor.box) {
+      maps_.push_back(describe_map(tensor.box->transposed ? tensor.matrix.transposed() : tensor.matrix, *tensor.box, batch));
+      maps_.back().tensor = strides_.size();
+    }
+    strides_.push_back(strided);
+  }
+}
+
+Launch::MapSpec Launch::describe_map(const problem::Matrix& matrix, const Box& box, const Dims& batch) {
+  const int size = size_of(matrix.dtype);
+  MapSpec map;
+  map.type = size == 2 ? constant::map_uint16 : constant::map_uint32;
+  map.rank = batch.empty() ? 2 : 2 + device::batch_axes;
+  map.sizes[0] = matrix.columns;
+  map.sizes[1] = matrix.rows;
+  // An axis of size 1 is never stepped along, but needs a legal stride.
+  std::ranges::fill(map.strides, round_up(matrix.columns * size, 16));
+  if (matrix.rows > 1) map.strides[0] = matrix.row_stride * size;
+  for (int axis = 0; axis < std::min(batch.size(), device::batch_axes); ++axis) {
+    if (matrix.batch_strides[-1 - axis] == 0) continue;
+    map.sizes[2 + axis] = batch[-1 - axis];
+    map.strides[1 + axis] = matrix.batch_strides[-1 - axis] * size;
+  }
+  map.box[0] = box.line_bytes / size;
+  map.box[1] = box.lines;
+  map.swizzle = box.line_bytes == 128  ? constant::map_swizzle_128
+                : box.line_bytes == 64 ? constant::map_swizzle_64
+                                       : constant::map_swizzle_32;
+  map.promotion = box.l2_promotion == 256   ? constant::map_promote_256
+                  : box.l2_promotion == 128 ? constant::map_promote_128
+                                            : constant::map_promote_none;
+  return map;
+}
+
+void Launch::run(const problem::Bindings& bindings, Stream stream) const {
+  auto* parameters = scratch<device::Strided>(tensors_.size());
+  for (std::int64_t outer = 0; outer < element_count(outer_batch_); ++outer) {
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      const problem::Matrix& matrix = tensors_[i].matrix;
+      const std::int64_t offset = offset_of(outer, outer_batch_, matrix.batch_strides) * size_of(matrix.dtype);
+      parameters[i] = strides_[i];
+      parameters[i].address = tensors_[i].access == Access::host_number
+                                  ? number_bits(bindings[matrix.slot], matrix.dtype)
+                                  : std::bit_cast<device::u64>(matrix.data(bindings) + offset);
+    }
+    launch(parameters, stream);
+  }
+}
+
+void Launch::launch(device::Strided* tensors, Stream stream) const {
+  const Driver& api = driver();
+  constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
+  auto* maps = scratch<device::TensorMap>(maps_.size());
+  for (std::size_t i = 0; i < maps_.size(); ++i) {
+    const MapSpec& map = maps_[i];
+    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, std::bit_cast<void*>(tensors[map.tensor].address),
+                                     map.sizes, map.strides, map.box, every_element, 0, map.swizzle, map.promotion, 0),
+          "describing a tensor to TMA");
+  }
+  LaunchAttribute attributes[] = {{constant::dependent_launch, {1}},
+                                  {constant::cluster_dimension, {static_cast<unsigned>(shape_.cluster), 1, 1}}};
+  const LaunchConfig config{.grid = {blocks_, 1, 1},
+                            .block = {static_cast<unsigned>(shape_.threads), 1, 1},
+                            .shared_bytes = static_cast<unsigned>(shape_.shared_bytes),
+                            .stream = stream,
+                            .attributes = attributes,
+                            .attribute_count = shape_.cluster > 1 ? 2U : 1U};
+  device::Geometry geometry = geometry_;
+  void* parameters[] = {&geometry, tensors, maps};
+  check(api.cuLaunchKernelEx(&config, kernel_, parameters, nullptr), "launching a kernel");
+}
+
+}  // namespace gemmsmith::cuda

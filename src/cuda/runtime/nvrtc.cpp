@@ -1,0 +1,113 @@
+#include "cuda/runtime/nvrtc.hpp"
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "core/fail.hpp"
+#include "core/shared_library.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The names that will do, best first. A driver cannot load what a newer major version of NVRTC compiles.
+std::vector<std::string> library_names() {
+  int driver_version = 0;
+  int (*get_version)(int*) = nullptr;
+  // Asking a driver that is already in the process for its version does not initialise it.
+  const auto loaded = SharedLibrary::already_loaded("libcuda.so.1");
+  if (loaded && loaded->find("cuDriverGetVersion", get_version)) get_version(&driver_version);
+  if (driver_version / 1000 == 12) return {"libnvrtc.so.12"};
+  return {"libnvrtc.so.13", "libnvrtc.so.12"};
+}
+
+std::optional<SharedLibrary> find_library(std::string& failure) {
+  if (const auto forced = environment("GEMMSMITH_NVRTC")) {
+    auto library = SharedLibrary::open(*forced, &failure);
+    if (!library) failure = "GEMMSMITH_NVRTC is set, but " + failure;
+    return library;
+  }
+  const std::vector<std::string> names = library_names();
+  for (const std::string& name : names) {
+    if (auto library = SharedLibrary::already_loaded(name.c_str())) return library;
+  }
+  std::vector<fs::path> folders = library_folders();
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const auto root = environment(variable)) folders.push_back(fs::path(*root) / "lib64");
+  }
+  folders.insert(folders.end(), {"", "/usr/local/cuda/lib64"});  // A bare name asks the loader.
+  for (const fs::path& folder : folders) {
+    for (const std::string& name : names) {
+      if (auto library = SharedLibrary::open(folder / name)) return library;
+    }
+  }
+  failure = fmt::format("no {} was found", names.front());
+  return std::nullopt;
+}
+
+Nvrtc load() {
+  Nvrtc api;
+  const std::optional<SharedLibrary> library = find_library(api.failure);
+  if (!library) return api;
+  api.path = library->path();
+#define GEMMSMITH_FIND(symbol, parameters) \
+  if (!library->find(#symbol, api.symbol)) api.failure = api.path + " has no " #symbol;
+  GEMMSMITH_NVRTC_FUNCTIONS(GEMMSMITH_FIND)
+#undef GEMMSMITH_FIND
+  if (!api.failure.empty()) return api;
+  int major = 0;
+  int minor = 0;
+  api.nvrtcVersion(&major, &minor);
+  api.version = fmt::format("{}.{}", major, minor);
+  if (major < 12) api.failure = fmt::format("{} is version {}, and 12.0 is the least", api.path, api.version);
+  // NVRTC opens this by its bare name, and does not look in its own folder.
+  SharedLibrary::open(library->path().parent_path() / ("libnvrtc-builtins.so." + api.version));
+  return api;
+}
+
+std::string read(Handle program, int (*get_size)(Handle, std::size_t*), int (*get)(Handle, char*)) {
+  std::size_t size = 0;
+  get_size(program, &size);
+  std::string bytes(size, '\0');
+  get(program, bytes.data());
+  return bytes;
+}
+
+}  // namespace
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc api = load();
+  return api;
+}
+
+Cubin compile(const Compilation& compilation) {
+  const Nvrtc& api = nvrtc();
+  if (!api.failure.empty()) {
+    fail<Error>("a kernel that is not in the cache must be compiled, which needs NVRTC, but {}. {}", api.failure,
+                nvrtc_remedy);
+  }
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const Header& header : compilation.headers) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  std::vector<const char*> options;
+  options.reserve(compilation.options.size());
+  for (const std::string& option : compilation.options) options.push_back(option.c_str());
+
+  Handle program = nullptr;
+  int status = api.nvrtcCreateProgram(&program, compilation.source.c_str(), "gemmsmith.cu",
+                                      static_cast<int>(names.size()), texts.data(), names.data());
+  if (status != 0) fail<Error>("NVRTC could not start a compilation (error {}).", status);
+  const std::unique_ptr<Handle, int (*)(Handle*)> owner(&program, api.nvrtcDestroyProgram);
+  status = api.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+  std::string log = read(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
+  std::erase(log, '\0');
+  if (status != 0) fail<Error>("NVRTC {} failed to compile a kernel (error {}):\n{}", api.version, status, log);
+  return {read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), log};
+}
+
+}  // namespace gemmsmith::cuda

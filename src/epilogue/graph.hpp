@@ -1,0 +1,83 @@
+#pragma once
+
+// An epilogue as its author wrote it. It has no types or widths yet: those follow from each call's inputs.
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "epilogue/functions.hpp"
+#include "gemmsmith/epilogue.hpp"
+
+namespace gemmsmith::epilogue {
+
+constexpr int max_nodes = 1024;
+constexpr int max_inputs = 16;
+constexpr int max_outputs = 8;
+constexpr int max_nesting = 64;
+constexpr std::size_t max_name_length = 64;
+constexpr std::size_t max_text_bytes = std::size_t{64} * 1024;
+constexpr int text_version = 1;
+
+enum class Split : std::uint8_t { halves, pairs };
+
+/// What a node does, apart from its operands. Fields that its kind does not use keep their defaults.
+struct Operation {
+  enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join };
+  Kind kind = Kind::acc;
+  std::string input_name = {};
+  const Function* function = nullptr;
+  /// Of a cast, or of a constant, whose value is `bits`.
+  DType dtype = DType::float32;
+  std::uint32_t bits = 0;
+  /// A split gives the `part`-th of `parts` values.
+  Split split = Split::halves;
+  int parts = 0;
+  int part = 0;
+
+  auto operator<=>(const Operation&) const = default;
+};
+
+/// What a `Value` points to.
+struct Expression {
+  Operation operation;
+  std::vector<Value> operands;
+  int depth = 1;
+};
+
+/// An expression in a list, after its operands, which are positions in that list. Equal expressions are one node.
+struct Node {
+  Operation operation;
+  std::vector<int> operands;
+  /// Of an input, its position among the epilogue's.
+  int input = -1;
+
+  auto operator<=>(const Node&) const = default;
+};
+
+struct NodeList {
+  std::vector<Node> nodes;
+  std::vector<int> outputs;
+};
+
+/// What an `Epilogue` points to.
+struct Graph {
+  std::string name;
+  std::vector<std::string> inputs;
+  /// With every composed function replaced by its primitives.
+  NodeList expanded;
+  std::vector<bool> input_is_used;
+  std::vector<std::string> activations;
+  std::string text;
+  /// Of `name` and `text`, which together tell graphs apart.
+  std::size_t hash = 0;
+};
+
+/// Words of the text form, which cannot name an input.
+bool is_reserved(std::string_view name);
+
+/// The canonical text form.
+std::string print(const NodeList& list, const std::vector<std::string>& inputs);
+
+}  // namespace gemmsmith::epilogue

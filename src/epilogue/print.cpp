@@ -1,0 +1,107 @@
+// Writes the canonical text form. A node gets a line of its own if it is used twice or would nest deeply.
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "epilogue/graph.hpp"
+
+namespace gemmsmith::epilogue {
+namespace {
+
+using Kind = Operation::Kind;
+
+constexpr int deepest_phrase = 6;
+
+struct Phrase {
+  std::string text;
+  Precedence precedence = Precedence::call;
+  int depth = 0;
+
+  std::string bracketed_if(bool needed) const { return needed ? "(" + text + ")" : text; }
+};
+
+Phrase constant_phrase(const Operation& constant) {
+  if (constant.dtype == DType::boolean) return {constant.bits != 0 ? "True" : "False"};
+  std::string text = constant.dtype == DType::int32 ? fmt::to_string(static_cast<std::int32_t>(constant.bits))
+                                                    : fmt::to_string(std::bit_cast<float>(constant.bits));
+  if (constant.dtype == DType::float32 && text.find_first_of(".en") == std::string::npos) text += ".0";
+  return {text, text.front() == '-' ? Precedence::unary : Precedence::call};
+}
+
+Phrase function_phrase(const Function& function, const std::vector<Phrase>& operands) {
+  const Precedence own = function.precedence;
+  const std::string_view name = function.info.name;
+  if (own == Precedence::unary) {
+    return {fmt::format("{}{}", name, operands[0].bracketed_if(operands[0].precedence <= own)), own};
+  }
+  if (own != Precedence::call) {
+    const bool chains = own != Precedence::power && own != Precedence::comparison;
+    const Phrase& left = operands[0];
+    return {fmt::format("{} {} {}", left.bracketed_if(chains ? left.precedence < own : left.precedence <= own), name,
+                        operands[1].bracketed_if(operands[1].precedence <= own)),
+            own};
+  }
+  std::vector<std::string> arguments;
+  for (int i = 0; i < function.arity(); ++i) {
+    const bool by_keyword = i >= function.info.positional;
+    arguments.push_back((by_keyword ? fmt::format("{}=", function.info.parameters[i].name) : "") + operands[i].text);
+  }
+  return {fmt::format("{}({})", name, fmt::join(arguments, ", "))};
+}
+
+Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands) {
+  const std::string_view split = operation.split == Split::halves ? "halves" : "pairs";
+  switch (operation.kind) {
+    case Kind::acc: return {"acc"};
+    case Kind::input: return {operation.input_name};
+    case Kind::constant: return constant_phrase(operation);
+    case Kind::row: return {"row()"};
+    case Kind::column: return {"column()"};
+    case Kind::function: return function_phrase(*operation.function, operands);
+    case Kind::cast: return {fmt::format("cast({}, {})", operands[0].text, to_string(operation.dtype))};
+    case Kind::split:
+      return {fmt::format("{}({}{})[{}]", split, operands[0].text, operation.parts == 4 ? ", 4" : "", operation.part)};
+    case Kind::join: return {fmt::format("join_{}({}, {})", split, operands[0].text, operands[1].text)};
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string print(const NodeList& list, const std::vector<std::string>& inputs) {
+  std::vector<int> uses(list.nodes.size());
+  for (const Node& node : list.nodes) {
+    for (const int operand : node.operands) ++uses[operand];
+  }
+  for (const int output : list.outputs) ++uses[output];
+
+  std::string text = fmt::format("version {}\n", text_version);
+  if (!inputs.empty()) text += fmt::format("inputs {}\n", fmt::join(inputs, ", "));
+  std::vector<Phrase> phrases;
+  int named = 0;
+  for (const Node& node : list.nodes) {
+    std::vector<Phrase> operands;
+    int depth = 0;
+    for (const int operand : node.operands) {
+      operands.push_back(phrases[operand]);
+      depth = std::max(depth, phrases[operand].depth + 1);
+    }
+    Phrase phrase = phrase_of(node.operation, operands);
+    phrase.depth = depth;
+    if (depth >= deepest_phrase || (depth > 0 && uses[phrases.size()] > 1)) {
+      std::string name = fmt::format("v{}", ++named);
+      while (std::ranges::count(inputs, name) != 0) name = fmt::format("v{}", ++named);
+      text += fmt::format("{} = {}\n", name, phrase.text);
+      phrase = {name};
+    }
+    phrases.push_back(std::move(phrase));
+  }
+  std::vector<std::string> outputs;
+  outputs.reserve(list.outputs.size());
+  for (const int output : list.outputs) outputs.push_back(phrases[output].text);
+  return text + fmt::format("return {}\n", fmt::join(outputs, ", "));
+}
+
+}  // namespace gemmsmith::epilogue

@@ -1,0 +1,115 @@
+#include "epilogue/text_calls.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "epilogue/graph.hpp"
+
+namespace gemmsmith::epilogue {
+namespace {
+
+/// A call's arguments, matched to its parameters as Python does.
+class Bound {
+ public:
+  Bound(std::string_view function, std::vector<std::string_view> parameters, const std::vector<TextArgument>& arguments)
+      : function_(function), parameters_(std::move(parameters)), arguments_(parameters_.size()) {
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      const std::string_view keyword = arguments[i].keyword;
+      const std::size_t position = keyword.empty() ? i : std::ranges::find(parameters_, keyword) - parameters_.begin();
+      if (position >= parameters_.size() || arguments_[position] != nullptr) {
+        fail("{}({}) cannot take {} here.", function, fmt::join(parameters_, ", "),
+             keyword.empty() ? fmt::format("an argument {}", i + 1) : quoted_text(keyword));
+      }
+      arguments_[position] = &arguments[i];
+    }
+  }
+
+  bool has(std::size_t position) const { return arguments_[position] != nullptr; }
+  std::string_view word(std::size_t position) const { return at(position).word; }
+  const Value& value(std::size_t position) const { return single(at(position).values); }
+
+ private:
+  const TextArgument& at(std::size_t position) const {
+    if (!has(position)) fail("{} needs a value for '{}'.", function_, parameters_[position]);
+    return *arguments_[position];
+  }
+
+  std::string_view function_;
+  std::vector<std::string_view> parameters_;
+  std::vector<const TextArgument*> arguments_;
+};
+
+/// A call that is not one of `functions()`.
+struct Form {
+  std::string_view name;
+  std::vector<std::string_view> parameters;
+  Tuple (*apply)(const Bound&);
+};
+
+const std::vector<Form>& forms() {
+  static const std::vector<Form> table = {
+      {"row", {}, [](const Bound&) -> Tuple { return {row()}; }},
+      {"column", {}, [](const Bound&) -> Tuple { return {column()}; }},
+      {"cast", {"v", "dtype"}, [](const Bound& b) -> Tuple { return {cast(b.value(0), parse_dtype(b.word(1)))}; }},
+      {"halves",
+       {"v"},
+       [](const Bound& b) -> Tuple {
+         const auto [left, right] = halves(b.value(0));
+         return {left, right};
+       }},
+      {"pairs",
+       {"v", "n"},
+       [](const Bound& b) { return pairs(b.value(0), b.has(1) ? literal_integer(b.value(1), "'n'") : 2); }},
+      {"join_halves", {"a", "b"}, [](const Bound& b) -> Tuple { return {join_halves(b.value(0), b.value(1))}; }},
+      {"join_pairs", {"a", "b"}, [](const Bound& b) -> Tuple { return {join_pairs(b.value(0), b.value(1))}; }},
+  };
+  return table;
+}
+
+Value apply_function(const FunctionInfo& info, const std::vector<TextArgument>& arguments) {
+  std::vector<std::string_view> names;
+  names.reserve(info.parameters.size());
+  for (const FunctionInfo::Parameter& parameter : info.parameters) names.push_back(parameter.name);
+  const Bound bound(info.name, names, arguments);
+  if (info.name == "clamp" && bound.has(1) != bound.has(2)) {
+    return bound.has(1) ? maximum(bound.value(0), bound.value(1)) : minimum(bound.value(0), bound.value(2));
+  }
+  std::vector<Value> values;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const std::optional<double>& fallback = info.parameters[i].default_value;
+    values.push_back(!bound.has(i) && fallback ? Value(*fallback) : bound.value(i));
+  }
+  return call(info.name, values);
+}
+
+}  // namespace
+
+bool takes_word(std::string_view function, std::size_t position, std::string_view keyword) {
+  return function == "cast" && (keyword.empty() ? position == 1 : keyword == "dtype");
+}
+
+Tuple apply_call(std::string_view function, const std::vector<TextArgument>& arguments) {
+  const auto form = std::ranges::find(forms(), function, &Form::name);
+  if (form != forms().end()) return form->apply(Bound(function, form->parameters, arguments));
+  return {apply_function(require_function(function, static_cast<int>(arguments.size())).info, arguments)};
+}
+
+const Value& single(const Tuple& tuple) {
+  if (tuple.empty()) fail("a string stands where a value is needed.");
+  if (tuple.size() > 1) {
+    fail("{} values stand where one is needed. Pick one with [0], or pass them all with *.", tuple.size());
+  }
+  return tuple.front();
+}
+
+int literal_integer(const Value& value, std::string_view what) {
+  const Operation& operation = value.expression().operation;
+  if (operation.kind != Operation::Kind::constant || operation.dtype != DType::int32) {
+    fail("{} must be an integer, written out.", what);
+  }
+  return static_cast<int>(operation.bits);
+}
+
+}  // namespace gemmsmith::epilogue

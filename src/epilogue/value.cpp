@@ -1,0 +1,107 @@
+// Builds expressions.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "core/fail.hpp"
+#include "epilogue/graph.hpp"
+
+namespace gemmsmith {
+
+using epilogue::Expression;
+using epilogue::Operation;
+using epilogue::Split;
+using Kind = Operation::Kind;
+
+namespace {
+
+Value make(Operation operation, std::vector<Value> operands = {}) {
+  int depth = 0;
+  for (const Value& operand : operands) depth = std::max(depth, operand.expression().depth);
+  // This bounds every recursion over expressions. The margin is for composed functions, as they are expanded.
+  if (depth > 2 * epilogue::max_nodes) {
+    fail("an epilogue may have at most {} nodes, and this one has more. Split it in two.", epilogue::max_nodes);
+  }
+  return Value(std::make_shared<const Expression>(Expression{std::move(operation), std::move(operands), depth + 1}));
+}
+
+Operation constant(double number, DType dtype) {
+  if (dtype != DType::float32 && std::abs(number) <= INT32_MAX) {
+    return {.kind = Kind::constant, .dtype = dtype, .bits = static_cast<std::uint32_t>(static_cast<int>(number))};
+  }
+  const float real = std::isnan(number) ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(number);
+  return {.kind = Kind::constant, .bits = std::bit_cast<std::uint32_t>(real)};
+}
+
+Value negated(const Operation& number) {
+  if (number.dtype == DType::float32) return -std::bit_cast<float>(number.bits);
+  return -static_cast<std::int32_t>(number.bits);
+}
+
+bool is_identifier(std::string_view name) {
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  const auto is_word = [&](char c) { return is_digit(c) || c == '_' || ((c | 32) >= 'a' && (c | 32) <= 'z'); };
+  return !name.empty() && !is_digit(name.front()) && std::ranges::all_of(name, is_word);
+}
+
+Value part_of(const Value& value, Split split, int parts, int part) {
+  return make({.kind = Kind::split, .split = split, .parts = parts, .part = part}, {value});
+}
+
+}  // namespace
+
+Value::Value(double number, DType dtype) : Value(make(constant(number, dtype))) {}
+
+Value acc() { return make({.kind = Kind::acc}); }
+Value row() { return make({.kind = Kind::row}); }
+Value column() { return make({.kind = Kind::column}); }
+
+Value input(std::string_view name) {
+  if (!is_identifier(name) || name.size() > epilogue::max_name_length || epilogue::is_reserved(name)) {
+    fail(
+        "input: {} cannot name an input. Use up to {} ASCII letters, digits and underscores that do not start with a "
+        "digit and are not a word of the text form, such as 'acc'.",
+        quoted_text(name), epilogue::max_name_length);
+  }
+  return make({.kind = Kind::input, .input_name = std::string(name)});
+}
+
+Value call(std::string_view function, std::vector<Value> arguments) {
+  const auto given = static_cast<int>(arguments.size());
+  const epilogue::Function& found = epilogue::require_function(function, given);
+  if (given > found.arity()) fail("{} takes {} argument(s), but got {}.", function, found.arity(), given);
+  for (const FunctionInfo::Parameter& parameter : std::span(found.info.parameters).subspan(given)) {
+    if (!parameter.default_value) fail("{} needs a value for '{}'.", function, parameter.name);
+    arguments.emplace_back(*parameter.default_value);
+  }
+  // Text has no negative literals, so they are folded here for it to read back as the same graph.
+  const Operation& first = arguments.front().expression().operation;
+  if (function == "-" && given == 1 && first.kind == Kind::constant) return negated(first);
+  return make({.kind = Kind::function, .function = &found}, std::move(arguments));
+}
+
+Value cast(const Value& value, DType dtype) {
+  if (size_of(dtype) > 4) {
+    fail<InvalidType>("cast: 'dtype' is {}, but epilogues compute in 32 bits. Use float32 or int32.", to_string(dtype));
+  }
+  return make({.kind = Kind::cast, .dtype = dtype}, {value});
+}
+
+std::pair<Value, Value> halves(const Value& value) {
+  return {part_of(value, Split::halves, 2, 0), part_of(value, Split::halves, 2, 1)};
+}
+
+std::vector<Value> pairs(const Value& value, int n) {
+  if (n != 2 && n != 4) fail("pairs: 'n' is {}, but it must be 2 or 4.", n);
+  std::vector<Value> parts;
+  parts.reserve(n);
+  for (int part = 0; part < n; ++part) parts.push_back(part_of(value, Split::pairs, n, part));
+  return parts;
+}
+
+Value join_halves(const Value& a, const Value& b) { return make({.kind = Kind::join, .split = Split::halves}, {a, b}); }
+Value join_pairs(const Value& a, const Value& b) { return make({.kind = Kind::join, .split = Split::pairs}, {a, b}); }
+
+}  // namespace gemmsmith

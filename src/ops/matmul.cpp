@@ -1,0 +1,87 @@
+#include "gemmsmith/matmul.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "core/fail.hpp"
+#include "cuda/runtime/memory.hpp"
+#include "gemmsmith/plan.hpp"
+
+namespace gemmsmith {
+namespace {
+
+const FunctionInfo& require_activation(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const FunctionInfo& info : functions()) {
+    if (!info.is_activation) continue;
+    if (info.name == name) return info;
+    names.push_back(info.name);
+  }
+  fail("matmul: 'activation' is {}, but the named ones are {}. Write any other as a function.", quoted_text(name),
+       fmt::join(names, ", "));
+}
+
+Value activate(const Value& value, const MatmulOptions& options) {
+  const FunctionInfo* info = options.activation.empty() ? nullptr : &require_activation(options.activation);
+  if (info == nullptr || info->positional == 1) {
+    if (options.gate_layout != GateLayout::halves) {
+      fail("matmul: 'gate_layout' is pairs, but there is no gated activation. Choose one, such as swiglu.");
+    }
+    return info == nullptr ? value : call(info->name, {value});
+  }
+  for (const FunctionInfo::Parameter& parameter : std::span(info->parameters).subspan(2)) {
+    if (!parameter.default_value) {
+      fail("matmul: the activation {} needs a value for '{}'. Call it from a function of your own.", info->name,
+           parameter.name);
+    }
+  }
+  if (options.gate_layout == GateLayout::pairs) return call(info->name, pairs(value));
+  const auto [gate, up] = halves(value);
+  return call(info->name, {gate, up});
+}
+
+Epilogue build_epilogue(const MatmulOptions& options) {
+  std::vector<Value> inputs;
+  Value value = acc();
+  if (options.bias) value = value + inputs.emplace_back(input("bias"));
+  value = activate(value, options);
+  if (options.accumulate) value = value + inputs.emplace_back(input("out"));
+  return {inputs, {value}, "matmul"};
+}
+
+}  // namespace
+
+void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& options, Stream stream) {
+  const Plan plan = Plan::cached(epilogue, arguments, options);
+  const std::size_t bytes = plan.workspace_bytes();
+  const Device device = arguments.a.values().device;
+  if (bytes == 0 || device.kind == Device::Kind::cpu) {
+    std::vector<std::byte> workspace(bytes);
+    plan.run(arguments, workspace, stream);
+  } else {
+    const cuda::StreamBuffer workspace(device.index, bytes, stream);
+    plan.run(arguments, workspace.bytes(), stream);
+  }
+}
+
+Epilogue matmul_epilogue(const MatmulOptions& options) {
+  static std::mutex mutex;
+  static std::map<std::tuple<bool, std::string, GateLayout, bool>, Epilogue> built;
+  const std::tuple key(options.bias.has_value(), options.activation, options.gate_layout, options.accumulate);
+  const std::lock_guard lock(mutex);
+  const auto found = built.find(key);
+  return found != built.end() ? found->second : built.emplace(key, build_epilogue(options)).first->second;
+}
+
+void matmul(const Operand& a, const Operand& b, const TensorView& out, const MatmulOptions& options, Stream stream) {
+  Arguments arguments{a, b, {}, {out}};
+  if (options.bias) arguments.inputs.push_back(*options.bias);
+  if (options.accumulate) arguments.inputs.emplace_back(out);
+  fused(matmul_epilogue(options), arguments, options.options, stream);
+}
+
+}  // namespace gemmsmith

@@ -1,0 +1,67 @@
+#include "gemmsmith/system.hpp"
+
+#include <algorithm>
+#include <chrono>
+
+#include "core/fail.hpp"
+#include "core/shared_library.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/runtime/diagnose.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/timing.hpp"
+
+namespace gemmsmith {
+namespace {
+
+/// Seconds per call, for at least three calls after a first, and as many as fit in half a second.
+std::vector<double> time_on_cpu(const std::function<void(int, Stream)>& call, int min_calls) {
+  using Clock = std::chrono::steady_clock;
+  call(0, nullptr);
+  std::vector<double> times;
+  const Clock::time_point deadline = Clock::now() + std::chrono::milliseconds(500);
+  for (int count = 1; count <= std::max(min_calls, 3) || (count <= 1000 && Clock::now() < deadline); ++count) {
+    const Clock::time_point start = Clock::now();
+    call(count, nullptr);
+    times.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  return times;
+}
+
+}  // namespace
+
+std::string_view version() { return GEMMSMITH_VERSION; }
+
+Device default_device() {
+  const std::optional<int> gpu = cuda::first_supported_gpu();
+  return gpu ? Device::cuda(*gpu) : Device::cpu();
+}
+
+void synchronize(Device device) {
+  if (device.kind == Device::Kind::cuda) cuda::synchronize(device.index);
+}
+
+double measure(Device device, const std::function<void(int, Stream)>& call, int min_calls) {
+  if (min_calls < 1) fail("measure: 'min_calls' is {}, but it must be at least 1.", min_calls);
+  std::vector<double> times = device.kind == Device::Kind::cpu ? time_on_cpu(call, min_calls)
+                                                               : cuda::time_replays(device.index, call, min_calls);
+  std::ranges::sort(times);
+  return times[times.size() / 2];
+}
+
+int num_threads() { return cpu::thread_count(); }
+
+void set_num_threads(int count) {
+  if (count < 1) fail("set_num_threads: 'count' is {}, but it must be at least 1.", count);
+  cpu::set_thread_count(count);
+}
+
+void add_library_path(const std::filesystem::path& folder) { add_library_folder(folder); }
+
+std::vector<Finding> diagnose() {
+  std::vector<Finding> findings = cpu::diagnose();
+  const std::vector<Finding> gpu = cuda::diagnose();
+  findings.insert(findings.end(), gpu.begin(), gpu.end());
+  return findings;
+}
+
+}  // namespace gemmsmith
