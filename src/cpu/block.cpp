@@ -20,8 +20,8 @@ constexpr std::int32_t from_boolean(std::uint8_t byte) { return byte != 0 ? 1 : 
 constexpr std::uint8_t to_boolean(std::int32_t value) { return value != 0 ? 1 : 0; }
 
 template <auto convert, class From, class To>
-void copy_run(const From* from, std::int64_t from_stride, To* __restrict to, std::int64_t to_stride,
-              std::int64_t count) {
+[[gnu::always_inline]] inline void copy_run(const From* from, std::int64_t from_stride, To* __restrict to,
+                                            std::int64_t to_stride, std::int64_t count) {
   if (to_stride == 1 && from_stride == 1) {
     for (std::int64_t i = 0; i < count; ++i) to[i] = convert(from[i]);
   } else if (to_stride == 1 && from_stride == 0) {

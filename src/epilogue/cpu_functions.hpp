@@ -9,32 +9,31 @@
 
 namespace gemmsmith::epilogue {
 
-#ifdef __x86_64__
+template <class Loop>
+[[gnu::flatten]] void run_with_baseline(const Loop& loop) {
+  loop();
+}
 
+#ifdef __x86_64__
 inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 template <class Loop>
 [[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(const Loop& loop) {
   loop();
 }
+#endif
 
 /// Runs `loop`, compiled for AVX2 if the CPU has it. It is compiled without FMA, so the bits are the same either way.
 template <class Loop>
-[[gnu::flatten]] void vectorised(const Loop& loop) {
-  has_avx2() ? run_with_avx2(loop) : loop();
-}
-
-#else
-
-template <class Loop>
-[[gnu::flatten]] void vectorised(const Loop& loop) {
-  loop();
-}
-
+void vectorised(const Loop& loop) {
+#ifdef __x86_64__
+  if (has_avx2()) return run_with_avx2(loop);
 #endif
+  run_with_baseline(loop);
+}
 
 template <auto function, class Result, class... Operands>
-void apply_to_arrays(int count, Result* __restrict to, const Operands*... from) {
+[[gnu::always_inline]] inline void apply_to_arrays(int count, Result* __restrict to, const Operands*... from) {
   // `count` is already whole blocks. Saying so spares every loop its scalar tail.
   for (int i = 0; i < (count & -cpu_block); ++i) to[i] = function(from[i]...);
 }
