@@ -180,6 +180,10 @@ def cpu(_: Options) -> Workloads:
         yield f"bias+GELU 2048×2048×2048, {label}", partial(_cpu_row, 2048, dtype)
 
 
+def _our_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return gs.matmul(x, weight.T, bias=bias, activation="gelu_tanh")
+
+
 def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
     torch.set_num_threads(CPU_THREADS)
     gs.set_num_threads(CPU_THREADS)
@@ -190,7 +194,7 @@ def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
     if "cpu-onednn" not in explanation.menu:
         raise RuntimeError("this suite needs oneDNN: pip install 'gemmsmith[cpu]'")
     contenders: dict[str, Contender] = {
-        OURS: lambda x, weight, bias: gs.matmul(x, weight.T, bias=bias, activation="gelu_tanh"),
+        OURS: _our_layer,
         "PyTorch eager": lambda *arguments: _torch_gelu(*arguments)[1],
     }
     if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():

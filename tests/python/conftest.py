@@ -83,11 +83,10 @@ def pytest_collection_modifyitems(config, items):
         runs_on_gpu = _is_gpu(item) and not config.option.compile_only
         if runs_on_gpu and backends.missing_gpu():
             item.add_marker(pytest.mark.skip(reason=backends.missing_gpu()))
-        elif runs_on_gpu:
-            # A signal cannot interrupt a wait in the driver.
-            item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS, method="thread"))
-        else:
-            item.add_marker(pytest.mark.timeout(CPU_TIMEOUT_SECONDS))
+        elif not item.get_closest_marker("timeout"):
+            # A signal cannot interrupt the driver, the compiler or the engine.
+            seconds = GPU_TIMEOUT_SECONDS if runs_on_gpu else CPU_TIMEOUT_SECONDS
+            item.add_marker(pytest.mark.timeout(seconds, method="thread"))
 
 
 def pytest_collection_finish(session):

@@ -130,7 +130,7 @@ def test_processes_race_and_one_is_killed(tmp_path):
 
 
 def test_a_store_removes_old_temporary_files_but_not_those_being_written(entry, tmp_path):
-    old, fresh = entry.with_name("old.tmp"), entry.with_name("fresh.tmp")
+    old, fresh = tmp_path / "kernels/old.tmp", tmp_path / "kernels/fresh.tmp"
     entry.rename(old)
     os.utime(old, (time.time() - 11 * 60,) * 2)
     fresh.touch()

@@ -27,6 +27,7 @@ def test_first_calls_from_eight_threads(backend):
     assert run_scenario("first_calls_from_threads", backend.name, GEMMSMITH_NUM_THREADS=4) == THREAD_RESULTS
 
 
+@pytest.mark.long
 def test_first_call_in_a_backward_pass():
     pytest.importorskip("torch")
     assert run_scenario("first_call_in_backward", "cpu-eigen") == [SIZE]

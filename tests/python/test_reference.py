@@ -107,8 +107,8 @@ def test_the_reference_has_every_function_of_the_library():
     assert {function.name for function in gs._native.functions()} <= set(reference.namespace())
 
 
+@pytest.mark.long
 def test_no_case_passes_because_its_ranges_are_wide():
-    small = [case for case in CASES if case.config is None and np.prod(case.mnk[:2]) < 60_000]
-    shares = {case.name: min(map(sharp_share, Data(case).expected())) for case in small}
+    shares = {case.name: min(map(sharp_share, Data(case).expected())) for case in CASES}
     assert {name: share for name, share in shares.items() if share < 0.97} == {}
     assert np.mean([min(map(sharp_share, Data(random_case(seed)).expected())) for seed in range(40)]) > 0.97

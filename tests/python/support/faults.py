@@ -24,7 +24,7 @@ class GpuFaults:
     def __init__(self):
         self.culprit = None
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item):
         if not item.get_closest_marker("gpu"):
             return (yield)

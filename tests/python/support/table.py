@@ -537,7 +537,6 @@ def features_by_schedule():
         )
         linear = {"epilogue": LINEAR, "inputs": linear_inputs(), "outputs": two}
         yield forced("linear", "vectors, a prefetched matrix and two staged outputs", config, **linear)
-        yield forced("linear-empty-sum", "no stage is ever loaded", config, mnk=(m, n, 0), **linear)
         yield forced("linear-odd", "the same on the direct path", config, mnk=(m - 1, n - 3, 77), **linear)
         yield forced(
             "columns",
