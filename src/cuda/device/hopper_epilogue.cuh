@@ -144,7 +144,7 @@ class TileFinisher {
   template <class Port>
   GEMMSMITH_DEVICE void read_position(const Chunk& chunk, int patch, int i, u32* words) const {
     if constexpr (Port::access == Access::host_number) {
-      words[Port::word] = parameters_.tensors[Port::tensor].address;
+      words[Port::word] = parameters_.tensors[Port::tensor].number;
     } else if constexpr (Port::access == Access::column_vector) {
       words[Port::word] = shared_at<u32>(vector_offset<Config, Port>(vectors_, row(chunk.in_tile, i)));
     } else {

@@ -30,7 +30,7 @@ GEMMSMITH_DEVICE void map_run(const Parameters& parameters, const Tile& at) {
   Epilogue::Inputs::for_each([&]<class Port>() {
     if constexpr (Port::access == Access::host_number) {
 #pragma unroll
-      for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].address;
+      for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
     } else {
       for_run<Config, Port>(
           parameters, at, [&](const auto& piece, int index) { Run<Port, Config::run>::unpack(piece, index, inputs); },

@@ -18,8 +18,9 @@ struct Geometry {
 
 /// Strides count elements, and batch axes come innermost first.
 struct Strided {
-  /// For a number from the host, its bits.
-  u64 address = 0;
+  void* data = nullptr;
+  /// The bits of a number from the host, which has no `data`.
+  u64 number = 0;
   i64 row_stride = 0;
   i64 column_stride = 0;
   i64 batch_strides[batch_axes] = {};

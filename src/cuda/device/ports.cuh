@@ -50,7 +50,7 @@ class GlobalMatrix {
   GEMMSMITH_DEVICE GlobalMatrix(const Parameters& parameters, const Tile& tile)
       : geometry_(parameters.geometry),
         tensor_(parameters.tensors[Port::tensor]),
-        data_(static_cast<Stored*>(__cvta_global_to_generic(tensor_.address))) {
+        data_(static_cast<Stored*>(tensor_.data)) {
 #pragma unroll
     for (int axis = 0; axis < batch_axes; ++axis) data_ += tile.batch[axis] * tensor_.batch_strides[axis];
   }

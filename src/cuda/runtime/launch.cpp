@@ -77,9 +77,8 @@ void Launch::run(const problem::Bindings& bindings, Stream stream) const {
       const problem::Matrix& matrix = tensors_[i].matrix;
       const std::int64_t offset = offset_of(outer, outer_batch_, matrix.batch_strides) * size_of(matrix.dtype);
       parameters[i] = strides_[i];
-      parameters[i].address = tensors_[i].access == Access::host_number
-                                  ? number_bits(bindings[matrix.slot], matrix.dtype)
-                                  : std::bit_cast<device::u64>(matrix.data(bindings) + offset);
+      parameters[i].data = matrix.data(bindings) + offset;
+      parameters[i].number = number_bits(bindings[matrix.slot], matrix.dtype);
     }
     launch(parameters, stream);
   }
@@ -91,7 +90,7 @@ void Launch::launch(device::Strided* tensors, Stream stream) const {
   auto* maps = scratch<device::TensorMap>(maps_.size());
   for (std::size_t i = 0; i < maps_.size(); ++i) {
     const MapSpec& map = maps_[i];
-    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, std::bit_cast<void*>(tensors[map.tensor].address),
+    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, tensors[map.tensor].data,
                                      map.sizes, map.strides, map.box, every_element, 0, map.swizzle, map.promotion, 0),
           "describing a tensor to TMA");
   }
