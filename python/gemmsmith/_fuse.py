@@ -17,6 +17,8 @@ class Fused:
     def __init__(self, epilogue: Callable[..., Any] | str) -> None:
         self._epilogue = epilogue
         self._traces: dict[tuple[object, ...], Trace] = {}
+        # A shortcut for calls with no static argument, whose types alone choose the trace.
+        self._traces_by_type: dict[tuple[type, ...], Trace] = {}
         if isinstance(epilogue, str):
             self.__name__ = "fused"
             parsed = _native.Epilogue.parse(epilogue.encode(errors="backslashreplace"), self.__name__)
@@ -36,12 +38,16 @@ class Fused:
         """The trace for these arguments, and the inputs of its epilogue."""
         if isinstance(self._epilogue, str):
             return self._parsed, inputs
-        key = tuple([x if isinstance(x, STATIC_TYPES) else TRACED for x in inputs])
-        found = self._traces.get(key)
+        types = (*map(type, inputs),)
+        found = self._traces_by_type.get(types)
         if found is None:
-            found = self._traces[key] = trace(self._epilogue, self._signature, self.__name__, key)
-        if found.has_static_arguments:
-            inputs = tuple([x for x in inputs if not isinstance(x, STATIC_TYPES)])
+            key = tuple([x if isinstance(x, STATIC_TYPES) else TRACED for x in inputs])
+            found = self._traces.get(key)
+            if found is None:
+                found = self._traces[key] = trace(self._epilogue, self._signature, self.__name__, key)
+            inputs = tuple([x for x, role in zip(inputs, key, strict=True) if role is TRACED])
+            if len(inputs) == len(key):
+                self._traces_by_type[types] = found
         return found, inputs + found.defaults
 
     def __call__(

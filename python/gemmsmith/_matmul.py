@@ -90,6 +90,7 @@ def matmul(
         b: (..., K, N), with any strides. Pass a linear layer's weight as `w.T`.
         bias: A number, or a tensor that broadcasts against the product.
         activation: A name such as "gelu", or a function of (x) or of (gate, up). A gated one halves the width.
+            A function is traced once, as under `fuse`.
         gate_layout: Whether gate and up are the left and right halves, or the even and odd columns.
         accumulate: Adds the result into `out`.
         out: Where to write the result. It is also returned.

@@ -25,7 +25,6 @@ _RESERVED_NAMES = {"acc", "inputs", "return", "version", "inf", "nan", "True", "
 class Trace(NamedTuple):
     epilogue: _native.Epilogue
     returns_tuple: bool
-    has_static_arguments: bool = False
     defaults: tuple[Any, ...] = ()
     """The tensors and numbers that follow the caller's own as inputs."""
 
@@ -76,4 +75,4 @@ def trace(function: Callable[..., Any], signature: inspect.Signature, name: str,
         raise TypeError(f"{name}: the function returned None, but must return a value or a tuple of values.")
     outputs = [node_of(value, f"{name}'s result") for value in (result if returns_tuple else [result])]
     epilogue = _native.Epilogue.build(list(inputs.values()), outputs, name)
-    return Trace(epilogue, returns_tuple, any(x is not TRACED for x in given), tuple(defaults))
+    return Trace(epilogue, returns_tuple, tuple(defaults))
