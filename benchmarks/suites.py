@@ -202,7 +202,7 @@ def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
         contenders["PyTorch fused"] = lambda *given: torch.ops.mkldnn._linear_pointwise(*given, "gelu", [], "tanh")
     verify(contenders, sets[0], _torch_gelu(x.double(), weight.double(), bias.double())[1])
     # The pause lets one library's threads stop spinning before the other's start.
-    times = time_on_host(contenders, sets, calls=len(sets), rounds=7, settle=partial(time.sleep, 0.05))
+    times = time_on_host(contenders, sets, calls=1, rounds=11, settle=partial(time.sleep, 0.05))
     return _row(name, explanation, times, 2 * size**3)
 
 

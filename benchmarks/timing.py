@@ -1,5 +1,6 @@
 """The timing method of every benchmark: contenders take turns on rotating inputs, and each gets its median."""
 
+import itertools
 import math
 import statistics
 import time
@@ -65,10 +66,10 @@ def time_on_host(
 
     `settle` runs before each burst and is not timed: it drains a GPU's queue, or lets spinning threads fall asleep.
     """
-    burst = [argument_sets[call % len(argument_sets)] for call in range(calls)]
+    upcoming = itertools.cycle(argument_sets)
 
     def run_burst(name: str) -> float:
-        contender = contenders[name]
+        contender, burst = contenders[name], list(itertools.islice(upcoming, calls))
         settle()
         start = time.perf_counter()
         for arguments in burst:

@@ -99,6 +99,7 @@ def test_graph_replays_equal_eager_calls(backend):
         # Rows of 77 elements need an aligned copy, and so workspace.
         return gs.matmul(gs.matmul(x, up, bias=bias, activation="swiglu"), down)
 
+    layer(x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         replayed = layer(x)
