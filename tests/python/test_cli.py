@@ -80,7 +80,8 @@ def test_doctor(succeeds):
 
 
 @ON_EACH_DEVICE
-def test_a_process_of_its_own_needs_no_framework(device):
+def test_a_process_of_its_own_needs_no_framework(device, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(pathlib.Path(gs.__file__).parents[1]), prepend=os.pathsep)
     line = f"run a.npy b.npy -o y.npy --dtype fp16 --device {device}"
     command = [sys.executable, "-X", "importtime", "-m", "gemmsmith", *line.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
