@@ -26,6 +26,9 @@ test_packages := numpy ml_dtypes safetensors pytest pytest-xdist pytest-timeout 
   'torch==2.11.*'
 lint_packages := clang-format==21.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0 numpy ml_dtypes safetensors
 
+# Packages are installed without bytecode, so Python has to keep what it compiles, or each import of PyTorch is slow.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The stamp of a set of packages is named after the list, so that a change to the list installs it again.
 installed = .venv/installed-$(1)-$(firstword $(shell echo $($(1)_packages) | cksum))
 
