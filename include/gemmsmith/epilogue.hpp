@@ -27,7 +27,7 @@ class GEMMSMITH_API Value {
   template <class Number>
     requires std::is_arithmetic_v<Number>
   Value(Number number)
-      : Value(static_cast<double>(number), std::same_as<Number, bool>  ? DType::boolean
+      : Value(static_cast<double>(number), std::same_as<Number, bool>   ? DType::boolean
                                            : std::is_integral_v<Number> ? DType::int32
                                                                         : DType::float32) {}
 

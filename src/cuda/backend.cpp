@@ -52,7 +52,8 @@ Explanation explain_for(const problem::Product& product, const Options& options,
   for (const Step& step : plan.steps) {
     const KernelSource source = generate(step);
     const Cubin* cubin = Kernel::get(source, target).cubin(false);
-    explanation.steps.push_back({step.purpose, step.config, source.name, source.text, cubin != nullptr ? cubin->log : ""});
+    explanation.steps.push_back(
+        {step.purpose, step.config, source.name, source.text, cubin != nullptr ? cubin->log : ""});
   }
   return explanation;
 }

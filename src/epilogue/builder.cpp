@@ -30,7 +30,8 @@ bool has_exact_reciprocal(float value) {
 [[noreturn]] void refuse_types(std::string_view name, const std::vector<Type>& types) {
   std::vector<std::string_view> names;
   names.reserve(types.size());
-  for (const Type type : types) names.emplace_back(type == Type::real ? "float" : type == Type::integer ? "int" : "bool");
+  for (const Type type : types)
+    names.emplace_back(type == Type::real ? "float" : type == Type::integer ? "int" : "bool");
   fail<InvalidType>("'{}' cannot take ({}). {}", name, fmt::join(names, ", "),
                     name == "where" ? "Its condition must be a comparison or a bool tensor."
                                     : "It is for integers and bools: compare or cast the floats first.");
@@ -44,7 +45,9 @@ int Builder::add(const Instruction& instruction) {
   return entry->second;
 }
 
-int Builder::constant(Type type, std::uint32_t bits) { return add({.kind = Kind::constant, .type = type, .bits = bits}); }
+int Builder::constant(Type type, std::uint32_t bits) {
+  return add({.kind = Kind::constant, .type = type, .bits = bits});
+}
 
 int Builder::real(float value) { return constant(Type::real, std::bit_cast<std::uint32_t>(value)); }
 

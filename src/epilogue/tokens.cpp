@@ -17,7 +17,9 @@ std::pair<Kind, std::size_t> scan(std::string_view text) {
   if (first == ';') return {Kind::separator, 1};
   if (is_digit(first) || (first == '.' && text.size() > 1 && is_digit(text[1]))) {
     std::size_t size = 1;
-    const auto is_exponent_sign = [&] { return (text[size] == '+' || text[size] == '-') && (text[size - 1] | 32) == 'e'; };
+    const auto is_exponent_sign = [&] {
+      return (text[size] == '+' || text[size] == '-') && (text[size - 1] | 32) == 'e';
+    };
     while (size < text.size() && (is_word(text[size]) || text[size] == '.' || is_exponent_sign())) ++size;
     return {Kind::number, size};
   }

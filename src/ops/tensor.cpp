@@ -35,7 +35,9 @@ void with_elements(const TensorView& view, const Visit& visit) {
   const auto plain = [&]<class T>(T* data) {
     visit(data, [](float value) { return static_cast<T>(value); }, [](T value) { return static_cast<float>(value); });
   };
-  const auto whole = [&]<class T>(T* data) { visit(data, to_int32, [](T value) { return static_cast<float>(value); }); };
+  const auto whole = [&]<class T>(T* data) {
+    visit(data, to_int32, [](T value) { return static_cast<float>(value); });
+  };
   switch (view.dtype) {
     case DType::bfloat16: return visit(static_cast<std::uint16_t*>(view.data), to_bfloat16, from_bfloat16);
     case DType::float16: return visit(static_cast<std::uint16_t*>(view.data), to_float16, from_float16);

@@ -62,7 +62,8 @@ Product make_product(const Arguments& arguments, const Shapes& shapes, epilogue:
   for (const epilogue::Port& port : program.inputs) {
     const TensorView* tensor = arguments.inputs[port.argument].tensor();
     const TensorView number(nullptr, port.dtype, {});
-    product.inputs.push_back(port_matrix(tensor != nullptr ? *tensor : number, Slot::first_input + port.argument, port));
+    product.inputs.push_back(
+        port_matrix(tensor != nullptr ? *tensor : number, Slot::first_input + port.argument, port));
   }
   for (const epilogue::Store& store : program.stores) {
     const int output = store.port.argument;

@@ -133,7 +133,8 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   const Axes right = shapes.axes_of_b(b);
   if (left.columns != right.rows) {
     fail("{}: 'a' is {} and 'b' is {}, but a's columns must equal b's rows.{}", graph.name, to_string(a.shape),
-         to_string(b.shape), left.columns == right.columns ? " If b is a linear layer's weight, pass its transpose." : "");
+         to_string(b.shape),
+         left.columns == right.columns ? " If b is a linear layer's weight, pass its transpose." : "");
   }
   shapes.m = left.rows;
   shapes.k = left.columns;
@@ -162,8 +163,9 @@ void check_outputs(const Graph& graph, const Arguments& arguments, const Shapes&
            to_string(output.shape), to_string(shapes.output_shape(i)));
     }
     if (size_of(output.dtype) > 4) {
-      fail<InvalidType>("{}: {} is {}, but epilogues compute in 32 bits. Use bfloat16, float16, float32, int32 or bool.",
-                        graph.name, slot_name(graph, slot), to_string(output.dtype));
+      fail<InvalidType>(
+          "{}: {} is {}, but epilogues compute in 32 bits. Use bfloat16, float16, float32, int32 or bool.", graph.name,
+          slot_name(graph, slot), to_string(output.dtype));
     }
     if (overlaps_itself(output)) {
       fail("{}: {} is {} with strides {}, so some of its elements share memory. Pass a tensor that is not expanded.",

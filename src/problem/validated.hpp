@@ -14,7 +14,8 @@ inline bool is_int32(const Input& input) {
   return input.integer() != nullptr && *input.integer() == static_cast<std::int32_t>(*input.integer());
 }
 
-/// All that a plan depends on in a call's arguments, as a list of integers: types, devices, shapes, strides, alignments.
+/// All that a plan depends on in a call's arguments, as a list of integers: types, devices, shapes, strides,
+/// alignments.
 class Signature {
  public:
   /// Replaces the contents, reusing their memory.

@@ -43,6 +43,7 @@ def succeeds(capsys):
     """Runs a command line, and returns what it printed."""
 
     def run(line):
+        capsys.readouterr()
         status = _cli.main(shlex.split(line))
         printed = capsys.readouterr()
         assert (status, printed.err) == (0, "")

@@ -33,7 +33,8 @@ std::string wgmma_function(int columns, DType dtype, bool a_k_major, bool b_k_ma
   std::string constraints;
   for (int i = 0; i < count; ++i) {
     registers += fmt::format("{}%{}{}", i % 16 == 0 ? "\"\n        \"" : " ", i, i + 1 < count ? "," : "");
-    constraints += fmt::format("{}\"+f\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", i, i + 1 < count ? "," : "");
+    constraints +=
+        fmt::format("{}\"+f\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", i, i + 1 < count ? "," : "");
   }
   return fmt::format(
       "\n  static GEMMSMITH_DEVICE void wgmma(float (&d)[{0}], u64 a, u64 b, u32 accumulate) {{\n"

@@ -53,6 +53,13 @@ struct StagedLayout {
     const u32 within = row * line_bytes() + column % box_columns() * element_bytes;
     return column / box_columns() * box_bytes() + swizzled(within, line_bytes());
   }
+
+  /// The offset of the sum of two places whose rows, and whose columns, have no bit in common. With one a thread's own
+  /// and the other a constant, all of a thread's addresses come from 8 registers at most.
+  static GEMMSMITH_SHARED u32 offset_of_sum(u32 first_offset, u32 second_offset) {
+    constexpr u32 swizzled_bits = 0x70;
+    return (first_offset ^ (second_offset & swizzled_bits)) + (second_offset & ~swizzled_bits);
+  }
 };
 
 }  // namespace gemmsmith::device

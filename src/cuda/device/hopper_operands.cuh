@@ -25,7 +25,8 @@ struct OperandTile {
 
   /// Loads this block's share of each box's lines for all the `sharers` that need the tile, whose ranks are `ranks`.
   template <int sharers, class Matrix>
-  static GEMMSMITH_DEVICE void load(const Matrix& matrix, u32 start, u32 k, u32 to, Barrier full, u32 share, u16 ranks) {
+  static GEMMSMITH_DEVICE void load(const Matrix& matrix, u32 start, u32 k, u32 to, Barrier full, u32 share,
+                                    u16 ranks) {
     const u32 line = share * (box_lines / sharers);
 #pragma unroll
     for (u32 box = 0; box < extent / box_extent; ++box) {

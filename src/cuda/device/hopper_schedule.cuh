@@ -19,13 +19,13 @@ struct ClusterPlace {
   u32 row;
   u32 column;
 
-  static GEMMSMITH_DEVICE ClusterPlace of(u32 rank) { return {rank % Config::cluster_rows, rank / Config::cluster_rows}; }
+  static GEMMSMITH_DEVICE ClusterPlace of(u32 rank) {
+    return {rank % Config::cluster_rows, rank / Config::cluster_rows};
+  }
   static GEMMSMITH_DEVICE ClusterPlace own() { return of(blockIdx.x % size); }
 
   /// The ranks that share this block's part of A, and of B, as bit masks.
-  GEMMSMITH_DEVICE u16 same_row() const {
-    return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << row;
-  }
+  GEMMSMITH_DEVICE u16 same_row() const { return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << row; }
   GEMMSMITH_DEVICE u16 same_column() const {
     return ((1U << Config::cluster_rows) - 1) << column * Config::cluster_rows;
   }
@@ -72,7 +72,9 @@ struct MathWarp {
   GEMMSMITH_DEVICE u32 first_tile() const { return Config::ping_pong ? group() : 0; }
   GEMMSMITH_DEVICE u32 first_slab() const { return Config::ping_pong ? 0 : group() * slabs; }
   /// The first of this warp's 16 rows in one of its slabs, counted within the tile.
-  GEMMSMITH_DEVICE u32 first_row(u32 slab) const { return (first_slab() + slab) * slab_rows + index % warps_per_group * 16; }
+  GEMMSMITH_DEVICE u32 first_row(u32 slab) const {
+    return (first_slab() + slab) * slab_rows + index % warps_per_group * 16;
+  }
 
   GEMMSMITH_DEVICE void take_turn() const {
     if constexpr (Config::ping_pong) asm volatile("bar.sync %0, 256;" ::"r"(1 + group()) : "memory");

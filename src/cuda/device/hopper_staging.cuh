@@ -53,7 +53,8 @@ class StagedPort {
     } else if constexpr (transposed) {
       for_each_element(patch, words, [](auto& stored, u32& word) { word = Element::to_word(stored); });
     } else {
-      for_each_piece(patch, [&](auto& piece, int index, int position) { PortRun::unpack(piece, index, words + position); });
+      for_each_piece(patch,
+                     [&](auto& piece, int index, int position) { PortRun::unpack(piece, index, words + position); });
     }
   }
 
@@ -66,20 +67,22 @@ class StagedPort {
     } else if constexpr (transposed) {
       for_each_element(patch, words, [](auto& stored, u32& word) { stored = Element::from_word(word); });
     } else {
-      for_each_piece(patch, [&](auto& piece, int index, int position) { piece = PortRun::pack(index, words + position); });
+      for_each_piece(patch,
+                     [&](auto& piece, int index, int position) { piece = PortRun::pack(index, words + position); });
     }
   }
 
  private:
   /// For ldmatrix and stmatrix, each thread names 8 columns of one row.
   GEMMSMITH_DEVICE u32 matrix_row_address(int patch) const {
-    const u32 thread = thread_in_warp();
-    return shared_address(start_ + layout().offset(thread % 16, patch * patch_size + thread / 16 * 8));
+    const u32 own = layout().offset(thread_in_warp() % 16, thread_in_warp() / 16 * 8);
+    return shared_address(start_ + StagedLayout::offset_of_sum(own, layout().offset(0, patch * patch_size)));
   }
 
   GEMMSMITH_DEVICE u32 offset(int patch, int position, int element) const {
-    const u32 column = patch * patch_size + Map::column(thread_in_warp(), position);
-    return start_ + layout().offset(Map::row(thread_in_warp(), position), column * Port::lanes + element);
+    const u32 own = layout().offset(Map::row(thread_in_warp(), 0), Map::column(thread_in_warp(), 0) * Port::lanes);
+    const u32 column = (patch * patch_size + Map::column(0, position)) * Port::lanes + element;
+    return start_ + StagedLayout::offset_of_sum(own, layout().offset(Map::row(0, position), column));
   }
 
   template <class Visit>
@@ -88,7 +91,8 @@ class StagedPort {
     for (int position = 0; position < patch_positions; position += Map::run) {
 #pragma unroll
       for (int index = 0; index < PortRun::pieces; ++index) {
-        visit(shared_at<typename PortRun::Piece>(offset(patch, position, index * PortRun::piece_elements)), index, position);
+        visit(shared_at<typename PortRun::Piece>(offset(patch, position, index * PortRun::piece_elements)), index,
+              position);
       }
     }
   }
@@ -99,7 +103,8 @@ class StagedPort {
     for (int position = 0; position < patch_positions; ++position) {
 #pragma unroll
       for (int lane = 0; lane < Port::lanes; ++lane) {
-        visit(shared_at<typename Element::Stored>(offset(patch, position, lane)), words[position].at[Port::word + lane]);
+        visit(shared_at<typename Element::Stored>(offset(patch, position, lane)),
+              words[position].at[Port::word + lane]);
       }
     }
   }
@@ -109,7 +114,8 @@ class StagedPort {
 
 /// `StagedPort::for_each_box` over all staged ports of a list.
 template <class Config, class List, class Copy>
-GEMMSMITH_DEVICE void for_each_staged_box(const Parameters& parameters, u32 buffer, const Tile& chunk, const Copy& copy) {
+GEMMSMITH_DEVICE void for_each_staged_box(const Parameters& parameters, u32 buffer, const Tile& chunk,
+                                          const Copy& copy) {
   List::for_each([&]<class Port>() {
     if constexpr (is_staged<Port>) StagedPort<Config, Port>(buffer).for_each_box(parameters, chunk, copy);
   });
@@ -172,8 +178,12 @@ class InputStaging {
   }
 
  private:
-  GEMMSMITH_DEVICE u32 buffer(u32 slot) const { return Config::inputs + (warp_.index * depth + slot) * Config::input_pitch; }
-  GEMMSMITH_DEVICE Barrier full(u32 slot) const { return Barrier::at(Config::input_barriers, warp_.index * depth + slot); }
+  GEMMSMITH_DEVICE u32 buffer(u32 slot) const {
+    return Config::inputs + (warp_.index * depth + slot) * Config::input_pitch;
+  }
+  GEMMSMITH_DEVICE Barrier full(u32 slot) const {
+    return Barrier::at(Config::input_barriers, warp_.index * depth + slot);
+  }
 
   GEMMSMITH_DEVICE void load(const Tile& tile, u32 chunk, u32 slot) const {
     full(slot).arrive_expecting(Config::input_bytes);

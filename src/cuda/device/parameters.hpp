@@ -24,8 +24,6 @@ struct Strided {
   i64 row_stride = 0;
   i64 column_stride = 0;
   i64 batch_strides[batch_axes] = {};
-  /// How the L2 cache should treat what TMA moves.
-  u64 l2_policy = 0;
 };
 
 struct alignas(64) TensorMap {

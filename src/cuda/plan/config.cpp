@@ -41,7 +41,6 @@ std::optional<Config> read(std::string_view rest) {
   } else if (take(rest, "-columns", {&thickness})) {
     config.bands = Bands{thickness, true};
   }
-  take(rest, "-x", {&config.experiment});
   return rest.empty() ? std::optional(config) : std::nullopt;
 }
 
@@ -73,15 +72,18 @@ std::string to_string(const Config& config) {
     name += fmt::format("-e{}x{}x{}", staging->chunk_width, staging->output_buffers, staging->input_buffers);
   }
   if (config.unrolled) name += *config.unrolled ? "-unrolled" : "-rolled";
-  if (config.bands) name += fmt::format("-{}{}", config.bands->of_columns ? "columns" : "rows", config.bands->thickness);
+  if (config.bands)
+    name += fmt::format("-{}{}", config.bands->of_columns ? "columns" : "rows", config.bands->thickness);
   return name;
 }
 
 Config parse_config(std::string_view name) {
   const std::optional<Config> config = read(name);
   if (!config) {
-    fail("'config' is {}, which names no config of a GPU. They look like 'hopper-coop-128x256-c2x1'; explain lists some.",
-         quoted_text(name));
+    fail(
+        "'config' is {}, which names no config of a GPU. They look like 'hopper-coop-128x256-c2x1'; explain lists "
+        "some.",
+        quoted_text(name));
   }
   if (const std::string_view rule = broken_rule(*config); !rule.empty()) {
     fail("'config' is {}, but {}. Take one that explain lists.", quoted_text(name), rule);

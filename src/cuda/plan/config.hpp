@@ -36,7 +36,6 @@ struct Config {
   std::optional<Staging> staging = {};
   std::optional<bool> unrolled = {};
   std::optional<Bands> bands = {};
-  int experiment = 0;
 
   int cluster_size() const { return cluster_rows * cluster_columns; }
   /// Per thread.

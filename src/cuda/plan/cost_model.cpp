@@ -1,26 +1,110 @@
 #include "cuda/plan/cost_model.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/shared_layout.hpp"
 
 namespace gemmsmith::cuda {
+namespace {
 
-CostModel::CostModel(const Fitted& fitted, const Target& target)
-    : config_(fitted.kernel.config), clusters_(target.clusters_of(config_.cluster_size())) {
-  multiply_ = config_.tile_rows * std::max(config_.tile_columns / 32.0, config_.tile_columns / 64.0 + 2.5) / 1600;
-  const double factor = fitted.tensors[0].box->l2_promotion == 0 ? 1.7 : 1;
-  traffic_ = factor * 128.0 * (config_.tile_rows / config_.cluster_columns + config_.tile_columns / config_.cluster_rows) / 8e6;
-  epilogue_ = 0.5 + fitted.epilogue_instructions * 2.5 / 1600;
+// Microseconds on an H100 SXM. They are a least-squares fit of log times over random shapes, layouts and epilogues,
+// each with every config, weighted toward the faster configs. benchmarks/sweep.py measures the model's regret.
+constexpr double reference_sms = 132;
+constexpr double tensor_per_element = 1.54e-5;  // Of a tile, per k step.
+constexpr double shared_per_element = 1.33e-5;  // Likewise, where reading A and B from shared memory is the limit.
+constexpr double shared_columns_of_a = 26;
+constexpr double throttle_at_full_load = 0.194;
+constexpr double step_latency = 0.106;
+constexpr double sm_per_line = 5.17e-4;
+constexpr double l2_per_line = 8.46e-6;
+constexpr double partial_tile_factor = 1.17;
+constexpr double per_instruction = 7.0e-4;
+constexpr double store_per_byte = 2.43e-5;
+constexpr double load_per_byte = 3.33e-5;
+// What ping-pong cannot hide of an epilogue: it shares power, issue slots and memory with the other group's product.
+constexpr double unhidden_instructions = 0.65;
+constexpr double unhidden_store_per_byte = 1.27e-5;
+constexpr double unhidden_load_per_byte = 2.34e-5;
+constexpr double memory_bytes_per_microsecond = 3.33e6;
+constexpr double reread_factor = 1.12;
+constexpr double launch = 1.5;
+constexpr double cluster_launch = 0.4;
+constexpr double fill_per_line = 4.05e-3;
+
+/// The greatest of several limits, and somewhat more where they are close.
+template <class... Times>
+double soft_maximum(Times... times) {
+  return std::sqrt(std::sqrt(((times * times * times * times) + ...)));
+}
+
+/// Lines that straddle sectors or cache lines, and short lines, take more requests for the same bytes.
+double request_factor(const KernelTensor& operand) {
+  const Box box = operand.box.value_or(Box());
+  const problem::Matrix& matrix = operand.matrix;
+  const std::int64_t pitch = (box.transposed ? matrix.column_stride : matrix.row_stride) * size_of(matrix.dtype);
+  const double alignment = pitch % 128 == 0 ? 1 : pitch % 32 == 0 ? 1.32 : 2.35;
+  return alignment * (box.line_bytes == 128 ? 1 : box.line_bytes == 64 ? 1.6 : 3.45);
+}
+
+}  // namespace
+
+CostModel::CostModel(const Fitted& fitted, const problem::Product& product, const Target& target)
+    : config_(fitted.kernel.config),
+      clusters_(target.clusters_of(config_.cluster_size())),
+      a_lines_(config_.tile_rows * request_factor(fitted.tensors[0])),
+      b_lines_(config_.tile_columns * request_factor(fitted.tensors[1])),
+      instructions_(fitted.epilogue_instructions) {
+  for (std::size_t i = 1 + product.b.size(); i < fitted.tensors.size(); ++i) {
+    const KernelTensor& port = fitted.tensors[i];
+    if (port.access != Access::direct && !port.box) continue;
+    const bool is_output = i >= fitted.tensors.size() - product.outputs.size();
+    (is_output ? output_bytes_ : input_bytes_) +=
+        1.0 * size_of(port.matrix.dtype) * port.lanes / product.epilogue.acc_lanes;
+  }
+}
+
+double CostModel::k_step(double load, bool has_partial_tiles) const {
+  const double per_row = std::max(tensor_per_element * config_.tile_columns,
+                                  shared_per_element * (config_.tile_columns + shared_columns_of_a));
+  const double multiply = per_row * config_.tile_rows * (1 + throttle_at_full_load * load * load);
+  const double requested = a_lines_ / config_.cluster_columns + b_lines_ / config_.cluster_rows;
+  const double l2 = l2_per_line * reference_sms * load * requested * (has_partial_tiles ? partial_tile_factor : 1);
+  return soft_maximum(multiply, step_latency, sm_per_line * (a_lines_ + b_lines_), l2);
+}
+
+double CostModel::all_tiles(double multiply, double waves, double load, double live_area) const {
+  const double arithmetic = per_instruction * instructions_;
+  const double epilogue =
+      arithmetic + (store_per_byte * output_bytes_ * load + load_per_byte * input_bytes_) * live_area;
+  if (!config_.ping_pong) return waves * (multiply + epilogue);
+  const double unhidden = unhidden_instructions * arithmetic / 2 +
+                          (unhidden_store_per_byte * output_bytes_ + unhidden_load_per_byte * input_bytes_) * live_area;
+  // A group's next turn cannot come before its epilogue has ended.
+  const double period = std::sqrt(soft_maximum(std::pow(multiply, 2), std::pow((multiply + epilogue) / 2, 2)));
+  return multiply + epilogue + (waves - 1) * (period + unhidden);
 }
 
 double CostModel::microseconds(const Sizes& sizes) const {
-  const std::int64_t tiles = sizes.batch * ceil_div(sizes.rows, config_.tile_rows * config_.cluster_rows) *
-                             ceil_div(sizes.columns, config_.tile_columns * config_.cluster_columns);
-  const double waves = ceil_div(tiles, clusters_);
-  const double active = std::max<double>(std::min<std::int64_t>(tiles, clusters_) * config_.cluster_size(), 80);
-  const double main = ceil_div(sizes.depth, 64) * std::max(multiply_, traffic_ * active);
-  return config_.ping_pong ? waves * std::max(main * 1.02, (main + epilogue_) / 2) + epilogue_ : waves * (main + epilogue_);
+  const std::int64_t down = ceil_div(sizes.rows, config_.tile_rows * config_.cluster_rows);
+  const std::int64_t across = ceil_div(sizes.columns, config_.tile_columns * config_.cluster_columns);
+  const auto tiles = static_cast<double>(sizes.batch * down * across);
+  const double waves = std::ceil(tiles / clusters_);
+  const double load = tiles * config_.cluster_size() / waves / reference_sms;
+  const bool has_partial_tiles = (sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0) ||
+                                 sizes.columns % config_.tile_columns != 0;
+  const double multiply = static_cast<double>(ceil_div(sizes.depth, stage_depth)) * k_step(load, has_partial_tiles);
+
+  const auto rows = static_cast<double>(sizes.rows);
+  const auto columns = static_cast<double>(sizes.columns);
+  const double live_area = std::min<double>(rows, config_.tile_rows) * config_.tile_columns;
+  const double lines = rows * (across > 1 ? reread_factor : 1) + columns * (down > 1 ? reread_factor : 1);
+  const double bytes = 2 * static_cast<double>(sizes.depth) * lines + (input_bytes_ + output_bytes_) * rows * columns;
+  const double memory = static_cast<double>(sizes.batch) * bytes / memory_bytes_per_microsecond;
+  const double start = launch + (config_.cluster_size() > 1 ? cluster_launch : 0) +
+                       fill_per_line * (config_.tile_rows + config_.tile_columns);
+  return start + soft_maximum(all_tiles(multiply, waves, load, live_area), memory);
 }
 
 }  // namespace gemmsmith::cuda

@@ -20,11 +20,9 @@ constexpr int longest_unrolled = 3400;
 KernelTensor operand_tensor(const Matrix& operand, int extent, int sharers) {
   const bool k_major = has_aligned_rows(operand);
   const int line_bytes = k_major || extent % 64 == 0 ? 128 : extent % 32 == 0 ? 64 : 32;
-  // Lines that straddle two of the cache's are slower still if each also pulls in its neighbours.
-  const bool straddles = (k_major ? operand.row_stride : operand.column_stride) * size_of(operand.dtype) % 128 != 0;
   return {.matrix = operand,
           .access = k_major ? Access::staged : Access::staged_transposed,
-          .box = Box{!k_major, line_bytes, (k_major ? extent : stage_depth) / sharers, straddles ? 0 : 256}};
+          .box = Box{!k_major, line_bytes, (k_major ? extent : stage_depth) / sharers}};
 }
 
 bool can_stage(const Matrix& matrix) {
@@ -58,6 +56,15 @@ int epilogue_cost(const epilogue::Program& program, std::span<const KernelTensor
   return cost;
 }
 
+/// The most base columns per chunk that leave registers to spare.
+int widest_chunk(const Config& config, int lanes, bool unrolled, std::span<const KernelTensor> ports) {
+  const auto has = [&](Access access) { return std::ranges::count(ports, access, &KernelTensor::access) != 0; };
+  const bool tight = config.accumulators() > 128;
+  if (unrolled) return tight && has(Access::staged_transposed) ? 32 : 64;
+  // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
+  return tight || lanes > 1 || has(Access::direct) ? 16 : 32;
+}
+
 /// Gives up the shared memory of the last port that has any. False if none has.
 bool demote_one(std::span<KernelTensor> ports) {
   const auto uses_shared = [](const KernelTensor& port) {
@@ -83,7 +90,8 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
     return std::nullopt;
   };
   const int lanes = product.epilogue.acc_lanes;
-  if (config.tile_columns % (16 * lanes) != 0) return refuse("each part of a split tile needs a multiple of 16 columns");
+  if (config.tile_columns % (16 * lanes) != 0)
+    return refuse("each part of a split tile needs a multiple of 16 columns");
 
   Fitted fitted;
   fitted.tensors.push_back(operand_tensor(product.a, config.tile_rows, config.cluster_columns));
@@ -102,10 +110,8 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
     fitted.epilogue_instructions = epilogue_cost(product.epilogue, ports) * config.accumulators() / lanes;
     const bool direct = std::ranges::count(ports, Access::direct, &KernelTensor::access) != 0;
     const bool unrolled = config.unrolled.value_or(!direct && fitted.epilogue_instructions <= longest_unrolled);
-    // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
-    const int widest_chunk = unrolled ? 64 : std::max((config.accumulators() > 128 || direct ? 16 : 32) / lanes, 16);
     const EpilogueTensors tensors{ports.first(product.inputs.size()), ports.subspan(product.inputs.size()),
-                                  config.tile_columns / lanes, widest_chunk};
+                                  config.tile_columns / lanes, widest_chunk(config, lanes, unrolled, ports)};
     if (const std::optional<HopperKernel> kernel = lay_out_shared_memory(config, tensors)) {
       fitted.kernel = *kernel;
       fitted.kernel.unrolled = unrolled;
@@ -121,25 +127,19 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
   const Config& config = fitted.kernel.config;
   const int clusters = target.clusters_of(config.cluster_size());
   const int width = config.tile_columns / product.epilogue.acc_lanes;
-  device::Geometry geometry = make_geometry(product, config.tile_rows * config.cluster_rows,
-                                            width * config.cluster_columns,
-                                            config.bands.value_or(square_bands(config, clusters)));
+  device::Geometry geometry =
+      make_geometry(product, config.tile_rows * config.cluster_rows, width * config.cluster_columns,
+                    config.bands.value_or(square_bands(config, clusters)));
   geometry.k_steps = ceil_div(product.depth, stage_depth);
-  Step step{.config = to_string(config),
-            .kernel = fitted.kernel,
-            .product = product,
-            .tensors = fitted.tensors,
-            .shape = {.threads = 384, .shared_bytes = fitted.kernel.shared.total, .cluster = config.cluster_size()},
-            .geometry = geometry,
-            .clusters = clusters};
-  const int x = config.experiment;
-  if (x & 1) step.clusters = ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters));
-  if (x & 2) for (std::size_t i = step.tensors.size() - product.outputs.size(); i < step.tensors.size(); ++i) step.tensors[i].policy = L2Policy::evict_first;
-  if (x & 4) step.tensors[0].policy = L2Policy::evict_last;
-  if (x & 8) step.tensors[1].policy = L2Policy::evict_first;
-  if (x & 48) for (std::size_t i = 0; i <= product.b.size(); ++i) step.tensors[i].box->l2_promotion = (x & 48) == 16 ? 128 : (x & 48) == 32 ? 0 : 256;
-  if (x & 64) step.tensors[1].policy = L2Policy::evict_last;
-  return step;
+  // The fewest clusters that need no more rounds leave power, and SMs, to others.
+  const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));
+  return {.config = to_string(config),
+          .kernel = fitted.kernel,
+          .product = product,
+          .tensors = fitted.tensors,
+          .shape = {.threads = 384, .shared_bytes = fitted.kernel.shared.total, .cluster = config.cluster_size()},
+          .geometry = geometry,
+          .clusters = needed};
 }
 
 }  // namespace gemmsmith::cuda

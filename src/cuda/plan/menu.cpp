@@ -13,21 +13,25 @@ constexpr bool coop = false;
 constexpr bool ping_pong = true;
 
 // The last is the smallest, which is where an epilogue that spills ends up.
+// clang-format off
 constexpr Config candidates[] = {
-    {coop, 128, 256, 2, 1},      {coop, 256, 128, 1, 2},      {coop, 256, 160, 1, 2}, {ping_pong, 128, 192, 2, 1},
-    {ping_pong, 128, 128, 2, 1}, {coop, 128, 192, 2, 1},      {coop, 128, 128, 2, 1}, {coop, 128, 128, 1, 1},
-    {coop, 128, 64, 1, 1},       {ping_pong, 64, 128, 1, 1},  {ping_pong, 64, 32, 1, 1},
-    {ping_pong, 64, 64, 1, 1}};
+    {coop, 256, 208, 1, 2}, {coop, 256, 192, 1, 2}, {coop, 256, 176, 1, 2}, {coop, 256, 160, 1, 2},
+    {coop, 256, 128, 1, 2}, {coop, 128, 256, 2, 1}, {coop, 128, 224, 2, 1}, {coop, 128, 192, 2, 1},
+    {coop, 128, 160, 2, 1}, {coop, 128, 128, 2, 1}, {coop, 128, 128, 1, 2}, {coop, 128, 96, 2, 1},
+    {coop, 128, 64, 2, 1}, {coop, 128, 48, 1, 1},
+    {ping_pong, 128, 192, 2, 1}, {ping_pong, 128, 192, 1, 2}, {ping_pong, 128, 192, 1, 1},
+    {ping_pong, 128, 160, 2, 1}, {ping_pong, 128, 128, 2, 1},
+    {ping_pong, 64, 256, 1, 1}, {ping_pong, 64, 192, 1, 1}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
+// clang-format on
 
 /// The values of M that a menu should serve well.
-constexpr std::int64_t ladder[] = {16,   64,   128,  192,  256,  384,  512,  640,  768,  1024,  1280,
+constexpr std::int64_t ladder[] = {16,   64,   128,  192,  256,  384,  512,  640,  768,   1024,  1280,
                                    1536, 2048, 2560, 3072, 4096, 5120, 6144, 8192, 12288, 16384, 65536};
 
 /// Logarithms, so that their sum is that of a geometric mean.
 using Times = std::array<double, std::size(ladder)>;
 
-Times times_on_ladder(const Fitted& fitted, Sizes sizes, bool transposed, const Target& target) {
-  const CostModel model(fitted, target);
+Times times_on_ladder(const CostModel& model, Sizes sizes, bool transposed) {
   Times times{};
   sizes.batch = 1;
   for (std::size_t rung = 0; rung < times.size(); ++rung) {
@@ -54,14 +58,15 @@ std::vector<Fitted> make_menu(const problem::Product& product, bool transposed, 
   for (const Config& config : candidates) {
     if (target.clusters_of(config.cluster_size()) == 0) continue;
     if (const std::optional<Fitted> fitted = fit(config, product)) {
-      pool.emplace_back(*fitted, times_on_ladder(*fitted, sizes_of(product), transposed, target));
+      pool.emplace_back(*fitted, times_on_ladder(CostModel(*fitted, product, target), sizes_of(product), transposed));
     }
   }
   // Start with the smallest, then keep adding whichever helps most.
   std::vector<Fitted> menu = {pool.back().first};
   Times best = pool.back().second;
   while (std::ssize(menu) < menu_size) {
-    const auto& [fitted, times] = *std::ranges::max_element(pool, {}, [&](const auto& entry) { return gain(best, entry.second); });
+    const auto& [fitted, times] =
+        *std::ranges::max_element(pool, {}, [&](const auto& entry) { return gain(best, entry.second); });
     if (gain(best, times) == 0) break;
     menu.push_back(fitted);
     std::ranges::transform(best, times, best.begin(), [](double a, double b) { return std::min(a, b); });

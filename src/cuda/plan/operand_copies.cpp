@@ -17,7 +17,8 @@ bool is_addressable(const Matrix& matrix) { return has_aligned_rows(matrix) || h
 
 /// A copy keeps its source's major, as the kernel takes either.
 bool is_column_major(const Matrix& matrix) {
-  return matrix.columns == 1 || (matrix.row_stride != 0 && std::abs(matrix.row_stride) < std::abs(matrix.column_stride));
+  return matrix.columns == 1 ||
+         (matrix.row_stride != 0 && std::abs(matrix.row_stride) < std::abs(matrix.column_stride));
 }
 
 std::string reason_for_copy(const Matrix& matrix) {

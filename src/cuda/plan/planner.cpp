@@ -16,7 +16,8 @@ Step forced_step(const Config& config, const Product& product, const Target& tar
   std::string_view misfit = "its cluster has more blocks than 'max_sms' allows";
   const auto fitted = target.clusters_of(config.cluster_size()) > 0 ? fit(config, product, &misfit) : std::nullopt;
   if (!fitted) {
-    fail("'config' is '{}', which does not fit this problem: {}. Take one that explain lists.", to_string(config), misfit);
+    fail("'config' is '{}', which does not fit this problem: {}. Take one that explain lists.", to_string(config),
+         misfit);
   }
   return hopper_step(*fitted, product, target);
 }
@@ -25,7 +26,8 @@ Step fastest_step(const std::vector<Fitted>& menu, const Product& product, const
                   const std::function<bool(const Step&)>& spills) {
   std::vector<std::pair<double, const Fitted*>> ranking;
   ranking.reserve(menu.size());
-  for (const Fitted& fitted : menu) ranking.emplace_back(CostModel(fitted, target).microseconds(sizes_of(product)), &fitted);
+  for (const Fitted& fitted : menu)
+    ranking.emplace_back(CostModel(fitted, product, target).microseconds(sizes_of(product)), &fitted);
   std::ranges::sort(ranking);
 
   Step step;
@@ -53,7 +55,8 @@ Steps plan_steps(Product product, const Options& options, Target target,
   if (product.a.dtype == DType::float32) {
     fail<InvalidType>("'a' is float32, but on a GPU operands are bfloat16 or float16. Convert both, or use the CPU.");
   }
-  const std::optional<Config> forced = options.config.empty() ? std::nullopt : std::optional(parse_config(options.config));
+  const std::optional<Config> forced =
+      options.config.empty() ? std::nullopt : std::optional(parse_config(options.config));
   if (options.max_sms) target = target.limited_to(*options.max_sms);
   if (product.empty()) return {};
 
@@ -67,7 +70,8 @@ Steps plan_steps(Product product, const Options& options, Target target,
 
   auto [steps, workspace_bytes] = copy_unaddressable_operands(product, target);
   const std::vector<Fitted> menu = make_menu(product, transposed, target);
-  Step& step = steps.emplace_back(forced ? forced_step(*forced, product, target) : fastest_step(menu, product, target, spills));
+  Step& step =
+      steps.emplace_back(forced ? forced_step(*forced, product, target) : fastest_step(menu, product, target, spills));
   step.purpose = describe(step, transposed);
   std::vector<std::string> names;
   names.reserve(menu.size());

@@ -39,7 +39,7 @@ Buffer place_chunks(std::span<KernelTensor> tensors, int chunk_width) {
                                         tensor.access == Access::staged_transposed};
       if (!is_staged(tensor) || static_cast<int>(layout.line_bytes()) != line_bytes) continue;
       tensor.offset = buffer.bytes;
-      tensor.box = Box{layout.transposed, line_bytes, static_cast<int>(layout.box_bytes()) / line_bytes, 128};
+      tensor.box = Box{layout.transposed, line_bytes, static_cast<int>(layout.box_bytes()) / line_bytes};
       buffer.bytes += static_cast<int>(layout.bytes());
       alignment = std::max(alignment, 8 * line_bytes);
     }
@@ -105,7 +105,8 @@ Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
   const int wanted = config.stages.value_or(std::min({stages_beside(config, tensors, least), ample, most_stages}));
   for (const Staging& staging : stagings) {
     const Staging candidate = trimmed(staging, config, tensors);
-    if (staging.chunk_width <= tensors.widest_chunk && stages_beside(config, tensors, candidate) >= wanted) return candidate;
+    if (staging.chunk_width <= tensors.widest_chunk && stages_beside(config, tensors, candidate) >= wanted)
+      return candidate;
   }
   return least;
 }
@@ -113,8 +114,7 @@ Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
 }  // namespace
 
 std::optional<HopperKernel> lay_out_shared_memory(const Config& config, const EpilogueTensors& tensors) {
-  const Staging staging = config.staging ? trimmed(*config.staging, config, tensors)
-                                         : choose_staging(config, tensors);
+  const Staging staging = config.staging ? trimmed(*config.staging, config, tensors) : choose_staging(config, tensors);
   const int room = stages_beside(config, tensors, staging);
   if (room < config.stages.value_or(least_stages)) return std::nullopt;
   const int stages = config.stages.value_or(room);

@@ -20,14 +20,6 @@ struct Box {
   bool transposed = false;
   int line_bytes = 0;
   int lines = 0;
-  /// How many bytes around a request the L2 cache fetches with it.
-  int l2_promotion = 0;
-};
-
-enum class L2Policy : std::uint64_t {
-  normal = 0x1000000000000000,
-  evict_first = 0x12F0000000000000,
-  evict_last = 0x14F0000000000000
 };
 
 /// One of a kernel's tensor parameters. They stand in this order: A, B's panels, input ports, output ports.
@@ -40,7 +32,6 @@ struct KernelTensor {
   std::optional<Box> box = {};
   /// Where it starts within its buffer in shared memory.
   int offset = 0;
-  L2Policy policy = L2Policy::normal;
 };
 
 struct LaunchShape {

@@ -72,7 +72,8 @@ std::optional<Cubin> read_entry(const fs::path& file, std::string_view key) {
 std::vector<fs::path> files_in(const fs::path& folder, std::string_view extension) {
   std::vector<fs::path> files;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator(); entry.increment(error)) {
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
     if (entry->path().extension() == extension) files.push_back(entry->path());
   }
   std::ranges::sort(files);

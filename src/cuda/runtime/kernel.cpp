@@ -41,7 +41,8 @@ Kernel& Kernel::get(const KernelSource& source, const Target& target) {
   const std::lock_guard lock(mutex);
   auto& known = kernels[target.capability];
   if (const auto found = known.find(source.text); found != known.end()) return found->second;
-  return known.try_emplace(source.text, source.name, Compilation{source.text, device_headers(), compiler_options(target)})
+  return known
+      .try_emplace(source.text, source.name, Compilation{source.text, device_headers(), compiler_options(target)})
       .first->second;
 }
 

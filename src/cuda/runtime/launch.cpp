@@ -30,14 +30,13 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
   const Dims& batch = step.product.batch;
   for (int axis = 0; axis < batch.size() - device::batch_axes; ++axis) outer_batch_.push_back(batch[axis]);
   for (const KernelTensor& tensor : tensors_) {
-    device::Strided strided{.row_stride = tensor.matrix.row_stride,
-                            .column_stride = tensor.matrix.column_stride,
-                            .l2_policy = static_cast<device::u64>(tensor.policy)};
+    device::Strided strided{.row_stride = tensor.matrix.row_stride, .column_stride = tensor.matrix.column_stride};
     for (int axis = 0; axis < std::min(batch.size(), device::batch_axes); ++axis) {
       strided.batch_strides[axis] = tensor.matrix.batch_strides[-1 - axis];
     }
     if (tensor.box) {
-      maps_.push_back(describe_map(tensor.box->transposed ? tensor.matrix.transposed() : tensor.matrix, *tensor.box, batch));
+      maps_.push_back(
+          describe_map(tensor.box->transposed ? tensor.matrix.transposed() : tensor.matrix, *tensor.box, batch));
       maps_.back().tensor = strides_.size();
     }
     strides_.push_back(strided);
@@ -64,9 +63,6 @@ Launch::MapSpec Launch::describe_map(const problem::Matrix& matrix, const Box& b
   map.swizzle = box.line_bytes == 128  ? constant::map_swizzle_128
                 : box.line_bytes == 64 ? constant::map_swizzle_64
                                        : constant::map_swizzle_32;
-  map.promotion = box.l2_promotion == 256   ? constant::map_promote_256
-                  : box.l2_promotion == 128 ? constant::map_promote_128
-                                            : constant::map_promote_none;
   return map;
 }
 
@@ -89,9 +85,10 @@ void Launch::launch(device::Strided* tensors, Stream stream) const {
   constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
   auto* maps = scratch<device::TensorMap>(maps_.size());
   for (std::size_t i = 0; i < maps_.size(); ++i) {
+    // L2 promotion to 256 bytes gains nothing, and costs 10% where rows do not start on a cache line.
     const MapSpec& map = maps_[i];
-    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, tensors[map.tensor].data,
-                                     map.sizes, map.strides, map.box, every_element, 0, map.swizzle, map.promotion, 0),
+    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, tensors[map.tensor].data, map.sizes, map.strides,
+                                     map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
           "describing a tensor to TMA");
   }
   LaunchAttribute attributes[] = {{constant::dependent_launch, {1}},

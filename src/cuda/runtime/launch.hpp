@@ -25,7 +25,6 @@ class Launch {
     std::uint64_t strides[4] = {};
     std::uint32_t box[5] = {1, 1, 1, 1, 1};
     int swizzle = 0;
-    int promotion = 0;
   };
 
   static MapSpec describe_map(const problem::Matrix& matrix, const Box& box, const Dims& batch);

@@ -1,0 +1,75 @@
+// The public C++ API, on the GPU if there is one and otherwise on the CPU.
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "gemmsmith/gemmsmith.hpp"
+
+namespace gemmsmith {
+namespace {
+
+Tensor filled(const Dims& shape, float value, DType dtype = DType::bfloat16) {
+  std::size_t count = 1;
+  for (const std::int64_t size : shape) count *= size;
+  return Tensor::from_floats(std::vector(count, value), shape, dtype, default_device());
+}
+
+TEST(Api, MatmulAddsABiasActivatesAndAccumulates) {
+  // An odd K makes a GPU copy both operands, in workspace that the call finds for itself.
+  const Tensor weight = filled({24, 7}, -1);
+  const Tensor bias = filled({24}, 10, DType::float32);
+  const Tensor out = filled({5, 24}, 100, DType::float32);
+  matmul(filled({5, 7}, 1), weight.view().transposed(), out,
+         {.bias = bias, .activation = "relu_sq", .accumulate = true});
+  EXPECT_EQ(out.to_floats(), std::vector<float>(120, 109));
+}
+
+TEST(Api, APlanRunsAgainWithOtherTensorsAndNumbers) {
+  const Value alpha = input("alpha");
+  const Epilogue scaled({alpha}, {cast(alpha * acc(), DType::float16)});
+  const Tensor a = filled({3, 9, 33}, 1);
+  const Tensor b = filled({33, 8}, 1);
+  const OutputSpec spec = infer_outputs(scaled, {a, b, {1.0}}).at(0);
+  EXPECT_EQ(spec.shape, (Dims{3, 9, 8}));
+  EXPECT_EQ(spec.dtype, DType::float16);
+
+  const Tensor first(spec.shape, spec.dtype, default_device());
+  const Plan plan{Problem(scaled, {a, b, {1.0}, {first}})};
+  const Tensor scratch({static_cast<std::int64_t>(plan.workspace_bytes()) + 1}, DType::boolean, default_device());
+  const std::span workspace(static_cast<std::byte*>(scratch.view().data) + 1, plan.workspace_bytes());
+  for (const double number : {2.0, -0.5}) {
+    const Tensor out(spec.shape, spec.dtype, default_device());
+    plan.run({a, b, {number}, {out}}, workspace);
+    EXPECT_EQ(out.to_floats(), std::vector<float>(216, 33 * number));
+  }
+  EXPECT_THROW(plan.run({a, filled({33, 9}, 1), {1.0}, {first}}, workspace), InvalidArgument);
+  EXPECT_THROW(plan.run({a, b, {}, {first}}, workspace), InvalidArgument);
+  EXPECT_THROW(plan.run({a, b, {1.0}, {TensorView(nullptr, spec.dtype, spec.shape, default_device())}}, workspace),
+               InvalidArgument);
+}
+
+TEST(Api, AnOutputMayNotBeReadElsewhereThanItIsWritten) {
+  const Value z = input("z");
+  const auto [left, right] = halves(z);
+  const Tensor a = filled({4, 8}, 1);
+  const Tensor b = filled({8, 8}, 1);
+  const Tensor wide = filled({4, 16}, 2);
+  EXPECT_THROW(fused({{z}, {join_pairs(left + acc(), right)}}, {a, b, {wide}, {wide}}), InvalidArgument);
+  fused({{z}, {join_halves(right + acc(), left + acc())}}, {a, b, {wide}, {wide}});
+  EXPECT_EQ(wide.to_floats(), std::vector<float>(64, 10));
+}
+
+TEST(Api, ExplainNamesTheCopyThatAnOperandNeeds) {
+  const auto describe = [](std::int64_t k) {
+    const auto view = [](const Dims& shape) { return TensorView(nullptr, DType::float16, shape); };
+    return explain(Problem({}, {view({64, k}), view({k, 64}), {}, {view({64, 64})}}), "sm_90");
+  };
+  EXPECT_EQ(describe(64).steps.size(), 1);
+  EXPECT_EQ(describe(64).workspace_bytes, 0);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "copy 'a'", describe(65).steps.at(0).purpose);
+  EXPECT_GE(describe(65).workspace_bytes, 64 * 65 * 2);
+}
+
+}  // namespace
+}  // namespace gemmsmith

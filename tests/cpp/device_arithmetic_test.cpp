@@ -1,0 +1,133 @@
+// The index arithmetic that kernels use, run on the host.
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <random>
+#include <set>
+
+#include "cuda/device/fragment.hpp"
+#include "cuda/device/ring.hpp"
+#include "cuda/device/tile_order.hpp"
+
+namespace gemmsmith::device {
+namespace {
+
+TEST(Divisor, DividesEveryNumberBelow2To31) {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 100000; ++trial) {
+    const u32 value = std::max<u32>((random() & INT32_MAX) >> random() % 31, 1);
+    const u32 multiple = (random() & INT32_MAX) / value * value;
+    for (const u32 number : {0U, value - 1, multiple, multiple == 0 ? 0 : multiple - 1, u32{INT32_MAX}}) {
+      u32 rest = number;
+      ASSERT_EQ(Divisor::of(value).divide(rest), number / value) << number << " / " << value;
+      ASSERT_EQ(rest, number % value);
+    }
+  }
+}
+
+TEST(TileOrder, VisitsEveryTileOnce) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 500; ++trial) {
+    const auto draw = [&](u32 most) { return static_cast<u32>(1 + random() % most); };
+    const u32 rows = draw(19);
+    const u32 columns = draw(19);
+    const u32 batch[] = {draw(3), draw(3), draw(3)};
+    const TileOrder order = TileOrder::of(rows, columns, batch, draw(12), trial % 2 == 0);
+    std::set<std::array<u32, 5>> seen;
+    for (u32 index = 0; index < order.count; ++index) {
+      const Tile tile = order.at<true>(index);
+      ASSERT_TRUE(tile.row < rows && tile.column < columns);
+      ASSERT_TRUE(tile.batch[0] < batch[0] && tile.batch[1] < batch[1] && tile.batch[2] < batch[2]);
+      seen.insert({tile.row, tile.column, tile.batch[0], tile.batch[1], tile.batch[2]});
+    }
+    ASSERT_EQ(seen.size(), rows * columns * batch[0] * batch[1] * batch[2]);
+  }
+}
+
+TEST(TileOrder, KeepsAWaveInASquare) {
+  const TileOrder order = TileOrder::of(32, 32, {1, 1, 1}, 8, false);
+  for (u32 index = 0; index < 64; ++index) {
+    EXPECT_LT(order.at<false>(index).row, 8);
+    EXPECT_LT(order.at<false>(index).column, 8);
+  }
+}
+
+TEST(RingPosition, SkipsAsIfStepping) {
+  for (u32 start = 0; start < 12; ++start) {
+    RingPosition<5> stepped;
+    stepped.advance(start);
+    const RingPosition<5> first = stepped;
+    for (u32 count = 0; count < 40; ++count, stepped.advance()) {
+      RingPosition<5> skipped = first;
+      skipped.advance(count);
+      ASSERT_EQ(skipped.slot, (start + count) % 5);
+      ASSERT_EQ(skipped.parity, (start + count) / 5 % 2);
+      ASSERT_TRUE(skipped.slot == stepped.slot && skipped.parity == stepped.parity);
+    }
+  }
+}
+
+/// Where wgmma puts accumulator `i` of a thread, as the PTX manual has it.
+std::pair<u32, u32> accumulator_place(u32 thread, u32 i) {
+  return {thread / 4 + 8 * (i >> 1 & 1), 8 * (i >> 2) + 2 * (thread % 4) + (i & 1)};
+}
+
+template <int interleave>
+void check_fragment_map() {
+  using Map = FragmentMap<interleave>;
+  std::set<std::pair<u32, u32>> seen;
+  for (u32 thread = 0; thread < warp_size; ++thread) {
+    for (int position = 0; position < patch_positions; ++position) {
+      seen.emplace(Map::row(thread, position), Map::column(thread, position));
+      // With 4 lanes, an odd thread keeps the second half of its accumulators.
+      const u32 kept = position * interleave + (interleave == 4 ? thread % 2 * 2 : 0);
+      const auto [row, column] = accumulator_place(thread, kept);
+      EXPECT_EQ(Map::row(thread, position), row);
+      EXPECT_EQ(Map::column(thread, position), column / interleave);
+    }
+  }
+  EXPECT_EQ(seen.size(), patch_size * patch_size);
+}
+
+TEST(FragmentMap, FollowsTheAccumulatorsAndCoversAPatch) {
+  check_fragment_map<1>();
+  check_fragment_map<2>();
+  check_fragment_map<4>();
+}
+
+template <int interleave>
+void check_staged_layout(const StagedLayout& layout, u32 lanes) {
+  using Map = FragmentMap<interleave>;
+  std::set<u32> offsets;
+  for (u32 thread = 0; thread < warp_size; ++thread) {
+    const u32 own = layout.offset(Map::row(thread, 0), Map::column(thread, 0) * lanes);
+    for (u32 i = 0; i < layout.columns / 2; ++i) {
+      const auto position = static_cast<int>(i / lanes % patch_positions);
+      const u32 first = i / lanes / patch_positions * patch_size;
+      const auto offset_in = [&](u32 t) {
+        return layout.offset(Map::row(t, position), (first + Map::column(t, position)) * lanes + i % lanes);
+      };
+      ASSERT_EQ(StagedLayout::offset_of_sum(own, offset_in(0)), offset_in(thread));
+      offsets.insert(offset_in(thread));
+    }
+  }
+  EXPECT_EQ(offsets.size() * layout.element_bytes, layout.bytes());
+  EXPECT_EQ(*offsets.rbegin() + layout.element_bytes, layout.bytes());
+}
+
+TEST(StagedLayout, GivesEachElementItsOwnPlace) {
+  for (const u32 width : {16, 32, 64}) {
+    for (const u32 lanes : {1, 2, 4, 8}) {
+      for (const u32 kind : {0, 1, 2, 3}) {
+        const StagedLayout layout{width * lanes, kind % 2 == 0 ? 2U : 4U, kind >= 2};
+        check_staged_layout<1>(layout, lanes);
+        check_staged_layout<2>(layout, lanes);
+        check_staged_layout<4>(layout, lanes);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gemmsmith::device
