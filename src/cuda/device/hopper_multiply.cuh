@@ -40,13 +40,13 @@ class Multiplier {
     for (u32 step = 0; step < steps_; ++step, ring_.advance()) {
       ring_.wait_until_full();
       issue(sums, step);
-      wait_for_all_but<1>();
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
       if (step > 0) release(in_use);
       in_use = ring_.empty();
     }
     warp_.pass_turn();
     if constexpr (Config::ping_pong) ring_.advance(steps_);
-    wait_for_all_but<0>();
+    wait_for_all();
     release(in_use);
     pin(sums);
   }
@@ -69,9 +69,14 @@ class Multiplier {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  template <int pending>
-  static GEMMSMITH_DEVICE void wait_for_all_but() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+  /// The branch is never taken, but it ends the basic block. Within one, ptxas 13.0 may merge two conversions of sums
+  /// into one instruction that it no longer orders after the wait, with no warning.
+  static GEMMSMITH_DEVICE void wait_for_all() {
+    asm volatile(
+        "{.reg .pred p; .reg .b32 bytes;\n"
+        "again: wgmma.wait_group.sync.aligned 0;\n"
+        "mov.u32 bytes, %%dynamic_smem_size; setp.eq.u32 p, bytes, 0; @p bra.uni again;}" ::
+            : "memory");
   }
 
   /// Thread r tells block r, if that one writes into this block's stages.
