@@ -15,11 +15,13 @@ class Target:
     required_worst: float
     goal_mean: float
     goal_worst: float | None = None
+    # How many rows the requirement is over, where the verdict should say so.
+    rows: int | None = None
 
 
 TARGETS = {
     "dense": Target("cuBLAS", 0.99, 0.92, 1.05, 1.00),
-    "fused": Target("torch.compile", 1.25, 1.05, 1.40),
+    "fused": Target("torch.compile", 1.25, 1.05, 1.40, rows=9),
     "host": Target("torch.mm", 1.0, 1.0, 2.0),
     "cpu": Target("PyTorch", 0.8, 0.7, 1.1),
 }
@@ -71,15 +73,17 @@ class SuiteResult:
         target, ratios = TARGETS[self.suite], [row.ratio for row in self.rows]
         mean, worst = statistics.geometric_mean(ratios), min(ratios)
         worst_goal = "" if target.goal_worst is None else f"; goal {target.goal_worst:.2f}"
+        scope = "" if target.rows is None else f" The requirement is over all {target.rows} rows."
         return (
             f"Mean {mean:.3f} (required {target.required_mean:.2f}: {self._met(mean >= target.required_mean)}; "
             f"goal {target.goal_mean:.2f}), "
             f"worst {worst:.3f} (required {target.required_worst:.2f}: {self._met(worst >= target.required_worst)}"
-            f"{worst_goal})."
+            f"{worst_goal}).{scope}"
         )
 
     def _met(self, reached: bool) -> str:
-        if self.failures or self.partial:
+        target = TARGETS.get(self.suite)
+        if self.failures or self.partial or (target and len(self.rows) < (target.rows or 0)):
             return "rows are missing"
         return "met" if reached else "missed"
 

@@ -114,6 +114,12 @@ def _our_swiglu(acc: Any) -> Any:
     return acc, gs.swiglu(*gs.halves(acc))
 
 
+@gs.fuse
+def _our_dswiglu(acc: Any, z: Any) -> Any:
+    h, pullback = gs.vjp(gs.swiglu, *gs.halves(z))
+    return gs.join_halves(*pullback(acc)), h
+
+
 def _torch_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     z = functional.linear(x, weight, bias)
     return z, functional.gelu(z, approximate="tanh")
@@ -125,38 +131,55 @@ def _torch_swiglu(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return z, functional.silu(gate) * up
 
 
+def _torch_dswiglu(dy: Tensor, weight: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    dh = functional.linear(dy, weight).float()
+    gate, up = z.float().chunk(2, dim=-1)
+    opening = gate.sigmoid()
+    silu = gate * opening
+    dz = torch.cat([dh * up * (opening + silu * (1 - opening)), dh * silu], dim=-1)
+    return dz.to(z.dtype), (silu * up).to(z.dtype)
+
+
+# Each layer takes x, an (N, K) weight as `functional.linear` does, and then the inputs of its epilogue.
+def _gelu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
+    return _normal(tokens, hidden), _normal(inner, hidden, scale=0.02), _normal(inner)
+
+
+def _swiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
+    return _normal(tokens, hidden), _normal(2 * inner, hidden, scale=0.02)
+
+
+def _dswiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
+    return _normal(tokens, hidden), _normal(hidden, inner, scale=0.02).T, _normal(tokens, 2 * inner)
+
+
 def fused(options: Options) -> Workloads:
-    for shape in MLP_SHAPES:
-        yield f"bias+GELU {_label(shape)}", partial(_fused_row, shape, False, options)
-    for shape in MLP_SHAPES:
-        yield f"SwiGLU {_label(shape)}", partial(_fused_row, shape, True, options)
+    layers = {
+        "bias+GELU": (_our_gelu, _torch_gelu, _gelu_arguments),
+        "SwiGLU": (_our_swiglu, _torch_swiglu, _swiglu_arguments),
+        "dSwiGLU": (_our_dswiglu, _torch_dswiglu, _dswiglu_arguments),
+    }
+    for layer, (ours, theirs, make) in layers.items():
+        for shape in MLP_SHAPES:
+            yield f"{layer} {_label(shape)}", partial(_fused_row, ours, theirs, partial(make, *shape), options)
 
 
-def _fused_row(shape: Shape, gated: bool, options: Options, name: str) -> Row:
-    tokens, inner, hidden = shape
-    width = 2 * inner if gated else inner
-    ours = _our_swiglu if gated else _our_gelu
-    theirs: Contender = _torch_swiglu if gated else _torch_gelu
-
-    def make() -> ArgumentSet:
-        x, weight = _normal(tokens, hidden), _normal(width, hidden, scale=0.02)
-        return (x, weight) if gated else (x, weight, _normal(width))
-
+def _fused_row(ours: Any, theirs: Contender, make: Callable[[], ArgumentSet], options: Options, name: str) -> Row:
     # Without a reset, Dynamo would reach its limit of recompilations and quietly run the peer eagerly.
     torch.compiler.reset()
     contenders: dict[str, Contender] = {
-        OURS: lambda x, weight, *bias: ours(x, weight.T, *bias),
+        OURS: lambda x, weight, *inputs: ours(x, weight.T, *inputs),
         "torch.compile": torch.compile(theirs, dynamic=False, fullgraph=True),
     }
     if options.max_autotune:
         mode = "max-autotune-no-cudagraphs"
         contenders["max-autotune"] = torch.compile(theirs, dynamic=False, fullgraph=True, mode=mode)
     sets = rotation(make)
-    x, weight, *bias = sets[0]
+    x, weight, *inputs = sets[0]
     verify(contenders, sets[0], theirs(*(tensor.float() for tensor in sets[0])))
     contenders["bare product"] = lambda x, weight, *_: x @ weight.T
     times = time_on_gpu(contenders, sets)
-    return _row(name, ours.explain(x, weight.T, *bias), times, 2 * tokens * width * hidden, ("bare product",))
+    return _row(name, ours.explain(x, weight.T, *inputs), times, 2 * len(x) * weight.numel(), ("bare product",))
 
 
 def host(_: Options) -> Workloads:
