@@ -121,26 +121,36 @@ def _expected(case):
 
 @pytest.fixture
 def check(request, backend):
-    """A function that runs cases on `backend` and compares them with the reference."""
+    """A function that runs cases on `backend` and compares them with the reference. It returns the results."""
 
     def check_on_cpu(*cases):
+        results = []
         for case in cases:
             print(case.describe())
-            backends.run_and_check(backend, case, _expected(case))
+            results.append(backends.run_and_check(backend, case, _expected(case)))
+        return results
 
     def check_on_gpu(*cases):
         workers = request.config.stash[WORKERS]
         workers.start(cases)
+        results = []
         for case in cases:
             print(case.describe())
             prepared = workers.take(case)
             print("steps:", *prepared.configs)
             if backend:
-                backends.run_and_check(backend, prepared.case, prepared.expected, prepared.workspace_bytes)
+                results.append(backends.run_and_check(backend, prepared.case, prepared.expected))
             else:
                 _check_compilation(prepared)
+        return results
 
     return check_on_cpu if isinstance(backend, backends.Cpu) else check_on_gpu
+
+
+@pytest.fixture
+def outputs_of(check):
+    """Like `check`, for a test that goes on to look at the outputs of one case."""
+    return lambda case: (check(case) or pytest.skip("only compiled"))[0]
 
 
 def _check_compilation(prepared):

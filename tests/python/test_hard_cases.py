@@ -13,7 +13,7 @@ from support.backends import explain_for_hopper
 from support.case import BF16, COLUMN_MAJOR, FP16, FP32, SHIFTED, SHIFTED_COLUMNS, Case, Data, Output, Tensor
 from support.memory import Layout
 from support.parameters import on_every_backend
-from support.table import SWIGLU, operands
+from support.table import SMALL_TILE, SWIGLU, operands, side_by_side, stacked
 
 import gemmsmith as gs
 
@@ -28,6 +28,27 @@ def empty_problems():
         yield case.variant("allocated", outputs=(Output(allocated=True),))
     yield Case("empty-batch", "the batch is empty", (5, 24, 16), **operands("2, 0, m, k"))
     yield Case("empty-k-plain", "an empty sum with no epilogue still writes zeros", (5, 24, 0))
+
+
+def empty_reductions():
+    source = "v = acc + 3\nreturn sum(v, axis=-1), amax(v, axis=-2), absmax(v), sum(v, axis=0, initial=start)"
+    case = Case("empty", "an empty reduction still writes 0, -inf or its initial value", (5, 24, 16), source)
+    case = replace(case, inputs={"start": Tensor("", FP32, values=7)}, outputs=(Output(FP32),) * 4)
+    yield case.variant("reduced-m", mnk=(0, 24, 16))
+    yield case.variant("reduced-n", mnk=(5, 0, 16))
+    yield case.variant("reduced-all", mnk=(0, 0, 0), outputs=(Output(FP32, allocated=True),) * 4)
+    yield case.variant("reduced-batch", **operands("0, m, k"), long_on_gpu=True)
+
+
+def parts_of_a_weight():
+    for name, b in {"n": side_by_side(), "k": stacked(8)}.items():
+        yield Case(f"empty-m-concat-{name}", "there is nothing to join the parts for", (0, 24, 16), b=b)
+    yield Case("empty-n-concat", "both parts are empty", (5, 0, 16), b=side_by_side())
+    # Infinity times the zeros that pad the first part's last stage would be NaN.
+    a = Tensor("m, k", values=np.where(np.arange(136) == 72, np.inf, 1))
+    b = replace(stacked(72), second=Tensor("k - 72, n", layout=COLUMN_MAJOR, values=1))
+    why = "the first part's last stage must not read the columns of a that belong to the second"
+    yield Case("concat-k-infinity", why, (72, 136, 136), outputs=(Output(FP32),), a=a, b=b, config=SMALL_TILE)
 
 
 def strides_and_offsets():
@@ -81,7 +102,10 @@ ONES = Case(
 )
 
 
-@on_every_backend([*empty_problems(), *strides_and_offsets(), *broadcast_inputs(), *GATED_VARIANTS, ONES])
+GROUPS = (empty_problems, empty_reductions, parts_of_a_weight, strides_and_offsets, broadcast_inputs)
+
+
+@on_every_backend([*(case for group in GROUPS for case in group()), *GATED_VARIANTS, ONES])
 def test_hard_case(case, check):
     check(case)
 

@@ -40,6 +40,18 @@ FAMILIES = [
     "halves-backward",
     "pairs-backward-odd",
     "quarters",
+    "reduce-planned-allocated",
+    "reduce-200x136x0",
+    "reduce-transposed",
+    "reduce-running",
+    "reduce-join-pairs",
+    "reduce-backward",
+    "coop-128x256-c2x1-rolled-reduce",
+    "stochastic-device",
+    "stochastic-transposed",
+    "concat-n-mixed",
+    "concat-n-unequal",
+    "coop-128x256-c2x1-concat-k",
 ]
 
 # The layers that speed is claimed for. Each config of their menus is compiled.
@@ -51,6 +63,8 @@ LAYERS = {
 LONG_LAYERS = {
     "gelu-erf": ("z = acc + bias; return z, gelu(z)", 3072, [(3072,)]),
     "residual": ("return acc + bias + residual", 768, [(768,), (8192, 768)]),
+    "statistics": ("return acc, sum(acc * acc, axis=-1), sum(acc, axis=-2), absmax(acc)", 4096, []),
+    "stochastic": ("return cast(acc, bfloat16, rounding=stochastic, seed=1)", 4096, []),
     "swiglu-backward": (
         "g, u = halves(z); s = sigmoid(g); return join_halves(acc * u * s * (1 + g * (1 - s)), acc * g * s), g * s * u",
         3072,
@@ -87,8 +101,8 @@ def test_every_config_of_the_menu_compiles_cleanly(name):
     assert 1 <= len(menu) <= 12
     for config in menu:
         explanation = fused.explain(*arguments, arch="sm_90", config=config)
-        assert [step.config for step in explanation.steps] == [config]
-        assert explanation.workspace_bytes == 0
+        assert explanation.steps[0].config == config
+        assert (len(explanation.steps) > 1) == (explanation.workspace_bytes > 0) == ("sum(" in source)
         assert_compiles_cleanly(explanation)
 
 
@@ -100,6 +114,13 @@ def test_no_size_is_compiled_in():
     case = Case("sizes", "", (200, 136, 72), config="hopper-pingpong-64x64-c1x1")
     others = [case, replace(case, mnk=(8, 1024, 4000), max_sms=7)]
     assert len({explain_for_hopper(other).steps[0].source for other in others}) == 1
+
+
+def test_no_seed_or_initial_value_is_compiled_in():
+    source = "return cast(acc, 'float16', rounding='stochastic', seed=x), sum(acc, initial=x)"
+    outputs = (Output("float16"), Output("float32"))
+    cases = [Case("numbers", "", (64, 64, 64), source, {"x": x}, outputs) for x in (1, 2**40)]
+    assert len({tuple(step.source for step in explain_for_hopper(case).steps) for case in cases}) == 1
 
 
 def test_only_a_fast_precision_or_a_narrow_output_changes_an_activation():

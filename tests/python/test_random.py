@@ -1,12 +1,23 @@
 """Seeded random combinations of features. `pytest -k seed-123- --long` repeats one."""
 
-from support.generator import random_case
+from dataclasses import replace
+
+from support.generator import FIRST_TRAINING_SEED, random_case
 from support.parameters import on_every_backend
 
 QUICK_SEEDS = range(40)
 LONG_SEEDS = range(40, 600)
+TRAINING_SEEDS = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 400)
 
 
 @on_every_backend(map(random_case, QUICK_SEEDS), map(random_case, LONG_SEEDS))
 def test_random_case(case, check):
+    check(case)
+
+
+@on_every_backend(
+    [replace(random_case(seed), long_on_gpu=seed not in TRAINING_SEEDS[:4]) for seed in TRAINING_SEEDS[:60]],
+    map(random_case, TRAINING_SEEDS[60:]),
+)
+def test_random_training_case(case, check):
     check(case)

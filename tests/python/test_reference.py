@@ -6,16 +6,18 @@ from support import backends, ranges, reference
 from support.case import BF16, FP32, PADDED, Case, Data, Output
 from support.checker import assert_within, sharp_share
 from support.generator import random_case
-from support.memory import Guarded
+from support.memory import POISON, Guarded
 from support.table import CASES
 
 import gemmsmith as gs
+from gemmsmith._frameworks import Adapter
 
 bfloat16 = ranges.numpy_dtype(BF16)
 RANDOM = np.random.default_rng(0)
 A = RANDOM.standard_normal((40, 200)).astype(bfloat16).astype(np.float32)
 B = (RANDOM.standard_normal((200, 56)) / 14).astype(bfloat16).astype(np.float32)
 X = np.linspace(-5, 5, 56, dtype=np.float32)
+STOCHASTIC = "return cast(acc, 'bfloat16', rounding='stochastic', seed=0)"
 
 
 def allowed(source, dtype=FP32, **inputs):
@@ -40,6 +42,9 @@ def rows_of(vector):
         pytest.param("return acc", FP32, A @ B, id="blas"),
         pytest.param("return acc", FP32, sum(np.outer(A[:, k], B[k]) for k in range(200)), id="one-term-at-a-time"),
         pytest.param("return gelu_tanh(acc + x)", BF16, gelu_tanh(A @ B + X).astype(bfloat16), id="gelu"),
+        pytest.param("return sum(acc, -1, initial=2)", FP32, (A @ B).cumsum(-1)[:, -1] + 2, id="sum"),
+        pytest.param("return absmax(acc, 0, keepdims=True)", FP32, np.abs(A @ B).max(0, keepdims=True), id="absmax"),
+        pytest.param(STOCHASTIC, BF16, truncated_to_bfloat16(A @ B), id="either-neighbour"),
     ],
 )
 def test_fp32_arithmetic_is_accepted(source, dtype, result):
@@ -57,6 +62,11 @@ def test_fp32_arithmetic_is_accepted(source, dtype, result):
         pytest.param("return exp(x)", FP32, rows_of(np.exp(X) * np.float32(1 + 3e-6)), id="exp-off-by-3e-6"),
         pytest.param("return gelu_tanh(x)", FP32, rows_of(gelu_tanh(X) * (1 + 2**-13)), id="coarse-in-fp32"),
         pytest.param("return relu(log(x))", FP32, rows_of(np.log(np.maximum(X, 1))), id="relu-drops-nan"),
+        pytest.param("return sum(acc, 0)", FP32, (A @ B)[:-1].sum(0), id="last-row-dropped"),
+        pytest.param("return sum(acc, 0)", FP32, (A @ B).astype(bfloat16).sum(0, np.float32), id="terms-rounded"),
+        pytest.param("return amax(acc - 9, 0)", FP32, np.zeros(56), id="maximum-starts-at-0"),
+        pytest.param("return amax(log(x), -1)", FP32, np.full(40, np.log(X[-1])), id="maximum-drops-nan"),
+        pytest.param(STOCHASTIC, BF16, (A @ B * (1 + 2**-7)).astype(bfloat16), id="past-the-neighbour"),
     ],
 )
 def test_a_subtle_fault_is_rejected(source, dtype, result):
@@ -100,6 +110,18 @@ def test_an_output_that_is_never_written_fails(dtype, monkeypatch):
     case = Case("idle", "the library does nothing", (4, 4, 4), "return acc > 0", outputs=(Output(dtype),))
     monkeypatch.setattr(backends, "_call", lambda *_: None)
     with pytest.raises(AssertionError, match="16 of 16 are wrong"):
+        backends.run_and_check(backends.Cpu("cpu-eigen"), case, Data(case).expected())
+
+
+def test_the_workspace_is_poisoned_and_a_write_past_it_is_seen(monkeypatch):
+    def overrun(*_):
+        workspace = Adapter().workspace(None, 64)
+        assert (workspace.view(np.uint8) == POISON).all()
+        np.lib.stride_tricks.as_strided(workspace, (17,))[:] = 0
+
+    case = Case("overrun", "", (4, 4, 4))
+    monkeypatch.setattr(backends, "_call", overrun)
+    with pytest.raises(AssertionError, match=r"the workspace.*1 stray writes.*: 16$"):
         backends.run_and_check(backends.Cpu("cpu-eigen"), case, Data(case).expected())
 
 

@@ -78,6 +78,13 @@ def test_a_tensor_on_another_device_is_refused(backend, name):
     assert values(arguments["out"]) == [1]
 
 
+def test_a_second_part_a_seed_or_an_initial_value_on_another_device_is_refused(backend):
+    for moved in (2, 3, 4):
+        a, first, second, *inputs = (x.cpu() if i == moved else x for i, x in enumerate(training_tensors(backend)))
+        with pytest.raises(ValueError, match="cpu"):
+            training_step(a, gs.concat((first, second), -1), *inputs)
+
+
 def test_the_operands_choose_the_device(backend):
     if backend.torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -109,6 +116,69 @@ def test_graph_replays_equal_eager_calls(backend):
             tensor.normal_()
         graph.replay()
         assert torch.equal(replayed, layer(x))
+
+
+@gs.fuse
+def training_step(acc, seed, total):
+    return gs.cast(acc, BF16, rounding="stochastic", seed=seed), gs.sum(acc, axis=0, initial=total)
+
+
+def training_tensors(backend):
+    """a, both parts of b, the seed and the running sums. The tests that use them share one set of kernels."""
+    seed = backend.torch.zeros((), dtype=backend.torch.int64, device=backend.device)
+    return ones(backend, 2048, SIZE), ones(backend), ones(backend), seed, ones(backend, 2 * SIZE, dtype=FP32)
+
+
+def train(a, first, second, seed, total):
+    return training_step(a, gs.concat((first, second), -1), seed, total, out=(None, total))
+
+
+def test_graph_replays_take_new_seeds_and_repeat_the_sums_of_eager_calls(backend):
+    torch = backend.torch
+    *operands, seed, total = training_tensors(backend)
+    train(*operands, seed, total)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed, _ = train(*operands, seed, total)
+    for _ in range(6):
+        for tensor in operands:
+            tensor.normal_()
+        with_old_seed, _ = train(*operands, seed, total.clone())
+        seed += 1
+        eager, eager_total = train(*operands, seed, total.clone())
+        graph.replay()
+        assert torch.equal(replayed, eager)
+        assert torch.equal(total, eager_total)
+        assert not torch.equal(replayed, with_old_seed)
+
+
+def test_a_chain_of_running_sums_reuses_its_workspace_in_order(backend):
+    """Under dependent launch, a product may start while the last call's partial sums are still being read."""
+    a, *others, total = training_tensors(backend)
+    operands = [a, 2 * a, 4 * a] * 8
+    train(a, *others, total)
+    backend.torch.cuda._sleep(BUSY_CYCLES)
+    for operand in operands:
+        train(operand, *others, total)
+    assert values(total) == [1 + (1 + 7 * 8) * 2048 * SIZE]
+
+
+def test_dependent_launch_waits_for_the_second_part_the_seed_and_the_initial_value(backend):
+    cupy, torch = pytest.importorskip("cupy"), backend.torch
+    late_fill, stream = cupy.RawKernel(LATE_FILL, "late_fill"), cupy.cuda.Stream(non_blocking=True)
+    for late in (2, 3, 4):
+        tensors = training_tensors(backend)
+        tensors[0].normal_()
+        settled = [tensor.clone() for tensor in tensors]
+        settled[late].view(-1).view(torch.int16).fill_(BFLOAT16_TWO)
+        expected = train(*settled)
+        torch.cuda.synchronize()
+        target = (np.uint64(tensors[late].data_ptr()), np.int32(tensors[late].nbytes // 2), np.int32(BFLOAT16_TWO))
+        with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            late_fill((1,), (256,), target)
+            results = train(*tensors)
+        stream.synchronize()
+        assert list(map(torch.equal, results, expected)) == [True, True], f"tensor {late} was read early"
 
 
 def test_each_call_of_a_chain_sees_the_last_ones_result(backend):

@@ -1,16 +1,19 @@
 """Runs a case on one back end, and checks its results and every byte around them."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import mmap
 import re
+from unittest import mock
 
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith._frameworks import Adapter
 from support import reference
-from support.case import Data
+from support.case import ROW_MAJOR, Data
 from support.checker import assert_within
 from support.memory import POISON, Guarded
 from support.ranges import numpy_dtype
@@ -107,12 +110,12 @@ def has_onednn():
 
 @functools.cache
 def _fused(source, input_names):
-    return gs.fuse(reference.python_function(source, input_names, {n: getattr(gs, n) for n in reference.namespace()}))
+    return gs.fuse(reference.python_function(source, input_names, {n: getattr(gs, n) for n in gs.__all__}))
 
 
 def _call(data, outputs, tensor_of, options, *, explain=False):
     case = data.case
-    a, b = tensor_of(data.a), tensor_of(data.b)
+    a, b = tensor_of(data.a), data.b(tensor_of, lambda *arguments: gs.concat(*arguments))
     inputs = {name: tensor_of(x) if isinstance(x, Guarded) else x for name, x in data.inputs.items()}
     if any(outputs):
         out = tuple(map(tensor_of, outputs))
@@ -138,21 +141,41 @@ def compiler_complaints(explanation):
     return [f"{config}: {line.strip()}" for config, line in lines if complaint.search(line)]
 
 
-def run_and_check(backend, case, expected, workspace_bytes=0):
+@contextlib.contextmanager
+def _guarded_workspace(backend):
+    """Calls within it get a poisoned workspace, and must stay inside that."""
+    given = []
+
+    def workspace(_adapter, _like, size):
+        guarded = Guarded([-(-size // 4)], "int32", ROW_MAJOR)
+        tensor, download = backend.upload(guarded)
+        given.append((guarded, download))
+        return tensor
+
+    with mock.patch.object(Adapter, "workspace", workspace):
+        yield
+    for guarded, download in given:
+        download()
+        guarded.assert_unchanged(np.full_like(guarded.bytes, POISON), "the workspace", except_elements=True)
+
+
+def run_and_check(backend, case, expected):
     """Run `case`, compare it with `expected`, and return its results as NumPy arrays."""
     __tracebackhide__ = True
     data = Data(case)
     outputs = data.outputs(expected)
-    labels = {data.a: "a", data.b: "b", **{x: name for name, x in data.inputs.items() if isinstance(x, Guarded)}}
+    labels = {data.a: "a", **dict(zip(data.weights, ("b", "the second part of b"), strict=False))}
+    labels |= {x: name for name, x in data.inputs.items() if isinstance(x, Guarded)}
     labels |= {output: f"output {index}" for index, output in enumerate(outputs) if output}
     before = {guarded: guarded.bytes.copy() for guarded in labels}
     uploads = {guarded: backend.upload(guarded) for guarded in labels}
     sizes = [
         allowed.low.size * numpy_dtype(o.dtype).itemsize for o, allowed in zip(case.outputs, expected, strict=True)
     ]
-    backend.poison_allocator([workspace_bytes] if any(outputs) else [*sizes, workspace_bytes])
+    backend.poison_allocator([] if any(outputs) else sizes)
 
-    returned = _call(data, outputs, lambda guarded: uploads[guarded][0], backend.options(case))
+    with _guarded_workspace(backend):
+        returned = _call(data, outputs, lambda guarded: uploads[guarded][0], backend.options(case))
 
     for _, download in uploads.values():
         download()

@@ -32,6 +32,15 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Concat:
+    """A weight in two parts, joined along `axis`."""
+
+    first: Tensor
+    second: Tensor
+    axis: int
+
+
+@dataclass(frozen=True)
 class Output:
     """An output, whose shape the reference knows. It may be `into` an input, or `allocated` by the library."""
 
@@ -51,7 +60,7 @@ class Case:
     inputs: dict = field(default_factory=dict)
     outputs: tuple = (Output(),)
     a: Tensor = Tensor("m, k", layout=PADDED)
-    b: Tensor = Tensor("k, n", layout=PADDED_COLUMNS)
+    b: Tensor | Concat = Tensor("k, n", layout=PADDED_COLUMNS)
     # "exact": small multiples of 1/16, whose sums need no rounding. "normal": random normal values.
     data: str = "exact"
     # How the library is called: "function" or "text" for gs.fuse, or else gs.matmul's keywords as a dict.
@@ -62,10 +71,16 @@ class Case:
     max_sms: int | None = None
     # Whether the planner's own choice may stand in if it refuses `config`, as it may for one drawn at random.
     config_is_optional: bool = False
+    # Whether the GPU runs it only under --long, because its kernels add little to the others'.
+    long_on_gpu: bool = False
+
+    @property
+    def weights(self):
+        return (self.b.first, self.b.second) if isinstance(self.b, Concat) else (self.b,)
 
     @property
     def runs_on_gpu(self):
-        tensors = [self.a, self.b, *self.inputs.values(), *self.outputs]
+        tensors = [self.a, *self.weights, *self.inputs.values(), *self.outputs]
         # PyTorch has no negative strides.
         return self.a.dtype != FP32 and not any(x.layout.flipped for x in tensors if isinstance(x, Tensor | Output))
 
@@ -87,14 +102,19 @@ class Data:
         # b is scaled so that the product stays where activations bend.
         depth = max(case.mnk[2], 1)
         self.a = self._make(case.a, scale=1)
-        self.b = self._make(case.b, scale=depth**-0.5 if case.data == "normal" else 1 / 16)
+        self.weights = [self._make(x, depth**-0.5 if case.data == "normal" else 1 / 16) for x in case.weights]
         self.inputs = {name: self._make(x, 1) if isinstance(x, Tensor) else x for name, x in case.inputs.items()}
 
     def expected(self):
         inputs = {name: x.view() if isinstance(x, Guarded) else x for name, x in self.inputs.items()}
         dtypes = [output.dtype for output in self.case.outputs]
         fast = self.case.precision == "fast"
-        return reference.evaluate(self.case.epilogue, self.a.view(), self.b.view(), inputs, dtypes, fast=fast)
+        b = self.b(Guarded.view, np.concatenate)
+        return reference.evaluate(self.case.epilogue, self.a.view(), b, inputs, dtypes, fast=fast)
+
+    def b(self, tensor_of, concat):
+        parts = tuple(map(tensor_of, self.weights))
+        return concat(parts, self.case.b.axis) if len(parts) > 1 else parts[0]
 
     def outputs(self, expected):
         """Poisoned memory for each output, or None where the library allocates it."""

@@ -1,8 +1,9 @@
 """Draws random cases: graph, types, layouts, misalignments, sizes and config together. A seed names one for good."""
 
 import random
+from dataclasses import replace
 
-from support.case import BF16, FP16, FP32, Case, Output, Tensor
+from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor
 from support.memory import Layout
 
 # Each step makes a real from the previous value x and any other value y. They stay away from poles and overflow,
@@ -45,10 +46,12 @@ DEPTHS = (0, 1, 8, 15, 16, 40, 64, 65, 72, 128, 200, 392)
 INPUT_TYPES = (BF16, BF16, FP16, FP32, FP32, "float64", "int32", "int64", "bool")
 ODD_LAYOUTS = ({"offset": 1}, {"offset": 4}, {"step": 2}, {"pitch": 3}, {"batch_gap": 1})
 FINE_LAYOUTS = ({}, {}, {"pitch": 8}, {"pitch": 8, "offset": 8}, {"pitch": 8, "batch_gap": 16}, {"batch_inside": True})
+# Seeds from this one on also draw reductions, stochastic rounding and weights in two parts.
+FIRST_TRAINING_SEED = 1000
 
 
 def random_case(seed):
-    return _Draw(seed).case()
+    return (_Draw if seed < FIRST_TRAINING_SEED else _TrainingDraw)(seed).case()
 
 
 class _Draw:
@@ -160,3 +163,58 @@ class _Draw:
         schedule, rows = self.pick((("coop", 128), ("coop", 256), ("pingpong", 64), ("pingpong", 128)))
         columns = self.pick((32, 48, 64, 64, 96, 128, 128, 160, 192, 256))
         return f"hopper-{schedule}-{rows}x{columns}-{self.pick(('c1x1', 'c2x1', 'c1x2', 'c2x2'))}"
+
+
+class _TrainingDraw(_Draw):
+    def case(self):
+        case = super().case()
+        if case.config and self.chance(0.5):
+            case = replace(case, config=case.config + self.pick(("-rolled", "-unrolled")))
+        return replace(case, b=self.in_two_parts(case.b, *case.mnk[1:])) if self.chance(0.4) else case
+
+    def graph(self):
+        multiple = super().graph()
+        self.results += self.results[-1:] * self.pick((0, 1))
+        return multiple
+
+    def output(self, value, width):
+        if self.chance(0.55):
+            return self.reduction(value, width)
+        if self.chance(0.5):
+            return super().output(value, width)
+        seed = self.random.getrandbits(31)
+        seed = self.constant_or_input(seed, Tensor(self.pick(("", "1")), self.pick(("int32", "int64")), values=seed))
+        dtype = self.pick((BF16, FP16))
+        return f"cast({value}, '{dtype}', rounding='stochastic', seed={seed})", Output(dtype, self.layout())
+
+    def reduction(self, value, width):
+        sizes, keepdims = [*self.batch, "m", width], self.chance(0.3)
+        rank = len(sizes)
+        axes = self.pick(([rank - 1], [rank - 2], self.random.sample(range(rank), self.random.randint(1, rank))))
+        kept = [1 if axis in axes else size for axis, size in enumerate(sizes) if keepdims or axis not in axes]
+        axis = None if len(axes) == rank else tuple(axis - self.pick((0, rank)) for axis in axes)
+        call = f"{self.pick(('sum', 'sum', 'amax', 'absmax'))}({value}, axis={axis}, keepdims={keepdims}"
+        dtype = self.pick((FP32, FP32, FP32, BF16))
+        if self.chance(0.5):
+            return f"{call})", Output(dtype, self.layout())
+        initial = self.constant_or_input(1.5, self.tensor(kept, dtype))
+        in_place = isinstance(self.inputs.get(initial), Tensor) and self.chance(0.5)
+        return f"{call}, initial={initial})", Output(dtype, into=initial) if in_place else Output(dtype, self.layout())
+
+    def constant_or_input(self, number, tensor):
+        if self.chance(0.25):
+            return repr(number)
+        name = f"x{len(self.inputs)}"
+        self.inputs[name] = self.pick((number, tensor, tensor))
+        return name
+
+    def in_two_parts(self, b, n, k):
+        batch = b.shape.removesuffix("k, n")
+        if self.chance(0.5):
+            cut = self.pick((k // 2, k // 16 * 8, self.random.randint(0, k)))
+            axis, shapes = -2, (f"{cut}, n", f"k - {cut}, n")
+        else:
+            cut = self.pick((n // 2, n // 2, self.random.randint(0, n)))
+            axis, shapes = -1, (f"k, {cut}", f"k, n - {cut}")
+        layouts = b.layout, self.pick((b.layout, self.layout()))
+        return Concat(*(Tensor(batch + s, b.dtype, layout) for s, layout in zip(shapes, layouts, strict=True)), axis)

@@ -8,11 +8,14 @@ EVERY_BACKEND = (*CPU_CONFIGS, pytest.param("gpu", marks=pytest.mark.gpu))
 
 def on_every_backend(cases, long_cases=()):
     """Parametrize a test by `case` and `backend`, with each back end that can take the case."""
+
+    def marks(case, backend, is_long):
+        on_gpu = backend == "gpu"
+        return [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * (is_long or (on_gpu and case.long_on_gpu))
+
     parameters = [
-        pytest.param(
-            case, backend, id=f"{case.name}-{backend}", marks=[*marks, *[pytest.mark.gpu] * (backend == "gpu")]
-        )
-        for group, marks in ((cases, []), (long_cases, [pytest.mark.long]))
+        pytest.param(case, backend, id=f"{case.name}-{backend}", marks=marks(case, backend, is_long))
+        for group, is_long in ((cases, False), (long_cases, True))
         for case in group
         for backend in (*CPU_CONFIGS, *["gpu"] * case.runs_on_gpu)
     ]

@@ -10,6 +10,8 @@ The model:
   `exp` and `sigmoid` may first move their argument by two fp32 roundings.
 - The hardware's tanh is off by at most 2^-11 of its result, and a sigmoid made from it by half of that, absolutely.
 - Conversions round to nearest, ties to even. Integers wrap around. The sign of a computed zero is not specified.
+- Stochastic rounding gives either neighbour, but never an infinity.
+- A reduction's sum of n terms is off by at most n * 2^-24 * sum(|term|), and is exact where a product's would be.
 
 A comparison whose operands' ranges overlap may go either way, and `where` then allows both branches.
 """
@@ -141,8 +143,8 @@ def discrete(function, *operands, kind=None):
     result = function(*(x.low.astype(bool if kind == BOOL else np.int64) for x in operands))
     result = np.asarray(result).astype(np.int32).astype(np.float64)
     known = functools.reduce(np.logical_and, (x.low == x.high for x in operands))
-    least, greatest = LIMITS[kind]
-    return Range(kind, np.where(known, result, least), np.where(known, result, greatest), False)
+    least, most = LIMITS[kind]
+    return Range(kind, np.where(known, result, least), np.where(known, result, most), False)
 
 
 def _are_integers(*operands):
@@ -271,3 +273,35 @@ def convert(x, dtype):
     x = real(x)
     low, high = _nearest(x.low, dtype), _nearest(x.high, dtype)
     return Range(REAL, low, high, x.may_be_nan)
+
+
+def round_either_way(x, dtype):
+    """Stochastic rounding to a 16-bit type."""
+    narrow = numpy_dtype(dtype)
+    largest = float(ml_dtypes.finfo(narrow).max)
+
+    def round_down(values):
+        values = np.clip(values, -largest, largest)
+        nearest = np.asarray(values).astype(narrow)
+        below = np.nextafter(nearest, narrow.type(-np.inf))
+        return np.where(nearest.astype(np.float64) > values, below, nearest).astype(np.float64)
+
+    x = real(x)
+    return Range(REAL, round_down(x.low), -round_down(-x.high), x.may_be_nan)
+
+
+def total(terms):
+    """The sum along the last axis, added in any order."""
+    low, high = terms.low.sum(-1), terms.high.sum(-1)
+    # One bound alone is NaN where a sure infinity may or may not meet its opposite.
+    low, high = np.where(np.isnan(low), high, low), np.where(np.isnan(high), low, high)
+    may_be_nan = terms.may_be_nan.any(-1) | (np.isneginf(terms.low).any(-1) & np.isposinf(terms.high).any(-1))
+    magnitudes = np.maximum(*(np.where(np.isfinite(x), np.abs(x), 0) for x in (terms.low, terms.high))).sum(-1)
+    exact = ~(terms.low < terms.high).any(-1) & (magnitudes <= 2**24 * _grid(terms.low))
+    error = np.where(exact, 0, terms.shape[-1] * FP32_ROUNDING * magnitudes)
+    return _in_fp32(low - error, high + error, may_be_nan)
+
+
+def greatest(terms):
+    """The maximum along the last axis."""
+    return Range(REAL, terms.low.max(-1), terms.high.max(-1), terms.may_be_nan.any(-1))

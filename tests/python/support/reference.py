@@ -7,6 +7,8 @@ rounding model. A new function of the library needs one entry in `namespace`.
 import functools
 import math
 import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -73,6 +75,44 @@ erf = _lift(ranges.erf)
 
 def clamp(x, low, high):
     return minimum(maximum(x, low), high)
+
+
+def cast(value, dtype, *, rounding="nearest", seed=None):
+    convert = {"nearest": ranges.convert, "stochastic": ranges.round_either_way}[rounding]
+    return Value(convert(value.range, dtype))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """An output that is finished only once the shape of the whole result is known."""
+
+    range: Range
+    combine: Callable
+    axis: int | tuple | None
+    keepdims: bool
+    initial: Range
+
+    def finish(self, terms):
+        rank = len(terms.shape)
+        axes = list(range(rank)) if self.axis is None else (np.atleast_1d(self.axis) % rank).tolist()
+        shape = [
+            1 if axis in axes else size for axis, size in enumerate(terms.shape) if self.keepdims or axis not in axes
+        ]
+        count = math.prod(terms.shape[axis] for axis in axes)
+
+        def in_a_row(first, others):
+            others = np.moveaxis(others, axes, range(-len(axes), 0)).reshape(*shape, count)
+            return np.concatenate([np.broadcast_to(first, shape)[..., None], others], -1)
+
+        return self.combine(Range(ranges.REAL, *map(in_a_row, self.initial.arrays, terms.arrays)))
+
+
+def _reducer(combine, identity, term=lambda x: x):
+    def reduce(value, axis=None, *, keepdims=False, initial=identity):
+        as_real = _lift(ranges.real)
+        return Reduction(term(as_real(value)).range, combine, axis, keepdims, as_real(initial).range)
+
+    return reduce
 
 
 def halves(value):
@@ -147,7 +187,10 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
         "where": _lift(ranges.select),
         "row": lambda: Value(ranges.exactly(np.arange(rows)[:, None])),
         "column": lambda: Value(ranges.exactly(np.arange(columns))),
-        "cast": lambda value, dtype: Value(ranges.convert(value.range, dtype)),
+        "cast": cast,
+        "sum": _reducer(ranges.total, 0.0),
+        "amax": _reducer(ranges.greatest, -math.inf),
+        "absmax": _reducer(ranges.greatest, 0.0, abs),
         "halves": halves,
         "pairs": pairs,
         "join_halves": _lift(functools.partial(_join, axis=-2)),
@@ -164,16 +207,18 @@ def evaluate(source, a, b, inputs, dtypes, *, fast=False):
         names = namespace(*(1, 1, *acc.shape)[-2:], coarse_activations=coarse_activations, fast=fast)
         function = python_function(source, inputs, names)
         values = function(Value(acc), *(Value(ranges.exactly(x)) for x in inputs.values()))
-        return [value.range for value in (values if isinstance(values, tuple) else (values,))]
+        return values if isinstance(values, tuple) else (values,)
 
     def stored(index, dtype):
-        allowed = ranges.convert(results(dtype in ("bfloat16", "float16"))[index], dtype)
+        values = results(dtype in ("bfloat16", "float16"))
+        value, allowed = values[index], values[index].range
         # Every output has the whole batch and all the rows. A single column is broadcast too, unless a split left it.
+        rows = np.broadcast_shapes(acc.shape[:-1], *(other.range.shape[:-1] for other in values))
         has_width = allowed.shape and (allowed.shape[-1] != 1 or acc.shape[-1] in (2, 4))
-        shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else acc.shape)
-        return allowed.rearranged(lambda array: np.broadcast_to(array, shape))
+        shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else (*rows, *acc.shape[-1:]))
+        allowed = allowed.rearranged(lambda array: np.broadcast_to(array, shape))
+        return ranges.convert(value.finish(allowed) if isinstance(value, Reduction) else allowed, dtype)
 
     with np.errstate(all="ignore"):
         acc = ranges.product(a, b)
-        rows = np.broadcast_shapes(acc.shape[:-1], *(np.shape(x)[:-1] for x in inputs.values()))
         return [stored(index, dtype) for index, dtype in enumerate(dtypes)]

@@ -21,6 +21,7 @@ from support.case import (
     SHIFTED_COLUMNS,
     SPREAD,
     Case,
+    Concat,
     Output,
     Tensor,
 )
@@ -38,6 +39,14 @@ SWIGLU_BACKWARD = """\
 gate, up = {split}(z)
 s = sigmoid(gate)
 return join_{split}(acc * up * s * (1 + gate * (1 - s)), acc * gate * s), gate * s * up"""
+
+# Each schedule at both heights. Rows that differ only in their sizes force the last, so that they share its kernels.
+SCHEDULES = [
+    f"hopper-{name}"
+    for name in ("coop-128x256-c2x1", "coop-256x160-c1x2", "pingpong-128x192-c2x1", "pingpong-64x64-c1x1")
+]
+SMALL_TILE = SCHEDULES[-1]
+SEED = 0x1234_5678_9ABC_DEF1
 
 MAJORS = {
     "kk": (PADDED, PADDED_COLUMNS),
@@ -519,9 +528,8 @@ def tiles_and_clusters():
 
 def features_by_schedule():
     """Each part of the kernel with each schedule, at both heights."""
-    configs = ["coop-128x256-c2x1", "coop-256x160-c1x2", "pingpong-128x192-c2x1", "pingpong-64x64-c1x1"]
     bias, two = {"bias": Tensor("n")}, (Output(),) * 2
-    for config in (f"hopper-{name}" for name in configs):
+    for config in SCHEDULES:
         m, n, _ = three_by_three_tiles(config)
         for majors in ("kn", "mk"):
             yield forced(majors, "the other majors, in fp16", config, **operands(majors=majors, dtype=FP16))
@@ -563,5 +571,272 @@ def features_by_schedule():
         )
 
 
+def reducing(mnk, reducers=("sum", "amax", "absmax"), layout=ROW_MAJOR):
+    """Reductions along rows, along columns and over everything, of a value that is NaN wherever a tile is padding."""
+    # A maximum that starts from 0 would be seen.
+    terms = {"sum": "v", "amax": "v - 99", "absmax": "v"}
+    results = [f"{name}({terms[name]}, axis={axis})" for name, axis in zip(reducers, (-1, -2, None), strict=True)]
+    return {
+        "mnk": mnk,
+        "epilogue": "z = acc + bias\nv = where((row() < height) & (column() < width), z, padding)\n"
+        f"return z, {', '.join(results)}",
+        "inputs": {"bias": Tensor("n"), "height": mnk[0], "width": mnk[1], "padding": np.nan},
+        "outputs": (Output(layout=layout), *[Output(FP32)] * 3),
+    }
+
+
+OTHER_REDUCERS = ("amax", "sum", "sum")
+
+
+def reduction_shapes():
+    rows = [
+        ("one element", (1, 1, 1)),
+        ("one tile, with no padding", (64, 64, 16)),
+        ("most of the only tile is padding", (3, 8, 16)),
+        ("ragged both ways, with several tiles a CTA", RAGGED),
+        ("odd both ways, on the direct path", ODD),
+        ("K is 0, so no product runs", (200, 136, 0)),
+        ("thousands of partials for each column", (70000, 8, 8)),
+        ("thousands of partials for each row", (2, 140000, 8)),
+    ]
+    for why, mnk in rows:
+        name, options = "reduce-{}x{}x{}".format(*mnk), {"config": SMALL_TILE, "max_sms": 2 if max(mnk) < 999 else None}
+        yield Case(name, why, **reducing(mnk), **options)
+        yield Case(f"{name}-others", why, **reducing(mnk, OTHER_REDUCERS), **options, long_on_gpu=mnk[1] % 8 != 0)
+    planned = Case(
+        "reduce-planned", "the planner's config, and several of the CPU's blocks", **reducing((530, 616, 72))
+    )
+    yield planned.variant("allocated", outputs=(Output(allocated=True), *[Output(FP32, allocated=True)] * 3))
+    yield planned.variant("text", why="the same from text", call="text")
+    yield Case("reduce-inexact", "terms that need rounding", **reducing(RAGGED), data="normal", config=SMALL_TILE)
+    for name, mnk in {"transposed": RAGGED, "transposed-odd": ODD, "transposed-empty-sum": (200, 136, 0)}.items():
+        why = "the matrix is column-major, so rows and columns trade places"
+        yield Case(f"reduce-{name}", why, **reducing(mnk, layout=COLUMN_MAJOR), long_on_gpu=mnk != RAGGED)
+
+
+def reduction_forms():
+    def reduce(name, why, results, inputs=(), outputs=None, mnk=(72, 136, 24), **fields):
+        source, outputs = f"v = acc + 3\nreturn {', '.join(results)}", outputs or (Output(FP32),) * len(results)
+        return Case(f"reduce-{name}", why, mnk, source, dict(inputs), outputs, max_sms=2, **fields)
+
+    yield reduce("alone", "no matrix is stored, and padding is not 0", ["sum(v)"])
+    axes = ["sum(v, axis=0)", "sum(v, axis=(0, 1, 2))", "amax(v - 99, axis=(1, -1))", "sum(v, axis=(-1, -2))"]
+    batch = reduce("batch", "batch axes, alone and with others", axes, **operands("2, 1, m, k", "3, k, n"))
+    yield batch
+    yield batch.variant("empty-sum", mnk=(72, 136, 0), long_on_gpu=True)
+    yield reduce(
+        "batch-folded",
+        "a batch that looks like one tall matrix still has sums for each matrix",
+        ["sum(v, axis=-1)", "sum(v, axis=-2)", "sum(v, axis=(0, 1))"],
+        mnk=SMALL,
+        a=Tensor("5, m, k"),
+    )
+    yield reduce(
+        "batch-four",
+        "the host loops over batch axes, and every launch has partials of its own",
+        ["sum(v, axis=(0, 2, -2))", "sum(v)"],
+        mnk=SMALL,
+        **operands("2, 1, 2, 1, m, k", "2, 1, 3, k, n"),
+    )
+    initial = reduce(
+        "initial",
+        "a constant, a number and a broadcast tensor each count once",
+        ["sum(v, axis=-1, initial=100)", "amax(v, axis=-2, initial=floor)", "sum(v, -1, keepdims=True, initial=start)"],
+        {"floor": 4.5, "start": Tensor("m, 1")},
+        **operands("2, m, k"),
+    )
+    yield initial
+    yield initial.variant("empty-sum", mnk=(72, 136, 0), long_on_gpu=True)
+    running = reduce(
+        "running",
+        "the initial value is the output itself",
+        ["sum(v, axis=-2, initial=total)", "absmax(v, initial=peak)"],
+        {"total": Tensor("n", FP32, SPREAD), "peak": Tensor("", FP32, values=50)},
+        (Output(FP32, into="total"), Output(FP32, into="peak")),
+        config=SMALL_TILE,
+    )
+    yield running
+    yield running.variant("tall", why="it counts once however many steps finish the sum", mnk=(40000, 8, 8))
+    yield reduce(
+        "out-types",
+        "a sum is rounded once, into any type and strides",
+        ["sum(v, axis=-1)", "sum(v, axis=-2, keepdims=True)"],
+        outputs=(Output(BF16, COLUMN_MAJOR), Output(FP16, SPREAD)),
+        **operands("3, m, k"),
+    )
+
+    rare = [
+        reduce("keepdims", "every reduced axis stays", ["sum(v, keepdims=True)", "amax(v, 0, keepdims=True)"]),
+        reduce("flipped", "negative strides", ["sum(v, axis=0)"], outputs=(Output(FP32, Layout(flipped=(-1,))),)),
+        reduce(
+            "discrete",
+            "bools and integers are reduced as reals",
+            ["sum(acc >= 0, axis=-1)", "amax(row() - column(), axis=0)", "sum(acc > 0)"],
+            outputs=(Output(FP32), Output(FP32), Output("int32")),
+        ),
+        reduce(
+            "without-acc",
+            "a broadcast value counts at every position",
+            ["v", "sum(bias, axis=-2)", "sum(shift, axis=-1)", "sum(bias * shift)"],
+            {"bias": Tensor("n"), "shift": Tensor("m, 1")},
+        ),
+        reduce("from-input", "an input adds the axis", ["sum(v + c, axis=0)"], {"c": Tensor("3, 1, n")}),
+        reduce("twice", "one reduction is stored twice", ["sum(v, axis=0)"] * 2, outputs=(Output(FP32), Output())),
+        reduce("8", "the limit of 8 outputs", [f"sum(v + {i}, axis={(-1, -2, None)[i % 3]})" for i in range(8)]),
+        reduce("vector-a", "the only axis is N", ["v", "sum(v, axis=0)"], **operands("k")),
+        reduce("vector-b", "the last axis is M", ["sum(v, axis=-1)", "amax(v, axis=0)"], **operands("3, m, k", "k")),
+        reduce("vector-a-batch", "the axis before N is the batch", ["sum(v, axis=-2)"], **operands("k", "3, k, n")),
+        reduce("vectors", "there is no axis", ["sum(v)"], **operands("k", "k")),
+        reduce(
+            "in-place",
+            "the matrix that is reduced is also overwritten",
+            ["v + c", "sum(c, axis=-1)", "sum(c, axis=-2)"],
+            {"c": Tensor("m, n", FP32)},
+            (Output(FP32, into="c"), Output(FP32), Output(FP32)),
+        ),
+    ]
+    yield from (replace(case, long_on_gpu=True) for case in rare)
+
+
+def reduction_widths():
+    values = {"quarters": ("p, q, r, s = pairs(acc, 4)\nv = p - q + 2 * r - s + 3", {})}
+    for split in ("halves", "pairs"):
+        values[split] = (f"p, q = {split}(acc)\nv = p - 2 * q + 3", {})
+        values[f"join-{split}"] = (
+            f"p, q = {split}(z)\nv = join_{split}(acc + p + 3, q - acc)",
+            {"z": Tensor("m, 2 * n")},
+        )
+    for name, (statements, given) in values.items():
+        source = f"{statements}\nreturn sum(v, axis=-1), sum(v, axis=-2), sum(acc + 1, axis=-2), amax(v - 99, axis=-1)"
+        why = "values narrower or wider than the product, beside one as wide"
+        case = Case(f"reduce-{name}", why, (200, 272, 72), source, given, (Output(FP32),) * 4, max_sms=2)
+        yield case
+        yield case.variant("odd", mnk=(131, 148, 45), long_on_gpu=name != "halves")
+        yield case.variant("empty-sum", mnk=(40, 148, 0), long_on_gpu=name != "join-pairs")
+    yield Case(
+        "reduce-backward",
+        "a gated layer's backward step, with the gradient of a scale for each row",
+        RAGGED,
+        SWIGLU_BACKWARD.format(split="halves") + " * scale, sum(gate * s * up * acc, axis=-1)",
+        {"z": Tensor("m, 2 * n"), "scale": Tensor("m, 1", FP32)},
+        (Output(), Output(), Output(FP32)),
+        **operands(majors="kn"),
+        data="normal",
+        max_sms=2,
+    )
+
+
+def reductions_by_schedule():
+    why = "each way of reducing in each schedule, with clusters that lie half outside the matrix"
+    for config in (*SCHEDULES, "hopper-coop-128x128-c2x2"):
+        mnk = three_by_three_tiles(config, 72)
+        yield forced("reduce", why, f"{config}-unrolled", **reducing(mnk))
+        yield forced("reduce", why, f"{config}-rolled", **reducing(mnk, OTHER_REDUCERS), long_on_gpu="c2x2" in config)
+        yield forced("reduce-one-tile", "part of the CTA has no work", f"{config}-unrolled", **reducing((8, 16, 72)))
+        yield forced("reduce-others", why, f"{config}-unrolled", **reducing(mnk, OTHER_REDUCERS), long_on_gpu=True)
+        yield forced("reduce-others", why, f"{config}-rolled", **reducing(mnk), long_on_gpu=True)
+
+
+def stochastic_rounding():
+    """The values are exact in fp32 and in no 16-bit type, so that test_stochastic.py can check every bit."""
+
+    def rounded(name, why, value="v", *, dtype=BF16, seed=SEED, layout=ROW_MAJOR, mnk=RAGGED, first="", **fields):
+        given = {} if seed is None else {"seed": seed}
+        cast = f"cast({value}, '{dtype}', rounding='stochastic', seed={'seed' if given else SEED})"
+        source = f"v = acc + {21845 / 65536}\n{first}return {cast}"
+        fields = {"outputs": (Output(dtype, layout),), "max_sms": 4} | fields
+        return Case(f"stochastic-{name}", why, mnk, source, given, **fields)
+
+    yield rounded("host", "the seed is an argument", config=SCHEDULES[0])
+    yield rounded("constant", "the seed is a constant", seed=None, dtype=FP16, config=f"{SCHEDULES[2]}-rolled")
+    yield rounded("device", "the seed is a tensor", seed=Tensor("", "int64", values=SEED), config=SCHEDULES[1])
+    yield rounded("odd", "a negative int32 seed, on the direct path", seed=Tensor("1", "int32", values=-5), mnk=ODD)
+    yield rounded("transposed", "rows and columns trade places", layout=COLUMN_MAJOR, dtype=FP16, **operands("3, m, k"))
+    yield rounded("batch", "rows count on through the batch", mnk=SMALL, **operands("2, 1, m, k", "3, k, n"))
+    yield rounded("empty-sum", "K is 0", mnk=(200, 136, 0), **operands("2, m, k"))
+    yield rounded("joined", "columns are those of the joined value", "join_halves(v, 1 - v)")
+    yield rounded("pairs", "columns are those of the narrow value", "p + 2 * q", first="p, q = pairs(v)\n")
+    rare = [
+        rounded("halves", "a narrow value", "p + 2 * q", first="p, q = halves(v)\n"),
+        rounded("joined-pairs", "a wide value", "join_pairs(v, 1 - v)"),
+        rounded("folded", "a batch that looks like one tall matrix", mnk=SMALL, a=Tensor("5, m, k")),
+        rounded("heads", "the batch lies inside the rows", layout=Layout(batch_inside=True), **operands("3, m, k")),
+        rounded("four", "the host loops over batch axes", mnk=SMALL, **operands("2, 1, 2, 1, m, k", "2, 1, 3, k, n")),
+        rounded("blocks", "several of the CPU's blocks", mnk=(530, 610, 24)),
+        rounded("allocated", "the cast sets the type", dtype=FP16, outputs=(Output(FP16, allocated=True),)),
+        rounded("wide-out", "it really rounds", outputs=(Output(FP32),)),
+    ]
+    yield from (replace(case, long_on_gpu=True) for case in rare)
+
+
+def side_by_side(first="n // 2", second="n // 2", layouts=(PADDED_COLUMNS,) * 2, batch=""):
+    return Concat(Tensor(f"{batch}k, {first}", layout=layouts[0]), Tensor(f"{batch}k, {second}", layout=layouts[1]), -1)
+
+
+def stacked(depth, layouts=(PADDED_COLUMNS,) * 2, batch=""):
+    first, second = f"{batch}{depth}, n", f"{batch}k - {depth}, n"
+    return Concat(Tensor(first, layout=layouts[0]), Tensor(second, layout=layouts[1]), -2)
+
+
+def concats():
+    n_major, mixed, shifted = (PADDED, PADDED), (PADDED_COLUMNS, PADDED), (PADDED_COLUMNS, SHIFTED_COLUMNS)
+    halves, pairs = SWIGLU.format(split="halves"), SWIGLU.format(split="pairs")
+    gated = Case("concat-n", "gate and up are two weights", (200, 272, 72), halves, {"bias": Tensor("n")})
+    gated = replace(gated, outputs=(Output(),) * 2, b=side_by_side(), max_sms=2)
+    yield gated
+    yield gated.variant("mixed", why="the parts differ in major", b=side_by_side(layouts=mixed))
+    yield gated.variant("shifted", why="only the second part needs a copy", b=side_by_side(layouts=shifted))
+    yield gated.variant("unequal", why="the split is not where the parts meet", b=side_by_side("77", "n - 77"))
+    yield gated.variant("pairs", why="a pair lies across the parts", mnk=(200, 274, 72), epilogue=pairs)
+    plain = Case("concat-n-plain", "nothing splits the product", (200, 272, 72), b=side_by_side(), max_sms=2)
+    yield plain
+    yield plain.variant("columns", why="a column-major output", outputs=(Output(layout=COLUMN_MAJOR),))
+    rare = [
+        gated.variant("odd", why="the parts are odd", mnk=(131, 154, 45)),
+        gated.variant("kn", why="N-major parts", b=side_by_side(layouts=n_major)),
+        gated.variant("batch", why="parts with a batch", mnk=SMALL, b=side_by_side(batch="3, ")),
+        gated.variant("empty-sum", why="K is 0", mnk=(40, 48, 0)),
+        plain.variant("batch-unequal", why="a batch is joined", mnk=SMALL, b=side_by_side("8", "n - 8", mixed, "3, ")),
+        plain.variant("first-empty", why="a part has no columns", b=side_by_side("0", "n")),
+        plain.variant("second-empty", why="a part has no columns", b=side_by_side("n", "0")),
+        plain.variant("vector", why="a is a vector", a=Tensor("k")),
+        plain.variant("indices", why="column() runs on into the second part", epilogue="return acc + column() % 7"),
+        plain.variant("reduced", why="reductions span both parts", **reducing((200, 272, 72), OTHER_REDUCERS)),
+        plain.variant(
+            "rounded", why="a random cast", epilogue="return cast(acc / 3, 'bfloat16', rounding='stochastic', seed=1)"
+        ),
+        gated.variant(
+            "matmul",
+            why="through matmul",
+            epilogue="return swiglu(*halves(acc + bias))",
+            outputs=(Output(allocated=True),),
+            call={"activation": "swiglu"},
+        ),
+    ]
+
+    deep = Case("concat-k", "", (200, 136, 200), outputs=(Output(FP32),), config=SMALL_TILE, max_sms=2)
+    for depth in (0, 8, 64, 72, 100, 128, 199, 200):
+        why = "the parts meet at the ends of K, on a stage's edge, inside a stage, and off a 16-byte boundary of a"
+        yield deep.variant(f"at-{depth}", why=why, b=stacked(depth))
+    yield deep.variant("mixed", why="the parts differ in major", b=stacked(72, mixed))
+    yield deep.variant("shifted", why="only the second part needs a copy", b=stacked(72, shifted))
+    why = "a gated layer's input gradient, with multicast"
+    yield forced("concat-k", why, SCHEDULES[0], b=stacked(136, n_major))
+    yield forced("concat-k", why, SCHEDULES[2], b=stacked(77, n_major), a=Tensor("m, k", layout=PADDED_COLUMNS))
+    yield forced("concat-n", "each part is multicast", SCHEDULES[0], b=side_by_side(layouts=n_major))
+    yield replace(gated, name="concat-k-gated", why="both parts have gates and ups", b=stacked(40))
+    rare += [
+        deep.variant("batch", why="parts with a batch", b=stacked(72, batch="3, "), a=Tensor("2, 1, m, k")),
+        deep.variant("columns", why="a column-major output", b=stacked(72), outputs=(Output(layout=COLUMN_MAJOR),)),
+        deep.variant("empty-sum", why="both parts are empty", mnk=(40, 48, 0), b=stacked(0)),
+        deep.variant(
+            "blocks", why="the parts meet inside one of the CPU's blocks", mnk=(40, 48, 2500), b=stacked(1301)
+        ),
+    ]
+    yield from (replace(case, long_on_gpu=True) for case in rare)
+
+
 GROUPS = (shapes, types_and_majors, operand_layouts, batches, inputs, outputs, functions, widths, matmul_calls)
-CASES = [case for group in (*GROUPS, tiles_and_clusters, features_by_schedule) for case in group()]
+GROUPS += (tiles_and_clusters, features_by_schedule)
+GROUPS += (reduction_shapes, reduction_forms, reduction_widths, reductions_by_schedule, stochastic_rounding, concats)
+CASES = [case for group in GROUPS for case in group()]

@@ -19,7 +19,6 @@ class Prepared:
     expected: list
     configs: list
     menu: list
-    workspace_bytes: int
     was_compiled: bool
     complaints: list
 
@@ -38,7 +37,6 @@ def prepare(case):
         expected,
         [step.config for step in plan.steps],
         list(plan.menu),
-        plan.workspace_bytes,
         all(step.compiler_log for step in plan.steps),
         compiler_complaints(plan),
     )
