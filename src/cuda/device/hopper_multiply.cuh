@@ -75,7 +75,7 @@ class Multiplier {
     asm volatile(
         "{.reg .pred p; .reg .b32 bytes;\n"
         "again: wgmma.wait_group.sync.aligned 0;\n"
-        "mov.u32 bytes, %%dynamic_smem_size; setp.eq.u32 p, bytes, 0; @p bra.uni again;}" ::
+        "mov.u32 bytes, %dynamic_smem_size; setp.eq.u32 p, bytes, 0; @p bra.uni again;}" ::
             : "memory");
   }
 
