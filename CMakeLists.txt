@@ -43,6 +43,8 @@ target_link_libraries(gemmsmith PRIVATE gemmsmith_objects)
 target_include_directories(gemmsmith PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(gemmsmith PUBLIC cxx_std_20)
+# Programs keep compiling from one release to the next, but the structs that they pass grow.
+set_target_properties(gemmsmith PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 if(GEMMSMITH_PYTHON)
   add_subdirectory(python)

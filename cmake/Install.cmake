@@ -12,7 +12,7 @@ install(EXPORT gemmsmith NAMESPACE gemmsmith:: FILE gemmsmith-config.cmake DESTI
 install(FILES ${PROJECT_BINARY_DIR}/gemmsmith-config-version.cmake DESTINATION ${package_folder} COMPONENT library)
 
 if(GEMMSMITH_PYTHON)
-  install(TARGETS gemmsmith _native LIBRARY DESTINATION gemmsmith COMPONENT python EXCLUDE_FROM_ALL)
+  install(TARGETS gemmsmith _native LIBRARY DESTINATION gemmsmith COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)
   install(DIRECTORY python/gemmsmith DESTINATION . COMPONENT stage EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
   get_directory_property(folders SUBDIRECTORIES)
   list(FILTER folders INCLUDE REGEX "/(examples|tests/cpp)$")

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -24,19 +23,18 @@ struct Graph;
 class GEMMSMITH_API Value {
  public:
   /// A constant. Integers stay integers until they meet a float.
-  template <class Number>
-    requires std::is_arithmetic_v<Number>
-  Value(Number number)
-      : Value(static_cast<double>(number), std::same_as<Number, bool>   ? DType::boolean
-                                           : std::is_integral_v<Number> ? DType::int32
-                                                                        : DType::float32) {}
+  Value(std::floating_point auto number) : Value(DType::float32, static_cast<double>(number), 0) {}
+  template <std::integral Integer>
+  Value(Integer number)
+      : Value(std::same_as<Integer, bool> ? DType::boolean : DType::int64, static_cast<double>(number),
+              static_cast<std::uint64_t>(number)) {}
 
   /// For the library's own use.
   explicit Value(std::shared_ptr<const epilogue::Expression> expression) : expression_(std::move(expression)) {}
   const epilogue::Expression& expression() const { return *expression_; }
 
  private:
-  Value(double number, DType dtype);
+  Value(DType dtype, double number, std::uint64_t bits);
   std::shared_ptr<const epilogue::Expression> expression_;
 };
 
@@ -115,6 +113,26 @@ inline Value swiglu_oai(const Value& gate, const Value& up, const Value& limit, 
 
 /// Really rounds `value` to `dtype`. An output that is a cast has that type by default.
 GEMMSMITH_API Value cast(const Value& value, DType dtype);
+
+enum class Rounding : std::uint8_t { nearest, stochastic };
+
+/// Stochastic rounding is to bfloat16 or float16, and is keyed by the position and by `seed`: an integer constant, or
+/// an input that is an integer or a tensor of one int32 or int64.
+GEMMSMITH_API Value cast(const Value& value, DType dtype, Rounding rounding, const std::optional<Value>& seed = {});
+
+struct ReductionOptions {
+  /// Axes of the result, as in NumPy: -1 gives a value per row and -2 one per column. Without any, all are reduced.
+  std::vector<int> axis = {};
+  bool keepdims = false;
+  /// A constant, or an input that broadcasts against the reduced shape. It may be the output itself.
+  std::optional<Value> initial = {};
+};
+
+/// Reductions can only be outputs. They are computed in fp32, in a fixed order, and are float32 by default.
+GEMMSMITH_API Value sum(const Value& value, const ReductionOptions& options = {});
+GEMMSMITH_API Value amax(const Value& value, const ReductionOptions& options = {});
+/// The greatest absolute value.
+GEMMSMITH_API Value absmax(const Value& value, const ReductionOptions& options = {});
 
 /// The left and right halves of `value`'s columns.
 GEMMSMITH_API std::pair<Value, Value> halves(const Value& value);

@@ -25,11 +25,29 @@ class Operand {
   Operand(const TensorView& tensor) : values_(tensor) {}
   Operand(const Tensor& tensor) : values_(tensor.view()) {}
 
+  /// The tensor, or the first part of a `concat`.
   const TensorView& values() const { return values_; }
 
+  struct Continuation {
+    TensorView values;
+    int axis = -1;
+  };
+  /// The second part of a `concat`, or null.
+  const Continuation* continuation() const { return continuation_.get(); }
+
  private:
+  friend Operand concat(const TensorView& first, const TensorView& second, int axis);
   TensorView values_;
+  std::shared_ptr<const Continuation> continuation_;
 };
+
+/// Two weights as one B, joined along N (`axis` -1) or K (-2). They are read where they lie, except along N if they
+/// differ in width or the epilogue splits the product in pairs: then each call joins them in its workspace.
+inline Operand concat(const TensorView& first, const TensorView& second, int axis) {
+  Operand operand(first);
+  operand.continuation_ = std::make_shared<const Operand::Continuation>(Operand::Continuation{second, axis});
+  return operand;
+}
 
 /// What a call supplies for one input of an epilogue: a tensor on the operands' device, or a number.
 class Input {
@@ -37,6 +55,7 @@ class Input {
   Input(const TensorView& tensor) : value_(tensor) {}
   Input(const Tensor& tensor) : value_(tensor.view()) {}
   Input(std::floating_point auto number) : value_(static_cast<double>(number)) {}
+  /// An unsigned number from 2^63 on wraps around, which keeps all the bits of a seed.
   Input(std::integral auto number) : value_(static_cast<std::int64_t>(number)) {}
 
   /// Exactly one of these is not null.

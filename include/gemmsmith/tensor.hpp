@@ -69,7 +69,8 @@ class GEMMSMITH_API Dims {
 /// "(512, 768)".
 GEMMSMITH_API std::string to_string(const Dims& dims);
 
-/// A strided window on memory that someone else owns. Strides count elements, and may be zero or negative.
+/// A strided window on memory. Strides count elements, and may be zero or negative. A view of a `Tensor` keeps that
+/// tensor's memory alive; any other memory must outlive the view's use.
 struct GEMMSMITH_API TensorView {
   TensorView() = default;
   /// A contiguous, row-major tensor.
@@ -84,6 +85,10 @@ struct GEMMSMITH_API TensorView {
   Dims shape;
   Dims strides;
   Device device;
+
+ private:
+  friend class Tensor;
+  std::shared_ptr<void> owner_;
 };
 
 /// A contiguous tensor that owns its memory, for programs with no tensor library of their own. Copies share it.
@@ -102,7 +107,6 @@ class GEMMSMITH_API Tensor {
   operator const TensorView&() const { return view_; }
 
  private:
-  std::shared_ptr<void> memory_;
   TensorView view_;
 };
 

@@ -63,6 +63,13 @@ bool Framework::read_directly(nb::handle tensor, TensorView& view) const {
     return false;
   }
   if (!read_dlpack(borrowed, view)) return false;
+  // A view of storage that was freed, as FSDP frees parameters, has its bare offset for an address. The engine refuses
+  // a null one. Real addresses are seldom this low, so the call is seldom made.
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  if (address != 0 && address < std::uintptr_t{1} << 40 &&
+      address == nb::cast<std::uintptr_t>(tensor.attr("storage_offset")()) * size_of(view.dtype)) {
+    view.data = nullptr;
+  }
   // PyTorch keeps some tensors of zeros without memory, and some negations as a flag. DLPack shows neither.
   const bool is_empty = std::ranges::find(view.shape, 0) != view.shape.end();
   return (borrowed.data || is_empty) && !is_true(tensor.attr("is_neg")());

@@ -8,10 +8,12 @@
 #include <mutex>
 #include <sstream>
 
+#include "core/mutex.hpp"
+
 namespace gemmsmith {
 namespace {
 
-std::mutex folders_mutex;
+Mutex folders_mutex;
 
 std::vector<std::filesystem::path>& added_folders() {
   static std::vector<std::filesystem::path> folders;

@@ -4,9 +4,20 @@
 #include "cpu/onednn.hpp"
 #include "cpu/tiled_product.hpp"
 #include "gemmsmith/error.hpp"
+#include "problem/reductions.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
+
+/// The product itself, and after it the steps that finish its reductions.
+std::vector<TiledProduct> plan_steps(problem::Product product, const Config& config) {
+  std::vector<TiledProduct> steps;
+  if (product.has_positions()) steps.emplace_back(product, config);
+  const std::vector<problem::Product> finishing =
+      steps.empty() ? problem::defer_reductions(product, {}) : steps.front().finishing();
+  for (const problem::Product& step : finishing) steps.emplace_back(step, config);
+  return steps;
+}
 
 Finding threads_finding() {
   try {
@@ -27,14 +38,21 @@ Finding onednn_finding() {
 }  // namespace
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options) {
-  return std::make_unique<TiledProduct>(product, choose_config(product, options.config));
+  auto sequence = std::make_unique<problem::Sequence>();
+  for (TiledProduct& step : plan_steps(product, choose_config(product, options.config))) {
+    sequence->add(std::make_unique<TiledProduct>(std::move(step)));
+  }
+  return sequence;
 }
 
 Explanation explain(const problem::Product& product, const Options& options) {
   const Config config = choose_config(product, options.config);
-  return {.target = "cpu",
-          .steps = {{.purpose = TiledProduct(product, config).describe(), .config = std::string(config.name)}},
-          .menu = config_names()};
+  Explanation explanation{.target = "cpu", .menu = config_names()};
+  for (const TiledProduct& step : plan_steps(product, config)) {
+    explanation.steps.push_back({.purpose = step.describe(), .config = std::string(config.name)});
+    explanation.workspace_bytes = std::max(explanation.workspace_bytes, step.workspace_bytes());
+  }
+  return explanation;
 }
 
 std::vector<Finding> diagnose() {

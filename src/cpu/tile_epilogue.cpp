@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/tile_product.hpp"
+#include "cpu/tile_reduction.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -30,18 +31,37 @@ class Interpreter {
  public:
   Interpreter(const problem::Product& product, const problem::Bindings& bindings, const StripProgram& strips,
               const Tile& tile, const Sums& sums, float* registers)
-      : product_(product), bindings_(bindings), strips_(strips), tile_(tile), sums_(sums), registers_(registers) {}
+      : product_(product), bindings_(bindings), strips_(strips), tile_(tile), sums_(sums), registers_(registers) {
+    for (const epilogue::Store& store : product.epilogue.stores) {
+      if (store.port.fold != epilogue::Fold::none) reductions_.emplace_back(store, tile);
+    }
+  }
 
   void evaluate(const std::vector<int>& values, const Strip& strip) const {
     for (const int value : values) execute(product_.epilogue.code[value], strip, register_of(value));
   }
 
-  void store_outputs(const Strip& strip) const {
+  void store_outputs(const Strip& strip) {
+    auto reduction = reductions_.begin();
     for (std::size_t index = 0; index < product_.outputs.size(); ++index) {
-      const auto& [port, values] = product_.epilogue.stores[index];
+      const epilogue::Port& port = product_.epilogue.stores[index].port;
       for (int lane = 0; lane < port.lanes; ++lane) {
-        store(part_of(product_.outputs[index], lane, port.lanes, strip), register_of(values[lane]), strip.columns.size);
+        void* values = register_of(product_.epilogue.stores[index].values[lane]);
+        if (port.fold == epilogue::Fold::none) {
+          store(part_of(product_.outputs[index], lane, port.lanes, strip), values, strip.columns.size);
+        } else {
+          reduction->add(static_cast<const float*>(values), lane, strip.rows, strip.columns);
+        }
       }
+      if (port.fold != epilogue::Fold::none) ++reduction;
+    }
+  }
+
+  void store_partials(const Tiling& tiling) const {
+    auto reduction = reductions_.begin();
+    for (std::size_t index = 0; reduction != reductions_.end(); ++index) {
+      if (product_.epilogue.stores[index].port.fold == epilogue::Fold::none) continue;
+      reduction++->write(block_of(product_.outputs[index], bindings_, product_.batch, tile_.batch), tiling);
     }
   }
 
@@ -73,10 +93,25 @@ class Interpreter {
   void load_input(const Instruction& instruction, const Strip& strip, void* result) const {
     const epilogue::Port& port = product_.epilogue.inputs[instruction.port];
     const problem::Matrix& matrix = product_.inputs[instruction.port];
-    if (!port.on_host) return load(part_of(matrix, instruction.lane, port.lanes, strip), result, strip.columns.size);
+    if (port.role == epilogue::Port::Role::row_counter) return count(matrix, strip, static_cast<std::int32_t*>(result));
+    if (!port.on_host) {
+      const Block part = part_of(matrix, instruction.lane, port.lanes, strip);
+      if (port.fold == epilogue::Fold::none) return load(part, result, strip.columns.size);
+      return load_folded(matrix, port.fold, bindings_, part, static_cast<float*>(result));
+    }
     const problem::Binding& number = bindings_[matrix.slot];
     if (port.dtype == DType::float32) return fill(number.real, strip, result);
-    fill(saturated(number.integer), strip, result);
+    fill(static_cast<std::int32_t>(number.integer >> 8 * matrix.offset), strip, result);
+  }
+
+  /// Each element of a counter is its own offset.
+  void count(const problem::Matrix& counter, const Strip& strip, std::int32_t* result) const {
+    const std::int64_t start = offset_of(tile_.batch, product_.batch, counter.batch_strides);
+    for (std::int64_t row = strip.rows.first; row < strip.rows.end(); ++row) {
+      for (std::int64_t column = strip.columns.first; column < strip.columns.end(); ++column) {
+        *result++ = static_cast<std::int32_t>(start + row * counter.row_stride + column * counter.column_stride);
+      }
+    }
   }
 
   void apply(const Instruction& instruction, const Strip& strip, void* result) const {
@@ -108,15 +143,15 @@ class Interpreter {
   const Tile& tile_;
   const Sums& sums_;
   float* registers_;
+  std::vector<TileReduction> reductions_;
 };
 
 }  // namespace
 
 void finish_tile(const problem::Product& product, const problem::Bindings& bindings, const StripProgram& strips,
-                 const Tile& tile, const Sums& sums) {
+                 const Tiling& tiling, const Tile& tile, const Sums& sums) {
   thread_local Scratch registers;
-  const Interpreter interpreter(product, bindings, strips, tile, sums,
-                                registers.reserve(strips.registers * register_stride));
+  Interpreter interpreter(product, bindings, strips, tile, sums, registers.reserve(strips.registers * register_stride));
   const std::int64_t width = std::min(tile.columns.size, strips.tall_strips ? tall_strip_columns : strip_elements);
   const std::int64_t height = strip_elements / width;
   for (std::int64_t column = tile.columns.first; column < tile.columns.end(); column += width) {
@@ -128,6 +163,7 @@ void finish_tile(const problem::Product& product, const problem::Bindings& bindi
       interpreter.store_outputs(strip);
     }
   }
+  interpreter.store_partials(tiling);
 }
 
 }  // namespace gemmsmith::cpu

@@ -8,6 +8,6 @@ namespace gemmsmith::cpu {
 
 /// Runs the epilogue on the sums of one tile, and writes the tile's part of every output.
 void finish_tile(const problem::Product& product, const problem::Bindings& bindings, const StripProgram& strips,
-                 const Tile& tile, const Sums& sums);
+                 const Tiling& tiling, const Tile& tile, const Sums& sums);
 
 }  // namespace gemmsmith::cpu

@@ -41,30 +41,43 @@ void multiply_blocks(const Config& config, LeftFactor& a, const Block& b, const 
   config.float32(a.as_float32(), right_as_float32(b, padded), sums, add);
 }
 
+/// Adds, or with `add` false sets, one tile of `a` · `panels` over the range `depth` of their k.
+void multiply_segment(const problem::Product& product, const problem::Matrix& a,
+                      const std::vector<problem::Matrix>& panels, const problem::Bindings& bindings,
+                      const Config& config, const Tile& tile, Range depth, std::int64_t step, const Sums& sums,
+                      bool add) {
+  const int lanes_per_panel = product.epilogue.acc_interleaved ? product.epilogue.acc_lanes : 1;
+  const Range columns{tile.columns.first * lanes_per_panel, tile.columns.size * lanes_per_panel};
+  const Block whole_a = block_of(a, bindings, product.batch, tile.batch);
+  for (std::int64_t k = depth.first; k < depth.end(); k += step) {
+    const Range ks = depth.piece(k, step);
+    LeftFactor left(whole_a.part(tile.rows, ks));
+    Sums panel_sums = sums;
+    for (const problem::Matrix& panel : panels) {
+      const Block b = block_of(panel, bindings, product.batch, tile.batch).part(ks, columns);
+      multiply_blocks(config, left, b, panel_sums, add || k != depth.first);
+      panel_sums.data += columns.size;
+    }
+  }
+}
+
 }  // namespace
 
 void multiply_tile(const problem::Product& product, const problem::Bindings& bindings, const Config& config,
                    const Tile& tile, Range depth, std::int64_t step, const Sums& sums) {
-  const epilogue::Program& program = product.epilogue;
   if (depth.size == 0) {
     for (std::int64_t row = 0; row < tile.rows.size; ++row) {
-      std::fill_n(sums.data + row * sums.stride, tile.columns.size * program.acc_lanes, 0.0F);
+      std::fill_n(sums.data + row * sums.stride, tile.columns.size * product.epilogue.acc_lanes, 0.0F);
     }
     return;
   }
-  const int lanes_per_panel = program.acc_interleaved ? program.acc_lanes : 1;
-  const Range columns{tile.columns.first * lanes_per_panel, tile.columns.size * lanes_per_panel};
-  const Block whole_a = block_of(product.a, bindings, product.batch, tile.batch);
-  for (std::int64_t k = depth.first; k < depth.end(); k += step) {
-    const Range ks = depth.piece(k, step);
-    LeftFactor a(whole_a.part(tile.rows, ks));
-    Sums panel_sums = sums;
-    for (const problem::Matrix& panel : product.b) {
-      const Block b = block_of(panel, bindings, product.batch, tile.batch).part(ks, columns);
-      multiply_blocks(config, a, b, panel_sums, k != depth.first);
-      panel_sums.data += columns.size;
-    }
-  }
+  const std::int64_t seam = product.rest ? product.a.columns : product.depth;
+  const Range before{depth.first, std::clamp<std::int64_t>(seam - depth.first, 0, depth.size)};
+  multiply_segment(product, product.a, product.b, bindings, config, tile, before, step, sums, false);
+  if (!product.rest) return;
+  const Range after{before.end() - seam, depth.size - before.size};
+  multiply_segment(product, product.rest->a, product.rest->b, bindings, config, tile, after, step, sums,
+                   before.size > 0);
 }
 
 Block lane_of_sums(const epilogue::Program& program, const Tile& tile, const Sums& sums, int lane) {

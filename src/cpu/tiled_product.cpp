@@ -10,6 +10,7 @@
 #include "cpu/thread_pool.hpp"
 #include "cpu/tile_epilogue.hpp"
 #include "cpu/tile_product.hpp"
+#include "problem/reductions.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -27,6 +28,7 @@ TiledProduct::TiledProduct(const problem::Product& product, const Config& config
     : product_(writing_in_order(product)),
       config_(config),
       tiling_(choose_tiling(product_)),
+      finishing_(problem::defer_reductions(product_, {tiling_.rows, tiling_.columns})),
       strips_(arrange(product_)),
       sums_stride_(stride_of_sums(tiling_.columns * product_.epilogue.acc_lanes)),
       sums_size_(Scratch::stride_for(tiling_.rows * sums_stride_)) {}
@@ -44,7 +46,7 @@ void TiledProduct::run_whole(const problem::Bindings& bindings, int threads) con
     for (std::int64_t index = tiles.first; index < tiles.end(); ++index) {
       const Tile tile = tiling_.tile(product_, index);
       multiply_tile(product_, bindings, config_, tile, {0, product_.depth}, tiling_.depth, sums);
-      finish_tile(product_, bindings, strips_, tile, sums);
+      finish_tile(product_, bindings, strips_, tiling_, tile, sums);
     }
   });
 }
@@ -65,12 +67,13 @@ void TiledProduct::run_split(const problem::Bindings& bindings, int threads) con
     for (std::int64_t part = 1; part < splits; ++part) {
       std::transform(total, total + tile.rows.size * sums_stride_, total + part * sums_size_, total, std::plus<>());
     }
-    finish_tile(product_, bindings, strips_, tile, {total, sums_stride_});
+    finish_tile(product_, bindings, strips_, tiling_, tile, {total, sums_stride_});
   });
 }
 
 std::string TiledProduct::describe() const {
   using std::to_string;
+  if (product_.epilogue.folds_inputs()) return "fold the partial results of a reduction";
   return "multiply and apply the epilogue in " + to_string(tiling_.count) + (tiling_.count == 1 ? " tile" : " tiles") +
          " of " + to_string(tiling_.rows) + "x" + to_string(tiling_.columns * product_.epilogue.acc_lanes) +
          (tiling_.splits > 1 ? ", with K in " + to_string(tiling_.splits) + " parts" : "");

@@ -13,6 +13,9 @@ class TiledProduct final : public problem::Executable {
   TiledProduct(const problem::Product& product, const Config& config);
 
   void run(const problem::Bindings& bindings, Stream stream) const override;
+  std::size_t workspace_bytes() const override { return product_.workspace_bytes; }
+  /// What must run after it, to finish its reductions.
+  const std::vector<problem::Product>& finishing() const { return finishing_; }
   /// One line for `explain`.
   std::string describe() const;
 
@@ -23,6 +26,7 @@ class TiledProduct final : public problem::Executable {
   problem::Product product_;
   Config config_;
   Tiling tiling_;
+  std::vector<problem::Product> finishing_;
   StripProgram strips_;
   /// The elements in a row of a tile's sums, and in all of them.
   std::int64_t sums_stride_;

@@ -72,6 +72,11 @@ int Builder::apply(std::string_view name, std::vector<int> operands) {
     all_constant = all_constant && program_.code[operands[i]].kind == Kind::constant;
     constants[i] = program_.code[operands[i]].bits;
   }
+  if (all_constant && instruction.type == Type::integer && primitive->arity() == 2) {
+    const auto large =
+        beyond_int32(name, static_cast<std::int32_t>(constants[0]), static_cast<std::int32_t>(constants[1]));
+    if (large) return *large;
+  }
   if (all_constant) return constant(instruction.type, evaluate(*primitive, constants));
   const std::optional<int> simpler = shortcut(name, operands);
   return simpler ? *simpler : add(instruction);
@@ -83,7 +88,8 @@ int Builder::convert(int value, Type type) {
   if (type == Type::boolean) return apply("~", {apply("==", {value, integer(0)})});
   if (type == Type::integer) return apply("to_integer", {value});
   // The host converts its own numbers, so that passing 1 and passing 0.5 share a kernel.
-  if (source.kind == Kind::input && program_.inputs[source.port].on_host) {
+  if (source.kind == Kind::input && program_.inputs[source.port].on_host &&
+      program_.inputs[source.port].role == Port::Role::elements) {
     return input({.argument = program_.inputs[source.port].argument, .on_host = true}, 0);
   }
   return apply("to_real", {value});
@@ -94,18 +100,24 @@ int Builder::cast(int value, DType dtype) {
   return size_of(dtype) == 2 ? apply(fmt::format("to_{}", to_string(dtype)), {converted}) : converted;
 }
 
-void Builder::store(const Port& port, const std::vector<int>& values) {
-  Store store{port, {}};
-  const std::string own_rounding = fmt::format("to_{}", to_string(port.dtype));
-  for (const int value : values) {
+void Builder::store(Store store) {
+  const DType dtype = store.port.fold == Fold::none ? store.port.dtype : DType::float32;
+  const std::string own_rounding = fmt::format("to_{}", to_string(dtype));
+  for (int& value : store.values) {
     const Instruction source = program_.code[value];
     const bool rounded_again = source.kind == Kind::primitive && source.primitive->name == own_rounding;
-    store.values.push_back(rounded_again ? source.operands[0] : convert(value, type_of(port.dtype)));
+    value = rounded_again ? source.operands[0] : convert(value, type_of(dtype));
   }
   program_.stores.push_back(std::move(store));
 }
 
 Program Builder::finish() && { return without_dead_code(with_fused_multiply_adds(without_dead_code(program_))); }
+
+/// Constants do not wrap: a result too large for an integer is a float, as it would be had Python computed it.
+std::optional<int> Builder::beyond_int32(std::string_view name, std::int64_t a, std::int64_t b) {
+  const std::int64_t exact = name == "+" ? a + b : name == "-" ? a - b : name == "*" ? a * b : 0;
+  return exact == static_cast<std::int32_t>(exact) ? std::nullopt : std::optional(real(static_cast<float>(exact)));
+}
 
 std::optional<float> Builder::real_constant(int value) const {
   const Instruction& instruction = program_.code[value];

@@ -24,12 +24,14 @@ class Builder {
   int convert(int value, Type type);
   /// `value` rounded to `dtype`.
   int cast(int value, DType dtype);
-  void store(const Port& port, const std::vector<int>& values);
+  /// Adds `store`, with its values converted to its port's type.
+  void store(Store store);
 
   /// Places the fused multiply-adds and drops what no store needs.
   Program finish() &&;
 
  private:
+  std::optional<int> beyond_int32(std::string_view name, std::int64_t a, std::int64_t b);
   std::optional<float> real_constant(int value) const;
   std::optional<int> shortcut(std::string_view name, const std::vector<int>& operands);
   std::optional<int> power(int base, float exponent);

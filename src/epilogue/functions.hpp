@@ -3,6 +3,7 @@
 #include <span>
 #include <string_view>
 
+#include "epilogue/primitives.hpp"
 #include "gemmsmith/epilogue.hpp"
 
 namespace gemmsmith::epilogue {
@@ -17,6 +18,8 @@ struct Function {
   Precedence precedence = Precedence::call;
   /// Whether `functions()` lists it.
   bool listed = true;
+  /// Set where the composition's own derivative would not be the conventional one at a kink.
+  Derivative derivative = nullptr;
 
   int arity() const { return static_cast<int>(info.parameters.size()); }
 };

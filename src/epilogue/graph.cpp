@@ -28,7 +28,17 @@ class Flattener {
     const Expression& expression = value.expression();
     if (const auto seen = visited_.find(&expression); seen != visited_.end()) return seen->second;
     Node node{expression.operation, {}};
-    for (const Value& operand : expression.operands) node.operands.push_back(visit(operand));
+    for (const Value& operand : expression.operands) {
+      if (operand.expression().operation.kind == Kind::reduce) {
+        fail(
+            "{}: the epilogue cannot be fused, because it uses the result of a reduction again. That result exists "
+            "only "
+            "once every tile is done, so it can only be an output. Return it, and apply it in a second call; for "
+            "another type than float32, use out_dtype and not cast.",
+            graph_.name);
+      }
+      node.operands.push_back(visit(operand));
+    }
     if (node.operation.kind == Kind::input) node.input = position_of(node.operation.input_name);
 
     const Function* function = node.operation.function;
@@ -103,9 +113,14 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
   }
   graph->hash = std::hash<std::string>()(graph->name + graph->text);
   graph->expanded = Flattener(*graph, true).flatten(outputs);
+  graph->outputs = outputs;
   graph->input_is_used.resize(inputs.size());
+  const auto use = [&](int index) {
+    if (written.nodes[index].input >= 0) graph->input_is_used[written.nodes[index].input] = true;
+  };
+  std::ranges::for_each(written.outputs, use);
   for (const Node& node : written.nodes) {
-    if (node.input >= 0) graph->input_is_used[node.input] = true;
+    std::ranges::for_each(elementwise_operands(node), use);
     const Function* function = node.operation.function;
     if (function != nullptr && function->info.is_activation &&
         std::ranges::count(graph->activations, function->info.name) == 0) {
@@ -116,6 +131,12 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
 }
 
 }  // namespace
+
+std::span<const int> elementwise_operands(const Node& node) {
+  const bool has_one = node.operation.kind == Kind::cast || node.operation.kind == Kind::reduce;
+  return std::span(node.operands).first(has_one ? 1 : node.operands.size());
+}
+
 }  // namespace epilogue
 
 Epilogue::Epilogue() {

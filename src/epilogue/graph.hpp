@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,20 +22,26 @@ constexpr std::size_t max_text_bytes = std::size_t{64} * 1024;
 constexpr int text_version = 1;
 
 enum class Split : std::uint8_t { halves, pairs };
+enum class Reducer : std::uint8_t { sum, amax, absmax };
 
 /// What a node does, apart from its operands. Fields that its kind does not use keep their defaults.
 struct Operation {
-  enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join };
+  enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join, reduce };
   Kind kind = Kind::acc;
   std::string input_name = {};
   const Function* function = nullptr;
-  /// Of a cast, or of a constant, whose value is `bits`.
+  /// Of a cast, or of a constant, whose value is `bits`. An int64 constant is one that int32 cannot hold: it is a float
+  /// to everything but a seed. A cast with a second operand, its seed, rounds stochastically.
   DType dtype = DType::float32;
-  std::uint32_t bits = 0;
+  std::uint64_t bits = 0;
   /// A split gives the `part`-th of `parts` values.
   Split split = Split::halves;
   int parts = 0;
   int part = 0;
+  /// A reduction with no axes is over all of them. Its second operand, if it has one, is its initial value.
+  Reducer reducer = Reducer::sum;
+  std::vector<int> axes = {};
+  bool keepdims = false;
 
   auto operator<=>(const Operation&) const = default;
 };
@@ -65,14 +72,22 @@ struct NodeList {
 struct Graph {
   std::string name;
   std::vector<std::string> inputs;
+  std::vector<Value> outputs;
   /// With every composed function replaced by its primitives.
   NodeList expanded;
+  /// Whether each input is read at the product's positions, as a seed or an initial value is not.
   std::vector<bool> input_is_used;
   std::vector<std::string> activations;
   std::string text;
   /// Of `name` and `text`, which together tell graphs apart.
   std::size_t hash = 0;
 };
+
+/// The operands of `node` that it reads position by position: all but a seed and an initial value.
+std::span<const int> elementwise_operands(const Node& node);
+
+/// A new expression. It checks nothing but its depth.
+Value make_value(Operation operation, std::vector<Value> operands = {});
 
 /// Words of the text form, which cannot name an input.
 bool is_reserved(std::string_view name);

@@ -47,6 +47,15 @@ bool add_output(const NodeList& list, int output, int lanes, LaneAssignment& ass
   return false;
 }
 
+std::optional<LaneAssignment> try_layout(const NodeList& list, const Widths& widths, int acc_lanes, bool interleaved) {
+  LaneAssignment assignment{acc_lanes, interleaved, {}, {}};
+  for (std::size_t i = 0; i < widths.outputs.size(); ++i) {
+    if (!add_output(list, list.outputs[i], widths.outputs[i] * acc_lanes / product_width, assignment))
+      return std::nullopt;
+  }
+  return assignment;
+}
+
 }  // namespace
 
 std::optional<std::vector<NodeLane>> sources_of(const Node& node, const Lane& lane) {
@@ -71,11 +80,14 @@ std::optional<std::vector<NodeLane>> sources_of(const Node& node, const Lane& la
   }
   std::vector<NodeLane> sources;
   sources.reserve(node.operands.size());
-  for (const int operand : node.operands) sources.emplace_back(operand, lane);
+  for (const int operand : elementwise_operands(node)) sources.emplace_back(operand, lane);
   return sources;
 }
 
-LaneAssignment assign_lanes(const Graph& graph, const Widths& widths) {
+LaneAssignment assign_lanes(const Graph& graph, const Widths& widths, bool prefer_panels) {
+  if (prefer_panels && widths.narrowest == product_width) {
+    if (auto assignment = try_layout(graph.expanded, widths, 2, false)) return *std::move(assignment);
+  }
   // The base may be narrower than any known width, where a join of broadcast values meets the product.
   for (int acc_lanes = product_width / widths.narrowest; acc_lanes <= product_width; acc_lanes *= 2) {
     if (widths.n % acc_lanes != 0) {
@@ -83,13 +95,7 @@ LaneAssignment assign_lanes(const Graph& graph, const Widths& widths) {
            acc_lanes);
     }
     for (const bool interleaved : {false, true}) {
-      LaneAssignment assignment{acc_lanes, interleaved, {}, {}};
-      bool fits = true;
-      for (std::size_t i = 0; fits && i < widths.outputs.size(); ++i) {
-        const int lanes = widths.outputs[i] * acc_lanes / product_width;
-        fits = add_output(graph.expanded, graph.expanded.outputs[i], lanes, assignment);
-      }
-      if (fits) return assignment;
+      if (auto assignment = try_layout(graph.expanded, widths, acc_lanes, interleaved)) return *std::move(assignment);
     }
   }
   fail(

@@ -38,6 +38,7 @@ struct LaneAssignment {
   std::set<NodeLane> needed;
 };
 
-LaneAssignment assign_lanes(const Graph& graph, const Widths& widths);
+/// With `prefer_panels` the product is taken in halves if it can be, even where the graph does not split it.
+LaneAssignment assign_lanes(const Graph& graph, const Widths& widths, bool prefer_panels);
 
 }  // namespace gemmsmith::epilogue

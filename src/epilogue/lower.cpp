@@ -1,11 +1,13 @@
 #include "epilogue/lower.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "core/fail.hpp"
 #include "epilogue/builder.hpp"
 #include "epilogue/lanes.hpp"
+#include "epilogue/stochastic.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -21,10 +23,10 @@ bool is_linear(const Operation& operation) {
 }
 
 /// Per node, whether it reaches only 16-bit outputs, and those only through linear operations.
-std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<DType>& output_types) {
+std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<CallTypes::Output>& outputs) {
   std::vector<bool> coarse(list.nodes.size(), true);
   for (std::size_t i = 0; i < list.outputs.size(); ++i) {
-    if (size_of(output_types[i]) != 2) coarse[list.outputs[i]] = false;
+    if (size_of(outputs[i].dtype) != 2) coarse[list.outputs[i]] = false;
   }
   for (auto i = std::ssize(list.nodes) - 1; i >= 0; --i) {
     if (coarse[i] && is_linear(list.nodes[i].operation)) continue;
@@ -33,13 +35,20 @@ std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<DTyp
   return coarse;
 }
 
+float real_value(const Operation& constant) {
+  if (constant.dtype == DType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits));
+  return static_cast<float>(static_cast<std::int64_t>(constant.bits));
+}
+
+std::string_view primitive_of(Fold fold) { return fold == Fold::sum ? "+" : "maximum"; }
+
 class Lowering {
  public:
   Lowering(const Graph& graph, const Widths& widths, const CallTypes& types)
       : list_(graph.expanded),
         widths_(widths),
         types_(types),
-        assignment_(assign_lanes(graph, widths)),
+        assignment_(assign_lanes(graph, widths, types.b_in_halves)),
         coarse_(find_coarse_nodes(list_, types.outputs)) {}
 
   Program run() && {
@@ -62,11 +71,15 @@ class Lowering {
     switch (operation.kind) {
       case Kind::acc: return builder_.add({.kind = Instruction::Kind::acc, .lane = lane.first + lane.phase});
       case Kind::input: return input(node.input, lane);
-      case Kind::constant: return builder_.constant(type_of(operation.dtype), operation.bits);
+      case Kind::constant: return constant(operation);
       case Kind::row: return index_value(Instruction::Kind::row);
       case Kind::column: return column(lane);
       case Kind::function: return builder_.apply(primitive_name(index), operands);
-      case Kind::cast: return builder_.cast(operands[0], operation.dtype);
+      case Kind::cast: return cast(node, operands[0], lane);
+      case Kind::reduce: {
+        const int real = builder_.convert(operands[0], Type::real);
+        return operation.reducer == Reducer::absmax ? builder_.apply("abs", {real}) : real;
+      }
       case Kind::split:
       case Kind::join: break;
     }
@@ -81,8 +94,34 @@ class Lowering {
     return fast && name == "tanh" ? "coarse_tanh" : name;
   }
 
+  int constant(const Operation& operation) {
+    if (operation.dtype == DType::int64) return builder_.real(real_value(operation));
+    return builder_.constant(type_of(operation.dtype), static_cast<std::uint32_t>(operation.bits));
+  }
+
+  int cast(const Node& node, int value, const Lane& lane) {
+    if (node.operands.size() == 1) return builder_.cast(value, node.operation.dtype);
+    const Node& seed = list_.nodes[node.operands[1]];
+    const int row = builder_.input({.argument = -1, .dtype = DType::int32, .role = Port::Role::row_counter}, 0);
+    const RandomKey key{seed_word(seed, Port::Role::low_word), seed_word(seed, Port::Role::high_word), row,
+                        column(lane)};
+    return round_stochastically(builder_, value, node.operation.dtype, key);
+  }
+
+  int seed_word(const Node& seed, Port::Role role) {
+    const bool high = role == Port::Role::high_word;
+    if (seed.input < 0) return builder_.integer(static_cast<int>(seed.operation.bits >> (high ? 32 : 0)));
+    const auto [dtype, on_host] = types_.inputs[seed.input];
+    if (high && !on_host && dtype == DType::int32) {
+      return builder_.apply("-", {builder_.apply("<", {seed_word(seed, Port::Role::low_word), builder_.integer(0)})});
+    }
+    return builder_.input({.argument = seed.input, .dtype = DType::int32, .on_host = on_host, .role = role}, 0);
+  }
+
   int input(int argument, const Lane& lane) {
     const auto [dtype, on_host] = types_.inputs[argument];
+    // An integer from the host that only meets floats becomes this one, in the place that a float would have had.
+    if (on_host) builder_.input({.argument = argument, .on_host = true}, 0);
     if (widths_.inputs[argument] == any_width) return builder_.input({argument, 0, 1, dtype, on_host}, 0);
     return builder_.input({argument, lane.first, lane.stride, dtype}, lane.phase);
   }
@@ -98,14 +137,42 @@ class Lowering {
     return builder_.apply("+", {value, start});
   }
 
-  void store(int output) {
-    std::vector<int> values;
-    for (const Lane& lane : assignment_.outputs[output]) {
-      values.push_back(values_.at({list_.outputs[output], lane}));
-      if (lane.phase + 1 < lane.stride) continue;
-      builder_.store({output, lane.first, lane.stride, types_.outputs[output]}, values);
-      values.clear();
+  /// An output's store, without its columns and values.
+  Store store_for(int output) const {
+    Store store{{.argument = output, .dtype = types_.outputs[output].dtype}, {}};
+    const Node& node = list_.nodes[list_.outputs[output]];
+    if (node.operation.kind != Kind::reduce) return store;
+    store.port.fold = node.operation.reducer == Reducer::sum ? Fold::sum : Fold::maximum;
+    store.start = node.operation.reducer == Reducer::absmax ? 0 : identity_of(store.port.fold);
+    if (node.operands.size() == 1) return store;
+    const Node& initial = list_.nodes[node.operands[1]];
+    if (initial.input < 0) {
+      store.start = std::max(real_value(initial.operation),
+                             store.port.fold == Fold::sum ? identity_of(Fold::maximum) : store.start);
+    } else {
+      const auto [dtype, on_host] = types_.inputs[initial.input];
+      store.initial = Port{.argument = initial.input, .dtype = on_host ? DType::float32 : dtype, .on_host = on_host};
     }
+    return store;
+  }
+
+  void store(int output) {
+    Store store = store_for(output);
+    const bool as_one = types_.outputs[output].reduces_columns;
+    for (const Lane& lane : assignment_.outputs[output]) {
+      const int value = values_.at({list_.outputs[output], lane});
+      if (as_one && !store.values.empty()) {
+        store.values = {builder_.apply(primitive_of(store.port.fold), {store.values.front(), value})};
+      } else {
+        store.values.push_back(value);
+      }
+      if (as_one || lane.phase + 1 < lane.stride) continue;
+      store.port.first = lane.first;
+      store.port.lanes = lane.stride;
+      builder_.store(store);
+      store.values.clear();
+    }
+    if (as_one) builder_.store(store);
   }
 
   const NodeList& list_;
@@ -118,6 +185,16 @@ class Lowering {
 };
 
 }  // namespace
+
+Program finishing_program(const Store& reduced) {
+  Builder builder;
+  const std::string_view fold = primitive_of(reduced.port.fold);
+  int value =
+      builder.apply(fold, {builder.input({.argument = -1, .fold = reduced.port.fold}, 0), builder.real(reduced.start)});
+  if (reduced.initial) value = builder.apply(fold, {value, builder.input(*reduced.initial, 0)});
+  builder.store({{.dtype = reduced.port.dtype}, {value}});
+  return std::move(builder).finish();
+}
 
 Program lower(const Graph& graph, const Widths& widths, const CallTypes& types) {
   try {

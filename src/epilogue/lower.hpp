@@ -15,11 +15,19 @@ struct CallTypes {
     DType dtype = DType::float32;
     bool on_host = false;
   };
+  struct Output {
+    DType dtype = DType::float32;
+    bool reduces_columns = false;
+  };
   std::vector<Input> inputs;
-  std::vector<DType> outputs;
+  std::vector<Output> outputs;
   Precision precision = Precision::standard;
+  bool b_in_halves = false;
 };
 
 Program lower(const Graph& graph, const Widths& widths, const CallTypes& types);
+
+/// The second stage of a store that folds: its first input port has the partials, and a second one any initial value.
+Program finishing_program(const Store& reduced);
 
 }  // namespace gemmsmith::epilogue

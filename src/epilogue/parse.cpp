@@ -19,7 +19,7 @@ using Kind = Token::Kind;
 
 Value number_value(std::string_view text) {
   const char* end = text.data() + text.size();
-  std::int64_t integer = 0;
+  std::uint64_t integer = 0;
   if (const auto read = std::from_chars(text.data(), end, integer); read.ptr == end && read.ec == std::errc()) {
     return integer;
   }

@@ -5,6 +5,7 @@
 
 #include "core/number_formats.hpp"
 #include "epilogue/cpu_functions.hpp"
+#include "epilogue/derivatives.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -22,20 +23,27 @@ constexpr Int floor_remainder(Int a, Int b) {
   return b == 0 ? 0 : static_cast<Int>(a - std::int64_t{floor_quotient(a, b)} * b);
 }
 
+/// A permutation of the integers in which each bit of the result depends on all of the argument's.
+constexpr Unsigned scramble(Unsigned x) {
+  x = (x ^ x >> 16) * 0x7FEB352D;
+  x = (x ^ x >> 15) * 0x846CA68B;
+  return x ^ x >> 16;
+}
+
 // clang-format off
 constexpr Primitive table[] = {
     {"+", "ii>i", each<+[](Unsigned a, Unsigned b) { return a + b; }>, "int(u32({0}) + u32({1}))"},
-    {"+", "rr>r", each<+[](float a, float b) { return a + b; }>, "{0} + {1}"},
+    {"+", "rr>r", each<+[](float a, float b) { return a + b; }>, "{0} + {1}", 1, derivative::add},
     {"-", "ii>i", each<+[](Unsigned a, Unsigned b) { return a - b; }>, "int(u32({0}) - u32({1}))"},
-    {"-", "rr>r", each<+[](float a, float b) { return a - b; }>, "{0} - {1}"},
+    {"-", "rr>r", each<+[](float a, float b) { return a - b; }>, "{0} - {1}", 1, derivative::subtract},
     {"-", "i>i", each<+[](Unsigned a) { return 0 - a; }>, "int(0 - u32({0}))"},
-    {"-", "r>r", each<+[](float a) { return -a; }>, "-{0}", 0},
+    {"-", "r>r", each<+[](float a) { return -a; }>, "-{0}", 0, derivative::negate},
     {"*", "ii>i", each<+[](Unsigned a, Unsigned b) { return a * b; }>, "int(u32({0}) * u32({1}))"},
-    {"*", "rr>r", each<+[](float a, float b) { return a * b; }>, "{0} * {1}"},
-    {"/", "rr>r", each<+[](float a, float b) { return a / b; }>, "divide({0}, {1})", 12},
+    {"*", "rr>r", each<+[](float a, float b) { return a * b; }>, "{0} * {1}", 1, derivative::multiply},
+    {"/", "rr>r", each<+[](float a, float b) { return a / b; }>, "divide({0}, {1})", 12, derivative::divide},
     {"//", "ii>i", each<floor_quotient>, "floor_quotient({0}, {1})", 30},
     {"%", "ii>i", each<floor_remainder>, "floor_remainder({0}, {1})", 30},
-    {"**", "rr>r", each<+[](float a, float b) { return std::pow(a, b); }>, "powf({0}, {1})", 80},
+    {"**", "rr>r", each<+[](float a, float b) { return std::pow(a, b); }>, "powf({0}, {1})", 80, derivative::power},
 
     {"<", "ii>b", each<+[](Int a, Int b) { return Int{a < b}; }>, "{0} < {1}"},
     {"<", "rr>b", each<+[](float a, float b) { return Int{a < b}; }>, "{0} < {1}"},
@@ -53,21 +61,24 @@ constexpr Primitive table[] = {
     {"~", "i>i", each<+[](Int a) { return ~a; }>, "~{0}"},
     {"where", "bbb>b", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
     {"where", "bii>i", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
-    {"where", "brr>r", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}"},
+    {"where", "brr>r", each<+[](Int c, Int a, Int b) { return c != 0 ? a : b; }>, "{0} ? {1} : {2}", 1,
+     derivative::select},
 
     {"abs", "i>i", each<+[](Unsigned a) { return (a >> 31) != 0 ? 0 - a : a; }>, "abs({0})"},
-    {"abs", "r>r", each<+[](float a) { return std::abs(a); }>, "fabsf({0})", 0},
+    {"abs", "r>r", each<+[](float a) { return std::abs(a); }>, "fabsf({0})", 0, derivative::absolute},
     {"minimum", "ii>i", each<+[](Int a, Int b) { return std::min(a, b); }>, "min({0}, {1})"},
-    {"minimum", "rr>r", each<+[](float a, float b) { return a < b || a != a ? a : b; }>, "minimum({0}, {1})"},
+    {"minimum", "rr>r", each<+[](float a, float b) { return a < b || a != a ? a : b; }>, "minimum({0}, {1})", 1,
+     derivative::least},
     {"maximum", "ii>i", each<+[](Int a, Int b) { return std::max(a, b); }>, "max({0}, {1})"},
-    {"maximum", "rr>r", each<+[](float a, float b) { return b < a || a != a ? a : b; }>, "maximum({0}, {1})"},
-    {"exp", "r>r", cpu_exp, "expf({0})", 10},
-    {"log", "r>r", cpu_log, "logf({0})", 24},
-    {"tanh", "r>r", cpu_tanh, "tanhf({0})", 20},
-    {"erf", "r>r", cpu_erf, "erff({0})", 28},
-    {"sigmoid", "r>r", cpu_sigmoid, "sigmoid({0})", 16},
-    {"sqrt", "r>r", each<+[](float a) { return std::sqrt(a); }>, "square_root({0})", 8},
-    {"rsqrt", "r>r", each<+[](float a) { return 1 / std::sqrt(a); }>, "rsqrtf({0})", 6},
+    {"maximum", "rr>r", each<+[](float a, float b) { return b < a || a != a ? a : b; }>, "maximum({0}, {1})", 1,
+     derivative::greatest},
+    {"exp", "r>r", cpu_exp, "expf({0})", 10, derivative::exponential},
+    {"log", "r>r", cpu_log, "logf({0})", 24, derivative::logarithm},
+    {"tanh", "r>r", cpu_tanh, "tanhf({0})", 20, derivative::hyperbolic_tangent},
+    {"erf", "r>r", cpu_erf, "erff({0})", 28, derivative::error_function},
+    {"sigmoid", "r>r", cpu_sigmoid, "sigmoid({0})", 16, derivative::logistic},
+    {"sqrt", "r>r", each<+[](float a) { return std::sqrt(a); }>, "square_root({0})", 8, derivative::root},
+    {"rsqrt", "r>r", each<+[](float a) { return 1 / std::sqrt(a); }>, "rsqrtf({0})", 6, derivative::reciprocal_root},
 
     // Lowering and the simplifier place these. No graph names them.
     {"to_real", "i>r", each<+[](Int a) { return static_cast<float>(a); }>, "float({0})", 2},
@@ -75,6 +86,9 @@ constexpr Primitive table[] = {
     {"to_integer", "r>i", each<to_int32>, "__float2int_rz({0})", 4},
     {"to_bfloat16", "r>r", each<+[](float a) { return from_bfloat16(to_bfloat16(a)); }>, "rounded<bfloat16>({0})", 2},
     {"to_float16", "r>r", each<+[](float a) { return from_float16(to_float16(a)); }>, "rounded<float16>({0})", 2},
+    {"to_bits", "r>i", each<+[](Int a) { return a; }>, "__float_as_int({0})", 0},
+    {"from_bits", "i>r", each<+[](Int a) { return a; }>, "__int_as_float({0})", 0},
+    {"scramble", "i>i", each<scramble>, "scramble({0})", 8},
     {"fma", "rrr>r", each<+[](float a, float b, float c) { return a * b + c; }>, "fmaf({0}, {1}, {2})"},
     {"coarse_tanh", "r>r", cpu_tanh, "coarse_tanh({0})", 4},
     {"coarse_sigmoid", "r>r", cpu_sigmoid, "fmaf(0.5F, coarse_tanh(0.5F * {0}), 0.5F)", 4},

@@ -7,6 +7,10 @@
 
 #include "gemmsmith/tensor.hpp"
 
+namespace gemmsmith {
+class Value;
+}
+
 namespace gemmsmith::epilogue {
 
 /// What a value is computed in. Each converts to those after it.
@@ -24,6 +28,10 @@ constexpr int cpu_block = 16;
 /// to 64 bytes, `count` is a multiple of `cpu_block`, and `result` is none of the operands.
 using CpuFunction = void (*)(void* result, const void* const* operands, int count);
 
+struct Partial;
+/// Builds what one operand receives of the result's cotangent. derivatives.hpp has them.
+using Derivative = Value (*)(const Partial&);
+
 /// One operation on one combination of types, with all that the back ends need to know of it.
 struct Primitive {
   std::string_view name;
@@ -34,6 +42,8 @@ struct Primitive {
   std::string_view device;
   /// About how many issue slots it takes on a GPU.
   int cost = 1;
+  /// Set on every row that a graph can name and that gives a real. Only real operands receive a cotangent.
+  Derivative derivative = nullptr;
 
   constexpr int arity() const { return static_cast<int>(signature.size()) - 2; }
   constexpr Type operand(int index) const {

@@ -24,8 +24,9 @@ struct Phrase {
 
 Phrase constant_phrase(const Operation& constant) {
   if (constant.dtype == DType::boolean) return {constant.bits != 0 ? "True" : "False"};
-  std::string text = constant.dtype == DType::int32 ? fmt::to_string(static_cast<std::int32_t>(constant.bits))
-                                                    : fmt::to_string(std::bit_cast<float>(constant.bits));
+  std::string text = constant.dtype == DType::float32
+                         ? fmt::to_string(std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits)))
+                         : fmt::to_string(static_cast<std::int64_t>(constant.bits));
   if (constant.dtype == DType::float32 && text.find_first_of(".en") == std::string::npos) text += ".0";
   return {text, text.front() == '-' ? Precedence::unary : Precedence::call};
 }
@@ -51,6 +52,21 @@ Phrase function_phrase(const Function& function, const std::vector<Phrase>& oper
   return {fmt::format("{}({})", name, fmt::join(arguments, ", "))};
 }
 
+Phrase cast_phrase(DType dtype, const std::vector<Phrase>& operands) {
+  const std::string rounding = operands.size() > 1 ? ", rounding=stochastic, seed=" + operands[1].text : "";
+  return {fmt::format("cast({}, {}{})", operands[0].text, to_string(dtype), rounding)};
+}
+
+Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
+  constexpr std::string_view names[] = {"sum", "amax", "absmax"};
+  std::string text = fmt::format("{}({}", names[static_cast<int>(operation.reducer)], operands[0].text);
+  if (operation.axes.size() == 1) text += fmt::format(", axis={}", operation.axes.front());
+  if (operation.axes.size() > 1) text += fmt::format(", axis=({})", fmt::join(operation.axes, ", "));
+  if (operation.keepdims) text += ", keepdims=True";
+  if (operands.size() > 1) text += ", initial=" + operands[1].text;
+  return {text + ")"};
+}
+
 Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands) {
   const std::string_view split = operation.split == Split::halves ? "halves" : "pairs";
   switch (operation.kind) {
@@ -60,7 +76,8 @@ Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands
     case Kind::row: return {"row()"};
     case Kind::column: return {"column()"};
     case Kind::function: return function_phrase(*operation.function, operands);
-    case Kind::cast: return {fmt::format("cast({}, {})", operands[0].text, to_string(operation.dtype))};
+    case Kind::cast: return cast_phrase(operation.dtype, operands);
+    case Kind::reduce: return reduction_phrase(operation, operands);
     case Kind::split:
       return {fmt::format("{}({}{})[{}]", split, operands[0].text, operation.parts == 4 ? ", 4" : "", operation.part)};
     case Kind::join: return {fmt::format("join_{}({}, {})", split, operands[0].text, operands[1].text)};

@@ -7,12 +7,19 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "epilogue/primitives.hpp"
 
 namespace gemmsmith::epilogue {
+
+/// How many values become one. The maximum of anything and NaN is NaN.
+enum class Fold : std::uint8_t { none, sum, maximum };
+
+constexpr float identity_of(Fold fold) { return fold == Fold::maximum ? -std::numeric_limits<float>::infinity() : 0; }
 
 /// A run of columns of one input or output. With W base columns, lane l at base column j is the tensor's column
 /// `first * W + j * lanes + l`. So halves are two ports of one lane, and pairs are one port of two lanes.
@@ -24,6 +31,11 @@ struct Port {
   /// For a number on the host this is float32 or int32, and is what the number must be converted to.
   DType dtype = DType::float32;
   bool on_host = false;
+  /// What an input port gives: its elements, 32 bits of a seed, or the index of the row over the whole batch.
+  enum class Role : std::uint8_t { elements, low_word, high_word, row_counter };
+  Role role = Role::elements;
+  /// An output port folds the positions that share an element of it, and an input port its matrix's terms.
+  Fold fold = Fold::none;
 
   bool operator==(const Port&) const = default;
 };
@@ -53,6 +65,12 @@ struct Instruction {
 struct Store {
   Port port;
   std::vector<int> values;
+  /// For a port that folds, the values are real, and the result also takes in `start` and the input `initial`.
+  float start = 0;
+  std::optional<Port> initial = {};
+  /// Whether it folds rows, and columns, together. Only a `Product` knows, since merging batch axes changes it.
+  bool across_rows = false;
+  bool across_columns = false;
 };
 
 /// An output may be an input, element for element: read all inputs of a position before writing any of its outputs.
@@ -68,6 +86,8 @@ struct Program {
   std::vector<std::string> activations;
 
   bool uses(Instruction::Kind kind) const;
+  /// Whether it is the second stage of a reduction.
+  bool folds_inputs() const { return !inputs.empty() && inputs.front().fold != Fold::none; }
 };
 
 }  // namespace gemmsmith::epilogue

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "epilogue/gradient_vjp.hpp"
 #include "epilogue/graph.hpp"
 
 namespace gemmsmith::epilogue {
@@ -28,7 +29,11 @@ class Bound {
 
   bool has(std::size_t position) const { return arguments_[position] != nullptr; }
   std::string_view word(std::size_t position) const { return at(position).word; }
-  const Value& value(std::size_t position) const { return single(at(position).values); }
+  const Tuple& values(std::size_t position) const { return at(position).values; }
+  const Value& value(std::size_t position) const { return single(values(position)); }
+  std::optional<Value> optional(std::size_t position) const {
+    return has(position) ? std::optional(value(position)) : std::nullopt;
+  }
 
  private:
   const TextArgument& at(std::size_t position) const {
@@ -41,6 +46,38 @@ class Bound {
   std::vector<const TextArgument*> arguments_;
 };
 
+Tuple apply_cast(const Bound& bound) {
+  const std::string_view rounding = bound.has(2) ? bound.word(2) : "nearest";
+  if (rounding != "nearest" && rounding != "stochastic") {
+    fail("cast: 'rounding' is {}, but must be nearest or stochastic.", quoted_text(rounding));
+  }
+  return {cast(bound.value(0), parse_dtype(bound.word(1)),
+               rounding == "nearest" ? Rounding::nearest : Rounding::stochastic, bound.optional(3))};
+}
+
+template <Value (*reduce)(const Value&, const ReductionOptions&)>
+Tuple apply_reduction(const Bound& bound) {
+  ReductionOptions options{.initial = bound.optional(3)};
+  if (bound.has(1)) {
+    if (bound.values(1).empty()) fail("'axis' must be an integer, or several in brackets.");
+    for (const Value& axis : bound.values(1)) options.axis.push_back(literal_integer(axis, "'axis'"));
+  }
+  if (bound.has(2)) {
+    const Operation& flag = bound.value(2).expression().operation;
+    if (flag.kind != Operation::Kind::constant || flag.dtype != DType::boolean)
+      fail("'keepdims' must be True or False.");
+    options.keepdims = flag.bits != 0;
+  }
+  return {reduce(bound.value(0), options)};
+}
+
+Tuple apply_vjp(const Bound& bound) {
+  for (std::size_t i = 0; i < 3; ++i) {
+    if (bound.values(i).empty()) fail("vjp: a string stands where a value is needed.");
+  }
+  return vjp_of_values(bound.values(0), bound.values(1), bound.values(2));
+}
+
 /// A call that is not one of `functions()`.
 struct Form {
   std::string_view name;
@@ -52,7 +89,11 @@ const std::vector<Form>& forms() {
   static const std::vector<Form> table = {
       {"row", {}, [](const Bound&) -> Tuple { return {row()}; }},
       {"column", {}, [](const Bound&) -> Tuple { return {column()}; }},
-      {"cast", {"v", "dtype"}, [](const Bound& b) -> Tuple { return {cast(b.value(0), parse_dtype(b.word(1)))}; }},
+      {"cast", {"v", "dtype", "rounding", "seed"}, apply_cast},
+      {"sum", {"v", "axis", "keepdims", "initial"}, apply_reduction<sum>},
+      {"amax", {"v", "axis", "keepdims", "initial"}, apply_reduction<amax>},
+      {"absmax", {"v", "axis", "keepdims", "initial"}, apply_reduction<absmax>},
+      {"vjp", {"outputs", "primals", "cotangents"}, apply_vjp},
       {"halves",
        {"v"},
        [](const Bound& b) -> Tuple {
@@ -74,7 +115,7 @@ Value apply_function(const FunctionInfo& info, const std::vector<TextArgument>& 
   for (const FunctionInfo::Parameter& parameter : info.parameters) names.push_back(parameter.name);
   const Bound bound(info.name, names, arguments);
   if (info.name == "clamp" && bound.has(1) != bound.has(2)) {
-    return bound.has(1) ? maximum(bound.value(0), bound.value(1)) : minimum(bound.value(0), bound.value(2));
+    return call(bound.has(1) ? "clamp_min" : "clamp_max", {bound.value(0), bound.value(bound.has(1) ? 1 : 2)});
   }
   std::vector<Value> values;
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -87,7 +128,8 @@ Value apply_function(const FunctionInfo& info, const std::vector<TextArgument>& 
 }  // namespace
 
 bool takes_word(std::string_view function, std::size_t position, std::string_view keyword) {
-  return function == "cast" && (keyword.empty() ? position == 1 : keyword == "dtype");
+  return function == "cast" &&
+         (keyword.empty() ? position == 1 || position == 2 : keyword == "dtype" || keyword == "rounding");
 }
 
 Tuple apply_call(std::string_view function, const std::vector<TextArgument>& arguments) {

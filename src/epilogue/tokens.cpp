@@ -44,8 +44,10 @@ std::vector<Token> tokenize(std::string_view text) {
   int open_brackets = 0;
   while (!text.empty()) {
     std::size_t size = 1;
+    const bool continues = text.starts_with("\\\n") || text.starts_with("\\\r");
+    if (continues) text.remove_prefix(1);
     if (text.front() == '\n' || text.front() == '\r') {
-      if (open_brackets <= 0) tokens.push_back({Kind::separator, "\n", line, column});
+      if (open_brackets <= 0 && !continues) tokens.push_back({Kind::separator, "\n", line, column});
       text.remove_prefix(text.starts_with("\r\n") ? 2 : 1);
       ++line;
       column = 1;

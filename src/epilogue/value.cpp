@@ -11,13 +11,12 @@
 namespace gemmsmith {
 
 using epilogue::Expression;
+using epilogue::make_value;
 using epilogue::Operation;
 using epilogue::Split;
 using Kind = Operation::Kind;
 
-namespace {
-
-Value make(Operation operation, std::vector<Value> operands = {}) {
+Value epilogue::make_value(Operation operation, std::vector<Value> operands) {
   int depth = 0;
   for (const Value& operand : operands) depth = std::max(depth, operand.expression().depth);
   // This bounds every recursion over expressions. The margin is for composed functions, as they are expanded.
@@ -27,17 +26,35 @@ Value make(Operation operation, std::vector<Value> operands = {}) {
   return Value(std::make_shared<const Expression>(Expression{std::move(operation), std::move(operands), depth + 1}));
 }
 
-Operation constant(double number, DType dtype) {
-  if (dtype != DType::float32 && std::abs(number) <= INT32_MAX) {
-    return {.kind = Kind::constant, .dtype = dtype, .bits = static_cast<std::uint32_t>(static_cast<int>(number))};
+namespace {
+
+Operation constant(DType dtype, double number, std::uint64_t bits) {
+  if (dtype == DType::float32) {
+    const float real = std::isnan(number) ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(number);
+    return {.kind = Kind::constant, .bits = std::bit_cast<std::uint32_t>(real)};
   }
-  const float real = std::isnan(number) ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(number);
-  return {.kind = Kind::constant, .bits = std::bit_cast<std::uint32_t>(real)};
+  // An unsigned number from 2^63 on can only be meant as a seed, and keeps its bits.
+  const bool is_narrow =
+      dtype == DType::int64 && std::abs(static_cast<double>(static_cast<std::int64_t>(bits))) <= INT32_MAX;
+  return {.kind = Kind::constant, .dtype = is_narrow ? DType::int32 : dtype, .bits = bits};
 }
 
 Value negated(const Operation& number) {
-  if (number.dtype == DType::float32) return -std::bit_cast<float>(number.bits);
-  return -static_cast<std::int32_t>(number.bits);
+  if (number.dtype == DType::float32) return -std::bit_cast<float>(static_cast<std::uint32_t>(number.bits));
+  return 0 - number.bits;
+}
+
+Value reduction(epilogue::Reducer reducer, std::string_view name, const Value& value, const ReductionOptions& options) {
+  std::vector<Value> operands = {value};
+  if (options.initial) {
+    const Kind kind = operands.emplace_back(*options.initial).expression().operation.kind;
+    if (kind != Kind::input && kind != Kind::constant) {
+      fail("{}: 'initial' is a computed value, but must be a number or an input. Compute it before the call.", name);
+    }
+  }
+  if (options.axis.size() > Dims::max_rank) fail("{}: 'axis' names more axes than a tensor may have.", name);
+  return make_value({.kind = Kind::reduce, .reducer = reducer, .axes = options.axis, .keepdims = options.keepdims},
+                    std::move(operands));
 }
 
 bool is_identifier(std::string_view name) {
@@ -47,16 +64,16 @@ bool is_identifier(std::string_view name) {
 }
 
 Value part_of(const Value& value, Split split, int parts, int part) {
-  return make({.kind = Kind::split, .split = split, .parts = parts, .part = part}, {value});
+  return make_value({.kind = Kind::split, .split = split, .parts = parts, .part = part}, {value});
 }
 
 }  // namespace
 
-Value::Value(double number, DType dtype) : Value(make(constant(number, dtype))) {}
+Value::Value(DType dtype, double number, std::uint64_t bits) : Value(make_value(constant(dtype, number, bits))) {}
 
-Value acc() { return make({.kind = Kind::acc}); }
-Value row() { return make({.kind = Kind::row}); }
-Value column() { return make({.kind = Kind::column}); }
+Value acc() { return make_value({.kind = Kind::acc}); }
+Value row() { return make_value({.kind = Kind::row}); }
+Value column() { return make_value({.kind = Kind::column}); }
 
 Value input(std::string_view name) {
   if (!is_identifier(name) || name.size() > epilogue::max_name_length || epilogue::is_reserved(name)) {
@@ -65,7 +82,7 @@ Value input(std::string_view name) {
         "digit and are not a word of the text form, such as 'acc'.",
         quoted_text(name), epilogue::max_name_length);
   }
-  return make({.kind = Kind::input, .input_name = std::string(name)});
+  return make_value({.kind = Kind::input, .input_name = std::string(name)});
 }
 
 Value call(std::string_view function, std::vector<Value> arguments) {
@@ -79,14 +96,43 @@ Value call(std::string_view function, std::vector<Value> arguments) {
   // Text has no negative literals, so they are folded here for it to read back as the same graph.
   const Operation& first = arguments.front().expression().operation;
   if (function == "-" && given == 1 && first.kind == Kind::constant) return negated(first);
-  return make({.kind = Kind::function, .function = &found}, std::move(arguments));
+  return make_value({.kind = Kind::function, .function = &found}, std::move(arguments));
 }
 
 Value cast(const Value& value, DType dtype) {
   if (size_of(dtype) > 4) {
     fail<InvalidType>("cast: 'dtype' is {}, but epilogues compute in 32 bits. Use float32 or int32.", to_string(dtype));
   }
-  return make({.kind = Kind::cast, .dtype = dtype}, {value});
+  return make_value({.kind = Kind::cast, .dtype = dtype}, {value});
+}
+
+Value cast(const Value& value, DType dtype, Rounding rounding, const std::optional<Value>& seed) {
+  if (rounding == Rounding::nearest) {
+    if (seed) fail("cast: there is a 'seed', but the rounding is to nearest. Ask for stochastic rounding, or drop it.");
+    return cast(value, dtype);
+  }
+  if (size_of(dtype) != 2) {
+    fail<InvalidType>("cast: 'dtype' is {}, but stochastic rounding is to bfloat16 or float16.", to_string(dtype));
+  }
+  if (!seed) fail("cast: stochastic rounding needs a 'seed'. Pass an integer, or an input that holds one.");
+  const Operation& source = seed->expression().operation;
+  if (source.kind != Kind::input && (source.kind != Kind::constant || source.dtype == DType::float32)) {
+    fail<InvalidType>(
+        "cast: 'seed' is a float or a computed value, but must be an integer, or an input that holds one.");
+  }
+  return make_value({.kind = Kind::cast, .dtype = dtype}, {value, *seed});
+}
+
+Value sum(const Value& value, const ReductionOptions& options) {
+  return reduction(epilogue::Reducer::sum, "sum", value, options);
+}
+
+Value amax(const Value& value, const ReductionOptions& options) {
+  return reduction(epilogue::Reducer::amax, "amax", value, options);
+}
+
+Value absmax(const Value& value, const ReductionOptions& options) {
+  return reduction(epilogue::Reducer::absmax, "absmax", value, options);
 }
 
 std::pair<Value, Value> halves(const Value& value) {
@@ -101,7 +147,11 @@ std::vector<Value> pairs(const Value& value, int n) {
   return parts;
 }
 
-Value join_halves(const Value& a, const Value& b) { return make({.kind = Kind::join, .split = Split::halves}, {a, b}); }
-Value join_pairs(const Value& a, const Value& b) { return make({.kind = Kind::join, .split = Split::pairs}, {a, b}); }
+Value join_halves(const Value& a, const Value& b) {
+  return make_value({.kind = Kind::join, .split = Split::halves}, {a, b});
+}
+Value join_pairs(const Value& a, const Value& b) {
+  return make_value({.kind = Kind::join, .split = Split::pairs}, {a, b});
+}
 
 }  // namespace gemmsmith

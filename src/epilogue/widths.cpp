@@ -40,7 +40,7 @@ class Inference {
     if (node.operation.kind == Kind::acc) return {product_width};
     if (node.operation.kind == Kind::input) return {result_.inputs[node.input] = input_width(node.input), node.input};
     Width width;
-    for (const int operand : node.operands) width = meet(width, widths_[operand]);
+    for (const int operand : elementwise_operands(node)) width = meet(width, widths_[operand]);
     if (node.operation.kind == Kind::split) return split(width, node.operation.parts);
     if (node.operation.kind == Kind::join) return joined(width);
     return width;

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "core/fail.hpp"
+#include "core/mutex.hpp"
 #include "cuda/runtime/memory.hpp"
 #include "gemmsmith/plan.hpp"
 
@@ -69,7 +70,7 @@ void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& 
 }
 
 Epilogue matmul_epilogue(const MatmulOptions& options) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static std::map<std::tuple<bool, std::string, GateLayout, bool>, Epilogue> built;
   const std::tuple key(options.bias.has_value(), options.activation, options.gate_layout, options.accumulate);
   const std::lock_guard lock(mutex);

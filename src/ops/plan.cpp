@@ -30,32 +30,42 @@ auto in_call(const problem::Validated& problem, const Action& action) {
   }
 }
 
+std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const problem::Validated& problem) {
+  if (problem.device.kind == Device::Kind::cpu) return cpu::prepare(product, problem.options);
+  return cuda::prepare(product, problem.options, problem.device.index);
+}
+
+Explanation explain_product(const problem::Product& product, const problem::Validated& problem,
+                            std::string_view architecture) {
+  if (architecture.empty() ? problem.device.kind == Device::Kind::cpu : architecture == "cpu") {
+    return cpu::explain(product, problem.options);
+  }
+  if (architecture.empty()) return cuda::explain(product, problem.options, problem.device.index);
+  return cuda::explain(product, problem.options, architecture);
+}
+
 }  // namespace
 
 struct Plan::State {
   Problem problem;
-  /// Null if there is nothing to write.
-  std::unique_ptr<problem::Executable> executable;
+  problem::Sequence steps;
 };
 
 Plan::Plan(const Problem& problem) {
   const problem::Validated& validated = problem.validated();
-  auto executable = in_call(validated, [&]() -> std::unique_ptr<problem::Executable> {
-    if (validated.product.empty()) return nullptr;
-    if (validated.device.kind == Device::Kind::cpu) return cpu::prepare(validated.product, validated.options);
-    return cuda::prepare(validated.product, validated.options, validated.device.index);
+  problem::Sequence steps;
+  in_call(validated, [&] {
+    for (const problem::Product& copy : validated.copies) steps.add(prepare(copy, validated));
+    if (!validated.product.empty()) steps.add(prepare(validated.product, validated));
   });
-  state_ = std::make_shared<const State>(State{problem, std::move(executable)});
+  state_ = std::make_shared<const State>(State{problem, std::move(steps)});
 }
 
-std::size_t Plan::workspace_bytes() const {
-  return state_->executable ? with_alignment_slack(state_->executable->workspace_bytes()) : 0;
-}
+std::size_t Plan::workspace_bytes() const { return with_alignment_slack(state_->steps.workspace_bytes()); }
 
 void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Stream stream) const {
   const problem::Validated& validated = state_->problem.validated();
   problem::Bindings bindings = problem::bind(validated, arguments);
-  if (!state_->executable) return;
   if (workspace.size() < workspace_bytes()) {
     fail("{}: 'workspace' has {} bytes, but the plan needs {}. Pass workspace_bytes() of memory on {}.",
          validated.epilogue.graph().name, workspace.size(), workspace_bytes(), to_string(validated.device));
@@ -63,19 +73,18 @@ void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Strea
   void* start = workspace.data();
   std::size_t size = workspace.size();
   bindings[problem::Slot::workspace].data = static_cast<std::byte*>(std::align(workspace_alignment, 0, start, size));
-  state_->executable->run(bindings, stream);
+  state_->steps.run(bindings, stream);
 }
 
 Explanation explain(const Problem& problem, std::string_view architecture) {
   const problem::Validated& validated = problem.validated();
-  const problem::Product& product = validated.product;
-  Explanation explanation = in_call(validated, [&] {
-    if (architecture.empty() ? validated.device.kind == Device::Kind::cpu : architecture == "cpu") {
-      return product.empty() ? Explanation{"cpu"} : cpu::explain(product, validated.options);
-    }
-    if (architecture.empty()) return cuda::explain(product, validated.options, validated.device.index);
-    return cuda::explain(product, validated.options, architecture);
-  });
+  Explanation explanation =
+      in_call(validated, [&] { return explain_product(validated.product, validated, architecture); });
+  for (auto copy = validated.copies.rbegin(); copy != validated.copies.rend(); ++copy) {
+    Explanation::Step step = explain_product(*copy, validated, architecture).steps.front();
+    step.purpose = "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs";
+    explanation.steps.insert(explanation.steps.begin(), std::move(step));
+  }
   explanation.workspace_bytes = with_alignment_slack(explanation.workspace_bytes);
   return explanation;
 }

@@ -2,6 +2,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "core/mutex.hpp"
 #include "epilogue/graph.hpp"
 #include "gemmsmith/plan.hpp"
 #include "problem/validated.hpp"
@@ -59,7 +60,7 @@ class PlanCache {
     return young_.emplace(hash, std::move(entry))->second.plan;
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   Generation young_;
   Generation old_;
 };

@@ -51,8 +51,10 @@ void with_elements(const TensorView& view, const Visit& visit) {
 
 }  // namespace
 
-Tensor::Tensor(const Dims& shape, DType dtype, Device device)
-    : memory_(allocate(bytes_of(shape, dtype), device)), view_(memory_.get(), dtype, shape, device) {}
+Tensor::Tensor(const Dims& shape, DType dtype, Device device) : view_(nullptr, dtype, shape, device) {
+  view_.owner_ = allocate(bytes_of(shape, dtype), device);
+  view_.data = view_.owner_.get();
+}
 
 Tensor Tensor::from_floats(std::span<const float> values, const Dims& shape, DType dtype, Device device) {
   if (values.size() * size_of(dtype) != bytes_of(shape, dtype)) {

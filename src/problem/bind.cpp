@@ -12,14 +12,34 @@ namespace {
 
 using epilogue::Graph;
 
-template <class Visit>
-void for_each_tensor(const Arguments& arguments, const Visit& visit) {
-  visit(arguments.a.values(), Slot::a);
-  visit(arguments.b.values(), Slot::b);
-  for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
-    if (const TensorView* tensor = arguments.inputs[i].tensor()) visit(*tensor, Slot::first_input + i);
+void check_signature(const Validated& problem, const Arguments& arguments) {
+  thread_local Signature given;
+  given.assign(arguments);
+  if (problem.signature.admits(given)) return;
+  const Graph& graph = problem.epilogue.graph();
+  constexpr std::string_view remedy = "Make a plan for these arguments, or use Plan::cached.";
+  if (arguments.inputs.size() == graph.inputs.size() && arguments.outputs.size() == graph.outputs.size()) {
+    for (int slot = 0; slot < Slot::workspace; ++slot) {
+      if (given.describe(slot) == problem.signature.describe(slot)) continue;
+      fail("{}: {} is {}, but the plan was made for {}. {}", graph.name, slot_name(graph, slot), given.describe(slot),
+           problem.signature.describe(slot), remedy);
+    }
   }
-  for (int i = 0; i < std::ssize(arguments.outputs); ++i) visit(arguments.outputs[i], Slot::first_output + i);
+  fail("{}: the plan was made for {} input(s) and {} output(s), and another concat or none, but got {} and {}. {}",
+       graph.name, graph.inputs.size(), graph.outputs.size(), arguments.inputs.size(), arguments.outputs.size(),
+       remedy);
+}
+
+/// A number that the epilogue takes as a float may be of either kind.
+void check_integers(const Validated& problem, const Arguments& arguments) {
+  for (const epilogue::Port& port : problem.product.epilogue.inputs) {
+    if (!port.on_host || port.dtype != DType::int32) continue;
+    const Input& input = arguments.inputs[port.argument];
+    if (port.role == epilogue::Port::Role::elements ? is_int32(input) : input.integer() != nullptr) continue;
+    const Graph& graph = problem.epilogue.graph();
+    fail<InvalidType>("{}: '{}' is a float or too large, but the plan was made for an integer. Make a plan for it.",
+                      graph.name, graph.inputs[port.argument]);
+  }
 }
 
 void check_address(const Graph& graph, const TensorView& tensor, int slot) {
@@ -29,13 +49,20 @@ void check_address(const Graph& graph, const TensorView& tensor, int slot) {
        slot_name(graph, slot), fmt::ptr(tensor.data), size_of(tensor.dtype));
 }
 
-/// Whether each element of the input is read at the base column at which the output overwrites it.
-bool read_where_written(const epilogue::Program& program, int input, int output) {
-  return std::ranges::all_of(program.inputs, [&](const epilogue::Port& port) {
-    return port.argument != input || std::ranges::all_of(program.stores, [&](const epilogue::Store& store) {
-             return store.port.argument != output || store.port.lanes == port.lanes;
-           });
-  });
+/// Whether each element of the input has been read by the time that the output overwrites it.
+bool read_before_written(const epilogue::Program& program, int input, int output) {
+  for (const epilogue::Store& store : program.stores) {
+    if (store.port.argument != output) {
+      if (store.initial && store.initial->argument == input) return false;
+    } else if (store.port.fold == epilogue::Fold::none) {
+      const auto is_read_elsewhere = [&](const epilogue::Port& port) {
+        return port.argument == input &&
+               (port.lanes != store.port.lanes || port.role != epilogue::Port::Role::elements);
+      };
+      if (std::ranges::any_of(program.inputs, is_read_elsewhere)) return false;
+    }
+  }
+  return true;
 }
 
 void check_sharing(const Validated& problem, const Arguments& arguments, int output) {
@@ -46,7 +73,7 @@ void check_sharing(const Validated& problem, const Arguments& arguments, int out
     if (slot >= own_slot) return;
     const bool is_input = slot >= Slot::first_input && slot < Slot::first_output;
     if (is_input && same_elements(other, written) &&
-        read_where_written(problem.product.epilogue, slot - Slot::first_input, output)) {
+        read_before_written(problem.product.epilogue, slot - Slot::first_input, output)) {
       return;
     }
     if (!overlap(other, written)) return;
@@ -59,40 +86,10 @@ void check_sharing(const Validated& problem, const Arguments& arguments, int out
 
 }  // namespace
 
-void Signature::assign(const Arguments& arguments) {
-  words_.assign({std::ssize(arguments.inputs), std::ssize(arguments.outputs)});
-  aligned_ = 0;
-  for (const Input& input : arguments.inputs) {
-    words_.push_back(input.tensor() != nullptr ? 0 : is_int32(input) ? 1 : 2);
-  }
-  for_each_tensor(arguments, [this](const TensorView& tensor, int slot) { add(tensor, slot); });
-}
-
-void Signature::add(const TensorView& tensor, int slot) {
-  words_.insert(words_.end(), {static_cast<int>(tensor.dtype), static_cast<int>(tensor.device.kind),
-                               tensor.device.index, tensor.shape.size(), tensor.strides.size()});
-  for (int axis = 0; axis < tensor.shape.size(); ++axis) {
-    words_.push_back(tensor.shape[axis]);
-    words_.push_back(tensor.shape[axis] > 1 ? tensor.strides[axis] : 0);
-  }
-  if (slot < Slot::count && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0) aligned_ |= 1ULL << slot;
-}
-
-std::size_t Signature::hash() const {
-  const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(std::int64_t));
-  return std::hash<std::string_view>()(bytes) ^ aligned_;
-}
-
 Bindings bind(const Validated& problem, const Arguments& arguments) {
   const Graph& graph = problem.epilogue.graph();
-  thread_local Signature signature;
-  signature.assign(arguments);
-  if (!problem.signature.admits(signature)) {
-    fail(
-        "{}: the arguments differ from those that the plan was made for, in number, type, device, shape, strides or "
-        "16-byte alignment. Make a plan for them, or use Plan::cached.",
-        graph.name);
-  }
+  check_signature(problem, arguments);
+  check_integers(problem, arguments);
   Bindings bindings;
   for_each_tensor(arguments, [&](const TensorView& tensor, int slot) {
     check_address(graph, tensor, slot);

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <memory>
+#include <vector>
 
 #include "problem/product.hpp"
 
@@ -13,6 +16,24 @@ class Executable {
   /// The bytes that `run` needs in `Slot::workspace`, which is aligned to 256.
   virtual std::size_t workspace_bytes() const { return 0; }
   virtual void run(const Bindings& bindings, Stream stream) const = 0;
+};
+
+/// Parts that run in order, in one workspace.
+class Sequence final : public Executable {
+ public:
+  void add(std::unique_ptr<Executable> part) {
+    workspace_bytes_ = std::max(workspace_bytes_, part->workspace_bytes());
+    parts_.push_back(std::move(part));
+  }
+
+  std::size_t workspace_bytes() const override { return workspace_bytes_; }
+  void run(const Bindings& bindings, Stream stream) const override {
+    for (const auto& part : parts_) part->run(bindings, stream);
+  }
+
+ private:
+  std::vector<std::unique_ptr<Executable>> parts_;
+  std::size_t workspace_bytes_ = 0;
 };
 
 }  // namespace gemmsmith::problem

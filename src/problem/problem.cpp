@@ -1,7 +1,9 @@
 // Turns a call into a `Product`.
 
+#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "epilogue/lower.hpp"
+#include "problem/operands.hpp"
 #include "problem/shapes.hpp"
 #include "problem/validated.hpp"
 
@@ -9,8 +11,10 @@ namespace gemmsmith {
 namespace problem {
 namespace {
 
-epilogue::CallTypes types_of(const Arguments& arguments, const Options& options) {
-  epilogue::CallTypes types{{}, {}, options.precision};
+using epilogue::Port;
+
+epilogue::CallTypes types_of(const Arguments& arguments, const Shapes& shapes, const Options& options) {
+  epilogue::CallTypes types{{}, {}, options.precision, comes_in_halves(arguments.b)};
   for (const Input& input : arguments.inputs) {
     if (const TensorView* tensor = input.tensor()) {
       types.inputs.push_back({tensor->dtype, false});
@@ -18,56 +22,78 @@ epilogue::CallTypes types_of(const Arguments& arguments, const Options& options)
       types.inputs.push_back({is_int32(input) ? DType::int32 : DType::float32, true});
     }
   }
-  for (const TensorView& output : arguments.outputs) types.outputs.push_back(output.dtype);
+  for (int i = 0; i < std::ssize(arguments.outputs); ++i) {
+    types.outputs.push_back({arguments.outputs[i].dtype, shapes.reduces_columns(i)});
+  }
   return types;
 }
 
-Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dims& batch) {
-  Matrix matrix{slot, 0, tensor.dtype, axes.rows, axes.columns, axes.row_stride, axes.column_stride};
-  for (int axis = -batch.size(); axis < 0; ++axis) {
-    matrix.batch_strides.push_back(-axis <= axes.batch.size() ? axes.batch_strides[axis] : 0);
+/// The matrices behind the ports of one call.
+class PortMatrices {
+ public:
+  PortMatrices(const Arguments& arguments, const Shapes& shapes, const Product& product)
+      : arguments_(arguments), shapes_(shapes), product_(product) {}
+
+  Matrix input(const Port& port) const {
+    if (port.role == Port::Role::row_counter) return row_counter();
+    if (port.role == Port::Role::elements) return of(tensor_of(port), Slot::first_input + port.argument, port);
+    // A word of a seed, whose tensor has one element. Hosts and GPUs alike put the low word first.
+    Matrix word = of(TensorView(nullptr, port.dtype, {}), Slot::first_input + port.argument, port);
+    word.offset = port.role == Port::Role::high_word ? 4 : 0;
+    word.slot_aligned = false;
+    return word;
   }
-  matrix.slot_aligned = reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
-  return matrix;
-}
 
-/// `lanes * width` columns of `matrix`, from column `first * width` on.
-Matrix column_run(Matrix matrix, std::int64_t width, int first, int lanes) {
-  matrix.offset += first * width * matrix.column_stride * size_of(matrix.dtype);
-  matrix.columns = lanes * width;
-  if (matrix.columns == 1) matrix.column_stride = 0;
-  return matrix;
-}
+  Matrix output(const Port& port) const {
+    return of(shapes_.with_reduced_axes(arguments_.outputs[port.argument], port.argument),
+              Slot::first_output + port.argument, port);
+  }
 
-Product make_product(const Arguments& arguments, const Shapes& shapes, epilogue::Program program) {
-  const TensorView& a = arguments.a.values();
-  const TensorView& b = arguments.b.values();
+  Matrix initial(const epilogue::Store& store) const {
+    if (!store.initial) return of(TensorView(), Slot::a, store.port);
+    return of(shapes_.with_reduced_axes(tensor_of(*store.initial), store.port.argument),
+              Slot::first_input + store.initial->argument, store.port);
+  }
+
+ private:
+  TensorView tensor_of(const Port& port) const {
+    const TensorView* tensor = arguments_.inputs[port.argument].tensor();
+    return tensor != nullptr ? *tensor : TensorView(nullptr, port.dtype, {});
+  }
+
+  Matrix of(const TensorView& tensor, int slot, const Port& port) const {
+    Matrix matrix = matrix_of(tensor, slot, shapes_.axes_of(tensor), shapes_.batch);
+    matrix.rows = product_.rows;
+    return columns_of(matrix, port.first * product_.width, port.lanes * product_.width);
+  }
+
+  Matrix row_counter() const {
+    Dims shape = shapes_.batch;
+    shape.push_back(shapes_.m);
+    const TensorView rows(nullptr, DType::int32, shape);
+    Matrix matrix{Slot::a, 0, DType::int32, shapes_.m, product_.width, shapes_.m > 1 ? 1 : 0};
+    for (int axis = 0; axis < shapes_.batch.size(); ++axis) matrix.batch_strides.push_back(rows.strides[axis]);
+    return matrix;
+  }
+
+  const Arguments& arguments_;
+  const Shapes& shapes_;
+  const Product& product_;
+};
+
+Product without_operands(const Arguments& arguments, const Shapes& shapes, epilogue::Program program) {
+  std::erase_if(program.stores, [&](const epilogue::Store& store) {
+    return element_count(arguments.outputs[store.port.argument].shape) == 0;
+  });
   Product product;
   product.batch = shapes.batch;
   product.rows = shapes.m;
   product.width = shapes.widths.n / program.acc_lanes;
-  product.depth = shapes.k;
-  product.a = matrix_of(a, Slot::a, shapes.axes_of_a(a), shapes.batch);
-  const Matrix whole_b = matrix_of(b, Slot::b, shapes.axes_of_b(b), shapes.batch);
-  const int panel_lanes = program.acc_interleaved ? program.acc_lanes : 1;
-  for (int first = 0; first < program.acc_lanes; first += panel_lanes) {
-    product.b.push_back(column_run(whole_b, product.width, first, panel_lanes));
-  }
-
-  const auto port_matrix = [&](const TensorView& tensor, int slot, const epilogue::Port& port) {
-    Matrix matrix = matrix_of(tensor, slot, shapes.axes_of(tensor), shapes.batch);
-    matrix.rows = product.rows;
-    return column_run(matrix, product.width, port.first, port.lanes);
-  };
-  for (const epilogue::Port& port : program.inputs) {
-    const TensorView* tensor = arguments.inputs[port.argument].tensor();
-    const TensorView number(nullptr, port.dtype, {});
-    product.inputs.push_back(
-        port_matrix(tensor != nullptr ? *tensor : number, Slot::first_input + port.argument, port));
-  }
+  const PortMatrices matrices(arguments, shapes, product);
+  for (const Port& port : program.inputs) product.inputs.push_back(matrices.input(port));
   for (const epilogue::Store& store : program.stores) {
-    const int output = store.port.argument;
-    product.outputs.push_back(port_matrix(arguments.outputs[output], Slot::first_output + output, store.port));
+    product.outputs.push_back(matrices.output(store.port));
+    product.initials.push_back(matrices.initial(store));
   }
   product.epilogue = std::move(program);
   return product;
@@ -83,13 +109,16 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
   }
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   problem::check_outputs(graph, arguments, shapes);
+  problem::Product product = problem::without_operands(
+      arguments, shapes, epilogue::lower(graph, shapes.widths, problem::types_of(arguments, shapes, options)));
+
   auto validated = std::make_shared<problem::Validated>();
   validated->epilogue = epilogue;
   validated->options = options;
   validated->device = arguments.a.values().device;
   validated->signature.assign(arguments);
-  validated->product = problem::with_merged_batch(problem::make_product(
-      arguments, shapes, epilogue::lower(graph, shapes.widths, problem::types_of(arguments, options))));
+  validated->copies = problem::place_operands(product, arguments, shapes);
+  validated->product = problem::with_merged_batch(std::move(product));
   validated_ = std::move(validated);
 }
 

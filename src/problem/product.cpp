@@ -14,14 +14,34 @@ using Kind = epilogue::Instruction::Kind;
 /// Every matrix that has a row for each of the product's rows.
 std::vector<Matrix*> row_wise_matrices(Product& product) {
   std::vector<Matrix*> matrices = {&product.a};
-  for (Matrix& matrix : product.inputs) matrices.push_back(&matrix);
-  for (Matrix& matrix : product.outputs) matrices.push_back(&matrix);
+  if (product.rest) matrices.push_back(&product.rest->a);
+  for (std::vector<Matrix>* list : {&product.inputs, &product.outputs, &product.initials}) {
+    for (Matrix& matrix : *list) matrices.push_back(&matrix);
+  }
   return matrices;
+}
+
+std::vector<Matrix*> panels_of(Product& product) {
+  std::vector<Matrix*> panels;
+  for (std::size_t i = 0; i < product.b.size(); ++i) {
+    panels.push_back(&product.b[i]);
+    if (product.rest) panels.push_back(&product.rest->b[i]);
+  }
+  return panels;
+}
+
+void mark_reduced_axes(Product& product) {
+  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
+    epilogue::Store& store = product.epilogue.stores[i];
+    const Matrix& output = product.outputs[i];
+    store.across_rows = output.row_stride == 0 && output.rows != 1;
+    store.across_columns = output.column_stride == 0 && output.columns != 1;
+  }
 }
 
 std::vector<Matrix*> all_matrices(Product& product) {
   std::vector<Matrix*> matrices = row_wise_matrices(product);
-  for (Matrix& matrix : product.b) matrices.push_back(&matrix);
+  for (Matrix* panel : panels_of(product)) matrices.push_back(panel);
   return matrices;
 }
 
@@ -53,7 +73,8 @@ bool merge_into_next(Product& product, int axis) {
 /// Makes `axis` part of the rows, if B is shared along it and it continues the rows of everything else.
 bool merge_into_rows(Product& product, int axis) {
   const std::int64_t rows = product.rows * product.batch[axis];
-  const bool shares_b = std::ranges::all_of(product.b, [&](const Matrix& b) { return b.batch_strides[axis] == 0; });
+  const bool shares_b =
+      std::ranges::all_of(panels_of(product), [&](const Matrix* b) { return b->batch_strides[axis] == 0; });
   if (!shares_b || rows > INT32_MAX || product.epilogue.uses(Kind::row)) return false;
   const std::vector<Matrix*> matrices = row_wise_matrices(product);
   const auto continues = [&](const Matrix* matrix) {
@@ -77,21 +98,75 @@ Matrix Matrix::transposed() const {
   return result;
 }
 
-bool Product::empty() const { return rows == 0 || width == 0 || element_count(batch) == 0; }
+bool Product::has_positions() const { return rows != 0 && width != 0 && element_count(batch) != 0; }
+
+std::int64_t Product::reserve(std::int64_t bytes) {
+  return std::exchange(workspace_bytes, workspace_bytes + round_up(bytes, 256));
+}
+
+Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
+                          const Matrix& output) {
+  Matrix nothing{.dtype = DType::bfloat16};
+  for (int axis = 0; axis < batch.size(); ++axis) nothing.batch_strides.push_back(0);
+  Product product;
+  product.batch = batch;
+  product.rows = output.rows;
+  product.width = output.columns;
+  product.a = nothing;
+  product.b = {nothing};
+  product.epilogue = std::move(program);
+  product.inputs = std::move(inputs);
+  for (Matrix& input : product.inputs) {
+    input.rows = output.rows;
+    input.columns = output.columns;
+  }
+  product.outputs = {output};
+  return with_merged_batch(std::move(product));
+}
+
+Product copy_product(Dims batch, const Matrix& from, const Matrix& to) {
+  for (int axis = 0; axis < batch.size(); ++axis) {
+    if (to.batch_strides[axis] == 0) batch[axis] = 1;
+  }
+  epilogue::Program program;
+  program.inputs = {{.dtype = from.dtype}};
+  program.code = {{.kind = Kind::input}};
+  program.stores = {{{.dtype = to.dtype}, {0}}};
+  return pointwise_product(batch, std::move(program), {from}, to);
+}
+
+Matrix place_in_workspace(const Matrix& like, Product& owner) {
+  const int size = size_of(like.dtype);
+  const std::int64_t row_bytes = like.columns * size;
+  const std::int64_t pitch = round_up(row_bytes, row_bytes >= 512 ? 128 : 16) / size;
+  Matrix placed = like;
+  placed.slot = Slot::workspace;
+  placed.slot_aligned = true;
+  placed.row_stride = like.rows > 1 ? pitch : 0;
+  placed.column_stride = like.columns > 1 ? 1 : 0;
+  std::int64_t elements = like.rows * pitch;
+  for (int axis = owner.batch.size() - 1; axis >= 0; --axis) {
+    if (like.batch_strides[axis] == 0) continue;
+    placed.batch_strides[axis] = elements;
+    elements *= owner.batch[axis];
+  }
+  placed.offset = owner.reserve(elements * size);
+  return placed;
+}
 
 Product with_merged_batch(Product product) {
-  if (product.empty()) return product;
-  for (int axis = product.batch.size() - 1; axis >= 0; --axis) {
+  for (int axis = product.batch.size() - 1; axis >= 0 && product.has_positions(); --axis) {
     if (product.batch[axis] == 1 || merge_into_rows(product, axis) || merge_into_next(product, axis)) {
       drop_axis(product, axis);
     }
   }
+  mark_reduced_axes(product);
   return product;
 }
 
 bool can_transpose(const Product& product) {
   const epilogue::Program& program = product.epilogue;
-  return program.acc_lanes == 1 && !program.uses(Kind::width) &&
+  return program.acc_lanes == 1 && !product.rest && !program.uses(Kind::width) &&
          std::ranges::all_of(program.inputs, [](const epilogue::Port& port) { return port.lanes == 1; }) &&
          std::ranges::all_of(program.stores, [](const epilogue::Store& store) { return store.port.lanes == 1; });
 }
@@ -106,13 +181,19 @@ Product transposed(const Product& product) {
       instruction.kind = instruction.kind == Kind::row ? Kind::column : Kind::row;
     }
   }
+  mark_reduced_axes(result);
   return result;
 }
 
 bool outputs_are_column_major(const Product& product) {
-  return std::ranges::all_of(product.outputs, [](const Matrix& output) {
-    return output.rows > 1 && std::abs(output.row_stride) < std::abs(output.column_stride);
-  });
+  int count = 0;
+  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
+    if (product.epilogue.stores[i].port.fold != epilogue::Fold::none) continue;
+    const Matrix& output = product.outputs[i];
+    if (output.rows <= 1 || std::abs(output.row_stride) >= std::abs(output.column_stride)) return false;
+    ++count;
+  }
+  return count > 0;
 }
 
 }  // namespace gemmsmith::problem

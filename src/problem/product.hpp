@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "epilogue/program.hpp"
@@ -16,7 +17,8 @@ namespace gemmsmith::problem {
 struct Slot {
   static constexpr int a = 0;
   static constexpr int b = 1;
-  static constexpr int first_input = 2;
+  static constexpr int rest_of_b = 2;
+  static constexpr int first_input = 3;
   static constexpr int first_output = first_input + 16;
   static constexpr int workspace = first_output + 8;
   static constexpr int count = workspace + 1;
@@ -44,9 +46,19 @@ struct Matrix {
   Dims batch_strides = {};
   /// Whether the slot's address is a multiple of 16 bytes. It is always a multiple of the element's size.
   bool slot_aligned = true;
+  /// For a port that folds: an element's further terms follow it at this stride, up to `terms_end` from the first
+  /// element.
+  std::int64_t term_stride = 0;
+  std::int64_t terms_end = 0;
 
   std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
   Matrix transposed() const;
+};
+
+/// The operands for a further range of k.
+struct Segment {
+  Matrix a;
+  std::vector<Matrix> b;
 };
 
 /// `stores = epilogue(a · b, inputs)` for each index of `batch`.
@@ -58,19 +70,39 @@ struct Product {
   std::int64_t width = 0;
   /// K. It may be 0, and then the epilogue runs on zeros.
   std::int64_t depth = 0;
-  /// `rows` × `depth`.
+  /// `rows` × `depth`, less the k that `rest` has.
   Matrix a;
-  /// Panels of `depth` rows: one per lane of the product, or a single one of all lanes if they are interleaved.
+  /// Panels: one per lane of the product, or a single one of all lanes if they are interleaved.
   std::vector<Matrix> b;
+  /// Where B is two weights joined along K.
+  std::optional<Segment> rest;
   epilogue::Program epilogue;
   /// One per input port and one per store, each `rows` × (`width` × the port's lanes). For a number on the host only
   /// `slot` means anything.
   std::vector<Matrix> inputs;
   std::vector<Matrix> outputs;
+  /// Each store's initial value, where it has one. Like a reduced output, it has stride 0 along the reduced axes.
+  std::vector<Matrix> initials;
+  /// How much of the workspace is taken.
+  std::int64_t workspace_bytes = 0;
 
-  /// Whether there is nothing to write. Back ends are never asked to plan such a product.
-  bool empty() const;
+  /// A product with none may still have reductions to write.
+  bool has_positions() const;
+  /// Whether there is nothing to write. Back ends are never asked to run such a product.
+  bool empty() const { return outputs.empty(); }
+  /// Takes more of the workspace, and returns the offset.
+  std::int64_t reserve(std::int64_t bytes);
 };
+
+/// A product with K = 0 that runs `program`, which has one store, at each element of `output`.
+Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
+                          const Matrix& output);
+
+/// Copies each distinct matrix of `to` from the one of `from`.
+Product copy_product(Dims batch, const Matrix& from, const Matrix& to);
+
+/// Room in `owner`'s workspace for `like`, with rows of whole cache lines. Its broadcast batch axes stay broadcast.
+Matrix place_in_workspace(const Matrix& like, Product& owner);
 
 /// The same product over as few batch axes as its strides allow.
 Product with_merged_batch(Product product);
@@ -79,7 +111,8 @@ Product with_merged_batch(Product product);
 bool can_transpose(const Product& product);
 Product transposed(const Product& product);
 
-/// Whether the outputs' rows lie closer together than their columns, so that the transposed product writes in order.
+/// Whether the stored outputs' rows lie closer together than their columns, so that the transposed product writes in
+/// order.
 bool outputs_are_column_major(const Product& product);
 
 }  // namespace gemmsmith::problem

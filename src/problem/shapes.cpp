@@ -1,8 +1,10 @@
 #include "problem/shapes.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
+#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "problem/overlap.hpp"
 #include "problem/product.hpp"
@@ -74,6 +76,89 @@ void check_operands(const Graph& graph, const TensorView& a, const TensorView& b
   }
 }
 
+/// The axes of B, both parts together if it is a concat.
+Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& shapes) {
+  if (arguments.a.continuation() != nullptr)
+    fail("{}: 'a' is a concat, but only 'b' may be one. Join it first.", graph.name);
+  const TensorView& first = arguments.b.values();
+  Axes axes = shapes.axes_of_b(first);
+  if (arguments.b.continuation() == nullptr) return axes;
+  const auto& [second, given_axis] = *arguments.b.continuation();
+  check_tensor(graph, Slot::rest_of_b, second, first.device);
+  const int axis = given_axis < 0 ? given_axis : given_axis - first.shape.size();
+  if (first.shape.size() < 2 || (axis != -1 && axis != -2)) {
+    fail("{}: 'b' is a concat of {} along axis {}, but it must join matrices along one of their last two axes.",
+         graph.name, to_string(first.shape), given_axis);
+  }
+  if (second.dtype != first.dtype) {
+    fail<InvalidType>("{}: 'b' is a concat of {} and {}, but its parts must have one type. Convert one.", graph.name,
+                      to_string(first.dtype), to_string(second.dtype));
+  }
+  Dims expected = first.shape;
+  if (second.shape.size() == expected.size()) expected[axis] = second.shape[axis];
+  if (second.shape != expected || first.shape[axis] + expected[axis] > INT32_MAX) {
+    fail(
+        "{}: 'b' is a concat of {} and {} along axis {}, but they must agree on every other axis, and stay below 2^31.",
+        graph.name, to_string(first.shape), to_string(second.shape), given_axis);
+  }
+  (axis == -1 ? axes.columns : axes.rows) += second.shape[axis];
+  return axes;
+}
+
+Shapes::Reduction reduced_axes(const Graph& graph, const epilogue::Operation& operation, int rank) {
+  if (operation.axes.empty()) return {(1U << rank) - 1, operation.keepdims};
+  unsigned axes = 0;
+  for (const int axis : operation.axes) {
+    const unsigned bit = axis >= -rank && axis < rank ? 1U << (axis < 0 ? axis + rank : axis) : 0;
+    if (bit == 0 || (axes & bit) != 0) {
+      fail("{}: a reduction's 'axis' has {}, but the result has {} axes, and each may be named once.", graph.name, axis,
+           rank);
+    }
+    axes |= bit;
+  }
+  return {axes, operation.keepdims};
+}
+
+void check_initial(const Graph& graph, int input, const TensorView& tensor, const Dims& shape) {
+  for (int axis = -tensor.shape.size(); axis < 0; ++axis) {
+    if (-axis <= shape.size() && (tensor.shape[axis] == 1 || tensor.shape[axis] == shape[axis])) continue;
+    fail("{}: '{}' is {}, but as a reduction's 'initial' it must broadcast to the reduced shape, {}.", graph.name,
+         graph.inputs[input], to_string(tensor.shape), to_string(shape));
+  }
+}
+
+void check_seed(const Graph& graph, int input, const Input& seed) {
+  const TensorView* tensor = seed.tensor();
+  if (tensor != nullptr ? epilogue::type_of(tensor->dtype) != epilogue::Type::integer : seed.real() != nullptr) {
+    fail<InvalidType>("{}: '{}' is {}, but a seed is an integer, or a tensor of int32 or int64.", graph.name,
+                      graph.inputs[input], tensor != nullptr ? to_string(tensor->dtype) : "a float");
+  }
+  if (tensor != nullptr && element_count(tensor->shape) != 1) {
+    fail("{}: '{}' is {}, but a seed has one element.", graph.name, graph.inputs[input], to_string(tensor->shape));
+  }
+}
+
+/// Reductions, and the inputs that are not read position by position.
+void check_special_nodes(const Graph& graph, const Arguments& arguments, Shapes& shapes) {
+  using Kind = epilogue::Operation::Kind;
+  const epilogue::NodeList& list = graph.expanded;
+  const auto second_input = [&](const epilogue::Node& node) {
+    return node.operands.size() > 1 ? list.nodes[node.operands[1]].input : -1;
+  };
+  for (const epilogue::Node& node : list.nodes) {
+    const int seed = node.operation.kind == Kind::cast ? second_input(node) : -1;
+    if (seed >= 0) check_seed(graph, seed, arguments.inputs[seed]);
+  }
+  for (int output = 0; output < std::ssize(list.outputs); ++output) {
+    const epilogue::Node& node = list.nodes[list.outputs[output]];
+    if (node.operation.kind != Kind::reduce) continue;
+    shapes.reductions[output] = reduced_axes(graph, node.operation, shapes.rank());
+    const int initial = second_input(node);
+    if (initial < 0 || arguments.inputs[initial].tensor() == nullptr) continue;
+    check_initial(graph, initial, *arguments.inputs[initial].tensor(), shapes.output_shape(output));
+  }
+}
+
 void broadcast_batch(const Graph& graph, int slot, const TensorView& tensor, const Dims& own, Dims& batch) {
   Dims result;
   for (int axis = -std::max(own.size(), batch.size()); axis < 0; ++axis) {
@@ -119,7 +204,27 @@ Dims Shapes::output_shape(int output) const {
   Dims shape = batch;
   if (has_rows) shape.push_back(m);
   if (has_columns) shape.push_back(widths.columns(widths.outputs[output]));
-  return shape;
+  const auto [axes, keepdims] = reductions[output];
+  if (axes == 0) return shape;
+  Dims reduced;
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    const bool is_reduced = (axes >> axis & 1) != 0;
+    if (keepdims || !is_reduced) reduced.push_back(is_reduced ? 1 : shape[axis]);
+  }
+  return reduced;
+}
+
+TensorView Shapes::with_reduced_axes(const TensorView& tensor, int output) const {
+  const auto [axes, keepdims] = reductions[output];
+  if (keepdims) return tensor;
+  TensorView result(tensor.data, tensor.dtype, {}, tensor.device);
+  int own = tensor.shape.size() - (rank() - std::popcount(axes));
+  for (int axis = 0; axis < rank(); ++axis) {
+    const bool has_axis = (axes >> axis & 1) == 0 && own++ >= 0;
+    result.shape.push_back(has_axis ? tensor.shape[own - 1] : 1);
+    result.strides.push_back(has_axis ? tensor.strides[own - 1] : 0);
+  }
+  return result;
 }
 
 Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
@@ -130,10 +235,10 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   shapes.has_rows = a.shape.size() > 1;
   shapes.has_columns = b.shape.size() > 1;
   const Axes left = shapes.axes_of_a(a);
-  const Axes right = shapes.axes_of_b(b);
+  const Axes right = joined_axes(graph, arguments, shapes);
   if (left.columns != right.rows) {
     fail("{}: 'a' is {} and 'b' is {}, but a's columns must equal b's rows.{}", graph.name, to_string(a.shape),
-         to_string(b.shape),
+         arguments.b.continuation() == nullptr ? to_string(b.shape) : fmt::format("a concat of {} rows", right.rows),
          left.columns == right.columns ? " If b is a linear layer's weight, pass its transpose." : "");
   }
   shapes.m = left.rows;
@@ -146,6 +251,7 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
     fail("{}: 'b' is {}, so the result has no columns to join. Give b the shape (K, 1).", graph.name,
          to_string(b.shape));
   }
+  check_special_nodes(graph, arguments, shapes);
   return shapes;
 }
 
@@ -175,7 +281,7 @@ void check_outputs(const Graph& graph, const Arguments& arguments, const Shapes&
 }
 
 std::string slot_name(const Graph& graph, int slot) {
-  if (slot < Slot::first_input) return slot == Slot::a ? "'a'" : "'b'";
+  if (slot < Slot::first_input) return slot == Slot::a ? "'a'" : slot == Slot::b ? "'b'" : "the second part of 'b'";
   if (slot < Slot::first_output) return fmt::format("'{}'", graph.inputs[slot - Slot::first_input]);
   return graph.expanded.outputs.size() == 1 ? "'out'" : fmt::format("'out[{}]'", slot - Slot::first_output);
 }
@@ -188,8 +294,9 @@ std::vector<gemmsmith::OutputSpec> gemmsmith::infer_outputs(const Epilogue& epil
   std::vector<OutputSpec> specs;
   for (int i = 0; i < std::ssize(list.outputs); ++i) {
     const epilogue::Operation& last = list.nodes[list.outputs[i]].operation;
-    const bool is_cast = last.kind == epilogue::Operation::Kind::cast;
-    specs.push_back({shapes.output_shape(i), is_cast ? last.dtype : arguments.a.values().dtype});
+    const bool has_type =
+        last.kind == epilogue::Operation::Kind::cast || last.kind == epilogue::Operation::Kind::reduce;
+    specs.push_back({shapes.output_shape(i), has_type ? last.dtype : arguments.a.values().dtype});
   }
   return specs;
 }

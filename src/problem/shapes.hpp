@@ -2,6 +2,7 @@
 
 // Checks a call's operands and inputs, and infers its shapes by `numpy.matmul`'s rules.
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -29,12 +30,22 @@ struct Shapes {
   /// A vector as A takes the row axis away from results, and a vector as B the column axis.
   bool has_rows = true;
   bool has_columns = true;
+  struct Reduction {
+    /// A bit for each axis of the unreduced result.
+    unsigned axes = 0;
+    bool keepdims = true;
+  };
+  std::array<Reduction, epilogue::max_outputs> reductions = {};
 
   Axes axes_of_a(const TensorView& a) const;
   Axes axes_of_b(const TensorView& b) const;
   /// For an input or an output.
   Axes axes_of(const TensorView& tensor) const;
+  int rank() const { return batch.size() + (has_rows ? 1 : 0) + (has_columns ? 1 : 0); }
   Dims output_shape(int output) const;
+  bool reduces_columns(int output) const { return has_columns && (reductions[output].axes >> (rank() - 1) & 1) != 0; }
+  /// `tensor`, which broadcasts against an output, with an axis of size 1 for each that the output is reduced across.
+  TensorView with_reduced_axes(const TensorView& tensor, int output) const;
 };
 
 Shapes infer_shapes(const epilogue::Graph& graph, const Arguments& arguments);

@@ -38,12 +38,13 @@ TEST(EpilogueText, OperatorsBindAsInPython) {
   const std::pair<const char*, const char*> cases[] = {
       {"-acc ** 2", "-(acc ** 2)"},
       {"2 ** -acc ** 2", "2 ** (-(acc ** 2))"},
+      {"acc \\\r\n - 1", "acc - 1"},
       {"acc - 1 - 2", "(acc - 1) - 2"},
       {"acc / 2 * 3 + 1", "((acc / 2) * 3) + 1"},
       {"row() & 1 == 0", "(row() & 1) == 0"},
       {"row() | 1 ^ 2 & 3 + 4", "row() | (1 ^ (2 & (3 + 4)))"},
       {"swiglu(*halves(acc))", "g, u = halves(acc); swiglu(up=u, gate=g)"},
-      {"clamp(acc, max=1)", "minimum(acc, 1)"}};
+      {"clamp(acc, 0, max=1)", "clamp(min=0, max=1, x=acc)"}};
   for (const auto& [terse, explicit_form] : cases) {
     EXPECT_EQ(Epilogue::parse(terse).text(), Epilogue::parse(explicit_form).text()) << terse;
   }

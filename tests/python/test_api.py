@@ -296,3 +296,12 @@ def test_other_threads_run_during_a_product():
         time.sleep(0.001)
     start, end = span
     assert any(start + (end - start) / 4 < tick < end - (end - start) / 4 for tick in ticks)
+
+
+def test_a_view_of_freed_storage_is_refused():
+    torch = pytest.importorskip("torch")
+    whole = torch.ones(16, 8, dtype=torch.bfloat16)
+    view = whole[4:8]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="'a' starts at address 0x0"):
+        gs.matmul(view, torch.ones(8, 8, dtype=torch.bfloat16))

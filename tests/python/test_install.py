@@ -112,7 +112,7 @@ def test_the_stage_runs_wherever_it_is_copied(tmp_path, device):
     assert "alpha 0.5: z = 32, relu(z) = 32" in run(copy / "bin/reuse_a_plan", cwd=tmp_path, **variables)
     assert run(sys.executable, "-c", USE_THE_PACKAGE, cwd=tmp_path, **variables).startswith(f"45.0 {copy}")
     for binary in (copy / "bin/fused_mlp", *copy.glob("gemmsmith/_native*.so")):
-        assert f"libgemmsmith.so => {copy}" in run("ldd", binary, cwd=tmp_path)
+        assert f"=> {copy}" in run("ldd", binary, cwd=tmp_path)
 
 
 def test_nothing_links_a_framework_or_an_optional_library():

@@ -128,7 +128,9 @@ def _require_nothing_lost(path: Path, keys: Sequence[str | None]) -> None:
     try:
         with _open_safetensors(path) as file:
             others = sorted(set(file.keys()) - set(keys))
-    except ValueError:  # It holds no tensors to lose.
+    except ValueError:
+        if path.is_file() and path.stat().st_size > 0:
+            raise ValueError(f"{path} cannot be read, so writing it might lose tensors. Name a new file.") from None
         return
     if others:
         raise ValueError(f"writing {path} would lose its other tensors ({_some_of(others)}). Name a new file.")

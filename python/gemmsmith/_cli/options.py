@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import argparse
+import codecs
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -115,6 +116,8 @@ def chosen_epilogue(args: argparse.Namespace, default_input: str | None = None) 
             text = file.read(_MAX_TEXT_BYTES + 1)
         if len(text) > _MAX_TEXT_BYTES:
             raise ValueError(f"{args.epilogue_file} is longer than the {_MAX_TEXT_BYTES} bytes of an epilogue's text.")
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes files.
+            text = text.decode("utf-16", errors="replace").encode()
     epilogue = _native.Epilogue.parse(text, "epilogue")
     return epilogue, _input_values(epilogue.inputs, args.input, default_input)
 

@@ -17,6 +17,9 @@ std::string_view name_of(Access access) {
   switch (access) {
     case Access::host_number: return "host_number";
     case Access::direct: return "direct";
+    case Access::counter: return "counter";
+    case Access::reduced: return "reduced";
+    case Access::folded: return "folded";
     case Access::vector: return "vector";
     case Access::row_vector: return "row_vector";
     case Access::column_vector: return "column_vector";
@@ -27,6 +30,18 @@ std::string_view name_of(Access access) {
 }
 
 std::string_view name_of(Type type) { return type == Type::real ? "float" : type == Type::integer ? "int" : "bool"; }
+
+/// The members that only a port of a reduction has.
+std::string fold_members(const epilogue::Program& program, Access access, std::size_t port) {
+  if (access == Access::folded) {
+    return fmt::format("  static constexpr bool takes_maximum = {};\n",
+                       program.inputs[port].fold == epilogue::Fold::maximum);
+  }
+  if (access != Access::reduced) return "";
+  const epilogue::Store& store = program.stores[port];
+  return fmt::format("  static constexpr bool takes_maximum = {}, across_rows = {}, across_columns = {};\n",
+                     store.port.fold == epilogue::Fold::maximum, store.across_rows, store.across_columns);
+}
 
 /// Appends the structs of `count` tensors from `first` on to `text`, and returns their names.
 std::vector<std::string> declare_ports(const Step& step, std::string_view kind, std::size_t first, std::size_t count,
@@ -40,10 +55,10 @@ std::vector<std::string> declare_ports(const Step& step, std::string_view kind, 
     const DType dtype = tensor.matrix.dtype;
     text += fmt::format(
         "struct {} {{\n  using Element = {};\n  static constexpr Access access = Access::{};\n"
-        "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, offset = {};\n}};\n\n",
+        "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, offset = {};\n{}}};\n\n",
         names.emplace_back(fmt::format("{}{}", kind, names.size())),
         dtype == DType::boolean ? "boolean" : to_string(dtype), name_of(tensor.access), tensor.lanes, word, index,
-        tensor.box ? map : -1, tensor.offset);
+        tensor.box ? map : -1, tensor.offset, fold_members(step.product.epilogue, tensor.access, index - first));
     word += tensor.lanes;
   }
   return names;

@@ -82,6 +82,7 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("a_k_major", !a.transposed);
   skeleton.define("b_k_major", !b.transposed);
   skeleton.define("b_swizzle", b.line_bytes);
+  skeleton.define("segments", step.product.rest ? 2 : 1);
   skeleton.define("panels", panels);
   skeleton.define("interleave", lanes / panels);
   skeleton.define("maps", map_count(step));
@@ -101,7 +102,8 @@ Skeleton skeleton_of(const MapKernel& kernel, const Step& /*step*/) {
   Skeleton skeleton{.name = "map", .variant = fmt::format("{}x{}", kernel.tile_rows, kernel.tile_width)};
   skeleton.define("tile_rows", kernel.tile_rows);
   skeleton.define("tile_width", kernel.tile_width);
-  skeleton.define("run", MapKernel::run);
+  skeleton.define("run", kernel.run);
+  skeleton.define("rows_per_thread", kernel.rows_per_thread);
   return skeleton;
 }
 

@@ -16,6 +16,10 @@ template <int interleave>
 struct FragmentMap {
   /// How many adjacent base columns of a row one thread holds. Their positions are consecutive.
   static constexpr int run = interleave == 1 ? 2 : 1;
+  /// How many rows one thread has a part of. A position's twin in the second is `run` positions on.
+  static constexpr int rows = interleave == 4 ? 1 : 2;
+  /// The bits of a thread's index that choose its rows. The others choose its columns.
+  static constexpr u32 row_threads = interleave == 4 ? 0b11101 : 0b11100;
 
   static GEMMSMITH_SHARED u32 row(u32 thread, int position) {
     // With 4 lanes, neighbours trade a row each, so that both hold all the lanes of one.

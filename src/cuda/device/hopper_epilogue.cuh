@@ -3,6 +3,7 @@
 // Takes a warp's sums through the generated epilogue to its outputs: chunk by chunk, and in each patch by patch.
 
 #include "hopper_multiply.cuh"
+#include "hopper_reductions.cuh"
 #include "hopper_staging.cuh"
 #include "hopper_vectors.cuh"
 
@@ -59,6 +60,7 @@ class TileFinisher {
   using Inputs = typename Epilogue::Inputs;
   using Outputs = typename Epilogue::Outputs;
   using Map = FragmentMap<Config::interleave>;
+  using Reduction = SlabReduction<Config, Outputs>;
   static constexpr bool has_vectors = Config::vector_bytes > 0;
 
  public:
@@ -76,6 +78,7 @@ class TileFinisher {
 
   GEMMSMITH_DEVICE void finish(const Sums<Config>& sums, const Tile& tile) {
     if constexpr (has_vectors) vectors_.wait_until_full();
+    Reduction reduction(parameters_);
 #pragma unroll(Config::unrolled ? Chunks<Config>::count : 1)
     for (u32 index = 0; index < Chunks<Config>::count; ++index) {
       ChunkSums<Config> chunk_sums;
@@ -83,7 +86,9 @@ class TileFinisher {
       const Chunk chunk{Chunks<Config>::at(tile, warp_, index), Chunks<Config>::at({}, warp_, index), inputs_.acquire(),
                         outputs_.acquire()};
 #pragma unroll
-      for (int patch = 0; patch < Config::chunk_width / patch_size; ++patch) finish_patch(chunk_sums, chunk, patch);
+      for (int patch = 0; patch < Config::chunk_width / patch_size; ++patch)
+        finish_patch(chunk_sums, chunk, patch, reduction);
+      if ((index + 1) % Chunks<Config>::per_slab == 0) reduction.finish(chunk.in_result);
       outputs_.release(chunk.in_result);
       inputs_.release(tile, index);
     }
@@ -108,7 +113,8 @@ class TileFinisher {
     return origin.column + patch * patch_size + Map::column(thread_in_warp(), position);
   }
 
-  GEMMSMITH_DEVICE void finish_patch(const ChunkSums<Config>& sums, const Chunk& chunk, int patch) const {
+  GEMMSMITH_DEVICE void finish_patch(const ChunkSums<Config>& sums, const Chunk& chunk, int patch,
+                                     Reduction& reduction) const {
     Words<Inputs> inputs[patch_positions];
     Words<Outputs> outputs[patch_positions];
     Inputs::for_each([&]<class Port>() { read<Port>(chunk, patch, inputs); });
@@ -119,7 +125,7 @@ class TileFinisher {
       const Position at{row(chunk.in_result, i), column(chunk.in_result, patch, i), parameters_.geometry.width};
       Epilogue::apply(at, product, inputs[i].at, outputs[i].at);
     }
-    Outputs::for_each([&]<class Port>() { write<Port>(chunk, patch, outputs); });
+    Outputs::for_each([&]<class Port>() { write<Port>(chunk, patch, outputs, reduction); });
   }
 
   template <class Port>
@@ -154,9 +160,14 @@ class TileFinisher {
   }
 
   template <class Port>
-  GEMMSMITH_DEVICE void write(const Chunk& chunk, int patch, Words<Outputs> (&words)[patch_positions]) const {
+  GEMMSMITH_DEVICE void write(const Chunk& chunk, int patch, Words<Outputs> (&words)[patch_positions],
+                              Reduction& reduction) const {
     if constexpr (is_staged<Port>) {
       StagedPort<Config, Port>(chunk.output_buffer).write(patch, words);
+    } else if constexpr (Port::access == Access::reduced) {
+      Tile origin = chunk.in_result;
+      origin.column += patch * patch_size;
+      reduction.template add<Port>(origin, words);
     } else {
       const Tile& origin = chunk.in_result;
       const GlobalMatrix<Port> matrix(parameters_, origin);

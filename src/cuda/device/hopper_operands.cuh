@@ -72,16 +72,19 @@ GEMMSMITH_DEVICE void load_operands(const Parameters& parameters) {
   for (Tile tile; tiles.next(tile);) {
 #pragma unroll 1
     for (u32 step = 0; step < parameters.geometry.k_steps; ++step, ring.advance()) {
-      const u32 k = step * stage_depth;
+      // A second segment has tensors of its own, after the first one's.
+      const bool later = Config::segments > 1 && step >= parameters.geometry.first_k_steps;
+      const u32 k = (later ? step - parameters.geometry.first_k_steps : step) * stage_depth;
+      const int a = later ? 1 + Config::panels : 0;
       ring.wait_until_empty();
       ring.full().arrive_expecting(Layout::bytes);  // The whole stage, whichever blocks send its parts.
-      Layout::A::template load<Config::cluster_columns>(Matrix(parameters, 0, 0, tile), tile.row, k,
+      Layout::A::template load<Config::cluster_columns>(Matrix(parameters, a, a, tile), tile.row, k,
                                                         Layout::a(ring.slot()), ring.full(), place.column,
                                                         place.same_row());
 #pragma unroll
       for (int panel = 0; panel < Config::panels; ++panel) {
         Layout::Panel::template load<Config::cluster_rows>(
-            Matrix(parameters, 1 + panel, 1 + panel, tile), tile.column * Config::interleave, k,
+            Matrix(parameters, a + 1 + panel, a + 1 + panel, tile), tile.column * Config::interleave, k,
             Layout::b(ring.slot()) + panel * Layout::Panel::bytes, ring.full(), place.row, place.same_column());
       }
     }

@@ -221,9 +221,12 @@ class OutputStaging {
     if constexpr (used) publish_to_tma();
     __syncwarp();
     if (used && elect_one()) {
-      for_each_staged_box<Config, Outputs>(
-          parameters_, buffer(), chunk,
-          [](const auto& matrix, u32 inner, u32 outer, u32 from) { matrix.store(inner, outer, from); });
+      // TMA clips a chunk that is partly outside. One that is wholly outside may lie beyond its signed coordinates.
+      if (chunk.row < parameters_.geometry.rows && chunk.column < parameters_.geometry.width) {
+        for_each_staged_box<Config, Outputs>(
+            parameters_, buffer(), chunk,
+            [](const auto& matrix, u32 inner, u32 outer, u32 from) { matrix.store(inner, outer, from); });
+      }
       commit_stores();
     }
     position_.advance();

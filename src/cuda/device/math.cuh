@@ -105,6 +105,12 @@ GEMMSMITH_DEVICE float coarse_tanh(float x) {
   return x;
 }
 
+GEMMSMITH_DEVICE int scramble(u32 x) {
+  x = (x ^ x >> 16) * 0x7FEB352D;
+  x = (x ^ x >> 15) * 0x846CA68B;
+  return static_cast<int>(x ^ x >> 16);
+}
+
 /// As NumPy's: it rounds down, and a divisor of 0 gives 0.
 GEMMSMITH_DEVICE int floor_quotient(int a, int b) {
   if (b == 0) return 0;

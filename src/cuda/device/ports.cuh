@@ -19,6 +19,25 @@ struct PortList {
   static GEMMSMITH_DEVICE void for_each(const Visit& visit) {
     (visit.template operator()<Ports>(), ...);
   }
+
+  template <Access access, class Visit>
+  static GEMMSMITH_DEVICE void for_each_with(const Visit& visit) {
+    for_each([&]<class Port>() {
+      if constexpr (Port::access == access) visit.template operator()<Port>();
+    });
+  }
+};
+
+/// The sum or the maximum, as a port that is `reduced` or `folded` asks.
+template <class Port>
+struct Fold {
+  static constexpr u32 identity = Port::takes_maximum ? 0xFF800000 : 0;
+
+  static GEMMSMITH_DEVICE u32 of(u32 first, u32 second) {
+    const float a = __uint_as_float(first);
+    const float b = __uint_as_float(second);
+    return __float_as_uint(Port::takes_maximum ? maximum(a, b) : a + b);
+  }
 };
 
 struct Parameters {
@@ -62,11 +81,17 @@ class GlobalMatrix {
 
   /// Reads all lanes of a position into `words`, or zeros if it lies outside.
   GEMMSMITH_DEVICE void read(u32 row, u32 column, u32* words) const {
+    if constexpr (Port::access == Access::counter) {
+      words[Port::word] = tensor_.number + offset(row, column);
+    } else if constexpr (Port::access == Access::folded) {
+      words[Port::word] = contains(row, column) ? fold_terms(offset(row, column)) : 0;
+    } else {
 #pragma unroll
-    for (int lane = 0; lane < Port::lanes; ++lane) {
-      Stored stored = 0;
-      if (contains(row, column)) stored = *at(row, column * Port::lanes + lane);
-      words[Port::word + lane] = Element::to_word(stored);
+      for (int lane = 0; lane < Port::lanes; ++lane) {
+        Stored stored = 0;
+        if (contains(row, column)) stored = *at(row, column * Port::lanes + lane);
+        words[Port::word + lane] = Element::to_word(stored);
+      }
     }
   }
 
@@ -78,8 +103,27 @@ class GlobalMatrix {
     }
   }
 
- private:
   GEMMSMITH_DEVICE bool contains(u32 row, u32 column) const { return row < geometry_.rows && column < geometry_.width; }
+
+ private:
+  GEMMSMITH_DEVICE i64 offset(u32 row, u32 column) const {
+    return at(row, column) - static_cast<Stored*>(tensor_.data);
+  }
+
+  GEMMSMITH_DEVICE u32 fold_terms(i64 first) const {
+    constexpr int in_flight = 16;
+    u32 total = Fold<Port>::identity;
+#pragma unroll 1
+    for (; first < tensor_.terms_end; first += in_flight * tensor_.term_stride) {
+#pragma unroll
+      for (int i = 0; i < in_flight; ++i) {
+        const i64 term = first + i * tensor_.term_stride;
+        total = Fold<Port>::of(
+            total, term < tensor_.terms_end ? static_cast<Stored*>(tensor_.data)[term] : Fold<Port>::identity);
+      }
+    }
+    return total;
+  }
 
   const Geometry& geometry_;
   const Strided& tensor_;

@@ -56,7 +56,8 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
       a_lines_(config_.tile_rows * request_factor(fitted.tensors[0])),
       b_lines_(config_.tile_columns * request_factor(fitted.tensors[1])),
       instructions_(fitted.epilogue_instructions) {
-  for (std::size_t i = 1 + product.b.size(); i < fitted.tensors.size(); ++i) {
+  for (std::size_t i = fitted.tensors.size() - product.inputs.size() - product.outputs.size();
+       i < fitted.tensors.size(); ++i) {
     const KernelTensor& port = fitted.tensors[i];
     if (port.access != Access::direct && !port.box) continue;
     const bool is_output = i >= fitted.tensors.size() - product.outputs.size();

@@ -17,12 +17,30 @@ constexpr int longest_unrolled = 3400;
 
 /// The box of an operand whose rows are the tile's `extent`, and whose columns are k. Each of the `sharers` that need
 /// it loads an equal share of its lines.
-KernelTensor operand_tensor(const Matrix& operand, int extent, int sharers) {
-  const bool k_major = has_aligned_rows(operand);
+KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int sharers) {
   const int line_bytes = k_major || extent % 64 == 0 ? 128 : extent % 32 == 0 ? 64 : 32;
   return {.matrix = operand,
           .access = k_major ? Access::staged : Access::staged_transposed,
           .box = Box{!k_major, line_bytes, (k_major ? extent : stage_depth) / sharers}};
+}
+
+std::vector<KernelTensor> operand_tensors(const Config& config, const Product& product) {
+  std::vector<problem::Segment> segments = {{product.a, product.b}};
+  if (product.rest) segments.push_back(*product.rest);
+  bool a_k_major = true;
+  bool b_k_major = true;
+  for (const auto& [a, b] : segments) {
+    a_k_major = a_k_major && has_aligned_rows(a);
+    for (const Matrix& panel : b) b_k_major = b_k_major && has_aligned_rows(panel.transposed());
+  }
+  std::vector<KernelTensor> tensors;
+  const int extent = config.tile_columns / static_cast<int>(product.b.size());
+  for (const auto& [a, b] : segments) {
+    tensors.push_back(operand_tensor(a, a_k_major, config.tile_rows, config.cluster_columns));
+    for (const Matrix& panel : b)
+      tensors.push_back(operand_tensor(panel.transposed(), b_k_major, extent, config.cluster_rows));
+  }
+  return tensors;
 }
 
 bool can_stage(const Matrix& matrix) {
@@ -32,7 +50,7 @@ bool can_stage(const Matrix& matrix) {
 
 Access best_access(const KernelTensor& tensor, bool is_input) {
   const Matrix& matrix = tensor.matrix;
-  if (tensor.access == Access::host_number) return tensor.access;
+  if (tensor.access != Access::direct) return tensor.access;
   if (is_input && matrix.column_stride == 0 && tensor.lanes == 1) return Access::column_vector;
   if (is_input && matrix.row_stride == 0) return Access::row_vector;
   if (can_stage(matrix)) return Access::staged;
@@ -48,6 +66,7 @@ int epilogue_cost(const epilogue::Program& program, std::span<const KernelTensor
   for (const KernelTensor& port : ports) {
     switch (port.access) {
       case Access::direct: cost += 16 * port.lanes; break;
+      case Access::reduced: cost += 6 * port.lanes; break;
       case Access::staged_transposed: cost += 3 * port.lanes; break;
       case Access::staged: cost += (size_of(port.matrix.dtype) == 2 ? 1 : 2) * port.lanes; break;
       default: break;
@@ -67,9 +86,7 @@ int widest_chunk(const Config& config, int lanes, bool unrolled, std::span<const
 
 /// Gives up the shared memory of the last port that has any. False if none has.
 bool demote_one(std::span<KernelTensor> ports) {
-  const auto uses_shared = [](const KernelTensor& port) {
-    return port.access != Access::direct && port.access != Access::host_number;
-  };
+  const auto uses_shared = [](const KernelTensor& port) { return port.access >= Access::row_vector; };
   const auto found = std::find_if(ports.rbegin(), ports.rend(), uses_shared);
   if (found == ports.rend()) return false;
   *found = {found->matrix, Access::direct, found->lanes};
@@ -94,11 +111,7 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
     return refuse("each part of a split tile needs a multiple of 16 columns");
 
   Fitted fitted;
-  fitted.tensors.push_back(operand_tensor(product.a, config.tile_rows, config.cluster_columns));
-  for (const Matrix& panel : product.b) {
-    const int extent = config.tile_columns / static_cast<int>(product.b.size());
-    fitted.tensors.push_back(operand_tensor(panel.transposed(), extent, config.cluster_rows));
-  }
+  fitted.tensors = operand_tensors(config, product);
   const std::size_t operands = fitted.tensors.size();
   for (KernelTensor& tensor : port_tensors(product)) {
     tensor.access = best_access(tensor, fitted.tensors.size() < operands + product.inputs.size());
@@ -130,7 +143,8 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
   device::Geometry geometry =
       make_geometry(product, config.tile_rows * config.cluster_rows, width * config.cluster_columns,
                     config.bands.value_or(square_bands(config, clusters)));
-  geometry.k_steps = ceil_div(product.depth, stage_depth);
+  geometry.first_k_steps = ceil_div(product.a.columns, stage_depth);
+  geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, stage_depth) : 0);
   // The fewest clusters that need no more rounds leave power, and SMs, to others.
   const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));
   return {.config = to_string(config),

@@ -14,8 +14,12 @@ MapKernel choose_tile(const problem::Product& product, const std::vector<KernelT
   const bool crosswise = std::ranges::any_of(tensors, [](const KernelTensor& tensor) {
     return tensor.matrix.row_stride != 0 && std::abs(tensor.matrix.row_stride) < std::abs(tensor.matrix.column_stride);
   });
-  const int width = crosswise || product.width <= 64 ? 16 : 256;
-  return {.tile_rows = MapKernel::threads * MapKernel::run / width, .tile_width = width};
+  const auto across_rows = [](const epilogue::Store& store) { return store.across_rows; };
+  const int rows_per_thread = std::ranges::any_of(product.epilogue.stores, across_rows) ? device::piece_rows : 1;
+  // Folding is a chain of loads for each element, so it wants all the threads that it can get.
+  const int run = product.epilogue.folds_inputs() ? 1 : 8;
+  const int threads_per_row = crosswise || product.width <= 8 * std::int64_t{run} ? 2 : 32;
+  return {run, rows_per_thread, MapKernel::threads / threads_per_row * rows_per_thread, threads_per_row * run};
 }
 
 }  // namespace
@@ -37,20 +41,6 @@ Step map_step(problem::Product product, const Target& target) {
           .shape = {.threads = MapKernel::threads},
           .geometry = geometry,
           .clusters = blocks};
-}
-
-Step copy_step(const problem::Matrix& from, const problem::Matrix& to, const Dims& batch, const Target& target) {
-  problem::Product copy;
-  copy.batch = batch;
-  copy.rows = to.rows;
-  copy.width = to.columns;
-  copy.a = from;  // No kernel reads it, but it must have the batch's axes.
-  copy.inputs = {from};
-  copy.outputs = {to};
-  copy.epilogue.inputs = {{.dtype = from.dtype}};
-  copy.epilogue.code = {{.kind = epilogue::Instruction::Kind::input}};
-  copy.epilogue.stores = {{{.dtype = to.dtype}, {0}}};
-  return map_step(problem::with_merged_batch(std::move(copy)), target);
 }
 
 }  // namespace gemmsmith::cuda

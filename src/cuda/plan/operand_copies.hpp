@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <vector>
 
 #include "cuda/plan/step.hpp"
@@ -8,12 +7,8 @@
 
 namespace gemmsmith::cuda {
 
-struct OperandCopies {
-  std::vector<Step> steps;
-  std::size_t workspace_bytes = 0;
-};
-
 /// Plans a copy into the workspace for each operand that TMA cannot address, and points `product` at the copies.
-OperandCopies copy_unaddressable_operands(problem::Product& product, const Target& target);
+/// All parts of A, and all of B, end up in one major.
+std::vector<Step> copy_unaddressable_operands(problem::Product& product, const Target& target);
 
 }  // namespace gemmsmith::cuda

@@ -6,6 +6,7 @@
 #include "cuda/plan/map_step.hpp"
 #include "cuda/plan/menu.hpp"
 #include "cuda/plan/operand_copies.hpp"
+#include "problem/reductions.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -48,6 +49,24 @@ std::string describe(const Step& step, bool transposed) {
                      direct == 0 ? "" : fmt::format(", reaching {} of its tensors element by element", direct));
 }
 
+int tile_width(const Step& step) {
+  if (const auto* map = std::get_if<MapKernel>(&step.kernel)) return map->tile_width;
+  return std::get<HopperKernel>(step.kernel).config.tile_columns / step.product.epilogue.acc_lanes;
+}
+
+/// Has the last of `steps`, if `product` needed any, write partial results, and adds the steps that fold them.
+void finish_reductions(Product& product, const Target& target, std::vector<Step>& steps) {
+  const int width = steps.empty() ? 1 : tile_width(steps.back());
+  const std::vector<Product> finishing = problem::defer_reductions(product, {device::piece_rows, width});
+  if (!steps.empty()) {
+    auto tensor = steps.back().tensors.end() - std::ssize(product.outputs);
+    for (const problem::Matrix& output : product.outputs) tensor++->matrix = output;
+  }
+  for (const Product& fold : finishing) {
+    steps.emplace_back(map_step(fold, target)).purpose = "fold the partial results of a reduction";
+  }
+}
+
 }  // namespace
 
 Steps plan_steps(Product product, const Options& options, Target target,
@@ -58,25 +77,25 @@ Steps plan_steps(Product product, const Options& options, Target target,
   const std::optional<Config> forced =
       options.config.empty() ? std::nullopt : std::optional(parse_config(options.config));
   if (options.max_sms) target = target.limited_to(*options.max_sms);
-  if (product.empty()) return {};
-
   const bool transposed = problem::can_transpose(product) && problem::outputs_are_column_major(product);
   if (transposed) product = problem::transposed(product);
-  if (product.depth == 0) {
-    Step step = map_step(product, target);
-    step.purpose = "apply the epilogue to zeros, as K is 0";
-    return {{step}, 0, {}};
-  }
 
-  auto [steps, workspace_bytes] = copy_unaddressable_operands(product, target);
-  const std::vector<Fitted> menu = make_menu(product, transposed, target);
-  Step& step =
-      steps.emplace_back(forced ? forced_step(*forced, product, target) : fastest_step(menu, product, target, spills));
-  step.purpose = describe(step, transposed);
-  std::vector<std::string> names;
-  names.reserve(menu.size());
-  for (const Fitted& fitted : menu) names.push_back(to_string(fitted.kernel.config));
-  return {std::move(steps), workspace_bytes, std::move(names)};
+  Steps plan;
+  if (product.has_positions() && product.depth == 0) {
+    plan.steps.emplace_back(map_step(product, target)).purpose = "apply the epilogue to zeros, as K is 0";
+  } else if (product.has_positions()) {
+    plan.steps = copy_unaddressable_operands(product, target);
+    const std::vector<Fitted> menu = make_menu(product, transposed, target);
+    for (const Fitted& fitted : menu) plan.menu.push_back(to_string(fitted.kernel.config));
+    Step& step = plan.steps.emplace_back(forced ? forced_step(*forced, product, target)
+                                                : fastest_step(menu, product, target, spills));
+    step.purpose = describe(step, transposed);
+  }
+  finish_reductions(product, target, plan.steps);
+  // A dependent launch would wait on the SMs that `max_sms` is to leave free.
+  for (Step& step : plan.steps) step.shape.dependent = !target.limited;
+  plan.workspace_bytes = product.workspace_bytes;
+  return plan;
 }
 
 }  // namespace gemmsmith::cuda

@@ -26,11 +26,17 @@ std::vector<KernelTensor> port_tensors(const problem::Product& product) {
   std::vector<KernelTensor> tensors;
   for (std::size_t i = 0; i < product.inputs.size(); ++i) {
     const epilogue::Port& port = product.epilogue.inputs[i];
-    tensors.push_back({product.inputs[i], port.on_host ? Access::host_number : Access::direct, port.lanes});
+    Access access = port.on_host ? Access::host_number : Access::direct;
+    if (port.role == epilogue::Port::Role::row_counter) access = Access::counter;
+    if (port.fold != epilogue::Fold::none) access = Access::folded;
+    tensors.push_back({product.inputs[i], access, port.lanes});
     tensors.back().matrix.dtype = port.dtype;
   }
   for (std::size_t i = 0; i < product.outputs.size(); ++i) {
-    tensors.push_back({product.outputs[i], Access::direct, product.epilogue.stores[i].port.lanes});
+    const epilogue::Port& port = product.epilogue.stores[i].port;
+    tensors.push_back(
+        {product.outputs[i], port.fold == epilogue::Fold::none ? Access::direct : Access::reduced, port.lanes});
+    if (port.fold != epilogue::Fold::none) tensors.back().matrix.dtype = DType::float32;
   }
   return tensors;
 }

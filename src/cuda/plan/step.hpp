@@ -22,7 +22,8 @@ struct Box {
   int lines = 0;
 };
 
-/// One of a kernel's tensor parameters. They stand in this order: A, B's panels, input ports, output ports.
+/// One of a kernel's tensor parameters. They stand in this order: A and B's panels for each segment, input ports,
+/// output ports.
 struct KernelTensor {
   problem::Matrix matrix;
   /// Operands count as `staged` or `staged_transposed`.
@@ -38,6 +39,8 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;
+  /// Whether its blocks may take their SMs while the previous kernel still runs.
+  bool dependent = true;
 };
 
 /// The offsets and sizes, in bytes, of what a `hopper` block keeps in shared memory. The stages come first.
@@ -68,8 +71,9 @@ struct HopperKernel {
 
 struct MapKernel {
   static constexpr int threads = 256;
-  /// The adjacent base columns that each thread takes.
-  static constexpr int run = 8;
+  /// What each thread takes: a run of adjacent base columns, in some rows.
+  int run = 0;
+  int rows_per_thread = 0;
   int tile_rows = 0;
   int tile_width = 0;
 };
@@ -91,7 +95,7 @@ struct Step {
 /// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes.
 device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands);
 
-/// The tensors of `product`'s input and output ports, all reached directly apart from numbers on the host.
+/// The tensors of `product`'s input and output ports, reached directly wherever there is a choice.
 std::vector<KernelTensor> port_tensors(const problem::Product& product);
 
 /// Whether each row of `matrix` is contiguous and starts on a multiple of 16 bytes, as TMA and wide loads need.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "core/mutex.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -39,7 +40,7 @@ const std::vector<Gpu>& gpus() {
 }
 
 Handle primary_context(int handle) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto& retained = *new std::map<int, Handle>;
   const std::lock_guard lock(mutex);
   Handle& context = retained[handle];

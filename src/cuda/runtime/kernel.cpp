@@ -36,7 +36,7 @@ int resident_clusters(Handle function, const LaunchShape& shape) {
 }  // namespace
 
 Kernel& Kernel::get(const KernelSource& source, const Target& target) {
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto& kernels = *new std::map<int, std::unordered_map<std::string, Kernel>>;
   const std::lock_guard lock(mutex);
   auto& known = kernels[target.capability];

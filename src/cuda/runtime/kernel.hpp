@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "core/mutex.hpp"
 #include "cuda/codegen/source.hpp"
 #include "cuda/plan/target.hpp"
 #include "cuda/runtime/nvrtc.hpp"
@@ -33,7 +34,7 @@ class Kernel {
  private:
   std::string name_;
   Compilation compilation_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::optional<Cubin> cubin_;
   Handle handle_ = nullptr;
   std::map<int, LoadedKernel> loaded_;

@@ -16,8 +16,10 @@ T* scratch(std::size_t size) {
   return elements.data();
 }
 
-device::u64 number_bits(const problem::Binding& binding, DType dtype) {
-  return dtype == DType::float32 ? std::bit_cast<std::uint32_t>(binding.real) : binding.integer;
+/// An integer's offset picks its word, as it would in memory.
+device::u64 number_bits(const problem::Binding& binding, const problem::Matrix& matrix) {
+  if (matrix.dtype == DType::float32) return std::bit_cast<std::uint32_t>(binding.real);
+  return binding.integer >> 8 * matrix.offset;
 }
 
 }  // namespace
@@ -30,7 +32,9 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
   const Dims& batch = step.product.batch;
   for (int axis = 0; axis < batch.size() - device::batch_axes; ++axis) outer_batch_.push_back(batch[axis]);
   for (const KernelTensor& tensor : tensors_) {
-    device::Strided strided{.row_stride = tensor.matrix.row_stride, .column_stride = tensor.matrix.column_stride};
+    device::Strided strided{.row_stride = tensor.matrix.row_stride,
+                            .column_stride = tensor.matrix.column_stride,
+                            .term_stride = tensor.matrix.term_stride};
     for (int axis = 0; axis < std::min(batch.size(), device::batch_axes); ++axis) {
       strided.batch_strides[axis] = tensor.matrix.batch_strides[-1 - axis];
     }
@@ -74,7 +78,11 @@ void Launch::run(const problem::Bindings& bindings, Stream stream) const {
       const std::int64_t offset = offset_of(outer, outer_batch_, matrix.batch_strides) * size_of(matrix.dtype);
       parameters[i] = strides_[i];
       parameters[i].data = matrix.data(bindings) + offset;
-      parameters[i].number = number_bits(bindings[matrix.slot], matrix.dtype);
+      // A counter has no memory, so its place along the outer axes travels as a number.
+      if (tensors_[i].access == Access::counter) parameters[i].number = offset / size_of(matrix.dtype);
+      if (tensors_[i].access == Access::host_number) parameters[i].number = number_bits(bindings[matrix.slot], matrix);
+      // The terms end where they did, however far the outer axes have moved the first.
+      parameters[i].terms_end = matrix.terms_end - offset / size_of(matrix.dtype);
     }
     launch(parameters, stream);
   }
@@ -91,7 +99,7 @@ void Launch::launch(device::Strided* tensors, Stream stream) const {
                                      map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
           "describing a tensor to TMA");
   }
-  LaunchAttribute attributes[] = {{constant::dependent_launch, {1}},
+  LaunchAttribute attributes[] = {{constant::dependent_launch, {shape_.dependent ? 1U : 0U}},
                                   {constant::cluster_dimension, {static_cast<unsigned>(shape_.cluster), 1, 1}}};
   const LaunchConfig config{.grid = {blocks_, 1, 1},
                             .block = {static_cast<unsigned>(shape_.threads), 1, 1},

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "problem/product.hpp"
+#include "problem/shapes.hpp"
+
+namespace gemmsmith::problem {
+
+/// A tensor as a matrix of the product, whose batch axes are `batch`.
+Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dims& batch);
+
+/// `count` columns of `matrix`, from column `first` on.
+Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count);
+
+/// Whether B is two weights side by side that can be the panels of a split product.
+bool comes_in_halves(const Operand& b);
+
+/// Gives `product`, whose epilogue and sizes are set, its operands. Returns the copies that must run before it, if B
+/// comes in parts that it cannot read where they lie.
+std::vector<Product> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes);
+
+}  // namespace gemmsmith::problem

@@ -1,0 +1,23 @@
+#pragma once
+
+// A reduction takes two stages, so that no sum depends on the order in which tiles finish. The product writes a partial
+// result per piece of the matrix, and pointwise products then fold those in a fixed order.
+
+#include <cstdint>
+#include <vector>
+
+#include "problem/product.hpp"
+
+namespace gemmsmith::problem {
+
+/// The part of a matrix that a back end reduces by itself, in rows and base columns.
+struct Piece {
+  std::int64_t rows = 1;
+  std::int64_t width = 1;
+};
+
+/// Points each reduced output of `product` at partials in the workspace, and returns the products that finish them, in
+/// order. In the partials, a row or column that the store reduces across stands for a whole piece.
+std::vector<Product> defer_reductions(Product& product, const Piece& piece);
+
+}  // namespace gemmsmith::problem

@@ -1,0 +1,64 @@
+#include "problem/signature.hpp"
+
+#include <fmt/format.h>
+
+#include <string_view>
+
+namespace gemmsmith::problem {
+namespace {
+
+constexpr std::size_t header_words = 4;
+constexpr std::size_t tensor_words = 6;
+
+std::int64_t join_of(const Operand& operand) {
+  return operand.continuation() == nullptr ? INT64_MIN : operand.continuation()->axis;
+}
+
+}  // namespace
+
+void Signature::assign(const Arguments& arguments) {
+  words_.assign(
+      {std::ssize(arguments.inputs), std::ssize(arguments.outputs), join_of(arguments.a), join_of(arguments.b)});
+  aligned_ = 0;
+  number_kinds_ = 0;
+  for (const Input& input : arguments.inputs) {
+    number_kinds_ = number_kinds_ << 2 | (is_int32(input) ? 2 : input.integer() != nullptr ? 1 : 0);
+  }
+  for_each_tensor(arguments, [this](const TensorView& tensor, int slot) { add(tensor, slot); });
+}
+
+void Signature::add(const TensorView& tensor, int slot) {
+  words_.insert(words_.end(), {slot, static_cast<int>(tensor.dtype), static_cast<int>(tensor.device.kind),
+                               tensor.device.index, tensor.strides.size(), tensor.shape.size()});
+  for (int axis = 0; axis < tensor.shape.size(); ++axis) {
+    words_.push_back(tensor.shape[axis]);
+    words_.push_back(tensor.shape[axis] > 1 ? tensor.strides[axis] : 0);
+  }
+  const bool aligned =
+      tensor.device.kind == Device::Kind::cpu || reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0;
+  if (slot < Slot::count && aligned) aligned_ |= 1ULL << slot;
+}
+
+std::string Signature::describe(int slot) const {
+  for (std::size_t at = header_words; at < words_.size(); at += tensor_words + 2 * words_[at + tensor_words - 1]) {
+    if (words_[at] != slot) continue;
+    Dims shape;
+    Dims strides;
+    for (std::int64_t axis = 0; axis < words_[at + tensor_words - 1]; ++axis) {
+      shape.push_back(words_[at + tensor_words + 2 * axis]);
+      strides.push_back(words_[at + tensor_words + 2 * axis + 1]);
+    }
+    const Device device{static_cast<Device::Kind>(words_[at + 2]), static_cast<int>(words_[at + 3])};
+    return fmt::format("{} {} with strides {} on {}{}", to_string(static_cast<DType>(words_[at + 1])), to_string(shape),
+                       to_string(strides), to_string(device),
+                       (aligned_ >> slot & 1) != 0 ? "" : ", not aligned to 16 bytes");
+  }
+  return "no tensor";
+}
+
+std::size_t Signature::hash() const {
+  const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(std::int64_t));
+  return std::hash<std::string_view>()(bytes) ^ aligned_ ^ number_kinds_ << 32;
+}
+
+}  // namespace gemmsmith::problem
