@@ -7,7 +7,21 @@ Tensors may come from PyTorch, NumPy, CuPy or any DLPack producer.
 import os as _os
 
 from gemmsmith import _functions, _libraries, _native
-from gemmsmith._functions import cast, clamp, column, halves, join_halves, join_pairs, pairs, row
+from gemmsmith._concat import Concat, concat
+from gemmsmith._functions import (
+    absmax,
+    amax,
+    cast,
+    clamp,
+    column,
+    halves,
+    join_halves,
+    join_pairs,
+    pairs,
+    row,
+    sum,
+    vjp,
+)
 from gemmsmith._fuse import Fused, fuse
 from gemmsmith._matmul import explain, matmul
 from gemmsmith._native import Explanation
@@ -16,12 +30,16 @@ from gemmsmith._value import Value
 
 __version__ = _native.version()
 __all__ = [
+    "Concat",
     "Explanation",
     "Fused",
     "Value",
+    "absmax",
+    "amax",
     "cast",
     "clamp",
     "column",
+    "concat",
     "explain",
     "fuse",
     "get_num_threads",
@@ -32,6 +50,8 @@ __all__ = [
     "pairs",
     "row",
     "set_num_threads",
+    "sum",
+    "vjp",
 ]
 
 # The engine's table defines these, and any function added to it. The declarations only tell type checkers.

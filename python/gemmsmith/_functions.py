@@ -2,11 +2,12 @@
 
 import inspect
 import operator
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
 from gemmsmith import _native
 from gemmsmith._dtypes import DType, dtype_name
+from gemmsmith._frameworks import as_number
 from gemmsmith._value import Value, ValueLike, apply, node_of
 
 
@@ -63,13 +64,101 @@ def clamp(x: ValueLike, min: ValueLike | None = None, max: ValueLike | None = No
     if min is None and max is None:
         raise ValueError("clamp: 'min' and 'max' are both None. Give at least one bound.")
     if min is None:
-        return apply("minimum", x, max)
-    return apply("maximum", x, min) if max is None else apply("clamp", x, min, max)
+        return apply("clamp_max", x, max)
+    return apply("clamp_min", x, min) if max is None else apply("clamp", x, min, max)
 
 
-def cast(v: ValueLike, dtype: DType) -> Value:
-    """Really rounds `v` to `dtype`. An output that is a cast has that type by default."""
-    return Value(_native.cast(node_of(v, "cast"), dtype_name(dtype, "cast", "dtype")))
+def _seed_node(seed: object) -> _native.Node:
+    number = as_number(seed)
+    if isinstance(number, int):
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(f"cast: 'seed' is {number}, but must fit in 64 bits. Pass seed % 2**64.")
+        return _native.integer(number - 2**64 if number >= 2**63 else number)
+    if isinstance(seed, bool):
+        raise TypeError(f"cast: 'seed' is {seed}, but must be an integer, or an input that holds one.")
+    return node_of(seed, "cast's seed")
+
+
+def cast(
+    v: ValueLike,
+    dtype: DType,
+    *,
+    rounding: Literal["nearest", "stochastic"] = "nearest",
+    seed: Value | int | None = None,
+) -> Value:
+    """Really rounds `v` to `dtype`. An output that is a cast has that type by default.
+
+    Stochastic rounding is to bfloat16 or float16, and is keyed by the position and by `seed`: an integer of up to 64
+    bits, or an input that is such an integer or a tensor of one int32 or int64.
+    """
+    if not isinstance(rounding, str) or rounding not in ("nearest", "stochastic"):
+        raise ValueError(f"cast: 'rounding' is {rounding!r}, but must be 'nearest' or 'stochastic'.")
+    key = None if seed is None else _seed_node(seed)
+    return Value(_native.cast(node_of(v, "cast"), dtype_name(dtype, "cast", "dtype"), rounding == "stochastic", key))
+
+
+def _reduce(name: str, v: object, axis: object, keepdims: object, initial: object) -> Value:
+    axes: Sequence[Any] = () if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(as_number(each), int) for each in axes):
+        raise TypeError(f"{name}: 'axis' is {axis!r}, but must be None, or integers written in the function's body.")
+    if (axis is not None and not axes) or any(abs(each) >= 2**31 for each in axes):
+        raise ValueError(f"{name}: 'axis' is {axis!r}, but must name axes of the result. Pass None for all of them.")
+    if not isinstance(keepdims, bool):
+        raise TypeError(f"{name}: 'keepdims' is {keepdims!r}, but must be True or False.")
+    start = None if initial is None else node_of(initial, f"{name}'s initial")
+    return Value(getattr(_native, name)(node_of(v, name), [int(each) for each in axes], keepdims, start))
+
+
+Axis = int | tuple[int, ...] | None
+
+
+def sum(v: ValueLike, axis: Axis = None, *, keepdims: bool = False, initial: ValueLike | None = None) -> Value:
+    """The sum of `v` over axes of the result: -1 gives a value per row, -2 one per column, and None a single one.
+
+    A reduction can only be an output. It is computed in float32, in a fixed order. `initial` is a number, or an input
+    that broadcasts against the reduced shape, and may be the output itself.
+    """
+    return _reduce("sum", v, axis, keepdims, initial)
+
+
+def amax(v: ValueLike, axis: Axis = None, *, keepdims: bool = False, initial: ValueLike | None = None) -> Value:
+    """The greatest value of `v`, or NaN if there is one. The arguments are `sum`'s."""
+    return _reduce("amax", v, axis, keepdims, initial)
+
+
+def absmax(v: ValueLike, axis: Axis = None, *, keepdims: bool = False, initial: ValueLike | None = None) -> Value:
+    """The greatest absolute value of `v`, or NaN if there is one. The arguments are `sum`'s."""
+    return _reduce("absmax", v, axis, keepdims, initial)
+
+
+def vjp(f: Callable[..., Any], *primals: ValueLike) -> tuple[Any, Callable[..., tuple[Value, ...]]]:
+    """Gives `f(*primals)`, and a pullback from its cotangent to a tuple with one for each primal.
+
+        h, pullback = gs.vjp(gs.swiglu, gate, up)
+        d_gate, d_up = pullback(d_h)
+
+    If `f` returns a tuple, the pullback takes a tuple too. Derivatives are with respect to `f`'s arguments, position
+    by position: it does not matter how the primals are related, and nothing is summed for one that broadcasts.
+    """
+    if not callable(f):
+        raise TypeError(f"vjp: 'f' is {f!r}, but must be a function, such as gs.gelu or a lambda.")
+    returns_tuple = False
+
+    def nodes_of(values: object, user: str) -> list[_native.Node]:
+        return [node_of(value, user) for value in (values if isinstance(values, tuple | list) else [values])]
+
+    def traced(arguments: list[_native.Node]) -> list[_native.Node]:
+        nonlocal returns_tuple
+        result = f(*map(Value, arguments))
+        returns_tuple = isinstance(result, tuple | list)
+        return nodes_of(result, "vjp: the function's result")
+
+    outputs, pull = _native.vjp(traced, nodes_of(primals, "vjp"))
+
+    def pullback(cotangent: ValueLike | Sequence[ValueLike]) -> tuple[Value, ...]:
+        return tuple(map(Value, pull(nodes_of(cotangent, "vjp's pullback"))))
+
+    return tuple(map(Value, outputs)) if returns_tuple else Value(outputs[0]), pullback
 
 
 def row() -> Value:

@@ -1,7 +1,7 @@
 """The C++ engine, as python/native binds it. A `gpu` is the index of a CUDA device, or None for the CPU."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias, final
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, final
 
 def version() -> str: ...
 def default_gpu() -> int | None: ...
@@ -49,7 +49,10 @@ def input(name: str, /) -> Node: ...
 def row() -> Node: ...
 def column() -> Node: ...
 def call(function: str, arguments: Sequence[Node], /) -> Node: ...
-def cast(value: Node, dtype: str, /) -> Node: ...
+def cast(value: Node, dtype: str, stochastic: bool, seed: Node | None, /) -> Node: ...
+def sum(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, /) -> Node: ...
+def amax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, /) -> Node: ...
+def absmax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, /) -> Node: ...
 def halves(value: Node, /) -> tuple[Node, Node]: ...
 def pairs(value: Node, n: int, /) -> list[Node]: ...
 def join_halves(a: Node, b: Node, /) -> Node: ...
@@ -87,6 +90,80 @@ class Epilogue:
     def inputs(self) -> list[str]: ...
     @property
     def output_count(self) -> int: ...
+
+def vjp(
+    function: Callable[[list[Node]], list[Node]], primals: Sequence[Node], /
+) -> tuple[list[Node], Callable[[Sequence[Node]], list[Node]]]:
+    """The outputs and the pullback."""
+
+_Reduction: TypeAlias = tuple[
+    Literal["sum", "amax", "absmax"], tuple[int, ...] | None, bool, int | None, float | None, int
+]
+
+@final
+class Gradient:
+    """How to differentiate a fused call.
+
+    `backward` and `unreduced` run on a product with K = 0 and the result's shape, batch axes included. Each takes only
+    the inputs that it uses out of one list, `(*inputs, saved if any, *cotangents)`, which has a cotangent for each
+    output that has one, in order. The cotangent of a reduced output is that of the value that is reduced, in that
+    value's full shape: the caller expands it, and for amax and absmax applies the mask and the sign.
+    """
+
+    @property
+    def forward(self) -> Epilogue:
+        """The epilogue to run: the call's own, with `acc` as one more output if `saved` is its `output_count`."""
+    @property
+    def saved(self) -> int | None:
+        """The output of `forward` that the passes read, or None if they do not need the product.
+
+        It depends on `wanted`, but not on `has_cotangent`. To ask again for fewer gradients, mark only this output as
+        reusable (or none, if it was appended): the new `saved` is then the same, or None.
+        """
+    @property
+    def backward(self) -> Epilogue | None:
+        """Gives the wanted gradients that are neither zero nor `unchanged`. None if there are none."""
+    @property
+    def backward_arguments(self) -> list[int]:
+        """For each input of `backward`, its position in `(*inputs, saved if any, *cotangents)`."""
+    @property
+    def gradients(self) -> list[int | None]:
+        """For each of `(product, *inputs)`, its output of `backward`; or None if zero, not wanted or `unchanged`.
+
+        The product's has the result's shape. That of an input is summed, with keepdims, over the axes where it has
+        size 1 or no axis. It leaves out the input's use as an `initial`.
+        """
+    @property
+    def unchanged(self) -> list[int | None]:
+        """For each of `(product, *inputs)`, the output of the call whose cotangent is its gradient as it stands."""
+    @property
+    def passes_through(self) -> int | None:
+        """`unchanged[0]`."""
+    @property
+    def reduced(self) -> list[_Reduction | None]:
+        """Per output: kind, axes as written, keepdims, the input or else the constant that is its `initial`, and the
+        columns of the value that is reduced."""
+    @property
+    def unreduced(self) -> Epilogue | None:
+        """Gives the operand of every amax and absmax output, in order, before any absolute value is taken."""
+    @property
+    def unreduced_arguments(self) -> list[int]:
+        """For each input of `unreduced`, its position in `(*inputs, saved if any)`."""
+
+def differentiate(
+    epilogue: Epilogue,
+    n: int,
+    rank: int,
+    input_shapes: Sequence[Sequence[int]],
+    wanted: Sequence[bool],
+    has_cotangent: Sequence[bool],
+    reusable: Sequence[bool],
+) -> Gradient:
+    """`n` is the product's columns, and `rank` the result's, at least 2. A number's shape is ().
+
+    `wanted` is for `(product, *inputs)`. The last two are per output: a reusable one is stored at least as precisely as
+    `a`. Only widths, and whether a size is 1, affect the result. Raises ValueError if a pass would exceed the limits.
+    """
 
 @final
 class Explanation:

@@ -24,6 +24,18 @@ bool is_text(nb::handle object, const char* text) {
 
 bool is_sequence(nb::handle object) { return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()); }
 
+bool is_concat(nb::handle object) {
+  // Guarded by the GIL, and never released, because that would happen after the interpreter has gone.
+  static nb::handle type;
+  if (!type) type = nb::object(nb::module_::import_("gemmsmith._concat").attr("Concat")).release();
+  return nb::isinstance(object, type);
+}
+
+/// The canonical text has a seed as the last argument of its cast.
+bool is_seed(const Epilogue& epilogue, std::string_view input) {
+  return epilogue.text().find(" seed=" + std::string(input) + ")") != std::string::npos;
+}
+
 nb::tuple repeated(nb::handle value, std::size_t count) {
   nb::tuple_builder values(count);
   for (std::size_t i = 0; i < count; ++i) values.put(value);
@@ -54,7 +66,7 @@ Input to_number(const TensorView& scalar) {
 Call::Call(const Request& request, bool describe_only) : request_(request), describe_only_(describe_only) {
   read_options();
   arguments_.a = read_tensor(request.a, "a", Use::read);
-  arguments_.b = read_tensor(request.b, "b", Use::read);
+  arguments_.b = read_weight();
   read_inputs();
   read_outputs();
 }
@@ -111,6 +123,15 @@ TensorView Call::read_tensor(nb::handle tensor, std::string_view name, Use use) 
   return view;
 }
 
+Operand Call::read_weight() {
+  const nb::handle b = request_.b;
+  if (Framework::of(b) || !is_concat(b)) return read_tensor(b, "b", Use::read);
+  const nb::tuple parts(b.attr("parts"));
+  buffers_.push_back(parts);  // Another thread could replace them while the call runs.
+  const TensorView first = read_tensor(parts[0], "b.parts[0]", Use::read);
+  return concat(first, read_tensor(parts[1], "b.parts[1]", Use::read), nb::cast<int>(b.attr("axis")));
+}
+
 void Call::read_inputs() {
   const std::vector<std::string>& names = request_.epilogue.epilogue.inputs();
   if (request_.inputs.size() != names.size()) {
@@ -139,7 +160,12 @@ Input Call::read_number(nb::handle number, std::string_view name) const {
   if (PyFloat_Check(number.ptr())) return PyFloat_AS_DOUBLE(number.ptr());
   std::int64_t value = 0;
   if (nb::try_cast(number, value)) return value;
-  throw InvalidArgument(message(name, "is an integer of more than 64 bits. Pass it as a float."));
+  if (!is_seed(request_.epilogue.epilogue, name)) {
+    throw InvalidArgument(message(name, "is an integer of more than 64 bits. Pass it as a float."));
+  }
+  std::uint64_t seed = 0;
+  if (nb::try_cast(number, seed)) return seed;
+  throw InvalidArgument(message(name, "is a seed of more than 64 bits. Pass it modulo 2**64."));
 }
 
 void Call::read_outputs() {

@@ -36,6 +36,7 @@ class Call {
 
  private:
   void read_options();
+  Operand read_weight();
   void read_inputs();
   Input read_input(nb::handle input, std::string_view name);
   Input read_number(nb::handle number, std::string_view name) const;

@@ -19,6 +19,19 @@
 namespace gemmsmith::python {
 namespace {
 
+Value cast_by_name(const Value& value, std::string_view dtype, bool stochastic, const std::optional<Value>& seed) {
+  return cast(value, parse_dtype(dtype), stochastic ? Rounding::stochastic : Rounding::nearest, seed);
+}
+
+void bind_reduction(nb::module_& module, const char* name, Value (*reduce)(const Value&, const ReductionOptions&)) {
+  module.def(
+      name,
+      [reduce](const Value& value, const std::vector<int>& axes, bool keepdims, const std::optional<Value>& initial) {
+        return reduce(value, {axes, keepdims, initial});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+}
+
 void bind_values(nb::module_& module) {
   const nb::class_<Value> node(module, "Node");
   module.def("boolean", [](bool value) { return Value(value); });
@@ -29,7 +42,10 @@ void bind_values(nb::module_& module) {
   module.def("row", row);
   module.def("column", column);
   module.def("call", call);
-  module.def("cast", [](const Value& value, std::string_view dtype) { return cast(value, parse_dtype(dtype)); });
+  module.def("cast", cast_by_name, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  bind_reduction(module, "sum", sum);
+  bind_reduction(module, "amax", amax);
+  bind_reduction(module, "absmax", absmax);
   module.def("halves", halves);
   module.def("pairs", pairs);
   module.def("join_halves", join_halves);

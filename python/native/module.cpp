@@ -59,5 +59,6 @@ NB_MODULE(_native, module) {
   bind_system(module);
   bind_buffer(module);
   bind_epilogue(module);
+  bind_gradient(module);
   bind_products(module);
 }

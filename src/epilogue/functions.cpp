@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "core/fail.hpp"
+#include "epilogue/derivatives.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -22,9 +23,17 @@ Function prefix(std::string_view symbol) { return {{symbol, "", 1, {{"x"}}}, nul
 
 Function unary(std::string_view name, std::string_view summary) { return {{name, summary, 1, {{"x"}}}}; }
 
-Function activation(std::string_view name, std::string_view summary, Compose compose) {
-  return {{name, summary, 1, {{"x"}}, true}, compose};
+Function activation(std::string_view name, std::string_view summary, Compose compose, Derivative at_kink = nullptr) {
+  return {.info = {name, summary, 1, {{"x"}}, true}, .compose = compose, .derivative = at_kink};
 }
+
+/// One side of `clamp`. It is a minimum or a maximum, except that x gets the whole gradient at the limit.
+Function bound(std::string_view name, Compose compose, Derivative at_kink) {
+  return {.info = {name, "", 2, {{"x"}, {"limit"}}}, .compose = compose, .listed = false, .derivative = at_kink};
+}
+
+Value clamp_min(const Value& x, const Value& limit) { return call("clamp_min", {x, limit}); }
+Value clamp_max(const Value& x, const Value& limit) { return call("clamp_max", {x, limit}); }
 
 Function gated(std::string_view name, std::string_view summary, Compose compose,
                const std::vector<FunctionInfo::Parameter>& keywords = {}) {
@@ -43,7 +52,7 @@ Value gelu_tanh_of(const Value& x) {
 }
 
 Value swiglu_oai_of(const Value& gate, const Value& up, const Value& limit, const Value& alpha) {
-  const Value capped = minimum(gate, limit);
+  const Value capped = clamp_max(gate, limit);
   return capped * activation_sigmoid(alpha * capped) * (clamp(up, -limit, limit) + 1);
 }
 
@@ -79,11 +88,18 @@ std::vector<Function> make_table() {
       {{"minimum", "The lesser of a and b, or NaN if either is.", 2, {{"a"}, {"b"}}}},
       {{"maximum", "The greater of a and b, or NaN if either is.", 2, {{"a"}, {"b"}}}},
       {{"clamp", "minimum(maximum(x, min), max).", 3, {{"x"}, {"min"}, {"max"}}},
-       [](Values v) { return minimum(maximum(v[0], v[1]), v[2]); }},
+       [](Values v) { return clamp_max(clamp_min(v[0], v[1]), v[2]); }},
+      bound(
+          "clamp_min", [](Values v) { return maximum(v[0], v[1]); }, derivative::lower_bound),
+      bound(
+          "clamp_max", [](Values v) { return minimum(v[0], v[1]); }, derivative::upper_bound),
       {{"where", "a where the condition holds, and b elsewhere.", 3, {{"condition"}, {"a"}, {"b"}}}},
       {.info = {"activation_sigmoid", "", 1, {{"x"}}}, .listed = false},
+      // The identity, which `vjp` uses to tell its function's arguments from equal values.
+      {.info = {"primal", "", 1, {{"x"}}}, .compose = [](Values v) { return v[0]; }, .listed = false},
 
-      activation("relu", "maximum(x, 0).", [](Values v) { return maximum(v[0], 0); }),
+      activation(
+          "relu", "maximum(x, 0).", [](Values v) { return maximum(v[0], 0); }, derivative::rectifier),
       activation("relu_sq", "relu(x) squared.", [](Values v) { return relu(v[0]) * relu(v[0]); }),
       activation("gelu", "x / 2 * (1 + erf(x / sqrt(2))).",
                  [](Values v) { return v[0] * (erf(v[0] * (1 / std::numbers::sqrt2)) * 0.5 + 0.5); }),

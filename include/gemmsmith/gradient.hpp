@@ -1,0 +1,91 @@
+#pragma once
+
+// Derivatives of epilogues. They follow PyTorch's conventions where a function has a kink.
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/export.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith {
+
+struct Vjp {
+  std::vector<Value> outputs;
+  /// Takes a cotangent per output, and gives one per primal.
+  std::function<std::vector<Value>(const std::vector<Value>& cotangents)> pullback;
+};
+
+/// Applies `function` to `primals`, and gives its vector-Jacobian product too. Derivatives are with respect to the
+/// function's arguments, position by position: it does not matter how the primals are related to each other, or to
+/// values that the function captures, and nothing is summed for a primal that broadcasts.
+GEMMSMITH_API Vjp vjp(const std::function<std::vector<Value>(const std::vector<Value>&)>& function,
+                      const std::vector<Value>& primals);
+
+/// What `differentiate` needs to know of a call. Its answer holds for any sizes that are 1 where these are, and give
+/// the same widths.
+struct GradientRequest {
+  /// The product's columns.
+  std::int64_t n = 0;
+  /// Of the result, with a vector operand counted as a matrix.
+  int rank = 2;
+  /// A number has no axes.
+  std::vector<Dims> input_shapes = {};
+  /// For the product, and then for each input.
+  std::vector<bool> wanted = {};
+  /// Per output.
+  std::vector<bool> has_cotangent = {};
+  /// Per output, whether it is stored precisely enough for the backward pass to read it in place of the product.
+  std::vector<bool> reusable = {};
+};
+
+/// How to run a fused call so that it can be differentiated, and how to get from its outputs' cotangents to the
+/// gradients of its product and inputs.
+struct Gradient {
+  /// An epilogue for a product of the result's shape with a K of 0.
+  struct Pass {
+    Epilogue epilogue;
+    /// Its inputs, as positions in the list of: the call's inputs, the saved output if there is one, and the cotangent
+    /// of each output that has one. That of a reduction is given as the cotangent of the value that it reduces.
+    std::vector<int> arguments;
+  };
+  /// Where a gradient is. With neither field set, it is zero or was not wanted.
+  struct Source {
+    /// An output of `backward`. For an input that broadcasts, it is a sum that keeps its axes.
+    std::optional<int> output = {};
+    /// An output of the call, whose cotangent is this gradient as it stands.
+    std::optional<int> cotangent = {};
+  };
+  struct Reduction {
+    /// "sum", "amax" or "absmax".
+    std::string_view kind;
+    /// Empty for all of them.
+    std::vector<int> axes;
+    bool keepdims = false;
+    /// At most one of these is set. An input's gradient leaves out its use as an initial value.
+    std::optional<int> initial_input = {};
+    std::optional<double> initial_constant = {};
+    /// Of the value that is reduced.
+    std::int64_t columns = 0;
+  };
+
+  /// The call's epilogue, with the product as one more output if none of its own can be `saved`.
+  Epilogue forward = {};
+  /// The output of `forward` that the passes read, if they need the product. `has_cotangent` does not affect it.
+  std::optional<int> saved = {};
+  std::optional<Pass> backward = {};
+  /// For the product, and then for each input.
+  std::vector<Source> gradients = {};
+  /// Per output of the call.
+  std::vector<std::optional<Reduction>> reduced = {};
+  /// Gives the operand of each amax and absmax, in order, from which the caller finds where the maxima lie.
+  std::optional<Pass> unreduced = {};
+};
+
+GEMMSMITH_API Gradient differentiate(const Epilogue& epilogue, const GradientRequest& request);
+
+}  // namespace gemmsmith

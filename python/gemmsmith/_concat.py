@@ -1,0 +1,70 @@
+"""`gs.concat`: two weights that a product reads as one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from gemmsmith._frameworks import Tensor
+
+
+class Concat:
+    """Two weights joined along N (`axis` -1) or K (-2), as `gs.concat` returns them. Pass it as `b`."""
+
+    __slots__ = ("axis", "parts")
+
+    def __init__(self, parts: tuple[Tensor, Tensor], axis: int) -> None:
+        self.parts = parts
+        self.axis = axis
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the joined weight."""
+        sizes = list(self.parts[0].shape)
+        sizes[self.axis] += self.parts[1].shape[self.axis]
+        return tuple(sizes)
+
+    @property
+    def mT(self) -> Concat:
+        """The same weights with their last two axes swapped."""
+        first, second = self.parts
+        return Concat((first.swapaxes(-1, -2), second.swapaxes(-1, -2)), -3 - self.axis)
+
+    @property
+    def T(self) -> Concat:
+        """The transpose of a matrix."""
+        if len(self.shape) != 2:
+            raise ValueError(f"concat: .T needs a matrix, but the shape is {self.shape}. Use .mT.")
+        return self.mT
+
+    def __repr__(self) -> str:
+        return f"gemmsmith.concat({self.parts!r}, axis={self.axis})"
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Concat:
+    """Two weights as one `b`, joined along one of their last two axes when a product reads them.
+
+        h = gs.matmul(x, gs.concat((w_gate, w_up), axis=0).T, activation="swiglu")
+
+    They are read where they lie, except along N if they differ in width or the epilogue splits the product in pairs:
+    then each call joins them in its workspace.
+    """
+    if not isinstance(parts, tuple | list):
+        raise TypeError(f"concat: 'parts' is of type {type(parts).__name__}, but must be a tuple of two tensors.")
+    if len(parts) != 2:
+        raise ValueError(f"concat: 'parts' has {len(parts)} entries, but must have two. Join any others beforehand.")
+    for part in parts:
+        if isinstance(part, Concat) or not hasattr(part, "shape"):
+            raise TypeError(f"concat: a part is of type {type(part).__name__}, but must be a tensor with a shape.")
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"concat: 'axis' is {axis!r}, but must be an integer.")
+    first, second = tuple(parts[0].shape), tuple(parts[1].shape)
+    from_end = operator.index(axis) - (len(first) if axis >= 0 else 0)
+    if len(first) < 2 or from_end not in (-1, -2):
+        raise ValueError(
+            f"concat: 'axis' is {axis} for the shape {first}, but weights join along one of their last two axes. "
+            "Pass matrices, and -1 or -2."
+        )
+    if len(first) != len(second) or first[:-2] != second[:-2] or first[-3 - from_end] != second[-3 - from_end]:
+        raise ValueError(f"concat: the shapes are {first} and {second}, but may differ only along axis {axis}.")
+    return Concat((parts[0], parts[1]), from_end)

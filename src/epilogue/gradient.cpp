@@ -1,0 +1,305 @@
+// Derives the backward pass of a whole fused call.
+
+#include "gemmsmith/gradient.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+#include <unordered_set>
+
+#include "core/fail.hpp"
+#include "epilogue/gradient_tape.hpp"
+#include "epilogue/lanes.hpp"
+#include "epilogue/widths.hpp"
+
+namespace gemmsmith {
+namespace epilogue {
+namespace {
+
+using Kind = Operation::Kind;
+
+const Operation& operation_of(const Value& value) { return value.expression().operation; }
+
+struct Reads {
+  bool acc = false;
+  std::set<std::string> inputs;
+};
+
+Reads reads_of(std::vector<Value> pending) {
+  Reads reads;
+  const std::vector<Value> roots = pending;  // `seen` holds addresses, which must not be used again.
+  std::unordered_set<const Expression*> seen;
+  while (!pending.empty()) {
+    const Expression& expression = pending.back().expression();
+    pending.pop_back();
+    if (!seen.insert(&expression).second) continue;
+    reads.acc = reads.acc || expression.operation.kind == Kind::acc;
+    if (expression.operation.kind == Kind::input) reads.inputs.insert(expression.operation.input_name);
+    pending.insert(pending.end(), expression.operands.begin(), expression.operands.end());
+  }
+  return reads;
+}
+
+std::vector<Value> inputs_of(const Graph& graph) {
+  std::vector<Value> inputs;
+  inputs.reserve(graph.inputs.size());
+  for (const std::string& name : graph.inputs) inputs.push_back(input(name));
+  return inputs;
+}
+
+/// The outputs, with the value that it reduces in place of each reduction.
+std::vector<Value> elementwise_outputs(const Graph& graph) {
+  std::vector<Value> values = graph.outputs;
+  for (Value& value : values) {
+    if (operation_of(value).kind == Kind::reduce) value = Value(value.expression().operands.front());
+  }
+  return values;
+}
+
+double number_in(const Operation& constant) {
+  if (constant.dtype == DType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits));
+  return static_cast<double>(static_cast<std::int64_t>(constant.bits));
+}
+
+/// Adds up the lanes of `value`, which leaves it as wide as the base.
+Value folded(Value value, Layout layout) {
+  for (; layout.lanes > layout.stride; layout.lanes /= 2) value = halves(value).first + halves(value).second;
+  for (; layout.stride > 1; layout.stride /= 2) value = pairs(value)[0] + pairs(value)[1];
+  return value;
+}
+
+class Differentiation {
+ public:
+  Differentiation(const Epilogue& epilogue, const GradientRequest& request)
+      : graph_(epilogue.graph()),
+        request_(request),
+        inputs_(inputs_of(graph_)),
+        values_(elementwise_outputs(graph_)),
+        tape_(values_, {}),
+        arguments_(inputs_) {
+    result_.forward = epilogue;
+    find_layouts();
+    for (std::size_t i = 0; i < request.wanted.size(); ++i) {
+      sources_.push_back(request.wanted[i] ? tape_.find(i == 0 ? acc() : inputs_[i - 1]) : -1);
+    }
+  }
+
+  Gradient run() && {
+    for (int output = 0; output < output_count(); ++output) result_.reduced.push_back(reduction(output));
+    save_product();
+    if (const std::vector<Value> operands = operands_of_maxima(tape_); !operands.empty()) {
+      result_.unreduced = pass(operands, "unreduced");
+    }
+    derive_backward();
+    return std::move(result_);
+  }
+
+ private:
+  int output_count() const { return static_cast<int>(values_.size()); }
+
+  void find_layouts() {
+    const Epilogue elementwise(inputs_, values_, graph_.name);
+    std::vector<std::int64_t> columns;
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      const Dims& shape = request_.input_shapes[i];
+      const bool is_used = elementwise.graph().input_is_used[i];
+      if (is_used && shape.size() > request_.rank) {
+        fail("{}: '{}' has {} axes, but 'rank' is {}. Pass the rank of the result.", graph_.name, graph_.inputs[i],
+             shape.size(), request_.rank);
+      }
+      columns.push_back(shape.empty() || !is_used ? 1 : shape[-1]);
+    }
+    widths_ = infer_widths(elementwise.graph(), request_.n, columns);
+    const LaneAssignment assignment = assign_lanes(elementwise.graph(), widths_, /*prefer_panels=*/false);
+    product_layout_ = {assignment.acc_lanes, 1};
+    for (const auto& lanes : assignment.outputs) layouts_.push_back({lanes.front().lanes, lanes.front().stride});
+  }
+
+  std::optional<Gradient::Reduction> reduction(int output) const {
+    const Expression& expression = graph_.outputs[output].expression();
+    const Operation& operation = expression.operation;
+    if (operation.kind != Kind::reduce) return std::nullopt;
+    constexpr std::string_view kinds[] = {"sum", "amax", "absmax"};
+    Gradient::Reduction found{kinds[static_cast<int>(operation.reducer)], operation.axes, operation.keepdims};
+    found.columns = widths_.columns(widths_.outputs[output]);
+    if (expression.operands.size() == 1) return found;
+    const Operation& initial = operation_of(expression.operands[1]);
+    if (initial.kind == Kind::constant) {
+      found.initial_constant = number_in(initial);
+    } else {
+      found.initial_input = std::ranges::find(graph_.inputs, initial.input_name) - graph_.inputs.begin();
+    }
+    return found;
+  }
+
+  std::vector<Value> operands_of_maxima(const Tape& tape) const {
+    std::vector<Value> operands;
+    for (int i = 0; i < output_count(); ++i) {
+      const Operation& operation = operation_of(graph_.outputs[i]);
+      if (operation.kind != Kind::reduce || operation.reducer == Reducer::sum) continue;
+      operands.push_back(tape.value(tape.outputs()[i]));
+    }
+    return operands;
+  }
+
+  /// Whether some pass would read acc, if every output had a cotangent.
+  bool needs_product(const Tape& tape) const {
+    const std::vector<Cotangents> cotangents(values_.size(), {{Layout{}, 1.0}});
+    std::vector<Value> computed = operands_of_maxima(tape);
+    for (const Cotangents& found : tape.pull_back(cotangents, sources_)) {
+      for (const auto& [layout, term] : found) computed.push_back(term);
+    }
+    return reads_of(computed).acc;
+  }
+
+  /// Outputs whose stored values can be read back as they were computed, nearest to the product first.
+  std::vector<int> reusable_outputs() const {
+    const int product = tape_.find(acc());
+    const std::vector<bool> is_real = tape_.leading_to(std::span(&product, 1));
+    std::vector<int> outputs;
+    for (int i = 0; i < output_count(); ++i) {
+      const Expression& expression = values_[i].expression();
+      const bool is_stochastic = expression.operation.kind == Kind::cast && expression.operands.size() > 1;
+      if (request_.reusable[i] && !result_.reduced[i] && !is_stochastic && is_real[tape_.outputs()[i]]) {
+        outputs.push_back(i);
+      }
+    }
+    std::ranges::stable_sort(outputs, {}, [&](int output) { return tape_.outputs()[output]; });
+    return outputs;
+  }
+
+  void save_product() {
+    if (!needs_product(tape_)) return;
+    const Value saved = add_argument("saved");
+    for (const int output : reusable_outputs()) {
+      const int step = tape_.outputs()[output];
+      if (needs_product(tape_.with(step, saved))) continue;
+      tape_ = tape_.with(step, at_width_of(output, saved));
+      result_.saved = output;
+      return;
+    }
+    if (output_count() == max_outputs) {
+      fail(
+          "{}: the derivative needs the product, but the epilogue already has {} outputs, and none holds it. Return "
+          "acc in place of one, or split the epilogue in two.",
+          graph_.name, max_outputs);
+    }
+    std::vector<Value> outputs = graph_.outputs;
+    outputs.push_back(acc());
+    result_.forward = Epilogue(inputs_, outputs, graph_.name);
+    result_.saved = output_count();
+    tape_ = tape_.with(tape_.find(acc()), saved);
+  }
+
+  Value add_argument(std::string name) {
+    while (std::ranges::count(graph_.inputs, name) != 0) name += '_';
+    return arguments_.emplace_back(input(name));
+  }
+
+  /// A tensor with one column would broadcast, though it stands for an output that is narrower than the product.
+  /// The select costs nothing, and holds it to that width.
+  Value at_width_of(int output, const Value& tensor) const {
+    if (request_.n == 1 || widths_.columns(widths_.outputs[output]) != 1) return tensor;
+    return where(true, tensor, folded(acc(), product_layout_));
+  }
+
+  void derive_backward() {
+    std::vector<Cotangents> cotangents(values_.size());
+    for (int i = 0; i < output_count(); ++i) {
+      if (!request_.has_cotangent[i]) continue;
+      cotangents[i].emplace(layouts_[i], at_width_of(i, add_argument(fmt::format("cotangent{}", i))));
+    }
+    std::vector<Value> outputs;
+    for (const Cotangents& terms : tape_.pull_back(cotangents, sources_)) {
+      const auto position = static_cast<int>(result_.gradients.size());
+      Gradient::Source& source = result_.gradients.emplace_back();
+      if (terms.empty()) continue;
+      const Value gradient = position == 0 ? total(terms, false) : input_gradient(position - 1, terms);
+      for (int i = 0; i < output_count(); ++i) {
+        if (cotangents[i].empty()) continue;
+        if (&cotangents[i].begin()->second.expression() == &gradient.expression()) source.cotangent = i;
+      }
+      if (source.cotangent) continue;
+      source.output = outputs.size();
+      outputs.push_back(gradient);
+    }
+    if (!outputs.empty()) result_.backward = pass(outputs, "backward");
+  }
+
+  static Value total(const Cotangents& terms, bool fold) {
+    std::vector<Value> addends;
+    for (const auto& [layout, term] : terms) addends.push_back(fold ? folded(term, layout) : term);
+    for (std::size_t i = 1; i < addends.size(); ++i) addends.front() = addends.front() + addends[i];
+    return addends.front();
+  }
+
+  Value input_gradient(int input, const Cotangents& terms) const {
+    const Dims& shape = request_.input_shapes[input];
+    std::vector<int> axes;
+    for (int axis = -request_.rank; axis < 0; ++axis) {
+      if (-axis > shape.size() || shape[axis] == 1) axes.push_back(axis);
+    }
+    const Value value = total(terms, terms.size() > 1 && widths_.inputs[input] == any_width);
+    return axes.empty() ? value : sum(value, {.axis = axes, .keepdims = true});
+  }
+
+  Gradient::Pass pass(const std::vector<Value>& outputs, std::string_view purpose) const {
+    const Reads reads = reads_of(outputs);
+    std::vector<Value> inputs;
+    std::vector<int> positions;
+    for (int i = 0; i < std::ssize(arguments_); ++i) {
+      if (!reads.inputs.contains(operation_of(arguments_[i]).input_name)) continue;
+      inputs.push_back(arguments_[i]);
+      positions.push_back(i);
+    }
+    try {
+      return {Epilogue(inputs, outputs, fmt::format("{}_{}", graph_.name, purpose)), positions};
+    } catch (const InvalidArgument& error) {
+      fail("{}: the derivative does not fit in one epilogue. Ask for fewer gradients at once, or fuse less. ({})",
+           graph_.name, error.what());
+    }
+  }
+
+  const Graph& graph_;
+  const GradientRequest& request_;
+  const std::vector<Value> inputs_;
+  const std::vector<Value> values_;
+  Tape tape_;
+  /// What the passes may read: see `Gradient::Pass`.
+  std::vector<Value> arguments_;
+  /// The steps of the product and the inputs, or -1 where no gradient is needed.
+  std::vector<int> sources_;
+  Widths widths_;
+  Layout product_layout_;
+  std::vector<Layout> layouts_;
+  Gradient result_;
+};
+
+void check(const Graph& graph, const GradientRequest& request) {
+  const auto expect = [&](std::string_view field, std::size_t size, std::size_t needed) {
+    if (size != needed) fail("differentiate: '{}' has {} entries, but '{}' needs {}.", field, size, graph.name, needed);
+  };
+  expect("input_shapes", request.input_shapes.size(), graph.inputs.size());
+  expect("wanted", request.wanted.size(), graph.inputs.size() + 1);
+  expect("has_cotangent", request.has_cotangent.size(), graph.outputs.size());
+  expect("reusable", request.reusable.size(), graph.outputs.size());
+  if (request.rank < 2 || request.rank > Dims::max_rank) {
+    fail("differentiate: 'rank' is {}, but must be from 2 to {}. Count a vector as a matrix.", request.rank,
+         Dims::max_rank);
+  }
+  const auto is_size = [](std::int64_t size) { return size >= 0 && size <= INT32_MAX; };
+  const auto is_shape = [&](const Dims& shape) { return std::ranges::all_of(shape, is_size); };
+  if (!is_size(request.n) || !std::ranges::all_of(request.input_shapes, is_shape)) {
+    fail("differentiate: 'n' and the sizes in 'input_shapes' must be from 0 to {}.", INT32_MAX);
+  }
+}
+
+}  // namespace
+}  // namespace epilogue
+
+Gradient differentiate(const Epilogue& epilogue, const GradientRequest& request) {
+  epilogue::check(epilogue.graph(), request);
+  return epilogue::Differentiation(epilogue, request).run();
+}
+
+}  // namespace gemmsmith
