@@ -518,6 +518,7 @@ BAD_ARGUMENTS = [
     (quack.gemm, {"concat_layout": ("D",)}, ValueError, "'concat_layout' has 'D'"),
     (quack.gemm, {"A": zeros(M, 7), "B": zeros(7, N), "concat_layout": ("B",)}, ValueError, "K is 7, which is odd"),
     (quack.gemm_add, {"C": zeros(N)}, ValueError, r"gemm_add: 'C' is \(80,\)"),
+    (quack.gemm_add, {"C": None}, TypeError, "'C' is a NoneType"),
     (quack.gemm_add_inplace, {"out": None}, TypeError, "'out' is a NoneType"),
     (quack.gemm_add_inplace, {"concat_layout": ("C",)}, ValueError, "shares memory"),
     (quack.gemm_act, {"activation": "gelu"}, ValueError, "'activation' is 'gelu', .*'gelu_erf'"),

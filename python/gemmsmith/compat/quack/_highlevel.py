@@ -107,7 +107,8 @@ def gemm_add(
     refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, cu_seqlens_k=cu_seqlens_k, A_idx=A_idx)
     product = Product.of(call, A, B)
     out = product.output("out", out, product.shape, out_dtype, A)
-    tensors = Tensors(A, B, product.matrix("C", C), product.row_vector("bias", bias), out)
+    require_shape(call, "C", C, product.shape)
+    tensors = Tensors(A, B, C, product.row_vector("bias", bias), out)
     linear(call, tensors, concat_layout, factor(call, "alpha", alpha), factor(call, "beta", beta))
     return out
 
