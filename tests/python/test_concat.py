@@ -50,7 +50,7 @@ def test_a_cached_plan_tells_apart_the_ways_of_joining():
     ("first", "second", "axis", "activation"),
     [
         pytest.param(zeros(512, 256).T, zeros(512, 256).T, -1, "swiglu", id="gate-and-up"),
-        pytest.param(zeros(256, 200), zeros(200, 256).T, -1, None, id="mixed-majors"),
+        pytest.param(zeros(256, 200), zeros(256, 208)[:, :200], -1, None, id="other-strides"),
         pytest.param(zeros(512, 256), zeros(512, 256), -2, None, id="input-gradient"),
         pytest.param(zeros(72, 256), zeros(200, 256), -2, None, id="ragged-depths"),
     ],

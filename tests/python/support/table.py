@@ -575,7 +575,9 @@ def reducing(mnk, reducers=("sum", "amax", "absmax"), layout=ROW_MAJOR):
     """Reductions along rows, along columns and over everything, of a value that is NaN wherever a tile is padding."""
     # A maximum that starts from 0 would be seen.
     terms = {"sum": "v", "amax": "v - 99", "absmax": "v"}
-    results = [f"{name}({terms[name]}, axis={axis})" for name, axis in zip(reducers, (-1, -2, None), strict=True)]
+    results = [
+        f"{name}({terms[name]}{axis})" for name, axis in zip(reducers, (", axis=-1", ", axis=-2", ""), strict=True)
+    ]
     return {
         "mnk": mnk,
         "epilogue": "z = acc + bias\nv = where((row() < height) & (column() < width), z, padding)\n"
