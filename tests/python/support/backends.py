@@ -115,7 +115,7 @@ def _fused(source, input_names):
 
 def _call(data, outputs, tensor_of, options, *, explain=False):
     case = data.case
-    a, b = tensor_of(data.a), data.b(tensor_of, lambda *arguments: gs.concat(*arguments))
+    a, b = tensor_of(data.a), data.b(tensor_of, gs.concat)
     inputs = {name: tensor_of(x) if isinstance(x, Guarded) else x for name, x in data.inputs.items()}
     if any(outputs):
         out = tuple(map(tensor_of, outputs))
