@@ -125,7 +125,7 @@ def training_step(acc, seed, total):
 
 def training_tensors(backend):
     """a, both parts of b, the seed and the running sums. The tests that use them share one set of kernels."""
-    seed = backend.torch.zeros((), dtype=backend.torch.int64, device=backend.device)
+    seed = backend.torch.zeros(1, dtype=backend.torch.int64, device=backend.device)
     return ones(backend, 2048, SIZE), ones(backend), ones(backend), seed, ones(backend, 2 * SIZE, dtype=FP32)
 
 
@@ -170,7 +170,7 @@ def test_dependent_launch_waits_for_the_second_part_the_seed_and_the_initial_val
         tensors = training_tensors(backend)
         tensors[0].normal_()
         settled = [tensor.clone() for tensor in tensors]
-        settled[late].view(-1).view(torch.int16).fill_(BFLOAT16_TWO)
+        settled[late].view(torch.int16).fill_(BFLOAT16_TWO)
         expected = train(*settled)
         torch.cuda.synchronize()
         target = (np.uint64(tensors[late].data_ptr()), np.int32(tensors[late].nbytes // 2), np.int32(BFLOAT16_TWO))
