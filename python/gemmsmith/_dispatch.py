@@ -1,5 +1,6 @@
 """The one way from a front end into the engine."""
 
+import sys
 from typing import Any
 
 from gemmsmith import _native
@@ -11,6 +12,12 @@ def _dtype_names(out_dtype: DType, call: str) -> str | tuple[str | None, ...]:
     if isinstance(out_dtype, tuple | list):
         return tuple(None if dtype is None else dtype_name(dtype, call, "out_dtype") for dtype in out_dtype)
     return dtype_name(out_dtype, call, "out_dtype")
+
+
+def is_compiling(a: Tensor) -> bool:
+    """Whether torch.compile is tracing the Python code of a call whose first operand is `a`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(a, torch.Tensor)
 
 
 def run(
@@ -27,13 +34,18 @@ def run(
     """Computes `epilogue(a @ b, *inputs)`, and returns every output."""
     if out_dtype is not None:
         out_dtype = _dtype_names(out_dtype, epilogue.name)
-    outputs = _native.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
-    if outputs is None:
-        raise RuntimeError(
-            f"{epilogue.name}: an argument requires grad, but gemmsmith does not record gradients. "
-            "Call it under torch.no_grad() or torch.inference_mode(), or detach the tensor."
-        )
-    return outputs
+    torch = sys.modules.get("torch")
+    if torch is None or not (
+        torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        outputs = _native.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
+        if outputs is not None:
+            return outputs
+    from gemmsmith import _torch
+
+    return _torch.run(epilogue, a, b, inputs, out, out_dtype, _torch.Settings(precision, max_sms, config))
 
 
 def explain(

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
 from gemmsmith._frameworks import Tensor
-from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace
+from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace, traced_default
 
 
 class Fused:
@@ -19,6 +19,7 @@ class Fused:
         self._traces: dict[tuple[object, ...], Trace] = {}
         # A shortcut for calls with no static argument, whose types alone choose the trace.
         self._traces_by_type: dict[tuple[type, ...], Trace] = {}
+        self._defaults: tuple[Any, ...] = ()
         if isinstance(epilogue, str):
             self.__name__ = "fused"
             parsed = _native.Epilogue.parse(epilogue.encode(errors="backslashreplace"), self.__name__)
@@ -33,6 +34,7 @@ class Fused:
         self.__name__ = name if name.isidentifier() else "fused"
         self._signature = _signature_of(epilogue, self.__name__)
         self._required = max(required_count(self._signature) - 1, 0)
+        self._defaults = tuple(map(traced_default, positional_parameters(self._signature)[1:]))
 
     def _specialise(self, inputs: tuple[Any, ...]) -> tuple[Trace, tuple[Any, ...]]:
         """The trace for these arguments, and the inputs of its epilogue."""
@@ -49,6 +51,17 @@ class Fused:
             if len(inputs) == len(key):
                 self._traces_by_type[types] = found
         return found, inputs + found.defaults
+
+    def _call_while_compiling(self, a: Tensor, b: Tensor, inputs: tuple[Any, ...], *options: Any) -> Any:
+        from gemmsmith._torch import dynamo
+
+        is_static = [isinstance(x, STATIC_TYPES) and not isinstance(self._epilogue, str) for x in inputs]
+        roles = [x if static else 0.0 for x, static in zip(inputs, is_static, strict=True)]
+        name, text, count, returns_tuple = dynamo.evaluate(_describe, self, *roles)
+        traced = [x for x, static in zip(inputs, is_static, strict=True) if not static]
+        defaults = [x for x in self._defaults[len(inputs) :] if x is not None]
+        outputs = dynamo.run(name, text, count, a, b, (*traced, *defaults), *options)
+        return outputs if returns_tuple else outputs[0]
 
     def __call__(
         self,
@@ -67,6 +80,8 @@ class Fused:
         With several outputs, `out` is a tuple with a tensor or None for each, and `out_dtype` is such a tuple or one
         type for all of them.
         """
+        if _dispatch.is_compiling(a):
+            return self._call_while_compiling(a, b, inputs, out, out_dtype, precision, max_sms, config)
         found, inputs = self._specialise(inputs)
         outputs = _dispatch.run(found.epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
         return outputs if found.returns_tuple else outputs[0]
@@ -102,6 +117,11 @@ class Fused:
         # A decorated function has lost its name to this object, so pickle can find only the object by that name.
         module = inspect.getmodule(self._epilogue)
         return self.__name__ if getattr(module, self.__name__, None) is self else (Fused, (self._epilogue,))
+
+
+def _describe(fused: Fused, *inputs: Any) -> tuple[str, str, int, bool]:
+    found = fused._specialise(inputs)[0]
+    return found.epilogue.name, found.epilogue.text, found.epilogue.output_count, found.returns_tuple
 
 
 def _signature_of(function: Callable[..., Any], name: str) -> inspect.Signature:

@@ -15,7 +15,7 @@ from gemmsmith._value import Value, node_of
 Activation: TypeAlias = str | Callable[..., Value]
 
 
-def _is_gated(activation: Callable[..., Value]) -> bool:
+def is_gated(activation: Callable[..., Value]) -> bool:
     try:
         count = required_count(inspect.signature(activation))
     except ValueError:  # Some built-in functions do not tell.
@@ -28,7 +28,7 @@ def _is_gated(activation: Callable[..., Value]) -> bool:
 def _trace(has_bias: bool, activation: Callable[..., Value], gate_layout: str, accumulate: bool) -> _native.Epilogue:
     bias, out = _native.input("bias"), _native.input("out")
     z = Value(_native.acc()) + Value(bias) if has_bias else Value(_native.acc())
-    if _is_gated(activation):
+    if is_gated(activation):
         z = activation(*(pairs(z) if gate_layout == "pairs" else halves(z)))
     elif gate_layout == "pairs":
         raise ValueError("matmul: 'gate_layout' is 'pairs', but the activation is not a function of (gate, up).")
@@ -58,6 +58,10 @@ def matmul_epilogue(
     return _native.Epilogue.for_matmul(has_bias, activation or "", gate_layout == "pairs", bool(accumulate))
 
 
+def matmul_text(activation: Activation | None, has_bias: bool, gate_layout: str, accumulate: bool) -> str:
+    return matmul_epilogue(has_bias, activation, gate_layout, accumulate).text
+
+
 def _accumulating(inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
     if isinstance(out, tuple | list) and out:
         out = out[0]
@@ -83,7 +87,8 @@ def matmul(
     """Computes `activation(a @ b + bias)` in one pass, summing in float32.
 
     Shapes and broadcasting are `numpy.matmul`'s. The result is the same kind of tensor as `a`, on the same device,
-    and ordered on that framework's current stream.
+    and ordered on that framework's current stream. With PyTorch, the call is differentiable, follows autocast and
+    can be compiled.
 
     Args:
         a: (..., M, K), with any strides.
@@ -99,8 +104,14 @@ def matmul(
         max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
         config: A speed hint: force a config, by the name that `explain` prints.
     """
-    epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
     inputs = () if bias is None else (bias,)
+    if _dispatch.is_compiling(a):
+        from gemmsmith._torch import dynamo
+
+        text = dynamo.evaluate(matmul_text, activation, bias is not None, gate_layout, accumulate)
+        inputs = _accumulating(inputs, out) if accumulate else inputs
+        return dynamo.run("matmul", text, 1, a, b, inputs, out, out_dtype, precision, max_sms, config)[0]
+    epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
     if accumulate:
         inputs = _accumulating(inputs, out)
     return _dispatch.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)[0]

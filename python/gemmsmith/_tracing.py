@@ -37,6 +37,11 @@ def required_count(signature: inspect.Signature) -> int:
     return sum(parameter.default is parameter.empty for parameter in positional_parameters(signature))
 
 
+def traced_default(parameter: inspect.Parameter) -> Any:
+    """The parameter's default if that is an input of the epilogue, a tensor or a number; or else None."""
+    return parameter.default if is_tensor(parameter.default) or as_number(parameter.default) is not None else None
+
+
 def _input_names(wanted: Sequence[str]) -> list[str]:
     """The parameters' own names where the engine takes them, and fresh ones elsewhere."""
     names = []
@@ -60,7 +65,7 @@ def trace(function: Callable[..., Any], signature: inspect.Signature, name: str,
 
     arguments, defaults = list(given), []
     for parameter in parameters[len(given) :]:
-        if is_tensor(parameter.default) or as_number(parameter.default) is not None:
+        if traced_default(parameter) is not None:
             defaults.append(parameter.default)
             arguments.append(TRACED)
         else:

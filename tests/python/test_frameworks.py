@@ -235,7 +235,7 @@ def test_vmap_is_refused(torch):
 
 
 @pytest.mark.parametrize("name", ["a", "b", "bias", "out"])
-def test_a_gradient_is_never_dropped_silently(torch, name):
+def test_out_with_a_gradient_is_refused(torch, name):
     a, b = operands(torch)
     arguments = {"a": a, "b": b, "bias": torch.zeros(8), "out": torch.zeros(5, 8)}
     arguments[name] = torch.nn.Parameter(arguments[name])

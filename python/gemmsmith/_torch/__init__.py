@@ -1,0 +1,41 @@
+"""Autograd, autocast and tracing for PyTorch. This package is imported by the first call that needs one of them."""
+
+from typing import Any
+
+import torch
+
+from gemmsmith import _native
+from gemmsmith._torch import autograd, operators
+from gemmsmith._torch.arguments import DTypeNames, Settings, autocast, has_only_torch, parts_of
+
+__all__ = ["Settings", "run"]
+
+
+def run(
+    epilogue: _native.Epilogue,
+    a: Any,
+    b: Any,
+    inputs: tuple[Any, ...],
+    out: Any,
+    dtypes: DTypeNames,
+    settings: Settings,
+) -> tuple[Any, ...]:
+    """A front end's call, made where PyTorch has some say in it."""
+    arguments = (a, *parts_of(b), *inputs)
+    autograd.refuse_tangents(epilogue.name, (*arguments, *(out if isinstance(out, tuple | list) else [out])))
+    if out is not None:
+        autograd.refuse_out(epilogue.name, arguments, out)
+    elif all(map(torch.is_tensor, (a, *parts_of(b)))):
+        a, b = autocast(a, b)
+    if not has_only_torch(a, b, inputs):
+        outputs = _native.run(epilogue, a, b, inputs, out, dtypes, *settings)
+        if outputs is None:
+            raise TypeError(
+                f"{epilogue.name}: an argument requires grad, so all the others must be PyTorch tensors or numbers. "
+                "Convert them with torch.from_dlpack, or make the call under torch.no_grad()."
+            )
+        return outputs
+    # The operator is differentiable too, and an exported graph can be trained only if it holds that.
+    if out is not None or operators.is_traced():
+        return operators.launch(epilogue, a, b, inputs, out, dtypes, settings)
+    return autograd.product(epilogue, a, b, inputs, dtypes, settings)

@@ -1,0 +1,117 @@
+"""From the cotangents of an epilogue's outputs to the gradients of its product and its inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmsmith._torch import reductions
+from gemmsmith._torch.arguments import DTypeNames, Settings
+from gemmsmith._torch.derivative import Derivative, Pass, differentiate
+from gemmsmith._torch.shapes import Shapes, Size, type_name
+
+
+class Like(NamedTuple):
+    """What a gradient needs to know of a tensor that may not be saved."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Like":
+        return Like(tensor.shape, tensor.dtype, tensor.device)
+
+
+@dataclass
+class EpilogueBackward:
+    """What the forward pass knew of a call, but none of its tensors."""
+
+    product: Callable[..., tuple[torch.Tensor, ...]]
+    settings: Settings
+    shapes: Shapes
+    derivative: Derivative
+    wanted: tuple[bool, ...]
+    a: Like
+    inputs: list[Any]
+    """A `Like` for each tensor, and each number as it is."""
+
+    def gradients(self, tensors: Sequence[Any], saved: torch.Tensor | None, given: Sequence[Any]) -> list[Any]:
+        """The gradients of the product, as a matrix in a's type, and of each input. `given` are the cotangents."""
+        has_cotangent = tuple([cotangent is not None for cotangent in given])
+        reusable = tuple([i == self.derivative.saved for i in range(len(given))])
+        derivative = differentiate(self.derivative.forward, self.shapes.sketch, self.wanted, has_cotangent, reusable)
+        arguments = [tensor if isinstance(x, Like) else x for tensor, x in zip(tensors, self.inputs, strict=True)]
+        arguments += [saved] * (derivative.saved is not None)
+        cotangents, initials = self._spread_reductions(derivative, arguments, given)
+
+        found: list[Any] = [None if output is None else cotangents[output] for output in derivative.unchanged]
+        if derivative.backward:
+            arguments += [cotangent for cotangent in cotangents if cotangent is not None]
+            dtypes = self._gradient_types(derivative.gradients, derivative.backward.epilogue.output_count)
+            outputs = self._run(derivative.backward, arguments, dtypes)
+            found = [old if i is None else outputs[i] for old, i in zip(found, derivative.gradients, strict=True)]
+
+        if found[0] is not None:
+            found[0] = found[0].reshape(self._matrix_shape(self.shapes.n)).to(self.a.dtype)
+        for i, (like, output) in enumerate(zip(self.inputs, derivative.gradients[1:], strict=True), 1):
+            if found[i] is not None:
+                found[i] = _fitted(found[i], like, is_shared=output is None or derivative.gradients.count(output) > 1)
+        for source, gradient in initials:
+            like = self.inputs[source]
+            part = gradient.sum_to_size(like.shape).to(like.device, like.dtype)
+            found[1 + source] = part if found[1 + source] is None else found[1 + source] + part
+        return found
+
+    def _matrix_shape(self, columns: Size) -> tuple[Size, ...]:
+        return *self.shapes.leading, *[1] * (not self.shapes.has_rows), columns
+
+    def _as_matrix(self, value: Any) -> Any:
+        """An input or an output, with the axes that the call lacks because an operand is a vector."""
+        if not isinstance(value, torch.Tensor) or value.dim() == 0:
+            return value
+        value = value if self.shapes.has_columns else value.unsqueeze(-1)
+        return value if self.shapes.has_rows else value.unsqueeze(-2)
+
+    def _run(self, step: Pass, arguments: Sequence[Any], dtypes: DTypeNames) -> tuple[torch.Tensor, ...]:
+        a = torch.empty(self._matrix_shape(0), dtype=self.a.dtype, device=self.a.device)
+        inputs = tuple([self._as_matrix(arguments[i]) for i in step.arguments])
+        return self.product(step.epilogue, a, a.new_empty((0, self.shapes.n)), inputs, dtypes, self.settings)
+
+    def _spread_reductions(
+        self, derivative: Derivative, arguments: Sequence[Any], given: Sequence[Any]
+    ) -> tuple[list[Any], list[tuple[int, torch.Tensor]]]:
+        """The cotangents, with those of reductions in their operands' shapes; and the gradients of initial inputs."""
+        is_maximum = [each is not None and each[0] != "sum" for each in derivative.reduced]
+        operands: list[Any] = [None] * len(given)
+        if derivative.unreduced and any(x is not None and y for x, y in zip(given, is_maximum, strict=True)):
+            with torch.no_grad():
+                values = iter(self._run(derivative.unreduced, arguments, "float32"))
+            operands = [next(values) if each else None for each in is_maximum]
+
+        cotangents, initials = list(given), []
+        for i, reduction in enumerate(derivative.reduced):
+            if reduction is None or given[i] is None:
+                continue
+            kind, axes, _, source, constant, columns = reduction
+            shape = [*self.shapes.leading, *[self.shapes.real_size(columns)] * self.shapes.has_columns]
+            operand = None if operands[i] is None else operands[i].view(shape)
+            initial = constant if source is None else arguments[source]
+            cotangents[i], to_initial = reductions.spread(kind, axes, given[i], shape, operand, initial)
+            if source is not None and self.wanted[1 + source]:
+                initials.append((source, to_initial))
+        return cotangents, initials
+
+    def _gradient_types(self, outputs: Sequence[int | None], count: int) -> tuple[str, ...]:
+        """The type of each of `count` outputs: that of the tensors whose gradient it is, or float32 if they differ."""
+        owners = list(zip(outputs, (self.a, *self.inputs), strict=True))
+        names = [{type_name(like) for output, like in owners if output == i} for i in range(count)]
+        return tuple([each.pop() if len(each) == 1 and "float64" not in each else "float32" for each in names])
+
+
+def _fitted(gradient: torch.Tensor, like: Like, *, is_shared: bool) -> torch.Tensor:
+    if gradient.shape != like.shape:
+        # Autograd would take a fresh view of shared memory for one that it may keep as `.grad` and add into.
+        gradient = (gradient.clone() if is_shared else gradient).reshape(like.shape)
+    return gradient.to(like.device, like.dtype)

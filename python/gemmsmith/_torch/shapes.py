@@ -1,0 +1,168 @@
+"""Describes calls to the engine, which takes no symbolic sizes, by small sizes that stand for the real ones.
+
+Each batch or row axis gets an odd size of its own, and the product gets `COLUMNS` columns. So a size in the engine's
+answer says which real size it stands for, and one answer serves every M.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from gemmsmith import _native
+from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, parts_of
+
+COLUMNS = 64
+_DEPTH = 8
+
+Size: TypeAlias = Any
+"""An int or a SymInt."""
+Spec: TypeAlias = tuple[tuple[int, ...], str]
+"""A shape and the name of a type."""
+
+
+class Sketch(NamedTuple):
+    """A call's arguments, with a number in place of each input whose shape does not matter."""
+
+    leading: int
+    """How many batch and row axes the result has."""
+    a: Spec
+    b: Spec
+    inputs: tuple[Spec | int | float, ...]
+
+
+def is_one(size: Size) -> bool:
+    if isinstance(size, int):
+        return size == 1
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and eager mode can do without.
+
+    return guard_or_false(size == 1)
+
+
+def type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def shape_of(operand: Any) -> list[Size]:
+    first, *others = parts_of(operand)
+    shape = list(first.shape)
+    for part in others:
+        shape[axis_of(operand)] += part.shape[axis_of(operand)]
+    return shape
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_elementwise(epilogue: _native.Epilogue) -> tuple[bool, ...]:
+    """Which inputs are read other than as a seed or an initial value, whose axes are not the result's."""
+    body = re.sub(r"(?m)^(version|inputs) .*$|\b(initial|seed)=\w+", "", epilogue.text)
+    names = set(re.findall(r"\b\w+\b(?![(=])", body))
+    return tuple(name in names for name in epilogue.inputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
+    def describe(spec: Spec | int | float) -> Any:
+        return (
+            _native.Buffer.borrow(None, 0, spec[1], spec[0], [0] * len(spec[0]), None) if type(spec) is tuple else spec
+        )
+
+    return _native.infer_outputs(epilogue, describe(sketch.a), describe(sketch.b), tuple(map(describe, sketch.inputs)))
+
+
+class Shapes:
+    """The shapes of one call: the real ones, and their sketch."""
+
+    def __init__(self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any]) -> None:
+        try:
+            self._sketch(epilogue, a, b, inputs)
+            self._outputs = _infer(epilogue, self.sketch)
+        except (IndexError, TypeError, ValueError):
+            _raise_with_real_sizes(epilogue, a, b, inputs)
+            raise
+
+    def _sketch(self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any]) -> None:
+        b_shape = shape_of(b)
+        self.has_rows, self.has_columns = a.dim() > 1, len(b_shape) > 1
+        self.n: Size = b_shape[-1] if self.has_columns else 1
+        if not a.dim() or not b_shape:
+            raise ValueError(f"{epilogue.name}: an operand has no axes.")
+        is_read = _read_elementwise(epilogue)
+        shapes = [x.shape if read and torch.is_tensor(x) else None for x, read in zip(inputs, is_read, strict=True)]
+
+        leading = [a.shape[:-1], b_shape[:-2] + [1] * self.has_rows]
+        leading += [shape[:-1] if self.has_columns else shape for shape in shapes if shape is not None]
+        self.leading: list[Size] = [1] * max(map(len, leading))
+        """The result's batch axes and rows."""
+        for shape in leading:
+            for axis in range(-len(shape), 0):
+                if is_one(self.leading[axis]):
+                    self.leading[axis] = shape[axis]
+
+        batch = self._sketch_leading(self.leading)[: len(self.leading) - self.has_rows]
+        self.sketch = Sketch(
+            len(self.leading),
+            ((*self._sketch_leading(self.leading), _DEPTH) if self.has_rows else (_DEPTH,), type_name(a)),
+            ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(parts_of(b)[0])),
+            tuple(self._sketch_input(x, shape) for x, shape in zip(inputs, shapes, strict=True)),
+        )
+
+    def _sketch_leading(self, sizes: Sequence[Size]) -> tuple[int, ...]:
+        """Only an axis that really broadcasts stays 1, so that no gradient is summed over a single element."""
+        padded = [1] * (len(self.leading) - len(sizes)) + list(sizes)
+        return tuple(
+            1 if is_one(size) and not is_one(self.leading[axis]) else 3 + 2 * axis for axis, size in enumerate(padded)
+        )
+
+    def _sketch_input(self, value: Any, shape: Sequence[Size] | None) -> Spec | int | float:
+        if shape is None:
+            return 0.0 if isinstance(value, float | torch.SymFloat) else 0
+        if not shape:
+            return (), type_name(value)
+        if not self.has_columns:
+            return self._sketch_leading(shape), type_name(value)
+        columns = 1 if is_one(shape[-1]) else COLUMNS if self.n == 0 else int(4 * shape[-1] // self.n) * COLUMNS // 4
+        return (*self._sketch_leading(shape[:-1]), columns), type_name(value)
+
+    def real_size(self, size: int) -> Size:
+        if size % 2:
+            return 1 if size == 1 else self.leading[(size - 3) // 2]
+        return self.n * (size // COLUMNS) if size >= COLUMNS else self.n // (COLUMNS // size)
+
+    def output_shapes(self) -> list[list[Size]]:
+        return [[self.real_size(size) for size in shape] for shape, _ in self._outputs]
+
+    def output_types(self, name: str, dtypes: DTypeNames) -> tuple[str, ...]:
+        given = per_output(name, "out_dtype", dtypes, len(self._outputs))
+        return tuple(dtype or default for dtype, (_, default) in zip(given, self._outputs, strict=True))
+
+
+def per_output(name: str, argument: str, value: Any, count: int) -> tuple[Any, ...]:
+    """`out` or `out_dtype` with one entry for each output."""
+    if not isinstance(value, (tuple, list)):
+        if argument == "out_dtype" or value is None or count == 1:
+            return (value,) * count
+        got = "is a single value"
+    elif len(value) == count:
+        return tuple(value)
+    else:
+        got = f"has length {len(value)}"
+    raise ValueError(
+        f"{name}: '{argument}' {got}, but the number of outputs is {count}. "
+        "Pass a tuple with one entry, which may be None, for each."
+    )
+
+
+def _raise_with_real_sizes(epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any]) -> None:
+    def on_meta(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return 0.0 if isinstance(value, float | torch.SymFloat) else 0
+        return torch.empty([int(size) for size in value.shape], dtype=value.dtype, device="meta")
+
+    with torch.utils._python_dispatch._disable_current_modes():
+        described = on_meta(a), joined([on_meta(x) for x in parts_of(b)], axis_of(b)), tuple(map(on_meta, inputs))
+    try:
+        _native.infer_outputs(epilogue, *described)
+    except (TypeError, ValueError) as error:
+        raise error from None

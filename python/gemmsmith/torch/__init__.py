@@ -1,0 +1,7 @@
+"""Linear layers and MLP blocks for PyTorch, as functions and as modules."""
+
+from gemmsmith.torch._linear import linear
+from gemmsmith.torch._mlp import mlp
+from gemmsmith.torch._modules import MLP, Linear
+
+__all__ = ["MLP", "Linear", "linear", "mlp"]

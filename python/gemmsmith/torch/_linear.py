@@ -1,0 +1,55 @@
+"""`linear`: `gs.matmul` in the terms of `torch.nn.functional.linear`."""
+
+import torch
+
+from gemmsmith._matmul import Activation, matmul, matmul_text
+from gemmsmith._torch import autograd, operators
+from gemmsmith._torch.arguments import DEFAULTS, autocast
+from gemmsmith.torch._main_grad import main_grad_of
+
+
+def _accumulating(
+    text: str, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, main_grad: torch.Tensor
+) -> torch.Tensor:
+    inputs = () if bias is None else (bias,)
+    epilogue = operators.parse(text, "linear")
+    return autograd.product(epilogue, x, weight.mT, inputs, None, DEFAULTS, main_grad=main_grad)[0]
+
+
+# Dynamo sees only this operator, which the next stage of the compiler takes apart.
+operators.LIBRARY.define("linear(str epilogue, Tensor x, Tensor weight, Tensor? bias, Tensor main_grad) -> Tensor")
+operators.LIBRARY.impl("linear", _accumulating, "CompositeImplicitAutograd")
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    main_grad: bool = False,
+) -> torch.Tensor:
+    """Computes `activation(x @ weight.T + bias)` in one product.
+
+    Args:
+        x: (..., in_features).
+        weight: (out_features, in_features).
+        bias: (out_features,).
+        activation: As for `gs.matmul`. A gated one takes the first half of the features as the gate.
+        main_grad: The backward pass adds the weight's gradient into `weight.main_grad`, and gives `.grad` nothing.
+    """
+    if weight.dim() != 2:
+        raise ValueError(f"linear: 'weight' is {tuple(weight.shape)}, but must be (out_features, in_features).")
+    buffer = main_grad_of("linear", "weight", weight) if main_grad else None
+    result: torch.Tensor
+    if buffer is None:
+        result = matmul(x, weight.mT, bias=bias, activation=activation)
+    elif torch.compiler.is_dynamo_compiling():
+        from gemmsmith._torch import dynamo
+
+        text = dynamo.evaluate(matmul_text, activation, bias is not None, "halves", False)
+        result = torch.ops.gemmsmith.linear.default(text, *autocast(x, weight), bias, buffer)
+    else:
+        text = matmul_text(activation, bias is not None, "halves", False)
+        result = _accumulating(text, *autocast(x, weight), bias, buffer)
+    return result

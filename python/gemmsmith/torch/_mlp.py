@@ -1,0 +1,164 @@
+"""`mlp`: two layers and their activation, with no pointwise pass in either direction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gemmsmith._matmul import Activation, matmul_epilogue
+from gemmsmith._torch import autograd, operators
+from gemmsmith._torch.arguments import DEFAULTS, autocast_one, joined, needs_gradient
+from gemmsmith._torch.operands import Layout, summed_product
+from gemmsmith.torch._main_grad import main_grad_of
+from gemmsmith.torch._mlp_epilogues import epilogue_texts
+
+_WEIGHT_NAMES = ("gate_weight", "up_weight", "down_weight")
+
+
+def _present(*tensors: Any) -> tuple[Any, ...]:
+    return tuple([tensor for tensor in tensors if tensor is not None])
+
+
+def _forward(text: str, x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    """The result, and the pre-activation if the first epilogue, `text`, gives it."""
+    first = joined([weight.mT for weight in _present(*weights[:2])], -1)
+    h, *z = autograd.product(operators.parse(text, "mlp"), x, first, _present(*biases[:2]), None, DEFAULTS)
+    if h.shape[1] != weights[2].shape[1]:
+        raise ValueError(
+            f"mlp: 'down_weight' is {tuple(weights[2].shape)}, but needs a column for each of the activation's "
+            f"{h.shape[1]}. Weights are (out_features, in_features)."
+        )
+    last = matmul_epilogue(biases[2] is not None, None, "halves", False)
+    return *autograd.product(last, h, weights[2].mT, _present(biases[2]), None, DEFAULTS), *z
+
+
+def _is_last_use() -> bool:
+    """Whether the running backward pass frees what was saved for it. A traced one may be run any number of times."""
+    return not operators.is_traced() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+class _Mlp(torch.autograd.Function):
+    """Takes the epilogues, the weights' main_grads, x as a matrix, then weights and biases of gate, up and down."""
+
+    @staticmethod
+    def forward(ctx: Any, texts: Sequence[str], main_grads: Sequence[Any], x: torch.Tensor, *parameters: Any) -> Any:
+        weights, biases = parameters[:3], parameters[3:]
+        y, z = _forward(texts[1], x, weights, biases)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:5]) else None, z, *weights)
+        ctx.text, ctx.main_grads = texts[2], main_grads
+        ctx.bias_types = [None if bias is None else bias.dtype for bias in biases]
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "mlp: the backward pass has create_graph=True, but mlp has no second derivative. "
+                "Build the block from gemmsmith.torch.linear or gs.matmul, which have one."
+            )
+        x, z, gate, up, down = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[2], ctx.needs_input_grad[3:6], ctx.needs_input_grad[6:]
+        d_weights: list[Any] = [None] * 3
+        d_biases: list[Any] = [None] * 3
+
+        # The pre-activation is the largest tensor here, so its gradient takes its place where nothing will miss it.
+        epilogue = operators.parse(ctx.text, "mlp")
+        out = (z, *[None] * (epilogue.output_count - 1)) if _is_last_use() else None
+        dz, *others = operators.launch(epilogue, dy, down, (z,), out, None, DEFAULTS)
+        if wants_weight[2]:  # This comes first, which frees the activation before any other gradient is allocated.
+            d_weights[2] = _weight_gradient(dy, others.pop(0), down, ctx.main_grads[2])
+        if wants_bias[2]:
+            d_biases[2] = dy.sum(0, dtype=ctx.bias_types[2])
+
+        dx = autograd.multiply(dz, joined(_present(gate, up), -2)) if wants_x else None
+        for i, (weight, d_part) in enumerate(zip((gate, up), (dz, dz) if gate is None else _halves(dz), strict=True)):
+            if wants_weight[i]:
+                d_weights[i] = _weight_gradient(d_part, x, weight, ctx.main_grads[i])
+            if wants_bias[i]:
+                d_biases[i] = others.pop(0).to(ctx.bias_types[i])
+        return None, None, dx, *d_weights, *d_biases
+
+
+def _weight_gradient(dy: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, main_grad: Any) -> torch.Tensor | None:
+    if main_grad is None:
+        return summed_product(autograd.multiply, dy, x, Layout.of(weight))
+    autograd.add_weight_gradient(dy, x, main_grad)
+    return None
+
+
+def _halves(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    half = matrix.shape[1] // 2
+    return matrix[:, :half], matrix[:, half:]
+
+
+def _apply(texts: Sequence[str], x: torch.Tensor, parameters: Sequence[Any], main_grads: Sequence[Any]) -> torch.Tensor:
+    if any(map(needs_gradient, (x, *parameters))):
+        return _Mlp.apply(texts, main_grads, x, *parameters)  # type: ignore[no-any-return, no-untyped-call]
+    return _forward(texts[0], x, parameters[:3], parameters[3:])[0]
+
+
+# Dynamo sees only this operator, which the next stage of the compiler takes apart.
+operators.LIBRARY.define("mlp(str[] epilogues, Tensor x, Tensor?[] parameters, Tensor?[] main_grads) -> Tensor")
+operators.LIBRARY.impl("mlp", _apply, "CompositeImplicitAutograd")
+
+
+def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]) -> None:
+    gate, up, _ = weights
+    for name, weight, bias in zip(("gate", "up", "down"), weights, biases, strict=True):
+        if weight is not None and weight.dim() != 2:
+            raise ValueError(f"mlp: '{name}_weight' is {tuple(weight.shape)}, but must be a matrix, as in nn.Linear.")
+        if bias is not None and (weight is None or bias.shape != weight.shape[:1]):
+            raise ValueError(
+                f"mlp: '{name}_bias' is {tuple(bias.shape)}, but needs one value for each row of '{name}_weight'."
+            )
+    if gate is not None and gate.shape != up.shape:
+        raise ValueError(f"mlp: 'gate_weight' is {tuple(gate.shape)}, but must match 'up_weight', {tuple(up.shape)}.")
+    if x.dim() == 0 or x.shape[-1] != up.shape[1]:
+        raise ValueError(f"mlp: 'x' is {tuple(x.shape)}, but must end in the {up.shape[1]} columns of 'up_weight'.")
+
+
+def mlp(
+    x: torch.Tensor,
+    gate_weight: torch.Tensor | None,
+    up_weight: torch.Tensor,
+    down_weight: torch.Tensor,
+    *,
+    activation: Activation = "silu",
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    main_grad: bool = False,
+) -> torch.Tensor:
+    """Computes `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if `gate_weight` is None.
+
+    Weights are (out_features, in_features), as in `nn.Linear`. Beside them, only `x` and the pre-activation are saved.
+
+    Args:
+        activation: A name or a function, as for `gs.matmul`. A gated one, such as "swiglu", takes `gate(x)` and
+            `up(x)`; with no `gate_weight`, it takes the two halves of `up(x)`.
+        main_grad: The backward pass adds each weight's gradient into its `.main_grad`, and gives `.grad` nothing.
+    """
+    weights, biases = (gate_weight, up_weight, down_weight), (gate_bias, up_bias, down_bias)
+    _check_shapes(x, weights, biases)
+    main_grads = [
+        main_grad_of("mlp", name, weight) if main_grad else None
+        for name, weight in zip(_WEIGHT_NAMES, weights, strict=True)
+    ]
+    has_bias = gate_bias is not None, up_bias is not None
+    wanted = needs_gradient(down_weight), needs_gradient(gate_bias), needs_gradient(up_bias)
+    rows = autocast_one(x).unsqueeze(0).flatten(0, -2)
+    parameters = [*map(autocast_one, weights), *biases]
+    y: torch.Tensor
+    if torch.compiler.is_dynamo_compiling():
+        from gemmsmith._torch import dynamo
+
+        texts = dynamo.evaluate(_texts, activation, gate_weight is not None, has_bias, wanted)
+        y = torch.ops.gemmsmith.mlp.default(list(texts), rows, parameters, main_grads)
+    else:
+        y = _apply(_texts(activation, gate_weight is not None, has_bias, wanted), rows, parameters, main_grads)
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _texts(*arguments: Any) -> tuple[str, str, str]:
+    """Dynamo warns about any function with a cache that it is shown."""
+    return epilogue_texts(*arguments)

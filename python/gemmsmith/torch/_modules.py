@@ -1,0 +1,81 @@
+"""Modules whose parameters are those of `nn.Linear` and of a Llama MLP."""
+
+from typing import Any
+
+import torch
+
+from gemmsmith._matmul import Activation
+from gemmsmith.torch._linear import linear
+from gemmsmith.torch._mlp import mlp
+
+
+def _shown(activation: Activation | None) -> str:
+    return repr(getattr(activation, "__name__", activation))
+
+
+class Linear(torch.nn.Linear):
+    """`nn.Linear` with an optional fused activation. The keywords are those of `linear`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation | None = None,
+        main_grad: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.activation = activation
+        self.main_grad = main_grad
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return linear(input, self.weight, self.bias, activation=self.activation, main_grad=self.main_grad)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={_shown(self.activation)}"
+
+
+class MLP(torch.nn.Module):
+    """`mlp` with the parameters `gate_proj` (if `gated`), `up_proj` and `down_proj`. The defaults are Llama's.
+
+    The three layers only hold parameters: they are never called, so their hooks do not run.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: Activation = "silu",
+        gated: bool = True,
+        bias: bool = False,
+        main_grad: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
+        self.up_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+        self.activation = activation
+        self.main_grad = main_grad
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        return mlp(
+            x,
+            None if gate is None else gate.weight,
+            up.weight,
+            down.weight,
+            activation=self.activation,
+            gate_bias=None if gate is None else gate.bias,
+            up_bias=up.bias,
+            down_bias=down.bias,
+            main_grad=self.main_grad,
+        )
+
+    def extra_repr(self) -> str:
+        return f"activation={_shown(self.activation)}"
