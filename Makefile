@@ -85,7 +85,7 @@ gpu-test: $(if $(wildcard $(BUILD)/cmake/build.ninja),build)
 	@$(STAGED) $(RUN_PYTHON) -c "import gemmsmith._native as native; \
 	  raise SystemExit('No usable GPU was found.' if native.default_gpu() is None else 0)"
 	$(run_cpp_tests)
-	$(STAGED) $(RUN_PYTHON) -m pytest -m gpu $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(STAGED) $(RUN_PYTHON) -m pytest -m gpu -n $$(($(JOBS) < 12 ? $(JOBS) : 12)) $(PYTEST_ARGS)
 	$(if $(SUITES),$(STAGED) $(RUN_PYTHON) benchmarks/compare.py $(SUITES))
 
 lint: $(call installed,lint) $(BUILD)/cmake/build.ninja

@@ -8,6 +8,7 @@
 #include "core/fail.hpp"
 #include "core/number_formats.hpp"
 #include "core/shared_library.hpp"
+#include "cpu/onednn_matmul.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -32,7 +33,6 @@ struct OpenMp {
 
 struct Functions {
   Gemm* float32 = nullptr;
-  Gemm* bfloat16 = nullptr;
   /// The runtime that oneDNN was linked with, and the process's global one, which the loader prefers if there is one.
   std::array<OpenMp, 2> openmp = {};
 };
@@ -57,12 +57,17 @@ class SingleThreaded {
   int previous_ = 1;
 };
 
-template <Gemm* Functions::* gemm>
-void multiply(const Factor& a, const Factor& b, const Sums& sums, bool add) {
+void multiply_bfloat16(const Factor& a, const Factor& b, const Sums& sums, bool add) {
+  const SingleThreaded linked(functions.openmp[0]);
+  const SingleThreaded global(functions.openmp[1]);
+  onednn_matmul(DType::bfloat16, a, b, sums, add);
+}
+
+void multiply_float32(const Factor& a, const Factor& b, const Sums& sums, bool add) {
   const SingleThreaded linked(functions.openmp[0]);
   const SingleThreaded global(functions.openmp[1]);
   const int status =
-      (functions.*gemm)(a.column_major ? 'T' : 'N', b.column_major ? 'T' : 'N', a.rows, b.columns, a.columns, 1, a.data,
+      functions.float32(a.column_major ? 'T' : 'N', b.column_major ? 'T' : 'N', a.rows, b.columns, a.columns, 1, a.data,
                         a.stride, b.data, b.stride, add ? 1 : 0, sums.data, sums.stride);
   if (status != 0) {
     fail<Error>("oneDNN failed with status {} on a {}x{}x{} block. Pass config=\"cpu-eigen\" to do without it.", status,
@@ -93,12 +98,12 @@ bool multiplies_bfloat16(Multiply candidate, bool a_column_major, bool b_column_
   return true;
 }
 
-/// oneDNN exports its bfloat16 product without documenting it, so it is tried before it is trusted.
+/// A CPU may claim instructions that its system does not allow, so the product is tried before it is trusted.
 Multiply native_bfloat16(const SharedLibrary& library) {
   int (*isa)() = nullptr;
   if (!library.find("dnnl_get_effective_cpu_isa", isa) || (isa() & avx512_bf16_isa) != avx512_bf16_isa) return nullptr;
-  if (!library.find("dnnl_gemm_bf16bf16f32", functions.bfloat16)) return nullptr;
-  const Multiply candidate = multiply<&Functions::bfloat16>;
+  if (!load_onednn_matmul(library)) return nullptr;
+  const Multiply candidate = multiply_bfloat16;
   try {
     for (int majors = 0; majors < 4; ++majors) {
       if (!multiplies_bfloat16(candidate, (majors & 1) != 0, (majors & 2) != 0)) return nullptr;
@@ -125,7 +130,7 @@ OneDnn adopt(const SharedLibrary& library) {
     return {.detail = path + " is neither an OpenMP nor a sequential build, so it cannot be kept to one thread"};
   }
   const Multiply bfloat16 = native_bfloat16(library);
-  return {.float32 = multiply<&Functions::float32>,
+  return {.float32 = multiply_float32,
           .bfloat16 = bfloat16,
           .detail = fmt::format("{}.{}.{} at {}{}", version.major, version.minor, version.patch, path,
                                 bfloat16 != nullptr ? ", with native bfloat16" : "")};

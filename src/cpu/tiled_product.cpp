@@ -27,7 +27,7 @@ std::int64_t stride_of_sums(std::int64_t columns) { return columns <= 32 ? colum
 TiledProduct::TiledProduct(const problem::Product& product, const Config& config)
     : product_(writing_in_order(product)),
       config_(config),
-      tiling_(choose_tiling(product_)),
+      tiling_(choose_tiling(product_, config.bfloat16 != nullptr && product.a.dtype == DType::bfloat16)),
       finishing_(problem::defer_reductions(product_, {tiling_.rows, tiling_.columns})),
       strips_(arrange(product_)),
       sums_stride_(stride_of_sums(tiling_.columns * product_.epilogue.acc_lanes)),

@@ -53,10 +53,12 @@ std::optional<Tiling> streaming_tiling(const Product& product) {
 }
 
 /// Large tiles load the operands less often, and small ones share out better. The smaller they are, the fewer will do.
-Tiling square_tiling(const Product& product) {
-  constexpr std::int64_t depth = 256;
+Tiling square_tiling(const Product& product, bool unwidened) {
+  // Matrix units are so fast that passes over the sums would dominate, so they take k in long runs, of narrow tiles.
+  const std::int64_t depth = unwidened ? 2048 : 256;
   for (std::int64_t side = 512;; side /= 2) {
-    const Tiling tiling = tiling_within(product, side, side, depth);
+    const Tiling tiling = unwidened ? tiling_within(product, 2 * side, std::min<std::int64_t>(side, 256), depth)
+                                    : tiling_within(product, side, side, depth);
     if (tiling.count >= (side / 64) * (side / 64) || tile_cost(product, tiling) < 2 * task_cost) return tiling;
   }
 }
@@ -90,8 +92,8 @@ bool is_thin(const Product& product) {
   return std::min(product.rows, product.width * product.epilogue.acc_lanes) <= thin_size;
 }
 
-Tiling choose_tiling(const Product& product) {
-  Tiling tiling = streaming_tiling(product).value_or(square_tiling(product));
+Tiling choose_tiling(const Product& product, bool unwidened) {
+  Tiling tiling = streaming_tiling(product).value_or(square_tiling(product, unwidened));
   tiling.splits = choose_splits(product, tiling);
   const std::int64_t per_task = ceil_div(task_cost, tile_cost(product, tiling));
   tiling.per_task = tiling.count < 2 * per_task ? tiling.count : per_task;

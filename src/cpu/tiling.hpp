@@ -36,6 +36,7 @@ struct Tiling {
 /// Whether the product has so few rows or columns that reading the other operand is all its cost.
 bool is_thin(const problem::Product& product);
 
-Tiling choose_tiling(const problem::Product& product);
+/// `unwidened` is for a library that multiplies the operands where they lie, in 16 bits.
+Tiling choose_tiling(const problem::Product& product, bool unwidened = false);
 
 }  // namespace gemmsmith::cpu

@@ -21,12 +21,20 @@ template <class Loop>
 [[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(const Loop& loop) {
   loop();
 }
+
+inline bool has_avx512() { return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"); }
+
+template <class Loop>
+[[gnu::target("avx512bw,avx512vl"), gnu::flatten]] void run_with_avx512(const Loop& loop) {
+  loop();
+}
 #endif
 
-/// Runs `loop`, compiled for AVX2 if the CPU has it. It is compiled without FMA, so the bits are the same either way.
+/// Runs `loop`, compiled for the widest vectors that the CPU has. Nothing is contracted, so the bits are the same.
 template <class Loop>
 void vectorised(const Loop& loop) {
 #ifdef __x86_64__
+  if (has_avx512()) return run_with_avx512(loop);
   if (has_avx2()) return run_with_avx2(loop);
 #endif
   run_with_baseline(loop);

@@ -205,7 +205,8 @@ class Parser {
         take();
       }
       if (peek().kind == Kind::string ||
-          (peek().kind == Kind::name && takes_word(function, result.size(), argument.keyword))) {
+          (peek().kind == Kind::name && ((peek().text == "None" && !scope_.contains("None")) ||
+                                         takes_word(function, result.size(), argument.keyword)))) {
         argument.word = take().text;
         result.push_back(argument);
       } else if (argument.keyword.empty() && accept("*")) {

@@ -11,7 +11,9 @@ int random_bits(Builder& builder, const RandomKey& key) {
   const auto mixed = [&](int a, int b) { return builder.apply("scramble", {builder.apply("^", {a, b})}); };
   const int step = builder.constant(Type::integer, golden);
   const int first = mixed(key.seed_low, step);
-  const int start = builder.apply("+", {mixed(key.row, first), mixed(key.seed_high, first)});
+  // One more round, or the row and the seed's high word could trade places.
+  const int second = builder.apply("scramble", {mixed(key.seed_high, first)});
+  const int start = builder.apply("+", {mixed(key.row, first), second});
   return builder.apply("scramble", {builder.apply("+", {builder.apply("*", {key.column, step}), start})});
 }
 

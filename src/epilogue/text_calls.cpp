@@ -58,7 +58,7 @@ Tuple apply_cast(const Bound& bound) {
 template <Value (*reduce)(const Value&, const ReductionOptions&)>
 Tuple apply_reduction(const Bound& bound) {
   ReductionOptions options{.initial = bound.optional(3)};
-  if (bound.has(1)) {
+  if (bound.has(1) && bound.word(1) != "None") {
     if (bound.values(1).empty()) fail("'axis' must be an integer, or several in brackets.");
     for (const Value& axis : bound.values(1)) options.axis.push_back(literal_integer(axis, "'axis'"));
   }

@@ -39,6 +39,7 @@ TEST(EpilogueText, OperatorsBindAsInPython) {
       {"-acc ** 2", "-(acc ** 2)"},
       {"2 ** -acc ** 2", "2 ** (-(acc ** 2))"},
       {"acc \\\r\n - 1", "acc - 1"},
+      {"sum(acc, axis=None)", "sum(acc)"},
       {"acc - 1 - 2", "(acc - 1) - 2"},
       {"acc / 2 * 3 + 1", "((acc / 2) * 3) + 1"},
       {"row() & 1 == 0", "(row() & 1) == 0"},

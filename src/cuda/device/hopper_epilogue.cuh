@@ -77,6 +77,7 @@ class TileFinisher {
   GEMMSMITH_DEVICE void prefetch(const Tile& tile) const { inputs_.prefetch(tile); }
 
   GEMMSMITH_DEVICE void finish(const Sums<Config>& sums, const Tile& tile) {
+    inputs_.prefetch_rest(tile);
     if constexpr (has_vectors) vectors_.wait_until_full();
     Reduction reduction(parameters_);
 #pragma unroll(Config::unrolled ? Chunks<Config>::count : 1)

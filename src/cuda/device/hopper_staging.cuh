@@ -149,12 +149,18 @@ class InputStaging {
   GEMMSMITH_DEVICE InputStaging(const Parameters& parameters, MathWarp<Config> warp)
       : parameters_(parameters), warp_(warp) {}
 
-  /// Before a tile is multiplied: starts loading its first chunks, and brings the others as far as the L2 cache.
+  /// Before a tile is multiplied: starts loading its first chunks.
   GEMMSMITH_DEVICE void prefetch(const Tile& tile) const {
     if (!used || !elect_one()) return;
     RingPosition<depth> position = position_;
 #pragma unroll 1
     for (u32 chunk = 0; chunk < depth; ++chunk, position.advance()) load(tile, chunk, position.slot);
+  }
+
+  /// Once it is multiplied: brings its other chunks as far as the L2 cache, where nothing hides the epilogue. Done any
+  /// earlier, or in ping-pong, that evicts more of the operands than it gains.
+  GEMMSMITH_DEVICE void prefetch_rest(const Tile& tile) const {
+    if (!used || Config::ping_pong || !elect_one()) return;
 #pragma unroll 1
     for (u32 chunk = depth; chunk < Chunks<Config>::count; ++chunk) {
       for_each_staged_box<Config, Inputs>(

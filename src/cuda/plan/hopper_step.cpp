@@ -93,10 +93,17 @@ bool demote_one(std::span<KernelTensor> ports) {
   return true;
 }
 
-/// Bands as thick as makes the tiles in work at one time a square, which reads the least of both operands.
-Bands square_bands(const Config& config, int clusters) {
-  const double aspect = 1.0 * config.tile_columns * config.cluster_columns / (config.tile_rows * config.cluster_rows);
-  return {std::max(static_cast<int>(std::lround(std::sqrt(clusters * aspect))), 1), false};
+/// Bands as thick as makes the tiles in work at one time a square, which reads the least of both operands. A result
+/// that is not much wider or taller than that square is one band, so that the long operand is read only once.
+Bands square_bands(const Config& config, const Product& product, int clusters) {
+  const int height = config.tile_rows * config.cluster_rows;
+  const int width = config.tile_columns * config.cluster_columns;
+  const double side = std::sqrt(1.0 * clusters * height * width);
+  const std::int64_t columns = product.width * product.epilogue.acc_lanes;
+  if (columns < product.rows && static_cast<double>(columns) <= 1.25 * side)
+    return {static_cast<int>(ceil_div(columns, width)), true};
+  const std::int64_t bands = std::max<std::int64_t>(std::llround(static_cast<double>(product.rows) / side), 1);
+  return {static_cast<int>(ceil_div(ceil_div(product.rows, height), bands)), false};
 }
 
 }  // namespace
@@ -142,7 +149,7 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
   const int width = config.tile_columns / product.epilogue.acc_lanes;
   device::Geometry geometry =
       make_geometry(product, config.tile_rows * config.cluster_rows, width * config.cluster_columns,
-                    config.bands.value_or(square_bands(config, clusters)));
+                    config.bands.value_or(square_bands(config, product, clusters)));
   geometry.first_k_steps = ceil_div(product.a.columns, stage_depth);
   geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, stage_depth) : 0);
   // The fewest clusters that need no more rounds leave power, and SMs, to others.

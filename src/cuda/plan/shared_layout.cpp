@@ -12,8 +12,9 @@ constexpr int math_warps = 8;
 constexpr int barrier_bytes = 8;
 constexpr int most_stages = 16;
 constexpr int least_stages = 3;
-/// Stages that hold this much cover the latency of memory, so the rest is better spent on staging.
-constexpr int ample_stage_bytes = 160 * 1024;
+/// Stages that hold the first cover the latency of memory, and those that hold the second also its busy spells.
+constexpr int enough_stage_bytes = 160 * 1024;
+constexpr int ample_stage_bytes = 192 * 1024;
 
 /// Best first. Wide chunks have fewer fences and copies, and inputs gain more from depth than outputs.
 constexpr Staging stagings[] = {{64, 2, 3}, {64, 2, 2}, {32, 2, 4}, {32, 2, 3}, {64, 1, 2}, {32, 2, 2}, {32, 1, 3},
@@ -101,12 +102,14 @@ Staging trimmed(Staging staging, const Config& config, const EpilogueTensors& te
 
 Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
   const Staging least = trimmed(*std::rbegin(stagings), config, tensors);
-  const int ample = static_cast<int>(ceil_div(ample_stage_bytes, stage_bytes(config)));
-  const int wanted = config.stages.value_or(std::min({stages_beside(config, tensors, least), ample, most_stages}));
-  for (const Staging& staging : stagings) {
-    const Staging candidate = trimmed(staging, config, tensors);
-    if (staging.chunk_width <= tensors.widest_chunk && stages_beside(config, tensors, candidate) >= wanted)
-      return candidate;
+  const int most = stages_beside(config, tensors, least);
+  for (const auto& [bytes, narrowest_chunk] : {std::pair(ample_stage_bytes, 32), std::pair(enough_stage_bytes, 16)}) {
+    const int wanted = config.stages.value_or(std::min<int>(most, ceil_div(bytes, stage_bytes(config))));
+    for (const Staging& staging : stagings) {
+      const Staging candidate = trimmed(staging, config, tensors);
+      const bool suits = staging.chunk_width >= narrowest_chunk && staging.chunk_width <= tensors.widest_chunk;
+      if (suits && stages_beside(config, tensors, candidate) >= wanted) return candidate;
+    }
   }
   return least;
 }

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/shared_library.hpp"
+#include "cpu/multiplier.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith::cpu {
+
+/// Finds oneDNN 3's matmul primitive in `library`, and says whether it is there. It is the only documented way to
+/// that library's bfloat16 kernels.
+bool load_onednn_matmul(const SharedLibrary& library);
+
+/// A `Multiply` for factors of `dtype`, float32 or bfloat16. The caller keeps oneDNN to this thread.
+void onednn_matmul(DType dtype, const Factor& a, const Factor& b, const Sums& sums, bool add);
+
+}  // namespace gemmsmith::cpu
