@@ -20,6 +20,25 @@ def is_compiling(a: Tensor) -> bool:
     return torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(a, torch.Tensor)
 
 
+def _until_torch_is_imported() -> bool:
+    """Replaces itself with a check that looks nothing up, because every call makes it."""
+    global _torch_has_a_say
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    is_autocast, mode_count = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
+    forward_ad = torch.autograd.forward_ad
+
+    def check() -> bool:
+        return bool(is_autocast() or mode_count() or forward_ad._current_level >= 0)
+
+    _torch_has_a_say = check
+    return check()
+
+
+_torch_has_a_say = _until_torch_is_imported
+
+
 def run(
     epilogue: _native.Epilogue,
     a: Tensor,
@@ -34,12 +53,7 @@ def run(
     """Computes `epilogue(a @ b, *inputs)`, and returns every output."""
     if out_dtype is not None:
         out_dtype = _dtype_names(out_dtype, epilogue.name)
-    torch = sys.modules.get("torch")
-    if torch is None or not (
-        torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.autograd.forward_ad._current_level >= 0
-    ):
+    if not _torch_has_a_say():
         outputs = _native.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
         if outputs is not None:
             return outputs

@@ -5,6 +5,7 @@ ValueError or TypeError from `export` starts at its verb, and the caller puts th
 """
 
 import functools
+import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -28,6 +29,11 @@ def _borrow(tensor: Tensor, address: int, dtype: str, strides: list[int], gpu: i
     if len(strides) > _MAX_RANK:
         raise ValueError(f"has {len(strides)} axes, but the limit is {_MAX_RANK}. Merge batch axes with reshape.")
     return Buffer.borrow(tensor, address, dtype, tuple(tensor.shape), strides, gpu)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Adapter:
@@ -65,6 +71,12 @@ class Torch(Adapter):
         self._dtypes = {name: getattr(torch, name) for name in NUMPY_DTYPES}
         self._names = {dtype: name for name, dtype in self._dtypes.items()}
         self.is_grad_enabled = torch.is_grad_enabled
+        self._tensor_type = torch.Tensor
+        # The allocators of Inductor's generated code skip the dispatcher, which halves their time.
+        allocators = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+        self._empty_on_cpu = getattr(allocators, "_empty_strided_cpu", None)
+        self._empty_on_gpu = self._current_gpu and getattr(allocators, "_empty_strided_cuda", None)
         # Autograd notices that a saved tensor was overwritten only through its version counter.
         try:
             torch._C._increment_version(())
@@ -112,6 +124,12 @@ class Torch(Adapter):
         return tensor
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        if type(like) is self._tensor_type:
+            gpu = like.get_device()
+            if gpu < 0 and self._empty_on_cpu:
+                return self._empty_on_cpu(shape, _dense_strides(shape), self._dtypes[dtype])
+            if gpu >= 0 and self._empty_on_gpu and gpu == self._current_gpu():
+                return self._empty_on_gpu(shape, _dense_strides(shape), self._dtypes[dtype])
         # PyTorch parses a size about twice as fast when it comes by keyword.
         return like.new_empty(size=shape, dtype=self._dtypes[dtype])
 

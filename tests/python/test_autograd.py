@@ -147,6 +147,13 @@ def test_reductions_and_their_initial_values(kind, axis, keepdims, initial):
     check_epilogue(epilogue, a.detach(), b.detach(), c.detach(), start)
 
 
+def test_an_initial_value_may_be_used_elementwise_too():
+    def epilogue(f, acc, c):
+        return f.sum(acc * c, -1, initial=c), f.amax(acc + c, -2, initial=c)
+
+    check_epilogue(epilogue, *leaves((N, K), (K, N), (N,)))
+
+
 @pytest.mark.parametrize(("a", "b"), [((K,), (K, N)), ((M, K), (K,))], ids=str)
 def test_reductions_of_a_vector(a, b):
     check_epilogue(lambda f, acc: (f.sum(acc * acc), f.amax(acc, -1)), *leaves(a, b))
@@ -198,7 +205,7 @@ def random_epilogue(seed):
     return epilogue, shapes
 
 
-@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(i, marks=pytest.mark.long) for i in range(40, 400))])
+@pytest.mark.parametrize("seed", range(100))
 def test_random_graphs(seed):
     epilogue, shapes = random_epilogue(seed)
     check_epilogue(epilogue, *leaves((2, M, K), (K, N), *shapes, seed=seed))

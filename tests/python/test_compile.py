@@ -145,6 +145,11 @@ def test_an_exported_graph_can_be_trained():
     check_gradients(program.module(), lambda a, b: TWIN.gelu(a @ b), *leaves((M + 5, K), (K, N)))
 
 
+def test_errors_give_the_real_shapes():
+    with pytest.raises(RuntimeError, match=r"'a' is \(24, 16\) and 'b' is \(32, 16\)"):
+        compiled(gs.matmul, dynamic=True)(*leaves((M, K), (N, K)))
+
+
 def test_opcheck():
     a, left, right, bias = leaves((2, M, K), (K, N), (K, N), (2 * N,))
     text = "g, u = halves(acc * s + bias); return swiglu(g, u) + i, sum(g, axis=-1)"

@@ -189,6 +189,9 @@ def test_torch_results_are_ordinary_tensors(torch, tensor_kind, device):
     assert_array_equal(values(result), Z[1:])
     assert result.resize_(100).numel() == 100
     assert gs.matmul(a[:0], b).shape == (0, 8)
+    assert gs.matmul(a.expand(2, 5, 7), b[:, :0]).stride() == torch.empty(2, 5, 0).stride()
+    with torch.inference_mode():
+        assert gs.matmul(a[1:], b.T.contiguous().T, out_dtype=torch.float32).is_inference()
 
 
 def test_the_default_device_does_not_move_the_result(torch):

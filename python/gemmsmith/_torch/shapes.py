@@ -33,12 +33,17 @@ class Sketch(NamedTuple):
     inputs: tuple[Spec | int | float, ...]
 
 
-def is_one(size: Size) -> bool:
-    if isinstance(size, int):
-        return size == 1
+def _holds(condition: Any) -> bool:
+    """Whether a comparison of sizes is known to be true. A symbolic one is guarded."""
+    if isinstance(condition, bool):
+        return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and eager mode can do without.
 
-    return guard_or_false(size == 1)
+    return guard_or_false(condition)
+
+
+def is_one(size: Size) -> bool:
+    return _holds(size == 1)
 
 
 def type_name(tensor: Any) -> str:
@@ -68,6 +73,8 @@ def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
             _native.Buffer.borrow(None, 0, spec[1], spec[0], [0] * len(spec[0]), None) if type(spec) is tuple else spec
         )
 
+    # Initial values have no say in any shape, and a sketch of one would not fit the reduced shape.
+    epilogue = _native.Epilogue.parse(re.sub(r", initial=[^)]*", "", epilogue.text).encode(), epilogue.name)
     return _native.infer_outputs(epilogue, describe(sketch.a), describe(sketch.b), tuple(map(describe, sketch.inputs)))
 
 
@@ -86,8 +93,8 @@ class Shapes:
         b_shape = shape_of(b)
         self.has_rows, self.has_columns = a.dim() > 1, len(b_shape) > 1
         self.n: Size = b_shape[-1] if self.has_columns else 1
-        if not a.dim() or not b_shape:
-            raise ValueError(f"{epilogue.name}: an operand has no axes.")
+        if _holds(a.shape[-1] != b_shape[-1 - self.has_columns]):
+            raise ValueError(f"{epilogue.name}: a's columns must equal b's rows.")
         is_read = _read_elementwise(epilogue)
         shapes = [x.shape if read and torch.is_tensor(x) else None for x, read in zip(inputs, is_read, strict=True)]
 
@@ -99,6 +106,8 @@ class Shapes:
             for axis in range(-len(shape), 0):
                 if is_one(self.leading[axis]):
                     self.leading[axis] = shape[axis]
+                elif not is_one(shape[axis]) and _holds(shape[axis] != self.leading[axis]):
+                    raise ValueError(f"{epilogue.name}: the arguments' rows and batch axes must broadcast.")
 
         batch = self._sketch_leading(self.leading)[: len(self.leading) - self.has_rows]
         self.sketch = Sketch(
