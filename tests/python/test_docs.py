@@ -88,6 +88,6 @@ def test_cpp_programs(block, tmp_path, monkeypatch):
     library = Path(gemmsmith._native.__file__).parent
     source, program = tmp_path / "example.cpp", tmp_path / "example"
     source.write_text(f'#line {block.line + 1} "{block.page}"\n{block.code}', encoding="utf-8")
-    flags = ["-std=c++20", "-Wall", "-Wextra", f"-I{ROOT / 'include'}", f"-L{library}", f"-Wl,-rpath,{library}"]
-    run(os.environ.get("CXX", "g++"), source, *flags, "-lgemmsmith", "-o", program)
+    flags = ["-std=c++20", "-Wall", "-Wextra", f"-I{ROOT / 'include'}", f"-Wl,-rpath,{library}"]
+    run(os.environ.get("CXX", "g++"), source, *flags, *library.glob("libgemmsmith.so*"), "-o", program)
     run(program)
