@@ -94,7 +94,7 @@ lint: $(call installed,lint) $(BUILD)/cmake/build.ninja
 	"$(BIN)/mypy"
 	@"$(BIN)/clang-format" --dry-run --Werror $(CPP_FILES)
 	"$(BIN)/cmake" --build $(BUILD)/cmake --target generated/device_headers.inc
-	find src python examples -name '*.cpp' | xargs -P $(JOBS) -n 1 "$(BIN)/clang-tidy" --quiet -p $(BUILD)/cmake
+	find src python examples $(if $(wildcard $(BUILD)/cmake/tests/cpp/CMakeFiles/gemmsmith_tests.dir),tests/cpp) -name '*.cpp' | xargs -P $(JOBS) -n 1 "$(BIN)/clang-tidy" --quiet -p $(BUILD)/cmake
 
 format: $(call installed,lint)
 	"$(BIN)/ruff" format .

@@ -33,7 +33,7 @@ gs::Tensor random_tensor(const gs::Dims& shape, double bound, gs::Device device,
 
 /// Weights are (outputs, inputs), as a linear layer stores them.
 Layer random_layer(std::int64_t tokens, std::int64_t width, std::int64_t hidden, gs::Device device) {
-  std::minstd_rand engine(1);  // NOLINT(bugprone-random-generator-seed): every run prints the same error.
+  std::minstd_rand engine(1);  // Every run prints the same error.
   return {.tokens = tokens,
           .width = width,
           .hidden = hidden,

@@ -54,7 +54,8 @@ class BoundedSum {
     const int64_t least = ceil_div(std::max<int64_t>(low - largest.smaller_reach, 0), largest.step);
     for (int64_t x = least; x <= std::min(largest.limit, high / largest.step); ++x) {
       const int64_t used = x * largest.step;
-      if (--budget < 0 || search(terms.first(terms.size() - 1), low - used, high - used, budget)) return true;
+      --budget;
+      if (budget < 0 || search(terms.first(terms.size() - 1), low - used, high - used, budget)) return true;
     }
     return false;
   }
