@@ -27,10 +27,10 @@ def _until_torch_is_imported() -> bool:
     if torch is None:
         return False
     is_autocast, mode_count = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
-    forward_ad = torch.autograd.forward_ad
+    forward_ad, jit_trace = torch.autograd.forward_ad, torch._C._get_tracing_state
 
     def check() -> bool:
-        return bool(is_autocast() or mode_count() or forward_ad._current_level >= 0)
+        return bool(is_autocast() or mode_count() or jit_trace() or forward_ad._current_level >= 0)
 
     _torch_has_a_say = check
     return check()

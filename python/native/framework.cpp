@@ -52,7 +52,8 @@ const Framework* Framework::of(nb::handle object) {
 nb::object Framework::as_number(nb::handle object) { return frameworks_module().attr("as_number")(object); }
 
 bool Framework::needs_gradient(nb::handle tensor) const {
-  return !is_grad_enabled_.is_none() && is_true(tensor.attr("requires_grad")) && is_true(is_grad_enabled_());
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  return !is_grad_enabled_.is_none() && is_true(tensor.attr(requires_grad)) && is_true(is_grad_enabled_());
 }
 
 bool Framework::read_directly(nb::handle tensor, TensorView& view) const {
@@ -71,8 +72,9 @@ bool Framework::read_directly(nb::handle tensor, TensorView& view) const {
     view.data = nullptr;
   }
   // PyTorch keeps some tensors of zeros without memory, and some negations as a flag. DLPack shows neither.
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   const bool is_empty = std::ranges::find(view.shape, 0) != view.shape.end();
-  return (borrowed.data || is_empty) && !is_true(tensor.attr("is_neg")());
+  return (borrowed.data || is_empty) && !is_true(tensor.attr(is_neg)());
 }
 
 nb::object Framework::export_buffer(nb::handle tensor, Use use) const {

@@ -35,6 +35,7 @@ TEST(CpuThreads, EightCallersEachRunEveryTaskOnce) {
   std::vector<std::vector<int>> runs(8, std::vector<int>(100));
   {
     std::vector<std::jthread> callers;
+    callers.reserve(runs.size());
     for (std::vector<int>& counts : runs) {
       callers.emplace_back([&counts] {
         for (int round = 0; round < 200; ++round)

@@ -32,7 +32,8 @@ def add_bias(acc, bias):
 
 
 def test_the_public_names():
-    assert sorted(name for name in vars(gs) if not name.startswith("_")) == sorted(gs.__all__)
+    public = [name for name, value in vars(gs).items() if not name.startswith("_") and not inspect.ismodule(value)]
+    assert sorted(public) == sorted(gs.__all__)
     assert set(gs.__annotations__) <= set(gs.__all__)
     assert [name for name in gs.__all__ if not getattr(gs, name).__doc__] == []
     assert str(inspect.signature(gs.swiglu_oai)) == "(gate, up, *, limit, alpha=1.702)"

@@ -187,3 +187,16 @@ with torch.compiler.set_stance("fail_on_recompile"):
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
+def test_older_tracers_record_the_call_or_are_refused():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def layer(x):
+        return gs.matmul(x, x)
+
+    ones = torch.ones(8, 8)
+    assert (make_fx(layer)(ones)(2 * ones) == 32).all()
+    with pytest.raises(RuntimeError, match="cannot record"):
+        torch.jit.trace(layer, ones)

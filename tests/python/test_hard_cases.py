@@ -13,7 +13,7 @@ from support.backends import explain_for_hopper
 from support.case import BF16, COLUMN_MAJOR, FP16, FP32, SHIFTED, SHIFTED_COLUMNS, Case, Data, Output, Tensor
 from support.memory import Layout
 from support.parameters import on_every_backend
-from support.table import SMALL_TILE, SWIGLU, operands, side_by_side, stacked
+from support.table.common import SMALL_TILE, SWIGLU, operands, side_by_side, stacked
 
 import gemmsmith as gs
 

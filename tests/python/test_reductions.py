@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.case import BF16, FP32, Case, Tensor
 from support.parameters import CPU_CONFIGS, on_every_backend
-from support.table import OTHER_REDUCERS, RAGGED, SCHEDULES, SMALL_TILE, reducing
+from support.table.common import OTHER_REDUCERS, RAGGED, SCHEDULES, SMALL_TILE, reducing
 
 import gemmsmith as gs
 

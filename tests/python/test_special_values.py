@@ -3,7 +3,7 @@
 import numpy as np
 from support.case import BF16, FP16, FP32, PADDED, PADDED_COLUMNS, Case, Output, Tensor
 from support.parameters import on_every_backend
-from support.table import ACTIVATIONS, GATED_ACTIVATIONS
+from support.table.common import ACTIVATIONS, GATED_ACTIVATIONS
 
 import gemmsmith as gs
 

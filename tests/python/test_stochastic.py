@@ -12,7 +12,8 @@ import pytest
 from support.case import BF16, FP16, FP32, Case, Data, Output, Tensor
 from support.parameters import on_every_backend
 from support.ranges import numpy_dtype
-from support.table import CASES, SEED
+from support.table import CASES
+from support.table.common import SEED
 
 import gemmsmith as gs
 

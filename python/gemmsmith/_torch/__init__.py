@@ -21,6 +21,8 @@ def run(
     settings: Settings,
 ) -> tuple[Any, ...]:
     """A front end's call, made where PyTorch has some say in it."""
+    if torch._C._get_tracing_state():
+        raise RuntimeError(f"{epilogue.name}: torch.jit.trace cannot record this call. Use torch.export.")
     arguments = (a, *parts_of(b), *inputs)
     autograd.refuse_tangents(epilogue.name, (*arguments, *(out if isinstance(out, tuple | list) else [out])))
     if out is not None:

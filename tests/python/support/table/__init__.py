@@ -1,0 +1,28 @@
+"""The one table of cases. Every row says why it exists, and runs on every back end present.
+
+Sizes such as 200 x 136 end in partial tiles yet keep rows and columns multiples of 16 bytes, so that the GPU stages
+epilogue tensors with TMA. Odd sizes and shifted or spread layouts take its direct path.
+"""
+
+from support.table import epilogues, products, reductions, schedules
+
+GROUPS = (
+    products.shapes,
+    products.types_and_majors,
+    products.operand_layouts,
+    products.batches,
+    epilogues.inputs,
+    epilogues.outputs,
+    epilogues.functions,
+    epilogues.widths,
+    products.matmul_calls,
+    schedules.tiles_and_clusters,
+    schedules.features_by_schedule,
+    reductions.reduction_shapes,
+    reductions.reduction_forms,
+    reductions.reduction_widths,
+    reductions.reductions_by_schedule,
+    epilogues.stochastic_rounding,
+    products.concats,
+)
+CASES = [case for group in GROUPS for case in group()]
