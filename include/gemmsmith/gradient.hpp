@@ -26,6 +26,9 @@ struct Vjp {
 GEMMSMITH_API Vjp vjp(const std::function<std::vector<Value>(const std::vector<Value>&)>& function,
                       const std::vector<Value>& primals);
 
+/// For the front ends that come with the library. What is in here may change in any release.
+namespace detail {
+
 /// What `differentiate` needs to know of a call. Its answer holds for any sizes that are 1 where these are, and give
 /// the same widths.
 struct GradientRequest {
@@ -73,7 +76,7 @@ struct Gradient {
     std::int64_t columns = 0;
   };
 
-  /// The call's epilogue, with the product as one more output if none of its own can be `saved`.
+  /// The call's epilogue, with the pre-activation as one more output if none of its own can be `saved`.
   Epilogue forward = {};
   /// The output of `forward` that the passes read, if they need the product. `has_cotangent` does not affect it.
   std::optional<int> saved = {};
@@ -87,5 +90,7 @@ struct Gradient {
 };
 
 GEMMSMITH_API Gradient differentiate(const Epilogue& epilogue, const GradientRequest& request);
+
+}  // namespace detail
 
 }  // namespace gemmsmith

@@ -29,8 +29,13 @@ def _until_torch_is_imported() -> bool:
     is_autocast, mode_count = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
     forward_ad, jit_trace = torch.autograd.forward_ad, torch._C._get_tracing_state
 
+    is_included, pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
+    has_function_mode = torch._C._is_torch_function_mode_enabled
+
     def check() -> bool:
-        return bool(is_autocast() or mode_count() or jit_trace() or forward_ad._current_level >= 0)
+        if is_autocast() or mode_count() or jit_trace() or forward_ad._current_level >= 0:
+            return True
+        return bool(has_function_mode() and is_included(pre_dispatch))  # The first test is the cheaper.
 
     _torch_has_a_say = check
     return check()

@@ -17,7 +17,7 @@ Activation: TypeAlias = str | Callable[..., Value]
 
 def is_gated(activation: Callable[..., Value]) -> bool:
     try:
-        count = required_count(inspect.signature(activation))
+        count = required_count(inspect.signature(getattr(activation, "forward", activation)))
     except ValueError:  # Some built-in functions do not tell.
         return False
     if count > 2:

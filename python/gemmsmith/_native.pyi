@@ -112,7 +112,7 @@ class Gradient:
 
     @property
     def forward(self) -> Epilogue:
-        """The epilogue to run: the call's own, with `acc` as one more output if `saved` is its `output_count`."""
+        """The epilogue to run: the call's own, with the pre-activation appended if `saved` is its `output_count`."""
     @property
     def saved(self) -> int | None:
         """The output of `forward` that the passes read, or None if they do not need the product.

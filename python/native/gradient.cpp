@@ -19,6 +19,10 @@
 namespace gemmsmith::python {
 namespace {
 
+using detail::differentiate;
+using detail::Gradient;
+using detail::GradientRequest;
+
 using namespace nb::literals;
 
 struct NamedGradient : Gradient {

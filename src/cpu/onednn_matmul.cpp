@@ -125,7 +125,7 @@ void onednn_matmul(DType dtype, const Factor& a, const Factor& b, const Sums& su
   const int type = dtype == DType::bfloat16 ? bfloat16_code : float32_code;
   const Layouts layouts = {layout_of(a, type), layout_of(b, type),
                            Layout{a.rows, b.columns, sums.stride, 1, float32_code}};
-  if (primitives.size() == most_primitives) primitives.clear();
+  if (primitives.size() == most_primitives && !primitives.contains({layouts, add})) primitives.clear();
   primitives.try_emplace({layouts, add}, layouts, add).first->second.run({a.data, b.data, sums.data});
 }
 

@@ -16,6 +16,8 @@ namespace gemmsmith {
 namespace epilogue {
 namespace {
 
+using detail::Gradient;
+using detail::GradientRequest;
 using Kind = Operation::Kind;
 
 const Operation& operation_of(const Value& value) { return value.expression().operation; }
@@ -164,15 +166,30 @@ class Differentiation {
         outputs.push_back(i);
       }
     }
-    std::ranges::stable_sort(outputs, {}, [&](int output) { return tape_.outputs()[output]; });
+    std::ranges::stable_sort(outputs, {}, [&](int output) { return step_held_by(output); });
     return outputs;
+  }
+
+  /// An output that is a cast of a float to float32 holds what was cast.
+  int step_held_by(int output) const {
+    const Expression& expression = values_[output].expression();
+    const bool keeps_value = expression.operation.kind == Kind::cast && expression.operation.dtype == DType::float32;
+    return keeps_value ? tape_.operand(tape_.outputs()[output]) : tape_.outputs()[output];
+  }
+
+  /// The product after its scales and biases, as far as the derivative can be computed from there. Rounding that, and
+  /// not the bare product, keeps the backward pass at the point where the activation was.
+  int pre_activation(const Value& saved) const {
+    std::vector<int> steps = tape_.affine_in(tape_.find(acc()));
+    while (steps.size() > 1 && needs_product(tape_.with(steps.back(), saved))) steps.pop_back();
+    return steps.back();
   }
 
   void save_product() {
     if (!needs_product(tape_)) return;
     const Value saved = add_argument("saved");
     for (const int output : reusable_outputs()) {
-      const int step = tape_.outputs()[output];
+      const int step = step_held_by(output);
       if (needs_product(tape_.with(step, saved))) continue;
       tape_ = tape_.with(step, at_width_of(output, saved));
       result_.saved = output;
@@ -185,10 +202,11 @@ class Differentiation {
           graph_.name, max_outputs);
     }
     std::vector<Value> outputs = graph_.outputs;
-    outputs.push_back(acc());
+    const int step = pre_activation(saved);
+    outputs.push_back(tape_.value(step));
     result_.forward = Epilogue(inputs_, outputs, graph_.name);
     result_.saved = output_count();
-    tape_ = tape_.with(tape_.find(acc()), saved);
+    tape_ = tape_.with(step, saved);
   }
 
   Value add_argument(std::string name) {
@@ -297,7 +315,7 @@ void check(const Graph& graph, const GradientRequest& request) {
 }  // namespace
 }  // namespace epilogue
 
-Gradient differentiate(const Epilogue& epilogue, const GradientRequest& request) {
+detail::Gradient detail::differentiate(const Epilogue& epilogue, const GradientRequest& request) {
   epilogue::check(epilogue.graph(), request);
   return epilogue::Differentiation(epilogue, request).run();
 }

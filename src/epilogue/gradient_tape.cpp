@@ -157,6 +157,25 @@ std::vector<Value> Tape::operands_of(int step) const {
   return operands;
 }
 
+std::vector<int> Tape::affine_in(int source) const {
+  std::vector<int> affine = {source};
+  std::vector<bool> depends(steps_.size());
+  depends[source] = true;
+  for (int step = source + 1; step < std::ssize(steps_); ++step) {
+    const Node& node = steps_[step];
+    const auto dependent = std::ranges::count_if(node.operands, [&](int operand) { return depends[operand]; });
+    depends[step] = dependent > 0;
+    if (dependent != 1 || node.operation.function == nullptr) continue;
+    const std::string_view name = node.operation.function->info.name;
+    const auto follows = [&](int operand) { return std::ranges::count(affine, operand) != 0; };
+    if (name == "/" ? follows(node.operands.front())
+                    : (name == "+" || name == "-" || name == "*") && std::ranges::any_of(node.operands, follows)) {
+      affine.push_back(step);
+    }
+  }
+  return affine;
+}
+
 Tape Tape::with(int step, const Value& replacement) const {
   Tape copy = *this;
   copy.values_[step] = replacement;

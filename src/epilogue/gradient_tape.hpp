@@ -38,6 +38,10 @@ class Tape {
   /// Per step, whether a cotangent could get from it to one of `sources`.
   std::vector<bool> leading_to(std::span<const int> sources) const;
 
+  /// The steps that only shift and scale `source` by values that do not depend on it, in order, itself first.
+  std::vector<int> affine_in(int source) const;
+
+  int operand(int step) const { return steps_[step].operands.front(); }
   const Value& value(int step) const { return values_[step]; }
   /// The same tape, in which everything after `step` is computed from `replacement`.
   Tape with(int step, const Value& replacement) const;

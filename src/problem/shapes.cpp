@@ -273,6 +273,12 @@ void check_outputs(const Graph& graph, const Arguments& arguments, const Shapes&
           "{}: {} is {}, but epilogues compute in 32 bits. Use bfloat16, float16, float32, int32 or bool.", graph.name,
           slot_name(graph, slot), to_string(output.dtype));
     }
+    const epilogue::Node& last = graph.expanded.nodes[graph.expanded.outputs[i]];
+    const bool is_stochastic = last.operation.kind == epilogue::Operation::Kind::cast && last.operands.size() > 1;
+    if (is_stochastic && size_of(output.dtype) == 2 && output.dtype != last.operation.dtype) {
+      fail<InvalidType>("{}: {} is {}, which would undo a stochastic rounding to {}. Give both one type.", graph.name,
+                        slot_name(graph, slot), to_string(output.dtype), to_string(last.operation.dtype));
+    }
     if (overlaps_itself(output)) {
       fail("{}: {} is {} with strides {}, so some of its elements share memory. Pass a tensor that is not expanded.",
            graph.name, slot_name(graph, slot), to_string(output.shape), to_string(output.strides));

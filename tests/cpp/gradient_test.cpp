@@ -8,6 +8,10 @@
 namespace gemmsmith {
 namespace {
 
+using detail::differentiate;
+using detail::Gradient;
+using detail::GradientRequest;
+
 using Values = std::vector<Value>;
 
 template <class Action>

@@ -380,3 +380,28 @@ def test_errors_give_the_real_shapes():
     a, b, bias = leaves((M, K), (K, N), (N + 9,))
     with pytest.raises(ValueError, match=r"'bias'.*41"):
         gs.matmul(a, b, bias=bias)
+
+
+def gradient_of_b(function, a, b, *inputs, dtype=torch.bfloat16):
+    a, b = torch.tensor(a, dtype=dtype), torch.tensor(b, dtype=dtype, requires_grad=True)
+    results = gs.fuse(function)(a, b, *inputs)
+    (results[0] if isinstance(results, tuple) else results).sum().backward()
+    return b.grad.tolist()
+
+
+def test_the_derivative_is_taken_after_biases_and_scales():
+    # The product, 256.5, is no bfloat16, and 115200 is no float16.
+    assert gradient_of_b(lambda acc, bias: gs.relu_sq(acc + bias), [[1, 1]], [[256], [0.5]], -256.0) == [[1], [1]]
+    scaled = gradient_of_b(lambda acc: gs.silu(acc / 1024), [[240]], [[480]], dtype=torch.float16)
+    assert scaled == [[240 / 1024]]
+
+
+def test_a_product_returned_in_float32_is_the_one_saved():
+    def layer(acc):
+        return gs.where(acc > 256, acc, 0), gs.cast(acc, "float32")
+
+    assert gradient_of_b(layer, [[1, 1]], [[256], [0.5]]) == [[1], [1]]
+
+
+def test_rounding_makes_no_ties_for_a_maximum():
+    assert gradient_of_b(lambda acc: gs.amax(acc), [[1, 1]], [[256, 256], [0, 0.5]]) == [[0, 1], [0, 1]]

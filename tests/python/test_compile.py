@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -189,7 +190,6 @@ with torch.compiler.set_stance("fail_on_recompile"):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
 def test_older_tracers_record_the_call_or_are_refused():
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -197,6 +197,8 @@ def test_older_tracers_record_the_call_or_are_refused():
         return gs.matmul(x, x)
 
     ones = torch.ones(8, 8)
-    assert (make_fx(layer)(ones)(2 * ones) == 32).all()
-    with pytest.raises(RuntimeError, match="cannot record"):
+    for pre_dispatch in (False, True):
+        assert (make_fx(layer, pre_dispatch=pre_dispatch)(ones)(2 * ones) == 32).all()
+    with warnings.catch_warnings(), pytest.raises(RuntimeError, match="cannot record"):
+        warnings.simplefilter("ignore", DeprecationWarning)
         torch.jit.trace(layer, ones)

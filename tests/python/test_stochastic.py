@@ -193,3 +193,9 @@ def test_a_computed_seed_is_refused():
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises((TypeError, ValueError), match="seed"):
         rounded(np.ones((2, 2)), BF16, seed)
+
+
+def test_a_store_may_not_undo_the_rounding():
+    ones = np.ones((8, 8), np.float16)
+    with pytest.raises(TypeError, match="would undo a stochastic rounding"):
+        gs.fuse("cast(acc, float16, stochastic, 1)")(ones, ones, out_dtype="bfloat16")

@@ -232,3 +232,19 @@ def test_a_transformer_learns_as_it_does_in_plain_pytorch():
     fused, plain = torch.tensor(list(train(steps=40, device="cpu"))).T
     torch.testing.assert_close(fused, plain, rtol=0.01, atol=0)
     assert fused[-1] < 0.5 * fused[0]
+
+
+def test_modules_refuse_what_they_would_get_wrong():
+    for make in (Linear, MLP):
+        with pytest.raises(ValueError, match="'gleu'"):
+            make(8, 16, activation="gleu")
+    block = MLP(8, 16)
+    torch.nn.utils.spectral_norm(block.up_proj)
+    with pytest.raises(RuntimeError, match="'up_proj' has hooks"):
+        block(torch.ones(2, 8))
+
+
+def test_a_gated_activation_without_a_gate_layer_packs_both_in_one():
+    block, x = MLP(8, 16, activation="swiglu", gated=False), torch.randn(2, 8)
+    gate, up = block.up_proj(x).chunk(2, -1)
+    torch.testing.assert_close(block(x), block.down_proj(torch.nn.functional.silu(gate) * up))

@@ -93,8 +93,13 @@ class _Product(torch.autograd.Function):
         is_float = tuple([dtype in FLOAT_TYPES for dtype in dtypes])
         reusable = tuple([dtype in (type_name(a), "float32") for dtype in dtypes])
         derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
+        # Rounding would make ties of values that were not the maximum.
+        saved_type = "float32" if derivative.unreduced else type_name(a)
+        if derivative.unreduced:
+            reusable = tuple([dtype == saved_type for dtype in dtypes])
+            derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
 
-        dtypes += (type_name(a),) * (derivative.forward.output_count - len(dtypes))
+        dtypes += (saved_type,) * (derivative.forward.output_count - len(dtypes))
         outputs = operators.launch(derivative.forward, a, b, inputs, None, dtypes, call.settings)
 
         ctx.set_materialize_grads(False)

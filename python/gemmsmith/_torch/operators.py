@@ -80,7 +80,8 @@ def call(packed: tuple[Any, ...], count: int, out: Any, dtypes: DTypeNames) -> t
 
 def is_traced() -> bool:
     """Whether a dispatch mode, such as a tracer's, has to see each call as an operator."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    before_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)  # type: ignore[attr-defined,unused-ignore]
+    return before_dispatch or torch._C._len_torch_dispatch_stack() > 0
 
 
 def launch(

@@ -40,6 +40,10 @@ def linear(
     """
     if weight.dim() != 2:
         raise ValueError(f"linear: 'weight' is {tuple(weight.shape)}, but must be (out_features, in_features).")
+    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"linear: 'x' is {tuple(x.shape)}, but must end in the {weight.shape[1]} columns of 'weight'.")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"linear: 'bias' is {tuple(bias.shape)}, but needs one value for each row of 'weight'.")
     buffer = main_grad_of("linear", "weight", weight) if main_grad else None
     result: torch.Tensor
     if buffer is None:

@@ -10,7 +10,7 @@ from gemmsmith._matmul import Activation, is_gated, matmul_epilogue
 from gemmsmith._value import Value
 
 
-def _function_of(activation: Activation, has_gate: bool) -> Callable[..., Value]:
+def function_of(activation: Activation, has_gate: bool) -> Callable[..., Value]:
     """A function of (gate, up), or of (z) for an MLP that is not gated."""
     if not callable(activation):
         if not isinstance(activation, str) or not activation:
@@ -32,7 +32,7 @@ def epilogue_texts(
     - training: (acc, *biases) gives h and z, the pre-activation.
     - backward: (h's gradient, z) gives z's gradient, then h and the gradients of the gate's and up's biases.
     """
-    function = _function_of(activation, has_gate)
+    function = function_of(activation, has_gate)
     splits = is_gated(function)
 
     def parts(z: Value) -> tuple[Value, ...]:

@@ -4,17 +4,25 @@ from typing import Any
 
 import torch
 
-from gemmsmith._matmul import Activation
+from gemmsmith._matmul import Activation, is_gated, matmul_epilogue
 from gemmsmith.torch._linear import linear
 from gemmsmith.torch._mlp import mlp
+from gemmsmith.torch._mlp_epilogues import function_of
 
 
 def _shown(activation: Activation | None) -> str:
     return repr(getattr(activation, "__name__", activation))
 
 
+def _only_holds_parameters(layer: torch.nn.Module) -> bool:
+    return type(layer).forward is torch.nn.Linear.forward and not (layer._forward_pre_hooks or layer._forward_hooks)
+
+
 class Linear(torch.nn.Linear):
-    """`nn.Linear` with an optional fused activation. The keywords are those of `linear`."""
+    """`nn.Linear` with an optional fused activation. The keywords are those of `linear`.
+
+    A gated activation leaves half of `out_features`.
+    """
 
     def __init__(
         self,
@@ -27,6 +35,7 @@ class Linear(torch.nn.Linear):
         activation: Activation | None = None,
         main_grad: bool = False,
     ) -> None:
+        matmul_epilogue(False, activation, "halves", False)  # A bad activation is refused here, not at the first call.
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = activation
         self.main_grad = main_grad
@@ -41,7 +50,8 @@ class Linear(torch.nn.Linear):
 class MLP(torch.nn.Module):
     """`mlp` with the parameters `gate_proj` (if `gated`), `up_proj` and `down_proj`. The defaults are Llama's.
 
-    The three layers only hold parameters: they are never called, so their hooks do not run.
+    The three layers only hold parameters: they are never called, so one with hooks or its own `forward` is refused.
+    With a gated activation and no `gate_proj`, `up_proj` is twice as wide, and holds the gate first.
     """
 
     def __init__(
@@ -58,13 +68,20 @@ class MLP(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
-        self.up_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        is_packed = is_gated(function_of(activation, gated)) and not gated
+        self.up_proj = torch.nn.Linear(hidden_size, intermediate_size * (2 if is_packed else 1), bias, device, dtype)
         self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
         self.activation = activation
         self.main_grad = main_grad
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        for name, layer in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
+            if layer is not None and not _only_holds_parameters(layer):
+                raise RuntimeError(
+                    f"MLP: '{name}' has hooks or a forward of its own, which the fused block would leave out. "
+                    "Use torch.nn.utils.parametrize, or build the block from gemmsmith.torch.Linear."
+                )
         return mlp(
             x,
             None if gate is None else gate.weight,
