@@ -24,7 +24,7 @@ GEMMSMITH_API void synchronize(Device device);
 GEMMSMITH_API double measure(Device device, const std::function<void(int, Stream)>& call, int min_calls = 1);
 
 /// The threads of the CPU back end. The default is GEMMSMITH_NUM_THREADS, or else the CPUs that this process may use.
-GEMMSMITH_API int num_threads();
+GEMMSMITH_API int get_num_threads();
 GEMMSMITH_API void set_num_threads(int count);
 
 /// Adds a folder in which to look for NVRTC and oneDNN. It counts only before they are first used.

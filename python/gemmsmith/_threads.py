@@ -7,7 +7,7 @@ from gemmsmith import _native
 
 def get_num_threads() -> int:
     """How many threads a product on the CPU uses: GEMMSMITH_NUM_THREADS, or else every CPU this process may use."""
-    return _native.num_threads()
+    return _native.get_num_threads()
 
 
 def set_num_threads(count: int) -> None:

@@ -34,7 +34,7 @@ void translate_error(const std::exception_ptr& pointer, void* /*payload*/) {
 void bind_system(nb::module_& module) {
   module.def("version", version);
   module.def("default_gpu", [] { return gpu_of(default_device()); });
-  module.def("num_threads", num_threads);
+  module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
   module.def("add_library_path",
              [](const nb::bytes& path) { add_library_path(std::string(path.c_str(), path.size())); });

@@ -48,7 +48,7 @@ double measure(Device device, const std::function<void(int, Stream)>& call, int 
   return times[times.size() / 2];
 }
 
-int num_threads() { return cpu::thread_count(); }
+int get_num_threads() { return cpu::thread_count(); }
 
 void set_num_threads(int count) {
   if (count < 1) fail("set_num_threads: 'count' is {}, but it must be at least 1.", count);

@@ -83,6 +83,15 @@ TEST(Planner, PicksAWidthThatFillsOneWave) {
   EXPECT_EQ(step.geometry.order.count * step.shape.cluster, 128);
 }
 
+TEST(Planner, PutsNeighboursOnTheOperandThatTheyRequestMost) {
+  const auto order = [](const char* config) {
+    return plan(product_of("acc", 8192, 8192, 8192), {.config = config}).geometry.order;
+  };
+  EXPECT_EQ(order("hopper-coop-128x128-c2x1").at<false>(1).row, 0);
+  EXPECT_EQ(order("hopper-coop-128x128-c1x2").at<false>(1).column, 0);
+  EXPECT_EQ(order("hopper-coop-128x256-c2x1").thickness.value, 8);
+}
+
 TEST(Planner, GivesAGraphThatSpillsASmallerTile) {
   const problem::Product product = product_of("acc", 8192, 8192, 8192);
   EXPECT_GT(config_of(plan(product)).accumulators(), 64);

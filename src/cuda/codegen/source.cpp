@@ -85,7 +85,7 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("segments", step.product.rest ? 2 : 1);
   skeleton.define("panels", panels);
   skeleton.define("interleave", lanes / panels);
-  skeleton.define("maps", map_count(step));
+  skeleton.define("first_edge_map", map_count(step));
   skeleton.define("unrolled", kernel.unrolled);
   skeleton.define("chunk_width", kernel.staging.chunk_width);
   skeleton.define("input_buffers", kernel.staging.input_buffers);
@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(
       fmt::arg("skeleton", skeleton.name), fmt::arg("batched", !step.product.batch.empty()),
       fmt::arg("members", skeleton.members), fmt::arg("epilogue", epilogue_source(step)),
       fmt::arg("threads", step.shape.threads), fmt::arg("name", name), fmt::arg("tensors", step.tensors.size()),
-      fmt::arg("maps", map_count(step)));
+      fmt::arg("maps", map_count(step) + std::ranges::count(step.tensors, true, &KernelTensor::has_edge_map)));
   return {std::move(name), std::move(text)};
 }
 

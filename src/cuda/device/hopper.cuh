@@ -16,7 +16,7 @@ GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
     TileFinisher<Config, Epilogue>::initialise_barriers();
   } else if (warp == 1 && elect_one()) {
 #pragma unroll
-    for (int map = 0; map < Config::maps; ++map) prefetch_map(parameters.maps[map]);
+    for (int map = 0; map < Config::first_edge_map; ++map) prefetch_map(parameters.maps[map]);
   }
   publish_barriers<ClusterPlace<Config>::size>();
 }

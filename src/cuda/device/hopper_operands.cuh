@@ -14,6 +14,12 @@ constexpr int operand_bytes = 2;
 template <class Config>
 using StageRing = Ring<Config::stages, Config::stage_barriers>;
 
+/// A block's part in loading a tile that all the blocks in the mask `ranks` need.
+struct Share {
+  u32 index;
+  u16 ranks;
+};
+
 /// `extent` rows of A or columns of B, in one stage. A K-major operand is one box with a line of k for each of those.
 /// Otherwise it is a box for every `swizzle` bytes of the extent, with a line for each k.
 template <bool k_major, int extent, int swizzle>
@@ -23,22 +29,34 @@ struct OperandTile {
   static constexpr u32 box_lines = k_major ? extent : stage_depth;
   static constexpr u32 box_bytes = box_lines * swizzle;
 
-  /// Loads this block's share of each box's lines for all the `sharers` that need the tile, whose ranks are `ranks`.
-  template <int sharers, class Matrix>
-  static GEMMSMITH_DEVICE void load(const Matrix& matrix, u32 start, u32 k, u32 to, Barrier full, u32 share,
-                                    u16 ranks) {
-    const u32 line = share * (box_lines / sharers);
-#pragma unroll
-    for (u32 box = 0; box < extent / box_extent; ++box) {
-      const u32 inner = k_major ? k : start + box * box_extent;
-      const u32 outer = (k_major ? start : k) + line;
-      const u32 place = to + box * box_bytes + line * swizzle;
+  /// Loads this block's share of each box's lines. The tile starts at `start` of the operand's `end` rows or columns.
+  ///
+  /// TMA takes several times as long to fill a line with zeros as to load one. What lies outside is never stored, so a
+  /// box that is wholly outside takes the operand's first lines instead. With a map of low boxes, `edge`, so does most
+  /// of one that is partly outside.
+  template <int sharers, bool has_edge, class Matrix>
+  static GEMMSMITH_DEVICE void load(const Matrix& matrix, const Matrix& edge, u32 start, u32 end, u32 k, u32 to,
+                                    Barrier full, Share share) {
+    constexpr u32 lines = box_lines / sharers;
+    const u32 line = share.index * lines;
+    const auto copy = [&](const Matrix& from, u32 first, u32 place) {
+      const u32 inside = first < end ? first : 0;
+      const u32 inner = k_major ? k : inside;
+      const u32 outer = k_major ? inside : k + line;
       if constexpr (sharers == 1) {
-        matrix.load(inner, outer, place, full);
+        from.load(inner, outer, to + place + line * swizzle, full);
       } else {
-        matrix.multicast(inner, outer, place, full, ranks);
+        from.multicast(inner, outer, to + place + line * swizzle, full, share.ranks);
       }
+    };
+    if (has_edge && start + line < end && start + line + lines - edge_lines >= end) {
+#pragma unroll 1
+      for (u32 piece = 0; piece < lines; piece += edge_lines) copy(edge, start + line + piece, piece * swizzle);
+      return;
     }
+#pragma unroll
+    for (u32 box = 0; box < extent / box_extent; ++box)
+      copy(matrix, start + (k_major ? line : box * box_extent), box * box_bytes);
   }
 
   /// wgmma's descriptor of the tile at `address`, and what to add to it for the next 16 k.
@@ -78,14 +96,16 @@ GEMMSMITH_DEVICE void load_operands(const Parameters& parameters) {
       const int a = later ? 1 + Config::panels : 0;
       ring.wait_until_empty();
       ring.full().arrive_expecting(Layout::bytes);  // The whole stage, whichever blocks send its parts.
-      Layout::A::template load<Config::cluster_columns>(Matrix(parameters, a, a, tile), tile.row, k,
-                                                        Layout::a(ring.slot()), ring.full(), place.column,
-                                                        place.same_row());
+      const Matrix edge(parameters, a, Config::first_edge_map + (later ? 1 : 0), tile);
+      Layout::A::template load<Config::cluster_columns, Config::a_k_major>(
+          Matrix(parameters, a, a, tile), edge, tile.row, parameters.geometry.rows, k, Layout::a(ring.slot()),
+          ring.full(), {place.column, place.same_row()});
 #pragma unroll
       for (int panel = 0; panel < Config::panels; ++panel) {
-        Layout::Panel::template load<Config::cluster_rows>(
-            Matrix(parameters, a + 1 + panel, a + 1 + panel, tile), tile.column * Config::interleave, k,
-            Layout::b(ring.slot()) + panel * Layout::Panel::bytes, ring.full(), place.row, place.same_column());
+        const Matrix b(parameters, a + 1 + panel, a + 1 + panel, tile);
+        Layout::Panel::template load<Config::cluster_rows, false>(
+            b, b, tile.column * Config::interleave, parameters.geometry.width * Config::interleave, k,
+            Layout::b(ring.slot()) + panel * Layout::Panel::bytes, ring.full(), {place.row, place.same_column()});
       }
     }
   }

@@ -160,12 +160,14 @@ class InputStaging {
   /// Once it is multiplied: brings its other chunks as far as the L2 cache, where nothing hides the epilogue. Done any
   /// earlier, or in ping-pong, that evicts more of the operands than it gains.
   GEMMSMITH_DEVICE void prefetch_rest(const Tile& tile) const {
-    if (!used || Config::ping_pong || !elect_one()) return;
+    if constexpr (used && !Config::ping_pong) {
+      if (!elect_one()) return;
 #pragma unroll 1
-    for (u32 chunk = depth; chunk < Chunks<Config>::count; ++chunk) {
-      for_each_staged_box<Config, Inputs>(
-          parameters_, 0, Chunks<Config>::at(tile, warp_, chunk),
-          [](const auto& matrix, u32 inner, u32 outer, u32) { matrix.prefetch_to_l2(inner, outer); });
+      for (u32 chunk = depth; chunk < Chunks<Config>::count; ++chunk) {
+        for_each_staged_box<Config, Inputs>(
+            parameters_, 0, Chunks<Config>::at(tile, warp_, chunk),
+            [](const auto& matrix, u32 inner, u32 outer, u32) { matrix.prefetch_to_l2(inner, outer); });
+      }
     }
   }
 

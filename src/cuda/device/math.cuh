@@ -95,9 +95,14 @@ GEMMSMITH_DEVICE float square_root(float x) {
   return x >= 0x1p-100F && x <= 0x1p126F ? refined : estimate;
 }
 
+/// Near 0 the Taylor series keeps the last bits, which an exponential and a reciprocal would each blur.
 GEMMSMITH_DEVICE float sigmoid(float x) {
+  const float square = x * x;
+  const float series =
+      fmaf(x, fmaf(square, fmaf(square, fmaf(square, -17.0F / 80640, 1.0F / 480), -1.0F / 48), 0.25F), 0.5F);
   const float decay = expf(-fabsf(x));
-  return (x < 0 ? decay : 1.0F) * reciprocal(1 + decay);
+  const float quotient = (x < 0 ? decay : 1.0F) * reciprocal(1 + decay);
+  return fabsf(x) < 0.4F ? series : quotient;
 }
 
 GEMMSMITH_DEVICE float coarse_tanh(float x) {

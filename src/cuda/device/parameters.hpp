@@ -40,6 +40,9 @@ struct Array {
   T items[size > 0 ? size : 1];
 };
 
+/// A K-major A has a second tensor map, after all others, with boxes of this many rows for the matrix's last tile.
+constexpr int edge_lines = 32;
+
 /// A reduction across rows leaves a partial result for every this many.
 constexpr int piece_rows = 16;
 

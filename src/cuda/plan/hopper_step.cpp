@@ -37,6 +37,7 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
   const int extent = config.tile_columns / static_cast<int>(product.b.size());
   for (const auto& [a, b] : segments) {
     tensors.push_back(operand_tensor(a, a_k_major, config.tile_rows, config.cluster_columns));
+    tensors.back().has_edge_map = a_k_major;
     for (const Matrix& panel : b)
       tensors.push_back(operand_tensor(panel.transposed(), b_k_major, extent, config.cluster_rows));
   }
@@ -93,17 +94,29 @@ bool demote_one(std::span<KernelTensor> ports) {
   return true;
 }
 
-/// Bands as thick as makes the tiles in work at one time a square, which reads the least of both operands. A result
-/// that is not much wider or taller than that square is one band, so that the long operand is read only once.
-Bands square_bands(const Config& config, const Product& product, int clusters) {
+/// Neighbouring clusters should share the operand of which a block requests the most lines, since the GPU merges their
+/// requests. So a band of columns, which is walked row by row, serves a block that mostly requests A.
+///
+/// Bands are as thick as makes the tiles in work at one time a square, which reads the least of both operands. They
+/// are thicker where that fills a wave, and there is only one if the operand that it spans stays in the L2 cache.
+Bands choose_bands(const Config& config, const Product& product, int clusters) {
+  constexpr double cached_bytes = 12e6;
+  const int a_lines = config.tile_rows / config.cluster_columns;
+  const int b_lines = config.tile_columns / config.cluster_rows;
+  const bool of_columns = a_lines == b_lines ? config.cluster_rows > 1 : a_lines > b_lines;
   const int height = config.tile_rows * config.cluster_rows;
   const int width = config.tile_columns * config.cluster_columns;
-  const double side = std::sqrt(1.0 * clusters * height * width);
   const std::int64_t columns = product.width * product.epilogue.acc_lanes;
-  if (columns < product.rows && static_cast<double>(columns) <= 1.25 * side)
-    return {static_cast<int>(ceil_div(columns, width)), true};
-  const std::int64_t bands = std::max<std::int64_t>(std::llround(static_cast<double>(product.rows) / side), 1);
-  return {static_cast<int>(ceil_div(ceil_div(product.rows, height), bands)), false};
+  const std::int64_t down = ceil_div(product.rows, height);
+  const std::int64_t across = ceil_div(columns, width);
+
+  const std::int64_t count = of_columns ? across : down;
+  const double square = std::sqrt(1.0 * clusters * height * width) / (of_columns ? width : height);
+  const double wanted = std::max(square, 1.0 * clusters / static_cast<double>(of_columns ? down : across));
+  const double spanned_bytes =
+      static_cast<double>((of_columns ? columns : product.rows) * product.depth) * size_of(product.a.dtype);
+  const std::int64_t bands = spanned_bytes <= cached_bytes ? 1 : std::llround(static_cast<double>(count) / wanted);
+  return {static_cast<int>(ceil_div(count, std::max<std::int64_t>(bands, 1))), of_columns};
 }
 
 }  // namespace
@@ -149,7 +162,7 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
   const int width = config.tile_columns / product.epilogue.acc_lanes;
   device::Geometry geometry =
       make_geometry(product, config.tile_rows * config.cluster_rows, width * config.cluster_columns,
-                    config.bands.value_or(square_bands(config, product, clusters)));
+                    config.bands.value_or(choose_bands(config, product, clusters)));
   geometry.first_k_steps = ceil_div(product.a.columns, stage_depth);
   geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, stage_depth) : 0);
   // The fewest clusters that need no more rounds leave power, and SMs, to others.

@@ -33,6 +33,8 @@ struct KernelTensor {
   std::optional<Box> box = {};
   /// Where it starts within its buffer in shared memory.
   int offset = 0;
+  /// See `device::edge_lines`.
+  bool has_edge_map = false;
 };
 
 struct LaunchShape {

@@ -45,6 +45,11 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
     }
     strides_.push_back(strided);
   }
+  for (std::size_t i = 0, count = maps_.size(); i < count; ++i) {
+    MapSpec edge = maps_[i];
+    edge.box[1] = device::edge_lines;
+    if (tensors_[edge.tensor].has_edge_map) maps_.push_back(edge);
+  }
 }
 
 Launch::MapSpec Launch::describe_map(const problem::Matrix& matrix, const Box& box, const Dims& batch) {

@@ -47,6 +47,9 @@ def features_by_schedule():
         for majors in ("kn", "mk"):
             yield forced(majors, "the other majors, in fp16", config, **operands(majors=majors, dtype=FP16))
         yield forced("one-tile", "the rest of the cluster, or the second group, has no work", config, mnk=(8, 16, 72))
+        for rest in (32, 33, 72, 161):
+            why = "the last rows come in low boxes, and those wholly outside from the first rows"
+            yield forced(f"edge-{rest}", why, config, mnk=(m - 8 + rest, n, 72))
         yield forced("short-k", "one stage a tile, so the loader runs tiles ahead", config, mnk=(m, n, 16))
         yield forced("long-k", "the ring wraps within a tile, and is left at an odd stage", config, mnk=(m, n, 840))
         yield forced(
