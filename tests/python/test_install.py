@@ -116,7 +116,7 @@ def test_the_stage_runs_wherever_it_is_copied(tmp_path, device):
 
 
 def test_nothing_links_a_framework_or_an_optional_library():
-    binaries = list(PACKAGE.glob("*.so"))
+    binaries = list(PACKAGE.glob("*.so*"))
     assert len(binaries) == 2
     for binary in binaries:
         needed = [line.split()[0] for line in run("ldd", binary, cwd=PACKAGE).splitlines()]
