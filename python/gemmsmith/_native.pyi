@@ -137,9 +137,6 @@ class Gradient:
     def unchanged(self) -> list[int | None]:
         """For each of `(product, *inputs)`, the output of the call whose cotangent is its gradient as it stands."""
     @property
-    def passes_through(self) -> int | None:
-        """`unchanged[0]`."""
-    @property
     def reduced(self) -> list[_Reduction | None]:
         """Per output: kind, axes as written, keepdims, the input or else the constant that is its `initial`, and the
         columns of the value that is reduced."""

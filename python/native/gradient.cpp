@@ -83,7 +83,6 @@ void bind_gradient(nb::module_& module) {
       .def_prop_ro("backward_arguments", [](Self self) { return arguments_of(self.backward); })
       .def_prop_ro("gradients", [](Self self) { return self.sources(&Gradient::Source::output); })
       .def_prop_ro("unchanged", [](Self self) { return self.sources(&Gradient::Source::cotangent); })
-      .def_prop_ro("passes_through", [](Self self) { return self.gradients.front().cotangent; })
       .def_prop_ro("reduced", reductions_of)
       .def_prop_ro("unreduced", [](Self self) { return self.epilogue_of(self.unreduced, "_unreduced"); })
       .def_prop_ro("unreduced_arguments", [](Self self) { return arguments_of(self.unreduced); });

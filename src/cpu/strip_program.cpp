@@ -2,18 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <span>
 
 namespace gemmsmith::cpu {
 namespace {
 
 using epilogue::Instruction;
 using Kind = Instruction::Kind;
-
-std::span<const int> operands_of(const Instruction& instruction) {
-  return std::span(instruction.operands)
-      .first(instruction.kind == Kind::primitive ? instruction.primitive->arity() : 0);
-}
 
 std::vector<bool> varies_by_row(const problem::Product& product) {
   std::vector<bool> varies;

@@ -3,7 +3,6 @@
 #include "gemmsmith/gradient.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <set>
 #include <unordered_set>
 
@@ -56,11 +55,6 @@ std::vector<Value> elementwise_outputs(const Graph& graph) {
     if (operation_of(value).kind == Kind::reduce) value = Value(value.expression().operands.front());
   }
   return values;
-}
-
-double number_in(const Operation& constant) {
-  if (constant.dtype == DType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits));
-  return static_cast<double>(static_cast<std::int64_t>(constant.bits));
 }
 
 /// Adds up the lanes of `value`, which leaves it as wide as the base.
@@ -121,13 +115,12 @@ class Differentiation {
     const Expression& expression = graph_.outputs[output].expression();
     const Operation& operation = expression.operation;
     if (operation.kind != Kind::reduce) return std::nullopt;
-    constexpr std::string_view kinds[] = {"sum", "amax", "absmax"};
-    Gradient::Reduction found{kinds[static_cast<int>(operation.reducer)], operation.axes, operation.keepdims};
+    Gradient::Reduction found{name_of(operation.reducer), operation.axes, operation.keepdims};
     found.columns = widths_.columns(widths_.outputs[output]);
     if (expression.operands.size() == 1) return found;
     const Operation& initial = operation_of(expression.operands[1]);
     if (initial.kind == Kind::constant) {
-      found.initial_constant = number_in(initial);
+      found.initial_constant = real_value(initial);
     } else {
       found.initial_input = std::ranges::find(graph_.inputs, initial.input_name) - graph_.inputs.begin();
     }

@@ -24,6 +24,10 @@ constexpr int text_version = 1;
 enum class Split : std::uint8_t { halves, pairs };
 enum class Reducer : std::uint8_t { sum, amax, absmax };
 
+constexpr std::string_view name_of(Reducer reducer) {
+  return reducer == Reducer::sum ? "sum" : reducer == Reducer::amax ? "amax" : "absmax";
+}
+
 /// What a node does, apart from its operands. Fields that its kind does not use keep their defaults.
 struct Operation {
   enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join, reduce };
@@ -45,6 +49,9 @@ struct Operation {
 
   auto operator<=>(const Operation&) const = default;
 };
+
+/// A constant of any type, as a float.
+float real_value(const Operation& constant);
 
 /// What a `Value` points to.
 struct Expression {

@@ -1,7 +1,6 @@
 #include "epilogue/lower.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 
 #include "core/fail.hpp"
@@ -33,11 +32,6 @@ std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<Call
     for (const int operand : list.nodes[i].operands) coarse[operand] = false;
   }
   return coarse;
-}
-
-float real_value(const Operation& constant) {
-  if (constant.dtype == DType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits));
-  return static_cast<float>(static_cast<std::int64_t>(constant.bits));
 }
 
 std::string_view primitive_of(Fold fold) { return fold == Fold::sum ? "+" : "maximum"; }
@@ -147,8 +141,8 @@ class Lowering {
     if (node.operands.size() == 1) return store;
     const Node& initial = list_.nodes[node.operands[1]];
     if (initial.input < 0) {
-      store.start = std::max(real_value(initial.operation),
-                             store.port.fold == Fold::sum ? identity_of(Fold::maximum) : store.start);
+      const float constant = real_value(initial.operation);
+      store.start = store.port.fold == Fold::sum ? constant : std::max(constant, store.start);
     } else {
       const auto [dtype, on_host] = types_.inputs[initial.input];
       store.initial = Port{.argument = initial.input, .dtype = on_host ? DType::float32 : dtype, .on_host = on_host};

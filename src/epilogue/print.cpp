@@ -58,8 +58,7 @@ Phrase cast_phrase(DType dtype, const std::vector<Phrase>& operands) {
 }
 
 Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
-  constexpr std::string_view names[] = {"sum", "amax", "absmax"};
-  std::string text = fmt::format("{}({}", names[static_cast<int>(operation.reducer)], operands[0].text);
+  std::string text = fmt::format("{}({}", name_of(operation.reducer), operands[0].text);
   if (operation.axes.size() == 1) text += fmt::format(", axis={}", operation.axes.front());
   if (operation.axes.size() > 1) text += fmt::format(", axis=({})", fmt::join(operation.axes, ", "));
   if (operation.keepdims) text += ", keepdims=True";

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -60,6 +61,11 @@ struct Instruction {
 
   auto operator<=>(const Instruction&) const = default;
 };
+
+inline std::span<const int> operands_of(const Instruction& instruction) {
+  const bool is_primitive = instruction.kind == Instruction::Kind::primitive;
+  return std::span(instruction.operands).first(is_primitive ? instruction.primitive->arity() : 0);
+}
 
 /// Writes one instruction's value per lane to a port, rounding to nearest. The values have the port's `Type`.
 struct Store {

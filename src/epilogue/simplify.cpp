@@ -8,11 +8,6 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-std::span<const int> operands_of(const Instruction& instruction) {
-  return std::span(instruction.operands)
-      .first(instruction.kind == Kind::primitive ? instruction.primitive->arity() : 0);
-}
-
 /// How often each instruction is used by stores, and by instructions that stores need.
 std::vector<int> count_uses(const Program& program) {
   std::vector<int> uses(program.code.size());

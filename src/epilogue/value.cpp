@@ -16,6 +16,11 @@ using epilogue::Operation;
 using epilogue::Split;
 using Kind = Operation::Kind;
 
+float epilogue::real_value(const Operation& constant) {
+  if (constant.dtype == DType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits));
+  return static_cast<float>(static_cast<std::int64_t>(constant.bits));
+}
+
 Value epilogue::make_value(Operation operation, std::vector<Value> operands) {
   int depth = 0;
   for (const Value& operand : operands) depth = std::max(depth, operand.expression().depth);
@@ -44,7 +49,8 @@ Value negated(const Operation& number) {
   return 0 - number.bits;
 }
 
-Value reduction(epilogue::Reducer reducer, std::string_view name, const Value& value, const ReductionOptions& options) {
+Value reduction(epilogue::Reducer reducer, const Value& value, const ReductionOptions& options) {
+  const std::string_view name = name_of(reducer);
   std::vector<Value> operands = {value};
   if (options.initial) {
     const Kind kind = operands.emplace_back(*options.initial).expression().operation.kind;
@@ -124,15 +130,15 @@ Value cast(const Value& value, DType dtype, Rounding rounding, const std::option
 }
 
 Value sum(const Value& value, const ReductionOptions& options) {
-  return reduction(epilogue::Reducer::sum, "sum", value, options);
+  return reduction(epilogue::Reducer::sum, value, options);
 }
 
 Value amax(const Value& value, const ReductionOptions& options) {
-  return reduction(epilogue::Reducer::amax, "amax", value, options);
+  return reduction(epilogue::Reducer::amax, value, options);
 }
 
 Value absmax(const Value& value, const ReductionOptions& options) {
-  return reduction(epilogue::Reducer::absmax, "absmax", value, options);
+  return reduction(epilogue::Reducer::absmax, value, options);
 }
 
 std::pair<Value, Value> halves(const Value& value) {
