@@ -79,6 +79,18 @@ LoadedKernel Kernel::load(int device, const LaunchShape& shape) {
   return loaded_[device] = {handle_, resident_clusters(function, shape)};
 }
 
+void launch_kernel(Handle kernel, const LaunchShape& shape, unsigned blocks, void** parameters, Stream stream) {
+  LaunchAttribute attributes[] = {{constant::dependent_launch, {shape.dependent ? 1U : 0U}},
+                                  {constant::cluster_dimension, {static_cast<unsigned>(shape.cluster), 1, 1}}};
+  const LaunchConfig config{.grid = {blocks, 1, 1},
+                            .block = {static_cast<unsigned>(shape.threads), 1, 1},
+                            .shared_bytes = static_cast<unsigned>(shape.shared_bytes),
+                            .stream = stream,
+                            .attributes = attributes,
+                            .attribute_count = shape.cluster > 1 ? 2U : 1U};
+  check(driver().cuLaunchKernelEx(&config, kernel, parameters, nullptr), "launching a kernel");
+}
+
 bool is_degraded(const Cubin& cubin) {
   const bool reports_spills = cubin.log.find("spill stores") != std::string::npos;
   return cubin.log.find("(C75") != std::string::npos ||

@@ -40,6 +40,9 @@ class Kernel {
   std::map<int, LoadedKernel> loaded_;
 };
 
+/// Enqueues a loaded kernel. The caller makes its GPU current.
+void launch_kernel(Handle kernel, const LaunchShape& shape, unsigned blocks, void** parameters, Stream stream);
+
 /// Whether ptxas spilled registers or serialised the wgmmas, either of which costs much of a kernel's speed.
 bool is_degraded(const Cubin& cubin);
 

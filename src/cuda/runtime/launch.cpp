@@ -104,17 +104,9 @@ void Launch::launch(device::Strided* tensors, Stream stream) const {
                                      map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
           "describing a tensor to TMA");
   }
-  LaunchAttribute attributes[] = {{constant::dependent_launch, {shape_.dependent ? 1U : 0U}},
-                                  {constant::cluster_dimension, {static_cast<unsigned>(shape_.cluster), 1, 1}}};
-  const LaunchConfig config{.grid = {blocks_, 1, 1},
-                            .block = {static_cast<unsigned>(shape_.threads), 1, 1},
-                            .shared_bytes = static_cast<unsigned>(shape_.shared_bytes),
-                            .stream = stream,
-                            .attributes = attributes,
-                            .attribute_count = shape_.cluster > 1 ? 2U : 1U};
   device::Geometry geometry = geometry_;
   void* parameters[] = {&geometry, tensors, maps};
-  check(api.cuLaunchKernelEx(&config, kernel_, parameters, nullptr), "launching a kernel");
+  launch_kernel(kernel_, shape_, blocks_, parameters, stream);
 }
 
 }  // namespace gemmsmith::cuda
