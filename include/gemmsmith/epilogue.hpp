@@ -126,6 +126,8 @@ struct ReductionOptions {
   bool keepdims = false;
   /// A constant, or an input that broadcasts against the reduced shape. It may be the output itself.
   std::optional<Value> initial = {};
+  /// Reduces each group of a ragged product by itself, which adds a leading axis. `axis` then counts a matrix's axes.
+  bool per_group = false;
 };
 
 /// Reductions can only be outputs. They are computed in fp32, in a fixed order, and are float32 by default.

@@ -44,6 +44,9 @@ struct GradientRequest {
   std::vector<bool> has_cotangent = {};
   /// Per output, whether it is stored precisely enough for the backward pass to read it in place of the product.
   std::vector<bool> reusable = {};
+  /// Per input, or empty. The shape of one that is `per_group` leaves out its first axis, and its gradient is a
+  /// `per_group` sum that keeps the axes of a matrix.
+  std::vector<bool> per_group = {};
 };
 
 /// How to run a fused call so that it can be differentiated, and how to get from its outputs' cotangents to the
@@ -74,6 +77,7 @@ struct Gradient {
     std::optional<double> initial_constant = {};
     /// Of the value that is reduced.
     std::int64_t columns = 0;
+    bool per_group = false;
   };
 
   /// The call's epilogue, with the pre-activation as one more output if none of its own can be `saved`.

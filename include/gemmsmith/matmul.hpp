@@ -26,6 +26,10 @@ struct MatmulOptions {
   /// Adds the result into `out`.
   bool accumulate = false;
   Options options = {};
+  /// As in `Arguments`. With `offsets`, a bias is (N) or (E, N).
+  std::optional<TensorView> offsets = {};
+  std::optional<TensorView> k_offsets = {};
+  std::optional<TensorView> gather = {};
 };
 
 /// Computes `out = activation(a · b + bias)`. A weight is (…, K, N), with any strides.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <concepts>
 #include <cstdint>
 #include <memory>
@@ -62,10 +63,20 @@ class Input {
   const TensorView* tensor() const { return std::get_if<TensorView>(&value_); }
   const double* real() const { return std::get_if<double>(&value_); }
   const std::int64_t* integer() const { return std::get_if<std::int64_t>(&value_); }
+  bool is_per_group() const { return per_group_; }
 
  private:
+  friend Input per_group(const TensorView& tensor);
   std::variant<TensorView, double, std::int64_t> value_;
+  bool per_group_ = false;
 };
+
+/// An input whose first axis is the group of a ragged product. Its other axes broadcast against one group's result.
+inline Input per_group(const TensorView& tensor) {
+  Input input(tensor);
+  input.per_group_ = true;
+  return input;
+}
 
 /// The tensors of one call of `outputs = epilogue(a · b, inputs)`.
 struct Arguments {
@@ -73,6 +84,14 @@ struct Arguments {
   Operand b;
   std::vector<Input> inputs = {};
   std::vector<TensorView> outputs = {};
+
+  // These are vectors of int32 or int64 on the operands' device, which a GPU call never reads back.
+  /// Ragged rows: E + 1 integers from 0. Rows from `offsets[e]` up to `offsets[e + 1]` meet `b[e]`, of (E, K, N).
+  std::optional<TensorView> offsets = {};
+  /// Ragged K, likewise: a is (M, K), b is (K, N), and the result is (E, M, N).
+  std::optional<TensorView> k_offsets = {};
+  /// Indices into a's rows, or under `k_offsets` into its columns. One that is out of range stands for zeros.
+  std::optional<TensorView> gather = {};
 };
 
 enum class Precision : std::uint8_t {
@@ -87,6 +106,8 @@ struct Options {
   std::optional<int> max_sms = {};
   /// A speed hint: force a config, by the name that `explain` prints.
   std::string config = {};
+  /// A bit per output: write zeros to its rows from the last of `offsets` on, which are otherwise left untouched.
+  std::bitset<8> zero_unused_rows = {};
 
   bool operator==(const Options&) const = default;
 };

@@ -2,12 +2,23 @@
 
 #include "cpu/config.hpp"
 #include "cpu/onednn.hpp"
+#include "cpu/schedule.hpp"
 #include "cpu/tiled_product.hpp"
 #include "gemmsmith/error.hpp"
 #include "problem/reductions.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
+
+/// Stands in for a ragged product with no tiles, which would have read its offsets before anything was written.
+class OffsetsCheck final : public problem::Executable {
+ public:
+  explicit OffsetsCheck(const problem::Groups& groups) : groups_(groups) {}
+  void run(const problem::Bindings& bindings, Stream /*stream*/) const override { read_offsets(groups_, bindings); }
+
+ private:
+  problem::Groups groups_;
+};
 
 /// The product itself, and after it the steps that finish its reductions.
 std::vector<TiledProduct> plan_steps(problem::Product product, const Config& config) {
@@ -39,6 +50,7 @@ Finding onednn_finding() {
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options) {
   auto sequence = std::make_unique<problem::Sequence>();
+  if (product.groups && !product.has_positions()) sequence->add(std::make_unique<OffsetsCheck>(*product.groups));
   for (TiledProduct& step : plan_steps(product, choose_config(product, options.config))) {
     sequence->add(std::make_unique<TiledProduct>(std::move(step)));
   }

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "core/arithmetic.hpp"
 #include "core/number_formats.hpp"
@@ -75,6 +76,12 @@ bool Block::column_major() const {
   return row_stride != 0 && std::abs(row_stride) < std::abs(column_stride);
 }
 
+std::int64_t Block::integer_at(std::int64_t row, std::int64_t column) const {
+  const std::int64_t at = row * row_stride + column * column_stride;
+  return dtype == DType::int32 ? reinterpret_cast<const std::int32_t*>(data)[at]
+                               : reinterpret_cast<const std::int64_t*>(data)[at];
+}
+
 Block block_of(const problem::Matrix& matrix, const problem::Bindings& bindings, const Dims& batch,
                std::int64_t index) {
   std::byte* data = matrix.data(bindings) + offset_of(index, batch, matrix.batch_strides) * size_of(matrix.dtype);
@@ -105,6 +112,11 @@ void store(const Block& block, void* from, std::int64_t stride) {
     case DType::float64:
     case DType::int64: throw Error("A 64-bit output passed validation.");
   }
+}
+
+void clear(const Block& block) {
+  std::vector<float> zeros(block.columns);
+  store(block, zeros.data(), 0);
 }
 
 }  // namespace gemmsmith::cpu

@@ -35,6 +35,8 @@ struct Block {
   Block transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
   /// Whether memory is best walked down the columns.
   bool column_major() const;
+  /// An element of a block of int32 or int64.
+  std::int64_t integer_at(std::int64_t row, std::int64_t column) const;
 };
 
 /// The whole of one matrix of `matrix`: the `index`-th of `batch`, in row-major order.
@@ -48,5 +50,7 @@ constexpr std::int32_t saturated(std::int64_t value) {
 void load(const Block& block, void* to, std::int64_t stride);
 /// The inverse of `load`, rounding to nearest. There are no 64-bit outputs.
 void store(const Block& block, void* from, std::int64_t stride);
+/// Stores zeros.
+void clear(const Block& block);
 
 }  // namespace gemmsmith::cpu

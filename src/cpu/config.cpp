@@ -1,5 +1,7 @@
 #include "cpu/config.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "cpu/onednn.hpp"
 #include "cpu/tiling.hpp"
@@ -30,10 +32,24 @@ bool suits_onednn(const problem::Product& product) {
   return !is_thin(product) && static_cast<double>(area) * static_cast<double>(product.depth) > 64 * 64 * 64;
 }
 
+/// Whether `config` names no tile, but only a GPU's schedule or way to gather, which mean nothing here.
+bool leaves_choice(std::string_view config) {
+  constexpr std::string_view hints[] = {"",
+                                        "dynamic",
+                                        "static",
+                                        "loadgather",
+                                        "copygather",
+                                        "dynamic-loadgather",
+                                        "dynamic-copygather",
+                                        "static-loadgather",
+                                        "static-copygather"};
+  return std::ranges::count(hints, config) != 0;
+}
+
 }  // namespace
 
 Config choose_config(const problem::Product& product, std::string_view forced) {
-  if (forced.empty()) return suits_onednn(product) && has_onednn() ? onednn_config() : eigen_config();
+  if (leaves_choice(forced)) return suits_onednn(typical(product)) && has_onednn() ? onednn_config() : eigen_config();
   if (forced == eigen_name) return eigen_config();
   if (has_onednn()) {
     if (forced == onednn_name) return onednn_config();

@@ -19,7 +19,7 @@ struct Config {
   bool needs_padded_b = false;
 };
 
-/// The config named `forced`, or if that is empty the best one for `product`.
+/// The config named `forced`, or if that is empty or only a hint for GPUs the best one for `product`.
 Config choose_config(const problem::Product& product, std::string_view forced);
 
 /// The configs that this machine has.

@@ -1,7 +1,6 @@
 #include "cpu/strip_program.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace gemmsmith::cpu {
 namespace {
@@ -51,10 +50,6 @@ void assign_registers(const epilogue::Program& program, const std::vector<bool>&
   }
 }
 
-bool is_column_major(const problem::Matrix& matrix) {
-  return matrix.row_stride != 0 && std::abs(matrix.row_stride) < std::abs(matrix.column_stride);
-}
-
 }  // namespace
 
 StripProgram arrange(const problem::Product& product) {
@@ -64,8 +59,8 @@ StripProgram arrange(const problem::Product& product) {
     (varies[value] ? strips.repeated : strips.hoisted).push_back(value);
   }
   assign_registers(product.epilogue, varies, strips);
-  strips.tall_strips =
-      std::ranges::any_of(product.inputs, is_column_major) || std::ranges::any_of(product.outputs, is_column_major);
+  strips.tall_strips = std::ranges::any_of(product.inputs, &problem::Matrix::is_column_major) ||
+                       std::ranges::any_of(product.outputs, &problem::Matrix::is_column_major);
   return strips;
 }
 

@@ -94,14 +94,23 @@ class Interpreter {
     const epilogue::Port& port = product_.epilogue.inputs[instruction.port];
     const problem::Matrix& matrix = product_.inputs[instruction.port];
     if (port.role == epilogue::Port::Role::row_counter) return count(matrix, strip, static_cast<std::int32_t*>(result));
-    if (!port.on_host) {
-      const Block part = part_of(matrix, instruction.lane, port.lanes, strip);
-      if (port.fold == epilogue::Fold::none) return load(part, result, strip.columns.size);
-      return load_folded(matrix, port.fold, bindings_, part, static_cast<float*>(result));
+    if (port.fold != epilogue::Fold::none) {
+      const problem::Matrix terms = own_terms(matrix);
+      return load_folded(terms, port.fold, bindings_, part_of(terms, instruction.lane, port.lanes, strip),
+                         static_cast<float*>(result));
     }
+    if (!port.on_host) return load(part_of(matrix, instruction.lane, port.lanes, strip), result, strip.columns.size);
     const problem::Binding& number = bindings_[matrix.slot];
     if (port.dtype == DType::float32) return fill(number.real, strip, result);
     fill(static_cast<std::int32_t>(number.integer >> 8 * matrix.offset), strip, result);
+  }
+
+  /// `matrix` with the terms that this tile folds.
+  problem::Matrix own_terms(problem::Matrix matrix) const {
+    if (!product_.is_ragged(problem::Groups::Axis::pieces)) return matrix;
+    matrix.offset += tile_.pieces.first * matrix.row_stride * size_of(matrix.dtype);
+    matrix.terms_end = tile_.pieces.size * matrix.row_stride;
+    return matrix;
   }
 
   /// Each element of a counter is its own offset.

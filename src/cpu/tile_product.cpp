@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/indexed_rows.hpp"
 #include "cpu/operand.hpp"
 
 namespace gemmsmith::cpu {
@@ -41,6 +42,18 @@ void multiply_blocks(const Config& config, LeftFactor& a, const Block& b, const 
   config.float32(a.as_float32(), right_as_float32(b, padded), sums, add);
 }
 
+/// Some rows and k of A. Gathered ones last until the thread's next call.
+Block left_block(const problem::Product& product, const problem::Bindings& bindings, const Block& a, Range rows,
+                 Range ks) {
+  if (!product.gather) return a.part(rows, ks);
+  thread_local Scratch scratch;
+  const Block indices = block_of(*product.gather, bindings, {}, 0);
+  if (product.is_ragged(problem::Groups::Axis::depth)) {
+    return gathered_rows(a.part(rows, {0, a.columns}).transposed(), indices.part(ks, {0, 1}), scratch).transposed();
+  }
+  return gathered_rows(a.part({0, a.rows}, ks), indices.part(rows, {0, 1}), scratch);
+}
+
 /// Adds, or with `add` false sets, one tile of `a` · `panels` over the range `depth` of their k.
 void multiply_segment(const problem::Product& product, const problem::Matrix& a,
                       const std::vector<problem::Matrix>& panels, const problem::Bindings& bindings,
@@ -51,7 +64,7 @@ void multiply_segment(const problem::Product& product, const problem::Matrix& a,
   const Block whole_a = block_of(a, bindings, product.batch, tile.batch);
   for (std::int64_t k = depth.first; k < depth.end(); k += step) {
     const Range ks = depth.piece(k, step);
-    LeftFactor left(whole_a.part(tile.rows, ks));
+    LeftFactor left(left_block(product, bindings, whole_a, tile.rows, ks));
     Sums panel_sums = sums;
     for (const problem::Matrix& panel : panels) {
       const Block b = block_of(panel, bindings, product.batch, tile.batch).part(ks, columns);
@@ -64,11 +77,13 @@ void multiply_segment(const problem::Product& product, const problem::Matrix& a,
 }  // namespace
 
 void multiply_tile(const problem::Product& product, const problem::Bindings& bindings, const Config& config,
-                   const Tile& tile, Range depth, std::int64_t step, const Sums& sums) {
+                   const Tile& tile, std::int64_t step, const Sums& sums) {
+  const Range depth = tile.depth;
   if (depth.size == 0) {
     for (std::int64_t row = 0; row < tile.rows.size; ++row) {
       std::fill_n(sums.data + row * sums.stride, tile.columns.size * product.epilogue.acc_lanes, 0.0F);
     }
+    if (product.row_sum) add_row_sum(product, bindings, tile, sums);
     return;
   }
   const std::int64_t seam = product.rest ? product.a.columns : product.depth;

@@ -5,10 +5,10 @@
 
 namespace gemmsmith::cpu {
 
-/// Sets `sums` to one tile of A·B over the range `depth` of k, taking `step` of them at a time. A row of the sums has
-/// the tile's columns of each of B's panels in turn.
+/// Sets `sums` to one tile of A·B, taking `step` of its k at a time. A row of the sums has the tile's columns of each
+/// of B's panels in turn.
 void multiply_tile(const problem::Product& product, const problem::Bindings& bindings, const Config& config,
-                   const Tile& tile, Range depth, std::int64_t step, const Sums& sums);
+                   const Tile& tile, std::int64_t step, const Sums& sums);
 
 /// Where `multiply_tile` left one lane of the product.
 Block lane_of_sums(const epilogue::Program& program, const Tile& tile, const Sums& sums, int lane);

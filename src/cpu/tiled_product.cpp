@@ -34,34 +34,39 @@ TiledProduct::TiledProduct(const problem::Product& product, const Config& config
       sums_size_(Scratch::stride_for(tiling_.rows * sums_stride_)) {}
 
 void TiledProduct::run(const problem::Bindings& bindings, Stream /*stream*/) const {
-  if (tiling_.splits > 1) return run_split(bindings, thread_count());
-  run_whole(bindings, thread_count());
+  const int threads = thread_count();
+  const Schedule schedule(product_, tiling_, bindings);
+  if (schedule.splits() > 1) {
+    run_split(schedule, bindings, threads);
+  } else {
+    run_whole(schedule, bindings, threads);
+  }
+  if (schedule.unused_rows().size > 0) clear_rows(schedule.unused_rows(), bindings, threads);
 }
 
-void TiledProduct::run_whole(const problem::Bindings& bindings, int threads) const {
-  parallel_for(ceil_div(tiling_.count, tiling_.per_task), threads, [&](std::int64_t task) {
+void TiledProduct::run_whole(const Schedule& schedule, const problem::Bindings& bindings, int threads) const {
+  parallel_for(schedule.tasks(), threads, [&](std::int64_t task) {
     thread_local Scratch scratch;
     const Sums sums{scratch.reserve(sums_size_), sums_stride_};
-    const Range tiles = Range{0, tiling_.count}.piece(task * tiling_.per_task, tiling_.per_task);
+    const Range tiles = schedule.task(task);
     for (std::int64_t index = tiles.first; index < tiles.end(); ++index) {
-      const Tile tile = tiling_.tile(product_, index);
-      multiply_tile(product_, bindings, config_, tile, {0, product_.depth}, tiling_.depth, sums);
+      const Tile tile = schedule.tile(index);
+      multiply_tile(product_, bindings, config_, tile, tiling_.depth, sums);
       finish_tile(product_, bindings, strips_, tiling_, tile, sums);
     }
   });
 }
 
 /// Whichever thread completes a tile's last part adds the parts up, always in the order of k.
-void TiledProduct::run_split(const problem::Bindings& bindings, int threads) const {
+void TiledProduct::run_split(const Schedule& schedule, const problem::Bindings& bindings, int threads) const {
   thread_local Scratch scratch;
-  const std::int64_t splits = tiling_.splits;
-  float* parts = scratch.reserve(tiling_.count * splits * sums_size_);
-  std::vector<std::atomic<int>> completed(tiling_.count);
-  parallel_for(tiling_.count * splits, threads, [&](std::int64_t task) {
+  const std::int64_t splits = schedule.splits();
+  float* parts = scratch.reserve(schedule.count() * splits * sums_size_);
+  std::vector<std::atomic<int>> completed(schedule.count());
+  parallel_for(schedule.count() * splits, threads, [&](std::int64_t task) {
     const std::int64_t index = task / splits;
-    const Tile tile = tiling_.tile(product_, index);
-    multiply_tile(product_, bindings, config_, tile, tiling_.split(product_, task % splits), tiling_.depth,
-                  {parts + task * sums_size_, sums_stride_});
+    const Tile tile = schedule.part(index, task % splits);
+    multiply_tile(product_, bindings, config_, tile, tiling_.depth, {parts + task * sums_size_, sums_stride_});
     if (++completed[index] < splits) return;
     float* total = parts + index * splits * sums_size_;
     for (std::int64_t part = 1; part < splits; ++part) {
@@ -71,11 +76,28 @@ void TiledProduct::run_split(const problem::Bindings& bindings, int threads) con
   });
 }
 
+void TiledProduct::clear_rows(Range rows, const problem::Bindings& bindings, int threads) const {
+  constexpr std::int64_t task_elements = 1 << 18;
+  for (const problem::Matrix& output : product_.outputs) {
+    if (!output.zero_unused_rows) continue;
+    const Block whole = block_of(output, bindings, {}, 0);
+    const std::int64_t step = ceil_div(task_elements, whole.columns);
+    parallel_for(ceil_div(rows.size, step), threads, [&](std::int64_t task) {
+      clear(whole.part(rows.piece(rows.first + task * step, step), {0, whole.columns}));
+    });
+  }
+}
+
 std::string TiledProduct::describe() const {
   using std::to_string;
   if (product_.epilogue.folds_inputs()) return "fold the partial results of a reduction";
-  return "multiply and apply the epilogue in " + to_string(tiling_.count) + (tiling_.count == 1 ? " tile" : " tiles") +
-         " of " + to_string(tiling_.rows) + "x" + to_string(tiling_.columns * product_.epilogue.acc_lanes) +
+  const std::string size = to_string(tiling_.rows) + "x" + to_string(tiling_.columns * product_.epilogue.acc_lanes);
+  const std::string action = std::string(product_.gather ? "gather, " : "") + "multiply and apply the epilogue in ";
+  if (product_.groups) {
+    return action + "tiles of " + size + ", over " + to_string(product_.batch[0]) + " group(s) of " +
+           (product_.is_ragged(problem::Groups::Axis::depth) ? "k" : "rows");
+  }
+  return action + to_string(tiling_.count) + (tiling_.count == 1 ? " tile of " : " tiles of ") + size +
          (tiling_.splits > 1 ? ", with K in " + to_string(tiling_.splits) + " parts" : "");
 }
 

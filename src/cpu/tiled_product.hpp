@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cpu/config.hpp"
+#include "cpu/schedule.hpp"
 #include "cpu/strip_program.hpp"
-#include "cpu/tiling.hpp"
 #include "problem/executable.hpp"
 
 namespace gemmsmith::cpu {
@@ -20,8 +20,9 @@ class TiledProduct final : public problem::Executable {
   std::string describe() const;
 
  private:
-  void run_whole(const problem::Bindings& bindings, int threads) const;
-  void run_split(const problem::Bindings& bindings, int threads) const;
+  void run_whole(const Schedule& schedule, const problem::Bindings& bindings, int threads) const;
+  void run_split(const Schedule& schedule, const problem::Bindings& bindings, int threads) const;
+  void clear_rows(Range rows, const problem::Bindings& bindings, int threads) const;
 
   problem::Product product_;
   Config config_;

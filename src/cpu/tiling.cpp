@@ -11,16 +11,10 @@ namespace gemmsmith::cpu {
 namespace {
 
 using problem::Product;
+using Axis = problem::Groups::Axis;
 
-/// Costs count multiply-adds. This many take some tens of microseconds, as waking a thread does.
-constexpr std::int64_t task_cost = 2'000'000;
-
-std::int64_t tile_cost(const Product& product, const Tiling& tiling) {
-  constexpr std::int64_t per_tile = 5'000, per_load = 8, per_instruction = 4;
-  const std::int64_t columns = tiling.columns * product.epilogue.acc_lanes;
-  const std::int64_t per_k = tiling.rows * columns + (tiling.rows + columns) * per_load;
-  const std::int64_t instructions = std::ssize(product.epilogue.code) + std::ssize(product.epilogue.stores);
-  return per_tile + per_k * product.depth + tiling.rows * tiling.columns * instructions * per_instruction;
+Tile whole_tile(const Product& product, const Tiling& tiling) {
+  return {.rows = {0, tiling.rows}, .columns = {0, tiling.columns}, .depth = {0, product.depth}};
 }
 
 /// The size of the fewest pieces of about `limit` that cover `extent` evenly, in whole cache lines.
@@ -59,33 +53,55 @@ Tiling square_tiling(const Product& product, bool unwidened) {
   for (std::int64_t side = 512;; side /= 2) {
     const Tiling tiling = unwidened ? tiling_within(product, 2 * side, std::min<std::int64_t>(side, 256), depth)
                                     : tiling_within(product, side, side, depth);
-    if (tiling.count >= (side / 64) * (side / 64) || tile_cost(product, tiling) < 2 * task_cost) return tiling;
+    if (tiling.count >= (side / 64) * (side / 64) || tile_cost(product, whole_tile(product, tiling)) < 2 * task_cost)
+      return tiling;
   }
 }
 
-std::int64_t choose_splits(const Product& product, const Tiling& tiling) {
-  constexpr std::int64_t enough_tiles = 16, most_parts = 64;
-  if (tiling.count >= enough_tiles) return 1;
-  const std::int64_t least_depth = is_thin(product) ? 128 : 512;  // Keeps the adding of the parts cheap.
-  const std::int64_t worthwhile = std::min(product.depth / least_depth, tile_cost(product, tiling) / task_cost);
-  return std::clamp<std::int64_t>(worthwhile, 1, most_parts / tiling.count);
+Tiling tile_sizes(const Product& product, bool unwidened) {
+  return streaming_tiling(product).value_or(square_tiling(product, unwidened));
+}
+
+/// A size that covers an average group grows, so that one a little longer is not cut in two, nor a long one in slivers.
+std::int64_t with_room(std::int64_t size, std::int64_t average, std::int64_t extent) {
+  constexpr std::int64_t least = 64;
+  if (size < average) return size;
+  return std::min(extent, std::max(least, round_up(average + average / 4, 16)));
 }
 
 }  // namespace
 
-Tile Tiling::tile(const Product& product, std::int64_t index) const {
-  const std::int64_t across = ceil_div(product.width, columns);
-  const std::int64_t down = ceil_div(product.rows, rows);
-  return {.batch = index / across / down,
-          .rows = Range{0, product.rows}.piece(index / across % down * rows, rows),
-          .columns = Range{0, product.width}.piece(index % across * columns, columns)};
+std::int64_t tile_cost(const Product& product, const Tile& tile) {
+  constexpr std::int64_t per_tile = 5'000, per_load = 8, per_instruction = 4;
+  const std::int64_t rows = tile.rows.size;
+  const std::int64_t columns = tile.columns.size * product.epilogue.acc_lanes;
+  const std::int64_t per_k = rows * columns + (rows + columns) * per_load;
+  const std::int64_t instructions = std::ssize(product.epilogue.code) + std::ssize(product.epilogue.stores);
+  const std::int64_t rows_read = tile.pieces.size + (product.row_sum ? rows * product.row_sum->indices.columns : 0);
+  return per_tile + per_k * tile.depth.size + rows_read * columns * per_load +
+         rows * tile.columns.size * instructions * per_instruction;
 }
 
-Range Tiling::split(const Product& product, std::int64_t index) const {
-  const auto start = [&](std::int64_t part) {
-    return std::min(product.depth, round_up(product.depth * part / splits, 32));
-  };
-  return {start(index), start(index + 1) - start(index)};
+std::int64_t choose_splits(const Product& product, const Tile& largest, std::int64_t count) {
+  constexpr std::int64_t enough_tiles = 16, most_parts = 64;
+  if (count >= enough_tiles) return 1;
+  const std::int64_t least_depth = is_thin(product) ? 128 : 512;  // Keeps the adding of the parts cheap.
+  const std::int64_t worthwhile = std::min(largest.depth.size / least_depth, tile_cost(product, largest) / task_cost);
+  return std::clamp<std::int64_t>(worthwhile, 1, most_parts / count);
+}
+
+Product typical(Product product) {
+  if (product.is_ragged(Axis::rows)) {
+    product.batch[0] = std::clamp<std::int64_t>(product.rows, 1, product.batch[0]);
+    product.rows = ceil_div(product.rows, product.batch[0]);
+  } else if (product.is_ragged(Axis::depth)) {
+    // A few groups may have most of K, and then their tiles alone must go round.
+    constexpr std::int64_t busy_groups = 4;
+    product.depth = ceil_div(product.depth, product.batch[0]);
+    product.batch[0] = std::min(product.batch[0], busy_groups);
+  }
+  product.groups.reset();
+  return product;
 }
 
 bool is_thin(const Product& product) {
@@ -93,9 +109,17 @@ bool is_thin(const Product& product) {
 }
 
 Tiling choose_tiling(const Product& product, bool unwidened) {
-  Tiling tiling = streaming_tiling(product).value_or(square_tiling(product, unwidened));
-  tiling.splits = choose_splits(product, tiling);
-  const std::int64_t per_task = ceil_div(task_cost, tile_cost(product, tiling));
+  if (product.groups) {
+    const Product average = typical(product);
+    Tiling tiling = tile_sizes(average, unwidened);
+    if (product.is_ragged(Axis::rows)) tiling.rows = with_room(tiling.rows, average.rows, product.rows);
+    if (product.is_ragged(Axis::depth)) tiling.depth = with_room(tiling.depth, average.depth, product.depth);
+    return tiling;
+  }
+  Tiling tiling = tile_sizes(product, unwidened);
+  const Tile tile = whole_tile(product, tiling);
+  tiling.splits = choose_splits(product, tile, tiling.count);
+  const std::int64_t per_task = ceil_div(task_cost, tile_cost(product, tile));
   tiling.per_task = tiling.count < 2 * per_task ? tiling.count : per_task;
   return tiling;
 }

@@ -93,12 +93,20 @@ class Differentiation {
  private:
   int output_count() const { return static_cast<int>(values_.size()); }
 
+  bool is_per_group(std::size_t input) const { return !request_.per_group.empty() && request_.per_group[input]; }
+  /// Of what an input broadcasts against.
+  int rank_of(std::size_t input) const { return is_per_group(input) ? 2 : request_.rank; }
+
   void find_layouts() {
     const Epilogue elementwise(inputs_, values_, graph_.name);
     std::vector<std::int64_t> columns;
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
       const Dims& shape = request_.input_shapes[i];
       const bool is_used = elementwise.graph().input_is_used[i];
+      if (is_per_group(i) && shape.size() > 2) {
+        fail("{}: '{}' is per_group and has {} more axes, but a group's result has 2. Reshape it.", graph_.name,
+             graph_.inputs[i], shape.size());
+      }
       if (is_used && shape.size() > request_.rank) {
         fail("{}: '{}' has {} axes, but 'rank' is {}. Pass the rank of the result.", graph_.name, graph_.inputs[i],
              shape.size(), request_.rank);
@@ -116,6 +124,7 @@ class Differentiation {
     const Operation& operation = expression.operation;
     if (operation.kind != Kind::reduce) return std::nullopt;
     Gradient::Reduction found{name_of(operation.reducer), operation.axes, operation.keepdims};
+    found.per_group = operation.per_group;
     found.columns = widths_.columns(widths_.outputs[output]);
     if (expression.operands.size() == 1) return found;
     const Operation& initial = operation_of(expression.operands[1]);
@@ -247,11 +256,14 @@ class Differentiation {
   Value input_gradient(int input, const Cotangents& terms) const {
     const Dims& shape = request_.input_shapes[input];
     std::vector<int> axes;
-    for (int axis = -request_.rank; axis < 0; ++axis) {
+    for (int axis = -rank_of(input); axis < 0; ++axis) {
       if (-axis > shape.size() || shape[axis] == 1) axes.push_back(axis);
     }
     const Value value = total(terms, terms.size() > 1 && widths_.inputs[input] == any_width);
-    return axes.empty() ? value : sum(value, {.axis = axes, .keepdims = true});
+    if (axes.empty()) return value;
+    // A ragged row is in one group only, so there is nothing to sum per group for an input that has rows.
+    const bool keeps_ragged_rows = request_.rank == 2 && axes.front() != -2;
+    return sum(value, {.axis = axes, .keepdims = true, .per_group = is_per_group(input) && !keeps_ragged_rows});
   }
 
   Gradient::Pass pass(const std::vector<Value>& outputs, std::string_view purpose) const {
@@ -294,6 +306,7 @@ void check(const Graph& graph, const GradientRequest& request) {
   expect("wanted", request.wanted.size(), graph.inputs.size() + 1);
   expect("has_cotangent", request.has_cotangent.size(), graph.outputs.size());
   expect("reusable", request.reusable.size(), graph.outputs.size());
+  if (!request.per_group.empty()) expect("per_group", request.per_group.size(), graph.inputs.size());
   if (request.rank < 2 || request.rank > Dims::max_rank) {
     fail("differentiate: 'rank' is {}, but must be from 2 to {}. Count a vector as a matrix.", request.rank,
          Dims::max_rank);

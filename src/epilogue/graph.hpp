@@ -46,6 +46,7 @@ struct Operation {
   Reducer reducer = Reducer::sum;
   std::vector<int> axes = {};
   bool keepdims = false;
+  bool per_group = false;
 
   auto operator<=>(const Operation&) const = default;
 };

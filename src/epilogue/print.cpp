@@ -62,6 +62,7 @@ Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& o
   if (operation.axes.size() == 1) text += fmt::format(", axis={}", operation.axes.front());
   if (operation.axes.size() > 1) text += fmt::format(", axis=({})", fmt::join(operation.axes, ", "));
   if (operation.keepdims) text += ", keepdims=True";
+  if (operation.per_group) text += ", per_group=True";
   if (operands.size() > 1) text += ", initial=" + operands[1].text;
   return {text + ")"};
 }

@@ -34,6 +34,14 @@ class Bound {
   std::optional<Value> optional(std::size_t position) const {
     return has(position) ? std::optional(value(position)) : std::nullopt;
   }
+  bool flag(std::size_t position) const {
+    if (!has(position)) return false;
+    const Operation& given = value(position).expression().operation;
+    if (given.kind != Operation::Kind::constant || given.dtype != DType::boolean) {
+      fail("'{}' must be True or False.", parameters_[position]);
+    }
+    return given.bits != 0;
+  }
 
  private:
   const TextArgument& at(std::size_t position) const {
@@ -57,16 +65,10 @@ Tuple apply_cast(const Bound& bound) {
 
 template <Value (*reduce)(const Value&, const ReductionOptions&)>
 Tuple apply_reduction(const Bound& bound) {
-  ReductionOptions options{.initial = bound.optional(3)};
+  ReductionOptions options{.keepdims = bound.flag(2), .initial = bound.optional(3), .per_group = bound.flag(4)};
   if (bound.has(1) && bound.word(1) != "None") {
     if (bound.values(1).empty()) fail("'axis' must be an integer, or several in brackets.");
     for (const Value& axis : bound.values(1)) options.axis.push_back(literal_integer(axis, "'axis'"));
-  }
-  if (bound.has(2)) {
-    const Operation& flag = bound.value(2).expression().operation;
-    if (flag.kind != Operation::Kind::constant || flag.dtype != DType::boolean)
-      fail("'keepdims' must be True or False.");
-    options.keepdims = flag.bits != 0;
   }
   return {reduce(bound.value(0), options)};
 }
@@ -90,9 +92,9 @@ const std::vector<Form>& forms() {
       {"row", {}, [](const Bound&) -> Tuple { return {row()}; }},
       {"column", {}, [](const Bound&) -> Tuple { return {column()}; }},
       {"cast", {"v", "dtype", "rounding", "seed"}, apply_cast},
-      {"sum", {"v", "axis", "keepdims", "initial"}, apply_reduction<sum>},
-      {"amax", {"v", "axis", "keepdims", "initial"}, apply_reduction<amax>},
-      {"absmax", {"v", "axis", "keepdims", "initial"}, apply_reduction<absmax>},
+      {"sum", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<sum>},
+      {"amax", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<amax>},
+      {"absmax", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<absmax>},
       {"vjp", {"outputs", "primals", "cotangents"}, apply_vjp},
       {"halves",
        {"v"},

@@ -59,7 +59,11 @@ Value reduction(epilogue::Reducer reducer, const Value& value, const ReductionOp
     }
   }
   if (options.axis.size() > Dims::max_rank) fail("{}: 'axis' names more axes than a tensor may have.", name);
-  return make_value({.kind = Kind::reduce, .reducer = reducer, .axes = options.axis, .keepdims = options.keepdims},
+  return make_value({.kind = Kind::reduce,
+                     .reducer = reducer,
+                     .axes = options.axis,
+                     .keepdims = options.keepdims,
+                     .per_group = options.per_group},
                     std::move(operands));
 }
 

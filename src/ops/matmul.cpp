@@ -79,8 +79,12 @@ Epilogue matmul_epilogue(const MatmulOptions& options) {
 }
 
 void matmul(const Operand& a, const Operand& b, const TensorView& out, const MatmulOptions& options, Stream stream) {
-  Arguments arguments{a, b, {}, {out}};
-  if (options.bias) arguments.inputs.push_back(*options.bias);
+  Arguments arguments{a, b, {}, {out}, options.offsets, options.k_offsets, options.gather};
+  if (options.bias) {
+    const TensorView* tensor = options.bias->tensor();
+    const bool has_group_axis = options.offsets && tensor != nullptr && tensor->shape.size() == 2;
+    arguments.inputs.push_back(has_group_axis ? per_group(*tensor) : *options.bias);
+  }
   if (options.accumulate) arguments.inputs.emplace_back(out);
   fused(matmul_epilogue(options), arguments, options.options, stream);
 }

@@ -8,6 +8,7 @@
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "epilogue/graph.hpp"
+#include "ops/dispatch.hpp"
 #include "problem/validated.hpp"
 
 namespace gemmsmith {
@@ -18,22 +19,7 @@ constexpr std::size_t workspace_alignment = 256;
 /// What the caller provides, which may start at any address.
 std::size_t with_alignment_slack(std::size_t bytes) { return bytes == 0 ? 0 : bytes + workspace_alignment; }
 
-/// Runs `action`, and puts the call's name before any refusal of a back end.
-template <class Action>
-auto in_call(const problem::Validated& problem, const Action& action) {
-  try {
-    return action();
-  } catch (const InvalidType& error) {
-    fail<InvalidType>("{}: {}", problem.epilogue.graph().name, error.what());
-  } catch (const InvalidArgument& error) {
-    fail("{}: {}", problem.epilogue.graph().name, error.what());
-  }
-}
-
-std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const problem::Validated& problem) {
-  if (problem.device.kind == Device::Kind::cpu) return cpu::prepare(product, problem.options);
-  return cuda::prepare(product, problem.options, problem.device.index);
-}
+const std::string& name_of(const problem::Validated& problem) { return problem.epilogue.graph().name; }
 
 Explanation explain_product(const problem::Product& product, const problem::Validated& problem,
                             std::string_view architecture) {
@@ -54,9 +40,10 @@ struct Plan::State {
 Plan::Plan(const Problem& problem) {
   const problem::Validated& validated = problem.validated();
   problem::Sequence steps;
-  in_call(validated, [&] {
-    for (const problem::Product& copy : validated.copies) steps.add(prepare(copy, validated));
-    if (!validated.product.empty()) steps.add(prepare(validated.product, validated));
+  in_call(name_of(validated), [&] {
+    for (const problem::Product& copy : validated.copies)
+      steps.add(prepare_on(validated.device, copy, validated.options));
+    if (!validated.product.empty()) steps.add(prepare_on(validated.device, validated.product, validated.options));
   });
   state_ = std::make_shared<const State>(State{problem, std::move(steps)});
 }
@@ -68,21 +55,22 @@ void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Strea
   problem::Bindings bindings = problem::bind(validated, arguments);
   if (workspace.size() < workspace_bytes()) {
     fail("{}: 'workspace' has {} bytes, but the plan needs {}. Pass workspace_bytes() of memory on {}.",
-         validated.epilogue.graph().name, workspace.size(), workspace_bytes(), to_string(validated.device));
+         name_of(validated), workspace.size(), workspace_bytes(), to_string(validated.device));
   }
   void* start = workspace.data();
   std::size_t size = workspace.size();
   bindings[problem::Slot::workspace].data = static_cast<std::byte*>(std::align(workspace_alignment, 0, start, size));
-  state_->steps.run(bindings, stream);
+  in_call(name_of(validated), [&] { state_->steps.run(bindings, stream); });
 }
 
 Explanation explain(const Problem& problem, std::string_view architecture) {
   const problem::Validated& validated = problem.validated();
   Explanation explanation =
-      in_call(validated, [&] { return explain_product(validated.product, validated, architecture); });
+      in_call(name_of(validated), [&] { return explain_product(validated.product, validated, architecture); });
   for (auto copy = validated.copies.rbegin(); copy != validated.copies.rend(); ++copy) {
     Explanation::Step step = explain_product(*copy, validated, architecture).steps.front();
     step.purpose = "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs";
+    if (validated.product.is_ragged(problem::Groups::Axis::depth)) step.purpose += ", or a group may span both";
     explanation.steps.insert(explanation.steps.begin(), std::move(step));
   }
   explanation.workspace_bytes = with_alignment_slack(explanation.workspace_bytes);

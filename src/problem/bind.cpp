@@ -1,10 +1,11 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "problem/overlap.hpp"
+#include "problem/ragged.hpp"
 #include "problem/shapes.hpp"
+#include "problem/tensor_checks.hpp"
 #include "problem/validated.hpp"
 
 namespace gemmsmith::problem {
@@ -21,8 +22,8 @@ void check_signature(const Validated& problem, const Arguments& arguments) {
   if (arguments.inputs.size() == graph.inputs.size() && arguments.outputs.size() == graph.outputs.size()) {
     for (int slot = 0; slot < Slot::workspace; ++slot) {
       if (given.describe(slot) == problem.signature.describe(slot)) continue;
-      fail("{}: {} is {}, but the plan was made for {}. {}", graph.name, slot_name(graph, slot), given.describe(slot),
-           problem.signature.describe(slot), remedy);
+      fail("{}: {} is {}, but the plan was made for {}. {}", graph.name, slot_name(graph, arguments, slot),
+           given.describe(slot), problem.signature.describe(slot), remedy);
     }
   }
   fail("{}: the plan was made for {} input(s) and {} output(s), and another concat or none, but got {} and {}. {}",
@@ -42,13 +43,6 @@ void check_integers(const Validated& problem, const Arguments& arguments) {
   }
 }
 
-void check_address(const Graph& graph, const TensorView& tensor, int slot) {
-  const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
-  if ((address != 0 && address % size_of(tensor.dtype) == 0) || element_count(tensor.shape) == 0) return;
-  fail("{}: {} starts at address {}, but it must be memory that is aligned to its {}-byte elements.", graph.name,
-       slot_name(graph, slot), fmt::ptr(tensor.data), size_of(tensor.dtype));
-}
-
 /// Whether each element of the input has been read by the time that the output overwrites it.
 bool read_before_written(const epilogue::Program& program, int input, int output) {
   for (const epilogue::Store& store : program.stores) {
@@ -65,6 +59,19 @@ bool read_before_written(const epilogue::Program& program, int input, int output
   return true;
 }
 
+bool is_in_place(const Validated& problem, const Arguments& arguments, int input, int output) {
+  const Input& given = arguments.inputs[input];
+  const TensorView& written = arguments.outputs[output];
+  if (given.is_per_group()) {
+    const epilogue::NodeList& list = problem.epilogue.graph().expanded;
+    const bool has_group_axis = arguments.k_offsets || list.nodes[list.outputs[output]].operation.per_group;
+    if (!has_group_axis || !same_elements(broadcastable(given, written.shape.size()), written)) return false;
+  } else if (!same_elements(*given.tensor(), written)) {
+    return false;
+  }
+  return read_before_written(problem.product.epilogue, input, output);
+}
+
 void check_sharing(const Validated& problem, const Arguments& arguments, int output) {
   const Graph& graph = problem.epilogue.graph();
   const TensorView& written = arguments.outputs[output];
@@ -72,15 +79,12 @@ void check_sharing(const Validated& problem, const Arguments& arguments, int out
   for_each_tensor(arguments, [&](const TensorView& other, int slot) {
     if (slot >= own_slot) return;
     const bool is_input = slot >= Slot::first_input && slot < Slot::first_output;
-    if (is_input && same_elements(other, written) &&
-        read_before_written(problem.product.epilogue, slot - Slot::first_input, output)) {
-      return;
-    }
+    if (is_input && is_in_place(problem, arguments, slot - Slot::first_input, output)) return;
     if (!overlap(other, written)) return;
     fail(
         "{}: {} shares memory with {}. An output may only be an epilogue input, element for element and split in the "
         "same way. Write to another tensor.",
-        graph.name, slot_name(graph, own_slot), slot_name(graph, slot));
+        graph.name, slot_name(graph, arguments, own_slot), slot_name(graph, arguments, slot));
   });
 }
 
@@ -92,7 +96,7 @@ Bindings bind(const Validated& problem, const Arguments& arguments) {
   check_integers(problem, arguments);
   Bindings bindings;
   for_each_tensor(arguments, [&](const TensorView& tensor, int slot) {
-    check_address(graph, tensor, slot);
+    if (!has_usable_address(tensor)) check_address(graph.name, slot_name(graph, arguments, slot), tensor);
     bindings[slot].data = static_cast<std::byte*>(tensor.data);
   });
   for (int i = 0; i < std::ssize(arguments.inputs); ++i) {

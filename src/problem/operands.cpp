@@ -29,6 +29,28 @@ Matrix join_in_workspace(Product& product, const Matrix& left, const Matrix& rig
   return whole;
 }
 
+Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
+  const std::int64_t size = vector.shape[0];
+  return matrix_of(vector, slot, {{}, {}, size, 1, size > 1 ? vector.strides[0] : 0, 0}, batch);
+}
+
+/// Sets the depth too, since a gather with nothing to pick from leaves nothing to multiply.
+void place_indices(Product& product, const Arguments& arguments, const Shapes& shapes) {
+  const bool has_no_source = arguments.gather && (arguments.k_offsets ? product.a.columns : product.a.rows) == 0;
+  product.depth = has_no_source ? 0 : shapes.k;
+  if (arguments.offsets) {
+    product.groups = {Groups::Axis::rows, column_of(*arguments.offsets, Slot::offsets, shapes.batch), shapes.m};
+  } else if (arguments.k_offsets && product.depth > 0) {
+    product.groups = {Groups::Axis::depth, column_of(*arguments.k_offsets, Slot::offsets, shapes.batch), shapes.k};
+  }
+  if (!arguments.gather) return;
+  if (product.depth > 0) {
+    product.gather = column_of(*arguments.gather, Slot::gather, shapes.batch);
+  } else {
+    product.a = matrix_of(arguments.a.values(), Slot::a, {{}, {}, shapes.m, 0}, shapes.batch);
+  }
+}
+
 }  // namespace
 
 Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dims& batch) {
@@ -53,13 +75,14 @@ bool comes_in_halves(const Operand& b) {
 
 std::vector<Product> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes) {
   const auto weight = [&](const TensorView& part, int slot) {
-    return matrix_of(part, slot, shapes.axes_of_b(part), shapes.batch);
+    Matrix matrix = matrix_of(part, slot, shapes.axes_of_b(part), shapes.batch);
+    if (product.depth == 0) matrix.rows = 0;
+    return matrix;
   };
   const int panels = product.epilogue.acc_interleaved ? 1 : product.epilogue.acc_lanes;
-  const Matrix a = matrix_of(arguments.a.values(), Slot::a, shapes.axes_of_a(arguments.a.values()), shapes.batch);
+  product.a = matrix_of(arguments.a.values(), Slot::a, shapes.axes_of_a(arguments.a.values()), shapes.batch);
+  place_indices(product, arguments, shapes);
   const Matrix first = weight(arguments.b.values(), Slot::b);
-  product.a = a;
-  product.depth = shapes.k;
   if (arguments.b.continuation() == nullptr || !product.has_positions()) {
     add_panels(first, panels, product.b);
     return {};
@@ -74,7 +97,11 @@ std::vector<Product> place_operands(Product& product, const Arguments& arguments
     add_panels(join_in_workspace(product, first, second, copies), panels, product.b);
   } else if (first.rows == 0 || second.rows == 0) {
     add_panels(first.rows == 0 ? second : first, panels, product.b);
+  } else if (product.is_ragged(Groups::Axis::depth)) {
+    add_panels(join_in_workspace(product, first.transposed(), second.transposed(), copies).transposed(), panels,
+               product.b);
   } else {
+    const Matrix a = product.a;
     product.a = columns_of(a, 0, first.rows);
     add_panels(first, panels, product.b);
     add_panels(second, panels, product.rest.emplace(Segment{columns_of(a, first.rows, second.rows), {}}).b);

@@ -16,8 +16,8 @@ Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count);
 /// Whether B is two weights side by side that can be the panels of a split product.
 bool comes_in_halves(const Operand& b);
 
-/// Gives `product`, whose epilogue and sizes are set, its operands. Returns the copies that must run before it, if B
-/// comes in parts that it cannot read where they lie.
+/// Gives `product`, whose epilogue and sizes are set, its operands, groups and gather. Returns the copies that must run
+/// before it, if B comes in parts that it cannot read where they lie.
 std::vector<Product> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes);
 
 }  // namespace gemmsmith::problem

@@ -1,10 +1,11 @@
 // Turns a call into a `Product`.
 
 #include "core/arithmetic.hpp"
-#include "core/fail.hpp"
 #include "epilogue/lower.hpp"
 #include "problem/operands.hpp"
+#include "problem/ragged.hpp"
 #include "problem/shapes.hpp"
+#include "problem/tensor_checks.hpp"
 #include "problem/validated.hpp"
 
 namespace gemmsmith {
@@ -36,7 +37,8 @@ class PortMatrices {
 
   Matrix input(const Port& port) const {
     if (port.role == Port::Role::row_counter) return row_counter();
-    if (port.role == Port::Role::elements) return of(tensor_of(port), Slot::first_input + port.argument, port);
+    if (port.role == Port::Role::elements)
+      return of(tensor_of(port, shapes_.rank()), Slot::first_input + port.argument, port);
     // A word of a seed, whose tensor has one element. Hosts and GPUs alike put the low word first.
     Matrix word = of(TensorView(nullptr, port.dtype, {}), Slot::first_input + port.argument, port);
     word.offset = port.role == Port::Role::high_word ? 4 : 0;
@@ -51,14 +53,15 @@ class PortMatrices {
 
   Matrix initial(const epilogue::Store& store) const {
     if (!store.initial) return of(TensorView(), Slot::a, store.port);
-    return of(shapes_.with_reduced_axes(tensor_of(*store.initial), store.port.argument),
+    const int rank = arguments_.outputs[store.port.argument].shape.size();
+    return of(shapes_.with_reduced_axes(tensor_of(*store.initial, rank), store.port.argument),
               Slot::first_input + store.initial->argument, store.port);
   }
 
  private:
-  TensorView tensor_of(const Port& port) const {
-    const TensorView* tensor = arguments_.inputs[port.argument].tensor();
-    return tensor != nullptr ? *tensor : TensorView(nullptr, port.dtype, {});
+  TensorView tensor_of(const Port& port, int rank) const {
+    const Input& input = arguments_.inputs[port.argument];
+    return input.tensor() != nullptr ? broadcastable(input, rank) : TensorView(nullptr, port.dtype, {});
   }
 
   Matrix of(const TensorView& tensor, int slot, const Port& port) const {
@@ -73,6 +76,7 @@ class PortMatrices {
     const TensorView rows(nullptr, DType::int32, shape);
     Matrix matrix{Slot::a, 0, DType::int32, shapes_.m, product_.width, shapes_.m > 1 ? 1 : 0};
     for (int axis = 0; axis < shapes_.batch.size(); ++axis) matrix.batch_strides.push_back(rows.strides[axis]);
+    if (shapes_.ragged == Groups::Axis::rows) matrix.batch_strides = {0};
     return matrix;
   }
 
@@ -99,18 +103,26 @@ Product without_operands(const Arguments& arguments, const Shapes& shapes, epilo
   return product;
 }
 
+/// Says what strides cannot, since there may be a single row: which stores keep the rows, unused ones included.
+void mark_ragged_stores(Product& product, const Shapes& shapes, const Options& options) {
+  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
+    epilogue::Store& store = product.epilogue.stores[i];
+    store.across_rows = shapes.reduces(store.port.argument, 1);
+    product.outputs[i].zero_unused_rows = !store.across_rows && options.zero_unused_rows[store.port.argument];
+  }
+}
+
 }  // namespace
 }  // namespace problem
 
 Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
   const epilogue::Graph& graph = epilogue.graph();
-  if (options.max_sms && *options.max_sms < 1) {
-    fail("{}: 'max_sms' is {}, but it must be at least 1. Leave it out to use every SM.", graph.name, *options.max_sms);
-  }
+  problem::check_options(graph.name, options);
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   problem::check_outputs(graph, arguments, shapes);
   problem::Product product = problem::without_operands(
       arguments, shapes, epilogue::lower(graph, shapes.widths, problem::types_of(arguments, shapes, options)));
+  if (arguments.offsets) problem::mark_ragged_stores(product, shapes, options);
 
   auto validated = std::make_shared<problem::Validated>();
   validated->epilogue = epilogue;

@@ -34,14 +34,20 @@ void mark_reduced_axes(Product& product) {
   for (std::size_t i = 0; i < product.outputs.size(); ++i) {
     epilogue::Store& store = product.epilogue.stores[i];
     const Matrix& output = product.outputs[i];
-    store.across_rows = output.row_stride == 0 && output.rows != 1;
+    if (!product.is_ragged(Groups::Axis::rows)) store.across_rows = output.row_stride == 0 && output.rows != 1;
     store.across_columns = output.column_stride == 0 && output.columns != 1;
   }
 }
 
+/// All but the offsets, since the batch of a ragged product never changes.
 std::vector<Matrix*> all_matrices(Product& product) {
   std::vector<Matrix*> matrices = row_wise_matrices(product);
   for (Matrix* panel : panels_of(product)) matrices.push_back(panel);
+  if (product.gather) matrices.push_back(&*product.gather);
+  if (product.row_sum) {
+    matrices.insert(matrices.end(), {&product.row_sum->source, &product.row_sum->indices});
+    if (product.row_sum->weights) matrices.push_back(&*product.row_sum->weights);
+  }
   return matrices;
 }
 
@@ -72,6 +78,7 @@ bool merge_into_next(Product& product, int axis) {
 
 /// Makes `axis` part of the rows, if B is shared along it and it continues the rows of everything else.
 bool merge_into_rows(Product& product, int axis) {
+  if (product.gather || product.row_sum) return false;
   const std::int64_t rows = product.rows * product.batch[axis];
   const bool shares_b =
       std::ranges::all_of(panels_of(product), [&](const Matrix* b) { return b->batch_strides[axis] == 0; });
@@ -89,6 +96,33 @@ bool merge_into_rows(Product& product, int axis) {
   return true;
 }
 
+Dims zeros_like(const Dims& dims) {
+  Dims zeros;
+  for (int axis = 0; axis < dims.size(); ++axis) zeros.push_back(0);
+  return zeros;
+}
+
+/// `batch` with 1 for each axis along which `to` is one matrix.
+Dims distinct(Dims batch, const Matrix& to) {
+  for (int axis = 0; axis < batch.size(); ++axis) {
+    if (to.batch_strides[axis] == 0) batch[axis] = 1;
+  }
+  return batch;
+}
+
+Product without_depth(const Dims& batch, epilogue::Program program, const Matrix& output) {
+  const Matrix nothing{.dtype = DType::bfloat16, .batch_strides = zeros_like(batch)};
+  Product product;
+  product.batch = batch;
+  product.rows = output.rows;
+  product.width = output.columns;
+  product.a = nothing;
+  product.b = {nothing};
+  product.epilogue = std::move(program);
+  product.outputs = {output};
+  return product;
+}
+
 }  // namespace
 
 Matrix Matrix::transposed() const {
@@ -98,6 +132,15 @@ Matrix Matrix::transposed() const {
   return result;
 }
 
+bool Matrix::is_column_major() const { return row_stride != 0 && std::abs(row_stride) < std::abs(column_stride); }
+
+Groups Groups::merged() const {
+  Groups whole = *this;
+  whole.offsets.row_stride *= offsets.rows - 1;
+  whole.offsets.rows = 2;
+  return whole;
+}
+
 bool Product::has_positions() const { return rows != 0 && width != 0 && element_count(batch) != 0; }
 
 std::int64_t Product::reserve(std::int64_t bytes) {
@@ -105,34 +148,38 @@ std::int64_t Product::reserve(std::int64_t bytes) {
 }
 
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
-                          const Matrix& output) {
-  Matrix nothing{.dtype = DType::bfloat16};
-  for (int axis = 0; axis < batch.size(); ++axis) nothing.batch_strides.push_back(0);
-  Product product;
-  product.batch = batch;
-  product.rows = output.rows;
-  product.width = output.columns;
-  product.a = nothing;
-  product.b = {nothing};
-  product.epilogue = std::move(program);
+                          const Matrix& output, const std::optional<Groups>& groups) {
+  Product product = without_depth(batch, std::move(program), output);
+  product.groups = groups;
   product.inputs = std::move(inputs);
   for (Matrix& input : product.inputs) {
     input.rows = output.rows;
     input.columns = output.columns;
   }
-  product.outputs = {output};
   return with_merged_batch(std::move(product));
 }
 
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to) {
-  for (int axis = 0; axis < batch.size(); ++axis) {
-    if (to.batch_strides[axis] == 0) batch[axis] = 1;
-  }
   epilogue::Program program;
   program.inputs = {{.dtype = from.dtype}};
   program.code = {{.kind = Kind::input}};
   program.stores = {{{.dtype = to.dtype}, {0}}};
-  return pointwise_product(batch, std::move(program), {from}, to);
+  return pointwise_product(distinct(batch, to), std::move(program), {from}, to);
+}
+
+Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups) {
+  epilogue::Program program;
+  program.code = {{.kind = Kind::acc}};
+  program.stores = {{{.dtype = to.dtype}, {0}}};
+  Product product = without_depth(groups ? Dims{1} : distinct(batch, to), std::move(program), to);
+  RowSum& own = product.row_sum.emplace(sum);
+  own.indices.batch_strides = zeros_like(product.batch);
+  if (own.weights) own.weights->batch_strides = own.indices.batch_strides;
+  if (groups) {
+    product.groups = {Groups::Axis::rows, groups->merged().offsets, to.rows};
+    for (Matrix* matrix : all_matrices(product)) matrix->batch_strides = {0};
+  }
+  return with_merged_batch(std::move(product));
 }
 
 Matrix place_in_workspace(const Matrix& like, Product& owner) {
@@ -155,7 +202,7 @@ Matrix place_in_workspace(const Matrix& like, Product& owner) {
 }
 
 Product with_merged_batch(Product product) {
-  for (int axis = product.batch.size() - 1; axis >= 0 && product.has_positions(); --axis) {
+  for (int axis = product.batch.size() - 1; axis >= 0 && product.has_positions() && !product.groups; --axis) {
     if (product.batch[axis] == 1 || merge_into_rows(product, axis) || merge_into_next(product, axis)) {
       drop_axis(product, axis);
     }
@@ -165,6 +212,7 @@ Product with_merged_batch(Product product) {
 }
 
 bool can_transpose(const Product& product) {
+  if (product.gather || product.row_sum || (product.groups && !product.is_ragged(Groups::Axis::depth))) return false;
   const epilogue::Program& program = product.epilogue;
   return program.acc_lanes == 1 && !product.rest && !program.uses(Kind::width) &&
          std::ranges::all_of(program.inputs, [](const epilogue::Port& port) { return port.lanes == 1; }) &&

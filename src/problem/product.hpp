@@ -18,7 +18,10 @@ struct Slot {
   static constexpr int a = 0;
   static constexpr int b = 1;
   static constexpr int rest_of_b = 2;
-  static constexpr int first_input = 3;
+  /// Of either ragged axis.
+  static constexpr int offsets = 3;
+  static constexpr int gather = 4;
+  static constexpr int first_input = 5;
   static constexpr int first_output = first_input + 16;
   static constexpr int workspace = first_output + 8;
   static constexpr int count = workspace + 1;
@@ -50,15 +53,53 @@ struct Matrix {
   /// element.
   std::int64_t term_stride = 0;
   std::int64_t terms_end = 0;
+  /// For an output that keeps ragged rows: whether the rows from the last offset on become zeros.
+  bool zero_unused_rows = false;
 
   std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
   Matrix transposed() const;
+  /// Whether its rows lie closer together than its columns.
+  bool is_column_major() const;
 };
 
 /// The operands for a further range of k.
 struct Segment {
   Matrix a;
   std::vector<Matrix> b;
+};
+
+/// The groups of a ragged product. They are its one batch axis, which stays even if its size is 1.
+struct Groups {
+  enum class Axis : std::uint8_t {
+    /// Group e has the rows from `offsets[e]` up to `offsets[e + 1]`. Rows count from the start of the whole matrix, so
+    /// only B and what is per group have a batch stride. Tiles start at their group's first row.
+    rows,
+    /// Likewise for k. Neither operand has a batch stride.
+    depth,
+    /// For a product that folds the partial results of ragged rows, which lie one `row_stride` apart. The piece of
+    /// `piece_rows` rows that starts at row r of group e is number `r / piece_rows + e`, so numbers may go unused.
+    /// Each group's matrix starts at its first piece, and its terms end with its last.
+    pieces
+  };
+  Axis axis = Axis::rows;
+  /// A column of int32 or int64, one longer than there are groups.
+  Matrix offsets;
+  /// What no offset may exceed.
+  std::int64_t extent = 0;
+  std::int64_t piece_rows = 1;
+
+  /// One group that spans them all.
+  Groups merged() const;
+};
+
+/// What a product with no `depth` has in place of zeros: at row m, the sum over j, in order and in fp32, of
+/// `weights[m, j]` times the row `indices[m, j]` of `source`. An index outside `source` adds nothing, whatever its
+/// weight.
+struct RowSum {
+  /// Any float type, with `width` columns. Of the three, only this has batch strides other than 0.
+  Matrix source;
+  Matrix indices;
+  std::optional<Matrix> weights = {};
 };
 
 /// `stores = epilogue(a · b, inputs)` for each index of `batch`.
@@ -76,6 +117,11 @@ struct Product {
   std::vector<Matrix> b;
   /// Where B is two weights joined along K.
   std::optional<Segment> rest;
+  std::optional<Groups> groups;
+  /// A column of int32 or int64 that picks a's rows, or under ragged `depth` its columns. `a` keeps its own number of
+  /// those, and an index outside them stands for zeros.
+  std::optional<Matrix> gather;
+  std::optional<RowSum> row_sum;
   epilogue::Program epilogue;
   /// One per input port and one per store, each `rows` × (`width` × the port's lanes). For a number on the host only
   /// `slot` means anything.
@@ -86,6 +132,7 @@ struct Product {
   /// How much of the workspace is taken.
   std::int64_t workspace_bytes = 0;
 
+  bool is_ragged(Groups::Axis axis) const { return groups && groups->axis == axis; }
   /// A product with none may still have reductions to write.
   bool has_positions() const;
   /// Whether there is nothing to write. Back ends are never asked to run such a product.
@@ -96,10 +143,13 @@ struct Product {
 
 /// A product with K = 0 that runs `program`, which has one store, at each element of `output`.
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
-                          const Matrix& output);
+                          const Matrix& output, const std::optional<Groups>& groups = {});
 
 /// Copies each distinct matrix of `to` from the one of `from`.
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to);
+
+/// Stores `sum` in each distinct matrix of `to`. With `groups`, only as far as their last offset.
+Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups = {});
 
 /// Room in `owner`'s workspace for `like`, with rows of whole cache lines. Its broadcast batch axes stay broadcast.
 Matrix place_in_workspace(const Matrix& like, Product& owner);
@@ -107,7 +157,8 @@ Matrix place_in_workspace(const Matrix& like, Product& owner);
 /// The same product over as few batch axes as its strides allow.
 Product with_merged_batch(Product product);
 
-/// The same results computed as Bᵀ·Aᵀ, with rows and columns exchanged. It needs an epilogue of one lane throughout.
+/// The same results computed as Bᵀ·Aᵀ, with rows and columns exchanged. It needs an epilogue of one lane throughout,
+/// and no ragged rows, gather or row sum.
 bool can_transpose(const Product& product);
 Product transposed(const Product& product);
 

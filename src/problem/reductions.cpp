@@ -1,5 +1,7 @@
 #include "problem/reductions.hpp"
 
+#include <algorithm>
+
 #include "core/arithmetic.hpp"
 #include "epilogue/lower.hpp"
 
@@ -22,12 +24,10 @@ struct Partials {
   }
 };
 
-/// Lays out the partials of one output. Its kept axes lie innermost, and those it is reduced across number the terms.
-Matrix lay_out(const Product& product, const Store& store, const Matrix& output, const Piece& piece, Partials& layout) {
-  Matrix matrix = output;
-  matrix.dtype = DType::float32;
-  if (store.across_rows) matrix.rows = ceil_div(product.rows, piece.rows);
-  if (store.across_columns) matrix.columns = ceil_div(product.width, piece.width);
+/// Lays out the partials of one output: `rows` × `columns` for each index of `batch`. The output's kept axes lie
+/// innermost, and those it is reduced across number the terms.
+Matrix lay_out(const Dims& batch, std::int64_t rows, std::int64_t columns, const Matrix& output, Partials& layout) {
+  Matrix matrix{Slot::workspace, 0, DType::float32, rows, columns, 0, 0, output.batch_strides};
   std::int64_t stride = 1;
   for (const bool kept : {true, false}) {
     const auto place = [&](std::int64_t size, std::int64_t output_stride, std::int64_t& own_stride) {
@@ -37,13 +37,41 @@ Matrix lay_out(const Product& product, const Store& store, const Matrix& output,
     };
     place(matrix.columns, output.column_stride, matrix.column_stride);
     place(matrix.rows, output.row_stride, matrix.row_stride);
-    for (int axis = product.batch.size() - 1; axis >= 0; --axis) {
-      place(product.batch[axis], output.batch_strides[axis], matrix.batch_strides[axis]);
+    for (int axis = batch.size() - 1; axis >= 0; --axis) {
+      place(batch[axis], output.batch_strides[axis], matrix.batch_strides[axis]);
     }
     if (kept) layout.elements = stride;
   }
   layout.terms = stride / layout.elements;
   return matrix;
+}
+
+epilogue::Program folding_program(epilogue::Fold fold) {
+  return epilogue::finishing_program({.port = {.fold = fold}, .values = {}, .start = epilogue::identity_of(fold)});
+}
+
+/// Into how many partials each group's pieces are folded. More of them shorten the chain of a group that has all the
+/// rows, and fewer leave less for the next step to read.
+std::int64_t count_ways(std::int64_t pieces, std::int64_t groups) {
+  constexpr std::int64_t few = 8, typical_terms = 4;
+  return std::min(ceil_div(pieces, most_terms), std::max(few, pieces / (groups * typical_terms)));
+}
+
+/// Room for the pieces of all groups, numbered as `Groups::Axis::pieces` says.
+Matrix place_pieces(Product& product, std::int64_t piece_rows, std::int64_t columns) {
+  const std::int64_t rows = product.rows / piece_rows + product.batch[0];
+  const std::int64_t offset = product.reserve(4 * rows * columns);
+  return {Slot::workspace, offset, DType::float32, rows, columns, columns, columns > 1 ? 1 : 0, {columns}};
+}
+
+/// Folds each group's pieces into its rows of `to`.
+Product fold_pieces(const Product& product, std::int64_t piece_rows, epilogue::Fold fold, Matrix from,
+                    const Matrix& to) {
+  from.batch_strides = {0};
+  from.term_stride = to.rows * from.row_stride;
+  from.terms_end = from.rows * from.row_stride;
+  const Groups groups{Groups::Axis::pieces, product.groups->offsets, product.rows, piece_rows};
+  return pointwise_product(product.batch, folding_program(fold), {from}, to, groups);
 }
 
 /// Folds every `groups`-th term together, leaving `groups` of them.
@@ -53,8 +81,7 @@ Product fold_in_groups(Partials& partials, epilogue::Fold fold, Product& owner) 
   from.term_stride = groups * partials.elements;
   from.terms_end = partials.terms * partials.elements;
   partials = {owner.reserve(4 * from.term_stride), groups, partials.elements};
-  const Store store{.port = {.fold = fold}, .values = {}, .start = epilogue::identity_of(fold)};
-  return pointwise_product({}, epilogue::finishing_program(store), {from}, partials.as_rows(groups));
+  return pointwise_product({}, folding_program(fold), {from}, partials.as_rows(groups));
 }
 
 Product finish(const Product& product, std::size_t index, Matrix from, const Partials& partials) {
@@ -73,7 +100,31 @@ Product finish(const Product& product, std::size_t index, Matrix from, const Par
   from.terms_end = partials.terms * partials.elements;
   std::vector<Matrix> inputs = {from};
   if (store.initial) inputs.push_back(product.initials[index]);
-  return pointwise_product(batch, epilogue::finishing_program(store), std::move(inputs), output);
+  const bool keeps_ragged_rows = product.is_ragged(Groups::Axis::rows) && !store.across_rows;
+  return pointwise_product(batch, epilogue::finishing_program(store), std::move(inputs), output,
+                           keeps_ragged_rows ? std::optional(product.groups->merged()) : std::nullopt);
+}
+
+void defer(Product& product, std::size_t index, const Piece& piece, std::vector<Product>& finishing) {
+  const Store& store = product.epilogue.stores[index];
+  const Matrix& output = product.outputs[index];
+  const bool ragged_rows = product.is_ragged(Groups::Axis::rows);
+  const bool has_pieces = ragged_rows && store.across_rows && product.has_positions();
+  const std::int64_t columns = store.across_columns ? ceil_div(product.width, piece.width) : output.columns;
+  std::int64_t rows = store.across_rows ? ceil_div(product.rows, piece.rows) : output.rows;
+  if (has_pieces) rows = count_ways(rows, product.batch[0]);
+
+  Partials partials;
+  // A ragged row is in one group only, so the groups add no terms to it.
+  Matrix first = lay_out(ragged_rows && !store.across_rows ? Dims{1} : product.batch, rows, columns, output, partials);
+  first.offset = partials.offset = product.reserve(4 * partials.terms * partials.elements);
+  const Matrix written = has_pieces ? place_pieces(product, piece.rows, columns) : first;
+  if (has_pieces) finishing.push_back(fold_pieces(product, piece.rows, store.port.fold, written, first));
+  while (partials.terms > most_terms && partials.elements <= INT32_MAX) {
+    finishing.push_back(fold_in_groups(partials, store.port.fold, product));
+  }
+  finishing.push_back(finish(product, index, first, partials));
+  product.outputs[index] = written;
 }
 
 }  // namespace
@@ -81,18 +132,7 @@ Product finish(const Product& product, std::size_t index, Matrix from, const Par
 std::vector<Product> defer_reductions(Product& product, const Piece& piece) {
   std::vector<Product> finishing;
   for (std::size_t index = 0; index < product.outputs.size(); ++index) {
-    const Store& store = product.epilogue.stores[index];
-    if (store.port.fold == epilogue::Fold::none) continue;
-    Partials partials;
-    Matrix first = lay_out(product, store, product.outputs[index], piece, partials);
-    first.slot = Slot::workspace;
-    first.slot_aligned = true;
-    first.offset = partials.offset = product.reserve(4 * partials.terms * partials.elements);
-    while (partials.terms > most_terms && partials.elements <= INT32_MAX) {
-      finishing.push_back(fold_in_groups(partials, store.port.fold, product));
-    }
-    finishing.push_back(finish(product, index, first, partials));
-    product.outputs[index] = first;
+    if (product.epilogue.stores[index].port.fold != epilogue::Fold::none) defer(product, index, piece, finishing);
   }
   return finishing;
 }

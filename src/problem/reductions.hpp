@@ -17,7 +17,8 @@ struct Piece {
 };
 
 /// Points each reduced output of `product` at partials in the workspace, and returns the products that finish them, in
-/// order. In the partials, a row or column that the store reduces across stands for a whole piece.
+/// order. In the partials, a row or column that the store reduces across stands for a whole piece. Under ragged
+/// rows, the piece that starts at row r of group e is likewise row `r / piece.rows` of batch e.
 std::vector<Product> defer_reductions(Product& product, const Piece& piece);
 
 }  // namespace gemmsmith::problem

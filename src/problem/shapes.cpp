@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "problem/overlap.hpp"
-#include "problem/product.hpp"
+#include "problem/ragged.hpp"
+#include "problem/tensor_checks.hpp"
 
 namespace gemmsmith::problem {
 namespace {
@@ -30,44 +29,16 @@ Axes sort_axes(const TensorView& tensor, bool has_rows, bool has_columns) {
   return axes;
 }
 
-/// The rules that every tensor of a call keeps.
-void check_tensor(const Graph& graph, int slot, const TensorView& tensor, Device device) {
-  const auto name = [&] { return slot_name(graph, slot); };
-  if (tensor.device != device) {
-    fail("{}: {} is on {} and 'a' is on {}, but a call's tensors must share a device. Move one of them.", graph.name,
-         name(), to_string(tensor.device), to_string(device));
-  }
-  if (tensor.shape.size() != tensor.strides.size()) {
-    fail("{}: {} has the shape {} and the strides {}, but it needs one stride per axis.", graph.name, name(),
-         to_string(tensor.shape), to_string(tensor.strides));
-  }
-  double count = 1;
-  double span = 0;
-  for (int axis = 0; axis < tensor.shape.size(); ++axis) {
-    const std::int64_t size = tensor.shape[axis];
-    if (size < 0 || size > INT32_MAX) {
-      fail("{}: {} is {}, but each size must be from 0 to 2^31 - 1. Split the call.", graph.name, name(),
-           to_string(tensor.shape));
-    }
-    count *= static_cast<double>(std::max<std::int64_t>(size, 1));
-    if (size > 1) span += static_cast<double>(size) * std::abs(static_cast<double>(tensor.strides[axis]));
-  }
-  if (std::max(count, span) * size_of(tensor.dtype) >= 0x1p60) {
-    fail("{}: {} is {} with strides {}, which is more than 2^60 bytes. Check them.", graph.name, name(),
-         to_string(tensor.shape), to_string(tensor.strides));
-  }
-}
-
 void check_operands(const Graph& graph, const TensorView& a, const TensorView& b) {
-  for (const auto& [slot, operand] : {std::pair(Slot::a, &a), std::pair(Slot::b, &b)}) {
-    check_tensor(graph, slot, *operand, a.device);
+  for (const auto& [name, operand] : {std::pair("'a'", &a), std::pair("'b'", &b)}) {
+    check_tensor(graph.name, name, *operand, a.device);
     if (operand->shape.empty()) {
       fail("{}: {} has no axes, but an operand needs at least one. To scale by a number, use an epilogue.", graph.name,
-           slot_name(graph, slot));
+           name);
     }
     if (epilogue::type_of(operand->dtype) != epilogue::Type::real || operand->dtype == DType::float64) {
       fail<InvalidType>("{}: {} is {}, but operands are bfloat16 or float16, or float32 on the CPU. Convert it.",
-                        graph.name, slot_name(graph, slot), to_string(operand->dtype));
+                        graph.name, name, to_string(operand->dtype));
     }
   }
   if (a.dtype != b.dtype) {
@@ -84,7 +55,7 @@ Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& s
   Axes axes = shapes.axes_of_b(first);
   if (arguments.b.continuation() == nullptr) return axes;
   const auto& [second, given_axis] = *arguments.b.continuation();
-  check_tensor(graph, Slot::rest_of_b, second, first.device);
+  check_tensor(graph.name, slot_name(graph, arguments, Slot::rest_of_b), second, first.device);
   const int axis = given_axis < 0 ? given_axis : given_axis - first.shape.size();
   if (first.shape.size() < 2 || (axis != -1 && axis != -2)) {
     fail("{}: 'b' is a concat of {} along axis {}, but it must join matrices along one of their last two axes.",
@@ -105,25 +76,48 @@ Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& s
   return axes;
 }
 
-Shapes::Reduction reduced_axes(const Graph& graph, const epilogue::Operation& operation, int rank) {
-  if (operation.axes.empty()) return {(1U << rank) - 1, operation.keepdims};
+unsigned named_axes(const Graph& graph, const epilogue::Operation& operation, int rank) {
+  if (operation.axes.empty()) return (1U << rank) - 1;
   unsigned axes = 0;
   for (const int axis : operation.axes) {
     const unsigned bit = axis >= -rank && axis < rank ? 1U << (axis < 0 ? axis + rank : axis) : 0;
     if (bit == 0 || (axes & bit) != 0) {
-      fail("{}: a reduction's 'axis' has {}, but the result has {} axes, and each may be named once.", graph.name, axis,
-           rank);
+      fail("{}: a reduction's 'axis' has {}, but {} has {} axes, and each may be named once.", graph.name, axis,
+           operation.per_group ? "a group's result" : "the result", rank);
     }
     axes |= bit;
   }
-  return {axes, operation.keepdims};
+  return axes;
 }
 
-void check_initial(const Graph& graph, int input, const TensorView& tensor, const Dims& shape) {
-  for (int axis = -tensor.shape.size(); axis < 0; ++axis) {
-    if (-axis <= shape.size() && (tensor.shape[axis] == 1 || tensor.shape[axis] == shape[axis])) continue;
+Shapes::Reduction reduced_axes(const Graph& graph, const epilogue::Operation& operation, const Shapes& shapes) {
+  const bool ragged_rows = shapes.ragged == Groups::Axis::rows;
+  if (operation.per_group && !shapes.ragged) {
+    fail("{}: a reduction is per_group, but the product has no groups. Pass 'offsets' or 'k_offsets'.", graph.name);
+  }
+  const int unnamed = ragged_rows || operation.per_group ? 1 : 0;
+  const unsigned axes = named_axes(graph, operation, shapes.rank() - unnamed) << unnamed;
+  if (operation.per_group && ragged_rows && (axes & 2) == 0) {
+    fail(
+        "{}: a per_group reduction has the 'axis' {}, but with 'offsets' it must reduce the rows, which are axis 0. "
+        "For a result per row, leave out per_group.",
+        graph.name, operation.axes.front());
+  }
+  const unsigned groups = ragged_rows && !operation.per_group ? 1 : 0;
+  return {axes | groups, (operation.keepdims ? 0 : axes) | groups};
+}
+
+void check_initial(const Graph& graph, int input, const Input& initial, const Shapes& shapes, int output) {
+  const Dims shape = shapes.output_shape(output);
+  if (initial.is_per_group() && shapes.reduces(output, 0)) {
+    fail("{}: '{}' is per_group, but it is the 'initial' of a reduction that is not. Pass a plain tensor.", graph.name,
+         graph.inputs[input]);
+  }
+  const Dims own = broadcastable(initial, shape.size()).shape;
+  for (int axis = -own.size(); axis < 0; ++axis) {
+    if (-axis <= shape.size() && (own[axis] == 1 || own[axis] == shape[axis])) continue;
     fail("{}: '{}' is {}, but as a reduction's 'initial' it must broadcast to the reduced shape, {}.", graph.name,
-         graph.inputs[input], to_string(tensor.shape), to_string(shape));
+         graph.inputs[input], to_string(initial.tensor()->shape), to_string(shape));
   }
 }
 
@@ -151,22 +145,24 @@ void check_special_nodes(const Graph& graph, const Arguments& arguments, Shapes&
   }
   for (int output = 0; output < std::ssize(list.outputs); ++output) {
     const epilogue::Node& node = list.nodes[list.outputs[output]];
+    if (shapes.ragged == Groups::Axis::rows) shapes.reductions[output] = {1, 1};
     if (node.operation.kind != Kind::reduce) continue;
-    shapes.reductions[output] = reduced_axes(graph, node.operation, shapes.rank());
+    shapes.reductions[output] = reduced_axes(graph, node.operation, shapes);
     const int initial = second_input(node);
     if (initial < 0 || arguments.inputs[initial].tensor() == nullptr) continue;
-    check_initial(graph, initial, *arguments.inputs[initial].tensor(), shapes.output_shape(output));
+    check_initial(graph, initial, arguments.inputs[initial], shapes, output);
   }
 }
 
-void broadcast_batch(const Graph& graph, int slot, const TensorView& tensor, const Dims& own, Dims& batch) {
+void broadcast_batch(const Graph& graph, std::string_view name, const TensorView& tensor, const Dims& own,
+                     Dims& batch) {
   Dims result;
   for (int axis = -std::max(own.size(), batch.size()); axis < 0; ++axis) {
     const std::int64_t ours = -axis <= own.size() ? own[axis] : 1;
     const std::int64_t theirs = -axis <= batch.size() ? batch[axis] : 1;
     if (ours != theirs && ours != 1 && theirs != 1) {
       fail("{}: {} is {}, but its batch axes {} do not broadcast against {}. Each must be equal or 1.", graph.name,
-           slot_name(graph, slot), to_string(tensor.shape), to_string(own), to_string(batch));
+           name, to_string(tensor.shape), to_string(own), to_string(batch));
     }
     result.push_back(ours == 1 ? theirs : ours);
   }
@@ -181,14 +177,18 @@ std::vector<std::int64_t> check_inputs(const Graph& graph, const Arguments& argu
   for (int i = 0; i < std::ssize(columns); ++i) {
     const TensorView* tensor = arguments.inputs[i].tensor();
     if (tensor == nullptr) continue;
-    check_tensor(graph, Slot::first_input + i, *tensor, arguments.a.values().device);
+    const Input& input = arguments.inputs[i];
+    const std::string name = slot_name(graph, arguments, Slot::first_input + i);
+    check_tensor(graph.name, name, *tensor, arguments.a.values().device);
+    if (input.is_per_group()) check_per_group(graph.name, graph.inputs[i], *tensor, shapes);
     if (!graph.input_is_used[i]) continue;
-    const Axes axes = shapes.axes_of(*tensor);
+    if (shapes.ragged) check_ragged_input(graph.name, graph.inputs[i], input, shapes);
+    const Axes axes = shapes.axes_of(broadcastable(input, shapes.rank()));
     if (axes.rows != 1 && axes.rows != shapes.m) {
       fail("{}: '{}' is {}, but the product has {} rows. An input must have as many, or 1.", graph.name,
            graph.inputs[i], to_string(tensor->shape), shapes.m);
     }
-    broadcast_batch(graph, Slot::first_input + i, *tensor, axes.batch, shapes.batch);
+    broadcast_batch(graph, name, *tensor, axes.batch, shapes.batch);
     columns[i] = axes.columns;
   }
   return columns;
@@ -204,23 +204,22 @@ Dims Shapes::output_shape(int output) const {
   Dims shape = batch;
   if (has_rows) shape.push_back(m);
   if (has_columns) shape.push_back(widths.columns(widths.outputs[output]));
-  const auto [axes, keepdims] = reductions[output];
+  const auto [axes, dropped] = reductions[output];
   if (axes == 0) return shape;
   Dims reduced;
   for (int axis = 0; axis < shape.size(); ++axis) {
-    const bool is_reduced = (axes >> axis & 1) != 0;
-    if (keepdims || !is_reduced) reduced.push_back(is_reduced ? 1 : shape[axis]);
+    if ((dropped >> axis & 1) == 0) reduced.push_back(reduces(output, axis) ? 1 : shape[axis]);
   }
   return reduced;
 }
 
 TensorView Shapes::with_reduced_axes(const TensorView& tensor, int output) const {
-  const auto [axes, keepdims] = reductions[output];
-  if (keepdims) return tensor;
+  const unsigned dropped = reductions[output].dropped;
+  if (dropped == 0) return tensor;
   TensorView result(tensor.data, tensor.dtype, {}, tensor.device);
-  int own = tensor.shape.size() - (rank() - std::popcount(axes));
+  int own = tensor.shape.size() - (rank() - std::popcount(dropped));
   for (int axis = 0; axis < rank(); ++axis) {
-    const bool has_axis = (axes >> axis & 1) == 0 && own++ >= 0;
+    const bool has_axis = (dropped >> axis & 1) == 0 && own++ >= 0;
     result.shape.push_back(has_axis ? tensor.shape[own - 1] : 1);
     result.strides.push_back(has_axis ? tensor.strides[own - 1] : 0);
   }
@@ -234,17 +233,21 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   Shapes shapes;
   shapes.has_rows = a.shape.size() > 1;
   shapes.has_columns = b.shape.size() > 1;
-  const Axes left = shapes.axes_of_a(a);
+  check_ragged(graph.name, arguments, shapes);
+  Axes left = shapes.axes_of_a(a);
+  if (arguments.gather) (arguments.k_offsets ? left.columns : left.rows) = arguments.gather->shape[0];
   const Axes right = joined_axes(graph, arguments, shapes);
   if (left.columns != right.rows) {
-    fail("{}: 'a' is {} and 'b' is {}, but a's columns must equal b's rows.{}", graph.name, to_string(a.shape),
+    fail("{}: 'a' is {}{} and 'b' is {}, but a's columns must equal b's rows.{}", graph.name, to_string(a.shape),
+         arguments.gather && arguments.k_offsets ? fmt::format(", of which 'gather' picks {} columns,", left.columns)
+                                                 : "",
          arguments.b.continuation() == nullptr ? to_string(b.shape) : fmt::format("a concat of {} rows", right.rows),
          left.columns == right.columns ? " If b is a linear layer's weight, pass its transpose." : "");
   }
   shapes.m = left.rows;
   shapes.k = left.columns;
-  shapes.batch = left.batch;
-  broadcast_batch(graph, Slot::b, b, right.batch, shapes.batch);
+  if (!shapes.ragged) shapes.batch = left.batch;
+  broadcast_batch(graph, "'b'", b, right.batch, shapes.batch);
   shapes.widths = epilogue::infer_widths(graph, right.columns, check_inputs(graph, arguments, shapes));
   const auto is_plain = [](epilogue::Quarters width) { return width == epilogue::product_width; };
   if (!shapes.has_columns && !std::ranges::all_of(shapes.widths.outputs, is_plain)) {
@@ -262,33 +265,28 @@ void check_outputs(const Graph& graph, const Arguments& arguments, const Shapes&
   }
   for (int i = 0; i < std::ssize(arguments.outputs); ++i) {
     const TensorView& output = arguments.outputs[i];
-    const int slot = Slot::first_output + i;
-    check_tensor(graph, slot, output, arguments.a.values().device);
-    if (output.shape != shapes.output_shape(i)) {
-      fail("{}: {} is {}, but the result is {}. Pass a tensor of that shape.", graph.name, slot_name(graph, slot),
-           to_string(output.shape), to_string(shapes.output_shape(i)));
-    }
+    const std::string name = slot_name(graph, arguments, Slot::first_output + i);
+    check_tensor(graph.name, name, output, arguments.a.values().device);
+    check_output(graph.name, name, output, shapes.output_shape(i));
     if (size_of(output.dtype) > 4) {
       fail<InvalidType>(
           "{}: {} is {}, but epilogues compute in 32 bits. Use bfloat16, float16, float32, int32 or bool.", graph.name,
-          slot_name(graph, slot), to_string(output.dtype));
+          name, to_string(output.dtype));
     }
     const epilogue::Node& last = graph.expanded.nodes[graph.expanded.outputs[i]];
     const bool is_stochastic = last.operation.kind == epilogue::Operation::Kind::cast && last.operands.size() > 1;
     if (is_stochastic && size_of(output.dtype) == 2 && output.dtype != last.operation.dtype) {
       fail<InvalidType>("{}: {} is {}, which would undo a stochastic rounding to {}. Give both one type.", graph.name,
-                        slot_name(graph, slot), to_string(output.dtype), to_string(last.operation.dtype));
-    }
-    if (overlaps_itself(output)) {
-      fail("{}: {} is {} with strides {}, so some of its elements share memory. Pass a tensor that is not expanded.",
-           graph.name, slot_name(graph, slot), to_string(output.shape), to_string(output.strides));
+                        name, to_string(output.dtype), to_string(last.operation.dtype));
     }
   }
 }
 
-std::string slot_name(const Graph& graph, int slot) {
+std::string slot_name(const Graph& graph, const Arguments& arguments, int slot) {
+  if (slot == Slot::offsets) return arguments.k_offsets ? "'k_offsets'" : "'offsets'";
+  if (slot == Slot::gather) return "'gather'";
   if (slot < Slot::first_input) return slot == Slot::a ? "'a'" : slot == Slot::b ? "'b'" : "the second part of 'b'";
-  if (slot < Slot::first_output) return fmt::format("'{}'", graph.inputs[slot - Slot::first_input]);
+  if (slot < Slot::first_output) return '\'' + graph.inputs[slot - Slot::first_input] + '\'';
   return graph.expanded.outputs.size() == 1 ? "'out'" : fmt::format("'out[{}]'", slot - Slot::first_output);
 }
 

@@ -4,11 +4,13 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "epilogue/graph.hpp"
 #include "epilogue/widths.hpp"
 #include "gemmsmith/problem.hpp"
+#include "problem/product.hpp"
 
 namespace gemmsmith::problem {
 
@@ -23,17 +25,21 @@ struct Axes {
 };
 
 struct Shapes {
+  /// For a ragged product this is the groups, even where its results have no such axis.
   Dims batch;
+  std::optional<Groups::Axis> ragged;
   std::int64_t m = 0;
   std::int64_t k = 0;
   epilogue::Widths widths;
   /// A vector as A takes the row axis away from results, and a vector as B the column axis.
   bool has_rows = true;
   bool has_columns = true;
+  /// A bit for each axis of the batch and the matrix. Under ragged rows, all that is not per group has the groups' bit.
   struct Reduction {
-    /// A bit for each axis of the unreduced result.
+    /// Those along which an output has one element.
     unsigned axes = 0;
-    bool keepdims = true;
+    /// Those of them that its tensor lacks.
+    unsigned dropped = 0;
   };
   std::array<Reduction, epilogue::max_outputs> reductions = {};
 
@@ -43,8 +49,9 @@ struct Shapes {
   Axes axes_of(const TensorView& tensor) const;
   int rank() const { return batch.size() + (has_rows ? 1 : 0) + (has_columns ? 1 : 0); }
   Dims output_shape(int output) const;
-  bool reduces_columns(int output) const { return has_columns && (reductions[output].axes >> (rank() - 1) & 1) != 0; }
-  /// `tensor`, which broadcasts against an output, with an axis of size 1 for each that the output is reduced across.
+  bool reduces(int output, int axis) const { return (reductions[output].axes >> axis & 1) != 0; }
+  bool reduces_columns(int output) const { return has_columns && reduces(output, rank() - 1); }
+  /// `tensor`, which broadcasts against an output, with an axis of size 1 for each that the output lacks.
   TensorView with_reduced_axes(const TensorView& tensor, int output) const;
 };
 
@@ -54,6 +61,6 @@ Shapes infer_shapes(const epilogue::Graph& graph, const Arguments& arguments);
 void check_outputs(const epilogue::Graph& graph, const Arguments& arguments, const Shapes& shapes);
 
 /// What errors call the tensor in a slot: "'a'", "'bias'", "'out'" or "'out[1]'".
-std::string slot_name(const epilogue::Graph& graph, int slot);
+std::string slot_name(const epilogue::Graph& graph, const Arguments& arguments, int slot);
 
 }  // namespace gemmsmith::problem

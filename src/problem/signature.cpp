@@ -7,7 +7,8 @@
 namespace gemmsmith::problem {
 namespace {
 
-constexpr std::size_t header_words = 4;
+/// The last has a bit for each slot that is marked: an input as per group, or the offsets as those of K.
+constexpr std::size_t header_words = 5;
 constexpr std::size_t tensor_words = 6;
 
 std::int64_t join_of(const Operand& operand) {
@@ -17,14 +18,27 @@ std::int64_t join_of(const Operand& operand) {
 }  // namespace
 
 void Signature::assign(const Arguments& arguments) {
-  words_.assign(
-      {std::ssize(arguments.inputs), std::ssize(arguments.outputs), join_of(arguments.a), join_of(arguments.b)});
   aligned_ = 0;
   number_kinds_ = 0;
-  for (const Input& input : arguments.inputs) {
+  std::int64_t marked = arguments.k_offsets ? 1 << Slot::offsets : 0;
+  for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
+    const Input& input = arguments.inputs[i];
     number_kinds_ = number_kinds_ << 2 | (is_int32(input) ? 2 : input.integer() != nullptr ? 1 : 0);
+    if (input.is_per_group() && Slot::first_input + i < Slot::first_output) marked |= 1 << (Slot::first_input + i);
   }
+  words_.assign({std::ssize(arguments.inputs), std::ssize(arguments.outputs), join_of(arguments.a),
+                 join_of(arguments.b), marked});
   for_each_tensor(arguments, [this](const TensorView& tensor, int slot) { add(tensor, slot); });
+}
+
+void Signature::assign(std::span<const TensorView* const> tensors, std::span<const std::int64_t> numbers) {
+  aligned_ = 0;
+  number_kinds_ = 0;
+  words_.assign(1, std::ssize(numbers));
+  words_.insert(words_.end(), numbers.begin(), numbers.end());
+  for (int slot = 0; slot < std::ssize(tensors); ++slot) {
+    if (tensors[slot] != nullptr) add(*tensors[slot], slot);
+  }
 }
 
 void Signature::add(const TensorView& tensor, int slot) {
@@ -49,8 +63,10 @@ std::string Signature::describe(int slot) const {
       strides.push_back(words_[at + tensor_words + 2 * axis + 1]);
     }
     const Device device{static_cast<Device::Kind>(words_[at + 2]), static_cast<int>(words_[at + 3])};
-    return fmt::format("{} {} with strides {} on {}{}", to_string(static_cast<DType>(words_[at + 1])), to_string(shape),
-                       to_string(strides), to_string(device),
+    const bool is_marked = (words_[header_words - 1] >> slot & 1) != 0;
+    const std::string_view mark = slot == Slot::offsets ? " along K" : " per group";
+    return fmt::format("{} {}{} with strides {} on {}{}", to_string(static_cast<DType>(words_[at + 1])),
+                       to_string(shape), is_marked ? mark : "", to_string(strides), to_string(device),
                        (aligned_ >> slot & 1) != 0 ? "" : ", not aligned to 16 bytes");
   }
   return "no tensor";

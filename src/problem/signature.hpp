@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ void for_each_tensor(const Arguments& arguments, const Visit& visit) {
   visit(arguments.a.values(), Slot::a);
   visit(arguments.b.values(), Slot::b);
   if (const Operand::Continuation* rest = arguments.b.continuation()) visit(rest->values, Slot::rest_of_b);
+  if (arguments.offsets) visit(*arguments.offsets, Slot::offsets);
+  if (arguments.k_offsets) visit(*arguments.k_offsets, Slot::offsets);
+  if (arguments.gather) visit(*arguments.gather, Slot::gather);
   for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
     if (const TensorView* tensor = arguments.inputs[i].tensor()) visit(*tensor, Slot::first_input + i);
   }
@@ -32,10 +36,13 @@ class Signature {
  public:
   /// Replaces the contents, reusing their memory.
   void assign(const Arguments& arguments);
+  /// The same for a call that is no product. A tensor that it leaves out is null, and `numbers` are all else that
+  /// counts.
+  void assign(std::span<const TensorView* const> tensors, std::span<const std::int64_t> numbers);
   /// Whether a plan made for this signature can run `other`, which may be better aligned, or have other kinds of
   /// number.
   bool admits(const Signature& other) const { return words_ == other.words_ && (aligned_ & ~other.aligned_) == 0; }
-  /// What is in a slot, for errors.
+  /// What is in a slot of a product's arguments, for errors.
   std::string describe(int slot) const;
   std::size_t hash() const;
   bool operator==(const Signature&) const = default;

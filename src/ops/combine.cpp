@@ -1,0 +1,108 @@
+#include <array>
+#include <memory>
+
+#include "core/arithmetic.hpp"
+#include "gemmsmith/experts.hpp"
+#include "ops/dispatch.hpp"
+#include "ops/layout_cache.hpp"
+#include "problem/operands.hpp"
+#include "problem/overlap.hpp"
+#include "problem/tensor_checks.hpp"
+
+namespace gemmsmith {
+namespace {
+
+using problem::Slot;
+
+constexpr std::string_view call_name = "combine";
+
+struct Argument {
+  std::string_view name;
+  int slot;
+  /// Null for weights that were left out.
+  const TensorView* tensor;
+
+  problem::Matrix matrix() const { return problem::matrix_of(*tensor, slot, problem::Shapes().axes_of(*tensor), {}); }
+};
+
+struct Call {
+  Argument y_rows, rows, weights, out;
+
+  std::array<Argument, 4> all() const { return {y_rows, rows, weights, out}; }
+};
+
+void check_floats(const Argument& argument, bool takes_float64) {
+  const DType dtype = argument.tensor->dtype;
+  if (epilogue::type_of(dtype) == epilogue::Type::real && (takes_float64 || dtype != DType::float64)) return;
+  fail<InvalidType>("{}: {} is {}, but it must be bfloat16, float16{}. Convert it.", call_name, argument.name,
+                    to_string(dtype), takes_float64 ? ", float32 or float64" : " or float32");
+}
+
+void check_matrix(const Argument& argument, std::string_view axes) {
+  if (argument.tensor->shape.size() == 2) return;
+  fail("{}: {} is {}, but it must be {}. Reshape it.", call_name, argument.name, to_string(argument.tensor->shape),
+       axes);
+}
+
+void check_layouts(const Call& call) {
+  const TensorView& y_rows = *call.y_rows.tensor;
+  const Dims& slots = call.rows.tensor->shape;
+  for (const auto& [name, slot, tensor] : call.all()) {
+    if (tensor != nullptr) problem::check_tensor(call_name, name, *tensor, y_rows.device, call.y_rows.name);
+  }
+  check_floats(call.y_rows, false);
+  check_matrix(call.y_rows, "(R, N), with a row per slot");
+  problem::check_index_type(call_name, call.rows.name, *call.rows.tensor);
+  check_matrix(call.rows, "(T, k), with k slots per token");
+  if (const TensorView* weights = call.weights.tensor) {
+    check_floats(call.weights, true);
+    if (weights->shape != slots) {
+      fail("{}: 'weights' is {} and 'rows' is {}, but they must have one shape. Pass a weight per slot.", call_name,
+           to_string(weights->shape), to_string(slots));
+    }
+  }
+  check_floats(call.out, false);
+  problem::check_output(call_name, call.out.name, *call.out.tensor, {slots[0], y_rows.shape[1]});
+}
+
+/// Null if there is nothing to write.
+std::shared_ptr<const problem::Executable> prepare(const Call& call, const Options& options) {
+  problem::check_options(call_name, options);
+  check_layouts(call);
+  if (element_count(call.out.tensor->shape) == 0) return nullptr;
+  problem::RowSum sum{call.y_rows.matrix(), call.rows.matrix()};
+  if (call.weights.tensor != nullptr) sum.weights = call.weights.matrix();
+  const problem::Product product = problem::row_sum_product({}, sum, call.out.matrix());
+  return in_call(call_name, [&] { return prepare_on(call.out.tensor->device, product, options); });
+}
+
+problem::Bindings bind_addresses(const Call& call) {
+  problem::Bindings bindings;
+  for (const auto& [name, slot, tensor] : call.all()) {
+    if (tensor == nullptr) continue;
+    problem::check_address(call_name, name, *tensor);
+    if (slot != call.out.slot && problem::overlap(*tensor, *call.out.tensor)) {
+      fail("{}: 'out' shares memory with {}, which is still being read. Write to another tensor.", call_name, name);
+    }
+    bindings[slot].data = static_cast<std::byte*>(tensor->data);
+  }
+  return bindings;
+}
+
+}  // namespace
+
+void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
+             const TensorView& out, const Options& options, Stream stream) {
+  static auto& cache = *new LayoutCache<std::shared_ptr<const problem::Executable>>;
+  const Call call{{"'y_rows'", Slot::a, &y_rows},
+                  {"'rows'", Slot::gather, &rows},
+                  {"'weights'", Slot::b, weights ? &*weights : nullptr},
+                  {"'out'", Slot::first_output, &out}};
+  const Options used{.max_sms = options.max_sms};
+  const auto executable =
+      cache.get({&y_rows, &rows, call.weights.tensor, &out}, {}, used, [&] { return prepare(call, used); });
+  const problem::Bindings bindings = bind_addresses(call);
+  if (executable != nullptr) executable->run(bindings, stream);
+}
+
+}  // namespace gemmsmith
