@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from support.generator import FIRST_TRAINING_SEED, random_case
+from support.generator import FIRST_RAGGED_SEED, FIRST_TRAINING_SEED, random_case
 from support.parameters import on_every_backend
 
 QUICK_SEEDS = range(40)
 LONG_SEEDS = range(40, 600)
 TRAINING_SEEDS = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 400)
+RAGGED_SEEDS = range(FIRST_RAGGED_SEED, FIRST_RAGGED_SEED + 600)
 
 
 @on_every_backend(map(random_case, QUICK_SEEDS), map(random_case, LONG_SEEDS))
@@ -20,4 +21,12 @@ def test_random_case(case, check):
     map(random_case, TRAINING_SEEDS[60:]),
 )
 def test_random_training_case(case, check):
+    check(case)
+
+
+@on_every_backend(
+    [replace(random_case(seed), long_on_gpu=seed not in RAGGED_SEEDS[:4]) for seed in RAGGED_SEEDS[:50]],
+    map(random_case, RAGGED_SEEDS[50:]),
+)
+def test_random_ragged_case(case, check):
     check(case)

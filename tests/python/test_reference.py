@@ -8,6 +8,7 @@ from support.checker import assert_within, sharp_share
 from support.generator import random_case
 from support.memory import POISON, Guarded
 from support.table import CASES
+from support.table.common import ragged_k, ragged_rows
 
 import gemmsmith as gs
 from gemmsmith._frameworks import Adapter
@@ -111,6 +112,35 @@ def test_an_output_that_is_never_written_fails(dtype, monkeypatch):
     monkeypatch.setattr(backends, "_call", lambda *_: None)
     with pytest.raises(AssertionError, match="16 of 16 are wrong"):
         backends.run_and_check(backends.Cpu("cpu-eigen"), case, Data(case).expected())
+
+
+def test_a_write_to_an_unused_row_is_seen_even_if_it_is_nan(monkeypatch):
+    case = Case("unused", "", **ragged_rows((2, 1), 4, 4, unused=1))
+    expected = Data(case).expected()
+
+    def write_every_row(_data, outputs, *_):
+        outputs[0].view()[...] = np.where(expected[0].unused, np.nan, expected[0].low)
+
+    monkeypatch.setattr(backends, "_call", write_every_row)
+    with pytest.raises(AssertionError, match=r"4 stray writes.*: 12-15$"):
+        backends.run_and_check(backends.Cpu("cpu-eigen"), case, expected)
+
+
+@pytest.mark.parametrize("make", [ragged_rows, ragged_k])
+def test_groups_and_indices_mean_what_a_loop_over_terms_gives(make):
+    data = Data(Case("loop", "", **make((9, 0, 14), 8, 8, unused=3, gather="int64"), outputs=(Output(FP32),)))
+    a, b, gather = (x.view().astype(float) for x in (data.a, *data.weights, data.indices["gather"]))
+    (result,) = data.expected()
+    sums = np.zeros(result.shape)
+    for line, (group, source) in enumerate(zip([0] * 9 + [2] * 14, map(int, gather), strict=False)):
+        if make is ragged_rows and 0 <= source < len(a):
+            sums[line] = a[source] @ b[group]
+        elif make is ragged_k and 0 <= source < a.shape[1]:
+            sums[group] += np.outer(a[:, source], b[line])
+    assert np.isnan(a).any()
+    assert np.isnan(b).any()
+    assert np.array_equal(result.low, sums)
+    assert np.array_equal(result.high, sums)
 
 
 def test_the_workspace_is_poisoned_and_a_write_past_it_is_seen(monkeypatch):

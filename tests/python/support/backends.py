@@ -16,7 +16,7 @@ from support import reference
 from support.case import ROW_MAJOR, Data
 from support.checker import assert_within
 from support.memory import POISON, Guarded
-from support.ranges import numpy_dtype
+from support.ranges import anything_where, numpy_dtype
 
 
 class Cpu:
@@ -34,6 +34,9 @@ class Cpu:
 
     def from_numpy(self, array, dtype):
         return np.array(array).astype(numpy_dtype(dtype))
+
+    def indices(self, values, dtype="int32"):
+        return np.array(values, dtype)
 
     def to_numpy(self, tensor):
         return np.asarray(tensor)
@@ -66,6 +69,9 @@ class Gpu:
 
     def from_numpy(self, array, dtype):
         return self.torch.tensor(np.array(array, np.float32), dtype=getattr(self.torch, dtype), device=self.device)
+
+    def indices(self, values, dtype="int32"):
+        return self.torch.from_numpy(np.array(values, dtype)).to(self.device)
 
     def sparse_buffer(self, count):
         return self.torch.empty(count, dtype=self.torch.bfloat16, device=self.device)
@@ -116,11 +122,12 @@ def _fused(source, input_names):
 def _call(data, outputs, tensor_of, options, *, explain=False):
     case = data.case
     a, b = tensor_of(data.a), data.b(tensor_of, gs.concat)
-    inputs = {name: tensor_of(x) if isinstance(x, Guarded) else x for name, x in data.inputs.items()}
+    # gs.matmul knows a bias for each group by its shape.
+    inputs = data.arguments(tensor_of, lambda x: x if isinstance(case.call, dict) else gs.per_group(x))
     if any(outputs):
-        out = tuple(map(tensor_of, outputs))
+        out = tuple(output and tensor_of(output) for output in outputs)
         options = {**options, "out": out if len(out) > 1 else out[0]}
-    options = {**options, "precision": case.precision}
+    options = {**options, "precision": case.precision, **{name: tensor_of(x) for name, x in data.indices.items()}}
     if isinstance(case.call, dict):
         return (gs.explain if explain else gs.matmul)(a, b, bias=inputs.get("bias"), **case.call, **options)
     fused = gs.fuse(case.epilogue) if case.call == "text" else _fused(case.epilogue, tuple(inputs))
@@ -165,27 +172,27 @@ def run_and_check(backend, case, expected):
     data = Data(case)
     outputs = data.outputs(expected)
     labels = {data.a: "a", **dict(zip(data.weights, ("b", "the second part of b"), strict=False))}
-    labels |= {x: name for name, x in data.inputs.items() if isinstance(x, Guarded)}
+    labels |= {x: name for name, x in (data.inputs | data.indices).items() if isinstance(x, Guarded)}
     labels |= {output: f"output {index}" for index, output in enumerate(outputs) if output}
     before = {guarded: guarded.bytes.copy() for guarded in labels}
     uploads = {guarded: backend.upload(guarded) for guarded in labels}
     sizes = [
         allowed.low.size * numpy_dtype(o.dtype).itemsize for o, allowed in zip(case.outputs, expected, strict=True)
     ]
-    backend.poison_allocator([] if any(outputs) else sizes)
+    backend.poison_allocator([size for size, output in zip(sizes, outputs, strict=True) if not output])
 
     with _guarded_workspace(backend):
         returned = _call(data, outputs, lambda guarded: uploads[guarded][0], backend.options(case))
 
     for _, download in uploads.values():
         download()
-    if any(outputs):
-        results = [output.view() for output in outputs]
-    else:
-        results = [backend.to_numpy(tensor) for tensor in (returned if isinstance(returned, tuple) else [returned])]
+    tensors = returned if isinstance(returned, tuple) else [returned]
+    results = [output.view() if output else backend.to_numpy(x) for output, x in zip(outputs, tensors, strict=True)]
     assert [result.dtype.name for result in results] == [output.dtype for output in case.outputs]
-    for index, (result, allowed) in enumerate(zip(results, expected, strict=True)):
-        assert_within(result, allowed, f"{case.name} on {backend.name}: output {index}")
+    for index, (result, allowed, output) in enumerate(zip(results, expected, outputs, strict=True)):
+        label = f"{case.name} on {backend.name}: output {index}"
+        assert_within(result, anything_where(allowed.unused, allowed) if output else allowed, label)
+    written = {output: ~allowed.unused for output, allowed in zip(outputs, expected, strict=True)}
     for guarded, label in labels.items():
-        guarded.assert_unchanged(before[guarded], f"{case.name}: {label}", except_elements=guarded in outputs)
+        guarded.assert_unchanged(before[guarded], f"{case.name}: {label}", except_elements=written.get(guarded, False))
     return results

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from support import reference
+from support.grouping import Grouping, PerGroup
 from support.memory import Guarded, Layout
 from support.ranges import numpy_dtype
 
@@ -23,12 +24,18 @@ SPREAD = Layout(step=2)
 
 @dataclass(frozen=True)
 class Tensor:
-    """An operand or an input. `shape` is Python in m, n and k, such as "3, m, 2 * n". `values` replace random ones."""
+    """An argument. `shape` is Python in m, n, k and the number of groups e, such as "3, m, 2 * n"."""
 
     shape: str
     dtype: str = BF16
     layout: Layout = ROW_MAJOR
+    # In place of random ones.
     values: object = field(default=None, repr=False)
+    per_group: bool = False
+
+
+def offsets_of(lengths, dtype="int32", layout=ROW_MAJOR):
+    return Tensor("e + 1", dtype, layout, np.cumsum([0, *lengths]))
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,12 @@ class Case:
     outputs: tuple = (Output(),)
     a: Tensor = Tensor("m, k", layout=PADDED)
     b: Tensor | Concat = Tensor("k, n", layout=PADDED_COLUMNS)
+    # Whatever these leave unused of a and b is NaN. Random indices repeat, and some are out of range.
+    offsets: Tensor | None = None
+    k_offsets: Tensor | None = None
+    gather: Tensor | None = None
+    # Groups whose parts of a and b are NaN, which must not reach their neighbours.
+    nan_groups: tuple = ()
     # "exact": small multiples of 1/16, whose sums need no rounding. "normal": random normal values.
     data: str = "exact"
     # How the library is called: "function" or "text" for gs.fuse, or else gs.matmul's keywords as a dict.
@@ -73,6 +86,17 @@ class Case:
     config_is_optional: bool = False
     # Whether the GPU runs it only under --long, because its kernels add little to the others'.
     long_on_gpu: bool = False
+    # False where only the config sets it apart from another case.
+    runs_on_cpu: bool = True
+
+    @property
+    def indices(self):
+        return {name: x for name in ("offsets", "k_offsets", "gather") if (x := getattr(self, name))}
+
+    @property
+    def bounds(self):
+        """The offsets of either axis."""
+        return getattr(self.offsets or self.k_offsets, "values", ())
 
     @property
     def weights(self):
@@ -80,13 +104,15 @@ class Case:
 
     @property
     def runs_on_gpu(self):
-        tensors = [self.a, *self.weights, *self.inputs.values(), *self.outputs]
+        tensors = [self.a, *self.weights, *self.indices.values(), *self.inputs.values(), *self.outputs]
         # PyTorch has no negative strides.
         return self.a.dtype != FP32 and not any(x.layout.flipped for x in tensors if isinstance(x, Tensor | Output))
 
     def describe(self):
         lines = [f"{self.name}: {self.why}", f"M, N, K = {self.mnk}, config={self.config}, max_sms={self.max_sms}"]
-        tensors = {"a": self.a, "b": self.b, **self.inputs, **{f"output {i}": x for i, x in enumerate(self.outputs)}}
+        lines += [f"groups end at {self.bounds[1:]}"] if len(self.bounds) else []
+        tensors = {"a": self.a, "b": self.b, **self.indices, **self.inputs}
+        tensors |= {f"output {i}": x for i, x in enumerate(self.outputs)}
         return "\n".join([*lines, self.epilogue, *(f"{name}: {tensor}" for name, tensor in tensors.items())])
 
     def variant(self, suffix, **changes):
@@ -104,13 +130,26 @@ class Data:
         self.a = self._make(case.a, scale=1)
         self.weights = [self._make(x, depth**-0.5 if case.data == "normal" else 1 / 16) for x in case.weights]
         self.inputs = {name: self._make(x, 1) if isinstance(x, Tensor) else x for name, x in case.inputs.items()}
+        self.indices = {name: self._make(x, 1) for name, x in case.indices.items()}
+        if case.gather and case.gather.values is None:
+            self._draw_gather()
+        self.grouping = Grouping(**{name: x.view() for name, x in self.indices.items()})
+        if case.indices:
+            self._poison_operands()
 
     def expected(self):
-        inputs = {name: x.view() if isinstance(x, Guarded) else x for name, x in self.inputs.items()}
+        inputs = self.arguments(Guarded.view, PerGroup)
         dtypes = [output.dtype for output in self.case.outputs]
         fast = self.case.precision == "fast"
         b = self.b(Guarded.view, np.concatenate)
-        return reference.evaluate(self.case.epilogue, self.a.view(), b, inputs, dtypes, fast=fast)
+        source = self.case.epilogue
+        return reference.evaluate(source, self.a.view(), b, inputs, dtypes, fast=fast, grouping=self.grouping)
+
+    def arguments(self, tensor_of, per_group):
+        """The epilogue's inputs, by name."""
+        given = {name: tensor_of(x) if isinstance(x, Guarded) else x for name, x in self.inputs.items()}
+        marked = [name for name, x in self.case.inputs.items() if isinstance(x, Tensor) and x.per_group]
+        return given | {name: per_group(given[name]) for name in marked}
 
     def b(self, tensor_of, concat):
         parts = tuple(map(tensor_of, self.weights))
@@ -127,13 +166,52 @@ class Data:
         return [make(output, allowed.shape) for output, allowed in zip(self.case.outputs, expected, strict=True)]
 
     def _make(self, tensor, scale):
-        sizes = dict(zip("mnk", self.case.mnk, strict=True))
+        sizes = dict(zip("mnk", self.case.mnk, strict=True), e=len(self.case.bounds) - 1)
         shape = eval(f"[{tensor.shape}]", sizes)
         guarded = Guarded(shape, tensor.dtype, tensor.layout)
         values = self._draw(shape, tensor.dtype, scale) if tensor.values is None else tensor.values
         with np.errstate(all="ignore"):
             guarded.view()[...] = np.asarray(values).astype(numpy_dtype(tensor.dtype))
         return guarded
+
+    def _lines_of_a(self):
+        """a, with the axis that is grouped or gathered first."""
+        return np.moveaxis(self.a.view(), -1 if self.case.k_offsets else -2, 0)
+
+    def _draw_gather(self):
+        indices, count = self.indices["gather"].view(), len(self._lines_of_a())
+        limits = np.iinfo(indices.dtype)
+        # Cut to 32 bits, the last two would be in range.
+        outside = [
+            -1,
+            -1,
+            count,
+            count + 1,
+            -count - 1,
+            limits.max,
+            limits.min,
+            limits.min // 2 + 1,
+            limits.max // 2 + 1,
+        ]
+        inside = self._random.integers(0, max(count, 1), len(indices))
+        is_inside = self._random.random(len(indices)) < 0.85
+        indices[...] = np.where(is_inside, inside, self._random.choice(outside, len(indices)))
+
+    def _poison_operands(self):
+        case, a = self.case, self._lines_of_a()
+        is_used = np.full(case.mnk[2 if case.k_offsets else 0], not len(case.bounds))
+        for group, span in enumerate(self.grouping.spans if len(case.bounds) else ()):
+            is_used[span] = group not in case.nan_groups
+        if not case.a.layout.repeated:
+            lines = self.grouping.gather if case.gather else np.arange(len(a))
+            a[~np.isin(np.arange(len(a)), lines[is_used].tolist())] = np.nan
+        start = 0
+        for tensor, weight in zip(case.weights, self.weights, strict=True):
+            if case.k_offsets:
+                weight.view()[~is_used[start:][: weight.shape[0]]] = np.nan
+                start += weight.shape[0] if getattr(case.b, "axis", -1) == -2 else 0
+            elif case.offsets and not tensor.layout.repeated:
+                weight.view()[np.diff(case.bounds) == 0] = np.nan
 
     def _draw(self, shape, dtype, scale):
         if dtype == "bool":

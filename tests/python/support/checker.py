@@ -24,7 +24,7 @@ def sharp_share(allowed):
         sizes = np.abs(allowed.low[np.isfinite(allowed.low)])
         slack = (np.abs(allowed.low) + (np.median(sizes) if sizes.size else 0)) / 32 + 1e-3
         is_narrow = np.isfinite(allowed.low) & (allowed.high - allowed.low <= slack)
-        sharp = (allowed.low == allowed.high) | is_narrow
+        sharp = (allowed.low == allowed.high) | np.isnan(allowed.low) | is_narrow
     return sharp.mean() if sharp.size else 1.0
 
 

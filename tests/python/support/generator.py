@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor
+from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor, offsets_of
 from support.memory import Layout
 
 # Each step makes a real from the previous value x and any other value y. They stay away from poles and overflow,
@@ -48,9 +48,13 @@ ODD_LAYOUTS = ({"offset": 1}, {"offset": 4}, {"step": 2}, {"pitch": 3}, {"batch_
 FINE_LAYOUTS = ({}, {}, {"pitch": 8}, {"pitch": 8, "offset": 8}, {"pitch": 8, "batch_gap": 16}, {"batch_inside": True})
 # Seeds from this one on also draw reductions, stochastic rounding and weights in two parts.
 FIRST_TRAINING_SEED = 1000
+# And from this one on, offsets and indices.
+FIRST_RAGGED_SEED = 2000
 
 
 def random_case(seed):
+    if seed >= FIRST_RAGGED_SEED:
+        return _RaggedDraw(seed).case()
     return (_Draw if seed < FIRST_TRAINING_SEED else _TrainingDraw)(seed).case()
 
 
@@ -70,9 +74,7 @@ class _Draw:
         multiple = self.graph()
         sizes = SIZES[:10] if len(self.batch) > 1 else SIZES
         mnk = self.pick(sizes), self.pick(sizes) * multiple, self.pick(DEPTHS)
-        dtype = self.pick((BF16, BF16, FP16))
-        whole, partial = self.random.sample([self.batch, self.some_batch_axes()], 2)
-        a, b = (self.tensor([*axes, shape], dtype) for axes, shape in ((whole, "m, k"), (partial, "k, n")))
+        a, b = self.operands(self.pick((BF16, BF16, FP16)))
         values, outputs = zip(*(self.output(*result) for result in self.results), strict=True)
         return Case(
             f"seed-{self.seed}",
@@ -89,6 +91,10 @@ class _Draw:
             config_is_optional=True,
             max_sms=self.pick((None, 4, 4, 5, 8)),
         )
+
+    def operands(self, dtype):
+        whole, partial = self.random.sample([self.batch, self.some_batch_axes()], 2)
+        return [self.tensor([*axes, shape], dtype) for axes, shape in ((whole, "m, k"), (partial, "k, n"))]
 
     def graph(self):
         """Write the statements, and return what N must be a multiple of."""
@@ -193,7 +199,10 @@ class _TrainingDraw(_Draw):
         axes = self.pick(([rank - 1], [rank - 2], self.random.sample(range(rank), self.random.randint(1, rank))))
         kept = [1 if axis in axes else size for axis, size in enumerate(sizes) if keepdims or axis not in axes]
         axis = None if len(axes) == rank else tuple(axis - self.pick((0, rank)) for axis in axes)
-        call = f"{self.pick(('sum', 'sum', 'amax', 'absmax'))}({value}, axis={axis}, keepdims={keepdims}"
+        return self.reduced(f"{value}, axis={axis}, keepdims={keepdims}", kept)
+
+    def reduced(self, arguments, kept):
+        call = f"{self.pick(('sum', 'sum', 'amax', 'absmax'))}({arguments}"
         dtype = self.pick((FP32, FP32, FP32, BF16))
         if self.chance(0.5):
             return f"{call})", Output(dtype, self.layout())
@@ -218,3 +227,60 @@ class _TrainingDraw(_Draw):
             axis, shapes = -1, (f"k, {cut}", f"k, n - {cut}")
         layouts = b.layout, self.pick((b.layout, self.layout()))
         return Concat(*(Tensor(batch + s, b.dtype, layout) for s, layout in zip(shapes, layouts, strict=True)), axis)
+
+
+class _RaggedDraw(_TrainingDraw):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.axis = self.pick(("offsets", "offsets", "offsets", "k_offsets", "k_offsets", None))
+        self.gathers = not self.axis or self.chance(0.4)
+        self.groups = self.pick((1, 2, 3, 5, 9, 37) if self.axis == "offsets" else (1, 2, 3, 5))
+        self.batch = {"offsets": [], "k_offsets": [self.groups], None: self.batch}[self.axis]
+
+    def case(self):
+        case = super().case()
+        m, n, k = case.mnk
+        m *= self.pick((1, 2, 4)) if self.axis == "offsets" else 1
+        changes = {"name": f"ragged-{case.name}", "mnk": (m, n, k), "config": self.with_suffixes(case.config)}
+        if self.axis:
+            changes[self.axis] = offsets_of(self.lengths(m if self.axis == "offsets" else k), *self.index_form())
+        if self.gathers:
+            changes["gather"] = Tensor("k" if self.axis == "k_offsets" else "m", *self.index_form())
+        return replace(case, **changes)
+
+    def operands(self, dtype):
+        a, b = super().operands(dtype)
+        if self.axis:
+            a, b = replace(a, shape="m, k"), replace(b, shape="e, k, n" if self.axis == "offsets" else "k, n")
+        if self.gathers:
+            a = replace(a, shape=a.shape.replace("k" if self.axis == "k_offsets" else "m", str(self.pick(SIZES))))
+        return a, b
+
+    def lengths(self, extent):
+        live = self.pick((extent, extent, self.random.randint(0, extent)))
+        cuts = [self.random.randint(0, live) for _ in range(self.groups - 1)]
+        cuts = sorted(self.pick((cut, cut, cut // 64 * 64, cuts[0], live)) for cut in cuts)
+        return [end - start for start, end in zip([0, *cuts], [*cuts, live], strict=True)]
+
+    def index_form(self):
+        return self.pick(("int32", "int32", "int64")), Layout(step=self.pick((1, 1, 3)), offset=self.pick((0, 1)))
+
+    def with_suffixes(self, config):
+        gather = self.pick((None, "loadgather", "copygather")) if self.gathers else None
+        return "-".join(filter(None, (config, self.pick((None, "static", "dynamic")), gather))) or None
+
+    def tensor_input(self, width, shapes):
+        if not self.axis or self.chance(0.65):
+            return super().tensor_input(width, shapes)
+        # A value that is split must have columns of its own.
+        forms = ["e, {}", "e, 1, {}", *["e", "e, 1"] * ("1, 1" in shapes), *["e, m, {}"] * (self.axis == "k_offsets")]
+        name, tensor = f"x{len(self.inputs)}", self.tensor([self.pick(forms).format(width)], self.pick(INPUT_TYPES))
+        self.inputs[name] = replace(tensor, per_group=True)
+        return name
+
+    def reduction(self, value, width):
+        if not self.axis or self.chance(0.4):
+            return super().reduction(value, width)
+        choices = [(0, [width]), (-2, [width]), (None, []), ((1, 0), []), *[(-1, ["m"])] * (self.axis == "k_offsets")]
+        axis, kept = self.pick(choices)
+        return self.reduced(f"{value}, axis={axis}, per_group=True", ["e", *kept])

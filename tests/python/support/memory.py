@@ -75,11 +75,12 @@ class Guarded:
         return np.ndarray(self.shape, elements.dtype, elements, self.start * self.itemsize, strides)
 
     def assert_unchanged(self, before, label, *, except_elements=False):
+        """`except_elements` is a mask of the elements that may change, or a bool for all of them."""
         __tracebackhide__ = True
         word = f"u{self.itemsize}"
         changed = (self.bytes.view(word) != before.view(word)).astype(word)
-        if except_elements:
-            self.view(changed, word)[...] = 0
+        if np.any(except_elements):
+            self.view(changed, word)[except_elements] = 0
         if changed.any():
             raise AssertionError(
                 f"{label}, of shape {self.shape} and strides {self.strides}: {changed.sum()} stray writes, "

@@ -17,6 +17,6 @@ def on_every_backend(cases, long_cases=()):
         pytest.param(case, backend, id=f"{case.name}-{backend}", marks=marks(case, backend, is_long))
         for group, is_long in ((cases, False), (long_cases, True))
         for case in group
-        for backend in (*CPU_CONFIGS, *["gpu"] * case.runs_on_gpu)
+        for backend in (*CPU_CONFIGS * case.runs_on_cpu, *["gpu"] * case.runs_on_gpu)
     ]
     return pytest.mark.parametrize(("case", "backend"), parameters, indirect=["backend"])

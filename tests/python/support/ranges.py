@@ -62,6 +62,9 @@ class Range:
     def rearranged(self, move):
         return Range(self.kind, *(move(array) for array in self.arrays))
 
+    def at(self, index):
+        return self.rearranged(lambda array: array[index])
+
     def allows(self, values):
         return np.where(np.isnan(values), self.may_be_nan, (self.low <= values) & (values <= self.high))
 
@@ -72,6 +75,11 @@ def exactly(values):
     kind = {"b": BOOL, "i": INTEGER}.get(values.dtype.kind, REAL)
     wide = values.astype(np.float32 if kind == REAL else np.int32).astype(np.float64)
     return Range(kind, wide, wide, np.isnan(wide))
+
+
+def joined(join, parts):
+    """np.stack or np.concatenate, of real ranges."""
+    return Range(REAL, *map(join, zip(*(part.arrays for part in parts), strict=True)))
 
 
 def product(a, b):
@@ -113,7 +121,7 @@ def _corners(function, *operands):
     return Range(REAL, functools.reduce(np.fmin, values), functools.reduce(np.fmax, values), may_be_nan)
 
 
-def _anything_where(condition, x):
+def anything_where(condition, x):
     if not condition.any():
         return x
     low, high = np.where(condition, -np.inf, x.low), np.where(condition, np.inf, x.high)
@@ -174,19 +182,19 @@ def multiply(a, b):
         return discrete(np.multiply, a, b, kind=INTEGER)
     a, b = real(a), real(b)
     zero_meets_infinity = (_spans_zero(a) & _is_unbounded(b)) | (_spans_zero(b) & _is_unbounded(a))
-    result = _anything_where(zero_meets_infinity & ((a.low < a.high) | (b.low < b.high)), _corners(np.multiply, a, b))
+    result = anything_where(zero_meets_infinity & ((a.low < a.high) | (b.low < b.high)), _corners(np.multiply, a, b))
     return _in_fp32(*result.arrays, may_stay_wide=True)
 
 
 def divide(a, b):
     a, b = real(a), real(b)
-    return _with_error(_anything_where(_spans_zero(b), _corners(np.divide, a, b)), FUNCTION_ERROR)
+    return _with_error(anything_where(_spans_zero(b), _corners(np.divide, a, b)), FUNCTION_ERROR)
 
 
 def power(a, b):
     a, b = real(a), real(b)
     not_monotonic = (_spans_zero(a) & (a.low < a.high)) | ((a.low < 0) & (b.low < b.high))
-    result = _anything_where(not_monotonic, _corners(np.power, a, b))
+    result = anything_where(not_monotonic, _corners(np.power, a, b))
     # pow(NaN, 0) and pow(1, NaN) are 1.
     is_one = ((b.low == 0) & (b.high == 0)) | ((a.low == 1) & (a.high == 1))
     return _with_error(Range(REAL, result.low, result.high, result.may_be_nan & ~is_one), FUNCTION_ERROR)
@@ -255,7 +263,7 @@ def of_nonnegative(function, x):
     crosses_zero = (x.low < 0) & (x.high >= 0)
     inside = Range(REAL, np.where(crosses_zero, -0.0, x.low), x.high, x.may_be_nan | crosses_zero)
     result = _corners(function, inside)
-    return _with_error(_anything_where(_spans_zero(inside) & np.isinf(function(0.0)), result), FUNCTION_ERROR)
+    return _with_error(anything_where(_spans_zero(inside) & np.isinf(function(0.0)), result), FUNCTION_ERROR)
 
 
 def _nearest(values, dtype):

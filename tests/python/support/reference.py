@@ -8,12 +8,15 @@ import functools
 import math
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from support import ranges
+from support.grouping import Grouping
 from support.ranges import Range
+
+DENSE = Grouping()
 
 
 def python_function(source, input_names, names):
@@ -91,13 +94,21 @@ class Reduction:
     axis: int | tuple | None
     keepdims: bool
     initial: Range
+    per_group: bool
+
+    def axes(self, rank):
+        return list(range(rank)) if self.axis is None else (np.atleast_1d(self.axis) % rank).tolist()
+
+    def shape(self, terms):
+        axes = self.axes(len(terms.shape))
+        return [1 if i in axes else size for i, size in enumerate(terms.shape) if self.keepdims or i not in axes]
+
+    def finish_each(self, groups):
+        initial = self.initial.rearranged(lambda array: np.broadcast_to(array, (len(groups), *self.shape(groups[0]))))
+        return ranges.joined(np.stack, [replace(self, initial=initial.at(e)).finish(x) for e, x in enumerate(groups)])
 
     def finish(self, terms):
-        rank = len(terms.shape)
-        axes = list(range(rank)) if self.axis is None else (np.atleast_1d(self.axis) % rank).tolist()
-        shape = [
-            1 if axis in axes else size for axis, size in enumerate(terms.shape) if self.keepdims or axis not in axes
-        ]
+        axes, shape = self.axes(len(terms.shape)), self.shape(terms)
         count = math.prod(terms.shape[axis] for axis in axes)
 
         def in_a_row(first, others):
@@ -108,9 +119,9 @@ class Reduction:
 
 
 def _reducer(combine, identity, term=lambda x: x):
-    def reduce(value, axis=None, *, keepdims=False, initial=identity):
+    def reduce(value, axis=None, *, keepdims=False, per_group=False, initial=identity):
         as_real = _lift(ranges.real)
-        return Reduction(term(as_real(value)).range, combine, axis, keepdims, as_real(initial).range)
+        return Reduction(term(as_real(value)).range, combine, axis, keepdims, as_real(initial).range, per_group)
 
     return reduce
 
@@ -199,14 +210,32 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
     }
 
 
-def evaluate(source, a, b, inputs, dtypes, *, fast=False):
+@dataclass(frozen=True, eq=False)
+class Stored(Range):
+    """An output. Its `unused` elements are zeros if the library allocates it, and otherwise are not written."""
+
+    unused: np.ndarray
+
+
+def _finish(value, terms, grouping):
+    """Return an output's range, and whether its first axis is the row."""
+    if not isinstance(value, Reduction):
+        return terms, True
+    if value.per_group:
+        return value.finish_each(grouping.matrices(terms)), False
+    keeps_rows = 0 not in value.axes(len(terms.shape))
+    return value.finish(terms if keeps_rows else grouping.live_rows(terms)), keeps_rows
+
+
+def evaluate(source, a, b, inputs, dtypes, *, fast=False, grouping=DENSE):
     """Return the range of each output of an epilogue, once it is stored in its type of `dtypes`."""
 
     @functools.cache
     def results(coarse_activations):
-        names = namespace(*(1, 1, *acc.shape)[-2:], coarse_activations=coarse_activations, fast=fast)
+        rows, columns = (1, 1, *acc.shape)[-2:]
+        names = namespace(rows, columns, coarse_activations=coarse_activations, fast=fast)
         function = python_function(source, inputs, names)
-        values = function(Value(acc), *(Value(ranges.exactly(x)) for x in inputs.values()))
+        values = function(Value(acc), *(Value(ranges.exactly(grouping.spread(x, rows))) for x in inputs.values()))
         return values if isinstance(values, tuple) else (values,)
 
     def stored(index, dtype):
@@ -216,9 +245,10 @@ def evaluate(source, a, b, inputs, dtypes, *, fast=False):
         rows = np.broadcast_shapes(acc.shape[:-1], *(other.range.shape[:-1] for other in values))
         has_width = allowed.shape and (allowed.shape[-1] != 1 or acc.shape[-1] in (2, 4))
         shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else (*rows, *acc.shape[-1:]))
-        allowed = allowed.rearranged(lambda array: np.broadcast_to(array, shape))
-        return ranges.convert(value.finish(allowed) if isinstance(value, Reduction) else allowed, dtype)
+        allowed, has_rows = _finish(value, allowed.rearranged(lambda array: np.broadcast_to(array, shape)), grouping)
+        allowed, unused = ranges.convert(allowed, dtype), (grouping if has_rows else DENSE).unused_rows(allowed.shape)
+        return Stored(allowed.kind, *(np.where(unused, False, array) for array in allowed.arrays), unused)
 
     with np.errstate(all="ignore"):
-        acc = ranges.product(a, b)
+        acc = grouping.product(a, b)
         return [stored(index, dtype) for index, dtype in enumerate(dtypes)]

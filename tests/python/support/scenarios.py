@@ -12,6 +12,7 @@ import numpy as np
 
 import gemmsmith as gs
 from support import backends
+from support.bad_offsets import cases_with_bad_offsets
 from support.case import BF16, FP16, Data
 from support.ranges import numpy_dtype
 from support.table import CASES
@@ -155,6 +156,15 @@ def check_cases(*names):
         print(case.name, flush=True)
         backends.run_and_check(backend, case, Data(case).expected())
     return [case.name for case in cases]
+
+
+def survive_bad_offsets():
+    """Return how many calls left every guard band intact."""
+    backend, cases = backends.Gpu(), list(cases_with_bad_offsets())
+    for case, anything in cases:
+        print(case.name, flush=True)
+        backends.run_and_check(backend, case, anything)
+    return len(cases)
 
 
 if __name__ == "__main__":

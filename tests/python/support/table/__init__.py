@@ -4,7 +4,7 @@ Sizes such as 200 x 136 end in partial tiles yet keep rows and columns multiples
 epilogue tensors with TMA. Odd sizes and shifted or spread layouts take its direct path.
 """
 
-from support.table import epilogues, products, reductions, schedules
+from support.table import epilogues, products, ragged, ragged_epilogues, reductions, schedules
 
 GROUPS = (
     products.shapes,
@@ -24,5 +24,15 @@ GROUPS = (
     reductions.reductions_by_schedule,
     epilogues.stochastic_rounding,
     products.concats,
+    schedules.dynamic_schedules,
+    ragged.lengths,
+    ragged.layouts,
+    ragged.gathers,
+    ragged.configs,
+    ragged_epilogues.matrices_and_vectors,
+    ragged_epilogues.reductions,
+    ragged_epilogues.stochastic_rounding,
+    ragged_epilogues.matmul_calls,
+    ragged_epilogues.concats,
 )
 CASES = [case for group in GROUPS for case in group()]

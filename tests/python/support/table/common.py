@@ -12,6 +12,7 @@ from support.case import (
     Concat,
     Output,
     Tensor,
+    offsets_of,
 )
 
 RAGGED = (200, 136, 72)
@@ -33,6 +34,8 @@ SCHEDULES = [
     for name in ("coop-128x256-c2x1", "coop-256x160-c1x2", "pingpong-128x192-c2x1", "pingpong-64x64-c1x1")
 ]
 SMALL_TILE = SCHEDULES[-1]
+# Every tile that the planner favours for ragged products.
+RAGGED_TILES = ("coop-128x256", "coop-256x128", "pingpong-128x192", "pingpong-192x128", "pingpong-64x128")
 SEED = 0x1234_5678_9ABC_DEF1
 
 MAJORS = {
@@ -46,6 +49,20 @@ MAJORS = {
 def operands(a="m, k", b="k, n", *, majors="kk", dtype=BF16):
     a_layout, b_layout = MAJORS[majors]
     return {"a": Tensor(a, dtype, a_layout), "b": Tensor(b, dtype, b_layout)}
+
+
+def ragged_rows(lengths, n=136, k=72, *, unused=0, majors="kk", dtype=BF16, gather=None):
+    """A case's sizes, operands and indices, for groups of so many rows. `gather` is the type of its indices."""
+    given = operands("m // 2 + 3, k" if gather else "m, k", "e, k, n", majors=majors, dtype=dtype)
+    indices = {"offsets": offsets_of(lengths), "gather": gather and Tensor("m", gather)}
+    return {"mnk": (sum(lengths) + unused, n, k), **given, **indices}
+
+
+def ragged_k(lengths, m=72, n=136, *, unused=0, majors="mn", dtype=BF16, gather=None):
+    """The same for ragged K, by default in the majors of a weight's gradient."""
+    given = operands("m, k // 2 + 3" if gather else "m, k", majors=majors, dtype=dtype)
+    indices = {"k_offsets": offsets_of(lengths), "gather": gather and Tensor("k", gather)}
+    return {"mnk": (m, n, sum(lengths) + unused), **given, **indices}
 
 
 def linear_inputs(layout=ROW_MAJOR, dtype=BF16):

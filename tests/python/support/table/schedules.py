@@ -1,21 +1,25 @@
 """Cases that force each kind of tile, cluster and schedule."""
 
 import itertools
+from dataclasses import replace
 
 from support.case import (
     COLUMN_MAJOR,
     FP16,
     FP32,
+    Case,
     Output,
     Tensor,
 )
 from support.table.common import (
     LINEAR,
+    RAGGED_TILES,
     SCHEDULES,
     SWIGLU,
     forced,
     linear_inputs,
     operands,
+    reducing,
     three_by_three_tiles,
 )
 
@@ -85,3 +89,32 @@ def features_by_schedule():
         yield forced(
             "wide", "tensors twice as wide as the tile", config, epilogue=source, inputs={"z": Tensor("m, 2 * n")}
         )
+
+
+def dynamic_schedules():
+    """The schedule of ragged products, on dense ones."""
+    clusters = ("c1x1", "c1x2", "c2x1", "c2x2")
+    for (i, tile), (j, cluster) in itertools.product(enumerate(RAGGED_TILES), enumerate(clusters)):
+        config = f"hopper-{tile}-{cluster}-dynamic"
+        m, n, _ = three_by_three_tiles(config)
+        batch = {"mnk": (m // 2 + 4, n // 2, 16), **operands("5, m, k", "5, k, n")}
+        cases = [
+            forced("unragged", "blocks take several tiles each from a counter", config),
+            forced("unragged-one-tile", "the counter runs out at once", config, mnk=(8, 16, 72)),
+            forced("unragged-batch", "short tiles, across matrices", config, **batch),
+        ]
+        yield from (replace(case, long_on_gpu=(i + 2) % 4 != j, runs_on_cpu=False) for case in cases)
+    planned = Case("dynamic-unragged", "the planner picks the tile", (1224, 712, 16), config="dynamic", max_sms=6)
+    others = [
+        planned,
+        planned.variant("every-sm", why="more tiles than an H100 has SMs", mnk=(70000, 16, 16), max_sms=None),
+        planned.variant("reduced", why="vectors and partial results follow the tiles", **reducing((530, 616, 72))),
+        planned.variant(
+            "four",
+            why="the host loops over batch axes, and each launch counts from 0",
+            mnk=(200, 136, 24),
+            max_sms=2,
+            **operands("2, 1, 2, 1, m, k", "2, 1, 3, k, n"),
+        ),
+    ]
+    yield from (replace(case, runs_on_cpu=False) for case in others)

@@ -1,0 +1,69 @@
+"""What offsets and indices mean, for the reference: each group is an ordinary product of its own slices."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from support import ranges
+
+
+@dataclass(frozen=True)
+class PerGroup:
+    """An input whose first axis is the group."""
+
+    values: np.ndarray
+
+
+@dataclass(frozen=True)
+class Grouping:
+    offsets: np.ndarray | None = None
+    k_offsets: np.ndarray | None = None
+    gather: np.ndarray | None = None
+
+    @property
+    def spans(self):
+        bounds = self.k_offsets if self.offsets is None else self.offsets
+        return list(itertools.starmap(slice, itertools.pairwise(bounds.tolist())))
+
+    def product(self, a, b):
+        if self.gather is not None:
+            a = _gathered(a, self.gather, -2 if self.k_offsets is None else -1)
+        if self.k_offsets is not None:
+            return ranges.joined(np.stack, [ranges.product(a[:, span], b[span]) for span in self.spans])
+        if self.offsets is not None:
+            groups = [ranges.product(a[span], weight) for span, weight in zip(self.spans, b, strict=True)]
+            unused = ranges.exactly(np.full((len(a) - self.offsets[-1], b.shape[-1]), np.nan))
+            return ranges.joined(np.concatenate, [*groups, unused])
+        return ranges.product(a, b)
+
+    def spread(self, argument, rows):
+        """An input as one that broadcasts against the whole result."""
+        if not isinstance(argument, PerGroup):
+            return argument
+        matrices = np.stack([np.atleast_2d(values) for values in argument.values])
+        if self.offsets is None:
+            return matrices
+        group_of_row = np.searchsorted(self.offsets[1:-1], np.arange(rows), side="right")
+        return matrices[group_of_row, 0]
+
+    def matrices(self, value):
+        """Each group's part of a range that has the shape of the whole result."""
+        parts = range(len(self.spans)) if self.offsets is None else self.spans
+        return [value.at(part) for part in parts]
+
+    def live_rows(self, value):
+        return value if self.offsets is None else value.at(slice(self.offsets[-1]))
+
+    def unused_rows(self, shape):
+        """A mask of the rows past the last offset, for a result whose first axis is the row."""
+        unused = np.zeros(shape, bool)
+        if self.offsets is not None:
+            unused[self.offsets[-1] :] = True
+        return unused
+
+
+def _gathered(a, indices, axis):
+    count = a.shape[axis]
+    zeros = np.zeros([1 if other == axis % a.ndim else size for other, size in enumerate(a.shape)], a.dtype)
+    return np.concatenate([a, zeros], axis).take(np.where((indices >= 0) & (indices < count), indices, count), axis)
