@@ -6,6 +6,7 @@ from typing import Any
 from gemmsmith import _native
 from gemmsmith._dtypes import DType, dtype_name
 from gemmsmith._frameworks import Tensor
+from gemmsmith._options import Options
 
 
 def _dtype_names(out_dtype: DType, call: str) -> str | tuple[str | None, ...]:
@@ -51,20 +52,18 @@ def run(
     inputs: tuple[Any, ...],
     out: Any,
     out_dtype: DType,
-    precision: str,
-    max_sms: int | None,
-    config: str | None,
+    options: Options,
 ) -> tuple[Tensor, ...]:
     """Computes `epilogue(a @ b, *inputs)`, and returns every output."""
     if out_dtype is not None:
         out_dtype = _dtype_names(out_dtype, epilogue.name)
     if not _torch_has_a_say():
-        outputs = _native.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
+        outputs = _native.run(epilogue, a, b, inputs, out, out_dtype, options)
         if outputs is not None:
             return outputs
     from gemmsmith import _torch
 
-    return _torch.run(epilogue, a, b, inputs, out, out_dtype, _torch.Settings(precision, max_sms, config))
+    return _torch.run(epilogue, a, b, inputs, out, out_dtype, options)
 
 
 def explain(
@@ -74,9 +73,7 @@ def explain(
     inputs: tuple[Any, ...],
     out: Any,
     out_dtype: DType,
-    precision: str,
-    max_sms: int | None,
-    config: str | None,
+    options: Options,
     arch: str | None,
 ) -> _native.Explanation:
     """Describes what `run` would do, on the operands' device or on `arch`."""
@@ -84,4 +81,4 @@ def explain(
         raise TypeError(f"explain: 'arch' is {arch!r}, but must be None or a name such as 'sm_90' or 'cpu'.")
     if out_dtype is not None:
         out_dtype = _dtype_names(out_dtype, epilogue.name)
-    return _native.explain(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config, arch or "")
+    return _native.explain(epilogue, a, b, inputs, out, out_dtype, options, arch or "")

@@ -97,38 +97,63 @@ def cast(
     return Value(_native.cast(node_of(v, "cast"), dtype_name(dtype, "cast", "dtype"), rounding == "stochastic", key))
 
 
-def _reduce(name: str, v: object, axis: object, keepdims: object, initial: object) -> Value:
+def _reduce(name: str, v: object, axis: object, keepdims: object, per_group: object, initial: object) -> Value:
     axes: Sequence[Any] = () if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
     if not all(isinstance(as_number(each), int) for each in axes):
         raise TypeError(f"{name}: 'axis' is {axis!r}, but must be None, or integers written in the function's body.")
     if (axis is not None and not axes) or any(abs(each) >= 2**31 for each in axes):
         raise ValueError(f"{name}: 'axis' is {axis!r}, but must name axes of the result. Pass None for all of them.")
-    if not isinstance(keepdims, bool):
-        raise TypeError(f"{name}: 'keepdims' is {keepdims!r}, but must be True or False.")
+    for keyword, flag in (("keepdims", keepdims), ("per_group", per_group)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: '{keyword}' is {flag!r}, but must be True or False.")
     start = None if initial is None else node_of(initial, f"{name}'s initial")
-    return Value(getattr(_native, name)(node_of(v, name), [int(each) for each in axes], keepdims, start))
+    return Value(getattr(_native, name)(node_of(v, name), [int(each) for each in axes], keepdims, start, per_group))
 
 
 Axis = int | tuple[int, ...] | None
 
 
-def sum(v: ValueLike, axis: Axis = None, *, keepdims: bool = False, initial: ValueLike | None = None) -> Value:
+def sum(
+    v: ValueLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    per_group: bool = False,
+    initial: ValueLike | None = None,
+) -> Value:
     """The sum of `v` over axes of the result: -1 gives a value per row, -2 one per column, and None a single one.
 
     A reduction can only be an output. It is computed in float32, in a fixed order. `initial` is a number, or an input
     that broadcasts against the reduced shape, and may be the output itself.
+
+    `per_group` reduces each group of a ragged product by itself, and adds a leading axis of groups. `axis` then counts
+    the two axes of a matrix, and with `offsets` must include the rows.
     """
-    return _reduce("sum", v, axis, keepdims, initial)
+    return _reduce("sum", v, axis, keepdims, per_group, initial)
 
 
-def amax(v: ValueLike, axis: Axis = None, *, keepdims: bool = False, initial: ValueLike | None = None) -> Value:
+def amax(
+    v: ValueLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    per_group: bool = False,
+    initial: ValueLike | None = None,
+) -> Value:
     """The greatest value of `v`, or NaN if there is one. The arguments are `sum`'s."""
-    return _reduce("amax", v, axis, keepdims, initial)
+    return _reduce("amax", v, axis, keepdims, per_group, initial)
 
 
-def absmax(v: ValueLike, axis: Axis = None, *, keepdims: bool = False, initial: ValueLike | None = None) -> Value:
+def absmax(
+    v: ValueLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    per_group: bool = False,
+    initial: ValueLike | None = None,
+) -> Value:
     """The greatest absolute value of `v`, or NaN if there is one. The arguments are `sum`'s."""
-    return _reduce("absmax", v, axis, keepdims, initial)
+    return _reduce("absmax", v, axis, keepdims, per_group, initial)
 
 
 def vjp(f: Callable[..., Any], *primals: ValueLike) -> tuple[Any, Callable[..., tuple[Value, ...]]]:

@@ -3,11 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
 from gemmsmith._frameworks import Tensor
+from gemmsmith._options import Options
 from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace, traced_default
 
 
@@ -52,7 +53,7 @@ class Fused:
                 self._traces_by_type[types] = found
         return found, inputs + found.defaults
 
-    def _call_while_compiling(self, a: Tensor, b: Tensor, inputs: tuple[Any, ...], *options: Any) -> Any:
+    def _call_while_compiling(self, a: Tensor, b: Tensor, inputs: tuple[Any, ...], *others: Any) -> Any:
         from gemmsmith._torch import dynamo
 
         is_static = [isinstance(x, STATIC_TYPES) and not isinstance(self._epilogue, str) for x in inputs]
@@ -60,8 +61,22 @@ class Fused:
         name, text, count, returns_tuple = dynamo.evaluate(_describe, self, *roles)
         traced = [x for x, static in zip(inputs, is_static, strict=True) if not static]
         defaults = [x for x in self._defaults[len(inputs) :] if x is not None]
-        outputs = dynamo.run(name, text, count, a, b, (*traced, *defaults), *options)
+        outputs = dynamo.run(name, text, count, a, b, (*traced, *defaults), *others)
         return outputs if returns_tuple else outputs[0]
+
+    def _refuse_keyword(self, keyword: str) -> NoReturn:
+        if isinstance(self._epilogue, str):
+            inputs = self._parsed.epilogue.inputs
+        else:
+            inputs = [parameter.name for parameter in positional_parameters(self._signature)[1:]]
+        name, positional = self.__name__, ["a", "b", *inputs]
+        if keyword in positional:
+            raise TypeError(
+                f"{name}: '{keyword}' was passed by keyword, but inputs are positional, and keywords are options. "
+                f"Call it as {name}({', '.join(positional)})."
+            )
+        options = [p.name for p in inspect.signature(Fused.__call__).parameters.values() if p.kind == p.KEYWORD_ONLY]
+        raise TypeError(f"{name}: '{keyword}' is not an option. The options of a call are {', '.join(options)}.")
 
     def __call__(
         self,
@@ -71,19 +86,26 @@ class Fused:
         *inputs: Any,
         out: Tensor | tuple[Tensor | None, ...] | None = None,
         out_dtype: DType | tuple[DType | None, ...] | None = None,
+        offsets: Tensor | None = None,
+        k_offsets: Tensor | None = None,
+        gather: Tensor | None = None,
         precision: Literal["default", "fast"] = "default",
         max_sms: int | None = None,
         config: str | None = None,
+        **unknown: NoReturn,
     ) -> Any:
         """Computes the epilogue of `a @ b`. The options are `gs.matmul`'s.
 
         With several outputs, `out` is a tuple with a tensor or None for each, and `out_dtype` is such a tuple or one
         type for all of them.
         """
+        if unknown:
+            self._refuse_keyword(next(iter(unknown)))
+        options = Options(precision, max_sms, config, offsets, k_offsets, gather)
         if _dispatch.is_compiling(a):
-            return self._call_while_compiling(a, b, inputs, out, out_dtype, precision, max_sms, config)
+            return self._call_while_compiling(a, b, inputs, out, out_dtype, options)
         found, inputs = self._specialise(inputs)
-        outputs = _dispatch.run(found.epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)
+        outputs = _dispatch.run(found.epilogue, a, b, inputs, out, out_dtype, options)
         return outputs if found.returns_tuple else outputs[0]
 
     def explain(
@@ -94,14 +116,21 @@ class Fused:
         *inputs: Any,
         out: Tensor | tuple[Tensor | None, ...] | None = None,
         out_dtype: DType | tuple[DType | None, ...] | None = None,
+        offsets: Tensor | None = None,
+        k_offsets: Tensor | None = None,
+        gather: Tensor | None = None,
         precision: Literal["default", "fast"] = "default",
         max_sms: int | None = None,
         config: str | None = None,
         arch: str | None = None,
+        **unknown: NoReturn,
     ) -> _native.Explanation:
         """Describes the same call without running it, as `gs.explain` does."""
+        if unknown:
+            self._refuse_keyword(next(iter(unknown)))
+        options = Options(precision, max_sms, config, offsets, k_offsets, gather)
         found, inputs = self._specialise(inputs)
-        return _dispatch.explain(found.epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config, arch)
+        return _dispatch.explain(found.epilogue, a, b, inputs, out, out_dtype, options, arch)
 
     def text(self, *inputs: Any) -> str:
         """The epilogue's canonical text, which `gs.fuse`, the C++ API and the command read back.
@@ -152,8 +181,9 @@ def fuse(epilogue: Callable[..., Any] | str) -> Fused:
         pre, y = up(x, w.T, bias, residual)
 
     The function is traced on its first call, and may use operators and gemmsmith's functions. An input broadcasts
-    against the value that it meets. A number passed as an argument is a run-time scalar, and one in the body is a
-    constant. None, bool and str arguments are static, with one trace per value.
+    against the value that it meets, within each group if it is passed as `gs.per_group(t)`. A number passed as an
+    argument is a run-time scalar, and one in the body is a constant. None, bool and str arguments are static, with one
+    trace per value.
 
     `epilogue` may also be text, such as "z = acc + bias; return z, gelu(z)". Its calls return a tuple if it has
     several outputs.

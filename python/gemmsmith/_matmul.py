@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeAlias
 
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
-from gemmsmith._frameworks import Tensor
+from gemmsmith._frameworks import Foreign, Tensor
 from gemmsmith._functions import ACTIVATION_NAMES, halves, pairs
+from gemmsmith._options import Options
+from gemmsmith._per_group import PerGroup
 from gemmsmith._tracing import required_count
 from gemmsmith._value import Value, node_of
 
@@ -62,6 +64,13 @@ def matmul_text(activation: Activation | None, has_bias: bool, gate_layout: str,
     return matmul_epilogue(has_bias, activation, gate_layout, accumulate).text
 
 
+def _ragged_bias(bias: Any) -> Any:
+    """With ragged rows, a matrix has a row for each group."""
+    is_opaque = not hasattr(bias, "shape") and hasattr(bias, "__dlpack__")
+    described = Foreign().export(bias, "describe") if is_opaque else bias
+    return PerGroup(bias) if len(getattr(described, "shape", ())) == 2 else bias
+
+
 def _accumulating(inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
     if isinstance(out, tuple | list) and out:
         out = out[0]
@@ -80,6 +89,9 @@ def matmul(
     accumulate: bool = False,
     out: Tensor | None = None,
     out_dtype: DType | None = None,
+    offsets: Tensor | None = None,
+    k_offsets: Tensor | None = None,
+    gather: Tensor | None = None,
     precision: Literal["default", "fast"] = "default",
     max_sms: int | None = None,
     config: str | None = None,
@@ -93,28 +105,33 @@ def matmul(
     Args:
         a: (..., M, K), with any strides.
         b: (..., K, N), with any strides. Pass a linear layer's weight as `w.T`.
-        bias: A number, or a tensor that broadcasts against the product.
+        bias: A number, or a tensor that broadcasts against the product. With `offsets`, a matrix is (E, N).
         activation: A name such as "gelu", or a function of (x) or of (gate, up). A gated one halves the width.
             A function is traced once, as under `fuse`.
         gate_layout: Whether gate and up are the left and right halves, or the even and odd columns.
         accumulate: Adds the result into `out`.
         out: Where to write the result. It is also returned.
         out_dtype: The result's type, by default `a`'s.
+        offsets: Ragged rows: E + 1 integers from 0, on the operands' device. Rows from `offsets[e]` up to
+            `offsets[e + 1]` meet `b[e]`, of (E, K, N). Later rows are zero in a new result, and untouched in `out`.
+        k_offsets: Ragged K, likewise: `a` is (M, K), `b` is (K, N), and the result is (E, M, N).
+        gather: Indices into `a`'s rows, or with `k_offsets` into its columns. One out of range stands for zeros.
         precision: "fast" allows the GPU's coarser tanh.
         max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
         config: A speed hint: force a config, by the name that `explain` prints.
     """
-    inputs = () if bias is None else (bias,)
+    options = Options(precision, max_sms, config, offsets, k_offsets, gather)
+    inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
     if _dispatch.is_compiling(a):
         from gemmsmith._torch import dynamo
 
         text = dynamo.evaluate(matmul_text, activation, bias is not None, gate_layout, accumulate)
         inputs = _accumulating(inputs, out) if accumulate else inputs
-        return dynamo.run("matmul", text, 1, a, b, inputs, out, out_dtype, precision, max_sms, config)[0]
+        return dynamo.run("matmul", text, 1, a, b, inputs, out, out_dtype, options)[0]
     epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
     if accumulate:
         inputs = _accumulating(inputs, out)
-    return _dispatch.run(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config)[0]
+    return _dispatch.run(epilogue, a, b, inputs, out, out_dtype, options)[0]
 
 
 def explain(
@@ -127,6 +144,9 @@ def explain(
     accumulate: bool = False,
     out: Tensor | None = None,
     out_dtype: DType | None = None,
+    offsets: Tensor | None = None,
+    k_offsets: Tensor | None = None,
+    gather: Tensor | None = None,
     precision: Literal["default", "fast"] = "default",
     max_sms: int | None = None,
     config: str | None = None,
@@ -138,7 +158,8 @@ def explain(
     Kernels are compiled, and cached, if NVRTC is there.
     """
     epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
-    inputs = () if bias is None else (bias,)
+    options = Options(precision, max_sms, config, offsets, k_offsets, gather)
+    inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
     if accumulate:
         inputs = _accumulating(inputs, out)
-    return _dispatch.explain(epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config, arch)
+    return _dispatch.explain(epilogue, a, b, inputs, out, out_dtype, options, arch)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._frameworks import as_number, is_tensor
+from gemmsmith._per_group import PerGroup
 from gemmsmith._value import Value, node_of
 
 STATIC_TYPES = (type(None), bool, str, np.bool_)
@@ -39,7 +40,8 @@ def required_count(signature: inspect.Signature) -> int:
 
 def traced_default(parameter: inspect.Parameter) -> Any:
     """The parameter's default if that is an input of the epilogue, a tensor or a number; or else None."""
-    return parameter.default if is_tensor(parameter.default) or as_number(parameter.default) is not None else None
+    default = parameter.default
+    return default if is_tensor(default) or isinstance(default, PerGroup) or as_number(default) is not None else None
 
 
 def _input_names(wanted: Sequence[str]) -> list[str]:

@@ -26,10 +26,9 @@ Value cast_by_name(const Value& value, std::string_view dtype, bool stochastic, 
 void bind_reduction(nb::module_& module, const char* name, Value (*reduce)(const Value&, const ReductionOptions&)) {
   module.def(
       name,
-      [reduce](const Value& value, const std::vector<int>& axes, bool keepdims, const std::optional<Value>& initial) {
-        return reduce(value, {axes, keepdims, initial});
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      [reduce](const Value& value, const std::vector<int>& axes, bool keepdims, const std::optional<Value>& initial,
+               bool per_group) { return reduce(value, {axes, keepdims, initial, per_group}); },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
 void bind_values(nb::module_& module) {

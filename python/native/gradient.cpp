@@ -51,7 +51,8 @@ nb::list reductions_of(const NamedGradient& gradient) {
       continue;
     }
     const nb::object axes = r->axes.empty() ? nb::object(nb::none()) : nb::object(nb::tuple(nb::cast(r->axes)));
-    reductions.append(nb::make_tuple(r->kind, axes, r->keepdims, r->initial_input, r->initial_constant, r->columns));
+    reductions.append(
+        nb::make_tuple(r->kind, axes, r->keepdims, r->initial_input, r->initial_constant, r->columns, r->per_group));
   }
   return reductions;
 }
@@ -59,8 +60,8 @@ nb::list reductions_of(const NamedGradient& gradient) {
 NamedGradient differentiate_call(const NamedEpilogue& epilogue, std::int64_t n, int rank,
                                  const std::vector<std::vector<std::int64_t>>& input_shapes,
                                  const std::vector<bool>& wanted, const std::vector<bool>& has_cotangent,
-                                 const std::vector<bool>& reusable) {
-  GradientRequest request{n, rank, {}, wanted, has_cotangent, reusable};
+                                 const std::vector<bool>& reusable, const std::vector<bool>& per_group) {
+  GradientRequest request{n, rank, {}, wanted, has_cotangent, reusable, per_group};
   for (const std::vector<std::int64_t>& shape : input_shapes) request.input_shapes.emplace_back(shape);
   return {differentiate(epilogue.epilogue, request), epilogue.name};
 }
@@ -87,7 +88,7 @@ void bind_gradient(nb::module_& module) {
       .def_prop_ro("unreduced", [](Self self) { return self.epilogue_of(self.unreduced, "_unreduced"); })
       .def_prop_ro("unreduced_arguments", [](Self self) { return arguments_of(self.unreduced); });
   module.def("differentiate", differentiate_call, "epilogue"_a, "n"_a, "rank"_a, "input_shapes"_a, "wanted"_a,
-             "has_cotangent"_a, "reusable"_a);
+             "has_cotangent"_a, "reusable"_a, "per_group"_a = std::vector<bool>());
 }
 
 }  // namespace gemmsmith::python

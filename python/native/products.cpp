@@ -22,24 +22,22 @@ namespace {
 using namespace nb::literals;
 
 nb::object run_product(const NamedEpilogue& epilogue, nb::handle a, nb::handle b, const nb::tuple& inputs,
-                       nb::handle out, nb::handle out_dtype, nb::handle precision, nb::handle max_sms,
-                       nb::handle config) {
-  const Request request{epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config};
+                       nb::handle out, nb::handle out_dtype, nb::handle options) {
+  const Request request{epilogue, a, b, inputs, out, out_dtype, options};
   Call call(request);
   if (call.needs_gradient()) return nb::none();
   return call.run();
 }
 
 Explanation explain_product(const NamedEpilogue& epilogue, nb::handle a, nb::handle b, const nb::tuple& inputs,
-                            nb::handle out, nb::handle out_dtype, nb::handle precision, nb::handle max_sms,
-                            nb::handle config, std::string_view architecture) {
-  const Request request{epilogue, a, b, inputs, out, out_dtype, precision, max_sms, config};
+                            nb::handle out, nb::handle out_dtype, nb::handle options, std::string_view architecture) {
+  const Request request{epilogue, a, b, inputs, out, out_dtype, options};
   return Call(request, /*describe_only=*/true).explain(architecture);
 }
 
-nb::list infer_output_specs(const NamedEpilogue& epilogue, nb::handle a, nb::handle b, const nb::tuple& inputs) {
-  const nb::str precision("default");
-  const Request request{epilogue, a, b, inputs, nb::none(), nb::none(), precision, nb::none(), nb::none()};
+nb::list infer_output_specs(const NamedEpilogue& epilogue, nb::handle a, nb::handle b, const nb::tuple& inputs,
+                            nb::handle options) {
+  const Request request{epilogue, a, b, inputs, nb::none(), nb::none(), options};
   const Call call(request, /*describe_only=*/true);
   nb::list specs;
   for (const TensorView& output : call.arguments().outputs) {
@@ -53,11 +51,12 @@ using TensorSet = std::tuple<nb::object, nb::object, nb::tuple, nb::tuple>;
 
 double measure_product(const NamedEpilogue& epilogue, const std::vector<TensorSet>& sets, nb::handle precision,
                        nb::handle max_sms, nb::handle config) {
+  const nb::object options = nb::module_::import_("gemmsmith._options").attr("Options")(precision, max_sms, config);
   std::vector<Arguments> arguments;
   std::vector<Plan> plans;
   std::size_t bytes = 0;
   for (const auto& [a, b, inputs, outputs] : sets) {
-    const Request request{epilogue, a, b, inputs, outputs, nb::none(), precision, max_sms, config};
+    const Request request{epilogue, a, b, inputs, outputs, nb::none(), options};
     const Call call(request);
     arguments.push_back(call.arguments());
     plans.push_back(Plan::cached(epilogue.epilogue, call.arguments(), call.options()));
@@ -98,10 +97,10 @@ void bind_explanation(nb::module_& module) {
 void bind_products(nb::module_& module) {
   bind_explanation(module);
   module.def("run", run_product, "epilogue"_a, "a"_a.none(), "b"_a.none(), "inputs"_a, "out"_a.none(),
-             "out_dtype"_a.none(), "precision"_a.none(), "max_sms"_a.none(), "config"_a.none());
+             "out_dtype"_a.none(), "options"_a.none());
   module.def("explain", explain_product, "epilogue"_a, "a"_a.none(), "b"_a.none(), "inputs"_a, "out"_a.none(),
-             "out_dtype"_a.none(), "precision"_a.none(), "max_sms"_a.none(), "config"_a.none(), "arch"_a);
-  module.def("infer_outputs", infer_output_specs);
+             "out_dtype"_a.none(), "options"_a.none(), "arch"_a);
+  module.def("infer_outputs", infer_output_specs, "epilogue"_a, "a"_a, "b"_a, "inputs"_a, "options"_a = nb::none());
   module.def("measure", measure_product, "epilogue"_a, "sets"_a, "precision"_a, "max_sms"_a.none(), "config"_a.none());
 }
 

@@ -306,3 +306,63 @@ def test_a_view_of_freed_storage_is_refused():
     whole.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="'a' starts at address 0x0"):
         gs.matmul(view, torch.ones(8, 8, dtype=torch.bfloat16))
+
+
+OFFSETS, WEIGHTS = np.array([0, 1, 1, 4]), integers(3, 7, 8)
+GROUP_OF_ROW = [0, 2, 2, 2]
+RAGGED = np.einsum("mk,mkn->mn", A[:4], WEIGHTS[GROUP_OF_ROW])
+
+
+class Opaque:
+    """A DLPack producer with no shape."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    __dlpack__ = None
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, gs.per_group, Opaque])
+def test_a_matrix_of_biases_has_a_row_for_each_group(wrap):
+    bias = integers(3, 8)
+    assert_array_equal(gs.matmul(A, WEIGHTS, bias=wrap(bias), offsets=OFFSETS)[:4], RAGGED + bias[GROUP_OF_ROW])
+
+
+def test_unused_rows_are_zero_only_in_new_outputs():
+    z, y = add_bias(A, WEIGHTS, BIAS, offsets=OFFSETS, out=(None, np.full((5, 8), 9, np.float32)))
+    assert_array_equal(z, [*(RAGGED + BIAS), np.zeros(8)])
+    assert_array_equal(y, [*np.maximum(RAGGED + BIAS, 0), np.full(8, 9)])
+
+
+def test_a_default_may_be_per_group():
+    scales = gs.per_group(np.array([2, 3, 4], np.float32))
+    scaled = gs.fuse(lambda acc, scale=scales: acc * scale)
+    assert_array_equal(scaled(A, WEIGHTS, offsets=OFFSETS)[:4], RAGGED * [[2], [4], [4], [4]])
+
+
+def test_ragged_calls_are_explained():
+    assert gs.explain(A, WEIGHTS, bias=integers(3, 8), offsets=OFFSETS, gather=np.arange(6)).steps
+    assert add_bias.explain(A, B, gs.per_group(integers(3)), k_offsets=OFFSETS).steps
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: gs.matmul(A, WEIGHTS, offsets=[0, 1, 1, 4]), TypeError, "matmul: 'offsets' is of type list"),
+        (lambda: gs.matmul(A, B, k_offsets=3), TypeError, "matmul: 'k_offsets' is of type int"),
+        (lambda: add_bias(A, B, BIAS, gather=BIAS), TypeError, "add_bias: 'gather' is float32"),
+        (lambda: add_bias(A, B, gs.per_group(BIAS)), ValueError, "add_bias: 'bias' is per_group, but .* no groups"),
+        (lambda: gs.matmul(A, gs.per_group(WEIGHTS), offsets=OFFSETS), TypeError, "'b' is of type PerGroup"),
+        (lambda: gs.per_group(2.0), TypeError, "per_group: 'tensor' is of type float"),
+        (lambda: gs.per_group(gs.per_group(BIAS)), TypeError, "per_group: 'tensor' is of type PerGroup"),
+        (lambda: gs.fuse(lambda acc, x: acc + gs.per_group(x))(A, B, BIAS), TypeError, "Mark the argument"),
+        (lambda: gs.fuse(lambda acc: gs.sum(acc, per_group=1))(A, B), TypeError, "sum: 'per_group' is 1"),
+        (lambda: add_bias(A, B, bias=BIAS), TypeError, r"'bias' was passed by keyword.*add_bias\(a, b, bias\)"),
+        (lambda: gs.fuse("acc + c").explain(A, B, c=BIAS), TypeError, "fused: 'c' was passed by keyword"),
+        (lambda: add_bias(A, B, BIAS, offset=OFFSETS), TypeError, "'offset' is not an option.* offsets, k_offsets"),
+        (lambda: gs.matmul(A[:0], B, config="quickest"), ValueError, "matmul: 'config' is 'quickest'"),
+    ],
+)
+def test_misused_keywords_and_groups(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

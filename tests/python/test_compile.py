@@ -14,7 +14,8 @@ torch = pytest.importorskip("torch")
 from support.torch_twin import ON_EACH_DEVICE, TOLERANCE, TWIN, check_epilogue, check_gradients, leaves  # noqa: E402
 from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 
-from gemmsmith._torch import Settings, operators  # noqa: E402
+from gemmsmith._options import Options  # noqa: E402
+from gemmsmith._torch import operators  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:.*torch.jit.script.*:DeprecationWarning")
 M, K, N = 24, 16, 32
@@ -154,9 +155,9 @@ def test_errors_give_the_real_shapes():
 def test_opcheck():
     a, left, right, bias = leaves((2, M, K), (K, N), (K, N), (2 * N,))
     text = "g, u = halves(acc * s + bias); return swiglu(g, u) + i, sum(g, axis=-1)"
-    call = operators.pack("fused", text, a, gs.concat((left, right), -1), (0.5, bias, 3), Settings())
+    call = operators.pack("fused", text, a, gs.concat((left, right), -1), (0.5, bias, 3), Options())
     results = torch.library.opcheck(torch.ops.gemmsmith.fused.default, (*call, ","))
-    call = operators.pack("fused", "acc + c", a.detach(), left.detach(), (torch.ones(N),), Settings())
+    call = operators.pack("fused", "acc + c", a.detach(), left.detach(), (torch.ones(N),), Options())
     results_out = torch.library.opcheck(torch.ops.gemmsmith.fused_out.default, (*call, [torch.zeros(2, M, N)]))
     assert {*results.values(), *results_out.values()} == {"SUCCESS"}
 

@@ -246,9 +246,9 @@ def check_call(function, product, *inputs, without=(), reusable=True):
         has_cotangent=[c is not None for c in cotangents],
         reusable=reusable,
     )
-    outputs = _native.run(plan.forward, *operands_of(product), inputs, None, None, "default", None, None)
+    outputs = _native.run(plan.forward, *operands_of(product), inputs, None, None, None)
     expanded = [
-        c if reduction is None else np.broadcast_to(c, (*product.shape[:-1], reduction[-1]))
+        c if reduction is None else np.broadcast_to(c, (*product.shape[:-1], reduction[5]))
         for c, reduction in zip(cotangents, plan.reduced, strict=True)
     ]
     arguments = [*inputs, *([] if plan.saved is None else [outputs[plan.saved]])]
@@ -257,7 +257,7 @@ def check_call(function, product, *inputs, without=(), reusable=True):
     if plan.backward is not None:
         a, b = operands_of(product)
         used = tuple(arguments[i] for i in plan.backward_arguments)
-        results = _native.run(plan.backward, a[..., :0], b[:0], used, None, None, "default", None, None)
+        results = _native.run(plan.backward, a[..., :0], b[:0], used, None, None, None)
     wanted = autograd(function, (product, *inputs), cotangents)
     for index, same, expected in zip(plan.gradients, plan.unchanged, wanted, strict=True):
         actual = results[index] if index is not None else expanded[same] if same is not None else 0 * expected

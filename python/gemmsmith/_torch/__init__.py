@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from gemmsmith import _native
+from gemmsmith._options import Options
+from gemmsmith._per_group import PerGroup
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import DTypeNames, Settings, autocast, has_only_torch, parts_of
+from gemmsmith._torch.arguments import DTypeNames, autocast, has_only_torch, leaves_of
 
-__all__ = ["Settings", "run"]
+__all__ = ["run"]
 
 
 def run(
@@ -18,19 +20,19 @@ def run(
     inputs: tuple[Any, ...],
     out: Any,
     dtypes: DTypeNames,
-    settings: Settings,
+    options: Options,
 ) -> tuple[Any, ...]:
     """A front end's call, made where PyTorch has some say in it."""
     if torch._C._get_tracing_state():
         raise RuntimeError(f"{epilogue.name}: torch.jit.trace cannot record this call. Use torch.export.")
-    arguments = (a, *parts_of(b), *inputs)
+    arguments = leaves_of(a, b, *inputs)
     autograd.refuse_tangents(epilogue.name, (*arguments, *(out if isinstance(out, tuple | list) else [out])))
     if out is not None:
         autograd.refuse_out(epilogue.name, arguments, out)
-    elif all(map(torch.is_tensor, (a, *parts_of(b)))):
+    elif not isinstance(b, PerGroup) and all(map(torch.is_tensor, leaves_of(a, b))):
         a, b = autocast(a, b)
-    if not has_only_torch(a, b, inputs):
-        outputs = _native.run(epilogue, a, b, inputs, out, dtypes, *settings)
+    if not has_only_torch(a, b, inputs, options):
+        outputs = _native.run(epilogue, a, b, inputs, out, dtypes, options)
         if outputs is None:
             raise TypeError(
                 f"{epilogue.name}: an argument requires grad, so all the others must be PyTorch tensors or numbers. "
@@ -39,5 +41,5 @@ def run(
         return outputs
     # The operator is differentiable too, and an exported graph can be trained only if it holds that.
     if out is not None or operators.is_traced():
-        return operators.launch(epilogue, a, b, inputs, out, dtypes, settings)
-    return autograd.product(epilogue, a, b, inputs, dtypes, settings)
+        return operators.launch(epilogue, a, b, inputs, out, dtypes, options)
+    return autograd.product(epilogue, a, b, inputs, dtypes, options)

@@ -1,26 +1,27 @@
 """What every PyTorch path knows about a call's arguments. Dynamo can trace all of it."""
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import torch
 
 from gemmsmith._concat import Concat
 from gemmsmith._frameworks import as_number
+from gemmsmith._options import Options
+from gemmsmith._per_group import PerGroup
 
 DTypeNames: TypeAlias = str | tuple[str | None, ...] | None
 
 
-class Settings(NamedTuple):
-    precision: str = "default"
-    max_sms: int | None = None
-    config: str | None = None
+def parts_of(argument: Any) -> tuple[Any, ...]:
+    """The tensors that an operand or an input is made of, or the number that it is."""
+    if isinstance(argument, Concat):
+        return tuple(argument.parts)
+    return (argument.tensor,) if isinstance(argument, PerGroup) else (argument,)
 
 
-DEFAULTS = Settings()
-
-
-def parts_of(operand: Any) -> tuple[Any, ...]:
-    return tuple(operand.parts) if isinstance(operand, Concat) else (operand,)
+def leaves_of(*arguments: Any) -> list[Any]:
+    return [part for argument in arguments for part in parts_of(argument)]
 
 
 def axis_of(operand: Any) -> int:
@@ -32,9 +33,18 @@ def joined(parts: Any, axis: int) -> Any:
     return parts[0] if len(parts) == 1 else Concat(tuple(parts), axis)
 
 
-def has_only_torch(a: Any, b: Any, inputs: tuple[Any, ...]) -> bool:
-    return all(isinstance(operand, torch.Tensor) for operand in (a, *parts_of(b))) and all(
-        isinstance(x, (torch.Tensor, torch.SymInt, torch.SymFloat)) or as_number(x) is not None for x in inputs
+def marked(inputs: Iterable[Any], per_group: Iterable[bool]) -> tuple[Any, ...]:
+    """The inverse of `leaves_of`, for inputs."""
+    return tuple([PerGroup(x) if grouped else x for x, grouped in zip(inputs, per_group, strict=True)])
+
+
+def has_only_torch(a: Any, b: Any, inputs: tuple[Any, ...], options: Options) -> bool:
+    """Whether every argument is made of PyTorch tensors and numbers, in a way that the operators can carry."""
+    tensors = [a, *(b.parts if isinstance(b, Concat) else [b]), *[x for x in options.indices() if x is not None]]
+    tensors += [x.tensor for x in inputs if isinstance(x, PerGroup)]
+    return all(isinstance(x, torch.Tensor) for x in tensors) and all(
+        isinstance(x, (torch.Tensor, PerGroup, torch.SymInt, torch.SymFloat)) or as_number(x) is not None
+        for x in inputs
     )
 
 

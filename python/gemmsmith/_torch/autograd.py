@@ -4,7 +4,6 @@ The backward pass is made of such calls too, and what the forward pass saves is 
 any order follow.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +11,13 @@ import torch
 from torch.autograd import forward_ad
 
 from gemmsmith import _native
-from gemmsmith._torch import operators
-from gemmsmith._torch.arguments import DEFAULTS, DTypeNames, Settings, axis_of, joined, needs_gradient, parts_of
+from gemmsmith._options import DEFAULTS, Options
+from gemmsmith._per_group import PerGroup
+from gemmsmith._torch import operators, ragged
+from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, leaves_of, marked, needs_gradient, parts_of
 from gemmsmith._torch.backward import EpilogueBackward, Like
 from gemmsmith._torch.derivative import FLOAT_TYPES, differentiate
-from gemmsmith._torch.operands import Layout, gradient_of_a, summed_product
+from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import Shapes, type_name
 
 _PLAIN = _native.Epilogue.for_matmul(False, "", False, False)
@@ -47,20 +48,28 @@ def product(
     b: Any,
     inputs: tuple[Any, ...],
     dtypes: DTypeNames,
-    settings: Settings,
+    options: Options,
     main_grad: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """Computes `epilogue(a @ b, *inputs)`. The gradient of `b.mT` is added into `main_grad`, if there is one."""
-    arguments = (a, *parts_of(b), *inputs)
+    arguments = leaves_of(a, b, *inputs)
     refuse_tangents(epilogue.name, arguments)
     if not any(map(needs_gradient, arguments)):
-        return operators.launch(epilogue, a, b, inputs, None, dtypes, settings)
-    call = _Call(epilogue, len(parts_of(b)), axis_of(b), dtypes, settings, main_grad)
+        return operators.launch(epilogue, a, b, inputs, None, dtypes, options)
+    per_group = tuple([isinstance(x, PerGroup) for x in inputs])
+    call = _Call(epilogue, len(parts_of(b)), axis_of(b), per_group, dtypes, options, main_grad)
     return _Product.apply(call, *arguments)[: epilogue.output_count]  # type: ignore[no-any-return, no-untyped-call]
 
 
-def multiply(a: torch.Tensor, b: Any, dtype: str | None = None, *, settings: Settings = DEFAULTS) -> torch.Tensor:
-    return product(_PLAIN, a, b, (), dtype, settings)[0]
+def multiply(
+    a: torch.Tensor, b: Any, dtype: str | None = None, *, options: Options = DEFAULTS, column_major: bool = False
+) -> torch.Tensor:
+    """`a @ b`. `column_major` asks that of a ragged K's result, unless a derivative of it is needed."""
+    if not column_major or needs_gradient(a) or needs_gradient(b):
+        return product(_PLAIN, a, b, (), dtype, options)[0]
+    assert options.k_offsets is not None
+    out = a.new_empty((options.k_offsets.shape[0] - 1, b.shape[1], a.shape[0])).mT
+    return operators.launch(_PLAIN, a, b, (), out, dtype, options)[0]
 
 
 def add_weight_gradient(dy: torch.Tensor, x: torch.Tensor, main_grad: torch.Tensor) -> None:
@@ -69,12 +78,18 @@ def add_weight_gradient(dy: torch.Tensor, x: torch.Tensor, main_grad: torch.Tens
         operators.launch(_ACCUMULATE, dy.flatten(0, -2).mT, x.flatten(0, -2), (main_grad,), main_grad, None, DEFAULTS)
 
 
+def is_last_use() -> bool:
+    """Whether the running backward pass frees what was saved for it. A traced one may be run any number of times."""
+    return not operators.is_traced() and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 class _Call(NamedTuple):
     epilogue: _native.Epilogue
     part_count: int
     axis: int
+    per_group: tuple[bool, ...]
     dtypes: DTypeNames
-    settings: Settings
+    options: Options
     main_grad: torch.Tensor | None
 
 
@@ -84,9 +99,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, a: torch.Tensor, *others: Any) -> tuple[torch.Tensor, ...]:
         epilogue, count = call.epilogue, call.part_count
-        parts, inputs = others[:count], others[count:]
-        b = joined(parts, call.axis)
-        shapes = Shapes(epilogue, a, b, inputs)
+        parts, leaves = others[:count], others[count:]
+        b, inputs = joined(parts, call.axis), marked(leaves, call.per_group)
+        shapes = Shapes(epilogue, a, b, inputs, call.options)
         dtypes = shapes.output_types(epilogue.name, call.dtypes)
         wants_a, wants_b = ctx.needs_input_grad[1], any(ctx.needs_input_grad[2 : 2 + count])
         wanted = (wants_a or wants_b, *ctx.needs_input_grad[2 + count :])
@@ -100,29 +115,31 @@ class _Product(torch.autograd.Function):
             derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
 
         dtypes += (saved_type,) * (derivative.forward.output_count - len(dtypes))
-        outputs = operators.launch(derivative.forward, a, b, inputs, None, dtypes, call.settings)
+        outputs = operators.launch(derivative.forward, a, b, inputs, None, dtypes, call.options)
 
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(
+            *call.options.indices(),
             a if wants_b else None,
             *(part if wants_a else None for part in parts),
-            *(x if torch.is_tensor(x) and i in derivative.inputs_read else None for i, x in enumerate(inputs)),
+            *(x if torch.is_tensor(x) and i in derivative.inputs_read else None for i, x in enumerate(leaves)),
             None if derivative.saved is None else outputs[derivative.saved],
         )
         # A forced config was chosen for the forward product alone.
-        settings = call.settings._replace(config=None)
-        likes = [Like.of(x) if torch.is_tensor(x) else x for x in inputs]
-        ctx.epilogue = EpilogueBackward(product, settings, shapes, derivative, wanted, Like.of(a), likes)
-        ctx.call = call._replace(settings=settings)
+        options = Options(call.options.precision, call.options.max_sms)
+        likes = [Like.of(x) if torch.is_tensor(x) else x for x in leaves]
+        ctx.epilogue = EpilogueBackward(product, shapes, derivative, wanted, Like.of(a), likes, call.per_group)
+        ctx.call = call._replace(options=options)
         ctx.layouts = [Layout.of(_promoted(a, -2)), *(Layout.of(_promoted(part, -1)) for part in parts)]
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        a, *others, saved = ctx.saved_tensors
+        offsets, k_offsets, gather, a, *others, saved = ctx.saved_tensors
+        options = ctx.call.options._replace(offsets=offsets, k_offsets=k_offsets, gather=gather)
         parts, inputs = others[: ctx.call.part_count], others[ctx.call.part_count :]
-        dz, *d_inputs = ctx.epilogue.gradients(inputs, saved, cotangents)
-        d_operands = [None] * len(ctx.layouts) if dz is None else _operand_gradients(ctx, a, parts, dz)
+        dz, *d_inputs = ctx.epilogue.gradients(inputs, saved, cotangents, options)
+        d_operands = [None] * len(ctx.layouts) if dz is None else _operand_gradients(ctx, a, parts, dz, options)
         return None, *d_operands, *d_inputs
 
 
@@ -130,30 +147,22 @@ def _promoted(operand: torch.Tensor, axis: int) -> torch.Tensor:
     return operand.unsqueeze(axis) if operand.dim() == 1 else operand
 
 
-def _operand_gradients(ctx: Any, a: Any, parts: Sequence[Any], dz: torch.Tensor) -> list[Any]:
+def _operand_gradients(ctx: Any, a: Any, parts: Sequence[Any], dz: torch.Tensor, options: Options) -> list[Any]:
     call, shapes = ctx.call, ctx.epilogue.shapes
-    times = functools.partial(multiply, settings=call.settings)
     wants_a, *wants_parts = ctx.needs_input_grad[1 : 2 + len(parts)]
-    gradients: list[Any] = [None] * len(ctx.layouts)
+    a_layout, *layouts = ctx.layouts
+    rule = ragged.rule_for(multiply, options)
+    da = None
     if wants_a:
-        da = gradient_of_a(times, dz, [_promoted(part, -1) for part in parts], call.axis, ctx.layouts[0])
-        gradients[0] = da if shapes.has_rows else da.squeeze(-2)
-
-    start = 0
-    for i, (is_wanted, layout) in enumerate(zip(wants_parts, ctx.layouts[1:], strict=True), 1):
-        span = slice(start, start + layout.shape[call.axis])
-        start = span.stop
-        if not is_wanted:
-            continue
-        x, dy = _promoted(a, -2), dz
-        if len(parts) > 1:
-            x, dy = (x, dy[..., span]) if call.axis == -1 else (x[..., span], dy)
-        if call.main_grad is not None:
-            add_weight_gradient(dy, x, call.main_grad)
-        else:
-            db = summed_product(times, x, dy, layout)
-            gradients[i] = db if shapes.has_columns else db.squeeze(-1)
-    return gradients
+        da = rule.of_a(dz, [_promoted(part, -1) for part in parts], call.axis, a_layout)
+        da = da if shapes.has_rows else da.squeeze(-2)
+    if not any(wants_parts):
+        return [da, *[None] * len(parts)]
+    if call.main_grad is not None:
+        add_weight_gradient(dz, _promoted(a, -2), call.main_grad)
+        return [da, None]
+    d_parts = rule.of_parts(_promoted(a, -2), dz, call.axis, layouts, wants_parts)
+    return [da, *(db if db is None or shapes.has_columns else db.squeeze(-1) for db in d_parts)]
 
 
 def _below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Any:
@@ -162,18 +171,18 @@ def _below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Any:
 
 
 def _differentiable_fused(keys: Any, *arguments: Any) -> Any:
-    epilogue, a, b, inputs, settings = operators.unpack(arguments[:-1])
-    tensors = (a, *parts_of(b), *inputs)
+    epilogue, a, b, inputs, dtypes, options = operators.unpack(arguments)
+    tensors = leaves_of(a, b, *inputs)
     if any(map(needs_gradient, tensors)):
-        return list(product(epilogue, a, b, inputs, operators.unpack_dtypes(arguments[-1]), settings))
+        return list(product(epilogue, a, b, inputs, operators.unpack_dtypes(dtypes), options))
     refuse_tangents(epilogue.name, tensors)
     return _below_autograd(torch.ops.gemmsmith.fused.default, keys, arguments)
 
 
 def _checked_fused_out(keys: Any, *arguments: Any) -> None:
-    epilogue, a, b, inputs, _ = operators.unpack(arguments[:-1])
-    refuse_out(epilogue.name, (a, *parts_of(b), *inputs), arguments[-1])
-    refuse_tangents(epilogue.name, (a, *parts_of(b), *inputs, *arguments[-1]))
+    epilogue, a, b, inputs, out, _ = operators.unpack(arguments)
+    refuse_out(epilogue.name, leaves_of(a, b, *inputs), out)
+    refuse_tangents(epilogue.name, leaves_of(a, b, *inputs, *out))
     _below_autograd(torch.ops.gemmsmith.fused_out.default, keys, arguments)
 
 

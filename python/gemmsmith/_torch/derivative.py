@@ -43,9 +43,11 @@ def differentiate(
         shape = shape if has_columns else (*shape, 1)
         return shape if has_rows else (*shape[:-1], 1, shape[-1])
 
-    shapes = [as_matrix(x[0]) if isinstance(x, tuple) and x[0] else () for x in sketch.inputs]
+    shapes = [x[0] if isinstance(x, tuple) else () for x in sketch.inputs]
+    shapes = [x[1:] if grouped else x and as_matrix(x) for x, grouped in zip(shapes, sketch.per_group, strict=True)]
+    per_group = [grouped and not sketch.varies_by_row_and_group(i) for i, grouped in enumerate(sketch.per_group)]
     rank = sketch.leading + 1 + (not has_rows)
-    found = _native.differentiate(epilogue, COLUMNS, rank, shapes, wanted, has_cotangent, reusable)
+    found = _native.differentiate(epilogue, COLUMNS, rank, shapes, wanted, has_cotangent, reusable, per_group)
     backward = Pass(found.backward, found.backward_arguments) if found.backward else None
     unreduced = Pass(found.unreduced, found.unreduced_arguments) if found.unreduced else None
     reduced = found.reduced

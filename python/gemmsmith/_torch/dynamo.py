@@ -16,8 +16,10 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from gemmsmith._dtypes import DType, dtype_name
+from gemmsmith._options import Options
+from gemmsmith._per_group import PerGroup
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import DTypeNames, Settings, autocast, parts_of
+from gemmsmith._torch.arguments import DTypeNames, autocast, leaves_of
 
 # Dynamo compiles under a lock, so one slot serves every thread.
 _pinned: list[Any] = [None]
@@ -66,7 +68,7 @@ def _dtype_names(out_dtype: DType, call: str) -> DTypeNames:
 
 def _at_run_time(name: str, value: Any) -> Any:
     """An operator's float argument is compiled in. A float that has changed between calls goes in a tensor instead."""
-    if isinstance(value, bool) or not isinstance(value, (torch.Tensor, int, float)):
+    if isinstance(value, bool) or not isinstance(value, (torch.Tensor, PerGroup, int, float)):
         raise TypeError(f"{name}: under torch.compile an input must be a PyTorch tensor, an int or a float.")
     if isinstance(value, float) and not has_static_value(value):
         return torch.ones((), dtype=torch.float64, device="cpu") * value
@@ -82,12 +84,12 @@ def run(
     inputs: tuple[Any, ...],
     out: Any,
     out_dtype: DType,
-    *settings: Any,
+    options: Options,
 ) -> tuple[torch.Tensor, ...]:
     """Puts a call of the epilogue `text`, which has `count` outputs, in the graph."""
     if out is None:
         a, b = autocast(a, b)
     else:
-        autograd.refuse_out(name, (a, *parts_of(b), *inputs), out)
-    packed = operators.pack(name, text, a, b, [_at_run_time(name, x) for x in inputs], Settings(*settings))
-    return operators.call(packed, count, out, _dtype_names(out_dtype, name))
+        autograd.refuse_out(name, leaves_of(a, b, *inputs), out)
+    packed = operators.pack(name, text, a, b, [_at_run_time(name, x) for x in inputs], options)
+    return operators.call(packed, count, out, _dtype_names(out_dtype, name), options)

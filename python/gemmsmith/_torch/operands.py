@@ -1,11 +1,13 @@
 """The gradients of a product's operands, given the product's own. Every tensor here has two axes or more."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
 
+from gemmsmith._options import Options
 from gemmsmith._torch.arguments import joined
 from gemmsmith._torch.shapes import Size, is_one
 
@@ -22,6 +24,32 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> "Layout":
         return Layout(tensor.shape, is_one(tensor.stride(-2)) and not is_one(tensor.stride(-1)))
+
+
+class Dense:
+    """The gradients of a dense product's operands. Other kinds of product replace some of its steps."""
+
+    def __init__(self, multiply: Multiply, options: Options) -> None:
+        self.options = options
+        self.multiply = functools.partial(multiply, options=Options(options.precision, options.max_sms))
+
+    def of_a(self, dz: torch.Tensor, b_parts: Sequence[torch.Tensor], axis: int, layout: Layout) -> torch.Tensor:
+        return gradient_of_a(self.multiply, dz, b_parts, axis, layout)
+
+    def of_b(self, a: torch.Tensor, dz: torch.Tensor, layout: Layout) -> torch.Tensor:
+        return summed_product(self.multiply, a, dz, layout)
+
+    def of_parts(
+        self, a: torch.Tensor, dz: torch.Tensor, axis: int, layouts: Sequence[Layout], wanted: Sequence[bool]
+    ) -> list[torch.Tensor | None]:
+        """The gradient of each wanted part of b. The parts are joined along `axis`."""
+        if len(layouts) == 1:
+            return [self.of_b(a, dz, layouts[0])]
+        pieces = (dz if axis == -1 else a).split_with_sizes([layout.shape[axis] for layout in layouts], -1)
+        return [
+            (self.of_b(a, piece, layout) if axis == -1 else self.of_b(piece, dz, layout)) if is_wanted else None
+            for piece, layout, is_wanted in zip(pieces, layouts, wanted, strict=True)
+        ]
 
 
 def gradient_of_a(

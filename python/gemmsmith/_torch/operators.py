@@ -11,17 +11,23 @@ import torch
 
 from gemmsmith import _native
 from gemmsmith._frameworks import as_number
-from gemmsmith._torch.arguments import DTypeNames, Settings, axis_of, joined, parts_of
+from gemmsmith._options import Options
+from gemmsmith._per_group import PerGroup
+from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, parts_of
 from gemmsmith._torch.shapes import Shapes, per_output
 
-# `kinds` has a letter for each input of the epilogue, which names the list that it comes from.
+# `kinds` has a letter for each input of the epilogue, which names the list that it comes from. A tensor that is
+# per group has a "g".
 _CALL = (
     "str name, str epilogue, Tensor a, Tensor[] b, int axis, str kinds, Tensor[] tensors, SymInt[] integers, "
     "float[] reals, str precision, int? max_sms, str? config"
 )
+# These come last, with defaults, so that a graph that was saved without them still loads.
+_LATER_OPTIONS = "Tensor? offsets=None, Tensor? k_offsets=None, Tensor? gather=None, bool zero_unused_rows=True"
+_FIRST_OPTION_COUNT = 3
 LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
-LIBRARY.define(f"fused({_CALL}, str dtypes) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-LIBRARY.define(f"fused_out({_CALL}, Tensor(a!)[] out) -> ()", tags=torch.Tag.pt2_compliant_tag)
+LIBRARY.define(f"fused({_CALL}, str dtypes, {_LATER_OPTIONS}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+LIBRARY.define(f"fused_out({_CALL}, Tensor(a!)[] out, {_LATER_OPTIONS}) -> ()", tags=torch.Tag.pt2_compliant_tag)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -29,12 +35,15 @@ def parse(text: str, name: str) -> _native.Epilogue:
     return _native.Epilogue.parse(text.encode(), name)
 
 
-def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], settings: Settings) -> tuple[Any, ...]:
+def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> tuple[Any, ...]:
     """A call as the leading arguments of either operator."""
     kinds = ""
     lists: dict[str, list[Any]] = {"t": [], "i": [], "r": []}
+    lists["g"] = lists["t"]
     for value in inputs:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, PerGroup):
+            kind, value = "g", value.tensor
+        elif isinstance(value, torch.Tensor):
             kind = "t"
         else:
             value = value if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)) else as_number(value)
@@ -43,22 +52,29 @@ def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], settings: 
             value -= 2**64  # A seed keeps its bits in a schema's signed integer.
         kinds += kind
         lists[kind].append(value)
-    return name, text, a, list(parts_of(b)), axis_of(b), kinds, lists["t"], lists["i"], lists["r"], *settings
+    first_options = tuple(options)[:_FIRST_OPTION_COUNT]
+    return name, text, a, list(parts_of(b)), axis_of(b), kinds, lists["t"], lists["i"], lists["r"], *first_options
 
 
-def unpack(arguments: Sequence[Any]) -> tuple[_native.Epilogue, Any, Any, tuple[Any, ...], Settings]:
-    name, text, a, b, axis, kinds, tensors, integers, reals, *settings = arguments
-    lists = {"t": iter(tensors), "i": iter(integers), "r": iter(reals)}
-    return parse(text, name), a, joined(b, axis), tuple([next(lists[kind]) for kind in kinds]), Settings(*settings)
+def unpack(arguments: Sequence[Any]) -> tuple[_native.Epilogue, Any, Any, tuple[Any, ...], Any, Options]:
+    """The epilogue, a, b, the inputs, `dtypes` or `out`, and the options, from all the arguments of either operator."""
+    name, text, a, b, axis, kinds, tensors, integers, reals, *options = arguments
+    results = options.pop(_FIRST_OPTION_COUNT)
+    lists: dict[str, Any] = {"t": iter(tensors), "i": iter(integers), "r": iter(reals)}
+    lists["g"] = map(PerGroup, lists["t"])
+    inputs = tuple([next(lists[kind]) for kind in kinds])
+    return parse(text, name), a, joined(b, axis), inputs, results, Options(*options)
 
 
 def unpack_dtypes(dtypes: str) -> tuple[str | None, ...]:
     return tuple([dtype or None for dtype in dtypes.split(",")])
 
 
-def call(packed: tuple[Any, ...], count: int, out: Any, dtypes: DTypeNames) -> tuple[torch.Tensor, ...]:
+def call(
+    packed: tuple[Any, ...], count: int, out: Any, dtypes: DTypeNames, options: Options
+) -> tuple[torch.Tensor, ...]:
     """Makes a call with `count` outputs through the operators. Dynamo can trace this."""
-    name = packed[0]
+    name, later_options = packed[0], tuple(options)[_FIRST_OPTION_COUNT:]
     targets = per_output(name, "out", out, count)
     names = []
     for target, dtype in zip(targets, per_output(name, "out_dtype", dtypes, count), strict=True):
@@ -67,14 +83,20 @@ def call(packed: tuple[Any, ...], count: int, out: Any, dtypes: DTypeNames) -> t
             raise TypeError(f"{name}: 'out' is {own}, but 'out_dtype' asks for {dtype}. Leave 'out_dtype' out.")
         names.append(own or "")
     if all(target is not None for target in targets):
-        torch.ops.gemmsmith.fused_out.default(*packed, list(targets))
+        torch.ops.gemmsmith.fused_out.default(*packed, list(targets), *later_options)
         return targets
 
     # An operator that writes to its arguments cannot also return a list.
-    results = torch.ops.gemmsmith.fused.default(*packed, ",".join(names))
+    results = torch.ops.gemmsmith.fused.default(*packed, ",".join(names), *later_options)
     for target, result in zip(targets, results, strict=True):
         if target is not None and target.shape != result.shape:
             raise ValueError(f"{name}: 'out' is {target.shape}, but the result is {result.shape}. Pass that shape.")
+    if options.offsets is not None and any(target is not None for target in targets):
+        # A copy would overwrite the rows past the last offset, so `results` give only their shapes.
+        targets = tuple(
+            [torch.zeros_like(new) if old is None else old for old, new in zip(targets, results, strict=True)]
+        )
+        return call(packed, count, targets, None, options)
     return tuple([new if old is None else old.copy_(new) for old, new in zip(targets, results, strict=True)])
 
 
@@ -91,37 +113,39 @@ def launch(
     inputs: tuple[Any, ...],
     out: Any,
     dtypes: DTypeNames,
-    settings: Settings,
+    options: Options,
 ) -> tuple[torch.Tensor, ...]:
     """Makes a call, past the dispatcher unless it is traced. Only a traced one may need a gradient."""
     if is_traced():
-        return call(pack(epilogue.name, epilogue.text, a, b, inputs, settings), epilogue.output_count, out, dtypes)
-    outputs = _native.run(epilogue, a, b, inputs, out, dtypes, *settings)
+        packed = pack(epilogue.name, epilogue.text, a, b, inputs, options)
+        return call(packed, epilogue.output_count, out, dtypes, options)
+    outputs = _native.run(epilogue, a, b, inputs, out, dtypes, options)
     assert outputs is not None
     return outputs
 
 
-def _compute(arguments: Sequence[Any], out: Any, dtypes: DTypeNames) -> Any:
-    epilogue, a, b, inputs, settings = unpack(arguments)
-    outputs = _native.run(epilogue, a, b, inputs, out, dtypes, *settings)
+def _compute(*call: Any) -> Any:
+    outputs = _native.run(*call)
     if outputs is None:  # A caller may exclude autograd from dispatch, and yet leave grad mode on.
         with torch.no_grad():
-            return _compute(arguments, out, dtypes)
+            return _native.run(*call)
     return outputs
 
 
 def _fused(*arguments: Any) -> list[torch.Tensor]:
-    return list(_compute(arguments[:-1], None, unpack_dtypes(arguments[-1])))
+    epilogue, a, b, inputs, dtypes, options = unpack(arguments)
+    return list(_compute(epilogue, a, b, inputs, None, unpack_dtypes(dtypes), options))
 
 
 def _fused_out(*arguments: Any) -> None:
-    _compute(arguments[:-1], arguments[-1], None)
+    epilogue, a, b, inputs, out, options = unpack(arguments)
+    _compute(epilogue, a, b, inputs, out, None, options)
 
 
 def _fake_fused(*arguments: Any) -> list[torch.Tensor]:
-    epilogue, a, b, inputs, _ = unpack(arguments[:-1])
-    shapes = Shapes(epilogue, a, b, inputs)
-    dtypes = shapes.output_types(epilogue.name, unpack_dtypes(arguments[-1]))
+    epilogue, a, b, inputs, given, options = unpack(arguments)
+    shapes = Shapes(epilogue, a, b, inputs, options)
+    dtypes = shapes.output_types(epilogue.name, unpack_dtypes(given))
     return [
         a.new_empty(shape, dtype=getattr(torch, dtype))
         for shape, dtype in zip(shapes.output_shapes(), dtypes, strict=True)

@@ -1,7 +1,7 @@
 """Describes calls to the engine, which takes no symbolic sizes, by small sizes that stand for the real ones.
 
-Each batch or row axis gets an odd size of its own, and the product gets `COLUMNS` columns. So a size in the engine's
-answer says which real size it stands for, and one answer serves every M.
+Each axis of batches, groups or rows gets an odd size of its own, and the product gets `COLUMNS` columns. So a size in
+the engine's answer says which real size it stands for, and one answer serves every M.
 """
 
 import functools
@@ -12,10 +12,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from gemmsmith import _native
-from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, parts_of
+from gemmsmith._options import Options
+from gemmsmith._per_group import PerGroup
+from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, leaves_of, marked, parts_of
 
 COLUMNS = 64
 _DEPTH = 8
+_ROW_GROUPS = 21
+"""Stands for the groups of ragged rows. Those of a ragged K are the result's first axis."""
 
 Size: TypeAlias = Any
 """An int or a SymInt."""
@@ -31,6 +35,14 @@ class Sketch(NamedTuple):
     a: Spec
     b: Spec
     inputs: tuple[Spec | int | float, ...]
+    per_group: tuple[bool, ...]
+    offsets: Spec | None
+    k_offsets: Spec | None
+
+    def varies_by_row_and_group(self, index: int) -> bool:
+        """Whether an input has all the ragged rows for each group. Its gradient is then no sum over a group."""
+        spec: Any = self.inputs[index]
+        return self.offsets is not None and self.per_group[index] and len(spec[0]) == 3 and spec[0][1] != 1
 
 
 def _holds(condition: Any) -> bool:
@@ -44,6 +56,10 @@ def _holds(condition: Any) -> bool:
 
 def is_one(size: Size) -> bool:
     return _holds(size == 1)
+
+
+def is_zero(size: Size) -> bool:
+    return _holds(size == 0)
 
 
 def type_name(tensor: Any) -> str:
@@ -68,38 +84,64 @@ def _read_elementwise(epilogue: _native.Epilogue) -> tuple[bool, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
-    def describe(spec: Spec | int | float) -> Any:
+    def describe(spec: Spec | int | float | None) -> Any:
         return (
             _native.Buffer.borrow(None, 0, spec[1], spec[0], [0] * len(spec[0]), None) if type(spec) is tuple else spec
         )
 
     # Initial values have no say in any shape, and a sketch of one would not fit the reduced shape.
-    epilogue = _native.Epilogue.parse(re.sub(r", initial=[^)]*", "", epilogue.text).encode(), epilogue.name)
-    return _native.infer_outputs(epilogue, describe(sketch.a), describe(sketch.b), tuple(map(describe, sketch.inputs)))
+    epilogue = _native.Epilogue.parse(re.sub(r", initial=[^,)]*", "", epilogue.text).encode(), epilogue.name)
+    inputs = marked(map(describe, sketch.inputs), sketch.per_group)
+    options = Options(offsets=describe(sketch.offsets), k_offsets=describe(sketch.k_offsets))
+    return _native.infer_outputs(epilogue, describe(sketch.a), describe(sketch.b), inputs, options)
+
+
+def _as_dense(name: str, a: list[Size], b: list[Size], options: Options) -> tuple[list[Size], list[Size], Size | None]:
+    """The shapes of a dense product with the same result as one of the shapes `a` and `b`, and the number of groups."""
+    offsets, k_offsets, gather = options.indices()
+    if gather is not None:
+        (a[-2 if k_offsets is None else -1],) = gather.shape
+    if offsets is None and k_offsets is None:
+        return a, b, None
+    (boundaries,) = (k_offsets if offsets is None else offsets).shape  # type: ignore[union-attr]
+    groups = boundaries - 1
+    if len(a) != 2 or len(b) != (2 if offsets is None else 3) or (offsets is not None and _holds(b[0] != groups)):
+        raise ValueError(f"{name}: the operands must be matrices, with a 'b' for each group of rows.")
+    return (a, [groups, *b], groups) if offsets is None else (a, b[1:], groups)
 
 
 class Shapes:
     """The shapes of one call: the real ones, and their sketch."""
 
-    def __init__(self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any], options: Options
+    ) -> None:
         try:
-            self._sketch(epilogue, a, b, inputs)
+            self._sketch(epilogue, a, b, inputs, options)
             self._outputs = _infer(epilogue, self.sketch)
         except (IndexError, TypeError, ValueError):
-            _raise_with_real_sizes(epilogue, a, b, inputs)
+            _raise_with_real_sizes(epilogue, a, b, inputs, options)
             raise
 
-    def _sketch(self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any]) -> None:
-        b_shape = shape_of(b)
-        self.has_rows, self.has_columns = a.dim() > 1, len(b_shape) > 1
+    def _sketch(
+        self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any], options: Options
+    ) -> None:
+        a_shape, b_shape, self.groups = _as_dense(epilogue.name, list(a.shape), shape_of(b), options)
+        self.has_ragged_rows = options.offsets is not None
+        self.has_rows, self.has_columns = len(a_shape) > 1, len(b_shape) > 1
         self.n: Size = b_shape[-1] if self.has_columns else 1
-        if _holds(a.shape[-1] != b_shape[-1 - self.has_columns]):
+        if _holds(a_shape[-1] != b_shape[-1 - self.has_columns]):
             raise ValueError(f"{epilogue.name}: a's columns must equal b's rows.")
         is_read = _read_elementwise(epilogue)
-        shapes = [x.shape if read and torch.is_tensor(x) else None for x, read in zip(inputs, is_read, strict=True)]
+        per_group = tuple([read and isinstance(x, PerGroup) for x, read in zip(inputs, is_read, strict=True)])
+        inputs = leaves_of(*inputs)
+        shapes = [
+            x.shape[grouped:] if read and torch.is_tensor(x) else None
+            for x, read, grouped in zip(inputs, is_read, map(int, per_group), strict=True)
+        ]
 
-        leading = [a.shape[:-1], b_shape[:-2] + [1] * self.has_rows]
-        leading += [shape[:-1] if self.has_columns else shape for shape in shapes if shape is not None]
+        leading = [a_shape[:-1], b_shape[:-2] + [1] * self.has_rows]
+        leading += [list(shape[:-1] if self.has_columns else shape) for shape in shapes if shape is not None]
         self.leading: list[Size] = [1] * max(map(len, leading))
         """The result's batch axes and rows."""
         for shape in leading:
@@ -109,13 +151,29 @@ class Shapes:
                 elif not is_one(shape[axis]) and _holds(shape[axis] != self.leading[axis]):
                     raise ValueError(f"{epilogue.name}: the arguments' rows and batch axes must broadcast.")
 
-        batch = self._sketch_leading(self.leading)[: len(self.leading) - self.has_rows]
+        rows = self._sketch_leading(self.leading)
+        batch = rows[: len(rows) - self.has_rows]
+        groups = _ROW_GROUPS if self.has_ragged_rows else 3
+        if self.has_ragged_rows:
+            batch = (groups,)
+        elif self.groups is not None:
+            rows, batch = rows[1:], ()
+        specs = [self._sketch_input(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
         self.sketch = Sketch(
             len(self.leading),
-            ((*self._sketch_leading(self.leading), _DEPTH) if self.has_rows else (_DEPTH,), type_name(a)),
+            ((*rows, _DEPTH) if self.has_rows else (_DEPTH,), type_name(a)),
             ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(parts_of(b)[0])),
-            tuple(self._sketch_input(x, shape) for x, shape in zip(inputs, shapes, strict=True)),
+            tuple([self._in_groups(x, groups, shapes[i]) if per_group[i] else x for i, x in enumerate(specs)]),
+            per_group,
+            *[None if x is None else ((groups + 1,), type_name(x)) for x in (options.offsets, options.k_offsets)],
         )
+
+    def _in_groups(self, spec: Any, groups: int, shape: Sequence[Size]) -> Spec:
+        """The sketch of a per-group input, from that of one group's, whose shape is `shape`."""
+        matrix = spec[0][-2:]
+        if matrix and self.has_ragged_rows and (len(shape) < 2 or is_one(shape[-2])):
+            matrix = (1, matrix[1])  # Even a single row has to find its group.
+        return (groups, *matrix), spec[1]
 
     def _sketch_leading(self, sizes: Sequence[Size]) -> tuple[int, ...]:
         """Only an axis that really broadcasts stays 1, so that no gradient is summed over a single element."""
@@ -135,6 +193,8 @@ class Shapes:
         return (*self._sketch_leading(shape[:-1]), columns), type_name(value)
 
     def real_size(self, size: int) -> Size:
+        if size == _ROW_GROUPS:
+            return self.groups
         if size % 2:
             return 1 if size == 1 else self.leading[(size - 3) // 2]
         return self.n * (size // COLUMNS) if size >= COLUMNS else self.n // (COLUMNS // size)
@@ -163,15 +223,20 @@ def per_output(name: str, argument: str, value: Any, count: int) -> tuple[Any, .
     )
 
 
-def _raise_with_real_sizes(epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any]) -> None:
+def _raise_with_real_sizes(
+    epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any], options: Options
+) -> None:
     def on_meta(value: Any) -> Any:
+        if isinstance(value, PerGroup):
+            return PerGroup(on_meta(value.tensor))
         if not isinstance(value, torch.Tensor):
             return 0.0 if isinstance(value, float | torch.SymFloat) else 0
         return torch.empty([int(size) for size in value.shape], dtype=value.dtype, device="meta")
 
     with torch.utils._python_dispatch._disable_current_modes():
         described = on_meta(a), joined([on_meta(x) for x in parts_of(b)], axis_of(b)), tuple(map(on_meta, inputs))
+        offsets, k_offsets, gather = (None if x is None else on_meta(x) for x in options.indices())
     try:
-        _native.infer_outputs(epilogue, *described)
+        _native.infer_outputs(epilogue, *described, Options(offsets=offsets, k_offsets=k_offsets, gather=gather))
     except (TypeError, ValueError) as error:
         raise error from None

@@ -3,8 +3,9 @@
 import torch
 
 from gemmsmith._matmul import Activation, matmul, matmul_text
+from gemmsmith._options import DEFAULTS
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import DEFAULTS, autocast
+from gemmsmith._torch.arguments import autocast
 from gemmsmith.torch._main_grad import main_grad_of
 
 

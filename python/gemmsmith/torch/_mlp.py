@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from gemmsmith._matmul import Activation, matmul_epilogue
+from gemmsmith._options import DEFAULTS
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import DEFAULTS, autocast_one, joined, needs_gradient
+from gemmsmith._torch.arguments import autocast_one, joined, needs_gradient
 from gemmsmith._torch.operands import Layout, summed_product
 from gemmsmith.torch._main_grad import main_grad_of
 from gemmsmith.torch._mlp_epilogues import epilogue_texts
@@ -30,11 +31,6 @@ def _forward(text: str, x: torch.Tensor, weights: Sequence[Any], biases: Sequenc
         )
     last = matmul_epilogue(biases[2] is not None, None, "halves", False)
     return *autograd.product(last, h, weights[2].mT, _present(biases[2]), None, DEFAULTS), *z
-
-
-def _is_last_use() -> bool:
-    """Whether the running backward pass frees what was saved for it. A traced one may be run any number of times."""
-    return not operators.is_traced() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 class _Mlp(torch.autograd.Function):
@@ -63,7 +59,7 @@ class _Mlp(torch.autograd.Function):
 
         # The pre-activation is the largest tensor here, so its gradient takes its place where nothing will miss it.
         epilogue = operators.parse(ctx.text, "mlp")
-        out = (z, *[None] * (epilogue.output_count - 1)) if _is_last_use() else None
+        out = (z, *[None] * (epilogue.output_count - 1)) if autograd.is_last_use() else None
         dz, *others = operators.launch(epilogue, dy, down, (z,), out, None, DEFAULTS)
         if wants_weight[2]:  # This comes first, which frees the activation before any other gradient is allocated.
             d_weights[2] = _weight_gradient(dy, others.pop(0), down, ctx.main_grads[2])

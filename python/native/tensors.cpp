@@ -1,0 +1,126 @@
+#include "tensors.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "buffer.hpp"
+#include "gemmsmith/gemmsmith.hpp"
+
+namespace gemmsmith::python {
+namespace {
+
+bool is_text(nb::handle object, const char* text) {
+  return PyUnicode_Check(object.ptr()) && PyUnicode_CompareWithASCIIString(object.ptr(), text) == 0;
+}
+
+DType dtype_named(nb::handle name) { return parse_dtype(nb::cast<std::string_view>(name)); }
+
+}  // namespace
+
+std::string kind_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
+
+std::string Tensors::message(std::string_view name, const std::string& predicate) const {
+  return std::string(call_) + ": '" + std::string(name) + "' " + predicate;
+}
+
+TensorView Tensors::read(nb::handle tensor, std::string_view name, Use use) {
+  const Framework* framework = Framework::of(tensor);
+  if (!framework) {
+    throw InvalidType(message(name, "is of type " + kind_of(tensor) +
+                                        ", but must be a PyTorch, NumPy or CuPy tensor, or have a __dlpack__ method."));
+  }
+  needs_gradient_ = needs_gradient_ || framework->needs_gradient(tensor);
+
+  TensorView view;
+  if (!framework->read_directly(tensor, view)) {
+    try {
+      keep(framework->export_buffer(tensor, describe_only_ ? Use::describe : use));
+    } catch (const nb::python_error& error) {
+      if (error.matches(PyExc_TypeError)) throw InvalidType(message(name, nb::str(error.value()).c_str()));
+      if (error.matches(PyExc_ValueError)) throw InvalidArgument(message(name, nb::str(error.value()).c_str()));
+      throw;
+    }
+    view = nb::cast<const Buffer&>(kept_.back()).view;
+  }
+  if (!framework_) {
+    first_ = tensor;
+    first_name_ = name;
+    framework_ = framework;
+    device_ = view.device;
+  } else if (!framework->same_as(*framework_) && gpu_of(view.device) && view.device == device_) {
+    throw InvalidType(message(name, "is of type " + kind_of(tensor) + " and '" + std::string(first_name_) +
+                                        "' is of type " + kind_of(first_) +
+                                        ", but GPU tensors must come from one framework, whose stream orders the call. "
+                                        "Convert one with that framework's from_dlpack."));
+  }
+  return view;
+}
+
+TensorView Tensors::new_output(OutputSpec spec, nb::handle dtype) {
+  if (!dtype.is_none()) spec.dtype = dtype_named(dtype);
+  if (describe_only_) return {nullptr, spec.dtype, spec.shape, device_};
+  outputs_.push_back({framework_->empty(first_, spec, device_), true});
+  return read(outputs_.back().tensor, "out", Use::write);
+}
+
+TensorView Tensors::given_output(nb::handle tensor, std::string_view name, nb::handle dtype) {
+  const TensorView view = read(tensor, name, Use::write);
+  if (!dtype.is_none() && view.dtype != dtype_named(dtype)) {
+    throw InvalidType(message(name, "is " + std::string(to_string(view.dtype)) + ", but 'out_dtype' asks for " +
+                                        std::string(to_string(dtype_named(dtype))) + ". Leave 'out_dtype' out."));
+  }
+  outputs_.push_back({nb::borrow(tensor), false});
+  return view;
+}
+
+std::span<std::byte> Tensors::workspace(std::size_t bytes) {
+  if (bytes == 0) return {};
+  // The framework's allocator orders reuse on this stream, so the memory may be released once the work is enqueued.
+  const nb::object memory = framework_->workspace(first_, bytes);
+  if (memory.is_none()) return {};
+  keep(memory);
+  return {static_cast<std::byte*>(read(memory, "workspace", Use::write).data), bytes};
+}
+
+nb::tuple Tensors::finish() {
+  const bool is_foreign = framework_->is_foreign();
+  if (is_foreign) {
+    const nb::gil_scoped_release unlocked;
+    synchronize(device_);
+  }
+  nb::tuple_builder results(outputs_.size());
+  for (const auto& [tensor, is_new] : outputs_) {
+    if (!is_new) Framework::of(tensor)->mark_written(nb::make_tuple(tensor));
+    results.put(is_new && is_foreign ? framework_->adopt(first_, tensor) : tensor);
+  }
+  return results.commit();
+}
+
+Options read_options(const Tensors& tensors, nb::handle precision, nb::handle max_sms, nb::handle config) {
+  Options options;
+  if (is_text(precision, "fast")) {
+    options.precision = Precision::fast;
+  } else if (!is_text(precision, "default")) {
+    throw InvalidArgument(
+        tensors.message("precision", "is " + shown(precision) + ", but must be 'default' or 'fast'."));
+  }
+  if (!max_sms.is_none()) {
+    if (!PyIndex_Check(max_sms.ptr()) || PyBool_Check(max_sms.ptr())) {
+      throw InvalidType(tensors.message("max_sms", "is " + shown(max_sms) + ", but must be an integer or None."));
+    }
+    const Py_ssize_t value = PyNumber_AsSsize_t(max_sms.ptr(), nullptr);
+    if (PyErr_Occurred()) throw nb::python_error();
+    options.max_sms = static_cast<int>(std::clamp<Py_ssize_t>(value, INT_MIN, INT_MAX));
+  }
+  if (!config.is_none() && !nb::try_cast(config, options.config)) {
+    throw InvalidType(
+        tensors.message("config", "is " + shown(config) + ", but must be None or a name that explain() prints."));
+  }
+  return options;
+}
+
+}  // namespace gemmsmith::python
