@@ -45,7 +45,7 @@ struct GradientRequest {
   /// Per output, whether it is stored precisely enough for the backward pass to read it in place of the product.
   std::vector<bool> reusable = {};
   /// Per input, or empty. The shape of one that is `per_group` leaves out its first axis, and its gradient is a
-  /// `per_group` sum that keeps the axes of a matrix.
+  /// `per_group` sum that keeps the axes of a matrix. If it has ragged rows, its gradient is that of a plain input.
   std::vector<bool> per_group = {};
 };
 

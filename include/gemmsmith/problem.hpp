@@ -42,8 +42,8 @@ class Operand {
   std::shared_ptr<const Continuation> continuation_;
 };
 
-/// Two weights as one B, joined along N (`axis` -1) or K (-2). They are read where they lie, except along N if they
-/// differ in width or the epilogue splits the product in pairs: then each call joins them in its workspace.
+/// Two weights as one B, joined along N (`axis` -1) or K (-2). They are read where they lie, but each call joins them
+/// in its workspace along a ragged K, and along N if they differ in width or the epilogue splits the product in pairs.
 inline Operand concat(const TensorView& first, const TensorView& second, int axis) {
   Operand operand(first);
   operand.continuation_ = std::make_shared<const Operand::Continuation>(Operand::Continuation{second, axis});

@@ -10,7 +10,6 @@
 namespace gemmsmith::cpu {
 namespace {
 
-/// Stands in for a ragged product with no tiles, which would have read its offsets before anything was written.
 class OffsetsCheck final : public problem::Executable {
  public:
   explicit OffsetsCheck(const problem::Groups& groups) : groups_(groups) {}
@@ -50,11 +49,14 @@ Finding onednn_finding() {
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options) {
   auto sequence = std::make_unique<problem::Sequence>();
-  if (product.groups && !product.has_positions()) sequence->add(std::make_unique<OffsetsCheck>(*product.groups));
   for (TiledProduct& step : plan_steps(product, choose_config(product, options.config))) {
     sequence->add(std::make_unique<TiledProduct>(std::move(step)));
   }
   return sequence;
+}
+
+std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups) {
+  return std::make_unique<OffsetsCheck>(groups);
 }
 
 Explanation explain(const problem::Product& product, const Options& options) {

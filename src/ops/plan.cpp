@@ -40,6 +40,9 @@ struct Plan::State {
 Plan::Plan(const Problem& problem) {
   const problem::Validated& validated = problem.validated();
   problem::Sequence steps;
+  if (validated.unread_groups && validated.device.kind == Device::Kind::cpu) {
+    steps.add(cpu::prepare_check(*validated.unread_groups));
+  }
   in_call(name_of(validated), [&] {
     for (const problem::Product& copy : validated.copies)
       steps.add(prepare_on(validated.device, copy, validated.options));

@@ -38,11 +38,7 @@ Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
 void place_indices(Product& product, const Arguments& arguments, const Shapes& shapes) {
   const bool has_no_source = arguments.gather && (arguments.k_offsets ? product.a.columns : product.a.rows) == 0;
   product.depth = has_no_source ? 0 : shapes.k;
-  if (arguments.offsets) {
-    product.groups = {Groups::Axis::rows, column_of(*arguments.offsets, Slot::offsets, shapes.batch), shapes.m};
-  } else if (arguments.k_offsets && product.depth > 0) {
-    product.groups = {Groups::Axis::depth, column_of(*arguments.k_offsets, Slot::offsets, shapes.batch), shapes.k};
-  }
+  if (arguments.offsets || product.depth > 0) product.groups = groups_of(arguments, shapes);
   if (!arguments.gather) return;
   if (product.depth > 0) {
     product.gather = column_of(*arguments.gather, Slot::gather, shapes.batch);
@@ -71,6 +67,13 @@ Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count) {
 
 bool comes_in_halves(const Operand& b) {
   return joins_columns(b) && b.values().shape[-1] == b.continuation()->values.shape[-1];
+}
+
+std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes) {
+  if (!shapes.ragged) return std::nullopt;
+  const TensorView& offsets = arguments.offsets ? *arguments.offsets : *arguments.k_offsets;
+  return Groups{*shapes.ragged, column_of(offsets, Slot::offsets, shapes.batch),
+                arguments.offsets ? shapes.m : shapes.k};
 }
 
 std::vector<Product> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "problem/product.hpp"
@@ -15,6 +16,9 @@ Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count);
 
 /// Whether B is two weights side by side that can be the panels of a split product.
 bool comes_in_halves(const Operand& b);
+
+/// Those of either ragged axis, if the call has one.
+std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes);
 
 /// Gives `product`, whose epilogue and sizes are set, its operands, groups and gather. Returns the copies that must run
 /// before it, if B comes in parts that it cannot read where they lie.

@@ -130,6 +130,7 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
   validated->device = arguments.a.values().device;
   validated->signature.assign(arguments);
   validated->copies = problem::place_operands(product, arguments, shapes);
+  if (!product.groups || !product.has_positions()) validated->unread_groups = problem::groups_of(arguments, shapes);
   validated->product = problem::with_merged_batch(std::move(product));
   validated_ = std::move(validated);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "gemmsmith/problem.hpp"
@@ -17,6 +18,8 @@ struct Validated {
   /// They fill the start of the workspace before the product runs.
   std::vector<Product> copies;
   Product product;
+  /// The call's groups, if the product has no work that would read their offsets.
+  std::optional<Groups> unread_groups;
 };
 
 /// Checks what may differ between runs of one plan, the addresses above all, and collects it.

@@ -34,6 +34,14 @@ TEST(EpilogueText, OperatorsAndTextGiveOneCanonicalForm) {
   }
 }
 
+TEST(EpilogueText, AReductionPerGroupReadsBack) {
+  const Epilogue built({}, {sum(acc(), {.axis = {0}, .initial = 1, .per_group = true})});
+  EXPECT_EQ(built.text(), "version 1\nreturn sum(acc, axis=0, per_group=True, initial=1)\n");
+  EXPECT_EQ(Epilogue::parse(built.text()).text(), built.text());
+  EXPECT_EQ(Epilogue::parse("amax(acc, per_group=False)").text(), Epilogue::parse("amax(acc)").text());
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "'per_group' must be True or False", refusal("sum(acc, per_group=1)"));
+}
+
 TEST(EpilogueText, OperatorsBindAsInPython) {
   const std::pair<const char*, const char*> cases[] = {
       {"-acc ** 2", "-(acc ** 2)"},

@@ -4,6 +4,7 @@
 
 #include "epilogue/primitives.hpp"
 #include "gemmsmith/gemmsmith.hpp"
+#include "refusal.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -13,19 +14,6 @@ using detail::Gradient;
 using detail::GradientRequest;
 
 using Values = std::vector<Value>;
-
-template <class Action>
-std::string refusal(const Action& action) {
-  try {
-    action();
-  } catch (const InvalidArgument& error) {
-    return error.what();
-  }
-  return "no error";
-}
-
-#define EXPECT_REFUSED(expression, words) \
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, words, refusal([&] { (void)(expression); }))
 
 GradientRequest everything(const Epilogue& epilogue, const std::vector<Dims>& shapes) {
   const std::vector<bool> per_output(epilogue.output_count(), true);
@@ -39,7 +27,7 @@ Gradient gradient_of(const std::string& text, const std::vector<Dims>& shapes = 
 
 TEST(Vjp, EveryRealPrimitiveThatAGraphCanNameHasADerivative) {
   for (const epilogue::Primitive& row : epilogue::primitives()) {
-    const bool is_named = refusal([&] { call(row.name, Values(row.arity(), acc())); }) == "no error";
+    const bool is_named = refusal_of([&] { call(row.name, Values(row.arity(), acc())); }) == "no error";
     EXPECT_EQ(row.derivative != nullptr, is_named && row.result() == epilogue::Type::real) << row.name;
   }
 }
@@ -125,6 +113,27 @@ TEST(Differentiate, ReductionsAreDescribed) {
   EXPECT_EQ(largest.columns, 4);
   EXPECT_EQ(gradient.saved, 3);
   EXPECT_EQ(gradient.unreduced.value().epilogue.text(), Epilogue::parse("halves(saved)[0]").text());
+}
+
+TEST(Differentiate, AnInputPerGroupIsSummedWithinItsGroup) {
+  const Epilogue epilogue = Epilogue::parse("acc + x");
+  const auto backward = [&](int rank, const Dims& shape) {
+    GradientRequest request = everything(epilogue, {shape});
+    request.rank = rank;
+    request.per_group = {true};
+    return differentiate(epilogue, request).backward.value().epilogue.text();
+  };
+  const auto sum_of = [](const std::string& options) {
+    return Epilogue::parse("sum(cotangent0, " + options + ")").text();
+  };
+  for (const int rank : {2, 3}) {
+    EXPECT_EQ(backward(rank, {8}), sum_of("-2, True, per_group=True"));
+    EXPECT_EQ(backward(rank, {}), sum_of("(-2, -1), True, per_group=True"));
+  }
+  EXPECT_EQ(backward(3, {5, 1}), sum_of("-1, True, per_group=True"));
+  EXPECT_EQ(backward(2, {5, 1}), sum_of("-1, True"));
+  EXPECT_REFUSED(backward(3, {2, 5, 8}), "'x' is per_group and has 3 more axes");
+  EXPECT_TRUE(gradient_of("sum(acc, 0, per_group=True)").reduced[0].value().per_group);
 }
 
 TEST(Differentiate, LimitsAndBadRequestsAreExplained) {

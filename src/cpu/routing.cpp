@@ -1,0 +1,98 @@
+#include "cpu/routing.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "core/number_formats.hpp"
+#include "cpu/thread_pool.hpp"
+#include "gemmsmith/system.hpp"
+
+namespace gemmsmith::cpu {
+namespace {
+
+/// The `index`-th element, in row-major order.
+template <class Element>
+Element& element(const TensorView& tensor, std::int64_t index) {
+  return static_cast<Element*>(tensor.data)[offset_of(index, tensor.shape, tensor.strides)];
+}
+
+void read_logits(const TensorView& logits, std::int64_t token, std::vector<float>& values) {
+  const auto read = [&]<class Stored>(float (*convert)(Stored)) {
+    const Stored* first = &element<Stored>(logits, token * std::ssize(values));
+    for (std::int64_t e = 0; e < std::ssize(values); ++e) values[e] = convert(first[e * logits.strides[-1]]);
+  };
+  if (logits.dtype == DType::float32) return read(+[](float value) { return value; });
+  read(logits.dtype == DType::bfloat16 ? from_bfloat16 : from_float16);
+}
+
+void choose(const std::vector<float>& logits, std::int64_t top_k, std::vector<int>& order) {
+  std::iota(order.begin(), order.end(), 0);
+  std::partial_sort(order.begin(), order.begin() + top_k, order.end(), [&](int a, int b) {
+    if (std::isnan(logits[a]) != std::isnan(logits[b])) return std::isnan(logits[a]);
+    return logits[a] > logits[b] || (!(logits[a] < logits[b]) && a < b);
+  });
+}
+
+void write_choices(const std::vector<float>& logits, const std::vector<int>& order, std::int64_t token,
+                   const Routing& out, const RouteOptions& options) {
+  const auto term = [&](int expert) {
+    return options.softmax == Softmax::none ? logits[expert] : std::exp(logits[expert] - logits[order[0]]);
+  };
+  const std::int64_t top_k = out.ids.shape[-1];
+  const bool of_chosen = options.renormalize || options.softmax == Softmax::after;
+  double divisor = 1;
+  if (of_chosen || options.softmax == Softmax::before) {
+    divisor = std::accumulate(order.begin(), of_chosen ? order.begin() + top_k : order.end(), 0.0,
+                              [&](double sum, int expert) { return sum + term(expert); });
+  }
+  for (std::int64_t j = 0; j < top_k; ++j) {
+    element<std::int32_t>(out.ids, token * top_k + j) = order[j];
+    element<float>(out.weights, token * top_k + j) = static_cast<float>(term(order[j]) / divisor);
+  }
+}
+
+}  // namespace
+
+void route(const TensorView& logits, const Routing& out, const RouteOptions& options) {
+  constexpr std::int64_t logits_per_task = 1 << 14;
+  const std::int64_t experts = logits.shape[-1];
+  const std::int64_t tokens = element_count(logits.shape) / experts;
+  const std::int64_t per_task = ceil_div(logits_per_task, experts);
+  parallel_for(ceil_div(tokens, per_task), get_num_threads(), [&](std::int64_t task) {
+    std::vector<float> values(experts);
+    std::vector<int> order(experts);
+    for (std::int64_t token = task * per_task; token < std::min(tokens, (task + 1) * per_task); ++token) {
+      read_logits(logits, token, values);
+      choose(values, out.ids.shape[-1], order);
+      write_choices(values, order, token, out, options);
+    }
+  });
+}
+
+void sort_by_expert(const TensorView& ids, const SortedSlots& out) {
+  // Skipped slots sort as one more expert.
+  const std::int64_t experts = out.offsets.shape[0] - 1;
+  std::vector<std::int64_t> expert_of(element_count(ids.shape));
+  std::vector<std::int32_t> next_row(experts + 1);
+  for (std::int64_t slot = 0; slot < std::ssize(expert_of); ++slot) {
+    const std::int64_t id =
+        ids.dtype == DType::int64 ? element<std::int64_t>(ids, slot) : element<std::int32_t>(ids, slot);
+    expert_of[slot] = id >= 0 && id < experts ? id : experts;
+    ++next_row[expert_of[slot]];
+  }
+  std::exclusive_scan(next_row.begin(), next_row.end(), next_row.begin(), 0);
+  for (std::int64_t e = 0; e <= experts; ++e) element<std::int32_t>(out.offsets, e) = next_row[e];
+  for (std::int32_t slot = 0; slot < std::ssize(expert_of); ++slot) {
+    const std::int32_t row = next_row[expert_of[slot]]++;
+    const bool is_live = expert_of[slot] < experts;
+    element<std::int32_t>(out.rows, slot) = is_live ? row : -1;
+    element<std::int32_t>(out.tokens, row) = is_live ? static_cast<std::int32_t>(slot / ids.shape[-1]) : -1;
+    if (out.slots) element<std::int32_t>(*out.slots, row) = is_live ? slot : -1;
+  }
+}
+
+}  // namespace gemmsmith::cpu
