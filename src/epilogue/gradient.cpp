@@ -259,7 +259,7 @@ class Differentiation {
     for (int axis = -rank_of(input); axis < 0; ++axis) {
       if (-axis > shape.size() || shape[axis] == 1) axes.push_back(axis);
     }
-    const Value value = total(terms, terms.size() > 1 && widths_.inputs[input] == any_width);
+    Value value = total(terms, terms.size() > 1 && widths_.inputs[input] == any_width);
     if (axes.empty()) return value;
     // A ragged row is in one group only, so there is nothing to sum per group for an input that has rows.
     const bool keeps_ragged_rows = request_.rank == 2 && axes.front() != -2;
