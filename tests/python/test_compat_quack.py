@@ -1,8 +1,4 @@
-"""`gemmsmith.compat.quack` against QuACK's formulas, written in PyTorch float64.
-
-Operands are multiples of 1/8, so every sum before an activation is exact in fp32, and a linear result must equal the
-rounded reference. Each distinct GPU kernel costs half a second, so the sweeps run there for only a few cases.
-"""
+"""The dense calls of `gemmsmith.compat.quack`."""
 
 import inspect
 import itertools
@@ -11,44 +7,15 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from support.compat import assert_near, assert_rounded, maker, on_both, poisoned, sweep, wide  # noqa: E402
+from support.quack_formulas import ACTIVATIONS, GATED, activated, backward, logical  # noqa: E402
+
 from gemmsmith.compat import quack  # noqa: E402
 from gemmsmith.compat.quack import RoundingMode, lowlevel  # noqa: E402
 
 F = torch.nn.functional
 L, M, N, K = 3, 48, 80, 32
 TILES = (128, 32, 2, 1)
-NAN = float("nan")
-
-PLAIN = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "relu_sq": lambda x: F.relu(x) * x,
-    "gelu_tanh_approx": lambda x: F.gelu(x, approximate="tanh"),
-    "gelu_erf": F.gelu,
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": F.silu,
-    "silu-tanh": F.silu,
-    "tanh": torch.tanh,
-}
-GATED = {
-    "glu": lambda g, u: torch.sigmoid(g) * u,
-    "reglu": lambda g, u: F.relu(g) * u,
-    "geglu": lambda g, u: F.gelu(g, approximate="tanh") * u,
-    "swiglu": lambda g, u: F.silu(g) * u,
-    "swiglu-tanh": lambda g, u: F.silu(g) * u,
-    "swiglu_oai": lambda g, u: g * torch.sigmoid(1.702 * g) * (u + 1),
-    "swiglu_oai-tanh": lambda g, u: g * torch.sigmoid(1.702 * g) * (u + 1),
-}
-ACTIVATIONS = [*PLAIN, *GATED]
-
-on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-def sweep(name, cases, on_gpu):
-    """Parametrize by `device` and `name`: every case on the CPU, and those of `on_gpu` on the GPU."""
-    cpu = [pytest.param("cpu", case, id=f"cpu-{case}") for case in cases]
-    gpu = [pytest.param("cuda", case, id=f"cuda-{case}", marks=pytest.mark.gpu) for case in on_gpu]
-    return pytest.mark.parametrize(("device", name), cpu + gpu)
 
 
 @pytest.fixture
@@ -58,59 +25,7 @@ def device():
 
 @pytest.fixture
 def make(device):
-    """Makes tensors of multiples of 1/8 up to `bound`, whose last axis is contiguous unless `transposed`."""
-    generator = torch.Generator().manual_seed(0)
-
-    def make(*shape, dtype=torch.bfloat16, bound=1, transposed=False):
-        if transposed:
-            return make(*shape[:-2], shape[-1], shape[-2], dtype=dtype, bound=bound).mT
-        return (torch.randint(-8 * bound, 8 * bound + 1, shape, generator=generator) / 8).to(device, dtype)
-
-    return make
-
-
-def wide(tensor):
-    return tensor.detach().cpu().double()
-
-
-def poisoned(tensor):
-    return tensor.fill_(NAN)
-
-
-def assert_rounded(actual, expected):
-    torch.testing.assert_close(actual.detach().cpu(), expected.to(actual.dtype), rtol=0, atol=0)
-
-
-def assert_near(actual, expected):
-    """Allows the last rounding, and a function's error relative to the largest value, since factors multiply it."""
-    coarse_tanh = actual.is_cuda and actual.dtype != torch.float32
-    largest = expected.abs().max().item() if expected.numel() else 0
-    atol = (1e-3 if coarse_tanh else 4e-6) * largest
-    torch.testing.assert_close(wide(actual), expected, rtol=torch.finfo(actual.dtype).eps, atol=atol)
-
-
-def activated(activation, z, dim=-1):
-    if activation in PLAIN:
-        return PLAIN[activation](z)
-    return GATED[activation](*z.unflatten(dim, (z.shape[dim] // 2, 2)).unbind(dim))
-
-
-def backward(activation, acc, preact, scale=None, dim=-1):
-    """(dx, postact, the gradient of the scale), by autograd."""
-    x = wide(preact).requires_grad_()
-    s = (torch.ones(()).double() if scale is None else wide(scale)).expand(acc.shape[:-1]).clone().requires_grad_()
-    y = s[..., None] * activated(activation, x, dim)
-    dx, ds = torch.autograd.grad(y, (x, s), acc)
-    return dx, y.detach(), ds
-
-
-def logical(name, tensor, concat_layout):
-    """The tensor in float64, with stored index b * half + j at 2j + b if `concat_layout` names it."""
-    if name not in concat_layout:
-        return wide(tensor)
-    dim = -2 if name != "bias" and tensor.stride(-1) == 1 else -1
-    index = torch.arange(tensor.shape[dim])
-    return wide(tensor).index_select(dim, index % 2 * (len(index) // 2) + index // 2)
+    return maker(device)
 
 
 @pytest.mark.parametrize(
@@ -485,14 +400,6 @@ def every_call(make):
         lowlevel.gemm_act: {"D": None, "C": None, **low},
         lowlevel.gemm_dact: {"Out": make(M, N), "PreAct": x, **low},
     }
-
-
-def test_varlen_arguments_are_refused(make):
-    _, calls = every_call(make)
-    for function, arguments in calls.items():
-        for name in {"cu_seqlens_m", "cu_seqlens_k", "A_idx"} & set(inspect.signature(function).parameters):
-            with pytest.raises(NotImplementedError, match=f"{function.__name__}: '{name}' was given"):
-                function(**arguments, **{name: torch.tensor([0, M], dtype=torch.int32)})
 
 
 def zeros(*shape, dtype=torch.bfloat16):

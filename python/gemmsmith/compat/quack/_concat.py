@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from gemmsmith.compat.quack._arguments import Product
+
 ConcatLayout: TypeAlias = Sequence[str] | str | None
 
 _AXES = {"A": "MK", "B": "KN", "C": "MN", "out": "MN", "bias": "NN"}
@@ -25,9 +27,9 @@ class Tensors(NamedTuple):
     postact: Tensor | None = None
 
 
-def _stacked_axes(call: str, concat_layout: Sequence[str] | str, tensors: Tensors) -> dict[str, str]:
+def _stacked_axes(product: Product, concat_layout: Sequence[str] | str, tensors: Tensors) -> dict[str, str]:
     """The axis, "M", "N" or "K", of each stacked tensor."""
-    axes = {}
+    call, axes = product.call, {}
     for name in concat_layout.split(",") if isinstance(concat_layout, str) else concat_layout:
         if name not in _AXES:
             raise ValueError(f"{call}: 'concat_layout' has {name!r}, but its names must be among {tuple(_AXES)}.")
@@ -36,6 +38,11 @@ def _stacked_axes(call: str, concat_layout: Sequence[str] | str, tensors: Tensor
             continue
         dim = -2 if name != "bias" and tensor.stride(-1) == 1 else -1
         axes[name] = _AXES[name][dim]
+        if axes[name] == product.varlen.axis:
+            raise ValueError(
+                f"{call}: 'concat_layout' splits {name} in halves along {axes[name]}, the axis whose stride is not 1, "
+                f"but 'cu_seqlens_{axes[name].lower()}' divides that axis into groups. Leave {name!r} out."
+            )
         if tensor.shape[dim] % 2:
             raise ValueError(
                 f"{call}: 'concat_layout' splits {name} in halves along {axes[name]}, but {axes[name]} is "
@@ -81,16 +88,26 @@ def _with_row_parity_as_batch(tensors: Tensors, stacked: Sequence[str]) -> Tenso
     return tensors._replace(**{name: split(name, x) for name, x in tensors._asdict().items() if x is not None})
 
 
-def arrange(call: str, concat_layout: ConcatLayout, tensors: Tensors, *, gated: bool = False) -> tuple[Tensors, str]:
+def _with_outs_row_order(tensors: Tensors, stacked: Sequence[str]) -> Tensors:
+    """Rows are independent, so they may come in any order that A, C and the output agree on."""
+    others = {name: getattr(tensors, name) for name in ("A", "C") if (name in stacked) != ("out" in stacked)}
+    return tensors._replace(**{name: _reordered(x, -2, name in stacked) for name, x in others.items() if x is not None})
+
+
+def arrange(
+    product: Product, concat_layout: ConcatLayout, tensors: Tensors, *, gated: bool = False
+) -> tuple[Tensors, str]:
     """Tensors of the same product in which only columns are stacked, and the epilogue's `stacked` for them."""
     if not concat_layout:
         return tensors, ""
-    axes = _stacked_axes(call, concat_layout, tensors)
+    axes = _stacked_axes(product, concat_layout, tensors)
     tensors = _with_one_k_order(tensors, axes)
     rows, columns = ([name for name in _AXES if axes.get(name) == axis] for axis in "MN")
-    if rows and (columns or gated):
-        tensors = _with_row_parity_as_batch(tensors, rows)
-    elif rows:
+    if rows and not (columns or gated or product.varlen.A_idx is not None):
         # This is a weight gradient, whose A is M-major: every second row of that could be read only through a copy.
         tensors, columns = _transposed(tensors), rows
+    elif rows and product.varlen.axis:
+        tensors = _with_outs_row_order(tensors, rows)
+    elif rows:
+        tensors = _with_row_parity_as_batch(tensors, rows)
     return tensors, ",".join("acc" if name in ("A", "B") else name for name in columns)

@@ -68,9 +68,9 @@ def quack_gemm(
     stacked: str,
     sr_seed: Value | None,
     dtype: str,
-) -> Value:
+) -> tuple[Value]:
     z = _stored(_affine(acc, alpha, beta, C, bias, stacked), stacked)
-    return z if sr_seed is None else gs.cast(z, dtype, rounding="stochastic", seed=sr_seed)
+    return (z if sr_seed is None else gs.cast(z, dtype, rounding="stochastic", seed=sr_seed),)
 
 
 @gs.fuse

@@ -1,5 +1,8 @@
 """The calls that allocate their outputs, with the parameters of QuACK 0.6.4 in its order. B is (K, N) or (L, K, N).
 
+Under `cu_seqlens_m`, A and the outputs are matrices whose rows are divided among the L matrices of B. Under
+`cu_seqlens_k`, A and B are matrices whose K is divided among L outputs. `A_idx` gathers A along the divided axis.
+
 `batch_idx_permute`, `dynamic_scheduler`, `tuned`, `config`, `split_k` and `split_k_mode` tell QuACK only how to
 schedule the work. They are accepted as hints, and the planner chooses for itself.
 """
@@ -10,9 +13,11 @@ import numbers
 import torch
 from torch import Tensor
 
-from gemmsmith.compat.quack._arguments import Product, Scalar, factor, one_element, refuse_varlen, require_shape
+from gemmsmith.compat._calls import plain_kernel, require_shape
+from gemmsmith.compat.quack._arguments import Product, Scalar, factor, one_element
 from gemmsmith.compat.quack._concat import ConcatLayout, Tensors
-from gemmsmith.compat.quack._products import activate, differentiate, has_row_pairs, linear, plain_kernel
+from gemmsmith.compat.quack._products import activate, differentiate, has_row_pairs, linear
+from gemmsmith.compat.quack._varlen import Varlen
 
 
 class RoundingMode(enum.IntEnum):
@@ -68,18 +73,16 @@ def gemm(
     split_k_mode: int = SplitKMode.SERIAL,
 ) -> Tensor:
     """Returns `alpha * A @ B + bias`, by default in A's type. `bias` is (N) or (L, N)."""
-    refuse_varlen("gemm", cu_seqlens_m=cu_seqlens_m, cu_seqlens_k=cu_seqlens_k, A_idx=A_idx)
     if isinstance(out_quant_dim, Tensor) or out_quant_dim != -1 or out_transposed or out_per_tensor_scale is not None:
         raise NotImplementedError(
             "gemm: 'out_quant_dim', 'out_transposed' and 'out_per_tensor_scale' describe a block-scaled output, "
             "which is not supported. Leave them at -1, False and None."
         )
-    product = Product.of("gemm", A, B)
+    product = Product.of("gemm", A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx))
     out = product.output("out", out, product.shape, out_dtype, A)
     tensors = Tensors(A, B, None, product.row_vector("bias", bias), out)
     seed = _seed(rounding_mode, sr_seed, out.dtype)
-    linear("gemm", tensors, concat_layout, factor("gemm", "alpha", alpha), sr_seed=seed)
-    return out
+    return linear(product, tensors, concat_layout, factor("gemm", "alpha", alpha), sr_seed=seed)
 
 
 @plain_kernel
@@ -104,13 +107,11 @@ def gemm_add(
 ) -> Tensor:
     """Returns `alpha * A @ B + beta * C + bias`. C is not read if `beta` is the number 0, and may be `out`."""
     call = "gemm_add"
-    refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, cu_seqlens_k=cu_seqlens_k, A_idx=A_idx)
-    product = Product.of(call, A, B)
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx))
     out = product.output("out", out, product.shape, out_dtype, A)
     require_shape(call, "C", C, product.shape)
     tensors = Tensors(A, B, C, product.row_vector("bias", bias), out)
-    linear(call, tensors, concat_layout, factor(call, "alpha", alpha), factor(call, "beta", beta))
-    return out
+    return linear(product, tensors, concat_layout, factor(call, "alpha", alpha), factor(call, "beta", beta))
 
 
 @plain_kernel
@@ -133,11 +134,10 @@ def gemm_add_inplace(
 ) -> None:
     """Sets `out` to `alpha * A @ B + beta * out + bias`, rounded once."""
     call = "gemm_add_inplace"
-    refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, cu_seqlens_k=cu_seqlens_k, A_idx=A_idx)
-    product = Product.of(call, A, B)
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx))
     require_shape(call, "out", out, product.shape)
     tensors = Tensors(A, B, out, product.row_vector("bias", bias), out)
-    linear(call, tensors, concat_layout, factor(call, "alpha", alpha), factor(call, "beta", beta))
+    linear(product, tensors, concat_layout, factor(call, "alpha", alpha), factor(call, "beta", beta))
 
 
 @plain_kernel
@@ -168,15 +168,13 @@ def gemm_act(
     `store_preact` is False and there is no `preact_out`.
     """
     call = "gemm_act"
-    refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, A_idx=A_idx)
-    product = Product.of(call, A, B)
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx))
     postact = product.output("postact_out", postact_out, product.postact_shape(activation), postact_dtype, A)
     preact = None
     if store_preact or preact_out is not None:
         preact = product.output("preact_out", preact_out, product.shape, out_dtype, A)
     tensors = Tensors(A, B, product.matrix("C", C), product.row_vector("bias", bias), preact, postact)
-    activate(call, tensors, activation, concat_layout=concat_layout, alpha=factor(call, "alpha", alpha))
-    return preact, postact
+    return activate(product, tensors, activation, concat_layout=concat_layout, alpha=factor(call, "alpha", alpha))
 
 
 @plain_kernel
@@ -205,17 +203,15 @@ def gemm_dact(
     scale, (M) or (L, M). A gated PreAct is (..., M, 2N) with pairs of columns, or (..., 2M, N) with pairs of rows.
     """
     call = "gemm_dact"
-    refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, A_idx=A_idx)
     if isinstance(colvec_reduce, Tensor):
         raise TypeError(f"{call}: 'colvec_reduce' is a tensor, but must be a bool. lowlevel.gemm_dact takes a buffer.")
-    product = Product.of(call, A, B)
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx))
     require_shape(call, "PreAct", PreAct, *product.preact_shapes(activation))
     m_major = has_row_pairs(product, PreAct)
     dx = product.output("dx_out", dx_out, tuple(PreAct.shape), out_dtype, A, m_major=m_major)
     postact = product.output("postact_out", postact_out, product.shape, postact_dtype, PreAct, m_major=m_major)
-    sums = A.new_empty(size=product.shape[:-1], dtype=torch.float32) if colvec_reduce else None
-    differentiate(product, A, B, PreAct, activation, dx, postact, colvec_scale, sums)
-    return (dx, postact) if sums is None else (dx, postact, sums)
+    sums = product.output("colvec_reduce", None, product.shape[:-1], torch.float32, A) if colvec_reduce else None
+    return differentiate(product, A, B, PreAct, activation, dx, postact, colvec_scale, sums)
 
 
 gemm_gated = gemm_act

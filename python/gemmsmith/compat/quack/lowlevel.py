@@ -6,9 +6,11 @@ tell QuACK only how to schedule the work. They are accepted as hints, and the pl
 
 from torch import Tensor
 
-from gemmsmith.compat.quack._arguments import Product, refuse_varlen, require_shape, shape_of
+from gemmsmith.compat._calls import plain_kernel, require_shape, shape_of
+from gemmsmith.compat.quack._arguments import Product
 from gemmsmith.compat.quack._concat import Tensors
-from gemmsmith.compat.quack._products import activate, differentiate, plain_kernel
+from gemmsmith.compat.quack._products import activate, clear, differentiate
+from gemmsmith.compat.quack._varlen import Varlen
 
 __all__ = ["gemm_act", "gemm_dact", "gemm_dgated"]
 
@@ -36,15 +38,14 @@ def gemm_act(
 ) -> None:
     """Writes `z = A @ B.mT + C + rowvec_bias + colvec_bias` to D, and the activation of the unrounded z to PostAct.
 
-    `rowvec_bias` is (L, N) and `colvec_bias` is (L, M). D and C may be None.
+    `rowvec_bias` is (L, N) and `colvec_bias` is (L, M), or (M) under `cu_seqlens_m`. D and C may be None.
     """
     call = "lowlevel.gemm_act"
-    refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, A_idx=A_idx)
-    product = Product.of(call, A, B, b_is_nk=True)
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx), b_is_nk=True)
     require_shape(call, "PostAct", PostAct, product.postact_shape(activation))
     bias = product.row_vector("rowvec_bias", rowvec_bias)
     tensors = Tensors(A, B.mT, product.matrix("C", C), bias, product.matrix("D", D), PostAct)
-    activate(call, tensors, activation, colvec_bias=product.column_vector("colvec_bias", colvec_bias))
+    activate(product, tensors, activation, colvec_bias=product.column_vector("colvec_bias", colvec_bias))
 
 
 def _first_partial_sums(product: Product, buffer: Tensor | None) -> Tensor | None:
@@ -89,15 +90,14 @@ def gemm_dact(
     over the last axis is the gradient of the scale. How that sum is divided among the tiles is not promised.
     """
     call = "lowlevel.gemm_dact"
-    refuse_varlen(call, cu_seqlens_m=cu_seqlens_m, A_idx=A_idx)
-    product = Product.of(call, A, B, b_is_nk=True)
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx), b_is_nk=True)
     require_shape(call, "PreAct", PreAct, *product.preact_shapes(activation))
     require_shape(call, "Out", Out, tuple(PreAct.shape))
     require_shape(call, "PostAct", PostAct, product.shape)
     sums = _first_partial_sums(product, colvec_reduce)
     differentiate(product, A, B.mT, PreAct, activation, Out, PostAct, colvec_scale, sums)
     if colvec_reduce is not None:
-        colvec_reduce[..., 1:].zero_()
+        clear(product, A, colvec_reduce[..., 1:])
 
 
 gemm_dgated = gemm_dact
