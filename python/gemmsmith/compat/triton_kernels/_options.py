@@ -1,0 +1,154 @@
+"""The option classes of `matmul_ogs`, and their checks."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith.compat.triton_kernels._checks import refuse_flex_scales, refuse_scaling, require_instance
+from gemmsmith.compat.triton_kernels._epilogues import Function
+from gemmsmith.compat.triton_kernels._layout import CALL
+from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData
+
+
+class FnName(enum.Enum):
+    """The names of stock epilogues."""
+
+    DEQUANTIZE_MXFP8 = 1
+
+
+@dataclass(frozen=True)
+class FnSpecs:
+    """A function that `gs.fuse` can trace, and the names of its arguments after the first.
+
+    Numbers and tensors are always run-time arguments, whatever `fn_arg_do_not_specialize` says.
+    """
+
+    name: str
+    fn: Function | None
+    fn_arg_names: Sequence[str]
+    fn_arg_do_not_specialize: Sequence[str] = ()
+
+    @staticmethod
+    def default() -> "FnSpecs":
+        """No function."""
+        return FnSpecs("dflt", None, ())
+
+
+@dataclass(frozen=True)
+class FusedActivation:
+    """`specs.fn(z, *fn_args)`, which makes one column of each `reduction_n`, as `gs.pairs(z, n)` gives them."""
+
+    specs: FnSpecs = field(default_factory=FnSpecs.default)
+    fn_args: Sequence[Any] = ()
+    reduction_n: int = 1
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`specs.fn(o, *values)`, the last step before rounding, which keeps the shape.
+
+    The values are `fn_arg_values_matmul`, or after a scatter `fn_arg_values_finalize` if there are any.
+    `effective_itemsize` is a speed hint, which is not used.
+    """
+
+    specs: FnSpecs = field(default_factory=FnSpecs.default)
+    fn_arg_values_matmul: Sequence[Any] = ()
+    fn_arg_values_finalize: Sequence[Any] = ()
+    effective_itemsize: float | None = None
+
+
+@dataclass(frozen=True)
+class FlexCtx:
+    """The scales of x, w and the result."""
+
+    lhs_data: InFlexData = field(default_factory=InFlexData)
+    rhs_data: InFlexData = field(default_factory=InFlexData)
+    out_data: OutFlexData = field(default_factory=OutFlexData)
+
+
+@dataclass
+class PrecisionConfig:
+    """`out_dtype` is the result's type. The first two fields allow shortcuts that are never taken.
+
+    The others must keep their defaults.
+    """
+
+    max_num_imprecise_acc: int | None = None
+    allow_tf32: bool = True
+    flex_ctx: FlexCtx = field(default_factory=FlexCtx)
+    acc_scale: float = 1.0
+    flexpoint_saturate_inf: bool = False
+    report_quantization_err_fn: Callable[..., Any] | None = None
+    act_scale: Tensor | None = None
+    weight_scale: Tensor | None = None
+    out_scale: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    enforce_bitwise_invariance: bool = False
+
+
+def requested_dtype(config: PrecisionConfig | None) -> torch.dtype | None:
+    """Checks every field, and gives `out_dtype`."""
+    if config is None:
+        return None
+    require_instance(CALL, "precision_config", config, PrecisionConfig)
+    for name in ("act_scale", "weight_scale", "out_scale", "flexpoint_saturate_inf", "report_quantization_err_fn"):
+        refuse_scaling(CALL, name, getattr(config, name))
+    for name, data in vars(require_instance(CALL, "precision_config.flex_ctx", config.flex_ctx, FlexCtx)).items():
+        refuse_flex_scales(CALL, name, data)
+    if config.acc_scale != 1:
+        raise ValueError(
+            f"{CALL}: 'precision_config.acc_scale' is {config.acc_scale}, but must be 1, since triton_kernels does "
+            "not apply it. To scale the result, pass 'out_alpha'."
+        )
+    if config.enforce_bitwise_invariance:
+        raise NotImplementedError(
+            f"{CALL}: 'precision_config.enforce_bitwise_invariance' is set, but a row's bits are not promised to be "
+            "the same at every M. Leave it False: a call with the same sizes is still repeatable."
+        )
+    if config.out_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        error = NotImplementedError if isinstance(config.out_dtype, torch.dtype) else TypeError
+        raise error(
+            f"{CALL}: 'precision_config.out_dtype' is {config.out_dtype!r}, but must be None, torch.bfloat16, "
+            "torch.float16 or torch.float32."
+        )
+    return config.out_dtype
+
+
+def _function(name: str, specs: FnSpecs, values_name: str, values: Sequence[Any]) -> Function | None:
+    fn = require_instance(CALL, f"{name}.specs", specs, FnSpecs).fn
+    if fn is not None and (not callable(fn) or type(fn).__module__.partition(".")[0] == "triton"):
+        raise TypeError(
+            f"{CALL}: '{name}.specs.fn' is a {type(fn).__name__}, but must be a Python function that gs.fuse can "
+            "trace. Write it with operators and gemmsmith's functions, or use this package's swiglu.swiglu_fn."
+        )
+    names = () if fn is None else tuple(specs.fn_arg_names)
+    if not isinstance(values, tuple | list) or len(values) != len(names):
+        raise ValueError(f"{CALL}: '{name}.{values_name}' is {values!r}, but must have a value for each of {names}.")
+    return fn
+
+
+def activation_of(activation: FusedActivation | None, n: int) -> tuple[Function | None, Sequence[Any], int]:
+    """The function, its values, and the width that it should make of `n` columns."""
+    if activation is None:
+        return None, (), n
+    require_instance(CALL, "fused_activation", activation, FusedActivation)
+    fn, run = _function("fused_activation", activation.specs, "fn_args", activation.fn_args), activation.reduction_n
+    if run not in ((1,) if fn is None else (1, 2, 4)) or n % run:
+        raise ValueError(
+            f"{CALL}: 'fused_activation.reduction_n' is {run!r}, but must be 1, or with a function 2 or 4, "
+            f"and must divide N, which is {n}."
+        )
+    return fn, activation.fn_args, n // int(run)
+
+
+def epilogue_of(epilogue: Epilogue | None, after_scatter: bool) -> tuple[Function | None, Sequence[Any]]:
+    """The function and its values."""
+    if epilogue is None:
+        return None, ()
+    require_instance(CALL, "epilogue", epilogue, Epilogue)
+    name = "fn_arg_values_finalize" if after_scatter and epilogue.fn_arg_values_finalize else "fn_arg_values_matmul"
+    return _function("epilogue", epilogue.specs, name, getattr(epilogue, name)), getattr(epilogue, name)
