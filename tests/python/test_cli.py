@@ -102,6 +102,30 @@ def test_a_linear_layer_from_a_checkpoint(succeeds, device):
     assert_array_equal(load_file("y.safetensors")["y"], np.maximum(Z + BIAS, 0).astype(ml_dtypes.bfloat16), strict=True)
 
 
+@ON_EACH_DEVICE
+def test_ragged_rows_with_a_gather_and_a_bias_per_group(succeeds, device):
+    w, bias = np.stack([B, 2 * B, -B]), np.stack([BIAS, 0 * BIAS, 3 * BIAS])
+    for name, array in {"w": w, "bias": bias, "rows": np.array([4, 0, 2**40, 4, 1, 3], np.uint64)}.items():
+        np.save(name, array)
+    succeeds(
+        f"run a.npy w.npy --offsets 0,3,3,5 --gather rows.npy --bias bias.npy --dtype bf16 --device {device} -o y.npy"
+    )
+    expected = [Z[4] + BIAS, Z[0] + BIAS, BIAS, 3 * BIAS - Z[4], 3 * BIAS - Z[1], 0 * BIAS]
+    assert_array_equal(np.load("y.npy"), expected)
+
+
+def test_ragged_k_with_an_input_and_a_sum_per_group(succeeds):
+    np.save("scale", np.array([2.0, 5.0, -1.0]))
+    succeeds(
+        "run a.npy b.npy --k-offsets 0,2,2,6 --gather=-1,3,6,6,0,1,2 --input s=scale.npy --per-group s "
+        "-o y.safetensors --epilogue 'return s * acc, sum(acc, axis=0, per_group=True)'"
+    )
+    acc = np.stack([A[:, [3]] @ B[1:2], 0 * Z, A[:, [6, 6, 0, 1]] @ B[2:6]])
+    results = load_file("y.safetensors")
+    assert_array_equal(results["out0"], acc * np.array([2, 5, -1])[:, None, None])
+    assert_array_equal(results["out1"], acc.sum(1))
+
+
 @pytest.mark.parametrize("dtype", [">f4", "<f8", ">f8", "i1", ">i2", "i8", "f2", np.longdouble, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_arrays_as_people_save_them(succeeds, dtype, order):
@@ -227,6 +251,20 @@ def test_conversions_are_asked_for_and_never_overflow(fails):
         ("run a.npy b.npy -o y.npy --activation swish", "swish"),
         ("run a.npy b.npy -o y.npy --device tpu", "tpu"),
         ("run a.npy b.npy -o y.npy --device cuda:99 --dtype bf16", "gemmsmith run: "),
+        ("run a.npy b.npy -o y.npy --offsets 0,5", "(7, 8)"),
+        ("run a.npy b.npy -o y.npy --offsets 0,5 --k-offsets 0,7", "not allowed with"),
+        ("run a.npy b.npy -o y.npy --offsets bias.npy", "vector of integers"),
+        ("run a.npy b.npy -o y.npy --gather 0,,1", "integers with commas"),
+        ("run a.npy b.npy -o y.npy --k-offsets 7", "E + 1"),
+        ("run a.npy b.npy -o y.npy --k-offsets 1,7", "1 at position 0"),
+        ("run a.npy b.npy -o y.npy --k-offsets 0,4,3,7", "3 at position 2"),
+        ("run a.npy b.npy -o y.npy --k-offsets 0,8", "at most 7"),
+        ("run a.npy b.npy -o y.npy --k-offsets 0,7 --per-group c", "inputs are: none"),
+        ("run a.npy b.npy -o y.npy --k-offsets 0,7 --bias 2 --per-group bias", "the number 2"),
+        ("run a.npy b.npy -o y.npy --bias bias.npy --per-group bias", "no groups"),
+        ("bench -m 8 -n 8 -k 8 --offsets 0,9", "at most 8"),
+        ("bench -m 8 -n 8 -k 8 --groups 2 --batch 2", "--batch"),
+        ("explain -m 8 -n 8 -k 8 --k-groups 40000", "32768"),
         ("bench -m 0 -n 8 -k 8", "'0'"),
         ("bench -m 8 -n 8 -k 8 --dtype int32", "int32"),
         ("bench -m 8 -n 8 -k 8 --config best", "best"),
@@ -257,11 +295,39 @@ def test_bench(succeeds, device, options):
     assert all(word in forced for word in ("passed", "TFLOP/s", "GB/s", report["configs"][-1]))
 
 
+@pytest.mark.parametrize(
+    ("device", "options", "products"),
+    [
+        ("cpu", "--groups 5 --gather 20 --bias --activation swiglu", 72 * 136),
+        ("cpu", "--offsets 0,0,50,51,51 --layout-out column", 51 * 136),
+        ("cpu", "--offsets 0,0", 0),
+        ("cpu", "--k-groups 3 --gather 20 --layout-a column --layout-b row", 72 * 136),
+        ("cpu", "--k-offsets 0,100,100 --bias", 72 * 100),
+        ("cpu", "--gather 200 --batch 2", 2 * 72 * 136),
+        pytest.param("cuda", "--groups 5 --gather 20 --bias", 72 * 136, marks=pytest.mark.gpu),
+        pytest.param("cuda", "--k-offsets 0,99,99 --layout-a column --layout-b row", 72 * 99, marks=pytest.mark.gpu),
+    ],
+)
+def test_bench_of_ragged_products(succeeds, device, options, products):
+    report = json.loads(succeeds(f"bench -m 72 -n 96 -k 136 --device {device} --json {options}"))
+    assert report["error_over_bound"] <= 1
+    assert report["tflops"] * report["seconds"] * 1e12 == pytest.approx(2 * 96 * products)
+
+
+@pytest.mark.parametrize("options", ["--groups 4096 --gather 9", "--k-offsets 0,7,99 --gather 9"])
+@pytest.mark.parametrize("arch", ["cpu", "sm_90"])
+def test_explain_of_ragged_products(succeeds, options, arch):
+    line = f"explain -m 100000 -n 512 -k 512 --arch {arch} --json {options}"
+    inputs = "--epilogue 's * acc + c' --per-group s --per-group c --input s=[e]:float32"
+    assert json.loads(succeeds(f"{line} {inputs if '--groups' in options else '--bias'}"))["target"] == arch
+
+
+@pytest.mark.parametrize("options", ["", "--groups 3", "--k-groups 3"])
 @pytest.mark.parametrize("factor", [1.02, np.nan])
-def test_bench_does_not_time_a_wrong_result(fails, monkeypatch, factor):
+def test_bench_does_not_time_a_wrong_result(fails, monkeypatch, factor, options):
     download = _cli.bench.download
     monkeypatch.setattr(_cli.bench, "download", lambda buffer: (download(buffer) * factor).astype(ml_dtypes.bfloat16))
-    assert "not timed" in fails("bench -m 72 -n 96 -k 136 --device cpu")
+    assert "not timed" in fails(f"bench -m 72 -n 96 -k 136 --device cpu {options}")
 
 
 def test_explain_needs_no_gpu_and_no_memory(succeeds):

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from gemmsmith import _dispatch, _native
-from gemmsmith._cli import options
+from gemmsmith._cli import options, ragged
 from gemmsmith._cli.buffers import placeholder
 
 _STEP_FIELDS = ("purpose", "config", "kernel", "source", "compiler_log")
@@ -12,6 +12,7 @@ _STEP_FIELDS = ("purpose", "config", "kernel", "source", "compiler_log")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_problem(parser, least_size=0)
+    ragged.add_arguments(parser, from_sizes=True)
     options.add_call(parser)
     options.add_epilogue(parser, "a number, or a shape and type such as [n] (the default), [m,1] or [m,n]:float32")
     parser.add_argument("--arch", help="such as sm_90 or cpu (default: this machine's device)")
@@ -20,12 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _input(text: str, args: argparse.Namespace, gpu: int | None) -> _native.Buffer | float:
+def _input(text: str, args: argparse.Namespace, groups: int | None, gpu: int | None) -> _native.Buffer | float:
     number = options.as_number(text)
     if number is not None:
         return number
     axes, _, dtype = text.partition(":")
     named = {"m": args.m, "n": args.n, "k": args.k, "batch": 1 if args.batch is None else args.batch}
+    named["e"] = groups or 1
     words = axes.strip("[]").replace(",", " ").lower().split()
     if len(words) > 8 or not all(word in named or word.isdecimal() for word in words):
         raise ValueError(f"--input has the value {text!r}, but takes a number, or a shape such as [m,n]:float32.")
@@ -34,17 +36,24 @@ def _input(text: str, args: argparse.Namespace, gpu: int | None) -> _native.Buff
 
 
 def execute(args: argparse.Namespace) -> None:
-    epilogue, input_texts = options.chosen_epilogue(args, default_input="[n]")
+    epilogue, input_texts = options.chosen_epilogue(args, lambda name: "[e,n]" if name in args.per_group else "[n]")
     gpu = None if args.arch else options.chosen_gpu(None, args.dtype)
-    batch = () if args.batch is None else (args.batch,)
-    a = placeholder((*batch, args.m, args.k), args.dtype, gpu, args.layout_a)
-    b = placeholder((*batch, args.k, args.n), args.dtype, gpu, args.layout_b)
-    inputs = tuple(_input(text, args, gpu) for text in input_texts)
+    indices = ragged.Indices.for_sizes(args)
+    a_shape, b_shape = indices.operand_shapes(args)
+    a, b = placeholder(a_shape, args.dtype, gpu, args.layout_a), placeholder(b_shape, args.dtype, gpu, args.layout_b)
+    per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)
+    if args.bias and indices.groups:
+        input_texts, per_group = ["[e,n]"], [True]
+    inputs = tuple(
+        ragged.marked(name, _input(text, args, indices.groups, gpu), is_marked)
+        for name, text, is_marked in zip(epilogue.inputs, input_texts, per_group, strict=True)
+    )
+    call = indices.described_options(args, gpu)
     out = tuple(
         placeholder(shape, args.out_dtype or dtype, gpu, args.layout_out)
-        for shape, dtype in _native.infer_outputs(epilogue, a, b, inputs)
+        for shape, dtype in _native.infer_outputs(epilogue, a, b, inputs, call)
     )
-    plan = _dispatch.explain(epilogue, a, b, inputs, out, None, args.precision, args.max_sms, args.config, args.arch)
+    plan = _dispatch.explain(epilogue, a, b, inputs, out, None, call, args.arch)
 
     if args.json:
         steps = [{field: getattr(step, field) for field in _STEP_FIELDS} for step in plan.steps]

@@ -25,10 +25,10 @@ def float_type(text: str) -> str:
     return name
 
 
-def size_from(least: int) -> Callable[[str], int]:
+def size_from(least: int, most: int = _MAX_SIZE) -> Callable[[str], int]:
     def size(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= _MAX_SIZE:
-            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} to {_MAX_SIZE}")
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {least} to {most}")
         return int(text)
 
     return size
@@ -46,7 +46,7 @@ def as_number(text: str) -> int | float | None:
 def add_problem(parser: argparse.ArgumentParser, *, least_size: int) -> None:
     """Adds what describes a product without giving its values."""
     size = size_from(least_size)
-    parser.add_argument("-m", type=size, required=True, help="rows of a")
+    parser.add_argument("-m", type=size, required=True, help="rows of the product, in all groups together")
     parser.add_argument("-n", type=size, required=True, help="columns of b")
     parser.add_argument("-k", type=size, required=True, help="columns of a, and rows of b")
     parser.add_argument("--batch", type=size, help="how many products, each with its own a and b")
@@ -58,7 +58,9 @@ def add_problem(parser: argparse.ArgumentParser, *, least_size: int) -> None:
             default=default,
             help=f"whether {tensor} is row-major or column-major (default: {default})",
         )
-    parser.add_argument("--bias", action="store_const", const="n", help="add a vector of N values to each row")
+    parser.add_argument(
+        "--bias", action="store_const", const="n", help="add a vector of N values to each row; groups have their own"
+    )
 
 
 def add_call(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +79,9 @@ def add_epilogue(parser: argparse.ArgumentParser, input_help: str) -> None:
     source.add_argument("--epilogue", metavar="TEXT", help="such as 'z = acc + bias; return z, gelu(z)'")
     source.add_argument("--epilogue-file", metavar="FILE", type=Path, help="a file that holds such text")
     parser.add_argument("--input", metavar="NAME=VALUE", action="append", default=[], help=input_help)
+    parser.add_argument(
+        "--per-group", metavar="NAME", action="append", default=[], help="this input's first axis is the group"
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +106,9 @@ def linear_epilogue(args: argparse.Namespace) -> _native.Epilogue:
     return matmul_epilogue(args.bias is not None, args.activation, args.gate_layout or "halves", False)
 
 
-def chosen_epilogue(args: argparse.Namespace, default_input: str | None = None) -> tuple[_native.Epilogue, list[str]]:
+def chosen_epilogue(
+    args: argparse.Namespace, default_input: Callable[[str], str] | None = None
+) -> tuple[_native.Epilogue, list[str]]:
     """The epilogue, and the text that the command line gives for each of its inputs."""
     if args.epilogue is None and args.epilogue_file is None:
         if args.input:
@@ -122,7 +129,7 @@ def chosen_epilogue(args: argparse.Namespace, default_input: str | None = None) 
     return epilogue, _input_values(epilogue.inputs, args.input, default_input)
 
 
-def _input_values(names: list[str], assignments: list[str], default: str | None) -> list[str]:
+def _input_values(names: list[str], assignments: list[str], default: Callable[[str], str] | None) -> list[str]:
     given: dict[str, str] = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
@@ -134,7 +141,7 @@ def _input_values(names: list[str], assignments: list[str], default: str | None)
             raise ValueError(f"--input names {name!r} twice.")
         given[name] = value
     if default is not None:
-        return [given.get(name, default) for name in names]
+        return [given.get(name, default(name)) for name in names]
     if missing := [name for name in names if name not in given]:
         raise ValueError(f"the epilogue's input {missing[0]!r} has no value. Add --input {missing[0]}=FILE.")
     return [given[name] for name in names]

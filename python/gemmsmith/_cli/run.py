@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 from gemmsmith import _dispatch
-from gemmsmith._cli import files, options
+from gemmsmith._cli import files, options, ragged
 from gemmsmith._cli.buffers import Array, download, upload
 from gemmsmith._dtypes import NAMES, NUMPY_DTYPES
 from gemmsmith._native import Buffer
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--transpose-b", action="store_true", help="the file holds b as (..., N, K), as weights are")
     parser.add_argument("--dtype", type=options.float_type, help="convert a and b to bfloat16, float16 or float32")
     parser.add_argument("--bias", metavar="VALUE", help="a file or a number, added to the product")
+    ragged.add_arguments(parser, from_sizes=False)
     options.add_call(parser)
     options.add_epilogue(parser, "a file or a number for one of the epilogue's inputs")
     options.add_device(parser)
@@ -66,19 +67,15 @@ def execute(args: argparse.Namespace) -> None:
     if a.dtype != b.dtype:
         raise TypeError(f"{args.a} holds {a.dtype} and {args.b} holds {b.dtype}. Choose one type with --dtype.")
     gpu = options.chosen_gpu(args.device, NAMES[a.dtype])
-    inputs = tuple(_read_input(text, gpu) for text in input_texts)
+    indices = ragged.Indices.for_operand(args, a.shape)
+    values = [_read_input(text, gpu) for text in input_texts]
+    per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)
+    if args.bias is not None and indices.offsets is not None and len(getattr(values[0], "shape", ())) == 2:
+        per_group = [True]  # As in gs.matmul.
+    inputs = tuple(map(ragged.marked, epilogue.inputs, values, per_group))
 
-    results = _dispatch.run(
-        epilogue,
-        upload(a, gpu),
-        upload(b, gpu),
-        inputs,
-        None,
-        args.out_dtype,
-        args.precision,
-        args.max_sms,
-        args.config,
-    )
+    call = indices.options(args, gpu)
+    results = _dispatch.run(epilogue, upload(a, gpu), upload(b, gpu), inputs, None, args.out_dtype, call)
     files.write(locations, [download(result) for result in results])
     for (path, key), result in zip(locations, results, strict=True):
         place = f"{path}" if key is None else f"{path}:{key}"
