@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
 from gemmsmith._frameworks import Tensor
-from gemmsmith._options import Options
+from gemmsmith._options import options_of
 from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace, traced_default
 
 
@@ -101,7 +101,7 @@ class Fused:
         """
         if unknown:
             self._refuse_keyword(next(iter(unknown)))
-        options = Options(precision, max_sms, config, offsets, k_offsets, gather)
+        options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
         if _dispatch.is_compiling(a):
             return self._call_while_compiling(a, b, inputs, out, out_dtype, options)
         found, inputs = self._specialise(inputs)
@@ -128,7 +128,7 @@ class Fused:
         """Describes the same call without running it, as `gs.explain` does."""
         if unknown:
             self._refuse_keyword(next(iter(unknown)))
-        options = Options(precision, max_sms, config, offsets, k_offsets, gather)
+        options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
         found, inputs = self._specialise(inputs)
         return _dispatch.explain(found.epilogue, a, b, inputs, out, out_dtype, options, arch)
 

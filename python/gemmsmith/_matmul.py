@@ -9,7 +9,7 @@ from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
 from gemmsmith._frameworks import Foreign, Tensor
 from gemmsmith._functions import ACTIVATION_NAMES, halves, pairs
-from gemmsmith._options import Options
+from gemmsmith._options import options_of
 from gemmsmith._per_group import PerGroup
 from gemmsmith._tracing import required_count
 from gemmsmith._value import Value, node_of
@@ -120,7 +120,7 @@ def matmul(
         max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
         config: A speed hint: force a config, by the name that `explain` prints.
     """
-    options = Options(precision, max_sms, config, offsets, k_offsets, gather)
+    options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
     inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
     if _dispatch.is_compiling(a):
         from gemmsmith._torch import dynamo
@@ -158,7 +158,7 @@ def explain(
     Kernels are compiled, and cached, if NVRTC is there.
     """
     epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
-    options = Options(precision, max_sms, config, offsets, k_offsets, gather)
+    options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
     inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
     if accumulate:
         inputs = _accumulating(inputs, out)

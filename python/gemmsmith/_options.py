@@ -22,3 +22,17 @@ class Options(NamedTuple):
 
 
 DEFAULTS = Options()
+
+
+def options_of(
+    precision: str,
+    max_sms: int | None,
+    config: str | None,
+    offsets: Tensor | None,
+    k_offsets: Tensor | None,
+    gather: Tensor | None,
+) -> Options:
+    """A front end's keywords. Most calls give none, and are spared making a named tuple, which is slow."""
+    if offsets is None and k_offsets is None and gather is None and max_sms is None and config is None:
+        return DEFAULTS if precision == "default" else Options(precision)
+    return Options(precision, max_sms, config, offsets, k_offsets, gather)

@@ -49,9 +49,7 @@ nb::list infer_output_specs(const NamedEpilogue& epilogue, nb::handle a, nb::han
 /// a, b, the inputs and the outputs, all `Buffer`s or numbers, so that their memory outlives the conversion.
 using TensorSet = std::tuple<nb::object, nb::object, nb::tuple, nb::tuple>;
 
-double measure_product(const NamedEpilogue& epilogue, const std::vector<TensorSet>& sets, nb::handle precision,
-                       nb::handle max_sms, nb::handle config) {
-  const nb::object options = nb::module_::import_("gemmsmith._options").attr("Options")(precision, max_sms, config);
+double measure_product(const NamedEpilogue& epilogue, const std::vector<TensorSet>& sets, nb::handle options) {
   std::vector<Arguments> arguments;
   std::vector<Plan> plans;
   std::size_t bytes = 0;
@@ -101,7 +99,7 @@ void bind_products(nb::module_& module) {
   module.def("explain", explain_product, "epilogue"_a, "a"_a.none(), "b"_a.none(), "inputs"_a, "out"_a.none(),
              "out_dtype"_a.none(), "options"_a.none(), "arch"_a);
   module.def("infer_outputs", infer_output_specs, "epilogue"_a, "a"_a, "b"_a, "inputs"_a, "options"_a = nb::none());
-  module.def("measure", measure_product, "epilogue"_a, "sets"_a, "precision"_a, "max_sms"_a.none(), "config"_a.none());
+  module.def("measure", measure_product, "epilogue"_a, "sets"_a, "options"_a.none());
 }
 
 }  // namespace gemmsmith::python

@@ -98,9 +98,10 @@ def by_loops(epilogue, a, b, *inputs, offsets=False, k_offsets=False, gather=Fal
 def check(epilogue, *tensors, per_group=(), wrap=lambda function: function, **lists):
     """`per_group` has positions among the inputs."""
     fused, keywords = gs.fuse(functools.partial(epilogue, gs)), indices(tensors[0].device, **lists)
+    flags = [i in per_group for i in range(len(tensors) - 2)]
 
     def marked(inputs):
-        return [gs.per_group(x) if i in per_group else x for i, x in enumerate(inputs)]
+        return [gs.per_group(x) if flag else x for x, flag in zip(inputs, flags, strict=True)]
 
     check_gradients(
         wrap(lambda a, b, *inputs: fused(a, b, *marked(inputs), **keywords)),
@@ -185,6 +186,14 @@ def test_reductions_of_the_bare_product_with_initial_values(kind):
 def test_a_sum_per_group_alone(device, dtype):
     tensors = leaves(*operand_shapes("offsets", False), device=device, dtype=dtype)
     check(lambda f, acc: f.sum(acc, 0, keepdims=True, per_group=True), *tensors, offsets=BOUNDS)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"offsets": [0, 0]}], ids=["dense", "ragged"])
+def test_an_absmax_of_nothing_is_above_a_negative_initial(keywords):
+    start = torch.tensor(-1.0, requires_grad=True)
+    a, b = leaves((0, K), (1, K, N))
+    gs.fuse("absmax(acc, initial=start)")(a, b, start, **indices(**keywords)).backward()
+    assert start.grad == 0
 
 
 def test_ties_share_within_their_group():

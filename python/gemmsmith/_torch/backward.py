@@ -65,6 +65,7 @@ class EpilogueBackward:
             found[0] = found[0].reshape(self._matrix_shape(self.shapes.n)).to(self.a.dtype)
         for i, (like, output) in enumerate(zip(self.inputs, derivative.gradients[1:], strict=True), 1):
             if found[i] is not None and self.shapes.sketch.varies_by_row_and_group(i - 1):
+                assert options.offsets is not None
                 found[i] = reductions.in_own_group(found[i], options.offsets)
             if found[i] is not None:
                 found[i] = _fitted(found[i], like, is_shared=output is None or derivative.gradients.count(output) > 1)

@@ -8,7 +8,7 @@ from gemmsmith._torch.shapes import Size, is_zero
 
 
 def _in_range(indices: torch.Tensor, count: Size) -> torch.Tensor:
-    return (indices >= 0) & (indices < count)
+    return indices.ge(0) & indices.lt(count)
 
 
 class _Gather(torch.autograd.Function):

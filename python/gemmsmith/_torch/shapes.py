@@ -163,7 +163,7 @@ class Shapes:
             len(self.leading),
             ((*rows, _DEPTH) if self.has_rows else (_DEPTH,), type_name(a)),
             ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(parts_of(b)[0])),
-            tuple([self._in_groups(x, groups, shapes[i]) if per_group[i] else x for i, x in enumerate(specs)]),
+            tuple([self._in_groups(x, groups, shapes[i] or ()) if per_group[i] else x for i, x in enumerate(specs)]),
             per_group,
             *[None if x is None else ((groups + 1,), type_name(x)) for x in (options.offsets, options.k_offsets)],
         )
