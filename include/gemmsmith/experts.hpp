@@ -1,17 +1,129 @@
 #pragma once
 
-// The parts of a mixture-of-experts layer around its ragged products.
+// A mixture-of-experts layer, and the parts around its ragged products. Choice j of token t is slot `t * k + j`.
+// On a GPU none of these calls synchronises, and a captured CUDA graph serves any routing.
 
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
 #include <optional>
+#include <span>
+#include <string_view>
 
+#include "gemmsmith/epilogue.hpp"
 #include "gemmsmith/export.hpp"
+#include "gemmsmith/matmul.hpp"
 #include "gemmsmith/problem.hpp"
 
 namespace gemmsmith {
+
+/// Whether the softmax is of the chosen logits or of all of them. With `none`, the weights are the chosen logits.
+enum class Softmax : std::uint8_t { after, before, none };
+
+struct RouteOptions {
+  Softmax softmax = Softmax::after;
+  /// Divides each token's weights by their sum.
+  bool renormalize = false;
+};
+
+/// Each token's k experts and their weights. Both are (…, k).
+struct Routing {
+  TensorView ids;
+  TensorView weights;
+};
+
+/// Chooses the greatest k of each token's `logits`, (…, E), in falling order: NaN first, and of equal ones the lower
+/// id. `out.ids` is int32, and `out.weights` is float32.
+GEMMSMITH_API void route(const TensorView& logits, const Routing& out, const RouteOptions& options = {},
+                         Stream stream = nullptr);
+
+/// Slots in the order of their experts, in int32. A slot's place in that order is its row.
+struct SortedSlots {
+  /// (E + 1): each expert's first row, and then the number of live rows.
+  TensorView offsets;
+  /// Each row's token and slot, or -1 after the last live row. They have as many elements as the ids.
+  TensorView tokens;
+  std::optional<TensorView> slots;
+  /// Each slot's row, or -1 if it is skipped. It has the shape of the ids.
+  TensorView rows;
+};
+
+/// Sorts the slots of `ids`, (…, k), keeping their order within an expert. An id outside [0, E) is skipped.
+GEMMSMITH_API void sort_by_expert(const TensorView& ids, const SortedSlots& out, Stream stream = nullptr);
+/// The same with the caller's scratch memory, which may hold anything, in place of some from the stream's pool.
+GEMMSMITH_API void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::span<std::byte> workspace,
+                                  Stream stream);
+GEMMSMITH_API std::size_t sort_by_expert_workspace_bytes(const TensorView& ids, std::int64_t experts);
 
 /// Computes `out[t] = Σ_j weights[t, j] · y_rows[rows[t, j]]` in fp32, with j ascending. `rows` is (T, k), and an entry
 /// outside `y_rows`, such as -1, adds nothing. Of `options`, only `max_sms` matters.
 GEMMSMITH_API void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
                            const TensorView& out, const Options& options = {}, Stream stream = nullptr);
+
+/// The activation of an expert layer. It is traced when it is made, and is cheap to copy.
+class GEMMSMITH_API Activation {
+ public:
+  /// A built-in one, such as "swiglu".
+  template <std::convertible_to<std::string_view> Name>
+  Activation(const Name& name) : Activation(named(name)) {}
+  /// A function of (x), or of (gate, up).
+  template <std::invocable<Value> Function>
+  Activation(const Function& function) : Activation(1, [&](std::span<const Value> v) { return function(v[0]); }) {}
+  template <std::invocable<Value, Value> Function>
+  Activation(const Function& function)
+      : Activation(2, [&](std::span<const Value> v) { return function(v[0], v[1]); }) {}
+
+  bool is_gated() const;
+  /// For the library's own use: the epilogue of the layer's first product.
+  const Epilogue& epilogue(bool has_bias, GateLayout layout) const;
+
+ private:
+  Activation(int arity, const std::function<Value(std::span<const Value>)>& function);
+  static Activation named(std::string_view name);
+  struct Traces;
+  std::shared_ptr<const Traces> traces_;
+};
+
+/// The tensors of an expert layer. All may have any strides, but the leading axes of `out` must be viewable as one.
+struct MoeArguments {
+  /// (…, H).
+  TensorView x;
+  /// From `route` or any other router. A slot whose id is outside [0, E) adds nothing.
+  Routing routing;
+  /// (E, H, 2I), or (E, H, I) with an activation that is not gated.
+  Operand w_in;
+  /// (E, I, H).
+  Operand w_out;
+  /// (…, H).
+  TensorView out;
+};
+
+struct MoeOptions {
+  Activation activation = "swiglu";
+  GateLayout gate_layout = GateLayout::halves;
+  /// A value per column of its weight: (E, columns), or (columns) for every expert.
+  std::optional<TensorView> bias_in = {};
+  std::optional<TensorView> bias_out = {};
+  Precision precision = Precision::standard;
+  std::optional<int> max_sms = {};
+};
+
+/// Computes `out[t] = Σ_j weights[t, j] · (activation(x[t] · w_in[e] + bias_in[e]) · w_out[e] + bias_out[e])`, where
+/// e is `ids[t, j]`. The activation and each expert's result are rounded to x's type.
+GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options = {}, Stream stream = nullptr);
+/// The same with the caller's scratch memory, which may hold anything, in place of some from the stream's pool.
+GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options, std::span<std::byte> workspace,
+                       Stream stream);
+/// It reads no tensor, so `data` may be null, which counts as aligned. It compiles the layer's products.
+GEMMSMITH_API std::size_t moe_workspace_bytes(const MoeArguments& arguments, const MoeOptions& options = {});
+
+namespace detail {
+
+/// Refuses what `moe` would of these types and shapes, with no need of their device.
+GEMMSMITH_API void check_moe(const MoeArguments& arguments, const MoeOptions& options);
+
+}  // namespace detail
 
 }  // namespace gemmsmith

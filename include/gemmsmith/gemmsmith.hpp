@@ -4,6 +4,7 @@
 
 #include "gemmsmith/epilogue.hpp"
 #include "gemmsmith/error.hpp"
+#include "gemmsmith/experts.hpp"
 #include "gemmsmith/gradient.hpp"
 #include "gemmsmith/matmul.hpp"
 #include "gemmsmith/plan.hpp"

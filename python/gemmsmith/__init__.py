@@ -8,6 +8,7 @@ import os as _os
 
 from gemmsmith import _functions, _libraries, _native
 from gemmsmith._concat import Concat, concat
+from gemmsmith._experts import Routing, SortedSlots, combine, moe, route, sort_by_expert
 from gemmsmith._functions import (
     absmax,
     amax,
@@ -25,6 +26,7 @@ from gemmsmith._functions import (
 from gemmsmith._fuse import Fused, fuse
 from gemmsmith._matmul import explain, matmul
 from gemmsmith._native import Explanation
+from gemmsmith._per_group import per_group
 from gemmsmith._threads import get_num_threads, set_num_threads
 from gemmsmith._value import Value
 
@@ -33,12 +35,15 @@ __all__ = [
     "Concat",
     "Explanation",
     "Fused",
+    "Routing",
+    "SortedSlots",
     "Value",
     "absmax",
     "amax",
     "cast",
     "clamp",
     "column",
+    "combine",
     "concat",
     "explain",
     "fuse",
@@ -47,9 +52,13 @@ __all__ = [
     "join_halves",
     "join_pairs",
     "matmul",
+    "moe",
     "pairs",
+    "per_group",
+    "route",
     "row",
     "set_num_threads",
+    "sort_by_expert",
     "sum",
     "vjp",
 ]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, final
 
+from gemmsmith._options import Options
+
 def version() -> str: ...
 def default_gpu() -> int | None: ...
 def get_num_threads() -> int: ...
@@ -50,9 +52,9 @@ def row() -> Node: ...
 def column() -> Node: ...
 def call(function: str, arguments: Sequence[Node], /) -> Node: ...
 def cast(value: Node, dtype: str, stochastic: bool, seed: Node | None, /) -> Node: ...
-def sum(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, /) -> Node: ...
-def amax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, /) -> Node: ...
-def absmax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, /) -> Node: ...
+def sum(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, per_group: bool, /) -> Node: ...
+def amax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, per_group: bool, /) -> Node: ...
+def absmax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, per_group: bool, /) -> Node: ...
 def halves(value: Node, /) -> tuple[Node, Node]: ...
 def pairs(value: Node, n: int, /) -> list[Node]: ...
 def join_halves(a: Node, b: Node, /) -> Node: ...
@@ -97,7 +99,7 @@ def vjp(
     """The outputs and the pullback."""
 
 _Reduction: TypeAlias = tuple[
-    Literal["sum", "amax", "absmax"], tuple[int, ...] | None, bool, int | None, float | None, int
+    Literal["sum", "amax", "absmax"], tuple[int, ...] | None, bool, int | None, float | None, int, bool
 ]
 
 @final
@@ -138,8 +140,8 @@ class Gradient:
         """For each of `(product, *inputs)`, the output of the call whose cotangent is its gradient as it stands."""
     @property
     def reduced(self) -> list[_Reduction | None]:
-        """Per output: kind, axes as written, keepdims, the input or else the constant that is its `initial`, and the
-        columns of the value that is reduced."""
+        """Per output: kind, axes as written, keepdims, the input or else the constant that is its `initial`, the
+        columns of the value that is reduced, and per_group."""
     @property
     def unreduced(self) -> Epilogue | None:
         """Gives the operand of every amax and absmax output, in order, before any absolute value is taken."""
@@ -155,11 +157,13 @@ def differentiate(
     wanted: Sequence[bool],
     has_cotangent: Sequence[bool],
     reusable: Sequence[bool],
+    per_group: Sequence[bool] = (),
 ) -> Gradient:
     """`n` is the product's columns, and `rank` the result's, at least 2. A number's shape is ().
 
-    `wanted` is for `(product, *inputs)`. The last two are per output: a reusable one is stored at least as precisely as
+    `wanted` is for `(product, *inputs)`. The next two are per output: a reusable one is stored at least as precisely as
     `a`. Only widths, and whether a size is 1, affect the result. Raises ValueError if a pass would exceed the limits.
+    `per_group` is per input, or empty. The shape of such an input leaves out its first axis.
     """
 
 @final
@@ -199,9 +203,7 @@ def run(
     inputs: tuple[Any, ...],
     out: Any,
     out_dtype: _DTypes,
-    precision: str,
-    max_sms: int | None,
-    config: str | None,
+    options: Options | None,
 ) -> tuple[Any, ...] | None:
     """The outputs; or None, with nothing computed, if PyTorch wants a gradient for some argument."""
 
@@ -212,19 +214,56 @@ def explain(
     inputs: tuple[Any, ...],
     out: Any,
     out_dtype: _DTypes,
-    precision: str,
-    max_sms: int | None,
-    config: str | None,
+    options: Options | None,
     arch: str,
 ) -> Explanation: ...
-def infer_outputs(epilogue: Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], /) -> list[tuple[tuple[int, ...], str]]:
+def infer_outputs(
+    epilogue: Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], options: Options | None = None
+) -> list[tuple[tuple[int, ...], str]]:
     """The shape and default type of each output."""
 
 def measure(
     epilogue: Epilogue,
-    sets: Sequence[tuple[Buffer, Buffer, tuple[Buffer | float, ...], tuple[Buffer, ...]]],
-    precision: str,
-    max_sms: int | None,
-    config: str | None,
+    sets: Sequence[tuple[Buffer, Buffer, tuple[Any, ...], tuple[Buffer, ...]]],
+    options: Options | None,
 ) -> float:
     """Seconds per call, taking the sets of a, b, inputs and outputs in turn."""
+
+@final
+class Activation:
+    """The traced activation of an expert layer."""
+
+    @staticmethod
+    def named(name: str, /) -> Activation: ...
+    @staticmethod
+    def plain(function: Callable[[Node], Node], /) -> Activation: ...
+    @staticmethod
+    def gated(function: Callable[[Node, Node], Node], /) -> Activation: ...
+    @property
+    def is_gated(self) -> bool: ...
+
+# These give their outputs; or None, with nothing computed, if PyTorch wants a gradient for some argument.
+def route(logits: Any, top_k: int, softmax: str, renormalize: bool) -> tuple[Any, ...] | None: ...
+def sort_by_expert(ids: Any, num_experts: int) -> tuple[Any, ...]: ...
+def combine(
+    y_rows: Any, rows: Any, weights: Any, out: Any, out_dtype: str | None, max_sms: int | None
+) -> tuple[Any, ...] | None: ...
+def moe(
+    x: Any,
+    ids: Any,
+    weights: Any,
+    w_in: tuple[Any, ...],
+    in_axis: int,
+    w_out: tuple[Any, ...],
+    out_axis: int,
+    bias_in: Any,
+    bias_out: Any,
+    activation: Activation,
+    in_pairs: bool,
+    precision: str,
+    max_sms: int | None,
+    out: Any,
+    out_dtype: str | None,
+    check_only: bool,
+) -> tuple[Any, ...] | None:
+    """A weight is one tensor, or the two of a concat. With `check_only`, it only refuses wrong types and shapes."""

@@ -61,4 +61,5 @@ NB_MODULE(_native, module) {
   bind_epilogue(module);
   bind_gradient(module);
   bind_products(module);
+  bind_experts(module);
 }

@@ -1,5 +1,6 @@
 """Linear layers and MLP blocks for PyTorch, as functions and as modules."""
 
+from gemmsmith._torch import moe as _moe  # noqa: F401  # It defines the operators of saved expert layers.
 from gemmsmith.torch._linear import linear
 from gemmsmith.torch._mlp import mlp
 from gemmsmith.torch._modules import MLP, Linear

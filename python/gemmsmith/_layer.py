@@ -1,0 +1,65 @@
+"""The arguments of `gs.moe`, which travel together from the front end to the engine."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gemmsmith import _native
+from gemmsmith._concat import Concat
+from gemmsmith._frameworks import Tensor
+from gemmsmith._functions import ACTIVATION_NAMES
+from gemmsmith._matmul import Activation, is_gated
+from gemmsmith._value import Value, node_of
+
+
+class Layer(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    w_in: Tensor
+    w_out: Tensor
+    bias_in: Tensor | None
+    bias_out: Tensor | None
+    in_pairs: bool
+    precision: str
+    max_sms: int | None
+    out_dtype: str | None
+
+    def run(self, activation: _native.Activation, out: Tensor | None, check_only: bool = False) -> Tensor | None:
+        """The result; or None, with nothing computed, if PyTorch wants a gradient for some argument."""
+        x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, out_dtype = self
+        tensors = x, ids, weights, *_parts(w_in), *_parts(w_out), bias_in, bias_out
+        outputs = _native.moe(*tensors, activation, in_pairs, precision, max_sms, out, out_dtype, check_only)
+        return None if outputs is None else outputs[0]
+
+
+def _parts(weight: Tensor) -> tuple[tuple[Any, ...], int]:
+    return (tuple(weight.parts), weight.axis) if isinstance(weight, Concat) else ((weight,), -1)
+
+
+def traced_activation(activation: Activation) -> _native.Activation:
+    if not isinstance(activation, str) and not callable(activation):
+        raise TypeError(f"moe: 'activation' is {activation!r}, but must be a name or a function.")
+    return _traced(activation)
+
+
+# Bounded, because a lambda written in the call is a new activation each time.
+@functools.lru_cache(maxsize=256)
+def _traced(activation: Activation) -> _native.Activation:
+    name = activation if isinstance(activation, str) else ACTIVATION_NAMES.get(activation)
+    if name is not None:
+        return _native.Activation.named(name)
+    function = function_of(activation)
+    try:
+        build = _native.Activation.gated if is_gated(function) else _native.Activation.plain
+    except TypeError:
+        raise TypeError(
+            f"moe: 'activation' is {activation!r}, but must take (x) or (gate, up). Give other parameters defaults."
+        ) from None
+    return build(lambda *nodes: node_of(function(*map(Value, nodes)), "moe: the activation's result"))
+
+
+def function_of(activation: Activation) -> Callable[..., Value]:
+    if callable(activation):
+        return activation
+    return next(function for function, name in ACTIVATION_NAMES.items() if name == activation)

@@ -1,0 +1,97 @@
+"""`gs.moe` where PyTorch has some say in it. Dynamo can trace `run`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gemmsmith import _native
+from gemmsmith._layer import Layer, traced_activation
+from gemmsmith._matmul import Activation
+from gemmsmith._torch import moe_autograd, operators
+from gemmsmith._torch.arguments import autocast, autocast_one, axis_of, joined, leaves_of, needs_gradient, parts_of
+from gemmsmith._torch.experts import computed, dtype_for, stored, takes_operator
+from gemmsmith._torch.moe_epilogues import epilogue_texts
+
+_TENSOR_COUNT = 7
+"""The leading fields of a `Layer` that hold tensors."""
+
+
+def _tensors_of(layer: Layer) -> list[Any]:
+    return leaves_of(*tuple(layer)[:_TENSOR_COUNT])
+
+
+def run(layer: Layer, activation: Activation, out: Any) -> Any:
+    x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype = layer
+    if not takes_operator("moe", _tensors_of(layer), out) or any(t is None for t in (ids, weights, w_in, w_out)):
+        return computed("moe", layer.run(traced_activation(activation), out))
+    if out is None:
+        x, (_, w_in), (_, w_out) = autocast_one(x), autocast(None, w_in), autocast(None, w_out)
+    dtype = dtype_for("moe", out, dtype)
+    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype)
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    is_traced = is_compiling or operators.is_traced()
+    if not is_traced and not any(map(needs_gradient, _tensors_of(layer))):
+        return layer.run(traced_activation(activation), out)
+
+    if is_compiling:
+        from gemmsmith._torch import dynamo
+
+        is_gated, *texts = dynamo.evaluate(epilogue_texts, activation, in_pairs, bias_in is not None)
+    else:
+        is_gated, *texts = epilogue_texts(activation, in_pairs, bias_in is not None)
+    if not is_traced:
+        return _apply(layer, is_gated, texts)
+    operands = list(parts_of(w_in)), axis_of(w_in), list(parts_of(w_out)), axis_of(w_out)
+    result = torch.ops.gemmsmith.moe.default(
+        x, ids, weights, *operands, bias_in, bias_out, in_pairs, precision, max_sms, dtype, is_gated, texts
+    )
+    return stored("moe", result, out)
+
+
+def _described(argument: Any) -> Any:
+    """A traced tensor with the sizes that it was first seen with, which adds no guard."""
+    if argument is None:
+        return None
+    parts = []
+    for part in parts_of(argument):
+        shape = [size if isinstance(size, int) else size.node.hint for size in part.shape]
+        parts.append(torch.empty(shape, dtype=part.dtype, device="meta"))
+    return joined(parts, axis_of(argument))
+
+
+def _check(layer: Layer, is_gated: bool) -> None:
+    if operators.is_traced():
+        sizes = [size for tensor in _tensors_of(layer) if tensor is not None for size in tensor.shape]
+        if not all(isinstance(size, int) or size.node.has_hint() for size in sizes):
+            return  # Each step still checks its own arguments when it runs.
+        with torch.utils._python_dispatch._disable_current_modes():
+            layer = Layer(*map(_described, layer[:_TENSOR_COUNT]), *layer[_TENSOR_COUNT:])
+    layer.run(_native.Activation.named("glu" if is_gated else "relu"), None, check_only=True)
+
+
+def _apply(layer: Layer, is_gated: bool, texts: Sequence[str]) -> torch.Tensor:
+    _check(layer, is_gated)
+    x, ids, weights = (t if t.dim() == 2 else t.unsqueeze(0).flatten(0, -2) for t in layer[:3])
+    experts = parts_of(layer.w_in)[0].shape[0]
+    bias_in, bias_out = (b if b is None or b.dim() == 2 else b.expand(experts, -1) for b in layer[5:7])
+    flat = layer._replace(x=x, ids=ids, weights=weights, bias_in=bias_in, bias_out=bias_out)
+    if any(map(needs_gradient, _tensors_of(layer))):
+        y = moe_autograd.differentiable(flat, texts[1], texts[2])
+    else:
+        y = moe_autograd.forward(flat, texts[0])[0]
+    return y if layer.x.dim() == 2 else y.view(layer.x.shape)
+
+
+def _operator(x: Any, ids: Any, weights: Any, w_in: Any, in_axis: int, w_out: Any, out_axis: int, *rest: Any) -> Any:
+    *others, is_gated, texts = rest
+    return _apply(Layer(x, ids, weights, joined(w_in, in_axis), joined(w_out, out_axis), *others), is_gated, texts)
+
+
+# Dynamo sees only this operator, which the next stage of the compiler takes apart.
+operators.LIBRARY.define(
+    "moe(Tensor x, Tensor ids, Tensor weights, Tensor[] w_in, int in_axis, Tensor[] w_out, int out_axis, "
+    "Tensor? bias_in, Tensor? bias_out, bool in_pairs, str precision, int? max_sms, str? dtype, bool is_gated, "
+    "str[] epilogues) -> Tensor"
+)
+operators.LIBRARY.impl("moe", _operator, "CompositeImplicitAutograd")

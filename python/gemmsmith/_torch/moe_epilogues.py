@@ -1,0 +1,57 @@
+"""The epilogues of an expert layer's first product, and of the product that starts its backward pass."""
+
+import ast
+import functools
+import itertools
+
+from gemmsmith import _functions as gs
+from gemmsmith import _native
+from gemmsmith._fuse import fuse
+from gemmsmith._layer import function_of, traced_activation
+from gemmsmith._matmul import Activation
+from gemmsmith._value import Value
+
+
+def epilogue_texts(activation: Activation, in_pairs: bool, has_bias: bool) -> tuple[bool, str, str, str]:
+    """Whether the activation is gated, and three epilogues.
+
+    - inference: (acc, bias if any) gives h, the activation.
+    - training: the same gives h and z, the pre-activation.
+    - backward: (h's gradient before routing weights, z, s the routing weight) gives z's gradient, s * h, s's gradient
+      and the bias's.
+    """
+    is_gated = traced_activation(activation).is_gated
+    return is_gated, *_texts(activation, is_gated, in_pairs, has_bias)
+
+
+# Bounded, because a lambda written in the call is a new activation each time.
+@functools.lru_cache(maxsize=256)
+def _texts(activation: Activation, is_gated: bool, in_pairs: bool, has_bias: bool) -> tuple[str, str, str]:
+    function = function_of(activation)
+
+    def parts(z: Value) -> tuple[Value, ...]:
+        return (gs.pairs(z) if in_pairs else gs.halves(z)) if is_gated else (z,)
+
+    def training(acc: Value, bias_in: Value | None) -> tuple[Value, Value]:
+        z = acc if bias_in is None else acc + bias_in
+        return function(*parts(z)), z
+
+    def backward(acc: Value, z: Value, s: Value) -> tuple[Value, ...]:
+        h, pullback = gs.vjp(function, *parts(z))
+        gradients = pullback(acc * s)
+        dz = (gs.join_pairs if in_pairs else gs.join_halves)(*gradients) if is_gated else gradients[0]
+        return dz, h * s, gs.sum(h * acc, axis=-1), gs.sum(dz, axis=-2, per_group=True)
+
+    bias = 0.0 if has_bias else None
+    inference = fuse(lambda acc, bias_in: training(acc, bias_in)[0])
+    return inference.text(bias), fuse(training).text(bias), fuse(backward).text()
+
+
+@functools.lru_cache(maxsize=256)
+def with_outputs(text: str, wanted: tuple[bool, ...]) -> _native.Epilogue:
+    """The epilogue of a canonical text, with only some of its outputs."""
+    body, results = text.rsplit("return ", 1)
+    outputs = ast.parse(results, mode="eval").body
+    assert isinstance(outputs, ast.Tuple)
+    kept = [results[x.col_offset : x.end_col_offset] for x in itertools.compress(outputs.elts, wanted)]
+    return _native.Epilogue.parse(f"{body}return {', '.join(kept)}".encode(), "moe")

@@ -1,0 +1,139 @@
+// The module's functions for expert layers. Each gives None, with nothing computed, if PyTorch wants a gradient.
+
+#include "gemmsmith/experts.hpp"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstdint>
+#include <functional>
+#include <numeric>
+#include <string>
+
+#include "gemmsmith/error.hpp"
+#include "tensors.hpp"
+
+namespace gemmsmith::python {
+namespace {
+
+using namespace nb::literals;
+
+/// A tensor with no axes gets one, so that the engine is reached, which refuses it.
+Dims with_last(Dims shape, std::int64_t size) {
+  if (shape.empty()) return {0};
+  shape[-1] = size;
+  return shape;
+}
+
+template <class Action>
+auto without_gil(const Action& action) {
+  const nb::gil_scoped_release unlocked;
+  return action();
+}
+
+nb::object run_route(nb::handle logits, std::int64_t top_k, std::string_view softmax, bool renormalize) {
+  Tensors tensors("route");
+  const TensorView scores = tensors.read(logits, "logits");
+  if (tensors.needs_gradient()) return nb::none();
+  if (!scores.shape.empty() && top_k > scores.shape[-1]) {
+    throw InvalidArgument(tensors.message("top_k", "is " + std::to_string(top_k) + " and 'logits' is " +
+                                                       to_string(scores.shape) +
+                                                       ", but it can be at most the size of that last axis."));
+  }
+  const Dims shape = with_last(scores.shape, top_k);
+  const Routing out{tensors.new_output({shape, DType::int32}), tensors.new_output({shape, DType::float32})};
+  const Softmax mode = softmax == "after" ? Softmax::after : softmax == "before" ? Softmax::before : Softmax::none;
+  Stream stream = tensors.stream();
+  without_gil([&] { route(scores, out, {mode, renormalize}, stream); });
+  return tensors.finish();
+}
+
+nb::object run_sort(nb::handle expert_ids, std::int64_t experts) {
+  Tensors tensors("sort_by_expert");
+  const TensorView ids = tensors.read(expert_ids, "ids");
+  const std::size_t bytes = sort_by_expert_workspace_bytes(ids, experts);
+  const std::int64_t slots = std::accumulate(ids.shape.begin(), ids.shape.end(), std::int64_t{1}, std::multiplies());
+  const auto indices = [&](const Dims& shape) { return tensors.new_output({shape, DType::int32}); };
+  const SortedSlots out{indices({experts + 1}), indices({slots}), indices({slots}), indices(ids.shape)};
+  const std::span<std::byte> workspace = tensors.workspace(bytes);
+  Stream stream = tensors.stream();
+  without_gil(
+      [&] { workspace.empty() ? sort_by_expert(ids, out, stream) : sort_by_expert(ids, out, workspace, stream); });
+  return tensors.finish();
+}
+
+nb::object run_combine(nb::handle y_rows, nb::handle rows, nb::handle weights, nb::handle out, nb::handle out_dtype,
+                       nb::handle max_sms) {
+  Tensors tensors("combine");
+  const TensorView terms = tensors.read(y_rows, "y_rows");
+  const TensorView indices = tensors.read(rows, "rows");
+  const std::optional<TensorView> factors = tensors.read_optional(weights, "weights");
+  const Options options = read_options(tensors, nb::str("default"), max_sms);
+  if (tensors.needs_gradient()) return nb::none();
+  const TensorView result = tensors.output(out, "out", out_dtype, [&] {
+    const bool are_matrices = terms.shape.size() == 2 && indices.shape.size() == 2;
+    return OutputSpec{are_matrices ? Dims{indices.shape[0], terms.shape[1]} : Dims{0, 0}, terms.dtype};
+  });
+  if (tensors.needs_gradient()) return nb::none();
+  Stream stream = tensors.stream();
+  without_gil([&] { combine(terms, indices, factors, result, options, stream); });
+  return tensors.finish();
+}
+
+/// `parts` has one tensor, or the two of a concat along `axis`.
+Operand read_weight(Tensors& tensors, const nb::tuple& parts, int axis, const std::string& name) {
+  if (parts.size() == 1) return tensors.read(parts[0], name);
+  const TensorView first = tensors.read(parts[0], name + ".parts[0]");
+  return concat(first, tensors.read(parts[1], name + ".parts[1]"), axis);
+}
+
+nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, const nb::tuple& w_in, int in_axis,
+                   const nb::tuple& w_out, int out_axis, nb::handle bias_in, nb::handle bias_out,
+                   const Activation& activation, bool in_pairs, nb::handle precision, nb::handle max_sms,
+                   nb::handle out, nb::handle out_dtype, bool check_only) {
+  Tensors tensors("moe", check_only);
+  MoeArguments arguments{tensors.read(x, "x"),
+                         {tensors.read(ids, "ids"), tensors.read(weights, "weights")},
+                         read_weight(tensors, w_in, in_axis, "w_in"),
+                         read_weight(tensors, w_out, out_axis, "w_out"),
+                         {}};
+  const Options common = read_options(tensors, precision, max_sms);
+  const MoeOptions options{activation,
+                           in_pairs ? GateLayout::pairs : GateLayout::halves,
+                           tensors.read_optional(bias_in, "bias_in"),
+                           tensors.read_optional(bias_out, "bias_out"),
+                           common.precision,
+                           common.max_sms};
+  if (tensors.needs_gradient() && !check_only) return nb::none();
+  arguments.out =
+      tensors.output(out, "out", out_dtype, [&] { return OutputSpec{arguments.x.shape, arguments.x.dtype}; });
+  if (check_only) detail::check_moe(arguments, options);
+  if (tensors.needs_gradient() || check_only) return nb::none();
+
+  const std::size_t bytes = without_gil([&] { return moe_workspace_bytes(arguments, options); });
+  const std::span<std::byte> workspace = tensors.workspace(bytes);
+  Stream stream = tensors.stream();
+  without_gil(
+      [&] { workspace.empty() ? moe(arguments, options, stream) : moe(arguments, options, workspace, stream); });
+  return tensors.finish();
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module) {
+  nb::class_<Activation>(module, "Activation")
+      .def_static("named", [](std::string_view name) { return Activation(name); })
+      .def_static("plain", [](const std::function<Value(Value)>& function) { return Activation(function); })
+      .def_static("gated", [](const std::function<Value(Value, Value)>& function) { return Activation(function); })
+      .def_prop_ro("is_gated", &Activation::is_gated);
+  module.def("route", run_route, "logits"_a.none(), "top_k"_a, "softmax"_a, "renormalize"_a);
+  module.def("sort_by_expert", run_sort, "ids"_a.none(), "num_experts"_a);
+  module.def("combine", run_combine, "y_rows"_a.none(), "rows"_a.none(), "weights"_a.none(), "out"_a.none(),
+             "out_dtype"_a.none(), "max_sms"_a.none());
+  module.def("moe", run_moe, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), "w_in"_a, "in_axis"_a, "w_out"_a,
+             "out_axis"_a, "bias_in"_a.none(), "bias_out"_a.none(), "activation"_a, "in_pairs"_a, "precision"_a.none(),
+             "max_sms"_a.none(), "out"_a.none(), "out_dtype"_a.none(), "check_only"_a);
+}
+
+}  // namespace gemmsmith::python

@@ -1,0 +1,131 @@
+#pragma once
+
+// The `route` kernel. Each expert's logit and id make one key, which is unique and above 0. A warp finds a token's
+// choices one by one, each as the greatest key below the last.
+
+#include "ports.cuh"
+#include "routing.hpp"
+
+namespace gemmsmith::device {
+
+GEMMSMITH_DEVICE u32 warp_maximum(u32 value) { return __reduce_max_sync(~0U, value); }
+
+GEMMSMITH_DEVICE u64 warp_maximum(u64 value) {
+  const u32 high = warp_maximum(static_cast<u32>(value >> 32));
+  return u64{high} << 32 | warp_maximum(value >> 32 == high ? static_cast<u32>(value) : 0U);
+}
+
+GEMMSMITH_DEVICE float warp_sum(float value) {
+#pragma unroll
+  for (int distance = warp_size / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
+  return value;
+}
+
+/// One token's logits. A lane keeps its first `Config::held` keys in registers, and reads any others for each choice.
+template <class Config>
+class Ranking {
+ public:
+  using Key = typename Config::Key;
+  using Stored = typename Config::Element::Stored;
+
+  GEMMSMITH_DEVICE Ranking(const RouteParameters& parameters, u32 token, u32 lane)
+      : logits_(static_cast<const Stored*>(parameters.logits.data) + parameters.logits.offset(token)),
+        step_(parameters.logits.step),
+        experts_(parameters.experts),
+        lane_(lane) {
+    Stored bits[Config::held];
+#pragma unroll
+    for (int i = 0; i < Config::held; ++i) bits[i] = logits_[min(lane + i * warp_size, experts_ - 1) * step_];
+#pragma unroll
+    for (int i = 0; i < Config::held; ++i) {
+      keys_[i] = lane + i * warp_size < experts_ ? key_of(bits[i], lane + i * warp_size) : 0;
+    }
+  }
+
+  GEMMSMITH_DEVICE float logit(u32 expert) const {
+    return __uint_as_float(Config::Element::to_word(logits_[expert * step_]));
+  }
+
+  /// The next `count` experts, at most a warp's worth: lane i gets the i-th, and any further lanes get expert 0.
+  GEMMSMITH_DEVICE u32 next(u32 count) {
+    u32 chosen = id_mask;
+#pragma unroll 1
+    for (u32 i = 0; i < count; ++i) {
+      // The subtraction wraps around, which puts the keys below the last one on top, still in order.
+      Key best = 0;
+#pragma unroll
+      for (const Key key : keys_) best = max(best, key - last_);
+      if constexpr (Config::has_more) {
+        for (u32 expert = lane_ + Config::held * warp_size; expert < experts_; expert += warp_size) {
+          best = max(best, key_of(logits_[expert * step_], expert) - last_);
+        }
+      }
+      last_ += warp_maximum(best);
+      if (lane_ == i) chosen = static_cast<u32>(last_);
+    }
+    return ~chosen & id_mask;
+  }
+
+ private:
+  static constexpr u32 id_mask = 0xFFFF;
+
+  /// NaN is greatest, the two zeros are equal, and of equal logits the lower id is greater.
+  static GEMMSMITH_DEVICE Key key_of(u32 bits, u32 expert) {
+    constexpr int width = 8 * sizeof(Stored);
+    constexpr u32 sign = 1U << (width - 1);
+    const u32 magnitude = bits & (sign - 1);
+    const u32 of_number = (bits & sign) != 0 ? sign - magnitude : sign + magnitude;
+    return Key{magnitude > Config::infinity ? sign + (sign - 1) : of_number} << width | (id_mask - expert);
+  }
+
+  const Stored* logits_;
+  i64 step_;
+  u32 experts_, lane_;
+  Key keys_[Config::held];
+  Key last_ = 0;
+};
+
+template <class Config>
+GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
+  const u32 lane = threadIdx.x % warp_size;
+  const u32 token = blockIdx.x * (route_threads / warp_size) + threadIdx.x / warp_size;
+  const u32 top_k = parameters.top_k;
+  await_previous_kernel();
+  if (token >= parameters.tokens) return;
+  Ranking<Config> ranking(parameters, token, lane);
+  int* const ids = static_cast<int*>(parameters.ids.data) + parameters.ids.offset(token);
+  float* const weights = static_cast<float*>(parameters.weights.data) + parameters.weights.offset(token);
+
+  const u32 first_expert = ranking.next(min(top_k, u32{warp_size}));
+  const float first_logit = ranking.logit(first_expert);
+  const float greatest = __shfl_sync(~0U, first_logit, 0);
+  const auto term_of = [&](float logit) { return parameters.exponentiates ? expf(logit - greatest) : logit; };
+  const float first_term = lane < top_k ? term_of(first_logit) : 0.0F;
+  if (lane < top_k) ids[lane * parameters.ids.step] = static_cast<int>(first_expert);
+
+  // Terms after a lane's first wait in `weights` for their divisor.
+  float sum = first_term;
+#pragma unroll 1
+  for (u32 done = warp_size; done < top_k; done += warp_size) {
+    const u32 expert = ranking.next(min(top_k - done, u32{warp_size}));
+    if (done + lane >= top_k) continue;
+    const float term = term_of(ranking.logit(expert));
+    ids[(done + lane) * parameters.ids.step] = static_cast<int>(expert);
+    weights[(done + lane) * parameters.weights.step] = term;
+    sum += term;
+  }
+  if (parameters.sum_over == SumOver::all) {
+    sum = 0;
+#pragma unroll 1
+    for (u32 expert = lane; expert < parameters.experts; expert += warp_size) sum += term_of(ranking.logit(expert));
+  }
+  const float divisor = parameters.sum_over == SumOver::none ? 1.0F : warp_sum(sum);
+  if (lane < top_k) weights[lane * parameters.weights.step] = divide(first_term, divisor);
+#pragma unroll 1
+  for (u32 choice = lane + warp_size; choice < top_k; choice += warp_size) {
+    float& weight = weights[choice * parameters.weights.step];
+    weight = divide(weight, divisor);
+  }
+}
+
+}  // namespace gemmsmith::device

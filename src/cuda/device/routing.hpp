@@ -1,0 +1,64 @@
+#pragma once
+
+// The arguments of the `route` and `sort_by_expert` kernels.
+
+#include "basics.hpp"
+
+namespace gemmsmith::device {
+
+/// A tensor as a list of lines, which are numbered in row-major order over any number of axes.
+struct Lines {
+  static constexpr int max_axes = 8;
+  void* data;
+  /// Between the elements of one line.
+  i64 step;
+  /// The innermost axis is first. There is at least one.
+  int axes;
+  u32 sizes[max_axes];
+  i64 strides[max_axes];
+
+  GEMMSMITH_SHARED i64 offset(u32 line) const {
+    i64 result = 0;
+    int axis = 0;
+    for (; axis + 1 < axes; ++axis) {
+      result += line % sizes[axis] * strides[axis];
+      line /= sizes[axis];
+    }
+    return result + line * strides[axis];
+  }
+};
+
+/// A warp takes one token.
+constexpr int route_threads = 256;
+
+/// What a token's weights are divided by the sum of.
+enum class SumOver : int { none, chosen, all };
+
+struct RouteParameters {
+  /// Each has a line per token.
+  Lines logits, ids, weights;
+  u32 tokens, experts, top_k;
+  bool exponentiates;
+  SumOver sum_over;
+};
+
+constexpr int sort_threads = 512;
+constexpr int sort_warps = sort_threads / warp_size;
+
+/// Skipped slots sort as expert `experts`. A block takes one chunk of the slots and one range of the experts, and
+/// counts in bins: the first for all experts before its range, and then one for each of its own.
+struct SortParameters {
+  /// Each has a line per element. `slots.data` may be null.
+  Lines ids, rows, offsets, tokens, slots;
+  /// (ranges, chunks, bins). With one chunk there is none.
+  u32* counts;
+  u32 slot_count, top_k, experts;
+  /// `bins` is at most `sort_threads`.
+  u32 chunks, bins;
+  /// The slots of one warp.
+  u32 run;
+  /// Set in the launch that fills `counts`.
+  bool only_counts;
+};
+
+}  // namespace gemmsmith::device

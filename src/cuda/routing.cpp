@@ -1,0 +1,164 @@
+#include "cuda/routing.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/device/routing.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/kernel.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+using device::u32;
+
+/// The first `axes` axes number the lines. Those that one stride can walk are merged.
+device::Lines lines_of(const TensorView& tensor, int axes) {
+  device::Lines lines{tensor.data, axes < tensor.shape.size() ? tensor.strides[axes] : 0, 0, {}, {}};
+  for (int axis = axes - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] <= 1) continue;
+    const int last = lines.axes - 1;
+    if (last >= 0 && tensor.strides[axis] == lines.sizes[last] * lines.strides[last]) {
+      lines.sizes[last] *= tensor.shape[axis];
+    } else {
+      lines.sizes[lines.axes] = tensor.shape[axis];
+      lines.strides[lines.axes++] = tensor.strides[axis];
+    }
+  }
+  lines.axes = std::max(lines.axes, 1);
+  return lines;
+}
+
+device::Lines token_lines(const TensorView& tensor) { return lines_of(tensor, tensor.shape.size() - 1); }
+device::Lines element_lines(const TensorView& tensor) { return lines_of(tensor, tensor.shape.size()); }
+
+KernelSource source_of(std::string_view kernel, std::string_view variant, std::string_view members,
+                       std::string_view parameters, int threads) {
+  std::string name = fmt::format("gemmsmith_{}_{}", kernel, variant);
+  std::string text = fmt::format(R"(#include "{0}.cuh"
+
+namespace gemmsmith::device {{
+
+struct Config {{
+{1}}};
+
+extern "C" __global__ void __launch_bounds__({2}) {3}(const __grid_constant__ {4} parameters) {{
+  {0}_kernel<Config>(parameters);
+}}
+
+}}  // namespace gemmsmith::device
+)",
+                                 kernel, members, threads, name, parameters);
+  return {std::move(name), std::move(text)};
+}
+
+/// Keeps a kernel's GPU current, for launches.
+class Launcher {
+ public:
+  Launcher(std::string_view call, const KernelSource& source, int threads, int device)
+      : current_(device), shape_{.threads = threads} {
+    const Gpu& found = gpu(device);
+    if (!found.target.supported()) {
+      fail("{}: the tensors are on cuda:{} ({}, {}), but gemmsmith has kernels for Hopper GPUs (sm_90) only.", call,
+           device, found.name, found.target.name());
+    }
+    kernel_ = Kernel::get(source, found.target).load(device, shape_).handle;
+  }
+
+  void launch(std::int64_t blocks, void* parameters, Stream stream) const {
+    launch_kernel(kernel_, shape_, static_cast<unsigned>(blocks), &parameters, stream);
+  }
+
+ private:
+  CurrentGpu current_;
+  LaunchShape shape_;
+  Handle kernel_ = nullptr;
+};
+
+device::SumOver sum_over(const RouteOptions& options) {
+  if (options.renormalize || options.softmax == Softmax::after) return device::SumOver::chosen;
+  return options.softmax == Softmax::before ? device::SumOver::all : device::SumOver::none;
+}
+
+device::RouteParameters route_parameters(const TensorView& logits, const Routing& out, const RouteOptions& options) {
+  return {.logits = token_lines(logits),
+          .ids = token_lines(out.ids),
+          .weights = token_lines(out.weights),
+          .tokens = static_cast<u32>(element_count(logits.shape) / logits.shape[-1]),
+          .experts = static_cast<u32>(logits.shape[-1]),
+          .top_k = static_cast<u32>(out.ids.shape[-1]),
+          .exponentiates = options.softmax != Softmax::none,
+          .sum_over = sum_over(options)};
+}
+
+device::SortParameters sort_parameters(const TensorView& ids, const SortedSlots& out, const SortGrid& grid,
+                                       std::byte* workspace) {
+  return {.ids = element_lines(ids),
+          .rows = element_lines(out.rows),
+          .offsets = element_lines(out.offsets),
+          .tokens = element_lines(out.tokens),
+          .slots = element_lines(out.slots.value_or(TensorView())),
+          .counts = reinterpret_cast<u32*>(workspace),
+          .slot_count = static_cast<u32>(element_count(ids.shape)),
+          .top_k = static_cast<u32>(ids.shape[-1]),
+          .experts = static_cast<u32>(out.offsets.shape[0] - 1),
+          .chunks = static_cast<u32>(grid.chunks),
+          .bins = static_cast<u32>(grid.bins),
+          .run = static_cast<u32>(grid.run),
+          .only_counts = false};
+}
+
+}  // namespace
+
+KernelSource route_source(DType logits, std::int64_t experts) {
+  constexpr std::uint64_t most_held = 16;
+  const std::uint64_t per_lane = ceil_div(experts, device::warp_size);
+  const std::uint64_t held = std::min(std::bit_ceil(per_lane), most_held);
+  const u32 infinity = logits == DType::float32 ? 0x7F800000 : logits == DType::bfloat16 ? 0x7F80 : 0x7C00;
+  return source_of(
+      "route", fmt::format("{}_{}{}", to_string(logits), held * device::warp_size, per_lane > held ? "_and_more" : ""),
+      fmt::format("  using Element = {};\n  using Key = u{};\n  static constexpr u32 infinity = {:#X};\n"
+                  "  static constexpr int held = {};\n  static constexpr bool has_more = {};\n",
+                  to_string(logits), 16 * size_of(logits), infinity, held, per_lane > held),
+      "RouteParameters", device::route_threads);
+}
+
+void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream) {
+  device::RouteParameters parameters = route_parameters(logits, out, options);
+  const Launcher launcher("route", route_source(logits.dtype, parameters.experts), device::route_threads,
+                          logits.device.index);
+  launcher.launch(ceil_div(parameters.tokens, device::route_threads / device::warp_size), &parameters, stream);
+}
+
+KernelSource sort_source(DType ids) {
+  return source_of("sort_by_expert", to_string(ids),
+                   ids == DType::int64 ? "  using Index = i64;\n" : "  using Index = int;\n", "SortParameters",
+                   device::sort_threads);
+}
+
+SortGrid::SortGrid(std::int64_t slots, std::int64_t experts) {
+  // Scattered stores bound a block's speed, and every block reads the counts of every chunk.
+  constexpr std::int64_t most_in_one_launch = 2048;
+  constexpr std::int64_t least_chunk = 1024;
+  constexpr std::int64_t most_blocks = 128;
+  ranges = ceil_div(experts + 1, device::sort_threads - 1);
+  bins = ceil_div(experts + 1, ranges) + 1;
+  chunks = slots <= most_in_one_launch ? 1 : std::min(ceil_div(slots, least_chunk), most_blocks / ranges);
+  run = round_up(ceil_div(slots, chunks * device::sort_warps), device::warp_size);
+}
+
+std::size_t SortGrid::workspace_bytes() const { return chunks > 1 ? ranges * chunks * bins * sizeof(u32) : 0; }
+
+void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* workspace, Stream stream) {
+  const SortGrid grid(element_count(ids.shape), out.offsets.shape[0] - 1);
+  device::SortParameters parameters = sort_parameters(ids, out, grid, workspace);
+  const Launcher launcher("sort_by_expert", sort_source(ids.dtype), device::sort_threads, ids.device.index);
+  for (const bool only_counts : {true, false}) {
+    parameters.only_counts = only_counts;
+    if (grid.chunks > 1 || !only_counts) launcher.launch(grid.ranges * grid.chunks, &parameters, stream);
+  }
+}
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,28 @@
+#pragma once
+
+// `route` and `sort_by_expert` on a GPU, for arguments that have been checked.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/codegen/source.hpp"
+#include "gemmsmith/experts.hpp"
+
+namespace gemmsmith::cuda {
+
+KernelSource route_source(DType logits, std::int64_t experts);
+void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream);
+
+/// How a sort is divided among blocks, in the terms of `device::SortParameters`.
+struct SortGrid {
+  SortGrid(std::int64_t slots, std::int64_t experts);
+  std::size_t workspace_bytes() const;
+
+  std::int64_t ranges, bins, chunks, run;
+};
+
+KernelSource sort_source(DType ids);
+/// `workspace` is aligned to 4 bytes.
+void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* workspace, Stream stream);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,136 @@
+#include "ops/moe_checks.hpp"
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "problem/tensor_checks.hpp"
+
+namespace gemmsmith {
+namespace ops {
+namespace {
+
+const TensorView* second_part(const Operand& weight) {
+  return weight.continuation() != nullptr ? &weight.continuation()->values : nullptr;
+}
+
+}  // namespace
+
+std::optional<TensorView> as_token_rows(const TensorView& tensor) {
+  std::int64_t rows = 1;
+  std::int64_t stride = tensor.shape[-1];
+  for (int axis = tensor.shape.size() - 2; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (rows == 1) stride = tensor.strides[axis];
+    if (tensor.strides[axis] != rows * stride && element_count(tensor.shape) > 0) return std::nullopt;
+    rows *= tensor.shape[axis];
+  }
+  return TensorView(tensor.data, tensor.dtype, {rows, tensor.shape[-1]}, {stride, tensor.strides[-1]}, tensor.device);
+}
+
+CheckedMoe::CheckedMoe(const MoeArguments& arguments, const MoeOptions& options)
+    : named_{{{"'x'", &arguments.x},
+              {"'ids'", &arguments.routing.ids},
+              {"'weights'", &arguments.routing.weights},
+              {"'w_in'", &arguments.w_in.values()},
+              {"'w_in.parts[1]'", second_part(arguments.w_in)},
+              {"'w_out'", &arguments.w_out.values()},
+              {"'w_out.parts[1]'", second_part(arguments.w_out)},
+              {"'bias_in'", options.bias_in ? &*options.bias_in : nullptr},
+              {"'bias_out'", options.bias_out ? &*options.bias_out : nullptr},
+              {"'out'", &arguments.out}}},
+      checks_("moe", named_, 1) {
+  const TensorView& x = arguments.x;
+  if (x.device.kind == Device::Kind::cuda) checks_.require_type(x, {DType::bfloat16, DType::float16});
+  checks_.require_type(x, {DType::bfloat16, DType::float16, DType::float32});
+  tokens = checks_.require_tokens(x, "a token's features");
+  hidden = x.shape[-1];
+  check_routing(arguments);
+  check_weights(arguments, options);
+  checks_.require_type(arguments.out, {DType::bfloat16, DType::float16, DType::float32});
+  checks_.require_shape(arguments.out, x.shape, "the shape of 'x'");
+  if (!as_token_rows(arguments.out)) {
+    fail("moe: 'out' is {} with strides {}, but its leading axes must be viewable as one. Write to a dense tensor.",
+         to_string(arguments.out.shape), to_string(arguments.out.strides));
+  }
+  problem::check_options("moe", {.max_sms = options.max_sms});
+}
+
+void CheckedMoe::check_routing(const MoeArguments& arguments) {
+  const auto& [ids, weights] = arguments.routing;
+  checks_.require_type(ids, {DType::int32, DType::int64});
+  checks_.require_type(weights, {DType::float32, DType::bfloat16, DType::float16, DType::float64});
+  checks_.require_tokens(ids, "a token's choices");
+  top_k = ids.shape.size() == arguments.x.shape.size() ? ids.shape[-1] : 1;
+  checks_.require_shape(ids, with_last(arguments.x.shape, top_k), "the leading axes of 'x', and then one of choices");
+  checks_.require_shape(weights, ids.shape, "the shape of 'ids'");
+  if (tokens * top_k > INT32_MAX) {
+    fail("moe: 'ids' is {}, but there must be fewer than 2^31 slots. Split the call.", to_string(ids.shape));
+  }
+}
+
+Dims CheckedMoe::shape_of(const Operand& weight, std::string_view name, DType dtype) const {
+  Dims shape = weight.values().shape;
+  if (shape.size() != 3) {
+    fail("moe: '{}' is {}, but it must have three axes, of which the first is the expert. Stack the experts' weights.",
+         name, to_string(shape));
+  }
+  for (const TensorView* part : {&weight.values(), second_part(weight)}) {
+    if (part == nullptr || part->dtype == dtype) continue;
+    fail<InvalidType>("moe: 'x' is {} and '{}' is {}, but they must have one type. Convert one of them.",
+                      to_string(dtype), name, to_string(part->dtype));
+  }
+  if (const Operand::Continuation* rest = weight.continuation()) {
+    const int axis = rest->axis < 0 ? rest->axis + 3 : rest->axis;
+    if (axis != 1 && axis != 2) {
+      fail("moe: '{}' is a concat along axis {}, but it must join along one of the last two.", name, rest->axis);
+    }
+    Dims expected = shape;
+    if (rest->values.shape.size() == 3) expected[axis] = rest->values.shape[axis];
+    checks_.require_shape(rest->values, expected, "the first part's sizes on the axes that are not joined");
+    shape[axis] += expected[axis];
+  }
+  return shape;
+}
+
+void CheckedMoe::check_weights(const MoeArguments& arguments, const MoeOptions& options) {
+  const Dims first = shape_of(arguments.w_in, "w_in", arguments.x.dtype);
+  const Dims second = shape_of(arguments.w_out, "w_out", arguments.x.dtype);
+  const bool is_gated = options.activation.is_gated();
+  if (!is_gated && options.gate_layout == GateLayout::pairs) {
+    fail("moe: 'gate_layout' is pairs, but the activation is not gated. Choose one that is, such as swiglu.");
+  }
+  experts = first[0];
+  inner = second[1];
+  checks_.require_expert_count(arguments.w_in.values(), experts);
+  constexpr std::string_view transpose = "If it holds linear layers' weights, pass its .mT.";
+  if (first[1] != hidden) {
+    fail("moe: 'w_in' is {} and 'x' is {}, but each expert needs a row for each of x's {} features. {}",
+         to_string(first), to_string(arguments.x.shape), hidden, transpose);
+  }
+  if (second[0] != experts || second[2] != hidden) {
+    fail("moe: 'w_out' is {}, but it must be ({}, I, {}), for the experts of 'w_in' and the features of 'x'. {}",
+         to_string(second), experts, hidden, transpose);
+  }
+  if (first[2] != (is_gated ? 2 : 1) * inner) {
+    fail(
+        "moe: 'w_in' is {} and 'w_out' is {}, but {} for each row of 'w_out'. Check 'activation'.", to_string(first),
+        to_string(second),
+        is_gated ? "a gated activation needs two columns of 'w_in'" : "an ungated activation needs a column of 'w_in'");
+  }
+  check_bias(options.bias_in, first[2]);
+  check_bias(options.bias_out, hidden);
+}
+
+void CheckedMoe::check_bias(const std::optional<TensorView>& bias, std::int64_t columns) const {
+  if (!bias) return;
+  checks_.require_type(*bias, {DType::float32, DType::bfloat16, DType::float16, DType::float64});
+  checks_.require_shape(*bias, bias->shape.size() == 1 ? Dims{columns} : Dims{experts, columns},
+                        "a value per column of its weight, for each expert or for all");
+}
+
+}  // namespace ops
+
+void detail::check_moe(const MoeArguments& arguments, const MoeOptions& options) {
+  const ops::CheckedMoe checked(arguments, options);
+}
+
+}  // namespace gemmsmith
