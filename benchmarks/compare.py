@@ -48,7 +48,7 @@ def main() -> int:
     os.environ.pop("GEMMSMITH_CHECK", None)  # It selects slower kernels, which are for tests.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # A pool of compilers starts slower than it works.
     from run import run_suite
-    from suites import Options
+    from workloads import Options
 
     results = []
     for suite in arguments.suites:

@@ -2,12 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import timing
 import torch
 import torch.nn.functional as F
+from workloads import Step, training_step
 
 import gemmsmith as gs
 from gemmsmith.torch import mlp
@@ -16,20 +16,9 @@ RESULT_NAMES = ("y", "dx", "d_gate", "d_up", "d_down")
 # Both sides round to bfloat16 a few times, in different places. Each rounding adds about 0.002 to the relative error.
 TOLERANCE = 0.01
 
-Step = Callable[..., tuple[torch.Tensor, ...]]
-
 
 def plain_mlp(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
-
-
-def training_step(block: Callable[..., torch.Tensor]) -> Step:
-    def step(dy: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        y = block(*leaves)
-        return y.detach(), *torch.autograd.grad(y, leaves, dy)
-
-    return step
 
 
 def make_arguments(tokens: int, hidden: int, inner: int) -> tuple[torch.Tensor, ...]:
@@ -51,14 +40,6 @@ def check(steps: dict[str, Step], arguments: tuple[torch.Tensor, ...]) -> dict[s
     return worst
 
 
-def peak_bytes(step: Step, arguments: tuple[torch.Tensor, ...]) -> int:
-    """The most that a step holds at once: its results and temporaries, but not its arguments."""
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    step(*arguments)
-    return torch.cuda.max_memory_allocated() - before
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
@@ -74,7 +55,7 @@ def main() -> None:
     blocks = {"gemmsmith": mlp, "torch.compile": torch.compile(plain_mlp, dynamic=False), "eager": plain_mlp}
     steps = {name: training_step(block) for name, block in blocks.items()}
     errors = check(steps, arguments)
-    peaks = {name: peak_bytes(step, arguments) for name, step in steps.items()}
+    peaks = {name: timing.peak_bytes(step, arguments) for name, step in steps.items()}
     # One set of arguments is many times the L2 cache, so none needs to rotate.
     times = timing.time_on_gpu(steps, [arguments], rounds=15, rest_seconds=0.05)
 

@@ -29,7 +29,8 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
 
     page = (root / PAGE).read_text(encoding="utf-8")
     for suite in SUITE_NAMES:
-        page = _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
+        if suite in known or f"<!-- {suite} -->" in page:
+            page = _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
     if compared := [result for result in results if result.suite in TARGETS]:
         _draw(compared, root / CHART)
         page = _fill(page, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
@@ -69,7 +70,7 @@ def _draw(results: list[SuiteResult], path: Path) -> None:
             panel.bar_label(bars, fmt="%.2f", padding=-26, color="white")
             panel.axvline(1, color=INK, linewidth=0.8)
             panel.set(xlim=(0, max(widest, 1) * 1.05), ylim=(len(ratios) - 0.5, -0.5))
-            panel.set_title(f"{result.suite}, against {TARGETS[result.suite].peer}", loc="left", fontweight="bold")
+            panel.set_title(f"{result.suite}, against {result.peer}", loc="left", fontweight="bold")
             panel.tick_params(axis="y", length=0)
             panel.spines[["top", "right"]].set_visible(False)
         panels[-1].set_xlabel("the peer's time over gemmsmith's (above 1, gemmsmith is faster)")

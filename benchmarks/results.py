@@ -2,8 +2,14 @@
 
 import json
 import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+OURS = "gemmsmith"
+# What the rows of moe-scaling and of busy are set against.
+BASELINE = "even routing"
+DYNAMIC = "dynamic"
 
 
 @dataclass(frozen=True)
@@ -17,16 +23,30 @@ class Target:
     goal_worst: float | None = None
     # How many rows the requirement is over, where the verdict should say so.
     rows: int | None = None
+    # Where the peer is not installed: what stands in, and the ratio that each row then needs.
+    stand_in: str = ""
+    required_of_stand_in: dict[str, float] = field(default_factory=dict)
 
 
 TARGETS = {
     "dense": Target("cuBLAS", 0.99, 0.92, 1.05, 1.00),
     "fused": Target("torch.compile", 1.25, 1.05, 1.40, rows=9),
+    "grouped": Target("torch._grouped_mm", 1.05, 0.98, 1.15),
+    "grouped-k": Target("torch._grouped_mm", 1.05, 0.97, 1.18),
+    "moe-prefill": Target(
+        "triton_kernels",
+        1.05,
+        1.00,
+        1.20,
+        stand_in="torch.compile",
+        required_of_stand_in={"Qwen3-30B": 1.57, "gpt-oss-20b": 1.20},
+    ),
+    "moe-train": Target("torch.compile", 1.30, 1.20, 1.55),
     "host": Target("torch.mm", 1.0, 1.0, 2.0),
     "cpu": Target("PyTorch", 0.8, 0.7, 1.1),
 }
 FIRST_CALL_LIMIT_SECONDS = 1.5
-SUITE_NAMES = (*TARGETS, "first-call")
+SUITE_NAMES = (*TARGETS, "moe-scaling", "busy", "first-call")
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,10 @@ class Row:
     # Times that are shown for orientation, and are in no ratio.
     context: dict[str, float] = field(default_factory=dict)
     flops: int = 0
+    # The most memory that one call holds, by contender.
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    # How many times the baseline's work this is.
+    work: int = 1
 
     @property
     def peer(self) -> float:
@@ -49,6 +73,12 @@ class Row:
     @property
     def ratio(self) -> float:
         return self.peer / self.ours
+
+    @property
+    def growth(self) -> tuple[float, float]:
+        """Time and peak memory, each over the baseline's and over the work."""
+        time, memory = self.ours / self.context[BASELINE], self.peak_bytes[OURS] / self.peak_bytes[BASELINE]
+        return time / self.work, memory / self.work
 
 
 @dataclass
@@ -62,15 +92,30 @@ class SuiteResult:
     # Whether some rows were left out on request.
     partial: bool = False
 
+    @property
+    def peer(self) -> str:
+        target = TARGETS[self.suite]
+        return target.stand_in if any(target.stand_in in row.peers for row in self.rows) else target.peer
+
     def verdict(self) -> str:
         """One line that sets the rows against the suite's target."""
         if not self.rows:
             return "Nothing was measured."
-        if self.suite not in TARGETS:
+        if self.suite == "moe-scaling":
+            time, memory = map(max, zip(*(row.growth for row in self.rows), strict=True))
+            return f"Per unit of work, time is at most {time:.2f} of the baseline's, and memory at most {memory:.2f}."
+        if self.suite == "busy":
+            speeds = [row.ours / row.context[DYNAMIC] for row in self.rows]
+            return f"The dynamic schedule has from {min(speeds):.2f} to {max(speeds):.2f} times the default's speed."
+        if self.suite == "first-call":
             slowest = max(row.ours for row in self.rows) / 1e6
             met = self._met(slowest <= FIRST_CALL_LIMIT_SECONDS)
             return f"Slowest {slowest:.2f} s (required at most {FIRST_CALL_LIMIT_SECONDS} s: {met})."
         target, ratios = TARGETS[self.suite], [row.ratio for row in self.rows]
+        if self.peer == target.stand_in:
+            needs = [(row, target.required_of_stand_in[row.name]) for row in self.rows]
+            each = [f"{row.name} {row.ratio:.3f} (required {x:.2f}: {self._met(row.ratio >= x)})" for row, x in needs]
+            return f"Against {self.peer}, since {target.peer} is not installed: {', '.join(each)}."
         mean, worst = statistics.geometric_mean(ratios), min(ratios)
         worst_goal = "" if target.goal_worst is None else f"; goal {target.goal_worst:.2f}"
         scope = "" if target.rows is None else f" The requirement is over all {target.rows} rows."
@@ -89,18 +134,34 @@ class SuiteResult:
 
     def table(self) -> list[list[str]]:
         """The header and the rows, as text."""
-        if self.suite not in TARGETS:
-            lines = [[row.name, f"{row.ours / 1e6:.2f}", row.config] for row in self.rows]
-            return [["workload", "seconds", "config"], *lines]
-        others = list(dict.fromkeys(name for row in self.rows for name in (*row.peers, *row.context)))
-        rates = ["TFLOP/s"] if any(row.flops for row in self.rows) else []
-        lines = [["workload", "gemmsmith µs", *rates, *(f"{name} µs" for name in others), "ratio", "config"]]
-        for row in self.rows:
-            times, rate = row.peers | row.context, row.flops / row.ours / 1e6
-            cells = [f"{rate:.0f}" if rate >= 10 else f"{rate:.2f}"] if rates else []
-            cells += [f"{times[name]:.1f}" if name in times else "" for name in others]
-            lines.append([row.name, f"{row.ours:.1f}", *cells, f"{row.ratio:.3f}", row.config])
-        return lines
+        if self.suite == "first-call":
+            columns = {"seconds": [f"{row.ours / 1e6:.2f}" for row in self.rows]}
+        else:
+            columns = self._times() | self._peaks()
+        columns = {"workload": [row.name for row in self.rows], **columns, "config": [row.config for row in self.rows]}
+        return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+    def _times(self) -> dict[str, list[str]]:
+        columns = {f"{OURS} µs": [f"{row.ours:.1f}" for row in self.rows]}
+        if any(row.flops for row in self.rows):
+            rates = [row.flops / row.ours / 1e6 for row in self.rows]
+            columns["TFLOP/s"] = [f"{rate:.0f}" if rate >= 10 else f"{rate:.2f}" for rate in rates]
+        columns |= _by_contender([row.peers | row.context for row in self.rows], "µs", lambda us: f"{us:.1f}")
+        if self.suite in TARGETS:
+            columns["ratio"] = [f"{row.ratio:.3f}" for row in self.rows]
+        return columns
+
+    def _peaks(self) -> dict[str, list[str]]:
+        columns = _by_contender([row.peak_bytes for row in self.rows], "MiB", lambda size: f"{size / 2**20:.0f}")
+        if self.suite == "moe-scaling":
+            for index, name in enumerate(("time per work", "memory per work")):
+                columns[name] = [f"{row.growth[index]:.2f}" for row in self.rows]
+        return columns
+
+
+def _by_contender(rows: Sequence[Mapping[str, float]], unit: str, show: Callable[[float], str]) -> dict[str, list[str]]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {f"{name} {unit}": [show(row[name]) if name in row else "" for row in rows] for name in names}
 
 
 def save(results: list[SuiteResult], path: Path) -> None:

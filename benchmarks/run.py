@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 from results import SuiteResult
-from suites import CPU_THREADS, SUITES, Options
+from suites import CPU_THREADS, SUITES
+from workloads import Options
 
 import gemmsmith as gs
 

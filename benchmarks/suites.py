@@ -1,4 +1,4 @@
-"""The workloads of each suite, and the peers that gemmsmith meets on them."""
+"""The suites of dense products, and the list of all suites."""
 
 import json
 import os
@@ -6,23 +6,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from results import Row
+from busy_suite import busy
+from expert_suites import moe_prefill, moe_scaling, moe_train
+from grouped_suites import grouped, grouped_k
+from results import OURS, Row
 from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
 from torch import Tensor
 from torch.nn import functional
 from verify import verify
+from workloads import GPU, Options, Workloads, compiled, configs, label, normal, row
 
 import gemmsmith as gs
 
-GPU = "cuda"
-OURS = "gemmsmith"
 CPU_THREADS = 2
 
 Shape = tuple[int, int, int]
@@ -39,40 +40,14 @@ DENSE_SHAPES = [  # M, N, K
 MLP_SHAPES = [(8192, 14336, 4096), (16384, 3072, 768), (16384, 768, 2048)]  # tokens, inner, hidden
 
 
-@dataclass(frozen=True)
-class Options:
-    max_autotune: bool = False
-
-
-# A row's name, and the function that measures it, given that name.
-Workloads = Iterator[tuple[str, Callable[[str], Row]]]
-
-
-def _label(shape: Shape) -> str:
-    return "×".join(map(str, shape))
-
-
-def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0, device: str | None = None) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device or GPU).normal_(std=scale)
-
-
-def _configs(explanation: Any) -> str:
-    return " + ".join(step.config for step in explanation.steps)
-
-
-def _row(name: str, explanation: Any, times: dict[str, float], flops: int = 0, context: tuple[str, ...] = ()) -> Row:
-    peers = {peer: us for peer, us in times.items() if peer != OURS and peer not in context}
-    return Row(name, _configs(explanation), times[OURS], peers, {key: times[key] for key in context}, flops)
-
-
 def dense(_: Options) -> Workloads:
     for shape in DENSE_SHAPES:
-        yield _label(shape), partial(_dense_row, shape, "KK", torch.bfloat16)
+        yield label(shape), partial(_dense_row, shape, "KK", torch.bfloat16)
     square = DENSE_SHAPES[0]
     for majors in ("KN", "MK", "MN"):
-        name = f"{_label(square)}, {majors[0]}-major A, {majors[1]}-major B"
+        name = f"{label(square)}, {majors[0]}-major A, {majors[1]}-major B"
         yield name, partial(_dense_row, square, majors, torch.bfloat16)
-    yield f"{_label(square)}, fp16", partial(_dense_row, square, "KK", torch.float16)
+    yield f"{label(square)}, fp16", partial(_dense_row, square, "KK", torch.float16)
 
 
 def _torch_mm(library: str, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
@@ -88,8 +63,8 @@ def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str) -> Row:
     m, n, k = shape
 
     def make() -> ArgumentSet:
-        a = _normal(m, k, dtype=dtype) if majors[0] == "K" else _normal(k, m, dtype=dtype).T
-        b = _normal(n, k, dtype=dtype).T if majors[1] == "K" else _normal(k, n, dtype=dtype)
+        a = normal(m, k, dtype=dtype) if majors[0] == "K" else normal(k, m, dtype=dtype).T
+        b = normal(n, k, dtype=dtype).T if majors[1] == "K" else normal(k, n, dtype=dtype)
         return a, b, torch.empty(m, n, dtype=dtype, device=GPU)
 
     contenders: dict[str, Contender] = {
@@ -100,7 +75,7 @@ def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str) -> Row:
     sets = rotation(make)
     a, b, out = sets[0]
     verify(contenders, sets[0], a.float() @ b.float(), out)
-    return _row(name, gs.explain(a, b, out=out), time_on_gpu(contenders, sets), 2 * m * n * k)
+    return row(name, configs(gs.explain(a, b, out=out)), time_on_gpu(contenders, sets), 2 * m * n * k)
 
 
 @gs.fuse
@@ -142,15 +117,15 @@ def _torch_dswiglu(dy: Tensor, weight: Tensor, z: Tensor) -> tuple[Tensor, Tenso
 
 # Each layer takes x, an (N, K) weight as `functional.linear` does, and then the inputs of its epilogue.
 def _gelu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
-    return _normal(tokens, hidden), _normal(inner, hidden, scale=0.02), _normal(inner)
+    return normal(tokens, hidden), normal(inner, hidden, scale=0.02), normal(inner)
 
 
 def _swiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
-    return _normal(tokens, hidden), _normal(2 * inner, hidden, scale=0.02)
+    return normal(tokens, hidden), normal(2 * inner, hidden, scale=0.02)
 
 
 def _dswiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
-    return _normal(tokens, hidden), _normal(hidden, inner, scale=0.02).T, _normal(tokens, 2 * inner)
+    return normal(tokens, hidden), normal(hidden, inner, scale=0.02).T, normal(tokens, 2 * inner)
 
 
 def fused(options: Options) -> Workloads:
@@ -161,25 +136,20 @@ def fused(options: Options) -> Workloads:
     }
     for layer, (ours, theirs, make) in layers.items():
         for shape in MLP_SHAPES:
-            yield f"{layer} {_label(shape)}", partial(_fused_row, ours, theirs, partial(make, *shape), options)
+            yield f"{layer} {label(shape)}", partial(_fused_row, ours, theirs, partial(make, *shape), options)
 
 
 def _fused_row(ours: Any, theirs: Contender, make: Callable[[], ArgumentSet], options: Options, name: str) -> Row:
-    # Without a reset, Dynamo would reach its limit of recompilations and quietly run the peer eagerly.
-    torch.compiler.reset()
     contenders: dict[str, Contender] = {
         OURS: lambda x, weight, *inputs: ours(x, weight.T, *inputs),
-        "torch.compile": torch.compile(theirs, dynamic=False, fullgraph=True),
+        **compiled(theirs, options),
     }
-    if options.max_autotune:
-        mode = "max-autotune-no-cudagraphs"
-        contenders["max-autotune"] = torch.compile(theirs, dynamic=False, fullgraph=True, mode=mode)
     sets = rotation(make)
     x, weight, *inputs = sets[0]
     verify(contenders, sets[0], theirs(*(tensor.float() for tensor in sets[0])))
     contenders["bare product"] = lambda x, weight, *_: x @ weight.T
     times = time_on_gpu(contenders, sets)
-    return _row(name, ours.explain(x, weight.T, *inputs), times, 2 * len(x) * weight.numel(), ("bare product",))
+    return row(name, configs(ours.explain(x, weight.T, *inputs)), times, 2 * len(x) * weight.numel(), ("bare product",))
 
 
 def host(_: Options) -> Workloads:
@@ -187,7 +157,7 @@ def host(_: Options) -> Workloads:
 
 
 def _host_row(name: str) -> Row:
-    a, b, out = arguments = _normal(64, 256), _normal(256, 256), _normal(64, 256)
+    a, b, out = arguments = normal(64, 256), normal(256, 256), normal(64, 256)
     contenders: dict[str, Contender] = {
         OURS: lambda a, b, out: gs.matmul(a, b, out=out),
         "torch.mm": lambda a, b, out: torch.mm(a, b, out=out),
@@ -195,12 +165,12 @@ def _host_row(name: str) -> Row:
     verify(contenders, arguments, a.float() @ b.float(), out)
     # A burst is shorter than the driver's queue, so no call waits for the GPU.
     times = time_on_host(contenders, [arguments], calls=500, rounds=15, settle=torch.cuda.synchronize)
-    return _row(name, gs.explain(a, b, out=out), times)
+    return row(name, configs(gs.explain(a, b, out=out)), times)
 
 
 def cpu(_: Options) -> Workloads:
-    for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        yield f"bias+GELU 2048×2048×2048, {label}", partial(_cpu_row, 2048, dtype)
+    for kind, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        yield f"bias+GELU 2048×2048×2048, {kind}", partial(_cpu_row, 2048, dtype)
 
 
 def _our_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
@@ -210,8 +180,8 @@ def _our_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
 def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
     torch.set_num_threads(CPU_THREADS)
     gs.set_num_threads(CPU_THREADS)
-    normal = partial(_normal, dtype=dtype, device="cpu")
-    sets = rotation(lambda: (normal(size, size), normal(size, size, scale=0.02), normal(size)))
+    draw = partial(normal, dtype=dtype, device="cpu")
+    sets = rotation(lambda: (draw(size, size), draw(size, size, scale=0.02), draw(size)))
     x, weight, bias = sets[0]
     explanation = gs.explain(x, weight.T, bias=bias, activation="gelu_tanh")
     if "cpu-onednn" not in explanation.menu:
@@ -226,7 +196,7 @@ def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
     verify(contenders, sets[0], _torch_gelu(x.double(), weight.double(), bias.double())[1])
     # The pause lets one library's threads stop spinning before the other's start.
     times = time_on_host(contenders, sets, calls=1, rounds=11, settle=partial(time.sleep, 0.05))
-    return _row(name, explanation, times, 2 * size**3)
+    return row(name, configs(explanation), times, 2 * size**3)
 
 
 def first_call(_: Options) -> Workloads:
@@ -246,7 +216,13 @@ def _first_call_row(kind: str, name: str) -> Row:
 SUITES: dict[str, Callable[[Options], Workloads]] = {
     "dense": dense,
     "fused": fused,
+    "grouped": grouped,
+    "grouped-k": grouped_k,
+    "moe-prefill": moe_prefill,
+    "moe-train": moe_train,
     "host": host,
     "cpu": cpu,
+    "moe-scaling": moe_scaling,
+    "busy": busy,
     "first-call": first_call,
 }

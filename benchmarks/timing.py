@@ -16,6 +16,8 @@ ROTATION_BYTES = 150_000_000  # Three times an H100's L2 cache.
 MAX_ARGUMENT_SETS = 24
 MAX_CALLS_PER_REPLAY = 48
 WARM_UP_ROUNDS = 2
+REST_SECONDS = 0.01
+EAGER_CALLS = 2
 
 
 def rotation(make: Callable[[], ArgumentSet]) -> list[ArgumentSet]:
@@ -32,14 +34,16 @@ def time_on_gpu(
     *,
     rounds: int = 9,
     replay_seconds: float = 0.004,
-    rest_seconds: float = 0.01,
+    rest_seconds: float = REST_SECONDS,
+    beside: Callable[[], object] | None = None,
 ) -> dict[str, float]:
     """Return each contender's median GPU time per call, in microseconds.
 
     Each contender's calls are captured in one CUDA graph, which passes through all the argument sets and lasts about
     `replay_seconds`. The card rests before each replay, so that no contender inherits another's throttling.
+    `beside` starts work on another stream just before each replay, which that work must outlast.
     """
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream, other_stream = (torch.cuda.Stream() for _ in range(2))  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         pass_seconds = min(_warm_up(contender, argument_sets) for contender in contenders.values())
@@ -49,9 +53,39 @@ def time_on_gpu(
 
         def replay(name: str) -> float:
             time.sleep(rest_seconds)
-            return _gpu_seconds(graphs[name].replay) / calls
+            if beside:
+                with torch.cuda.stream(other_stream):
+                    beside()
+            seconds = _gpu_seconds(graphs[name].replay)
+            if beside and other_stream.query():
+                raise RuntimeError(f"the other stream's work ended before the replay of {name}")
+            other_stream.synchronize()
+            return seconds / calls
 
         return _medians(list(contenders), replay, rounds)
+
+
+def time_eagerly(contenders: Mapping[str, Contender], arguments: ArgumentSet, *, rounds: int = 9) -> dict[str, float]:
+    """Like `time_on_gpu` with no graph, so that any time in which the GPU waits for the host counts."""
+
+    def burst(name: str) -> None:
+        for _ in range(EAGER_CALLS):
+            contenders[name](*arguments)
+
+    def measure(name: str) -> float:
+        torch.cuda.synchronize()
+        time.sleep(REST_SECONDS)
+        return _gpu_seconds(lambda: burst(name)) / EAGER_CALLS
+
+    return _medians(list(contenders), measure, rounds)
+
+
+def peak_bytes(contender: Contender, arguments: ArgumentSet) -> int:
+    """The most that a call holds at once: its results and temporaries, but not its arguments."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    contender(*arguments)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def time_on_host(

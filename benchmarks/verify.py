@@ -1,6 +1,6 @@
 """Checks a contender's results before it is timed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,27 @@ class WrongResultError(Exception):
     pass
 
 
+def wrong_elements(result: torch.Tensor, right: torch.Tensor) -> int:
+    return _count_wrong((result - right).abs(), right.abs(), TOLERANCES[result.dtype])
+
+
+def wrong_rows(result: torch.Tensor, right: torch.Tensor) -> int:
+    """For a chain of products with bf16 between them, where one element's error has no tight bound but a row's has."""
+    rows = _count_wrong((result - right).norm(dim=-1), right.norm(dim=-1), TOLERANCES[torch.bfloat16])
+    return rows * right.shape[-1]
+
+
+def _count_wrong(errors: torch.Tensor, sizes: torch.Tensor, tolerance: float) -> int:
+    return int((~(errors <= tolerance * (sizes + sizes.square().mean().sqrt()))).sum())
+
+
 def verify(
-    contenders: Mapping[str, Contender], arguments: ArgumentSet, expected: Any, out: torch.Tensor | None = None
+    contenders: Mapping[str, Contender],
+    arguments: ArgumentSet,
+    expected: Any,
+    out: torch.Tensor | None = None,
+    *,
+    count_wrong: Callable[[torch.Tensor, torch.Tensor], int] = wrong_elements,
 ) -> None:
     """Compare each contender's tensor, or tuple of tensors, with `expected`. `out` is filled with NaN before each."""
     for name, contender in contenders.items():
@@ -24,8 +43,7 @@ def verify(
         for index, (result, right) in enumerate(zip(_tuple(contender(*arguments)), _tuple(expected), strict=True)):
             if result.shape != right.shape:
                 raise WrongResultError(f"{name}: output {index} is {tuple(result.shape)}, not {tuple(right.shape)}")
-            allowed = TOLERANCES[result.dtype] * (right.abs() + right.square().mean().sqrt())
-            if wrong := int((~((result - right).abs() <= allowed)).sum()):
+            if wrong := count_wrong(result, right):
                 raise WrongResultError(f"{name}: {wrong} of the {right.numel()} elements of output {index} are wrong")
 
 

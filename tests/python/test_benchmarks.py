@@ -80,6 +80,75 @@ def test_a_wrong_contender_is_caught(load):
             verify.verify({"wrong": contender}, (), expected, out)
 
 
+def test_a_row_that_misses_one_expert_is_caught(load):
+    torch = pytest.importorskip("torch")
+    verify = load("verify")
+    terms = torch.randn(8, 500, 64, generator=torch.Generator().manual_seed(0))
+    result = terms.bfloat16().sum(0)
+    assert verify.wrong_rows(result, terms.sum(0)) == 0
+    result[7] -= terms[0, 7]
+    assert verify.wrong_rows(result, terms.sum(0)) == 64
+
+
+@pytest.fixture
+def tiny_suites(load, monkeypatch):
+    """The suites at small sizes on the CPU, with made-up times and with no compiler."""
+    torch = pytest.importorskip("torch")
+    timing, experts = load("timing"), load("expert_suites")
+
+    def times(contenders, argument_sets, *, beside=None, **_):
+        for contender in contenders.values():
+            contender(*argument_sets[-1])
+        if beside:
+            beside()
+        return {name: 10.0 if name == "gemmsmith" else 15.0 for name in contenders}
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(timing, "time_on_gpu", times)
+    monkeypatch.setattr(timing, "time_eagerly", lambda contenders, arguments: times(contenders, [arguments]))
+    monkeypatch.setattr(timing, "peak_bytes", lambda *_: 2**20)
+    monkeypatch.setattr(load("workloads"), "GPU", "cpu")
+    monkeypatch.setattr(load("grouped_suites"), "SHAPES", [(4, 16, 32, 48)])
+    monkeypatch.setattr(load("busy_suite"), "SIZES", [32])
+    monkeypatch.setattr(load("expert_peers"), "triton_kernels_layers", dict)
+    monkeypatch.setattr(experts, "MODELS", {"Qwen3-30B": experts.Model(64, 32, 8, 2)})
+    monkeypatch.setattr(experts, "TOKENS", 24)
+    return load("suites").SUITES
+
+
+@pytest.mark.parametrize(
+    ("suite", "expected"),
+    [
+        ("grouped", "Mean 1.500 (required 1.05: met"),
+        ("grouped-k", "worst 1.500 (required 0.97: met"),
+        ("moe-prefill", "since triton_kernels is not installed: Qwen3-30B 1.500 (required 1.57: missed)"),
+        ("moe-train", "| ratio | gemmsmith MiB | torch.compile MiB |"),
+        ("moe-scaling", "| 1.5 | 1 | 1 | 0.67 | 0.10 |"),
+        ("busy", "from 0.67 to 0.67 times"),
+    ],
+    ids=lambda text: "table" if " " in text else text,
+)
+def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suite, expected):
+    results = load("results")
+    rows = [measure(name) for name, measure in tiny_suites[suite](load("workloads").Options())]
+    results.save([results.SuiteResult(suite, SETTING, rows)], checkout / "run.json")
+    (checkout / report.PAGE).write_text("".join(f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", suite)))
+    report.publish([checkout / "run.json"], checkout)
+    assert expected in (checkout / report.PAGE).read_text()
+    assert tuple(tiny_suites) == results.SUITE_NAMES
+
+
+def test_a_skewed_routing_gives_a_tenth_of_the_experts_most_slots(load, monkeypatch):
+    pytest.importorskip("torch").manual_seed(0)
+    monkeypatch.setattr(load("workloads"), "GPU", "cpu")
+    for model in load("expert_suites").MODELS.values():
+        ids = model.skewed_ids(2000)
+        busiest = ids.flatten().bincount().topk(-(-model.experts // 10)).values
+        assert float(busiest.sum() / ids.numel()) == pytest.approx(0.8, abs=0.02)
+        assert ids.sort().values.diff().all()
+
+
 def test_contenders_take_turns_and_inputs_rotate(load):
     pytest.importorskip("torch")
     calls = []

@@ -1,0 +1,87 @@
+"""An expert layer by other means: a plain loop to check against, PyTorch's grouped product, and triton_kernels.
+
+Weights are (E, H, 2I) and (E, I, H), as gemmsmith takes them.
+"""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# The constants of gpt-oss's SwiGLU, which is the one that triton_kernels has.
+ALPHA, LIMIT = 1.702, 7.0
+
+
+def swiglu(z: Tensor) -> Tensor:
+    gate, up = z.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def clamped_swiglu_of_pairs(z: Tensor) -> Tensor:
+    gate, up = z[:, ::2].clamp(max=LIMIT), z[:, 1::2].clamp(-LIMIT, LIMIT)
+    return gate * (ALPHA * gate).sigmoid() * (up + 1)
+
+
+def route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    best = logits.topk(top_k)
+    return best.indices, best.values.float().softmax(-1)
+
+
+def loop_layer(
+    x: Tensor, ids: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, gated: Callable[[Tensor], Tensor] = swiglu
+) -> Tensor:
+    y = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(w_in.unbind(), w_out.unbind(), strict=True)):
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        y.index_add_(0, tokens, gated(x[tokens] @ first) @ second * weights[tokens, slots, None])
+    return y
+
+
+def grouped_mm_layer(x: Tensor, ids: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
+    experts, slots = ids.flatten().sort()
+    ends = torch.searchsorted(experts, torch.arange(len(w_in), dtype=ids.dtype, device=x.device), right=True).int()
+    h = swiglu(torch._grouped_mm(x[slots // ids.shape[1]], w_in, ends))
+    rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=x.device))
+    y = torch._grouped_mm(h, w_out, ends)[rows].unflatten(0, ids.shape)
+    return (y * weights[..., None]).sum(1).to(x.dtype)
+
+
+def routed_grouped_mm_layer(x: Tensor, logits: Tensor, top_k: int, w_in: Tensor, w_out: Tensor) -> Tensor:
+    return grouped_mm_layer(x, *route(logits, top_k), w_in, w_out)
+
+
+def triton_kernels_layers() -> dict[str, Callable[..., Tensor]]:
+    """The routed layer in each of triton_kernels' two kernels, or nothing if that package is not installed."""
+    for name in ("triton_kernels", "gpt_oss_triton_kernels"):
+        try:
+            modules = [importlib.import_module(f"{name}.{part}") for part in ("routing", "matmul_ogs", "swiglu")]
+            flags = importlib.import_module(f"{name}.matmul_ogs_details.opt_flags")
+        except ImportError:
+            continue
+        choices = {"triton_kernels": {}, "triton_kernels, not persistent": {"is_persistent": False}}
+        return {key: partial(_triton_layer, *modules, flags, constraints) for key, constraints in choices.items()}
+    return {}
+
+
+def _triton_layer(
+    routing: ModuleType,
+    ogs: ModuleType,
+    gates: ModuleType,
+    flags: ModuleType,
+    constraints: dict[str, bool],
+    x: Tensor,
+    logits: Tensor,
+    top_k: int,
+    w_in: Tensor,
+    w_out: Tensor,
+) -> Tensor:
+    flags.reset_opt_flags_constraints()
+    flags.update_opt_flags_constraints(constraints)
+    activation = ogs.FusedActivation(ogs.FnSpecs("swiglu", gates.swiglu_fn, ("alpha", "limit")), (ALPHA, LIMIT), 2)
+    routes, gather, scatter = routing.routing(logits, top_k)
+    h = ogs.matmul_ogs(x, w_in, None, routes, gather_indx=gather, fused_activation=activation)
+    return ogs.matmul_ogs(h, w_out, None, routes, scatter_indx=scatter, gammas=routes.gate_scal)
