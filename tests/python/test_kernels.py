@@ -13,6 +13,7 @@ from support.case import BF16, Case, Output
 from support.processes import run_scenario
 from support.ranges import numpy_dtype
 from support.table import CASES
+from support.table.common import ragged_k, ragged_rows
 
 import gemmsmith as gs
 
@@ -52,6 +53,12 @@ FAMILIES = [
     "concat-n-mixed",
     "concat-n-unequal",
     "coop-128x256-c2x1-concat-k",
+    "dynamic-unragged",
+    "ragged-rows-coop-128x256-c1x2-dynamic",
+    "ragged-k-pingpong-128x192-c1x1-static",
+    "ragged-k-pingpong-192x128-c1x1-dynamic-loadgather",
+    "ragged-rows-halves-gather",
+    "gather-ragged-rows-backward-halves",
 ]
 
 # The layers that speed is claimed for. Each config of their menus is compiled.
@@ -108,6 +115,13 @@ def test_every_config_of_the_menu_compiles_cleanly(name):
 
 def test_kernels_without_timeouts_compile_cleanly():
     assert run_scenario("compile_layers", GEMMSMITH_CHECK=None) == []
+
+
+def test_no_number_of_groups_is_compiled_in():
+    config = "hopper-pingpong-64x128-c1x1-static"
+    for make in (ragged_rows, ragged_k):
+        cases = [Case("groups", "", **make(lengths), config=config) for lengths in ((64, 8), (8, 0) * 40)]
+        assert len({explain_for_hopper(case).steps[-1].source for case in cases}) == 1
 
 
 def test_no_size_is_compiled_in():

@@ -188,7 +188,7 @@ def test_dependent_launch_waits_for_offsets_and_gather(backend, axis, config):
     """The calls are captured, since under GEMMSMITH_CHECK=1 an eager one would wait for the stream to read offsets."""
     cupy, torch = pytest.importorskip("cupy"), backend.torch
     late_copy, stream = cupy.RawKernel(LATE_COPY, "late_copy"), cupy.cuda.Stream(non_blocking=True)
-    late_copy.compile()
+    late_copy((1,), (1,), (np.uint64(0), np.uint64(0), np.int32(0)))
     settled = expert_tensors(backend, [3, 200, 0, 40], seed=1)
     y = expert_products(*settled, config)[0]
 

@@ -25,7 +25,7 @@ def test_random_training_case(case, check):
 
 
 @on_every_backend(
-    [replace(random_case(seed), long_on_gpu=seed not in RAGGED_SEEDS[:4]) for seed in RAGGED_SEEDS[:50]],
+    [replace(random_case(seed), long_on_gpu=seed not in RAGGED_SEEDS[:1]) for seed in RAGGED_SEEDS[:50]],
     map(random_case, RAGGED_SEEDS[50:]),
 )
 def test_random_ragged_case(case, check):

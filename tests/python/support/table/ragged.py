@@ -76,8 +76,10 @@ def lengths():
         for parity in (0, 1):
             why = "a NaN stays in its group, on either side of it"
             yield planned.variant(f"nan-{parity}", why=why, nan_groups=tuple(range(parity, len(EDGES), 2)))
-    yield Case("ragged-rows-blocks", "several of the CPU's blocks", **ragged_rows((530, 3), 300, 1100))
-    yield Case("ragged-k-blocks", "several of the CPU's blocks", **ragged_k((1301, 3), 270, 530))
+    yield Case(
+        "ragged-rows-blocks", "several of the CPU's blocks", **ragged_rows((530, 3), 300, 1100), long_on_gpu=True
+    )
+    yield Case("ragged-k-blocks", "several of the CPU's blocks", **ragged_k((1301, 3), 270, 530), long_on_gpu=True)
 
 
 def layouts():
@@ -142,7 +144,7 @@ def gathers():
         yield from (replace(case, long_on_gpu=True) for case in rare)
     for base in (alone, rows, depth):
         a, is_k = base.a, base is depth
-        planned = base.variant("planned", why="the planner's config", data="normal")
+        planned = base.variant("planned", why="the planner's config", data="normal", long_on_gpu=base is alone)
         yield planned
         yield planned.variant(
             "no-source",
@@ -160,7 +162,7 @@ def gathers():
         )
     yield rows.variant("allocated", why="unused rows are zeros", outputs=(Output(allocated=True),), config=LOADER)
     batch = alone.variant("batch", why="one set of indices for a batch", **operands("2, 1, 90, k", "3, k, n"))
-    yield batch
+    yield replace(batch, long_on_gpu=True)
     yield batch.variant("loadgather", config=LOADER, runs_on_cpu=False)
     yield alone.variant(
         "batch-folded", why="a batch that looks like one tall matrix", a=Tensor("3, m, k"), config=LOADER

@@ -59,7 +59,9 @@ def matrices_and_vectors():
         yield linear
         yield from _on_each_tile(linear)
         yield linear.variant("allocated", why="only one output is given", outputs=(Output(), Output(allocated=True)))
-        yield linear.variant("odd", why="the same on the direct path", **make(FEW, 77, 45, unused=9))
+        yield linear.variant(
+            "odd", why="the same on the direct path", **make(FEW, 77, 45, unused=9), long_on_gpu=not is_rows
+        )
         mixed = (Output(FP32, COLUMN_MAJOR), Output(FP16))
         yield linear.variant("mixed", why="outputs of both majors and sizes", outputs=mixed, long_on_gpu=True)
         gathered = make(FEW, unused=9, gather="int32")
@@ -90,7 +92,7 @@ def matrices_and_vectors():
         nothing = make(FEW, k=0, unused=9) if is_rows else make((0, 0, 0))
         empty = per_group.variant("empty-sum", why="K is 0, and the epilogue still runs over the groups", **nothing)
         yield empty
-        yield empty.variant("allocated", outputs=(Output(allocated=True),))
+        yield empty.variant("allocated", outputs=(Output(allocated=True),), long_on_gpu=not is_rows)
 
         shape = "m, n" if is_rows else "e, m, n"
         for name, layout in {"staged": PADDED, "transposed": PADDED_COLUMNS, "direct": SHIFTED}.items():
@@ -176,7 +178,7 @@ def reductions():
             make(FEW, unused=9),
             {"total": Tensor("e, n", FP32)},
             (Output(FP32, into="total"), Output(FP16, SPREAD)),
-            long_on_gpu=not is_rows,
+            long_on_gpu=True,
         )
         for split in ("halves", "pairs"):
             results = [f"sum({split}(v)[1], axis=0, per_group=True)", f"sum(join_{split}(v, 1 - v), 0, per_group=True)"]

@@ -103,7 +103,9 @@ def dynamic_schedules():
             forced("unragged-one-tile", "the counter runs out at once", config, mnk=(8, 16, 72)),
             forced("unragged-batch", "short tiles, across matrices", config, **batch),
         ]
-        yield from (replace(case, long_on_gpu=(i + 2) % 4 != j, runs_on_cpu=False) for case in cases)
+        for case in cases:
+            is_rare = (i + 2) % 4 != j or (case is cases[-1] and i != 0)
+            yield replace(case, long_on_gpu=is_rare, runs_on_cpu=False)
     planned = Case("dynamic-unragged", "the planner picks the tile", (1224, 712, 16), config="dynamic", max_sms=6)
     others = [
         planned,
