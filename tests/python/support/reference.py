@@ -126,6 +126,11 @@ def _reducer(combine, identity, term=lambda x: x):
     return reduce
 
 
+def absmax(value, *arguments, initial=0.0, **options):
+    """It is never negative, even of nothing and with a negative initial value."""
+    return _reducer(ranges.greatest, 0.0, abs)(value, *arguments, initial=maximum(initial, 0.0), **options)
+
+
 def halves(value):
     width = value.range.shape[-1] // 2
     return tuple(_columns(value, part) for part in (slice(width), slice(width, None)))
@@ -201,7 +206,7 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
         "cast": cast,
         "sum": _reducer(ranges.total, 0.0),
         "amax": _reducer(ranges.greatest, -math.inf),
-        "absmax": _reducer(ranges.greatest, 0.0, abs),
+        "absmax": absmax,
         "halves": halves,
         "pairs": pairs,
         "join_halves": _lift(functools.partial(_join, axis=-2)),
