@@ -35,22 +35,23 @@ device::Lines token_lines(const TensorView& tensor) { return lines_of(tensor, te
 device::Lines element_lines(const TensorView& tensor) { return lines_of(tensor, tensor.shape.size()); }
 
 KernelSource source_of(std::string_view kernel, std::string_view variant, std::string_view members,
-                       std::string_view parameters, int threads) {
-  std::string name = fmt::format("gemmsmith_{}_{}", kernel, variant);
+                       std::string_view parameters, int threads, bool nested) {
+  std::string name = fmt::format("gemmsmith_{}_{}{}", kernel, variant, nested ? "_nested" : "");
   std::string text = fmt::format(R"(#include "{0}.cuh"
 
 namespace gemmsmith::device {{
 
 struct Config {{
+  static constexpr bool nested = {5};
 {1}}};
 
-extern "C" __global__ void __launch_bounds__({2}) {3}(const __grid_constant__ {4} parameters) {{
+extern "C" __global__ void __launch_bounds__({2}, 1) {3}(const __grid_constant__ {4} parameters) {{
   {0}_kernel<Config>(parameters);
 }}
 
 }}  // namespace gemmsmith::device
 )",
-                                 kernel, members, threads, name, parameters);
+                                 kernel, members, threads, name, parameters, nested);
   return {std::move(name), std::move(text)};
 }
 
@@ -112,7 +113,7 @@ device::SortParameters sort_parameters(const TensorView& ids, const SortedSlots&
 
 }  // namespace
 
-KernelSource route_source(DType logits, std::int64_t experts) {
+KernelSource route_source(DType logits, std::int64_t experts, bool nested) {
   constexpr std::uint64_t most_held = 16;
   const std::uint64_t per_lane = ceil_div(experts, device::warp_size);
   const std::uint64_t held = std::min(std::bit_ceil(per_lane), most_held);
@@ -122,20 +123,21 @@ KernelSource route_source(DType logits, std::int64_t experts) {
       fmt::format("  using Element = {};\n  using Key = u{};\n  static constexpr u32 infinity = {:#X};\n"
                   "  static constexpr int held = {};\n  static constexpr bool has_more = {};\n",
                   to_string(logits), 16 * size_of(logits), infinity, held, per_lane > held),
-      "RouteParameters", device::route_threads);
+      "RouteParameters", device::route_threads, nested);
 }
 
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream) {
   device::RouteParameters parameters = route_parameters(logits, out, options);
-  const Launcher launcher("route", route_source(logits.dtype, parameters.experts), device::route_threads,
+  const bool nested = std::max({parameters.logits.axes, parameters.ids.axes, parameters.weights.axes}) > 1;
+  const Launcher launcher("route", route_source(logits.dtype, parameters.experts, nested), device::route_threads,
                           logits.device.index);
   launcher.launch(ceil_div(parameters.tokens, device::route_threads / device::warp_size), &parameters, stream);
 }
 
-KernelSource sort_source(DType ids) {
+KernelSource sort_source(DType ids, bool nested) {
   return source_of("sort_by_expert", to_string(ids),
                    ids == DType::int64 ? "  using Index = i64;\n" : "  using Index = int;\n", "SortParameters",
-                   device::sort_threads);
+                   device::sort_threads, nested);
 }
 
 SortGrid::SortGrid(std::int64_t slots, std::int64_t experts) {
@@ -154,7 +156,8 @@ std::size_t SortGrid::workspace_bytes() const { return chunks > 1 ? ranges * chu
 void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* workspace, Stream stream) {
   const SortGrid grid(element_count(ids.shape), out.offsets.shape[0] - 1);
   device::SortParameters parameters = sort_parameters(ids, out, grid, workspace);
-  const Launcher launcher("sort_by_expert", sort_source(ids.dtype), device::sort_threads, ids.device.index);
+  const bool nested = std::max(parameters.ids.axes, parameters.rows.axes) > 1;
+  const Launcher launcher("sort_by_expert", sort_source(ids.dtype, nested), device::sort_threads, ids.device.index);
   for (const bool only_counts : {true, false}) {
     parameters.only_counts = only_counts;
     if (grid.chunks > 1 || !only_counts) launcher.launch(grid.ranges * grid.chunks, &parameters, stream);

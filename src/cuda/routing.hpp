@@ -10,7 +10,8 @@
 
 namespace gemmsmith::cuda {
 
-KernelSource route_source(DType logits, std::int64_t experts);
+/// A `nested` kernel also takes tensors whose leading axes do not merge.
+KernelSource route_source(DType logits, std::int64_t experts, bool nested);
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream);
 
 /// How a sort is divided among blocks, in the terms of `device::SortParameters`.
@@ -21,7 +22,7 @@ struct SortGrid {
   std::int64_t ranges, bins, chunks, run;
 };
 
-KernelSource sort_source(DType ids);
+KernelSource sort_source(DType ids, bool nested);
 /// `workspace` is aligned to 4 bytes.
 void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* workspace, Stream stream);
 

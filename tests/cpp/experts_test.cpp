@@ -83,8 +83,9 @@ TEST(Experts, ASortsBlocksCoverEverySlotAndExpert) {
 TEST(Experts, KernelsCompileWithoutSpills) {
   if (!cuda::nvrtc().failure.empty()) GTEST_SKIP() << cuda::nvrtc().failure;
   for (const cuda::KernelSource& source :
-       {cuda::route_source(DType::bfloat16, 128), cuda::route_source(DType::float16, 1),
-        cuda::route_source(DType::float32, 32'768), cuda::sort_source(DType::int32), cuda::sort_source(DType::int64)}) {
+       {cuda::route_source(DType::bfloat16, 128, false), cuda::route_source(DType::float16, 1, true),
+        cuda::route_source(DType::float32, 32'768, false), cuda::sort_source(DType::int32, false),
+        cuda::sort_source(DType::int64, true)}) {
     const cuda::Cubin& cubin = *cuda::Kernel::get(source, cuda::typical_target("sm_90")).cubin(true);
     EXPECT_NE(cubin.log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << cubin.log;
   }

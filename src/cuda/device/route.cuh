@@ -1,10 +1,10 @@
 #pragma once
 
-// The `route` kernel. Each expert's logit and id make one key, which is unique and above 0. A warp finds a token's
+// The `route` kernel. Each expert's logit and id make one key, which no other expert has. A warp finds a token's
 // choices one by one, each as the greatest key below the last.
 
+#include "lines.cuh"
 #include "ports.cuh"
-#include "routing.hpp"
 
 namespace gemmsmith::device {
 
@@ -29,16 +29,15 @@ class Ranking {
   using Stored = typename Config::Element::Stored;
 
   GEMMSMITH_DEVICE Ranking(const RouteParameters& parameters, u32 token, u32 lane)
-      : logits_(static_cast<const Stored*>(parameters.logits.data) + parameters.logits.offset(token)),
+      : logits_(line_of<Config, Stored>(parameters.logits, token)),
         step_(parameters.logits.step),
         experts_(parameters.experts),
         lane_(lane) {
-    Stored bits[Config::held];
-#pragma unroll
-    for (int i = 0; i < Config::held; ++i) bits[i] = logits_[min(lane + i * warp_size, experts_ - 1) * step_];
 #pragma unroll
     for (int i = 0; i < Config::held; ++i) {
-      keys_[i] = lane + i * warp_size < experts_ ? key_of(bits[i], lane + i * warp_size) : 0;
+      // Spare places repeat the last key, which changes no maximum, so that no load waits behind a branch.
+      const u32 expert = min(lane + i * warp_size, experts_ - 1);
+      keys_[i] = key_of(logits_[expert * step_], expert);
     }
   }
 
@@ -93,8 +92,8 @@ GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
   await_previous_kernel();
   if (token >= parameters.tokens) return;
   Ranking<Config> ranking(parameters, token, lane);
-  int* const ids = static_cast<int*>(parameters.ids.data) + parameters.ids.offset(token);
-  float* const weights = static_cast<float*>(parameters.weights.data) + parameters.weights.offset(token);
+  int* const ids = line_of<Config, int>(parameters.ids, token);
+  float* const weights = line_of<Config, float>(parameters.weights, token);
 
   const u32 first_expert = ranking.next(min(top_k, u32{warp_size}));
   const float first_logit = ranking.logit(first_expert);

@@ -16,16 +16,6 @@ struct Lines {
   int axes;
   u32 sizes[max_axes];
   i64 strides[max_axes];
-
-  GEMMSMITH_SHARED i64 offset(u32 line) const {
-    i64 result = 0;
-    int axis = 0;
-    for (; axis + 1 < axes; ++axis) {
-      result += line % sizes[axis] * strides[axis];
-      line /= sizes[axis];
-    }
-    return result + line * strides[axis];
-  }
 };
 
 /// A warp takes one token.

@@ -3,8 +3,8 @@
 // The `sort_by_expert` kernel: a counting sort. Each warp has a run of slots and a histogram of its own, so a slot's
 // row is its bin's start, plus that bin's slots in earlier chunks, earlier warps and earlier in the run.
 
+#include "lines.cuh"
 #include "ports.cuh"
-#include "routing.hpp"
 
 namespace gemmsmith::device {
 
@@ -17,9 +17,11 @@ struct SortStorage {
   u32 warp_totals[sort_warps];
 };
 
-template <class Index>
+template <class Config>
 class BlockSort {
  public:
+  using Index = typename Config::Index;
+
   GEMMSMITH_DEVICE BlockSort(const SortParameters& parameters, SortStorage& shared)
       : parameters_(parameters),
         shared_(shared),
@@ -43,30 +45,30 @@ class BlockSort {
     if (thread_ < parameters_.bins) counts_of(chunk_)[thread_] = own_count();
   }
 
-  /// As many threads as there are share a bin's chunks.
+  /// The threads step through the table by whole chunks, so each stays with one bin.
   GEMMSMITH_DEVICE void add_published_counts() {
     constexpr u32 batch = 24;
-    const u32 bin = thread_ % parameters_.bins;
-    const u32 part = thread_ / parameters_.bins;
-    const u32 parts = sort_threads / parameters_.bins;
-    if (part >= parts) return;
+    const u32 bins = parameters_.bins;
+    const u32 stride = sort_threads / bins * bins;
+    if (thread_ >= stride) return;
+    const u32* const table = counts_of(0);
     u32 total = 0;
     u32 earlier = 0;
 #pragma unroll 1
-    for (u32 first = part; first < parameters_.chunks; first += batch * parts) {
+    for (u32 first = thread_; first < parameters_.chunks * bins; first += batch * stride) {
       u32 counts[batch];
 #pragma unroll
       for (u32 i = 0; i < batch; ++i) {
-        counts[i] = first + i * parts < parameters_.chunks ? counts_of(first + i * parts)[bin] : 0;
+        counts[i] = first + i * stride < parameters_.chunks * bins ? table[first + i * stride] : 0;
       }
 #pragma unroll
       for (u32 i = 0; i < batch; ++i) {
         total += counts[i];
-        if (first + i * parts < chunk_) earlier += counts[i];
+        if (first + i * stride < chunk_ * bins) earlier += counts[i];
       }
     }
-    atomicAdd(&shared_.totals[bin], total);
-    atomicAdd(&shared_.earlier[bin], earlier);
+    atomicAdd(&shared_.totals[thread_ % bins], total);
+    atomicAdd(&shared_.earlier[thread_ % bins], earlier);
   }
 
   /// Each thread takes a bin, and turns the warps' counts of it into their first rows.
@@ -115,7 +117,7 @@ class BlockSort {
 #pragma unroll
       for (u32 i = 0; i < batch; ++i) {
         const u32 slot = min(first + i * warp_size + lane_, end - 1);
-        ids[i] = static_cast<const Index*>(parameters_.ids.data)[parameters_.ids.offset(slot)];
+        ids[i] = *line_of<Config, Index>(parameters_.ids, slot);
       }
 #pragma unroll
       for (u32 i = 0; i < batch; ++i) {
@@ -168,7 +170,7 @@ class BlockSort {
   }
 
   static GEMMSMITH_DEVICE void store(const Lines& tensor, u32 index, int value) {
-    static_cast<int*>(tensor.data)[tensor.offset(index)] = value;
+    *line_of<Config, int>(tensor, index) = value;
   }
 
   const SortParameters& parameters_;
@@ -180,7 +182,7 @@ class BlockSort {
 template <class Config>
 GEMMSMITH_DEVICE void sort_by_expert_kernel(const SortParameters& parameters) {
   __shared__ SortStorage shared;
-  BlockSort<typename Config::Index> sort(parameters, shared);
+  BlockSort<Config> sort(parameters, shared);
   sort.clear();
   __syncthreads();
   await_previous_kernel();

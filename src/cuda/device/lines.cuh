@@ -1,0 +1,20 @@
+#pragma once
+
+#include "routing.hpp"
+
+namespace gemmsmith::device {
+
+/// A line's first element. Only a kernel whose config is `nested` takes lines that span more than one axis.
+template <class Config, class Element>
+GEMMSMITH_DEVICE Element* line_of(const Lines& lines, u32 line) {
+  auto* start = static_cast<Element*>(lines.data);
+  int axis = 0;
+#pragma unroll 1
+  for (; Config::nested && axis + 1 < lines.axes; ++axis) {
+    start += line % lines.sizes[axis] * lines.strides[axis];
+    line /= lines.sizes[axis];
+  }
+  return start + line * lines.strides[axis];
+}
+
+}  // namespace gemmsmith::device
