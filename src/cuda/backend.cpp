@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "cuda/plan/planner.hpp"
+#include "cuda/runtime/checks.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/launch.hpp"
 
@@ -10,7 +11,8 @@ namespace {
 
 class Launches final : public problem::Executable {
  public:
-  Launches(const Steps& plan, int device) : device_(device), workspace_bytes_(plan.workspace_bytes) {
+  Launches(const Steps& plan, const std::optional<problem::Groups>& groups, int device)
+      : device_(device), workspace_bytes_(plan.workspace_bytes), checked_(checks_are_on() ? groups : std::nullopt) {
     const CurrentGpu current(device);
     for (const Step& step : plan.steps) {
       launches_.emplace_back(step, Kernel::get(generate(step), gpu(device).target).load(device, step.shape));
@@ -21,12 +23,14 @@ class Launches final : public problem::Executable {
 
   void run(const problem::Bindings& bindings, Stream stream) const override {
     const CurrentGpu current(device_);
+    if (checked_) check_offsets_on_device(*checked_, bindings, stream);
     for (const Launch& launch : launches_) launch.run(bindings, stream);
   }
 
  private:
   int device_;
   std::size_t workspace_bytes_;
+  std::optional<problem::Groups> checked_;
   std::vector<Launch> launches_;
 };
 
@@ -61,7 +65,11 @@ Explanation explain_for(const problem::Product& product, const Options& options,
 }  // namespace
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device) {
-  return std::make_unique<Launches>(plan_for(product, options, supported_target(device)), device);
+  return std::make_unique<Launches>(plan_for(product, options, supported_target(device)), product.groups, device);
+}
+
+std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups, int device) {
+  return std::make_unique<Launches>(Steps(), groups, device);
 }
 
 Explanation explain(const problem::Product& product, const Options& options, int device) {

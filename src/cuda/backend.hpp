@@ -10,6 +10,8 @@ namespace gemmsmith::cuda {
 
 /// Plans, compiles and loads the kernels for a product on a GPU.
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device);
+/// Refuses bad offsets that no product reads, if GEMMSMITH_CHECK is set.
+std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups, int device);
 
 Explanation explain(const problem::Product& product, const Options& options, int device);
 /// The same for a typical GPU of an architecture, such as "sm_90".

@@ -40,8 +40,9 @@ struct Plan::State {
 Plan::Plan(const Problem& problem) {
   const problem::Validated& validated = problem.validated();
   problem::Sequence steps;
-  if (validated.unread_groups && validated.device.kind == Device::Kind::cpu) {
-    steps.add(cpu::prepare_check(*validated.unread_groups));
+  if (const std::optional<problem::Groups>& groups = validated.unread_groups) {
+    const bool on_cpu = validated.device.kind == Device::Kind::cpu;
+    steps.add(on_cpu ? cpu::prepare_check(*groups) : cuda::prepare_check(*groups, validated.device.index));
   }
   in_call(name_of(validated), [&] {
     for (const problem::Product& copy : validated.copies)

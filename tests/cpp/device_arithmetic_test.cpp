@@ -7,6 +7,7 @@
 #include <set>
 
 #include "cuda/device/fragment.hpp"
+#include "cuda/device/ragged.hpp"
 #include "cuda/device/ring.hpp"
 #include "cuda/device/tile_order.hpp"
 
@@ -36,7 +37,7 @@ TEST(TileOrder, VisitsEveryTileOnce) {
     const TileOrder order = TileOrder::of(rows, columns, batch, draw(12), trial % 2 == 0);
     std::set<std::array<u32, 5>> seen;
     for (u32 index = 0; index < order.count; ++index) {
-      const Tile tile = order.at<true>(index);
+      const Tile tile = order.at<batch_axes>(index);
       ASSERT_TRUE(tile.row < rows && tile.column < columns);
       ASSERT_TRUE(tile.batch[0] < batch[0] && tile.batch[1] < batch[1] && tile.batch[2] < batch[2]);
       seen.insert({tile.row, tile.column, tile.batch[0], tile.batch[1], tile.batch[2]});
@@ -48,8 +49,60 @@ TEST(TileOrder, VisitsEveryTileOnce) {
 TEST(TileOrder, KeepsAWaveInASquare) {
   const TileOrder order = TileOrder::of(32, 32, {1, 1, 1}, 8, false);
   for (u32 index = 0; index < 64; ++index) {
-    EXPECT_LT(order.at<false>(index).row, 8);
-    EXPECT_LT(order.at<false>(index).column, 8);
+    EXPECT_LT(order.at<0>(index).row, 8);
+    EXPECT_LT(order.at<0>(index).column, 8);
+  }
+}
+
+template <u32 slabs, u32 blocks>
+void expect_even_shares(Span rows) {
+  const RowShares<slabs, blocks> shares{rows};
+  ASSERT_EQ(shares.lines(), divide_up(rows.size(), slabs * blocks * slab_rows));
+  u32 next = rows.begin;
+  for (u32 tile = 0; tile < shares.lines() * blocks; ++tile) {
+    const Span own = shares.of(tile / blocks, tile % blocks);
+    ASSERT_EQ(own.begin, next);
+    ASSERT_LE(own.size(), slabs * slab_rows);
+    if (own.end != rows.end) {
+      ASSERT_EQ(own.size() % slab_rows, 0);
+      ASSERT_LE(shares.of(0, 0).size() - own.size(), slab_rows);
+    }
+    next = own.end;
+  }
+  ASSERT_EQ(next, rows.end);
+}
+
+TEST(RowShares, CoverAGroupInTilesOfAboutOneHeight) {
+  for (u32 size = 0; size < 1400; ++size) {
+    for (const u32 begin : {0U, 37U, INT32_MAX - size}) {
+      expect_even_shares<1, 1>({begin, begin + size});
+      expect_even_shares<3, 1>({begin, begin + size});
+      expect_even_shares<2, 2>({begin, begin + size});
+      expect_even_shares<4, 2>({begin, begin + size});
+    }
+  }
+}
+
+TEST(DepthSteps, TakeEachKOfAGroupOnceAndNoOther) {
+  for (u32 size = 0; size < 300; ++size) {
+    const DepthSteps steps{{37, 37 + size}};
+    ASSERT_GE(steps.count(), 1);
+    ASSERT_TRUE(steps.last_parts() >= 1 && steps.last_parts() <= stage_parts);
+    ASSERT_LT(steps.zeros(), part_depth + (size == 0 ? 1 : 0));
+    ASSERT_EQ(steps.first_k(steps.count() - 1) + steps.last_parts() * part_depth - steps.zeros(), 37 + size);
+  }
+}
+
+TEST(Pieces, OfDifferentGroupsHaveDifferentNumbers) {
+  std::mt19937 random(3);
+  Span rows;
+  u32 next = 0;
+  for (u32 group = 0; group < 2000; ++group) {
+    rows = {rows.end, rows.end + static_cast<u32>(random() % 3 * (random() % 20))};
+    const Span pieces = pieces_of(rows, group, piece_rows);
+    ASSERT_GE(pieces.begin, next);
+    ASSERT_LE(pieces.end, rows.end / piece_rows + group + 1);
+    next = pieces.end;
   }
 }
 

@@ -28,6 +28,18 @@ problem::Product product_of(const char* text, std::int64_t m, std::int64_t n, st
   return Problem(epilogue, arguments).validated().product;
 }
 
+/// `groups` experts of `n` columns, over `m` rows that are gathered from a matrix of `k` columns, `k_stride` apart.
+problem::Product experts_of(std::int64_t groups, std::int64_t m, std::int64_t n, std::int64_t k,
+                            std::int64_t k_stride = 1) {
+  return Problem(Epilogue(), {.a = TensorView(nullptr, DType::bfloat16, {100, k}, {k * k_stride, k_stride}, {}),
+                              .b = TensorView(nullptr, DType::bfloat16, {groups, k, n}),
+                              .outputs = {TensorView(nullptr, DType::bfloat16, {m, n})},
+                              .offsets = TensorView(nullptr, DType::int32, {groups + 1}),
+                              .gather = TensorView(nullptr, DType::int32, {m})})
+      .validated()
+      .product;
+}
+
 const Config& config_of(const Step& step) { return std::get<HopperKernel>(step.kernel).config; }
 
 Step plan(const problem::Product& product, const Options& options = {}, int most_accumulators = 256) {
@@ -36,12 +48,14 @@ Step plan(const problem::Product& product, const Options& options = {}, int most
 }
 
 TEST(ConfigNames, ReadBackOrAreRefused) {
-  for (const char* name : {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4"}) {
+  for (const char* name : {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
+                           "hopper-pingpong-192x128-c1x1-static-loadgather"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
   for (const char* name : {"hopper", "hopper-coop-128x256", "hopper-coop-128x256-c2x1-", "hopper-coop-64x64-c1x1",
                            "hopper-coop-256x256-c1x1", "hopper-coop-128x-16-c1x1", "hopper-coop-128x99999999999-c1x1",
-                           "hopper-coop-128x128-c3x1", "hopper-coop-128x128-c1x1-e24x1x1", "cpu-eigen"}) {
+                           "hopper-coop-128x128-c3x1", "hopper-coop-128x128-c1x1-e24x1x1", "cpu-eigen", "dynamic-",
+                           "copygather-dynamic"}) {
     EXPECT_THROW(parse_config(name), InvalidArgument) << name;
   }
 }
@@ -87,15 +101,37 @@ TEST(Planner, PutsNeighboursOnTheOperandThatTheyRequestMost) {
   const auto order = [](const char* config) {
     return plan(product_of("acc", 8192, 8192, 8192), {.config = config}).geometry.order;
   };
-  EXPECT_EQ(order("hopper-coop-128x128-c2x1").at<false>(1).row, 0);
-  EXPECT_EQ(order("hopper-coop-128x128-c1x2").at<false>(1).column, 0);
-  EXPECT_EQ(order("hopper-coop-128x256-c2x1").thickness.value, 8);
+  EXPECT_EQ(order("hopper-coop-128x128-c2x1").at<0>(1).row, 0);
+  EXPECT_EQ(order("hopper-coop-128x128-c1x2").at<0>(1).column, 0);
+  EXPECT_EQ(order("hopper-coop-128x256-c2x1").bands.thickness.value, 8);
 }
 
 TEST(Planner, GivesAGraphThatSpillsASmallerTile) {
   const problem::Product product = product_of("acc", 8192, 8192, 8192);
   EXPECT_GT(config_of(plan(product)).accumulators(), 64);
   EXPECT_LE(config_of(plan(product, {}, 64)).accumulators(), 64);
+}
+
+TEST(Planner, GathersInTheLoaderUnlessItCannotOrIsAskedToCopy) {
+  EXPECT_TRUE(plan(experts_of(8, 64, 512, 512)).product.gather);
+  EXPECT_FALSE(plan(experts_of(8, 64, 512, 512, 2)).product.gather);
+  EXPECT_FALSE(plan(experts_of(8, 64, 512, 512), {.config = "copygather"}).product.gather);
+  EXPECT_FALSE(plan(experts_of(8, 64, 512, 512), {.config = "hopper-coop-128x128-c1x2"}).product.gather);
+  EXPECT_THROW(plan(experts_of(8, 64, 512, 512), {.config = "hopper-coop-128x128-c1x2-loadgather"}), InvalidArgument);
+}
+
+TEST(Planner, NamesAConfigThatGivesTheSameStep) {
+  for (const std::int64_t m : {64, 65536}) {
+    const problem::Product product = experts_of(128, m, 4096, 2048);
+    const Step step = plan(product);
+    EXPECT_EQ(config_of(plan(product, {.config = step.config})), config_of(step));
+  }
+}
+
+TEST(Planner, NeedsNoScheduleForDenseProductsOrFewRaggedTiles) {
+  EXPECT_FALSE(plan(product_of("acc", 8192, 8192, 8192)).schedule);
+  EXPECT_FALSE(plan(experts_of(128, 8, 1536, 2048)).schedule);
+  EXPECT_TRUE(plan(product_of("acc", 8192, 8192, 8192), {.config = "dynamic"}).schedule);
 }
 
 TEST(Planner, StaysWithinMaxSms) {

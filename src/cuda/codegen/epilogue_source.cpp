@@ -108,13 +108,17 @@ std::string epilogue_source(const Step& step) {
   const std::size_t outputs = step.product.outputs.size();
   const std::size_t operands = step.tensors.size() - inputs - outputs;
   std::string text;
+  const std::vector<std::string> source_names =
+      declare_ports(step, "Source", 0, step.product.row_sum ? operands : 0, text);
   const std::vector<std::string> input_names = declare_ports(step, "Input", operands, inputs, text);
   const std::vector<std::string> output_names = declare_ports(step, "Output", operands + inputs, outputs, text);
   return text + fmt::format(
-                    "struct Epilogue {{\n  using Inputs = PortList<{}>;\n  using Outputs = PortList<{}>;\n\n"
+                    "struct Epilogue {{\n  using Sources = PortList<{}>;\n  using Inputs = PortList<{}>;\n  using "
+                    "Outputs = PortList<{}>;\n\n"
                     "  static GEMMSMITH_DEVICE void apply(Position at, const float* acc, const u32* in, u32* out) {{\n"
                     "{}  }}\n}};\n",
-                    fmt::join(input_names, ", "), fmt::join(output_names, ", "), body(step.product.epilogue));
+                    fmt::join(source_names, ", "), fmt::join(input_names, ", "), fmt::join(output_names, ", "),
+                    body(step.product.epilogue));
 }
 
 }  // namespace gemmsmith::cuda

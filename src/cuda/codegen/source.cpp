@@ -22,6 +22,16 @@ struct Skeleton {
   void define(std::string_view constant, T value) {
     members += fmt::format("  static constexpr {} {} = {};\n", std::same_as<T, bool> ? "bool" : "int", constant, value);
   }
+
+  void define_axes(const problem::Product& product) {
+    constexpr std::string_view axes[] = {"none", "rows", "depth", "pieces"};
+    const std::string_view axis = axes[static_cast<int>(ragged_axis(product))];
+    define("batch_rank", batch_rank(product));
+    members += fmt::format("  static constexpr Ragged ragged = Ragged::{};\n", axis);
+    if (product.groups) variant += fmt::format("_ragged_{}", axis);
+    if (product.gather) variant += "_gather";
+    if (product.row_sum) variant += "_row_sum";
+  }
 };
 
 std::string_view ptx_type(DType dtype) { return dtype == DType::bfloat16 ? "bf16" : "f16"; }
@@ -53,6 +63,8 @@ void define_shared_layout(const SharedLayout& shared, Skeleton& skeleton) {
   skeleton.define("output_pitch", shared.output_pitch);
   skeleton.define("vectors", shared.vectors);
   skeleton.define("vector_bytes", shared.vector_bytes);
+  skeleton.define("tiles", shared.tiles);
+  skeleton.define("tile_barriers", shared.tile_barriers);
   skeleton.define("stage_barriers", shared.stage_barriers);
   skeleton.define("vector_barriers", shared.vector_barriers);
   skeleton.define("input_barriers", shared.input_barriers);
@@ -64,11 +76,15 @@ int map_count(const Step& step) {
 
 Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   const Config& config = kernel.config;
-  const Box a = step.tensors[0].box.value_or(Box());
+  const bool a_k_major = step.tensors[0].access == Access::staged;
   const Box b = step.tensors[1].box.value_or(Box());
   const int panels = static_cast<int>(step.product.b.size());
   const int lanes = step.product.epilogue.acc_lanes;
-  const bool tight = config.accumulators() > 160;
+  const bool gathers = step.product.gather.has_value();
+  const bool has_scheduler = step.product.groups || step.geometry.takes_tickets != 0;
+  // The loader group spills in 24 registers if it gathers, or if it has a scheduler and no peer to share its boxes
+  // with.
+  const bool tight = config.accumulators() > 160 && !gathers && !(has_scheduler && config.cluster_size() == 1);
   Skeleton skeleton{"hopper"};
   skeleton.define("ping_pong", config.ping_pong);
   skeleton.define("tile_rows", config.tile_rows);
@@ -79,7 +95,9 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("stages", kernel.stages);
   skeleton.define("loader_registers", tight ? 24 : 40);
   skeleton.define("math_registers", tight ? 240 : 232);
-  skeleton.define("a_k_major", !a.transposed);
+  skeleton.define("has_scheduler", has_scheduler);
+  skeleton.define("gathers", gathers);
+  skeleton.define("a_k_major", a_k_major);
   skeleton.define("b_k_major", !b.transposed);
   skeleton.define("b_swizzle", b.line_bytes);
   skeleton.define("segments", step.product.rest ? 2 : 1);
@@ -91,20 +109,28 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("input_buffers", kernel.staging.input_buffers);
   skeleton.define("output_buffers", kernel.staging.output_buffers);
   define_shared_layout(kernel.shared, skeleton);
-  skeleton.members += wgmma_function(config.tile_columns, step.product.a.dtype, !a.transposed, !b.transposed);
-  skeleton.variant = fmt::format("{}_{}{}_{}_{}x{}_c{}x{}", ptx_type(step.product.a.dtype), a.transposed ? 'm' : 'k',
+  skeleton.members += wgmma_function(config.tile_columns, step.product.a.dtype, a_k_major, !b.transposed);
+  skeleton.variant = fmt::format("{}_{}{}_{}_{}x{}_c{}x{}", ptx_type(step.product.a.dtype), a_k_major ? 'k' : 'm',
                                  b.transposed ? 'n' : 'k', config.ping_pong ? "pingpong" : "coop", config.tile_rows,
                                  config.tile_columns, config.cluster_rows, config.cluster_columns);
+  skeleton.define_axes(step.product);
   return skeleton;
 }
 
-Skeleton skeleton_of(const MapKernel& kernel, const Step& /*step*/) {
+Skeleton skeleton_of(const MapKernel& kernel, const Step& step) {
   Skeleton skeleton{.name = "map", .variant = fmt::format("{}x{}", kernel.tile_rows, kernel.tile_width)};
   skeleton.define("tile_rows", kernel.tile_rows);
   skeleton.define("tile_width", kernel.tile_width);
   skeleton.define("run", kernel.run);
   skeleton.define("rows_per_thread", kernel.rows_per_thread);
+  skeleton.define("rows_in_flight", kernel.rows_in_flight);
+  skeleton.define("terms_in_flight", kernel.terms_in_flight);
+  skeleton.define_axes(step.product);
   return skeleton;
+}
+
+Skeleton skeleton_of(const ScheduleKernel& /*kernel*/, const Step& /*step*/) {
+  return {.name = "schedule", .variant = "tiles"};
 }
 
 }  // namespace
@@ -119,7 +145,6 @@ KernelSource generate(const Step& step) {
 namespace gemmsmith::device {{
 
 struct Config {{
-  static constexpr bool batched = {batched};
 {members}}};
 
 {epilogue}
@@ -131,10 +156,11 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(
 
 }}  // namespace gemmsmith::device
 )",
-      fmt::arg("skeleton", skeleton.name), fmt::arg("batched", !step.product.batch.empty()),
-      fmt::arg("members", skeleton.members), fmt::arg("epilogue", epilogue_source(step)),
-      fmt::arg("threads", step.shape.threads), fmt::arg("name", name), fmt::arg("tensors", step.tensors.size()),
-      fmt::arg("maps", map_count(step) + std::ranges::count(step.tensors, true, &KernelTensor::has_edge_map)));
+      fmt::arg("skeleton", skeleton.name), fmt::arg("members", skeleton.members),
+      fmt::arg("epilogue", epilogue_source(step)), fmt::arg("threads", step.shape.threads), fmt::arg("name", name),
+      fmt::arg("tensors", step.tensors.size()),
+      fmt::arg("maps", map_count(step) + std::ranges::count_if(
+                                             step.tensors, [](const KernelTensor& t) { return t.edge.has_value(); })));
   return {std::move(name), std::move(text)};
 }
 

@@ -16,6 +16,12 @@ GEMMSMITH_DEVICE T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 
+/// The twin of a shared address in another block of the cluster.
+GEMMSMITH_DEVICE u32 address_in(u32 rank, u32 address) {
+  asm volatile("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 GEMMSMITH_DEVICE u32 thread_in_warp() { return threadIdx.x % warp_size; }
 
 /// The shuffle tells the compiler that all threads agree, so what follows from it stays in uniform registers.
@@ -46,11 +52,26 @@ struct Barrier {
   }
   /// Arrives at this barrier's twin in another block of the cluster.
   GEMMSMITH_DEVICE void arrive_in(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, address)) : "memory");
+  }
+
+  /// Likewise, and has it wait for `bytes` of `send`.
+  GEMMSMITH_DEVICE void expect_in(u32 rank, u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, address)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  /// Writes to the twin of the address `to`, and counts the bytes at this barrier's twin.
+  GEMMSMITH_DEVICE void send(u32 rank, u32 to, uint4 words) const {
     asm volatile(
-        "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}" ::"r"(
-            address),
-        "r"(rank)
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+            address_in(rank, to)),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(address_in(rank, address))
         : "memory");
+  }
+  /// Arrives once this thread's `cp.async` copies have landed.
+  GEMMSMITH_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
 
   /// Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
@@ -96,6 +117,10 @@ class Ring {
   GEMMSMITH_DEVICE void wait_until_empty() const { empty().wait(position_.parity ^ 1); }
   GEMMSMITH_DEVICE void advance() { position_.advance(); }
   GEMMSMITH_DEVICE void advance(u32 count) { position_.advance(count); }
+  /// The filler's last act: a block's shared memory must outlive other blocks' arrivals at its barriers.
+  GEMMSMITH_DEVICE void drain() {
+    for (int slot = 0; slot < size; ++slot, advance()) wait_until_empty();
+  }
 
  private:
   RingPosition<size> position_;

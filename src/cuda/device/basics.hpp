@@ -19,4 +19,6 @@ using i64 = long long;
 
 constexpr int warp_size = 32;
 
+GEMMSMITH_SHARED u32 divide_up(u32 number, u32 divisor) { return (number + divisor - 1) / divisor; }
+
 }  // namespace gemmsmith::device

@@ -3,8 +3,9 @@
 // The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
 
 #include "hopper_epilogue.cuh"
+#include "hopper_loader.cuh"
 #include "hopper_multiply.cuh"
-#include "hopper_operands.cuh"
+#include "hopper_schedule.cuh"
 #include "hopper_vectors.cuh"
 
 namespace gemmsmith::device {
@@ -14,6 +15,7 @@ GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
   if (warp == 0 && elect_one()) {
     Multiplier<Config>::initialise_barriers();
     TileFinisher<Config, Epilogue>::initialise_barriers();
+    if constexpr (Config::has_scheduler) TileRing<Config>::initialise_barriers();
   } else if (warp == 1 && elect_one()) {
 #pragma unroll
     for (int map = 0; map < Config::first_edge_map; ++map) prefetch_map(parameters.maps[map]);
@@ -23,16 +25,33 @@ GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
 
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Config> warp) {
-  Multiplier<Config> multiplier(warp, parameters.geometry.k_steps);
+  Multiplier<Config> multiplier(parameters.geometry, warp);
   TileFinisher<Config, Epilogue> finisher(parameters, warp);
-  TileSchedule<Config> tiles(parameters.geometry.order, warp.first_tile(), warp.tile_stride);
-  for (Tile tile; tiles.next(tile);) {
+  TileSchedule<Config> tiles(parameters.geometry);
+  Tile tile;
+  const auto pass_over = [&] { return tiles.next(tile) && (multiplier.pass_over(tile), true); };
+  for (bool more = warp.first_tile() == 0 || pass_over(); more && tiles.next(tile);
+       more = !Config::ping_pong || pass_over()) {
     Sums<Config> sums;
     finisher.prefetch(tile);
-    multiplier.multiply(sums);
+    multiplier.multiply(tile, sums);
     finisher.finish(sums, tile);
   }
+  if constexpr (Config::ragged == Ragged::rows)
+    zero_unused_rows<typename Epilogue::Outputs>(parameters, warp.index, math_warps);
   finisher.drain();
+}
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void supply_tiles(const Parameters& parameters, u32 warp) {
+  using Group = LoaderGroup<Config>;
+  if (warp < Group::operand_warps) {
+    if (Config::gathers || elect_one()) load_operands<Config>(parameters, warp);
+  } else if (warp < Group::first_vector_warp) {
+    if constexpr (Config::has_scheduler) schedule_tiles<Config>(parameters.geometry);
+  } else if constexpr (Group::vector_warps > 0) {
+    load_vectors<Config, Epilogue>(parameters);
+  }
 }
 
 template <class Config, class Epilogue>
@@ -45,11 +64,7 @@ GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
   if (warp < warps_per_group) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::loader_registers));
     await_previous_kernel();
-    if (warp == 0) {
-      if (elect_one()) load_operands<Config>(parameters);
-    } else if constexpr (Config::vector_bytes > 0) {
-      load_vectors<Config, Epilogue>(parameters);
-    }
+    supply_tiles<Config, Epilogue>(parameters, warp);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::math_registers));
     await_previous_kernel();

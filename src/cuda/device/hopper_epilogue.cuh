@@ -65,7 +65,7 @@ class TileFinisher {
 
  public:
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    if constexpr (has_vectors) VectorRing<Config>::initialise(vector_threads, MathWarp<Config>::per_tile);
+    if constexpr (has_vectors) VectorRing<Config>::initialise(vector_threads<Config>, MathWarp<Config>::per_tile);
     InputStaging<Config, Inputs>::initialise_barriers();
   }
 
@@ -82,6 +82,7 @@ class TileFinisher {
     Reduction reduction(parameters_);
 #pragma unroll(Config::unrolled ? Chunks<Config>::count : 1)
     for (u32 index = 0; index < Chunks<Config>::count; ++index) {
+      if (index % Chunks<Config>::per_slab == 0 && index == Chunks<Config>::live(tile, warp_)) break;
       ChunkSums<Config> chunk_sums;
       chunk_sums.take(sums, index);
       const Chunk chunk{Chunks<Config>::at(tile, warp_, index), Chunks<Config>::at({}, warp_, index), inputs_.acquire(),

@@ -22,51 +22,69 @@ class Multiplier {
  public:
   /// A stage is free once every warp has left it in each block to which this block's loader sends a part of it.
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    StageRing<Config>::initialise(1, MathWarp<Config>::per_tile * (Config::cluster_rows + Config::cluster_columns - 1));
+    StageRing<Config>::initialise(1 + (Config::gathers ? LoaderGroup<Config>::operand_warps * warp_size : 0),
+                                  MathWarp<Config>::per_tile * (Config::cluster_rows + Config::cluster_columns - 1));
   }
 
-  GEMMSMITH_DEVICE Multiplier(MathWarp<Config> warp, u32 steps) : warp_(warp), steps_(steps) {
-    if (warp.first_tile() == 0) return;
-    ring_.advance(steps);
-    warp.pass_turn();
+  GEMMSMITH_DEVICE Multiplier(const Geometry& geometry, MathWarp<Config> warp) : geometry_(geometry), warp_(warp) {
+    if (warp.first_tile() != 0) warp.pass_turn();
   }
 
-  /// Sums the next tile of this warp's group.
-  GEMMSMITH_DEVICE void multiply(Sums<Config>& sums) {
+  /// For a tile of the other group's.
+  GEMMSMITH_DEVICE void pass_over(const Tile& tile) { ring_.advance(TileWork<Config>{geometry_, tile}.steps()); }
+
+  /// Sums the slabs of `tile` that this warp's group has. The sums of the others are left as they were.
+  GEMMSMITH_DEVICE void multiply(const Tile& tile, Sums<Config>& sums) {
     // The turn comes first: a barrier's parity cannot tell this lap from the one after next.
     warp_.take_turn();
-    Barrier in_use = ring_.empty();
-#pragma unroll 1
-    for (u32 step = 0; step < steps_; ++step, ring_.advance()) {
-      ring_.wait_until_full();
-      issue(sums, step);
-      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-      if (step > 0) release(in_use);
-      in_use = ring_.empty();
-    }
-    warp_.pass_turn();
-    if constexpr (Config::ping_pong) ring_.advance(steps_);
-    wait_for_all();
-    release(in_use);
+    choose_loop<Sums<Config>::slabs>({geometry_, tile}, warp_.slabs_to_multiply(tile), sums);
     pin(sums);
   }
 
  private:
-  GEMMSMITH_DEVICE void issue(Sums<Config>& sums, u32 step) const {
-    constexpr u32 slab_bytes = slab_rows * stage_depth * operand_bytes;
+  template <u32 most>
+  GEMMSMITH_DEVICE void choose_loop(TileWork<Config> work, u32 slabs, Sums<Config>& sums) {
+    if constexpr (Config::ragged == Ragged::rows && most > 0) {
+      if (slabs < most) return choose_loop<most - 1>(work, slabs, sums);
+    }
+    loop<most>(work, sums);
+  }
+
+  template <u32 slabs>
+  GEMMSMITH_DEVICE void loop(TileWork<Config> work, Sums<Config>& sums) {
+    constexpr bool ends_short = Config::ragged == Ragged::depth;
+    const u32 whole_steps = work.steps() - (ends_short ? 1 : 0);
+    Barrier in_use = ring_.empty();
+#pragma unroll 1
+    for (u32 step = 0; step < whole_steps; ++step) take_step<slabs, true>(sums, step, stage_parts, in_use);
+    if constexpr (ends_short) take_step<slabs, false>(sums, whole_steps, work.parts(whole_steps), in_use);
+    warp_.pass_turn();
+    wait_for_all();
+    release(in_use);
+  }
+
+  /// Starts multiplying the next stage, and releases the one before.
+  template <u32 slabs, bool whole>
+  GEMMSMITH_DEVICE void take_step(Sums<Config>& sums, u32 step, u32 parts, Barrier& in_use) {
+    ring_.wait_until_full();
+    if constexpr (Config::gathers) publish_to_tma();
     const u64 a = Layout::A::descriptor(Layout::a(ring_.slot()) + warp_.first_slab() * slab_bytes);
     const u64 b = Layout::Panel::descriptor(Layout::b(ring_.slot()));
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll(whole ? stage_parts : 1)
+    for (u32 part = 0; part < parts; ++part) {
+      if (!whole || part == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (u32 part = 0; part < stage_depth / 16; ++part) {
-#pragma unroll
-      for (u32 slab = 0; slab < sums.slabs; ++slab) {
+      for (int slab = 0; slab < int{slabs}; ++slab) {
         // A tile's first wgmma overwrites the sums, so they need no zeroing.
-        Config::wgmma(sums.at[slab], a + slab * slab_bytes / 16 + part * Layout::A::descriptor_step,
+        Config::wgmma(sums.at[slab], a + slab * warp_.slab_stride * slab_bytes / 16 + part * Layout::A::descriptor_step,
                       b + part * Layout::Panel::descriptor_step, part > 0 || step > 0);
       }
+      if (!whole || part + 1 == parts) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    if (step > 0) release(in_use);
+    in_use = ring_.empty();
+    ring_.advance();
   }
 
   /// The branch is never taken, but it ends the basic block. Within one, ptxas 13.0 may merge two conversions of sums
@@ -99,8 +117,8 @@ class Multiplier {
     }
   }
 
+  const Geometry& geometry_;
   MathWarp<Config> warp_;
-  u32 steps_;
   StageRing<Config> ring_;
 };
 

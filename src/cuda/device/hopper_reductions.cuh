@@ -3,7 +3,7 @@
 // Reduces a math warp's 16 rows of a tile: down each column patch by patch, and along the rows over all patches.
 
 #include "fragment.hpp"
-#include "hopper_schedule.cuh"
+#include "hopper_roles.cuh"
 #include "reductions.cuh"
 
 namespace gemmsmith::device {

@@ -1,87 +1,158 @@
 #pragma once
 
-// Which tiles a block of the `hopper` kernel works on, and which of its warps does what.
+// Which tiles a block of the `hopper` kernel works on. All blocks of a cluster have equally many; one whose tile lies
+// outside the result goes through the motions, as its peers count on it.
+//
+// Where clusters take the tiles of a dense product in turn, each warp works them out for itself. Otherwise one warp of
+// the cluster, the scheduler, finds them ahead of time and sends them to a ring in each block.
 
-#include "barriers.cuh"
-#include "ports.cuh"
+#include "groups.cuh"
+#include "hopper_roles.cuh"
 
 namespace gemmsmith::device {
 
-constexpr int warps_per_group = 4;
-constexpr int math_warps = 2 * warps_per_group;
-/// The rows of one wgmma.
-constexpr int slab_rows = 64;
-
-/// A block's place in its cluster, which covers `cluster_rows` × `cluster_columns` adjacent tiles.
+/// Turns the number of a cluster's tile into the tile of the block at `place`. Under ragged rows a whole warp must ask,
+/// in rising order.
 template <class Config>
-struct ClusterPlace {
-  static constexpr u32 size = Config::cluster_rows * Config::cluster_columns;
-  u32 row;
-  u32 column;
-
-  static GEMMSMITH_DEVICE ClusterPlace of(u32 rank) {
-    return {rank % Config::cluster_rows, rank / Config::cluster_rows};
-  }
-  static GEMMSMITH_DEVICE ClusterPlace own() { return of(blockIdx.x % size); }
-
-  /// The ranks that share this block's part of A, and of B, as bit masks.
-  GEMMSMITH_DEVICE u16 same_row() const { return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << row; }
-  GEMMSMITH_DEVICE u16 same_column() const {
-    return ((1U << Config::cluster_rows) - 1) << column * Config::cluster_rows;
-  }
-};
-
-/// Every `stride`-th tile of a block, from its `first`. Clusters take tiles in turn, so all blocks of one have equally
-/// many; a block whose tile lies outside the result goes through the motions, as its peers count on it.
-template <class Config>
-class TileSchedule {
+class TileFinder {
   using Place = ClusterPlace<Config>;
+  using Shares = RowShares<Config::tile_rows / slab_rows, Config::cluster_rows>;
 
  public:
-  GEMMSMITH_DEVICE explicit TileSchedule(const TileOrder& order, u32 first = 0, u32 stride = 1)
-      : order_(order), index_(blockIdx.x / Place::size + first * clusters()), stride_(stride) {}
-
-  GEMMSMITH_DEVICE bool next(Tile& tile) {
-    if (index_ >= order_.count) return false;
-    tile = order_.template at<Config::batched>(index_);
-    tile.row = (tile.row * Config::cluster_rows + Place::own().row) * Config::tile_rows;
-    tile.column = (tile.column * Config::cluster_columns + Place::own().column) * Config::tile_width;
-    index_ += stride_ * clusters();
+  /// False if there are not that many tiles.
+  GEMMSMITH_DEVICE bool find(const Geometry& geometry, u32 index, Place place, Tile& tile) {
+    if (index >= geometry.order.count) return false;
+    if constexpr (Config::ragged == Ragged::rows) {
+      if (!find_in_groups(geometry, index, place, tile)) return false;
+    } else {
+      tile = geometry.order.at<Config::batch_rank>(index);
+      tile.row = (tile.row * Config::cluster_rows + place.row) * Config::tile_rows;
+      tile.row_end = geometry.rows;
+    }
+    if constexpr (Config::ragged == Ragged::depth) {
+      const Schedule::Group group = geometry.schedule->longest_first[tile.batch[0]];
+      tile.batch[0] = group.index;
+      tile.terms = group.span;
+    }
+    tile.column = (tile.column * Config::cluster_columns + place.column) * Config::tile_width;
     return true;
   }
 
  private:
-  static GEMMSMITH_DEVICE u32 clusters() { return gridDim.x / Place::size; }
+  /// Groups follow one another, each in bands of its own.
+  GEMMSMITH_DEVICE bool find_in_groups(const Geometry& geometry, u32 index, Place place, Tile& tile) {
+    const u32 across = divide_up(geometry.width, Config::tile_width * Config::cluster_columns);
+    typename LineFinder<Shares>::Found found;
+    if (!lines_.find(geometry, index / across, found)) return false;
+    const Shares shares{found.rows};
+    const BandOrder<Divisor>& whole = geometry.order.bands;
+    BandOrder<PlainDivisor>::of(shares.lines(), across, whole.thickness.value, whole.column_bands != 0)
+        .place(index - found.first_line * across, tile);
+    const Span rows = shares.of(tile.row, place.row);
+    tile.row = rows.begin;
+    tile.row_end = rows.end;
+    tile.batch[0] = found.group;
+    return true;
+  }
 
-  const TileOrder& order_;
-  u32 index_;
-  u32 stride_;
+  LineFinder<Shares> lines_;
 };
 
-/// One of the 8 warps that multiply, in two groups. Cooperating groups each take half the rows of every tile.
-/// In ping-pong each takes every other tile, and they take turns at the tensor cores.
+/// The scheduler's ring. Each block has its own tiles and full barriers, and all release the first block's empty ones.
 template <class Config>
-struct MathWarp {
-  static constexpr u32 tile_stride = Config::ping_pong ? 2 : 1;
-  /// The warps that work on one tile.
-  static constexpr u32 per_tile = math_warps / tile_stride;
-  static constexpr int slabs = Config::tile_rows / slab_rows * warps_per_group / per_tile;
-  u32 index;
+class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
+  using Place = ClusterPlace<Config>;
+  static constexpr u32 no_tile = ~0U;
 
-  GEMMSMITH_DEVICE u32 group() const { return index / warps_per_group; }
-  GEMMSMITH_DEVICE u32 first_tile() const { return Config::ping_pong ? group() : 0; }
-  GEMMSMITH_DEVICE u32 first_slab() const { return Config::ping_pong ? 0 : group() * slabs; }
-  /// The first of this warp's 16 rows in one of its slabs, counted within the tile.
-  GEMMSMITH_DEVICE u32 first_row(u32 slab) const {
-    return (first_slab() + slab) * slab_rows + index % warps_per_group * 16;
+ public:
+  static GEMMSMITH_DEVICE void initialise_barriers() {
+    constexpr u32 readers = LoaderGroup<Config>::operand_warps + LoaderGroup<Config>::vector_warps + math_warps;
+    TileRing::initialise(1, Place::size * readers);
   }
 
-  GEMMSMITH_DEVICE void take_turn() const {
-    if constexpr (Config::ping_pong) asm volatile("bar.sync %0, 256;" ::"r"(1 + group()) : "memory");
+  /// One thread sends to each block.
+  GEMMSMITH_DEVICE void send(u32 rank, const Tile& tile, bool exists) const {
+    const uint4 halves[] = {{exists ? tile.row : no_tile, tile.column, tile.batch[0], tile.row_end},
+                            {tile.batch[1], tile.batch[2], tile.terms.begin, tile.terms.end}};
+    static_assert(sizeof halves == scheduled_tile_bytes);
+    if constexpr (Place::size == 1) {
+      shared_at<uint4>(offset(0)) = halves[0];
+      shared_at<uint4>(offset(4)) = halves[1];
+      this->full().arrive();
+    } else {
+      this->full().expect_in(rank, sizeof halves);
+      this->full().send(rank, shared_address(offset(0)), halves[0]);
+      this->full().send(rank, shared_address(offset(4)), halves[1]);
+    }
   }
-  GEMMSMITH_DEVICE void pass_turn() const {
-    if constexpr (Config::ping_pong) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group()) : "memory");
+
+  /// A whole warp receives, or else one thread for it.
+  template <bool whole_warp>
+  GEMMSMITH_DEVICE bool receive(const Geometry& geometry, Tile& tile) {
+    this->wait_until_full();
+    // Shuffles tell the compiler that all threads agree, without which it serialises the wgmmas.
+    const u32 own = whole_warp ? shared_at<u32>(offset(thread_in_warp() % 8)) : 0;
+    const auto word = [&](u32 i) { return whole_warp ? __shfl_sync(~0U, own, i) : shared_at<u32>(offset(i)); };
+    tile = {word(0), word(1)};
+    if constexpr (Config::batch_rank > 0) tile.batch[0] = word(2);
+    tile.row_end = Config::ragged == Ragged::rows ? word(3) : geometry.rows;
+    if constexpr (Config::batch_rank > 1) {
+      tile.batch[1] = word(4);
+      tile.batch[2] = word(5);
+    }
+    if constexpr (Config::ragged == Ragged::depth) tile.terms = {word(6), word(7)};
+    if (!whole_warp || elect_one()) Place::size == 1 ? this->empty().arrive() : this->empty().arrive_in(0);
+    this->advance();
+    return tile.row != no_tile;
   }
+
+ private:
+  GEMMSMITH_DEVICE u32 offset(u32 word) const { return Config::tiles + this->slot() * scheduled_tile_bytes + 4 * word; }
+};
+
+/// Run by the scheduler. A cluster's first tile is fixed. With tickets, the others go to whichever is ready first.
+template <class Config>
+GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
+  using Place = ClusterPlace<Config>;
+  if (blockIdx.x % Place::size != 0) return;
+  TileFinder<Config> finder;
+  TileRing<Config> ring;
+  for (u32 index = Place::cluster();; index += Place::clusters()) {
+    Tile tile;
+    const bool exists = finder.find(geometry, index, Place::of(thread_in_warp() % Place::size), tile);
+    if (Place::size == 1 ? elect_one() : thread_in_warp() < Place::size) ring.send(thread_in_warp(), tile, exists);
+    ring.advance();
+    if (!exists) break;
+    ring.wait_until_empty();
+    if (geometry.takes_tickets != 0) {
+      index = __reduce_max_sync(~0U, elect_one() ? atomicAdd(&geometry.schedule->tickets, 1) : 0);
+    }
+  }
+  if constexpr (Place::size > 1) ring.drain();
+}
+
+/// The block's tiles, in order. Each warp that works on them has one of these, and must take all.
+template <class Config, bool whole_warp = true>
+class TileSchedule {
+  using Place = ClusterPlace<Config>;
+
+ public:
+  GEMMSMITH_DEVICE explicit TileSchedule(const Geometry& geometry) : geometry_(geometry) {}
+
+  GEMMSMITH_DEVICE bool next(Tile& tile) {
+    if constexpr (Config::has_scheduler) {
+      return ring_.template receive<whole_warp>(geometry_, tile);
+    } else {
+      const u32 index = index_;
+      index_ += Place::clusters();
+      return TileFinder<Config>().find(geometry_, index, Place::own(), tile);
+    }
+  }
+
+ private:
+  const Geometry& geometry_;
+  TileRing<Config> ring_;
+  u32 index_ = Place::cluster();
 };
 
 }  // namespace gemmsmith::device

@@ -4,7 +4,7 @@
 // Each math warp has buffers of its own and issues its own copies, so warps never wait for each other.
 
 #include "fragment.hpp"
-#include "hopper_schedule.cuh"
+#include "hopper_roles.cuh"
 #include "tma.cuh"
 
 namespace gemmsmith::device {
@@ -32,7 +32,7 @@ class StagedPort {
   /// Calls `copy(matrix, inner, outer, shared address)` for each box of the chunk at `chunk`.
   template <class Copy>
   GEMMSMITH_DEVICE void for_each_box(const Parameters& parameters, const Tile& chunk, const Copy& copy) const {
-    const TmaMatrix<Config::batched> matrix(parameters, Port::tensor, Port::map, chunk);
+    const TmaMatrix<Config::batch_rank> matrix(parameters, Port::tensor, Port::map, chunk);
 #pragma unroll
     for (u32 box = 0; box < layout().columns / layout().box_columns(); ++box) {
       const u32 column = chunk.column * Port::lanes + box * layout().box_columns();
@@ -127,6 +127,11 @@ struct Chunks {
   static constexpr u32 per_slab = Config::tile_width / Config::chunk_width;
   static constexpr u32 count = MathWarp<Config>::slabs * per_slab;
 
+  /// How many of them have rows to finish. They come first.
+  static GEMMSMITH_DEVICE u32 live(const Tile& tile, MathWarp<Config> warp) {
+    return warp.slabs_to_finish(tile) * per_slab;
+  }
+
   static GEMMSMITH_DEVICE Tile at(Tile tile, MathWarp<Config> warp, u32 index) {
     tile.row += warp.first_row(index / per_slab);
     tile.column += index % per_slab * Config::chunk_width;
@@ -154,7 +159,8 @@ class InputStaging {
     if (!used || !elect_one()) return;
     RingPosition<depth> position = position_;
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < depth; ++chunk, position.advance()) load(tile, chunk, position.slot);
+    for (u32 chunk = 0; chunk < min(depth, Chunks<Config>::live(tile, warp_)); ++chunk, position.advance())
+      load(tile, chunk, position.slot);
   }
 
   /// Once it is multiplied: brings its other chunks as far as the L2 cache, where nothing hides the epilogue. Done any
@@ -163,7 +169,7 @@ class InputStaging {
     if constexpr (used && !Config::ping_pong) {
       if (!elect_one()) return;
 #pragma unroll 1
-      for (u32 chunk = depth; chunk < Chunks<Config>::count; ++chunk) {
+      for (u32 chunk = depth; chunk < Chunks<Config>::live(tile, warp_); ++chunk) {
         for_each_staged_box<Config, Inputs>(
             parameters_, 0, Chunks<Config>::at(tile, warp_, chunk),
             [](const auto& matrix, u32 inner, u32 outer, u32) { matrix.prefetch_to_l2(inner, outer); });
@@ -180,7 +186,7 @@ class InputStaging {
   /// Once all threads have read `chunk`: its buffer takes the first chunk that has none yet.
   GEMMSMITH_DEVICE void release(const Tile& tile, u32 chunk) {
     if constexpr (used) {
-      if (chunk + depth < Chunks<Config>::count && elect_one()) load(tile, chunk + depth, position_.slot);
+      if (chunk + depth < Chunks<Config>::live(tile, warp_) && elect_one()) load(tile, chunk + depth, position_.slot);
       position_.advance();
     }
   }
@@ -230,10 +236,17 @@ class OutputStaging {
     __syncwarp();
     if (used && elect_one()) {
       // TMA clips a chunk that is partly outside. One that is wholly outside may lie beyond its signed coordinates.
-      if (chunk.row < parameters_.geometry.rows && chunk.column < parameters_.geometry.width) {
+      if (chunk.row < chunk.row_end && chunk.column < parameters_.geometry.width) {
         for_each_staged_box<Config, Outputs>(
-            parameters_, buffer(), chunk,
-            [](const auto& matrix, u32 inner, u32 outer, u32 from) { matrix.store(inner, outer, from); });
+            parameters_, buffer(), chunk, [&](const auto& matrix, u32 inner, u32 outer, u32 from) {
+              if constexpr (Config::ragged == Ragged::rows) {
+                static_assert(window_lines == patch_size);
+                const u32 rows = min(chunk.row_end - chunk.row, window_lines);
+                matrix.window(chunk.row + rows).store(inner, window_lines - rows, from);
+              } else {
+                matrix.store(inner, outer, from);
+              }
+            });
       }
       commit_stores();
     }

@@ -7,7 +7,8 @@
 
 namespace gemmsmith::device {
 
-constexpr int vector_threads = (warps_per_group - 1) * warp_size;
+template <class Config>
+constexpr u32 vector_threads = LoaderGroup<Config>::vector_warps * warp_size;
 
 /// It has two buffers, so that in ping-pong each group has its own.
 template <class Config>
@@ -26,11 +27,22 @@ GEMMSMITH_DEVICE void load_vector(const Parameters& parameters, const Tile& tile
   const u32 first = per_column ? tile.column * Port::lanes : tile.row;
   const u32 end = per_column ? parameters.geometry.width * Port::lanes : parameters.geometry.rows;
   const GlobalMatrix<Port> matrix(parameters, tile);
+  // The fewer the warps, the more loads each keeps in flight.
+  constexpr u32 threads = vector_threads<Config>;
+  constexpr u32 in_flight = 4 / LoaderGroup<Config>::vector_warps;
 #pragma unroll 1
-  for (u32 i = threadIdx.x - warp_size; i < count; i += vector_threads) {
-    const u32 index = min(first + i, end - 1);
-    shared_at<u32>(vector_offset<Config, Port>(ring, i)) =
-        Port::Element::to_word(per_column ? *matrix.at(0, index) : *matrix.at(index, 0));
+  for (u32 own = threadIdx.x - LoaderGroup<Config>::first_vector_warp * warp_size; own < count;
+       own += in_flight * threads) {
+    typename Port::Element::Stored values[in_flight];
+#pragma unroll
+    for (u32 i = 0; i < in_flight; ++i) {
+      const u32 index = min(first + own + i * threads, end - 1);
+      values[i] = per_column ? *matrix.at(0, index) : *matrix.at(index, 0);
+    }
+#pragma unroll
+    for (u32 i = 0; i < in_flight && own + i * threads < count; ++i) {
+      shared_at<u32>(vector_offset<Config, Port>(ring, own + i * threads)) = Port::Element::to_word(values[i]);
+    }
   }
 }
 
@@ -38,7 +50,7 @@ GEMMSMITH_DEVICE void load_vector(const Parameters& parameters, const Tile& tile
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void load_vectors(const Parameters& parameters) {
   VectorRing<Config> ring;
-  TileSchedule<Config> tiles(parameters.geometry.order);
+  TileSchedule<Config> tiles(parameters.geometry);
   for (Tile tile; tiles.next(tile); ring.advance()) {
     ring.wait_until_empty();
     Epilogue::Inputs::for_each([&]<class Port>() {

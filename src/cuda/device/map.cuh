@@ -1,28 +1,52 @@
 #pragma once
 
-// The `map` kernel: an epilogue with no product. Each thread takes a run of adjacent base columns, in one row or,
-// to reduce across them, in `piece_rows` rows.
+// The `map` kernel: an epilogue over zeros, or over a sum of rows. Each thread takes a run of adjacent base columns in
+// a few rows, or in `piece_rows` to reduce across them, and loads several rows before it waits for any.
 
-#include "ports.cuh"
+#include "map_row_sum.cuh"
 #include "reductions.cuh"
 
 namespace gemmsmith::device {
 
-/// Calls `whole` for each piece of a thread's run if the port and the run allow it, or else `single` for each position.
-template <class Config, class Port, class Whole, class Single>
+/// Calls `whole` for each piece of an `interior` run if the port allows it, or else `single` for each position.
+template <class Config, class Port, bool interior, class Whole, class Single>
 GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, const Whole& whole, const Single& single) {
   const GlobalMatrix<Port> matrix(parameters, at);
-  if constexpr (Port::access == Access::vector) {
+  if constexpr (Port::access == Access::vector && interior) {
     using PortRun = Run<Port, Config::run>;
-    if (matrix.contains(at.row, at.column + Config::run - 1)) {
-      auto* pieces = reinterpret_cast<typename PortRun::Piece*>(matrix.at(at.row, at.column * Port::lanes));
+    auto* pieces = reinterpret_cast<typename PortRun::Piece*>(matrix.at(at.row, at.column * Port::lanes));
 #pragma unroll
-      for (int index = 0; index < PortRun::pieces; ++index) whole(pieces[index], index);
-      return;
-    }
+    for (int index = 0; index < PortRun::pieces; ++index) whole(pieces[index], index);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Config::run; ++i) single(matrix, i);
   }
+}
+
+template <class Config, class Inputs, bool interior>
+GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
+                                Words<Inputs> (&rows)[Config::rows_in_flight][Config::run]) {
 #pragma unroll
-  for (int i = 0; i < Config::run; ++i) single(matrix, i);
+  for (auto& inputs : rows) {
+    Inputs::for_each([&]<class Port>() {
+      if constexpr (Port::access == Access::host_number) {
+#pragma unroll
+        for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
+      } else {
+        for_run<Config, Port, interior>(
+            parameters, at, [&](const auto& piece, int index) { Run<Port, Config::run>::unpack(piece, index, inputs); },
+            [&](const auto& matrix, int i) { matrix.read(at.row, at.column + i, inputs[i].at); });
+      }
+    });
+    ++at.row;
+  }
+}
+
+template <class Config, class Port, bool interior, class Outputs>
+GEMMSMITH_DEVICE void write_run(const Parameters& parameters, const Tile& at, Words<Outputs> (&outputs)[Config::run]) {
+  for_run<Config, Port, interior>(
+      parameters, at, [&](auto& piece, int index) { piece = Run<Port, Config::run>::pack(index, outputs); },
+      [&](const auto& matrix, int i) { matrix.write(at.row, at.column + i, outputs[i].at); });
 }
 
 /// Reduces a thread's runs, and across the threads of a row.
@@ -65,51 +89,70 @@ class RunReduction {
 };
 
 template <class Config, class Epilogue>
-GEMMSMITH_DEVICE void map_run(const Parameters& parameters, const Tile& at,
-                              RunReduction<Config, typename Epilogue::Outputs>& reduction) {
-  Words<typename Epilogue::Inputs> inputs[Config::run];
-  Words<typename Epilogue::Outputs> outputs[Config::run];
-  Epilogue::Inputs::for_each([&]<class Port>() {
-    if constexpr (Port::access == Access::host_number) {
+GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at,
+                               RunReduction<Config, typename Epilogue::Outputs>& reduction) {
+  using Inputs = typename Epilogue::Inputs;
+  const bool interior = is_interior<Config>(parameters.geometry, at);
+  Words<Inputs> inputs[Config::rows_in_flight][Config::run];
+  interior ? read_runs<Config, Inputs, true>(parameters, at, inputs)
+           : read_runs<Config, Inputs, false>(parameters, at, inputs);
+  RunSums<Config> sums = {};
+  RowSum<Config, typename Epilogue::Sources>::add(parameters, at, sums);
 #pragma unroll
-      for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
-    } else {
-      for_run<Config, Port>(
-          parameters, at, [&](const auto& piece, int index) { Run<Port, Config::run>::unpack(piece, index, inputs); },
-          [&](const auto& matrix, int i) { matrix.read(at.row, at.column + i, inputs[i].at); });
+  for (int row = 0; row < Config::rows_in_flight; ++row, ++at.row) {
+    Words<typename Epilogue::Outputs> outputs[Config::run];
+#pragma unroll
+    for (int i = 0; i < Config::run; ++i) {
+      const float product[4] = {sums[row][i]};
+      Epilogue::apply({at.row, at.column + i, parameters.geometry.width}, product, inputs[row][i].at, outputs[i].at);
     }
-  });
-  const float no_product[4] = {};
-#pragma unroll
-  for (int i = 0; i < Config::run; ++i) {
-    Epilogue::apply({at.row, at.column + i, parameters.geometry.width}, no_product, inputs[i].at, outputs[i].at);
+    Epilogue::Outputs::for_each([&]<class Port>() {
+      if constexpr (Port::access == Access::reduced) {
+        reduction.template add<Port>(parameters, at, outputs);
+      } else {
+        interior ? write_run<Config, Port, true>(parameters, at, outputs)
+                 : write_run<Config, Port, false>(parameters, at, outputs);
+      }
+    });
   }
-  Epilogue::Outputs::for_each([&]<class Port>() {
-    if constexpr (Port::access == Access::reduced) {
-      reduction.template add<Port>(parameters, at, outputs);
-    } else {
-      for_run<Config, Port>(
-          parameters, at, [&](auto& piece, int index) { piece = Run<Port, Config::run>::pack(index, outputs); },
-          [&](const auto& matrix, int i) { matrix.write(at.row, at.column + i, outputs[i].at); });
-    }
-  });
+}
+
+/// This thread's first position in the `index`-th tile. False if it lies after the last group.
+template <class Config>
+GEMMSMITH_DEVICE bool find_run(const Geometry& geometry, u32 index, Tile& at) {
+  constexpr u32 threads_per_row = Config::tile_width / Config::run;
+  at = geometry.order.at<Config::ragged == Ragged::rows ? 0 : Config::batch_rank>(index);
+  at.column = at.column * Config::tile_width + threadIdx.x % threads_per_row * Config::run;
+  const u32 first_piece = at.row * (Config::tile_rows / Config::rows_per_thread);
+  const u32 piece = first_piece + threadIdx.x / threads_per_row;
+  if constexpr (Config::ragged == Ragged::rows) {
+    const PieceFinder<Config::rows_per_thread> finder(geometry);
+    if (first_piece >= finder.end()) return false;
+    finder.place(piece, at);
+  } else {
+    at.row = piece * Config::rows_per_thread;
+    at.row_end = geometry.rows;
+  }
+  if constexpr (Config::ragged == Ragged::pieces)
+    at.terms = pieces_of(span_of(geometry, at.batch[0]), at.batch[0], piece_rows);
+  return true;
 }
 
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void map_kernel(const Parameters& parameters) {
-  constexpr u32 threads_per_row = Config::tile_width / Config::run;
-  const Geometry& geometry = parameters.geometry;
   await_previous_kernel();
-  for (u32 index = blockIdx.x; index < geometry.order.count; index += gridDim.x) {
-    Tile at = geometry.order.at<Config::batched>(index);
-    at.row = at.row * Config::tile_rows + threadIdx.x / threads_per_row * Config::rows_per_thread;
-    at.column = at.column * Config::tile_width + threadIdx.x % threads_per_row * Config::run;
+  for (u32 index = blockIdx.x; index < parameters.geometry.order.count; index += gridDim.x) {
+    Tile at;
+    if (!find_run<Config>(parameters.geometry, index, at)) continue;
     RunReduction<Config, typename Epilogue::Outputs> reduction;
     Tile run = at;
 #pragma unroll 1
-    for (int row = 0; row < Config::rows_per_thread; ++row, ++run.row)
-      map_run<Config, Epilogue>(parameters, run, reduction);
+    for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight)
+      map_runs<Config, Epilogue>(parameters, run, reduction);
     reduction.finish(parameters, at);
+  }
+  if constexpr (Config::ragged == Ragged::rows) {
+    zero_unused_rows<typename Epilogue::Outputs>(parameters, threadIdx.x / warp_size, blockDim.x / warp_size);
   }
 }
 

@@ -8,20 +8,55 @@
 
 namespace gemmsmith::device {
 
+/// See `problem::Groups::Axis`.
+enum class Ragged : u8 { none, rows, depth, pieces };
+
+/// A matrix of int32, or of int64 if it is `wide`.
+struct Indices {
+  const u8* data = nullptr;
+  i64 row_bytes = 0;
+  i64 column_bytes = 0;
+  u32 wide = 0;
+  /// The size of the axis that they count along.
+  u32 limit = 0;
+};
+
+/// What the `schedule` kernel leaves in the workspace.
+struct alignas(16) Schedule {
+  struct alignas(16) Group {
+    Span span;
+    u32 index;
+  };
+
+  /// How many tiles have been claimed.
+  u32 tickets;
+  /// The groups of a ragged K. There is room for as many as it has.
+  Group longest_first[1];
+};
+
 struct Geometry {
   u32 rows = 0;
   /// The number of base columns.
   u32 width = 0;
+  /// K, or the number of terms of a row sum.
+  u32 depth = 0;
   u32 k_steps = 0;
   /// Of those, the ones in the first segment of the operands.
   u32 first_k_steps = 0;
+  /// Under ragged rows, that of one matrix with as many rows as padding could come to.
   TileOrder order;
+  u32 groups = 0;
+  Indices offsets = {};
+  /// Of a gather, or of a row sum.
+  Indices indices = {};
+  Schedule* schedule = nullptr;
+  u32 takes_tickets = 0;
 };
 
 /// Strides count elements, and batch axes come innermost first.
 struct Strided {
   void* data = nullptr;
-  /// The bits of a number from the host, or where a counter starts.
+  /// The bits of a number from the host, where a counter starts, or whether to zero an output's unused rows.
   u64 number = 0;
   i64 row_stride = 0;
   i64 column_stride = 0;
@@ -39,6 +74,26 @@ template <class T, int size>
 struct Array {
   T items[size > 0 ? size : 1];
 };
+
+constexpr int warps_per_group = 4;
+constexpr int math_warps = 2 * warps_per_group;
+
+/// One wgmma multiplies a slab of rows by a part of k, and a stage of `hopper` holds a few parts of both operands.
+constexpr int slab_rows = 64;
+constexpr int part_depth = 16;
+constexpr int stage_parts = 4;
+constexpr int stage_depth = stage_parts * part_depth;
+constexpr int operand_bytes = 2;
+constexpr int slab_bytes = slab_rows * stage_depth * operand_bytes;
+
+/// The size of the ring in which a scheduler passes tiles on.
+constexpr int scheduled_tiles = 2;
+constexpr int scheduled_tile_bytes = 32;
+
+/// TMA clips a box only at the edge of a matrix, and a group may end anywhere. So a map of *windows* shows a tensor as
+/// a batch of overlapping matrices of this many lines, one for each line. A load that starts above its window gets
+/// zeros first. A store cannot start outside, so its windows end at their line, and it starts part of the way down.
+constexpr int window_lines = 16;
 
 /// A K-major A has a second tensor map, after all others, with boxes of this many rows for the matrix's last tile.
 constexpr int edge_lines = 32;

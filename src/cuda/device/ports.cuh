@@ -69,7 +69,9 @@ class GlobalMatrix {
   GEMMSMITH_DEVICE GlobalMatrix(const Parameters& parameters, const Tile& tile)
       : geometry_(parameters.geometry),
         tensor_(parameters.tensors[Port::tensor]),
-        data_(static_cast<Stored*>(tensor_.data)) {
+        data_(static_cast<Stored*>(tensor_.data)),
+        row_end_(tile.row_end),
+        pieces_(tile.terms) {
 #pragma unroll
     for (int axis = 0; axis < batch_axes; ++axis) data_ += tile.batch[axis] * tensor_.batch_strides[axis];
   }
@@ -103,7 +105,7 @@ class GlobalMatrix {
     }
   }
 
-  GEMMSMITH_DEVICE bool contains(u32 row, u32 column) const { return row < geometry_.rows && column < geometry_.width; }
+  GEMMSMITH_DEVICE bool contains(u32 row, u32 column) const { return row < row_end_ && column < geometry_.width; }
 
  private:
   GEMMSMITH_DEVICE i64 offset(u32 row, u32 column) const {
@@ -112,14 +114,14 @@ class GlobalMatrix {
 
   GEMMSMITH_DEVICE u32 fold_terms(i64 first) const {
     constexpr int in_flight = 16;
+    const i64 end = tensor_.terms_end + pieces_.end * tensor_.row_stride;
     u32 total = Fold<Port>::identity;
 #pragma unroll 1
-    for (; first < tensor_.terms_end; first += in_flight * tensor_.term_stride) {
+    for (first += pieces_.begin * tensor_.row_stride; first < end; first += in_flight * tensor_.term_stride) {
 #pragma unroll
       for (int i = 0; i < in_flight; ++i) {
         const i64 term = first + i * tensor_.term_stride;
-        total = Fold<Port>::of(
-            total, term < tensor_.terms_end ? static_cast<Stored*>(tensor_.data)[term] : Fold<Port>::identity);
+        total = Fold<Port>::of(total, term < end ? static_cast<Stored*>(tensor_.data)[term] : Fold<Port>::identity);
       }
     }
     return total;
@@ -128,6 +130,9 @@ class GlobalMatrix {
   const Geometry& geometry_;
   const Strided& tensor_;
   Stored* data_;
+  u32 row_end_;
+  /// A group's own partial results. Where it has such, `terms_end` is 0.
+  Span pieces_;
 };
 
 /// All lanes of `positions` adjacent base columns of a port, as they lie in memory: one access, or one per 16 bytes.

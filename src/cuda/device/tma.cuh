@@ -7,21 +7,26 @@
 
 namespace gemmsmith::device {
 
-// A tensor map has 2 axes, or 5 in a batched kernel. The operands %0 to %5 are the map and its coordinates.
+// A tensor map has 2 axes and the kernel's batch axes. The operands %0 to %5 are the map and its coordinates.
 // clang-format off
+#define GEMMSMITH_TMA_OF_RANK(text, third, fourth, fifth, ...) \
+  asm volatile(text :: "l"(map_), "r"(inner), "r"(outer), third, fourth, fifth, __VA_ARGS__ : "memory")
 #define GEMMSMITH_TMA(opcode, modifiers, after, ...)                                                                  \
-  if constexpr (batched) {                                                                                            \
-    asm volatile(opcode ".5d" modifiers " [%0, {%1, %2, %3, %4, %5}]" after                                           \
-                 :: "l"(map_), "r"(inner), "r"(outer), "r"(batch_[0]), "r"(batch_[1]), "r"(batch_[2]), __VA_ARGS__    \
-                 : "memory");                                                                                         \
-  } else {                                                                                                            \
-    asm volatile(opcode ".2d" modifiers " [%0, {%1, %2}]" after                                                       \
-                 :: "l"(map_), "r"(inner), "r"(outer), "n"(0), "n"(0), "n"(0), __VA_ARGS__ : "memory");               \
-  }
+  do {                                                                                                                \
+    if constexpr (batch_rank == 0) {                                                                                  \
+      GEMMSMITH_TMA_OF_RANK(opcode ".2d" modifiers " [%0, {%1, %2}]" after, "n"(0), "n"(0), "n"(0), __VA_ARGS__);     \
+    } else if constexpr (batch_rank == 1) {                                                                           \
+      GEMMSMITH_TMA_OF_RANK(opcode ".3d" modifiers " [%0, {%1, %2, %3}]" after,                                       \
+                            "r"(batch_[0]), "n"(0), "n"(0), __VA_ARGS__);                                             \
+    } else {                                                                                                          \
+      GEMMSMITH_TMA_OF_RANK(opcode ".5d" modifiers " [%0, {%1, %2, %3, %4, %5}]" after,                               \
+                            "r"(batch_[0]), "r"(batch_[1]), "r"(batch_[2]), __VA_ARGS__);                             \
+    }                                                                                                                 \
+  } while (false)
 // clang-format on
 
 /// One matrix of a tensor that has a tensor map. Loads fill what lies outside it with zeros, and stores skip that.
-template <bool batched>
+template <int batch_rank>
 class TmaMatrix {
  public:
   GEMMSMITH_DEVICE TmaMatrix(const Parameters& parameters, int tensor, int map, const Tile& tile)
@@ -33,18 +38,28 @@ class TmaMatrix {
     }
   }
 
+  /// One matrix of a map of windows: see `window_lines`.
+  GEMMSMITH_DEVICE TmaMatrix window(u32 line) const {
+    TmaMatrix matrix = *this;
+    matrix.batch_[0] = line;
+    return matrix;
+  }
+
   GEMMSMITH_DEVICE void load(u32 inner, u32 outer, u32 to, Barrier full) const {
-      GEMMSMITH_TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6],", ", [%7];",
-                    "r"(to), "r"(full.address))}
+    GEMMSMITH_TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%6],", ", [%7];",
+                  "r"(to), "r"(full.address));
+  }
   /// Writes to the same place, and signals the same barrier, in each block of the cluster whose bit is in `ranks`.
   GEMMSMITH_DEVICE void multicast(u32 inner, u32 outer, u32 to, Barrier full, u16 ranks) const {
-      GEMMSMITH_TMA("cp.async.bulk.tensor",
-                    ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6],", ", [%7], %8;",
-                    "r"(to), "r"(full.address), "h"(ranks))} GEMMSMITH_DEVICE void store(u32 inner, u32 outer,
-                                                                                         u32 from) const {
-      GEMMSMITH_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", ", [%6];", "r"(from))} GEMMSMITH_DEVICE
-      void prefetch_to_l2(u32 inner, u32 outer) const {
-    GEMMSMITH_TMA("cp.async.bulk.prefetch.tensor", ".L2.global", ";", "n"(0))
+    GEMMSMITH_TMA("cp.async.bulk.tensor",
+                  ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6],", ", [%7], %8;",
+                  "r"(to), "r"(full.address), "h"(ranks));
+  }
+  GEMMSMITH_DEVICE void store(u32 inner, u32 outer, u32 from) const {
+    GEMMSMITH_TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group", ", [%6];", "r"(from));
+  }
+  GEMMSMITH_DEVICE void prefetch_to_l2(u32 inner, u32 outer) const {
+    GEMMSMITH_TMA("cp.async.bulk.prefetch.tensor", ".L2.global", ";", "n"(0));
   }
 
  private:
@@ -53,10 +68,11 @@ class TmaMatrix {
 };
 
 #undef GEMMSMITH_TMA
+#undef GEMMSMITH_TMA_OF_RANK
 
 GEMMSMITH_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-/// Every thread that wrote shared memory calls this, before they synchronise and one of them has TMA read it.
+/// Orders what threads have put in shared memory before later reads of it by TMA or wgmma.
 GEMMSMITH_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Closes this thread's group of stores.

@@ -26,8 +26,25 @@ bool take(std::string_view& rest, std::string_view prefix, std::initializer_list
   return true;
 }
 
+/// Reads and removes one of two words, if `rest` starts with either. The first means true.
+std::optional<bool> take_either(std::string_view& rest, std::string_view yes, std::string_view no) {
+  if (take(rest, yes)) return true;
+  return take(rest, no) ? std::optional(false) : std::nullopt;
+}
+
+Strategy take_strategy(std::string_view& rest) {
+  return {.dynamic = take_either(rest, "-dynamic", "-static"),
+          .copies_gather = take_either(rest, "-copygather", "-loadgather")};
+}
+
 std::optional<Config> read(std::string_view rest) {
   Config config;
+  if (!rest.starts_with("hopper")) {
+    const std::string suffixes = "-" + std::string(rest);
+    rest = suffixes;
+    config.strategy = take_strategy(rest);
+    return rest.empty() ? std::optional(config) : std::nullopt;
+  }
   config.ping_pong = take(rest, "hopper-pingpong");
   if (!(config.ping_pong || take(rest, "hopper-coop")) || !take(rest, "-", {&config.tile_rows, &config.tile_columns}) ||
       !take(rest, "-c", {&config.cluster_rows, &config.cluster_columns})) {
@@ -35,20 +52,21 @@ std::optional<Config> read(std::string_view rest) {
   }
   if (int stages = 0; take(rest, "-s", {&stages})) config.stages = stages;
   if (Staging e; take(rest, "-e", {&e.chunk_width, &e.output_buffers, &e.input_buffers})) config.staging = e;
-  if (const bool unrolled = take(rest, "-unrolled"); unrolled || take(rest, "-rolled")) config.unrolled = unrolled;
+  config.unrolled = take_either(rest, "-unrolled", "-rolled");
   if (int thickness = 0; take(rest, "-rows", {&thickness})) {
     config.bands = Bands{thickness, false};
   } else if (take(rest, "-columns", {&thickness})) {
     config.bands = Bands{thickness, true};
   }
+  config.strategy = take_strategy(rest);
   return rest.empty() ? std::optional(config) : std::nullopt;
 }
 
 /// The rule of the hardware or the kernel that `config` breaks, if any.
 std::string_view broken_rule(const Config& config) {
-  const int least_rows = config.ping_pong ? 64 : 128;
-  if (config.tile_rows != least_rows && config.tile_rows != 2 * least_rows) {
-    return "a tile has 128 or 256 rows in coop, and 64 or 128 in pingpong";
+  if (!config.has_tile()) return {};
+  if (config.tile_rows % (config.ping_pong ? 64 : 128) != 0 || config.tile_rows > (config.ping_pong ? 192 : 256)) {
+    return "a tile has 128 or 256 rows in coop, and 64, 128 or 192 in pingpong";
   }
   if (config.tile_columns % 16 != 0 || config.tile_columns > 256) return "a tile has up to 256 columns, in steps of 16";
   if (config.accumulators() > 208) return "a thread has room for 208 accumulators";
@@ -74,6 +92,8 @@ std::string to_string(const Config& config) {
   if (config.unrolled) name += *config.unrolled ? "-unrolled" : "-rolled";
   if (config.bands)
     name += fmt::format("-{}{}", config.bands->of_columns ? "columns" : "rows", config.bands->thickness);
+  if (config.strategy.dynamic) name += *config.strategy.dynamic ? "-dynamic" : "-static";
+  if (config.strategy.copies_gather) name += *config.strategy.copies_gather ? "-copygather" : "-loadgather";
   return name;
 }
 

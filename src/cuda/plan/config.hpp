@@ -25,6 +25,16 @@ struct Bands {
   bool operator==(const Bands&) const = default;
 };
 
+/// Choices that go with any tile.
+struct Strategy {
+  /// Whether clusters claim tiles as they become free, and not in turn.
+  std::optional<bool> dynamic = {};
+  /// Whether a `map` step gathers A into the workspace, and not the kernel's loader.
+  std::optional<bool> copies_gather = {};
+
+  bool operator==(const Strategy&) const = default;
+};
+
 /// The choices that make one `hopper` kernel. The planner settles those that are left open.
 struct Config {
   bool ping_pong = false;
@@ -36,6 +46,10 @@ struct Config {
   std::optional<Staging> staging = {};
   std::optional<bool> unrolled = {};
   std::optional<Bands> bands = {};
+  Strategy strategy = {};
+
+  /// A name may give the strategy alone.
+  bool has_tile() const { return tile_rows != 0; }
 
   int cluster_size() const { return cluster_rows * cluster_columns; }
   /// Per thread.
@@ -43,7 +57,8 @@ struct Config {
   bool operator==(const Config&) const = default;
 };
 
-/// Such as "hopper-coop-128x256-c2x1", and after that whatever else is fixed: "-s4-e64x2x1-unrolled-rows8".
+/// Such as "hopper-coop-128x256-c2x1", and after that whatever else is fixed: "-s4-e64x2x1-unrolled-rows8",
+/// and last the strategy: "-dynamic-copygather".
 std::string to_string(const Config& config);
 /// Refuses a name that is malformed, or that no problem could run.
 Config parse_config(std::string_view name);

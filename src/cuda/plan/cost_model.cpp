@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
-#include "cuda/plan/shared_layout.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -19,6 +18,8 @@ constexpr double throttle_at_full_load = 0.194;
 constexpr double step_latency = 0.106;
 constexpr double sm_per_line = 5.17e-4;
 constexpr double l2_per_line = 8.46e-6;
+constexpr double gather_per_line = 7e-4;
+constexpr double ragged_in_three_stages = 1.05;  // Its lower tiles take less time than a load does.
 constexpr double partial_tile_factor = 1.17;
 constexpr double per_instruction = 7.0e-4;
 constexpr double store_per_byte = 2.43e-5;
@@ -27,7 +28,9 @@ constexpr double load_per_byte = 3.33e-5;
 constexpr double unhidden_instructions = 0.65;
 constexpr double unhidden_store_per_byte = 1.27e-5;
 constexpr double unhidden_load_per_byte = 2.34e-5;
+constexpr double short_line_per_byte = 1e-5;  // More, for the requests of a staged line of 32 bytes.
 constexpr double memory_bytes_per_microsecond = 3.33e6;
+constexpr double copied_bytes_per_microsecond = 2.3e6;
 constexpr double reread_share = 0.24;  // Of an operand that many clusters read, what L2 fetches more than once.
 constexpr double launch = 1.5;
 constexpr double cluster_launch = 0.4;
@@ -41,7 +44,7 @@ double soft_maximum(Times... times) {
 
 /// Lines that straddle sectors or cache lines, and short lines, take more requests for the same bytes.
 double request_factor(const KernelTensor& operand) {
-  const Box box = operand.box.value_or(Box());
+  const Box box = operand.box.value_or(Box{operand.access == Access::staged_transposed, 128});
   const problem::Matrix& matrix = operand.matrix;
   const std::int64_t pitch = (box.transposed ? matrix.column_stride : matrix.row_stride) * size_of(matrix.dtype);
   const double alignment = pitch % 128 == 0 ? 1 : pitch % 32 == 0 ? 1.32 : 2.35;
@@ -50,10 +53,17 @@ double request_factor(const KernelTensor& operand) {
 
 }  // namespace
 
+double copy_microseconds(std::int64_t bytes) {
+  return 2 * launch + static_cast<double>(bytes) / copied_bytes_per_microsecond;
+}
+
 CostModel::CostModel(const Fitted& fitted, const problem::Product& product, const Target& target)
     : config_(fitted.kernel.config),
+      ragged_(ragged_axis(product)),
       clusters_(target.clusters_of(config_.cluster_size())),
-      a_lines_(config_.tile_rows * request_factor(fitted.tensors[0])),
+      gather_(product.gather ? gather_per_line : 0),
+      stalls_(ragged_ == device::Ragged::rows && fitted.kernel.stages <= 3 ? ragged_in_three_stages : 1),
+      per_row_of_a_(request_factor(fitted.tensors[0])),
       b_lines_(config_.tile_columns * request_factor(fitted.tensors[1])),
       instructions_(fitted.epilogue_instructions) {
   for (std::size_t i = fitted.tensors.size() - product.inputs.size() - product.outputs.size();
@@ -61,52 +71,69 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
     const KernelTensor& port = fitted.tensors[i];
     if (port.access != Access::direct && !port.box) continue;
     const bool is_output = i >= fitted.tensors.size() - product.outputs.size();
-    (is_output ? output_bytes_ : input_bytes_) +=
-        1.0 * size_of(port.matrix.dtype) * port.lanes / product.epilogue.acc_lanes;
+    const double bytes = 1.0 * size_of(port.matrix.dtype) * port.lanes / product.epilogue.acc_lanes;
+    (is_output ? output_bytes_ : input_bytes_) += bytes;
+    if (port.box && port.box->line_bytes == 32) short_line_bytes_ += bytes;
   }
 }
 
-double CostModel::k_step(double load, bool has_partial_tiles) const {
-  const double per_row = std::max(tensor_per_element * config_.tile_columns,
-                                  shared_per_element * (config_.tile_columns + shared_columns_of_a));
-  const double multiply = per_row * config_.tile_rows * (1 + throttle_at_full_load * load * load);
-  const double requested = a_lines_ / config_.cluster_columns + b_lines_ / config_.cluster_rows;
-  const double l2 = l2_per_line * reference_sms * load * requested * (has_partial_tiles ? partial_tile_factor : 1);
-  return soft_maximum(multiply, step_latency, sm_per_line * (a_lines_ + b_lines_), l2);
+CostModel::Lines CostModel::lines_of(std::int64_t rows) const {
+  if (ragged_ != device::Ragged::rows) {
+    return {static_cast<double>(ceil_div(rows, config_.tile_rows * config_.cluster_rows)), 1.0 * config_.tile_rows};
+  }
+  // Rounding up adds half a unit to the mean of numbers that vary.
+  const double slabs = 1.0 * config_.tile_rows / device::slab_rows;
+  const double layers = std::max(static_cast<double>(rows) / (device::slab_rows * config_.cluster_rows) + 0.5, 1.0);
+  const double count = std::max((layers + (slabs - 1) / 2) / slabs, 1.0);
+  return {count, layers / count * device::slab_rows};
 }
 
-double CostModel::all_tiles(double multiply, double waves, double load, double live_area) const {
-  const double arithmetic = per_instruction * instructions_;
+double CostModel::k_step(double height, double load, bool has_partial_tiles) const {
+  const double a_lines = height * per_row_of_a_;
+  const double per_row = std::max(tensor_per_element * config_.tile_columns,
+                                  shared_per_element * (config_.tile_columns + shared_columns_of_a));
+  const double multiply = per_row * height * (1 + throttle_at_full_load * load * load);
+  const double requested = a_lines / config_.cluster_columns + b_lines_ / config_.cluster_rows;
+  const double l2 = l2_per_line * reference_sms * load * requested * (has_partial_tiles ? partial_tile_factor : 1);
+  return stalls_ * soft_maximum(multiply, step_latency, sm_per_line * (a_lines + b_lines_), l2) + gather_ * height;
+}
+
+double CostModel::all_tiles(double multiply, double waves, double load, double height, double live_area) const {
+  const double arithmetic = per_instruction * instructions_ * (config_.ping_pong ? height / config_.tile_rows : 1);
   const double epilogue =
       arithmetic + (store_per_byte * output_bytes_ * load + load_per_byte * input_bytes_) * live_area;
   if (!config_.ping_pong) return waves * (multiply + epilogue);
   const double unhidden = unhidden_instructions * arithmetic / 2 +
-                          (unhidden_store_per_byte * output_bytes_ + unhidden_load_per_byte * input_bytes_) * live_area;
+                          (unhidden_store_per_byte * output_bytes_ + unhidden_load_per_byte * input_bytes_ +
+                           short_line_per_byte * short_line_bytes_) *
+                              live_area;
   // A group's next turn cannot come before its epilogue has ended.
   const double period = std::sqrt(soft_maximum(std::pow(multiply, 2), std::pow((multiply + epilogue) / 2, 2)));
   return multiply + epilogue + (waves - 1) * (period + unhidden);
 }
 
 double CostModel::microseconds(const Sizes& sizes) const {
-  const std::int64_t down = ceil_div(sizes.rows, config_.tile_rows * config_.cluster_rows);
-  const std::int64_t across = ceil_div(sizes.columns, config_.tile_columns * config_.cluster_columns);
-  const auto tiles = static_cast<double>(sizes.batch * down * across);
-  const double waves = std::ceil(tiles / clusters_);
+  const auto [down, height] = lines_of(sizes.rows);
+  const auto across = static_cast<double>(ceil_div(sizes.columns, config_.tile_columns * config_.cluster_columns));
+  const double tiles = static_cast<double>(sizes.batch) * down * across;
+  const bool is_ragged = ragged_ != device::Ragged::none;
+  const double waves = is_ragged && tiles > clusters_ ? tiles / clusters_ + 0.5 : std::ceil(tiles / clusters_);
   const double load = tiles * config_.cluster_size() / waves / reference_sms;
-  const bool has_partial_tiles = (sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0) ||
-                                 sizes.columns % config_.tile_columns != 0;
-  const double multiply = static_cast<double>(ceil_div(sizes.depth, stage_depth)) * k_step(load, has_partial_tiles);
+  const bool has_partial_rows =
+      ragged_ != device::Ragged::rows && sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0;
+  const double multiply = static_cast<double>(ceil_div(sizes.depth, device::stage_depth)) *
+                          k_step(height, load, has_partial_rows || sizes.columns % config_.tile_columns != 0);
 
   const auto rows = static_cast<double>(sizes.rows);
   const auto columns = static_cast<double>(sizes.columns);
-  const double live_area = std::min<double>(rows, config_.tile_rows) * config_.tile_columns;
-  const auto reads = [](std::int64_t readers) { return 1 + reread_share * (1 - 1 / static_cast<double>(readers)); };
+  const double live_area = std::min(rows, height) * config_.tile_columns;
+  const auto reads = [](double readers) { return 1 + reread_share * (1 - 1 / readers); };
   const double lines = rows * reads(across) + columns * reads(down);
   const double bytes = 2 * static_cast<double>(sizes.depth) * lines + (input_bytes_ + output_bytes_) * rows * columns;
   const double memory = static_cast<double>(sizes.batch) * bytes / memory_bytes_per_microsecond;
   const double start = launch + (config_.cluster_size() > 1 ? cluster_launch : 0) +
                        fill_per_line * (config_.tile_rows + config_.tile_columns);
-  return start + soft_maximum(all_tiles(multiply, waves, load, live_area), memory);
+  return start + soft_maximum(all_tiles(multiply, waves, load, height, live_area), memory);
 }
 
 }  // namespace gemmsmith::cuda

@@ -6,13 +6,8 @@
 
 namespace gemmsmith::cuda {
 
-struct Sizes {
-  std::int64_t batch = 1;
-  std::int64_t rows = 0;
-  /// Of the product, not base columns.
-  std::int64_t columns = 0;
-  std::int64_t depth = 0;
-};
+/// The time of a `map` step that writes this much of an operand.
+double copy_microseconds(std::int64_t bytes);
 
 /// The time of one fitted kernel as a function of the problem's sizes. It is meant to rank configs, not to predict.
 class CostModel {
@@ -21,19 +16,31 @@ class CostModel {
   double microseconds(const Sizes& sizes) const;
 
  private:
+  /// The lines of cluster tiles in one matrix, and the rows that each block multiplies: for ragged rows, their means.
+  struct Lines {
+    double count;
+    double height;
+  };
+  Lines lines_of(std::int64_t rows) const;
   /// `load` is the share of an H100's SMs at work.
-  double k_step(double load, bool has_partial_tiles) const;
-  double all_tiles(double multiply, double waves, double load, double live_area) const;
+  double k_step(double height, double load, bool has_partial_tiles) const;
+  double all_tiles(double multiply, double waves, double load, double height, double live_area) const;
 
   Config config_;
+  device::Ragged ragged_;
   int clusters_;
-  /// What one k step asks of TMA for each operand, in lines of an aligned, K-major one.
-  double a_lines_;
+  /// Per row of a tile and k step.
+  double gather_;
+  /// A factor on each k step.
+  double stalls_;
+  /// What one k step asks for of a row of A, and of all of B, in lines of an aligned, K-major operand.
+  double per_row_of_a_;
   double b_lines_;
   double instructions_;
   /// Of the epilogue's matrices, per element of the product.
   double input_bytes_ = 0;
   double output_bytes_ = 0;
+  double short_line_bytes_ = 0;
 };
 
 }  // namespace gemmsmith::cuda

@@ -9,6 +9,8 @@
 namespace gemmsmith::cuda {
 namespace {
 
+using device::stage_depth;
+using Axis = problem::Groups::Axis;
 using problem::Matrix;
 using problem::Product;
 
@@ -33,13 +35,27 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
     a_k_major = a_k_major && has_aligned_rows(a);
     for (const Matrix& panel : b) b_k_major = b_k_major && has_aligned_rows(panel.transposed());
   }
+  // TMA can start at any line, but not anywhere within one, so lines never run along a ragged axis.
+  const bool ragged_rows = product.is_ragged(Axis::rows);
+  const bool ragged_depth = product.is_ragged(Axis::depth);
+  if (ragged_depth) a_k_major = b_k_major = false;
+
   std::vector<KernelTensor> tensors;
   const int extent = config.tile_columns / static_cast<int>(product.b.size());
   for (const auto& [a, b] : segments) {
-    tensors.push_back(operand_tensor(a, a_k_major, config.tile_rows, config.cluster_columns));
-    tensors.back().has_edge_map = a_k_major;
+    KernelTensor& left = tensors.emplace_back(
+        operand_tensor(a, a_k_major, ragged_rows ? device::slab_rows : config.tile_rows, config.cluster_columns));
+    if (product.gather) {
+      left.box.reset();
+    } else if (a_k_major && !ragged_rows) {
+      left.edge = Box{false, 128, device::edge_lines};
+    }
     for (const Matrix& panel : b)
       tensors.push_back(operand_tensor(panel.transposed(), b_k_major, extent, config.cluster_rows));
+  }
+  for (KernelTensor& tensor : tensors) {
+    if (ragged_depth && tensor.box)
+      tensor.edge = Box{true, tensor.box->line_bytes, device::window_lines, Box::Windows::starting};
   }
   return tensors;
 }
@@ -49,13 +65,13 @@ bool can_stage(const Matrix& matrix) {
   return (size == 2 || size == 4) && has_aligned_rows(matrix) && matrix.columns * size % 16 == 0;
 }
 
-Access best_access(const KernelTensor& tensor, bool is_input) {
+Access best_access(const KernelTensor& tensor, bool is_input, const Product& product) {
   const Matrix& matrix = tensor.matrix;
   if (tensor.access != Access::direct) return tensor.access;
   if (is_input && matrix.column_stride == 0 && tensor.lanes == 1) return Access::column_vector;
   if (is_input && matrix.row_stride == 0) return Access::row_vector;
   if (can_stage(matrix)) return Access::staged;
-  return can_stage(matrix.transposed()) ? Access::staged_transposed : Access::direct;
+  return can_stage(matrix.transposed()) && !product.is_ragged(Axis::rows) ? Access::staged_transposed : Access::direct;
 }
 
 /// Issue slots per position.
@@ -107,19 +123,31 @@ Bands choose_bands(const Config& config, const Product& product, int clusters) {
   const int height = config.tile_rows * config.cluster_rows;
   const int width = config.tile_columns * config.cluster_columns;
   const std::int64_t columns = product.width * product.epilogue.acc_lanes;
-  const std::int64_t down = ceil_div(product.rows, height);
+  const Sizes sizes = sizes_of(product);
+  const std::int64_t down = ceil_div(sizes.rows, height);
   const std::int64_t across = ceil_div(columns, width);
 
-  const std::int64_t count = of_columns ? across : down;
+  // A group may be of any height, whatever their mean.
+  const std::int64_t count = of_columns ? across : ceil_div(product.rows, height);
   const double square = std::sqrt(1.0 * clusters * height * width) / (of_columns ? width : height);
   const double wanted = std::max(square, 1.0 * clusters / static_cast<double>(of_columns ? down : across));
   const double spanned_bytes =
-      static_cast<double>((of_columns ? columns : product.rows) * product.depth) * size_of(product.a.dtype);
+      static_cast<double>((of_columns ? columns : product.rows) * sizes.depth) * size_of(product.a.dtype);
   const std::int64_t bands = spanned_bytes <= cached_bytes ? 1 : std::llround(static_cast<double>(count) / wanted);
   return {static_cast<int>(ceil_div(count, std::max<std::int64_t>(bands, 1))), of_columns};
 }
 
 }  // namespace
+
+Sizes sizes_of(const Product& product) {
+  Sizes sizes{element_count(product.batch), product.rows, product.width * product.epilogue.acc_lanes, product.depth};
+  if (product.is_ragged(Axis::depth)) sizes.depth = ceil_div(sizes.depth, sizes.batch);
+  if (product.is_ragged(Axis::rows)) {
+    sizes.batch = std::min(sizes.batch, sizes.rows);
+    sizes.rows = ceil_div(sizes.rows, sizes.batch);
+  }
+  return sizes;
+}
 
 std::optional<Fitted> fit(const Config& config, const Product& product, std::string_view* misfit) {
   const auto refuse = [&](std::string_view why) {
@@ -130,11 +158,14 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
   if (config.tile_columns % (16 * lanes) != 0)
     return refuse("each part of a split tile needs a multiple of 16 columns");
 
+  if (product.gather && config.cluster_columns > 1)
+    return refuse("blocks cannot share the rows that their loaders gather");
+
   Fitted fitted;
   fitted.tensors = operand_tensors(config, product);
   const std::size_t operands = fitted.tensors.size();
   for (KernelTensor& tensor : port_tensors(product)) {
-    tensor.access = best_access(tensor, fitted.tensors.size() < operands + product.inputs.size());
+    tensor.access = best_access(tensor, fitted.tensors.size() < operands + product.inputs.size(), product);
     fitted.tensors.push_back(tensor);
   }
 
@@ -148,6 +179,9 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
     if (const std::optional<HopperKernel> kernel = lay_out_shared_memory(config, tensors)) {
       fitted.kernel = *kernel;
       fitted.kernel.unrolled = unrolled;
+      for (KernelTensor& output : tensors.outputs) {
+        if (output.box && product.is_ragged(Axis::rows)) output.box->windows = Box::Windows::ending;
+      }
       return fitted;
     }
     if (config.stages || config.staging || !demote_one(ports)) {
@@ -160,12 +194,14 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
   const Config& config = fitted.kernel.config;
   const int clusters = target.clusters_of(config.cluster_size());
   const int width = config.tile_columns / product.epilogue.acc_lanes;
-  device::Geometry geometry =
-      make_geometry(product, config.tile_rows * config.cluster_rows, width * config.cluster_columns,
-                    config.bands.value_or(choose_bands(config, product, clusters)));
+  const int height = config.tile_rows * config.cluster_rows;
+  device::Geometry geometry = make_geometry(product, height, width * config.cluster_columns,
+                                            config.bands.value_or(choose_bands(config, product, clusters)), height - 1);
+  geometry.takes_tickets = config.strategy.dynamic.value_or(false) ? 1 : 0;
   geometry.first_k_steps = ceil_div(product.a.columns, stage_depth);
   geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, stage_depth) : 0);
   // The fewest clusters that need no more rounds leave power, and SMs, to others.
+  const bool equal_rounds = !product.groups && geometry.takes_tickets == 0;
   const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));
   return {.config = to_string(config),
           .kernel = fitted.kernel,
@@ -173,7 +209,7 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
           .tensors = fitted.tensors,
           .shape = {.threads = 384, .shared_bytes = fitted.kernel.shared.total, .cluster = config.cluster_size()},
           .geometry = geometry,
-          .clusters = needed};
+          .clusters = equal_rounds ? needed : clusters};
 }
 
 }  // namespace gemmsmith::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -8,6 +9,17 @@
 #include "cuda/plan/target.hpp"
 
 namespace gemmsmith::cuda {
+
+/// Along a ragged axis, those of the mean group.
+struct Sizes {
+  std::int64_t batch = 1;
+  std::int64_t rows = 0;
+  /// Of the product, not base columns.
+  std::int64_t columns = 0;
+  std::int64_t depth = 0;
+};
+
+Sizes sizes_of(const problem::Product& product);
 
 /// A config made to fit one product, whose operands TMA can address. It does not depend on the product's sizes.
 struct Fitted {

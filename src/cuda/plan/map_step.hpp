@@ -5,7 +5,7 @@
 
 namespace gemmsmith::cuda {
 
-/// Runs `product`'s epilogue on a product of zeros, without looking at its operands.
+/// Runs `product`'s epilogue on zeros or on its row sum, without looking at its operands.
 Step map_step(problem::Product product, const Target& target);
 
 }  // namespace gemmsmith::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <span>
 
 #include "core/arithmetic.hpp"
 
@@ -12,7 +13,7 @@ namespace {
 constexpr bool coop = false;
 constexpr bool ping_pong = true;
 
-// The last is the smallest, which is where an epilogue that spills ends up.
+// The last of each list is the smallest, which is where an epilogue that spills ends up.
 // clang-format off
 constexpr Config candidates[] = {
     {coop, 256, 208, 1, 2}, {coop, 256, 192, 1, 2}, {coop, 256, 176, 1, 2}, {coop, 256, 160, 1, 2},
@@ -21,6 +22,13 @@ constexpr Config candidates[] = {
     {coop, 128, 64, 2, 1}, {coop, 128, 48, 1, 1},
     {ping_pong, 128, 192, 2, 1}, {ping_pong, 128, 192, 1, 2}, {ping_pong, 128, 192, 1, 1},
     {ping_pong, 128, 160, 2, 1}, {ping_pong, 128, 128, 2, 1},
+    {ping_pong, 64, 256, 1, 1}, {ping_pong, 64, 192, 1, 1}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
+// Groups are padded to the height of a cluster, so most of these have theirs along N. Tall tiles keep a group's last
+// rows from having a tile to themselves.
+constexpr Config ragged_candidates[] = {
+    {coop, 256, 192, 1, 2}, {coop, 256, 160, 1, 2}, {coop, 256, 128, 1, 2},
+    {coop, 128, 256, 1, 2}, {coop, 128, 256, 2, 1}, {coop, 128, 256, 1, 1}, {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1},
+    {ping_pong, 192, 128, 1, 2}, {ping_pong, 128, 192, 2, 1}, {ping_pong, 128, 128, 2, 1},
     {ping_pong, 64, 256, 1, 1}, {ping_pong, 64, 192, 1, 1}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
 // clang-format on
 
@@ -31,9 +39,10 @@ constexpr std::int64_t ladder[] = {16,   64,   128,  192,  256,  384,  512,  640
 /// Logarithms, so that their sum is that of a geometric mean.
 using Times = std::array<double, std::size(ladder)>;
 
-Times times_on_ladder(const CostModel& model, Sizes sizes, bool transposed) {
+Times times_on_ladder(const CostModel& model, const problem::Product& product, bool transposed) {
   Times times{};
-  sizes.batch = 1;
+  Sizes sizes = sizes_of(product);
+  sizes.batch = product.groups ? product.batch[0] : 1;
   for (std::size_t rung = 0; rung < times.size(); ++rung) {
     (transposed ? sizes.columns : sizes.rows) = ladder[rung];
     times[rung] = std::log(model.microseconds(sizes));
@@ -49,16 +58,13 @@ double gain(const Times& best, const Times& times) {
 
 }  // namespace
 
-Sizes sizes_of(const problem::Product& product) {
-  return {element_count(product.batch), product.rows, product.width * product.epilogue.acc_lanes, product.depth};
-}
-
 std::vector<Fitted> make_menu(const problem::Product& product, bool transposed, const Target& target) {
   std::vector<std::pair<Fitted, Times>> pool;
-  for (const Config& config : candidates) {
+  const bool has_ragged_rows = product.is_ragged(problem::Groups::Axis::rows);
+  for (const Config& config : has_ragged_rows ? std::span<const Config>(ragged_candidates) : candidates) {
     if (target.clusters_of(config.cluster_size()) == 0) continue;
     if (const std::optional<Fitted> fitted = fit(config, product)) {
-      pool.emplace_back(*fitted, times_on_ladder(CostModel(*fitted, product, target), sizes_of(product), transposed));
+      pool.emplace_back(*fitted, times_on_ladder(CostModel(*fitted, product, target), product, transposed));
     }
   }
   // Start with the smallest, then keep adding whichever helps most.

@@ -12,6 +12,4 @@ constexpr int menu_size = 12;
 /// product's rows, or its columns if it has been `transposed`.
 std::vector<Fitted> make_menu(const problem::Product& product, bool transposed, const Target& target);
 
-Sizes sizes_of(const problem::Product& product);
-
 }  // namespace gemmsmith::cuda

@@ -3,7 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <optional>
+#include <utility>
 
 #include "cuda/plan/map_step.hpp"
 
@@ -11,56 +12,89 @@ namespace gemmsmith::cuda {
 namespace {
 
 using problem::Matrix;
+using problem::Product;
+using Axis = problem::Groups::Axis;
+
+Matrix in_major(const Matrix& matrix, bool column_major) { return column_major ? matrix.transposed() : matrix; }
 
 bool is_addressable(const Matrix& matrix, bool column_major) {
-  return has_aligned_rows(column_major ? matrix.transposed() : matrix);
+  return has_aligned_rows(in_major(matrix, column_major));
 }
 
-/// A copy keeps its source's major, as the kernel takes either.
-bool is_column_major(const Matrix& matrix) {
-  return matrix.columns == 1 ||
-         (matrix.row_stride != 0 && std::abs(matrix.row_stride) < std::abs(matrix.column_stride));
+std::vector<Matrix*> parts_of_a(Product& product) {
+  if (product.rest) return {&product.a, &product.rest->a};
+  return {&product.a};
 }
 
-std::string reason_for_copy(const Matrix& matrix) {
+std::string reason_for_copy(const Matrix& matrix, bool is_ragged) {
   if (!matrix.slot_aligned || matrix.offset % 16 != 0) return "it does not start on a multiple of 16 bytes";
-  if (is_addressable(matrix, true)) return "its parts differ in major";
+  if (is_addressable(matrix, true))
+    return is_ragged ? "it is contiguous along the ragged axis" : "its parts differ in major";
   if (matrix.column_stride != 1 && matrix.columns > 1) return "neither of its last two axes has stride 1";
   return "its strides are not all positive multiples of 16 bytes";
 }
 
-/// The kernel reads all `parts` of an operand in one major. It is the one that needs the fewest copies.
-void copy_operand(const std::vector<Matrix*>& parts, problem::Product& product, const Target& target,
-                  std::vector<Step>& steps) {
+/// The major that needs the fewest copies. A copy otherwise keeps its source's, as the kernel takes either.
+bool prefers_column_major(const std::vector<Matrix*>& parts) {
   const auto addressable = [&](bool column_major) {
     return std::ranges::count_if(parts, [&](const Matrix* part) { return is_addressable(*part, column_major); });
   };
-  const bool column_major = addressable(true) == addressable(false) ? is_column_major(*parts.front())
-                                                                    : addressable(true) > addressable(false);
+  if (addressable(true) != addressable(false)) return addressable(true) > addressable(false);
+  return parts.front()->columns == 1 || parts.front()->is_column_major();
+}
+
+/// The kernel reads all `parts` of an operand in one major, which a ragged axis may decide.
+void copy_operand(const std::vector<Matrix*>& parts, std::optional<bool> needs_column_major, Product& product,
+                  const Target& target, std::vector<Step>& steps) {
+  const bool column_major = needs_column_major.value_or(prefers_column_major(parts));
   for (Matrix* part : parts) {
     if (is_addressable(*part, column_major)) continue;
-    const Matrix source = column_major ? part->transposed() : *part;
+    const Matrix source = in_major(*part, column_major);
     const Matrix copy = problem::place_in_workspace(source, product);
     Step& step = steps.emplace_back(map_step(problem::copy_product(product.batch, source, copy), target));
     step.purpose = fmt::format("copy '{}' to the workspace: TMA cannot address it, as {}",
-                               part->slot == problem::Slot::a ? "a" : "b", reason_for_copy(source));
-    *part = column_major ? copy.transposed() : copy;
+                               part->slot == problem::Slot::a ? "a" : "b",
+                               reason_for_copy(source, needs_column_major.has_value()));
+    *part = in_major(copy, column_major);
   }
 }
 
 }  // namespace
 
-std::vector<Step> copy_unaddressable_operands(problem::Product& product, const Target& target) {
+bool loader_can_gather(const Product& product) {
+  const Matrix lines = in_major(product.a, product.is_ragged(Axis::depth));
+  const int size = size_of(lines.dtype);
+  return !product.rest && has_aligned_rows(lines) && lines.columns * size % 16 == 0 &&
+         lines.row_stride * size <= UINT32_MAX;
+}
+
+std::vector<Step> copy_gathered_operand(Product& product, const Target& target) {
+  const bool along_k = product.is_ragged(Axis::depth);
+  const Matrix indices = std::exchange(product.gather, std::nullopt).value_or(Matrix());
   std::vector<Step> steps;
-  std::vector<Matrix*> a = {&product.a};
+  for (Matrix* part : parts_of_a(product)) {
+    const Matrix source = in_major(*part, along_k);
+    Matrix gathered = source;
+    gathered.rows = indices.rows;
+    gathered = problem::place_in_workspace(gathered, product);
+    const Product copy = problem::row_sum_product(product.batch, {source, indices}, gathered, product.groups);
+    steps.emplace_back(map_step(copy, target)).purpose = "gather 'a' into the workspace";
+    *part = in_major(gathered, along_k);
+  }
+  return steps;
+}
+
+std::vector<Step> copy_unaddressable_operands(Product& product, const Target& target) {
   std::vector<Matrix*> b;
-  if (product.rest) a.push_back(&product.rest->a);
   for (std::size_t panel = 0; panel < product.b.size(); ++panel) {
     b.push_back(&product.b[panel]);
     if (product.rest) b.push_back(&product.rest->b[panel]);
   }
-  copy_operand(a, product, target, steps);
-  copy_operand(b, product, target, steps);
+  const bool along_k = product.is_ragged(Axis::depth);
+  std::vector<Step> steps;
+  copy_operand(parts_of_a(product), product.groups || product.gather ? std::optional(along_k) : std::nullopt, product,
+               target, steps);
+  copy_operand(b, along_k ? std::optional(false) : std::nullopt, product, target, steps);
   return steps;
 }
 

@@ -8,7 +8,7 @@
 namespace gemmsmith::cuda {
 namespace {
 
-constexpr int math_warps = 8;
+using device::math_warps;
 constexpr int barrier_bytes = 8;
 constexpr int most_stages = 16;
 constexpr int least_stages = 3;
@@ -59,7 +59,9 @@ int place_vectors(const Config& config, const EpilogueTensors& tensors) {
   return bytes;
 }
 
-int stage_bytes(const Config& config) { return (config.tile_rows + config.tile_columns) * stage_depth * 2; }
+int stage_bytes(const Config& config) {
+  return (config.tile_rows + config.tile_columns) * device::stage_depth * device::operand_bytes;
+}
 
 SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, const Staging& staging, int stages) {
   const Buffer input = place_chunks(tensors.inputs, staging.chunk_width);
@@ -71,7 +73,9 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
   layout.inputs = stages * stage_bytes(config);
   layout.outputs = layout.inputs + math_warps * staging.input_buffers * input.pitch;
   layout.vectors = layout.outputs + math_warps * staging.output_buffers * output.pitch;
-  layout.stage_barriers = layout.vectors + 2 * layout.vector_bytes;
+  layout.tiles = layout.vectors + 2 * layout.vector_bytes;
+  layout.tile_barriers = layout.tiles + device::scheduled_tiles * device::scheduled_tile_bytes;
+  layout.stage_barriers = layout.tile_barriers + 2 * device::scheduled_tiles * barrier_bytes;
   layout.vector_barriers = layout.stage_barriers + 2 * stages * barrier_bytes;
   layout.input_barriers = layout.vector_barriers + 4 * barrier_bytes;
   layout.total = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;

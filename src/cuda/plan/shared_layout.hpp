@@ -10,8 +10,6 @@
 namespace gemmsmith::cuda {
 
 constexpr int hopper_shared_bytes = 232448;
-/// A stage holds this many k of both operands.
-constexpr int stage_depth = 64;
 
 struct EpilogueTensors {
   std::span<KernelTensor> inputs;

@@ -7,19 +7,36 @@
 
 namespace gemmsmith::cuda {
 
-device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands) {
-  const std::int64_t down = ceil_div(product.rows, rows);
+using Axis = problem::Groups::Axis;
+
+device::Ragged ragged_axis(const problem::Product& product) {
+  if (!product.groups) return device::Ragged::none;
+  if (product.is_ragged(Axis::rows)) return device::Ragged::rows;
+  return product.is_ragged(Axis::depth) ? device::Ragged::depth : device::Ragged::pieces;
+}
+
+int batch_rank(const problem::Product& product) {
+  if (product.groups) return 1;
+  return product.batch.empty() ? 0 : device::batch_axes;
+}
+
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands, int padding) {
+  const std::int64_t groups = product.groups ? product.batch[0] : 0;
+  const bool has_ragged_rows = product.is_ragged(Axis::rows);
+  const std::int64_t down = ceil_div(product.rows + (has_ragged_rows ? groups * padding : 0), rows);
   const std::int64_t across = ceil_div(product.width, width);
   std::int64_t count = down * across;
   device::u32 sizes[device::batch_axes];
   for (int axis = 0; axis < device::batch_axes; ++axis) {
-    sizes[axis] = axis < product.batch.size() ? product.batch[-1 - axis] : 1;
+    sizes[axis] = axis < product.batch.size() && !has_ragged_rows ? product.batch[-1 - axis] : 1;
     count *= sizes[axis];
   }
   if (count > INT32_MAX) fail("the result takes {} tiles, but the limit is 2^31 - 1. Split the batch.", count);
   return {.rows = static_cast<device::u32>(product.rows),
           .width = static_cast<device::u32>(product.width),
-          .order = device::TileOrder::of(down, across, sizes, bands.thickness, bands.of_columns)};
+          .depth = static_cast<device::u32>(product.row_sum ? product.row_sum->indices.columns : product.depth),
+          .order = device::TileOrder::of(down, across, sizes, bands.thickness, bands.of_columns),
+          .groups = static_cast<device::u32>(groups)};
 }
 
 std::vector<KernelTensor> port_tensors(const problem::Product& product) {

@@ -20,10 +20,13 @@ struct Box {
   bool transposed = false;
   int line_bytes = 0;
   int lines = 0;
+  /// Whether its map is one of windows, for loads or for stores: see `device::window_lines`.
+  enum class Windows : std::uint8_t { none, starting, ending };
+  Windows windows = Windows::none;
 };
 
-/// One of a kernel's tensor parameters. They stand in this order: A and B's panels for each segment, input ports,
-/// output ports.
+/// One of a kernel's tensor parameters. They stand in this order: A and B's panels for each segment or a row sum's
+/// source and weights, input ports, output ports.
 struct KernelTensor {
   problem::Matrix matrix;
   /// Operands count as `staged` or `staged_transposed`.
@@ -33,8 +36,8 @@ struct KernelTensor {
   std::optional<Box> box = {};
   /// Where it starts within its buffer in shared memory.
   int offset = 0;
-  /// See `device::edge_lines`.
-  bool has_edge_map = false;
+  /// Of an operand's second map, for the last tile or the last step.
+  std::optional<Box> edge = {};
 };
 
 struct LaunchShape {
@@ -56,6 +59,9 @@ struct SharedLayout {
   /// Two buffers.
   int vectors = 0;
   int vector_bytes = 0;
+  /// The scheduler's ring.
+  int tiles = 0;
+  int tile_barriers = 0;
   int stage_barriers = 0;
   int vector_barriers = 0;
   int input_barriers = 0;
@@ -78,13 +84,20 @@ struct MapKernel {
   int rows_per_thread = 0;
   int tile_rows = 0;
   int tile_width = 0;
+  /// How many rows, and terms of a row sum, it loads at once.
+  int rows_in_flight = 1;
+  int terms_in_flight = 1;
+};
+
+struct ScheduleKernel {
+  static constexpr int threads = 256;
 };
 
 /// One launch, or one for each index of the batch axes that kernels leave to the host.
 struct Step {
   std::string purpose = {};
   std::string config;
-  std::variant<HopperKernel, MapKernel> kernel;
+  std::variant<HopperKernel, MapKernel, ScheduleKernel> kernel;
   /// A `map` step has no operands.
   problem::Product product;
   std::vector<KernelTensor> tensors;
@@ -92,10 +105,17 @@ struct Step {
   device::Geometry geometry;
   /// The most clusters to launch. Each takes tiles until there are none.
   int clusters = 0;
+  /// Where its `device::Schedule` lies in the workspace, if it has one.
+  std::optional<std::int64_t> schedule = {};
 };
 
-/// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes.
-device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands);
+device::Ragged ragged_axis(const problem::Product& product);
+/// How many batch axes its kernel is compiled for.
+int batch_rank(const problem::Product& product);
+
+/// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes. Each group of
+/// ragged rows may add up to `padding` rows.
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands, int padding);
 
 /// The tensors of `product`'s input and output ports, reached directly wherever there is a choice.
 std::vector<KernelTensor> port_tensors(const problem::Product& product);

@@ -73,6 +73,9 @@ struct LaunchConfig {
   X(cuMemAllocAsync, (Address*, std::size_t, Handle))                                                      \
   X(cuMemFreeAsync, (Address, Handle))                                                                     \
   X(cuMemcpy, (Address, Address, std::size_t))                                                             \
+  X(cuMemcpyAsync, (Address, Address, std::size_t, Handle))                                                \
+  X(cuStreamSynchronize, (Handle))                                                                         \
+  X(cuStreamIsCapturing, (Handle, int*))                                                                   \
   X(cuStreamCreate, (Handle*, unsigned))                                                                   \
   X(cuStreamDestroy_v2, (Handle))                                                                          \
   X(cuStreamBeginCapture_v2, (Handle, int))                                                                \

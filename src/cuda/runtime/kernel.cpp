@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "core/shared_library.hpp"
+#include "cuda/runtime/checks.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
 
@@ -15,8 +15,7 @@ std::vector<std::string> compiler_options(const Target& target) {
   // Contraction is off so that only the simplifier places FMAs, and results do not depend on the config.
   std::vector<std::string> options = {fmt::format("--gpu-architecture={}a", target.name()), "--std=c++20",
                                       "--fmad=false", "--ptxas-options=-v", "-default-device"};
-  static const bool checked = environment("GEMMSMITH_CHECK").value_or("0") != "0";
-  if (checked) options.emplace_back("-DGEMMSMITH_CHECK");
+  if (checks_are_on()) options.emplace_back("-DGEMMSMITH_CHECK");
   return options;
 }
 

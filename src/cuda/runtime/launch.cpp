@@ -22,41 +22,61 @@ device::u64 number_bits(const problem::Binding& binding, const problem::Matrix& 
   return binding.integer >> 8 * matrix.offset;
 }
 
+device::Indices describe_indices(const problem::Matrix& matrix, std::int64_t limit) {
+  const int size = size_of(matrix.dtype);
+  return {nullptr, matrix.row_stride * size, matrix.column_stride * size, size == 8 ? 1U : 0U,
+          static_cast<device::u32>(limit)};
+}
+
 }  // namespace
 
 Launch::Launch(const Step& step, LoadedKernel kernel)
-    : kernel_(kernel.handle), shape_(step.shape), geometry_(step.geometry), tensors_(step.tensors) {
+    : kernel_(kernel.handle),
+      shape_(step.shape),
+      geometry_(step.geometry),
+      schedule_(step.schedule),
+      tensors_(step.tensors) {
   const int clusters = std::clamp(kernel.resident_clusters, 1, step.clusters);
   blocks_ = std::min<unsigned>(clusters, geometry_.order.count) * shape_.cluster;
 
-  const Dims& batch = step.product.batch;
+  const problem::Product& product = step.product;
+  if (product.groups)
+    geometry_.offsets = describe_indices(offsets_.emplace(product.groups->offsets), product.groups->extent);
+  if (product.row_sum) {
+    geometry_.indices = describe_indices(indices_.emplace(product.row_sum->indices), product.row_sum->source.rows);
+  } else if (product.gather) {
+    geometry_.indices =
+        describe_indices(indices_.emplace(*product.gather),
+                         product.is_ragged(problem::Groups::Axis::depth) ? product.a.columns : product.a.rows);
+  }
+
+  const Dims& batch = product.batch;
   for (int axis = 0; axis < batch.size() - device::batch_axes; ++axis) outer_batch_.push_back(batch[axis]);
   for (const KernelTensor& tensor : tensors_) {
-    device::Strided strided{.row_stride = tensor.matrix.row_stride,
+    device::Strided strided{.number = tensor.matrix.zero_unused_rows ? 1U : 0U,
+                            .row_stride = tensor.matrix.row_stride,
                             .column_stride = tensor.matrix.column_stride,
                             .term_stride = tensor.matrix.term_stride};
     for (int axis = 0; axis < std::min(batch.size(), device::batch_axes); ++axis) {
       strided.batch_strides[axis] = tensor.matrix.batch_strides[-1 - axis];
     }
-    if (tensor.box) {
-      maps_.push_back(
-          describe_map(tensor.box->transposed ? tensor.matrix.transposed() : tensor.matrix, *tensor.box, batch));
-      maps_.back().tensor = strides_.size();
-    }
     strides_.push_back(strided);
   }
-  for (std::size_t i = 0, count = maps_.size(); i < count; ++i) {
-    MapSpec edge = maps_[i];
-    edge.box[1] = device::edge_lines;
-    if (tensors_[edge.tensor].has_edge_map) maps_.push_back(edge);
+  for (const auto member : {&KernelTensor::box, &KernelTensor::edge}) {
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      if (const std::optional<Box>& box = tensors_[i].*member) maps_.push_back(describe_map(step, i, *box));
+    }
   }
 }
 
-Launch::MapSpec Launch::describe_map(const problem::Matrix& matrix, const Box& box, const Dims& batch) {
+Launch::MapSpec Launch::describe_map(const Step& step, std::size_t tensor, const Box& box) {
+  const problem::Matrix matrix =
+      box.transposed ? step.tensors[tensor].matrix.transposed() : step.tensors[tensor].matrix;
+  const Dims& batch = step.product.batch;
   const int size = size_of(matrix.dtype);
-  MapSpec map;
+  MapSpec map{.tensor = tensor};
   map.type = size == 2 ? constant::map_uint16 : constant::map_uint32;
-  map.rank = batch.empty() ? 2 : 2 + device::batch_axes;
+  map.rank = 2 + batch_rank(step.product);
   map.sizes[0] = matrix.columns;
   map.sizes[1] = matrix.rows;
   // An axis of size 1 is never stepped along, but needs a legal stride.
@@ -67,6 +87,13 @@ Launch::MapSpec Launch::describe_map(const problem::Matrix& matrix, const Box& b
     map.sizes[2 + axis] = batch[-1 - axis];
     map.strides[1 + axis] = matrix.batch_strides[-1 - axis] * size;
   }
+  if (box.windows != Box::Windows::none) {
+    const int lines_above = box.windows == Box::Windows::ending ? device::window_lines : 0;
+    map.origin = -lines_above * static_cast<std::int64_t>(map.strides[0]);
+    map.sizes[1] = device::window_lines;
+    map.sizes[2] = matrix.rows + lines_above;
+    map.strides[1] = map.strides[0];
+  }
   map.box[0] = box.line_bytes / size;
   map.box[1] = box.lines;
   map.swizzle = box.line_bytes == 128  ? constant::map_swizzle_128
@@ -75,7 +102,17 @@ Launch::MapSpec Launch::describe_map(const problem::Matrix& matrix, const Box& b
   return map;
 }
 
+device::Geometry Launch::bound_geometry(const problem::Bindings& bindings) const {
+  device::Geometry geometry = geometry_;
+  if (offsets_) geometry.offsets.data = reinterpret_cast<const device::u8*>(offsets_->data(bindings));
+  if (indices_) geometry.indices.data = reinterpret_cast<const device::u8*>(indices_->data(bindings));
+  if (schedule_)
+    geometry.schedule = reinterpret_cast<device::Schedule*>(bindings[problem::Slot::workspace].data + *schedule_);
+  return geometry;
+}
+
 void Launch::run(const problem::Bindings& bindings, Stream stream) const {
+  device::Geometry geometry = bound_geometry(bindings);
   auto* parameters = scratch<device::Strided>(tensors_.size());
   for (std::int64_t outer = 0; outer < element_count(outer_batch_); ++outer) {
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
@@ -89,22 +126,22 @@ void Launch::run(const problem::Bindings& bindings, Stream stream) const {
       // The terms end where they did, however far the outer axes have moved the first.
       parameters[i].terms_end = matrix.terms_end - offset / size_of(matrix.dtype);
     }
-    launch(parameters, stream);
+    launch(geometry, parameters, stream);
   }
 }
 
-void Launch::launch(device::Strided* tensors, Stream stream) const {
+void Launch::launch(device::Geometry& geometry, device::Strided* tensors, Stream stream) const {
   const Driver& api = driver();
   constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
   auto* maps = scratch<device::TensorMap>(maps_.size());
   for (std::size_t i = 0; i < maps_.size(); ++i) {
     // L2 promotion to 256 bytes gains nothing, and costs 10% where rows do not start on a cache line.
     const MapSpec& map = maps_[i];
-    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, tensors[map.tensor].data, map.sizes, map.strides,
-                                     map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
+    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank,
+                                     static_cast<std::byte*>(tensors[map.tensor].data) + map.origin, map.sizes,
+                                     map.strides, map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
           "describing a tensor to TMA");
   }
-  device::Geometry geometry = geometry_;
   void* parameters[] = {&geometry, tensors, maps};
   launch_kernel(kernel_, shape_, blocks_, parameters, stream);
 }

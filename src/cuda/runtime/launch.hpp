@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "cuda/plan/step.hpp"
@@ -19,6 +20,8 @@ class Launch {
   /// The arguments of cuTensorMapEncodeTiled.
   struct MapSpec {
     std::size_t tensor = 0;
+    /// Where the map starts, in bytes from the tensor.
+    std::int64_t origin = 0;
     int type = 0;
     std::uint32_t rank = 2;
     std::uint64_t sizes[5] = {1, 1, 1, 1, 1};
@@ -27,13 +30,18 @@ class Launch {
     int swizzle = 0;
   };
 
-  static MapSpec describe_map(const problem::Matrix& matrix, const Box& box, const Dims& batch);
-  void launch(device::Strided* tensors, Stream stream) const;
+  static MapSpec describe_map(const Step& step, std::size_t tensor, const Box& box);
+  device::Geometry bound_geometry(const problem::Bindings& bindings) const;
+  void launch(device::Geometry& geometry, device::Strided* tensors, Stream stream) const;
 
   Handle kernel_;
   LaunchShape shape_;
   unsigned blocks_;
   device::Geometry geometry_;
+  /// What the geometry's pointers point at.
+  std::optional<problem::Matrix> offsets_;
+  std::optional<problem::Matrix> indices_;
+  std::optional<std::int64_t> schedule_;
   std::vector<KernelTensor> tensors_;
   std::vector<device::Strided> strides_;
   std::vector<MapSpec> maps_;

@@ -1,0 +1,109 @@
+#pragma once
+
+// Fills the ring of stages with the operands of all of a block's tiles.
+
+#include "hopper_gather.cuh"
+#include "hopper_operands.cuh"
+#include "hopper_schedule.cuh"
+
+namespace gemmsmith::device {
+
+/// Has TMA load this block's share of one step, but for an A that is gathered.
+template <class Config>
+class StepLoader {
+  using Layout = Stage<Config>;
+  using Matrix = TmaMatrix<Config::batch_rank>;
+
+ public:
+  GEMMSMITH_DEVICE StepLoader(const Parameters& parameters, const Tile& tile, const StageRing<Config>& ring)
+      : parameters_(parameters), tile_(tile), ring_(ring) {}
+
+  GEMMSMITH_DEVICE void load(u32 step) const {
+    const Geometry& geometry = parameters_.geometry;
+    const TileWork<Config> work{geometry, tile_};
+    const u32 bytes = (Config::gathers ? 0 : work.slabs() * slab_bytes) + Config::panels * Layout::Panel::bytes;
+    // The whole stage, whichever blocks send its parts.
+    ring_.full().arrive_expecting(bytes / stage_parts * work.parts(step));
+    if constexpr (Config::ragged == Ragged::depth) {
+      const DepthSteps steps{tile_.terms};
+      if (!work.is_short(step)) return load_whole(0, steps.first_k(step));
+      for_each_operand(0, [&]<class Operand>(Operand, int tensor, const Extent& extent, const Destination& to) {
+        Operand::load_parts(edge_of(tensor, map_of(tensor)), extent, steps.first_k(step), steps.last_parts(),
+                            steps.zeros(), to);
+      });
+    } else {
+      // A second segment has tensors of its own, after the first one's.
+      const bool later = Config::segments > 1 && step >= geometry.first_k_steps;
+      load_whole(later ? 1 : 0, (later ? step - geometry.first_k_steps : step) * stage_depth);
+    }
+  }
+
+ private:
+  static GEMMSMITH_DEVICE int map_of(int tensor) { return tensor - (Config::gathers ? 1 : 0); }
+  GEMMSMITH_DEVICE Matrix edge_of(int tensor, int number) const {
+    return {parameters_, tensor, Config::first_edge_map + number, tile_};
+  }
+
+  GEMMSMITH_DEVICE void load_whole(int segment, u32 k) const {
+    for_each_operand(segment, [&]<class Operand>(Operand, int tensor, const Extent& extent, const Destination& to) {
+      Operand::load({parameters_, tensor, map_of(tensor), tile_}, edge_of(tensor, segment), extent, k, to);
+    });
+  }
+
+  /// Calls `visit(layout, tensor, extent, destination)` for A, or each of its slabs, and for each panel of B.
+  template <class Visit>
+  GEMMSMITH_DEVICE void for_each_operand(int segment, const Visit& visit) const {
+    const Geometry& geometry = parameters_.geometry;
+    const auto place = ClusterPlace<Config>::own();
+    const int a = segment * (1 + Config::panels);
+    if constexpr (!Config::gathers) {
+      constexpr u32 slabs_at_once = Layout::A::bytes / slab_bytes;
+#pragma unroll
+      for (u32 slab = 0; slab < Config::tile_rows / slab_rows; slab += slabs_at_once) {
+        if (slab >= TileWork<Config>{geometry, tile_}.slabs()) break;
+        visit(typename Layout::A(), a, {tile_.row + slab * slab_rows, geometry.rows},
+              {Layout::a(ring_.slot()) + slab * slab_bytes, ring_.full(), place.column, place.same_row()});
+      }
+    }
+#pragma unroll
+    for (int panel = 0; panel < Config::panels; ++panel) {
+      visit(typename Layout::Panel(), a + 1 + panel,
+            {tile_.column * Config::interleave, geometry.width * Config::interleave},
+            {Layout::b(ring_.slot()) + panel * Layout::Panel::bytes, ring_.full(), place.row, place.same_column()});
+    }
+  }
+
+  const Parameters& parameters_;
+  const Tile& tile_;
+  const StageRing<Config>& ring_;
+};
+
+/// Run by one thread, or by all of the warps that gather.
+template <class Config>
+GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
+  StageRing<Config> ring;
+  TileSchedule<Config, Config::gathers> tiles(parameters.geometry);
+  for (Tile tile; tiles.next(tile);) {
+    const auto for_each_step = [&](const auto& load) {
+      const u32 steps = TileWork<Config>{parameters.geometry, tile}.steps();
+#pragma unroll 1
+      for (u32 step = 0; step < steps; ++step, ring.advance()) {
+        ring.wait_until_empty();
+        load(step);
+      }
+    };
+    const StepLoader<Config> loader(parameters, tile, ring);
+    if constexpr (Config::gathers) {
+      Gatherer<Config> gatherer(parameters, tile);
+      for_each_step([&](u32 step) {
+        if (warp == 0 && elect_one()) loader.load(step);
+        gatherer.copy(step, Stage<Config>::a(ring.slot()), ring.full());
+      });
+    } else {
+      for_each_step([&](u32 step) { loader.load(step); });
+    }
+  }
+  if constexpr (Config::gathers || ClusterPlace<Config>::size > 1) ring.drain();
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,97 @@
+#pragma once
+
+// Where a block of the `hopper` kernel stands in its cluster, and which of its warps does what.
+
+#include "barriers.cuh"
+#include "ports.cuh"
+#include "ragged.hpp"
+
+namespace gemmsmith::device {
+
+/// A block's place in its cluster, which covers `cluster_rows` × `cluster_columns` adjacent tiles.
+template <class Config>
+struct ClusterPlace {
+  static constexpr u32 size = Config::cluster_rows * Config::cluster_columns;
+  u32 row;
+  u32 column;
+
+  static GEMMSMITH_DEVICE ClusterPlace of(u32 rank) {
+    return {rank % Config::cluster_rows, rank / Config::cluster_rows};
+  }
+  static GEMMSMITH_DEVICE ClusterPlace own() { return of(blockIdx.x % size); }
+  static GEMMSMITH_DEVICE u32 cluster() { return blockIdx.x / size; }
+  static GEMMSMITH_DEVICE u32 clusters() { return gridDim.x / size; }
+
+  /// The ranks that share this block's part of A, and of B, as bit masks.
+  GEMMSMITH_DEVICE u16 same_row() const { return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << row; }
+  GEMMSMITH_DEVICE u16 same_column() const {
+    return ((1U << Config::cluster_rows) - 1) << column * Config::cluster_rows;
+  }
+};
+
+/// The first group's warps, in order: those that load operands, one that finds tiles, and those that load vectors.
+template <class Config>
+struct LoaderGroup {
+  static constexpr u32 operand_warps = Config::gathers ? 2 : 1;
+  static constexpr u32 first_vector_warp = operand_warps + (Config::has_scheduler ? 1 : 0);
+  static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
+};
+
+/// How much of a tile there is to multiply.
+template <class Config>
+struct TileWork {
+  const Geometry& geometry;
+  const Tile& tile;
+
+  GEMMSMITH_DEVICE u32 slabs() const {
+    return Config::ragged == Ragged::rows ? divide_up(tile.row_end - tile.row, slab_rows)
+                                          : Config::tile_rows / slab_rows;
+  }
+  GEMMSMITH_DEVICE u32 steps() const {
+    return Config::ragged == Ragged::depth ? DepthSteps{tile.terms}.count() : geometry.k_steps;
+  }
+  /// Whether the step is one with zeros, and perhaps fewer parts.
+  GEMMSMITH_DEVICE bool is_short(u32 step) const { return Config::ragged == Ragged::depth && step + 1 == steps(); }
+  GEMMSMITH_DEVICE u32 parts(u32 step) const {
+    return is_short(step) ? DepthSteps{tile.terms}.last_parts() : stage_parts;
+  }
+};
+
+/// One of the 8 warps that multiply, in two groups. Cooperating groups each take every other slab of every tile.
+/// In ping-pong each takes every other tile, and they take turns at the tensor cores.
+template <class Config>
+struct MathWarp {
+  static constexpr u32 tile_stride = Config::ping_pong ? 2 : 1;
+  static constexpr u32 slab_stride = Config::ping_pong ? 1 : 2;
+  /// The warps that work on one tile.
+  static constexpr u32 per_tile = math_warps / tile_stride;
+  static constexpr int slabs = Config::tile_rows / slab_rows / slab_stride;
+  u32 index;
+
+  GEMMSMITH_DEVICE u32 group() const { return index / warps_per_group; }
+  GEMMSMITH_DEVICE u32 first_tile() const { return Config::ping_pong ? group() : 0; }
+  GEMMSMITH_DEVICE u32 first_slab() const { return Config::ping_pong ? 0 : group(); }
+  /// The first of this warp's 16 rows in one of its slabs, counted within the tile.
+  GEMMSMITH_DEVICE u32 first_row(u32 slab) const {
+    return (first_slab() + slab * slab_stride) * slab_rows + index % warps_per_group * 16;
+  }
+
+  /// How many of its slabs the group must multiply, and in how many this warp has rows to finish.
+  GEMMSMITH_DEVICE u32 slabs_to_multiply(const Tile& tile) const { return slabs_from(first_slab() * slab_rows, tile); }
+  GEMMSMITH_DEVICE u32 slabs_to_finish(const Tile& tile) const { return slabs_from(first_row(0), tile); }
+
+  GEMMSMITH_DEVICE void take_turn() const {
+    if constexpr (Config::ping_pong) asm volatile("bar.sync %0, 256;" ::"r"(1 + group()) : "memory");
+  }
+  GEMMSMITH_DEVICE void pass_turn() const {
+    if constexpr (Config::ping_pong) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group()) : "memory");
+  }
+
+ private:
+  static GEMMSMITH_DEVICE u32 slabs_from(u32 row, const Tile& tile) {
+    constexpr u32 pitch = slab_stride * slab_rows;
+    return Config::ragged == Ragged::rows ? (tile.row_end - tile.row + pitch - 1 - row) / pitch : slabs;
+  }
+};
+
+}  // namespace gemmsmith::device

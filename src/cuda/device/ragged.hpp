@@ -1,0 +1,54 @@
+#pragma once
+
+// How a group of any length is cut into tiles, and into steps of k.
+
+#include "parameters.hpp"
+
+namespace gemmsmith::device {
+
+/// Shares a group's rows out among lines of tiles, each of `blocks` tiles of up to `slabs` slabs one above the other.
+/// A tile multiplies only the slabs that have rows, but streams all of B regardless, so all get about equally many.
+template <u32 slabs, u32 blocks>
+struct RowShares {
+  Span rows;
+
+  GEMMSMITH_SHARED u32 lines() const { return divide_up(layers(), slabs); }
+
+  GEMMSMITH_SHARED Span of(u32 line, u32 block) const {
+    const u32 least = layers() / lines();
+    const u32 taller = layers() % lines();
+    const u32 height = least + (line < taller ? 1 : 0);
+    const u32 above = (line * least + (line < taller ? line : taller)) * blocks + block * height;
+    const auto row = [&](u32 slab) {
+      return slab * slab_rows < rows.size() ? rows.begin + slab * slab_rows : rows.end;
+    };
+    return {row(above), row(above + height)};
+  }
+
+ private:
+  /// A layer is a slab in each block.
+  GEMMSMITH_SHARED u32 layers() const { return divide_up(rows.size(), blocks * slab_rows); }
+};
+
+/// A group's k as steps. The last has only the parts that it needs, but at least one, and starts with the zeros that
+/// fill them up. So no k of another group is read into a sum, and an empty group sums zeros.
+struct DepthSteps {
+  Span terms;
+
+  GEMMSMITH_SHARED u32 count() const { return divide_up(parts(), stage_parts); }
+  GEMMSMITH_SHARED u32 last_parts() const { return (parts() - 1) % stage_parts + 1; }
+  GEMMSMITH_SHARED u32 zeros() const { return parts() * part_depth - terms.size(); }
+  /// The step's first k, which comes after any zeros.
+  GEMMSMITH_SHARED u32 first_k(u32 step) const { return terms.begin + step * stage_depth; }
+
+ private:
+  GEMMSMITH_SHARED u32 parts() const { return terms.size() == 0 ? 1 : divide_up(terms.size(), part_depth); }
+};
+
+/// The numbers of the pieces of `height` rows that a group has. See `problem::Groups::Axis::pieces`.
+GEMMSMITH_SHARED Span pieces_of(Span rows, u32 group, u32 height) {
+  const u32 first = rows.begin / height + group;
+  return {first, first + divide_up(rows.size(), height)};
+}
+
+}  // namespace gemmsmith::device

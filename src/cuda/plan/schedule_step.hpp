@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "cuda/plan/step.hpp"
+#include "cuda/plan/target.hpp"
+
+namespace gemmsmith::cuda {
+
+/// If `multiply` needs a `device::Schedule`: gives it one in `owner`'s workspace, and returns the step that fills it.
+std::optional<Step> schedule_step(Step& multiply, problem::Product& owner, const Target& target);
+
+}  // namespace gemmsmith::cuda
