@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24...4.1)
-project(gemmsmith VERSION 0.1.0 LANGUAGES CXX)
+project(gemmsmith VERSION 0.2.0 LANGUAGES CXX)
 
 option(GEMMSMITH_PYTHON "Build the Python package's native module" OFF)
 option(GEMMSMITH_EXAMPLES "Build the C++ examples" ${PROJECT_IS_TOP_LEVEL})

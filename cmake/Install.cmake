@@ -4,7 +4,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/gemmsmith)
-write_basic_package_version_file(gemmsmith-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(gemmsmith-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(TARGETS gemmsmith EXPORT gemmsmith LIBRARY COMPONENT library)
 install(DIRECTORY include/gemmsmith TYPE INCLUDE COMPONENT library)
 install(EXPORT gemmsmith NAMESPACE gemmsmith:: FILE gemmsmith-config.cmake DESTINATION ${package_folder}

@@ -9,8 +9,8 @@
 
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
-#include "cuda/runtime/memory.hpp"
 #include "gemmsmith/plan.hpp"
+#include "ops/scratch.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -58,15 +58,8 @@ Epilogue build_epilogue(const MatmulOptions& options) {
 
 void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& options, Stream stream) {
   const Plan plan = Plan::cached(epilogue, arguments, options);
-  const std::size_t bytes = plan.workspace_bytes();
-  const Device device = arguments.a.values().device;
-  if (bytes == 0 || device.kind == Device::Kind::cpu) {
-    std::vector<std::byte> workspace(bytes);
-    plan.run(arguments, workspace, stream);
-  } else {
-    const cuda::StreamBuffer workspace(device.index, bytes, stream);
-    plan.run(arguments, workspace.bytes(), stream);
-  }
+  ops::with_scratch(arguments.a.values().device, plan.workspace_bytes(), stream,
+                    [&](std::span<std::byte> workspace) { plan.run(arguments, workspace, stream); });
 }
 
 Epilogue matmul_epilogue(const MatmulOptions& options) {

@@ -330,3 +330,29 @@ def test_a_cached_plan_takes_new_ragged_offsets_and_indices(backend):
         offsets, gather = (backend.indices(np.repeat(x, step), dtype)[::step] for x in ([0, cut, 8], picks))
         result = gs.matmul(a, b, offsets=offsets, gather=gather, **backend.options())
         assert (8 * picks * np.repeat([1, 2], [cut, 8 - cut]) == values_of(backend, result).T).all()
+
+
+@pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
+def test_large_copies_keep_several_rows_in_flight(backend, ragged):
+    """From 2^21 positions on, `map` loads rows in fours or twos, and a gather walks bands of columns."""
+    random = np.random.default_rng(0)
+    source, indices = random.integers(-8, 8, (999, 1036)), random.integers(-1, 999, 2051)
+    ends = [0, 5, 5, 1030, 2049] if ragged else [0, 2051]
+    live = np.arange(2051)[:, None] < ends[-1]
+    gathered = np.where(indices[:, None] >= 0, source[indices], 0)
+    groups = (len(ends) - 1,) if ragged else ()
+    options = {"offsets": backend.from_numpy(np.array(ends), "int32")} if ragged else {}
+
+    def padded(values):
+        return backend.from_numpy(np.pad(values, ((0, 0), (0, 4))), BF16)[:, :-4]
+
+    gather = backend.from_numpy(indices, "int32")
+    b = ones(backend, *groups, 1036, 8)
+    sums = gs.matmul(padded(source), b, gather=gather, out_dtype=FP32, config="copygather", **options)
+    assert (values_of(backend, sums) == live * gathered.sum(1, keepdims=True)).all()
+
+    nothing, c = (ones(backend, 2051, 0), ones(backend, *groups, 0, 1036)), padded(gathered)
+    doubled, column_sums = gs.fuse("c + c, sum(c, axis=0)")(*nothing, c, **options)
+    assert (values_of(backend, doubled) == live * 2 * gathered).all()
+    assert (values_of(backend, column_sums) == (live * gathered).sum(0)).all()
+    assert (values_of(backend, gs.fuse("c * d")(*nothing, c, c, **options)) == live * gathered**2).all()

@@ -146,7 +146,7 @@ Steps plan_steps(Product product, const Options& options, Target target,
   if (product.has_positions() && product.depth == 0) {
     orient(product);
     plan.steps.emplace_back(map_step(product, target)).purpose =
-        product.row_sum ? "sum the rows that the indices name" : "apply the epilogue to zeros, as K is 0";
+        product.row_sum ? "sum the rows that the indices name" : "apply the epilogue to zeros, as nothing is summed";
   } else if (product.has_positions()) {
     plan = plan_product(product, asked, target, spills);
   }
