@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "gemmsmith/export.hpp"
+#include "gemmsmith/quantized.hpp"
 #include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith {
@@ -38,7 +39,7 @@ class GEMMSMITH_API Value {
   std::shared_ptr<const epilogue::Expression> expression_;
 };
 
-/// The product A·B, summed in fp32.
+/// The product A·B of the operands' real values, summed in fp32. Of two int8 operands with no scales it is an integer.
 GEMMSMITH_API Value acc();
 /// A tensor or number that each call supplies. It broadcasts against the value that it meets.
 GEMMSMITH_API Value input(std::string_view name);
@@ -116,9 +117,30 @@ GEMMSMITH_API Value cast(const Value& value, DType dtype);
 
 enum class Rounding : std::uint8_t { nearest, stochastic };
 
-/// Stochastic rounding is to bfloat16 or float16, and is keyed by the position and by `seed`: an integer constant, or
-/// an input that is an integer or a tensor of one int32 or int64.
+/// Stochastic rounding is to a float of 16 or 8 bits, and is keyed by the position and by `seed`: an integer constant,
+/// or an input that is an integer or a tensor of one int32 or int64.
 GEMMSMITH_API Value cast(const Value& value, DType dtype, Rounding rounding, const std::optional<Value>& seed = {});
+
+/// Quantizes `value`, with scales found from it. The result is the values, their float32 scales and, unless
+/// `options.symmetric`, their int32 zero points. They can only be outputs, all of them and in this order.
+GEMMSMITH_API std::vector<Value> quantize(const Value& value, Format format, const QuantizeOptions& options = {});
+/// The values alone, for a given `scale`: a constant, or an input that broadcasts against `value` or has an element
+/// per `block`. They can only be an output.
+GEMMSMITH_API Value quantize(const Value& value, Format format, const Value& scale,
+                             const std::optional<Block>& block = {});
+
+/// Where the parts of one `quantize` are among an epilogue's outputs and inputs.
+struct QuantizedOutput {
+  Format format = Format::float8_e4m3fn;
+  std::optional<Block> block = {};
+  /// Positions among the outputs.
+  int values = 0;
+  std::optional<int> scales = {};
+  std::optional<int> zero_point = {};
+  /// A given scale, in place of `scales`: the position of an input, or a constant.
+  std::optional<int> scale_input = {};
+  std::optional<float> scale_constant = {};
+};
 
 struct ReductionOptions {
   /// Axes of the result, as in NumPy: -1 gives a value per row and -2 one per column. Without any, all are reduced.
@@ -159,6 +181,8 @@ class GEMMSMITH_API Epilogue {
   const std::string& text() const;
   const std::vector<std::string>& inputs() const;
   int output_count() const;
+  /// In the order of the outputs.
+  const std::vector<QuantizedOutput>& quantized_outputs() const;
 
   /// For the library's own use.
   const epilogue::Graph& graph() const { return *graph_; }

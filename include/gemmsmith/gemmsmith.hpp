@@ -9,5 +9,6 @@
 #include "gemmsmith/matmul.hpp"
 #include "gemmsmith/plan.hpp"
 #include "gemmsmith/problem.hpp"
+#include "gemmsmith/quantized.hpp"
 #include "gemmsmith/system.hpp"
 #include "gemmsmith/tensor.hpp"

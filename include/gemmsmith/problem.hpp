@@ -11,6 +11,7 @@
 
 #include "gemmsmith/epilogue.hpp"
 #include "gemmsmith/export.hpp"
+#include "gemmsmith/quantized.hpp"
 #include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith {
@@ -25,20 +26,27 @@ class Operand {
   Operand() = default;
   Operand(const TensorView& tensor) : values_(tensor) {}
   Operand(const Tensor& tensor) : values_(tensor.view()) {}
+  Operand(const Quantized& tensor) : values_(tensor.values), quantized_(std::make_shared<const Quantized>(tensor)) {}
 
   /// The tensor, or the first part of a `concat`.
   const TensorView& values() const { return values_; }
+  /// The same with its scales, or null if it has none.
+  const Quantized* quantized() const { return quantized_.get(); }
 
   struct Continuation {
     TensorView values;
     int axis = -1;
+    /// Not null if the first part has scales too.
+    std::shared_ptr<const Quantized> quantized = {};
   };
   /// The second part of a `concat`, or null.
   const Continuation* continuation() const { return continuation_.get(); }
 
  private:
   friend Operand concat(const TensorView& first, const TensorView& second, int axis);
+  friend Operand concat(const Quantized& first, const Quantized& second, int axis);
   TensorView values_;
+  std::shared_ptr<const Quantized> quantized_;
   std::shared_ptr<const Continuation> continuation_;
 };
 
@@ -47,6 +55,14 @@ class Operand {
 inline Operand concat(const TensorView& first, const TensorView& second, int axis) {
   Operand operand(first);
   operand.continuation_ = std::make_shared<const Operand::Continuation>(Operand::Continuation{second, axis});
+  return operand;
+}
+
+/// Likewise for two weights that each have their own scales.
+inline Operand concat(const Quantized& first, const Quantized& second, int axis) {
+  Operand operand(first);
+  operand.continuation_ = std::make_shared<const Operand::Continuation>(
+      Operand::Continuation{second.values, axis, std::make_shared<const Quantized>(second)});
   return operand;
 }
 
@@ -115,6 +131,8 @@ struct Options {
 struct OutputSpec {
   Dims shape;
   DType dtype;
+  /// The layout that later products read fastest, which has no gaps. If it is empty, that is row-major. Any works.
+  Dims strides = {};
 };
 
 /// The shape and default type of each output, for callers that allocate them. `arguments.outputs` is not read.

@@ -16,11 +16,23 @@
 namespace gemmsmith {
 
 /// Element types. float64 and int64 serve only as epilogue inputs, which are narrowed to 32 bits as they are read.
-enum class DType : std::uint8_t { float32, bfloat16, float16, float64, int32, int64, boolean };
+/// Conversions to the 8-bit types round to nearest even and saturate. NaN stays NaN, or in int8 gives 0.
+enum class DType : std::uint8_t {
+  float32,
+  bfloat16,
+  float16,
+  float64,
+  int32,
+  int64,
+  boolean,
+  float8_e4m3fn,
+  float8_e5m2,
+  int8
+};
 
 /// NumPy's and PyTorch's name for the type, such as "bfloat16" or "bool".
 GEMMSMITH_API std::string_view to_string(DType dtype);
-/// The inverse of `to_string`. It also takes "bf16", "fp16" and "fp32".
+/// The inverse of `to_string`. It also takes "bf16", "fp16", "fp32", "e4m3" and "e5m2".
 GEMMSMITH_API DType parse_dtype(std::string_view name);
 /// Bytes per element.
 GEMMSMITH_API int size_of(DType dtype);

@@ -3,6 +3,7 @@
 // Conversions between fp32 and the narrow formats. They round to nearest, ties to even, and have no branches, so
 // that loops over them vectorise.
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -34,6 +35,43 @@ constexpr std::uint16_t to_float16(float value) {
   const std::uint32_t finite = (subnormal & is_subnormal) | (normal & ~is_subnormal);
   const std::uint32_t special = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
   return (bits >> 16 & 0x8000) | (magnitude >= 0x47800000 ? special : finite);
+}
+
+constexpr float from_float8_e4m3fn(std::uint8_t bits) {
+  const std::int32_t magnitude = bits & 0x7F;
+  const std::int32_t normal = magnitude == 0x7F ? 0x7FC00000 : (magnitude << 20) + (120 << 23);
+  const auto subnormal = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+  const std::int32_t is_subnormal = -static_cast<std::int32_t>(magnitude < 8);
+  return std::bit_cast<float>((bits & 0x80U) << 24 | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+}
+
+constexpr float from_float8_e5m2(std::uint8_t bits) { return from_float16(bits << 8); }
+
+/// It saturates, at infinity too.
+template <int fraction_bits, int bias, std::int32_t largest>
+constexpr std::uint8_t to_float8(float value) {
+  constexpr int dropped = 23 - fraction_bits;
+  // Adding this leaves a subnormal's code, rounded by the hardware, in the low bits.
+  constexpr std::int32_t lift = (128 - bias + dropped) << 23;
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const auto unbounded = static_cast<std::int32_t>(bits & 0x7FFFFFFF);
+  const std::int32_t magnitude = std::min(unbounded, std::bit_cast<std::int32_t>(static_cast<float>(largest)));
+  const std::int32_t subnormal =
+      std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + std::bit_cast<float>(lift)) - lift;
+  const std::int32_t normal =
+      (magnitude - ((127 - bias) << 23) + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1)) >> dropped;
+  const std::int32_t is_subnormal = -static_cast<std::int32_t>(magnitude < (128 - bias) << 23);
+  const std::int32_t finite = (subnormal & is_subnormal) | (normal & ~is_subnormal);
+  return (bits >> 24 & 0x80) | (unbounded > 0x7F800000 ? 0x7F : finite);
+}
+
+constexpr std::uint8_t to_float8_e4m3fn(float value) { return to_float8<3, 7, 448>(value); }
+constexpr std::uint8_t to_float8_e5m2(float value) { return to_float8<2, 15, 57344>(value); }
+
+/// It saturates, with 0 for NaN.
+constexpr std::int8_t to_int8(float value) {
+  const float bounded = value == value ? std::min(std::max(value, -128.0F), 127.0F) : 0;
+  return static_cast<std::int8_t>(std::bit_cast<std::int32_t>(bounded + 0x1.8p23F));
 }
 
 /// Rounds toward zero and saturates, with 0 for NaN, as the GPU does.

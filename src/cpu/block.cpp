@@ -17,6 +17,8 @@ constexpr Element unchanged(Element value) {
   return value;
 }
 constexpr float narrowed(double value) { return static_cast<float>(value); }
+constexpr std::int32_t from_int8(std::int8_t value) { return value; }
+constexpr std::int8_t clamped(std::int32_t value) { return static_cast<std::int8_t>(std::clamp(value, -128, 127)); }
 constexpr std::int32_t from_boolean(std::uint8_t byte) { return byte != 0 ? 1 : 0; }
 constexpr std::uint8_t to_boolean(std::int32_t value) { return value != 0 ? 1 : 0; }
 
@@ -94,6 +96,9 @@ void load(const Block& block, void* to, std::int64_t stride) {
     case DType::float32: return copy<unchanged<float>>(tensor, dense);
     case DType::bfloat16: return copy<from_bfloat16>(tensor, dense);
     case DType::float16: return copy<from_float16>(tensor, dense);
+    case DType::float8_e4m3fn: return copy<from_float8_e4m3fn>(tensor, dense);
+    case DType::float8_e5m2: return copy<from_float8_e5m2>(tensor, dense);
+    case DType::int8: return copy<from_int8>(tensor, dense);
     case DType::float64: return copy<narrowed>(tensor, dense);
     case DType::int32: return copy<unchanged<std::int32_t>>(tensor, dense);
     case DType::int64: return copy<saturated>(tensor, dense);
@@ -108,6 +113,9 @@ void store(const Block& block, void* from, std::int64_t stride) {
     case DType::bfloat16: return copy<to_bfloat16>(dense, tensor);
     case DType::float16: return copy<to_float16>(dense, tensor);
     case DType::int32: return copy<unchanged<std::int32_t>>(dense, tensor);
+    case DType::float8_e4m3fn: return copy<to_float8_e4m3fn>(dense, tensor);
+    case DType::float8_e5m2: return copy<to_float8_e5m2>(dense, tensor);
+    case DType::int8: return copy<clamped>(dense, tensor);
     case DType::boolean: return copy<to_boolean>(dense, tensor);
     case DType::float64:
     case DType::int64: throw Error("A 64-bit output passed validation.");

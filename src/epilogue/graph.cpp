@@ -149,6 +149,7 @@ Epilogue::Epilogue(const std::vector<Value>& inputs, const std::vector<Value>& o
 
 const std::string& Epilogue::text() const { return graph_->text; }
 const std::vector<std::string>& Epilogue::inputs() const { return graph_->inputs; }
+const std::vector<QuantizedOutput>& Epilogue::quantized_outputs() const { return graph_->quantized_outputs; }
 int Epilogue::output_count() const { return static_cast<int>(graph_->expanded.outputs.size()); }
 
 }  // namespace gemmsmith

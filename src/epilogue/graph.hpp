@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,7 +31,7 @@ constexpr std::string_view name_of(Reducer reducer) {
 
 /// What a node does, apart from its operands. Fields that its kind does not use keep their defaults.
 struct Operation {
-  enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join, reduce };
+  enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join, reduce, quantize };
   Kind kind = Kind::acc;
   std::string input_name = {};
   const Function* function = nullptr;
@@ -47,6 +48,17 @@ struct Operation {
   std::vector<int> axes = {};
   bool keepdims = false;
   bool per_group = false;
+  /// A quantization to `dtype` gives the `part`-th of `parts` values: the values, the scales and the zero points. One
+  /// with a single part has its scale as a second operand. A block of no rows is none.
+  std::int64_t block_rows = 0;
+  std::int64_t block_columns = 0;
+  bool power_of_two = false;
+
+  std::optional<Block> block() const {
+    return block_rows == 0 ? std::nullopt : std::optional(Block{block_rows, block_columns});
+  }
+  /// Whether it is a part of a quantization that finds its own scales.
+  bool finds_scales() const { return kind == Kind::quantize && parts > 1; }
 
   auto operator<=>(const Operation&) const = default;
 };
@@ -86,6 +98,7 @@ struct Graph {
   /// Whether each input is read at the product's positions, as a seed or an initial value is not.
   std::vector<bool> input_is_used;
   std::vector<std::string> activations;
+  std::vector<QuantizedOutput> quantized_outputs;
   std::string text;
   /// Of `name` and `text`, which together tell graphs apart.
   std::size_t hash = 0;

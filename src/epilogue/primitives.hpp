@@ -18,7 +18,7 @@ enum class Type : std::uint8_t { boolean, integer, real };
 
 constexpr Type type_of(DType dtype) {
   if (dtype == DType::boolean) return Type::boolean;
-  return dtype == DType::int32 || dtype == DType::int64 ? Type::integer : Type::real;
+  return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::int8 ? Type::integer : Type::real;
 }
 
 /// CPU functions work on whole multiples of this many elements, so no element's bits depend on its place in an array.

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "epilogue/primitives.hpp"
+#include "gemmsmith/quantized.hpp"
 
 namespace gemmsmith::epilogue {
 
@@ -25,7 +26,8 @@ constexpr float identity_of(Fold fold) { return fold == Fold::maximum ? -std::nu
 /// A run of columns of one input or output. With W base columns, lane l at base column j is the tensor's column
 /// `first * W + j * lanes + l`. So halves are two ports of one lane, and pairs are one port of two lanes.
 struct Port {
-  /// Which input or output of the epilogue.
+  /// Which input or output of the epilogue. It is negative for a port that the library adds, such as an operand's
+  /// scales.
   int argument = 0;
   int first = 0;
   int lanes = 1;
@@ -37,6 +39,8 @@ struct Port {
   Role role = Role::elements;
   /// An output port folds the positions that share an element of it, and an input port its matrix's terms.
   Fold fold = Fold::none;
+  /// For an input that is the given scales of a `quantize`. Back ends find this in the port's matrix.
+  std::optional<Block> block = {};
 
   bool operator==(const Port&) const = default;
 };
@@ -67,6 +71,13 @@ inline std::span<const int> operands_of(const Instruction& instruction) {
   return std::span(instruction.operands).first(is_primitive ? instruction.primitive->arity() : 0);
 }
 
+/// How a block's scale follows from the greatest magnitude in it: `max(magnitude, floor) / largest`, where `largest` is
+/// that of the values' type, and then perhaps rounded up to a power of two.
+struct Quantizing {
+  float floor = 0;
+  bool power_of_two = false;
+};
+
 /// Writes one instruction's value per lane to a port, rounding to nearest. The values have the port's `Type`.
 struct Store {
   Port port;
@@ -77,6 +88,9 @@ struct Store {
   /// Whether it folds rows, and columns, together. Only a `Product` knows, since merging batch axes changes it.
   bool across_rows = false;
   bool across_columns = false;
+  /// For a port of one lane and 8 bits: the values are real, and are divided by the scale of their block, which is 128
+  /// base columns of a row. Only a back end that has agreed to it gets such a store.
+  std::optional<Quantizing> quantizing = {};
 };
 
 /// An output may be an input, element for element: read all inputs of a position before writing any of its outputs.
@@ -85,6 +99,8 @@ struct Program {
   /// `j * acc_lanes + l` if `acc_interleaved`, and otherwise column j of B's panel l.
   int acc_lanes = 1;
   bool acc_interleaved = false;
+  /// Integer for exact sums of int8 operands.
+  Type acc_type = Type::real;
   std::vector<Port> inputs;
   std::vector<Instruction> code;
   std::vector<Store> stores;

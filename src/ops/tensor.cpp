@@ -41,6 +41,12 @@ void with_elements(const TensorView& view, const Visit& visit) {
   switch (view.dtype) {
     case DType::bfloat16: return visit(static_cast<std::uint16_t*>(view.data), to_bfloat16, from_bfloat16);
     case DType::float16: return visit(static_cast<std::uint16_t*>(view.data), to_float16, from_float16);
+    case DType::float8_e4m3fn:
+      return visit(static_cast<std::uint8_t*>(view.data), to_float8_e4m3fn, from_float8_e4m3fn);
+    case DType::float8_e5m2: return visit(static_cast<std::uint8_t*>(view.data), to_float8_e5m2, from_float8_e5m2);
+    case DType::int8:
+      return visit(static_cast<std::int8_t*>(view.data), to_int8,
+                   [](std::int8_t value) { return static_cast<float>(value); });
     case DType::float32: return plain(static_cast<float*>(view.data));
     case DType::float64: return plain(static_cast<double*>(view.data));
     case DType::boolean: return plain(static_cast<bool*>(view.data));

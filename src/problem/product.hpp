@@ -21,7 +21,10 @@ struct Slot {
   /// Of either ragged axis.
   static constexpr int offsets = 3;
   static constexpr int gather = 4;
-  static constexpr int first_input = 5;
+  /// Each of these is followed by those of `b` and of `rest_of_b`.
+  static constexpr int scales = 5;
+  static constexpr int zero_point = 8;
+  static constexpr int first_input = 11;
   static constexpr int first_output = first_input + 16;
   static constexpr int workspace = first_output + 8;
   static constexpr int count = workspace + 1;
@@ -34,6 +37,18 @@ struct Binding {
   std::int64_t integer = 0;
 };
 using Bindings = std::array<Binding, Slot::count>;
+
+/// Lets each element of a tensor stand for a block of a larger matrix, as a scale does. The matrix's element (r, c) is
+/// the tensor's ((first_row + r) / rows, (first_column + c) / columns). An axis with stride 0 has the defaults.
+struct Blocks {
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
+  /// Less than the block's size.
+  std::int64_t first_row = 0;
+  std::int64_t first_column = 0;
+
+  bool operator==(const Blocks&) const = default;
+};
 
 /// A batch of strided matrices within one slot. Strides count elements, and are 0 along any axis of size 1.
 struct Matrix {
@@ -55,6 +70,11 @@ struct Matrix {
   std::int64_t terms_end = 0;
   /// For an output that keeps ragged rows: whether the rows from the last offset on become zeros.
   bool zero_unused_rows = false;
+  /// Only for scales, and for input ports. `rows` and `columns` count the larger matrix, and strides step the tensor.
+  Blocks blocks = {};
+  /// For the scales and zero points of a gathered A: row r is the row `Product::gather[r]` of this matrix, which has as
+  /// many as `Product::a`. An index outside them gives 0. It is never set where the row stride is 0.
+  bool gathered = false;
 
   std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
   Matrix transposed() const;
@@ -117,6 +137,10 @@ struct Product {
   std::vector<Matrix> b;
   /// Where B is two weights joined along K.
   std::optional<Segment> rest;
+  /// Scales that vary along k, in the shape of `a` and of each panel. All others are inputs of the epilogue. They come
+  /// with neither `rest` nor ragged depth. A and B may differ in type; the sums are int32 if the epilogue says so.
+  std::optional<Matrix> a_scales;
+  std::vector<Matrix> b_scales;
   std::optional<Groups> groups;
   /// A column of int32 or int64 that picks a's rows, or under ragged `depth` its columns. `a` keeps its own number of
   /// those, and an index outside them stands for zeros.
@@ -129,6 +153,8 @@ struct Product {
   std::vector<Matrix> outputs;
   /// Each store's initial value, where it has one. Like a reduced output, it has stride 0 along the reduced axes.
   std::vector<Matrix> initials;
+  /// Each store's scales, in its shape, where it is `quantizing`. It is empty if no store is.
+  std::vector<Matrix> output_scales;
   /// How much of the workspace is taken.
   std::int64_t workspace_bytes = 0;
 
@@ -139,6 +165,25 @@ struct Product {
   bool empty() const { return outputs.empty(); }
   /// Takes more of the workspace, and returns the offset.
   std::int64_t reserve(std::int64_t bytes);
+};
+
+/// Finds the scales of `source` block by block, and stores them and the quantized values.
+struct Quantization {
+  Dims batch;
+  /// Any float type.
+  Matrix source;
+  Matrix values;
+  /// float32, in the shape of `source`. All the elements that one of them stands for are its block, so along an axis
+  /// with stride 0, a batch axis too, the block is the whole axis.
+  Matrix scales;
+  /// int32, with the same blocks, if the range of int8 values is not to be symmetric.
+  std::optional<Matrix> zero_points = {};
+  epilogue::Quantizing rule = {};
+  /// One group of ragged rows, over a batch of {1}. Rows from its end on are in no block. They are left untouched, or
+  /// zeroed in each matrix that asks for it, as are the scales of blocks that have no other rows.
+  std::optional<Groups> groups = {};
+  /// How much of the workspace is taken.
+  std::int64_t workspace_bytes = 0;
 };
 
 /// A product with K = 0 that runs `program`, which has one store, at each element of `output`.

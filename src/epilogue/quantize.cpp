@@ -1,0 +1,78 @@
+#include "epilogue/quantize.hpp"
+
+#include "core/fail.hpp"
+#include "epilogue/graph.hpp"
+
+namespace gemmsmith {
+
+using epilogue::Operation;
+
+DType epilogue::values_type(Format format) {
+  switch (format) {
+    case Format::float8_e4m3fn: return DType::float8_e4m3fn;
+    case Format::float8_e5m2: return DType::float8_e5m2;
+    case Format::int8: return DType::int8;
+  }
+  fail<InvalidType>("{} is not a Format.", static_cast<int>(format));
+}
+
+Format epilogue::format_of(DType values) {
+  if (values == DType::int8) return Format::int8;
+  return values == DType::float8_e5m2 ? Format::float8_e5m2 : Format::float8_e4m3fn;
+}
+
+void epilogue::check_block(std::string_view call, const Block& block) {
+  const auto is_size = [](std::int64_t size) { return size == -1 || (size >= 1 && size <= INT32_MAX); };
+  if (is_size(block.rows) && is_size(block.columns)) return;
+  fail("{}: 'block' is ({}, {}), but each size must be from 1 to 2^31 - 1. For a whole axis, use -1.", call, block.rows,
+       block.columns);
+}
+
+void epilogue::check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options) {
+  if (options.block) check_block(call, *options.block);
+  if (!options.symmetric && format != Format::int8) {
+    fail("{}: 'symmetric' is false for {}, but only int8 has zero points. Leave it out, or use int8.", call,
+         to_string(values_type(format)));
+  }
+}
+
+epilogue::Quantizing epilogue::quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two) {
+  const bool has_float_blocks = dtype != DType::int8 && block && block->rows != -1 && block->columns != -1;
+  return {has_float_blocks ? 1e-4F : 0x1p-100F, power_of_two};
+}
+
+namespace {
+
+Operation quantization(Format format, int parts, const std::optional<Block>& block) {
+  return {.kind = Operation::Kind::quantize,
+          .dtype = epilogue::values_type(format),
+          .parts = parts,
+          .block_rows = block ? block->rows : 0,
+          .block_columns = block ? block->columns : 0};
+}
+
+}  // namespace
+
+std::vector<Value> quantize(const Value& value, Format format, const QuantizeOptions& options) {
+  epilogue::check_quantize_options("quantize", format, options);
+  Operation operation = quantization(format, options.symmetric ? 2 : 3, options.block);
+  operation.power_of_two = options.power_of_two;
+  std::vector<Value> parts;
+  for (; operation.part < operation.parts; ++operation.part) parts.push_back(epilogue::make_value(operation, {value}));
+  return parts;
+}
+
+Value quantize(const Value& value, Format format, const Value& scale, const std::optional<Block>& block) {
+  if (block) epilogue::check_block("quantize", *block);
+  const Operation::Kind kind = scale.expression().operation.kind;
+  if (kind != Operation::Kind::input && kind != Operation::Kind::constant) {
+    fail("quantize: 'scale' is a computed value, but must be a number or an input. Compute it before the call.");
+  }
+  if (block && kind == Operation::Kind::constant) {
+    fail(
+        "quantize: 'scale' is a number, but with a 'block' it must be an input with one per block. Leave 'block' out.");
+  }
+  return epilogue::make_value(quantization(format, 1, block), {value, scale});
+}
+
+}  // namespace gemmsmith

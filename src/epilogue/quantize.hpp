@@ -1,0 +1,27 @@
+#pragma once
+
+// What the formats of quantized values mean.
+
+#include <optional>
+#include <string_view>
+
+#include "epilogue/program.hpp"
+#include "gemmsmith/quantized.hpp"
+
+namespace gemmsmith::epilogue {
+
+constexpr bool is_quantized_type(DType dtype) {
+  return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2 || dtype == DType::int8;
+}
+
+/// The type of a format's values, and its inverse.
+DType values_type(Format format);
+Format format_of(DType values);
+
+void check_block(std::string_view call, const Block& block);
+void check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options);
+
+/// How the scales of values of `dtype` are found.
+Quantizing quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two);
+
+}  // namespace gemmsmith::epilogue

@@ -1,0 +1,117 @@
+#include "problem/scales.hpp"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "epilogue/quantize.hpp"
+#include "problem/operands.hpp"
+#include "problem/tensor_checks.hpp"
+
+namespace gemmsmith::problem {
+namespace {
+
+/// `axis` counts from the end, and one that `shape` lacks has size 1.
+std::int64_t size_along(const Dims& shape, int axis) { return -axis <= shape.size() ? shape[axis] : 1; }
+
+std::int64_t count_blocks(std::int64_t size, std::int64_t block) { return block == -1 ? 1 : ceil_div(size, block); }
+
+Dims with_blocks_counted(Dims shape, const Block& block) {
+  if (!shape.empty()) shape[-1] = count_blocks(shape[-1], block.columns);
+  if (shape.size() > 1) shape[-2] = count_blocks(shape[-2], block.rows);
+  return shape;
+}
+
+bool covers(const Dims& scales, const Dims& shape, const std::optional<Block>& block) {
+  const Dims full = block ? with_blocks_counted(shape, *block) : shape;
+  for (int axis = -std::max(scales.size(), 2); axis < 0; ++axis) {
+    const std::int64_t size = size_along(scales, axis);
+    if (size != size_along(full, axis) && (size != 1 || (block && axis >= -2))) return false;
+  }
+  return true;
+}
+
+/// The usual layouts, for an error to list.
+std::string usual_shapes(const Dims& shape) {
+  std::vector<std::string> usual = {"() for one in all"};
+  if (shape.size() < 2) return usual.front();
+  usual.push_back(to_string(with_blocks_counted(shape, {1, -1})) + " for one per row");
+  usual.push_back(to_string(with_blocks_counted(shape, {-1, 1})) + " for one per column");
+  for (const Block& block : {Block{1, 128}, Block{128, 1}, Block{128, 128}}) {
+    usual.push_back(
+        fmt::format("{} with block=({}, {})", to_string(with_blocks_counted(shape, block)), block.rows, block.columns));
+  }
+  return fmt::to_string(fmt::join(usual, ", "));
+}
+
+}  // namespace
+
+void check_cover(std::string_view call, std::string_view name, const Dims& scales, const Dims& shape,
+                 const std::optional<Block>& block, std::optional<std::int64_t> groups) {
+  if (block) epilogue::check_block(call, *block);
+  if (covers(scales, shape, block)) return;
+  const bool may_add_groups = groups && shape.size() == 2;
+  if (may_add_groups && covers(scales, {*groups, shape[0], shape[1]}, block)) return;
+  const std::string of_groups =
+      may_add_groups ? fmt::format(" A first axis of {} gives each group its own.", *groups) : "";
+  if (block) {
+    fail("{}: the shape of {} is {}, but values of {} in blocks of ({}, {}) need {}. Change it, or the block.{}", call,
+         name, to_string(scales), to_string(shape), block->rows, block->columns,
+         to_string(with_blocks_counted(shape, *block)), of_groups);
+  }
+  fail("{}: the shape of {} is {}, but with no block it must broadcast to the values', {}. Use {}.{}", call, name,
+       to_string(scales), to_string(shape), usual_shapes(shape), of_groups);
+}
+
+void check_quantized(std::string_view call, std::string_view name, const Quantized& tensor, Device device,
+                     std::string_view first, std::optional<std::int64_t> groups) {
+  const auto& [values, scales, block, zero_point] = tensor;
+  check_tensor(call, name, values, device, first);
+  if (!epilogue::is_quantized_type(values.dtype)) {
+    fail<InvalidType>("{}: the values of {} are {}, but must be float8_e4m3fn, float8_e5m2 or int8. Use quantize.",
+                      call, name, to_string(values.dtype));
+  }
+  const std::string scales_name = fmt::format("the scales of {}", name);
+  check_tensor(call, scales_name, scales, device, first);
+  if (epilogue::type_of(scales.dtype) != epilogue::Type::real) {
+    fail<InvalidType>("{}: {} are {}, but must be floats. Convert them.", call, scales_name, to_string(scales.dtype));
+  }
+  check_cover(call, scales_name, scales.shape, values.shape, block, groups);
+  if (!zero_point) return;
+  const std::string zero_name = fmt::format("the zero_point of {}", name);
+  check_tensor(call, zero_name, *zero_point, device, first);
+  if (values.dtype != DType::int8) {
+    fail<InvalidType>("{}: {} is {} and has a zero_point, but only int8 may have one. Leave it out.", call, name,
+                      to_string(values.dtype));
+  }
+  if (epilogue::type_of(zero_point->dtype) != epilogue::Type::integer) {
+    fail<InvalidType>("{}: {} is {}, but it must be int8, int32 or int64. Convert it.", call, zero_name,
+                      to_string(zero_point->dtype));
+  }
+  if (!zero_point->shape.empty()) check_cover(call, zero_name, zero_point->shape, values.shape, block, groups);
+}
+
+OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block) {
+  if (!block) return {{}, DType::float32};
+  OutputSpec spec{with_blocks_counted(shape, *block), DType::float32};
+  if (shape.size() < 2 || block->rows != 1 || spec.shape[-1] <= 1) return spec;
+  const Dims exchanged = TensorView(nullptr, spec.dtype, spec.shape).transposed().shape;
+  spec.strides = TensorView(nullptr, spec.dtype, exchanged).transposed().strides;
+  return spec;
+}
+
+Matrix scales_matrix(const TensorView& scales, int slot, const Dims& shape, const std::optional<Block>& block,
+                     const Dims& batch) {
+  Matrix matrix = matrix_of(scales, slot, Shapes().axes_of(scales), batch);
+  matrix.rows = size_along(shape, -2);
+  matrix.columns = size_along(shape, -1);
+  if (block && matrix.row_stride != 0) matrix.blocks.rows = block->rows;
+  if (block && matrix.column_stride != 0) matrix.blocks.columns = block->columns;
+  return matrix;
+}
+
+}  // namespace gemmsmith::problem

@@ -1,0 +1,30 @@
+#pragma once
+
+// How scales and zero points cover the tensor that they belong to. A tensor of one axis counts as a single row.
+// `name` is what errors call a tensor, with its quotes.
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "gemmsmith/problem.hpp"
+#include "problem/product.hpp"
+
+namespace gemmsmith::problem {
+
+/// Checks that `scales` cover values of `shape`. With `groups` they may have a leading axis of that many besides.
+void check_cover(std::string_view call, std::string_view name, const Dims& scales, const Dims& shape,
+                 const std::optional<Block>& block, std::optional<std::int64_t> groups = {});
+
+/// Checks the types, devices and shapes of all of `tensor`'s parts. `first` is the call's tensor that is on `device`.
+void check_quantized(std::string_view call, std::string_view name, const Quantized& tensor, Device device,
+                     std::string_view first = "'a'", std::optional<std::int64_t> groups = {});
+
+/// The float32 scales that quantizing values of `shape` finds.
+OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block);
+
+/// Checked scales or zero points, as matrices in the shape of the values, with a stride for each axis of `batch`.
+Matrix scales_matrix(const TensorView& scales, int slot, const Dims& shape, const std::optional<Block>& block,
+                     const Dims& batch);
+
+}  // namespace gemmsmith::problem
