@@ -6,6 +6,7 @@ import inspect
 import itertools
 import pickle
 import types
+import warnings
 
 import pytest
 
@@ -483,3 +484,21 @@ def test_bad_arguments_of_swiglu():
         swiglu.swiglu(zeros(3), 1.0, swiglu.PrecisionConfig(None))
     with pytest.raises(NotImplementedError, match=r"flex_ctx\.inp_data\.scale"):
         swiglu.swiglu(zeros(4), 1.0, swiglu.PrecisionConfig(None, swiglu.FlexCtx(inp_data=InFlexData(scale=ONE))))
+
+
+def test_a_layer_compiles_whole_with_its_options_built_inside():
+    x, logits, w = torch.randn(9, 8), torch.randn(9, 4), torch.randn(4, 8, 12)
+
+    def layer(x, logits, fn):
+        data, gather, scatter = routing(logits, 2)
+        config = PrecisionConfig(flex_ctx=FlexCtx(rhs_data=InFlexData()))
+        activation = FusedActivation(FnSpecs("gated", fn, ("alpha", "limit")), (1.702, 7.0), 2)
+        h = matmul_ogs(x, w, None, data, gather, None, config, fused_activation=activation, epilogue=Epilogue())
+        y = matmul_ogs(h, w[:, :6], None, data, None, scatter, PrecisionConfig(), gammas=data.gate_scal)
+        return swiglu.swiglu(y, 1.0, swiglu.PrecisionConfig(None, swiglu.FlexCtx()))
+
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*lru_cache")
+        for fn in (swiglu.swiglu_fn, lambda z, alpha, limit: gs.pairs(z)[0] * alpha):
+            assert torch.equal(compiled(x, logits, fn), layer(x, logits, fn))

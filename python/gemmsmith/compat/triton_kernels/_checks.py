@@ -44,6 +44,5 @@ def refuse_scaling(call: str, name: str, value: object) -> None:
 
 
 def refuse_flex_scales(call: str, name: str, data: InFlexData | OutFlexData) -> None:
-    for field, value in vars(data).items():
-        if value is not None and field != "dtype":
-            refuse_scaling(call, f"flex_ctx.{name}.{field}", value)
+    for field in ("scale", "expected_scale", "actual_scale", "checksum_scale"):
+        refuse_scaling(call, f"flex_ctx.{name}.{field}", getattr(data, field, None))

@@ -15,8 +15,8 @@ CALL = "matmul_ogs"
 
 def _shortcut(index: GatherIndx | ScatterIndx, top_k: int, x: Tensor) -> Slots | None:
     """What `routing` left on an index, if that still describes it."""
-    slots: Slots | None = vars(index).get("_source")
-    if slots is None or slots.were_read or "src_indx" in vars(index):
+    slots: Slots | None = index._source
+    if slots is None or slots.were_read or "src_indx" in index.__dict__:
         return None
     return slots if slots.rows.shape[1] == top_k and slots.rows.device == x.device else None
 

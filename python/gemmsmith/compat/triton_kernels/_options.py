@@ -1,14 +1,16 @@
 """The option classes of `matmul_ogs`, and their checks."""
 
 import enum
+import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemmsmith.compat.triton_kernels._checks import refuse_flex_scales, refuse_scaling, require_instance
+from gemmsmith.compat.triton_kernels._defaults import FILLED_IN, fill_in
 from gemmsmith.compat.triton_kernels._epilogues import Function
 from gemmsmith.compat.triton_kernels._layout import CALL
 from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData
@@ -42,9 +44,12 @@ class FnSpecs:
 class FusedActivation:
     """`specs.fn(z, *fn_args)`, which makes one column of each `reduction_n`, as `gs.pairs(z, n)` gives them."""
 
-    specs: FnSpecs = field(default_factory=FnSpecs.default)
+    specs: FnSpecs = FILLED_IN
     fn_args: Sequence[Any] = ()
     reduction_n: int = 1
+
+    def __post_init__(self) -> None:
+        fill_in(self, specs=FnSpecs.default)
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,25 @@ class Epilogue:
     `effective_itemsize` is a speed hint, which is not used.
     """
 
-    specs: FnSpecs = field(default_factory=FnSpecs.default)
+    specs: FnSpecs = FILLED_IN
     fn_arg_values_matmul: Sequence[Any] = ()
     fn_arg_values_finalize: Sequence[Any] = ()
     effective_itemsize: float | None = None
+
+    def __post_init__(self) -> None:
+        fill_in(self, specs=FnSpecs.default)
 
 
 @dataclass(frozen=True)
 class FlexCtx:
     """The scales of x, w and the result."""
 
-    lhs_data: InFlexData = field(default_factory=InFlexData)
-    rhs_data: InFlexData = field(default_factory=InFlexData)
-    out_data: OutFlexData = field(default_factory=OutFlexData)
+    lhs_data: InFlexData = FILLED_IN
+    rhs_data: InFlexData = FILLED_IN
+    out_data: OutFlexData = FILLED_IN
+
+    def __post_init__(self) -> None:
+        fill_in(self, lhs_data=InFlexData, rhs_data=InFlexData, out_data=OutFlexData)
 
 
 @dataclass
@@ -79,7 +90,7 @@ class PrecisionConfig:
 
     max_num_imprecise_acc: int | None = None
     allow_tf32: bool = True
-    flex_ctx: FlexCtx = field(default_factory=FlexCtx)
+    flex_ctx: FlexCtx = FILLED_IN
     acc_scale: float = 1.0
     flexpoint_saturate_inf: bool = False
     report_quantization_err_fn: Callable[..., Any] | None = None
@@ -89,6 +100,9 @@ class PrecisionConfig:
     out_dtype: torch.dtype | None = None
     enforce_bitwise_invariance: bool = False
 
+    def __post_init__(self) -> None:
+        fill_in(self, flex_ctx=FlexCtx)
+
 
 def requested_dtype(config: PrecisionConfig | None) -> torch.dtype | None:
     """Checks every field, and gives `out_dtype`."""
@@ -97,8 +111,9 @@ def requested_dtype(config: PrecisionConfig | None) -> torch.dtype | None:
     require_instance(CALL, "precision_config", config, PrecisionConfig)
     for name in ("act_scale", "weight_scale", "out_scale", "flexpoint_saturate_inf", "report_quantization_err_fn"):
         refuse_scaling(CALL, name, getattr(config, name))
-    for name, data in vars(require_instance(CALL, "precision_config.flex_ctx", config.flex_ctx, FlexCtx)).items():
-        refuse_flex_scales(CALL, name, data)
+    flex = require_instance(CALL, "precision_config.flex_ctx", config.flex_ctx, FlexCtx)
+    for name in ("lhs_data", "rhs_data", "out_data"):
+        refuse_flex_scales(CALL, name, getattr(flex, name))
     if config.acc_scale != 1:
         raise ValueError(
             f"{CALL}: 'precision_config.acc_scale' is {config.acc_scale}, but must be 1, since triton_kernels does "
@@ -118,9 +133,13 @@ def requested_dtype(config: PrecisionConfig | None) -> torch.dtype | None:
     return config.out_dtype
 
 
+def _is_triton(fn: object) -> bool:
+    return not isinstance(fn, types.FunctionType) and type(fn).__module__.partition(".")[0] == "triton"
+
+
 def _function(name: str, specs: FnSpecs, values_name: str, values: Sequence[Any]) -> Function | None:
     fn = require_instance(CALL, f"{name}.specs", specs, FnSpecs).fn
-    if fn is not None and (not callable(fn) or type(fn).__module__.partition(".")[0] == "triton"):
+    if fn is not None and (not callable(fn) or _is_triton(fn)):
         raise TypeError(
             f"{CALL}: '{name}.specs.fn' is a {type(fn).__name__}, but must be a Python function that gs.fuse can "
             "trace. Write it with operators and gemmsmith's functions, or use this package's swiglu.swiglu_fn."

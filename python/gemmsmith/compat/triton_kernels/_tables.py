@@ -19,16 +19,18 @@ class Deferred:
     """A base of dataclasses whose instances may leave fields to a `source`, under the names in `_source_names`."""
 
     _source_names: ClassVar[dict[str, str]]
+    _source: Any = None
 
     @classmethod
     def _backed_by(cls: type[Record], source: object, **fields: Any) -> Record:
-        record = cls.__new__(cls)
-        vars(record).update(fields, _source=source)
+        record = object.__new__(cls)
+        for name, value in {**fields, "_source": source}.items():
+            setattr(record, name, value)
         return record
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._source_names and "_source" in vars(self):
-            return getattr(vars(self)["_source"], self._source_names[name])
+        if name in self._source_names and self._source is not None:
+            return getattr(self._source, self._source_names[name])
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
@@ -82,7 +84,7 @@ class Slots:
     @property
     def were_read(self) -> bool:
         """Whether the caller has the maps, and so may have changed them."""
-        return "_maps" in vars(self)
+        return "_maps" in self.__dict__
 
     @cached_property
     def _maps(self) -> tuple[Tensor, Tensor]:

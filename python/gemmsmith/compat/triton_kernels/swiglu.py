@@ -1,7 +1,7 @@
 """The clamped SwiGLU of gpt-oss, for `FusedActivation` and as a call of its own."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ import gemmsmith as gs
 from gemmsmith import Value
 from gemmsmith.compat._calls import plain_kernel
 from gemmsmith.compat.triton_kernels._checks import refuse_flex_scales, refuse_scaling, require_instance, unscaled_shape
+from gemmsmith.compat.triton_kernels._defaults import FILLED_IN, fill_in
 from gemmsmith.compat.triton_kernels._epilogues import apply_to, fused_rows
 from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData
 from gemmsmith.compat.triton_kernels.routing import RoutingData, offsets_of
@@ -20,9 +21,12 @@ __all__ = ["FlexCtx", "PrecisionConfig", "swiglu", "swiglu_fn"]
 class FlexCtx:
     """The scales of `swiglu`'s result and input."""
 
-    out_data: OutFlexData = field(default_factory=OutFlexData)
-    inp_data: InFlexData = field(default_factory=InFlexData)
+    out_data: OutFlexData = FILLED_IN
+    inp_data: InFlexData = FILLED_IN
     saturate_inf: bool = False
+
+    def __post_init__(self) -> None:
+        fill_in(self, out_data=OutFlexData, inp_data=InFlexData)
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,10 @@ class PrecisionConfig:
     """`limit` bounds the gate from above, and up on both sides. None is no bound."""
 
     limit: float | None
-    flex_ctx: FlexCtx = field(default_factory=FlexCtx)
+    flex_ctx: FlexCtx = FILLED_IN
+
+    def __post_init__(self) -> None:
+        fill_in(self, flex_ctx=FlexCtx)
 
 
 def swiglu_fn(input: Value, alpha: Value | float, limit: Value | float | None) -> Value:
