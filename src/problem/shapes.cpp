@@ -54,7 +54,7 @@ Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& s
   const TensorView& first = arguments.b.values();
   Axes axes = shapes.axes_of_b(first);
   if (arguments.b.continuation() == nullptr) return axes;
-  const auto& [second, given_axis] = *arguments.b.continuation();
+  const auto& [second, given_axis, with_scales] = *arguments.b.continuation();
   check_tensor(graph.name, slot_name(graph, arguments, Slot::rest_of_b), second, first.device);
   const int axis = given_axis < 0 ? given_axis : given_axis - first.shape.size();
   if (first.shape.size() < 2 || (axis != -1 && axis != -2)) {
