@@ -27,6 +27,8 @@ from gemmsmith._fuse import Fused, fuse
 from gemmsmith._matmul import explain, matmul
 from gemmsmith._native import Explanation
 from gemmsmith._per_group import per_group
+from gemmsmith._quantize import quantize
+from gemmsmith._quantized import Quantized
 from gemmsmith._threads import get_num_threads, set_num_threads
 from gemmsmith._value import Value
 
@@ -35,6 +37,7 @@ __all__ = [
     "Concat",
     "Explanation",
     "Fused",
+    "Quantized",
     "Routing",
     "SortedSlots",
     "Value",
@@ -55,6 +58,7 @@ __all__ = [
     "moe",
     "pairs",
     "per_group",
+    "quantize",
     "route",
     "row",
     "set_num_threads",

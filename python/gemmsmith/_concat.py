@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 
 from gemmsmith._frameworks import Tensor
+from gemmsmith._quantized import Quantized
 
 
 class Concat:
@@ -27,8 +28,8 @@ class Concat:
     @property
     def mT(self) -> Concat:
         """The same weights with their last two axes swapped."""
-        first, second = self.parts
-        return Concat((first.swapaxes(-1, -2), second.swapaxes(-1, -2)), -3 - self.axis)
+        first, second = [part.mT if isinstance(part, Quantized) else part.swapaxes(-1, -2) for part in self.parts]
+        return Concat((first, second), -3 - self.axis)
 
     @property
     def T(self) -> Concat:
@@ -47,7 +48,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Concat:
         h = gs.matmul(x, gs.concat((w_gate, w_up), axis=0).T, activation="swiglu")
 
     They are read where they lie, except along N if they differ in width or the epilogue splits the product in pairs:
-    then each call joins them in its workspace.
+    then each call joins them in its workspace. Both may be `Quantized`, each with its own scales.
     """
     if not isinstance(parts, tuple | list):
         raise TypeError(f"concat: 'parts' is of type {type(parts).__name__}, but must be a tuple of two tensors.")
@@ -56,6 +57,11 @@ def concat(parts: Sequence[Tensor], axis: int) -> Concat:
     for part in parts:
         if isinstance(part, Concat) or not hasattr(part, "shape"):
             raise TypeError(f"concat: a part is of type {type(part).__name__}, but must be a tensor with a shape.")
+    if isinstance(parts[0], Quantized) != isinstance(parts[1], Quantized):
+        raise TypeError(
+            "concat: one part is a Quantized and the other is not, but they must be of one kind. "
+            "Make the plain one a Quantized with a scale of 1, or dequantize the other."
+        )
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"concat: 'axis' is {axis!r}, but must be an integer.")
     first, second = tuple(parts[0].shape), tuple(parts[1].shape)

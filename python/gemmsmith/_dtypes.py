@@ -12,9 +12,11 @@ DType: TypeAlias = Any
 """A framework's dtype object, or its name."""
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64", "bool")},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
+    **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int8", "int32", "int64", "bool")},
 }
+FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8")
+"""The types that a `Quantized` holds."""
 NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 
 
@@ -26,6 +28,10 @@ def unsupported(dtype: object) -> TypeError:
 def dtype_name(dtype: DType, call: str, argument: str) -> str:
     """The engine's name for `dtype`, which is the named argument of `call`."""
     torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        from gemmsmith._torch import dynamo
+
+        return str(dynamo.evaluate(dtype_name, dtype, call, argument))
     try:
         if isinstance(dtype, str):
             return _native.dtype_name(dtype)
@@ -38,3 +44,17 @@ def dtype_name(dtype: DType, call: str, argument: str) -> str:
     # A misspelt name is a wrong value of the right type.
     error = ValueError if isinstance(dtype, str) else TypeError
     raise error(f"{call}: '{argument}' is {dtype!r}, but must be one of {', '.join(NUMPY_DTYPES)}, or a name of one.")
+
+
+def format_name(format: DType, call: str) -> str:
+    """The full name of a format, which may also be given as the dtype of its values."""
+    if isinstance(format, str) and format in FORMATS:
+        return format
+    try:
+        name = dtype_name(format, call, "format")
+    except (TypeError, ValueError):
+        name = ""
+    if name in FORMATS:
+        return name
+    error = ValueError if isinstance(format, str) else TypeError
+    raise error(f"{call}: 'format' is {format!r}, but must be one of {', '.join(FORMATS)}.")

@@ -22,6 +22,7 @@ Tensor: TypeAlias = Any
 Use: TypeAlias = Literal["read", "write", "describe"]
 
 _MAX_RANK = 8
+_NARROW_FLOATS = tuple(NUMPY_DTYPES[name].type for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"))
 _DLPACK_CUDA_DEVICES = (2, 13)  # Device memory and managed memory.
 
 
@@ -54,6 +55,12 @@ class Adapter:
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         """A new contiguous tensor on `like`'s device."""
         raise NotImplementedError
+
+    def empty_strided(self, like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
+        """Likewise with `strides`, which leave no gaps."""
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        tensor = self.empty(like, tuple([shape[axis] for axis in order]), dtype)
+        return tensor.transpose([order.index(axis) for axis in range(len(shape))])
 
     def workspace(self, like: Tensor, size: int) -> Tensor | None:
         """At least `size` bytes, or None to leave that to the engine."""
@@ -123,15 +130,19 @@ class Torch(Adapter):
             raise ValueError("has no memory: its storage has been freed.")
         return tensor
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...] = ()) -> Tensor:
+        strides = strides or _dense_strides(shape)
         if type(like) is self._tensor_type:
             gpu = like.get_device()
             if gpu < 0 and self._empty_on_cpu:
-                return self._empty_on_cpu(shape, _dense_strides(shape), self._dtypes[dtype])
+                return self._empty_on_cpu(shape, strides, self._dtypes[dtype])
             if gpu >= 0 and self._empty_on_gpu and gpu == self._current_gpu():
-                return self._empty_on_gpu(shape, _dense_strides(shape), self._dtypes[dtype])
+                return self._empty_on_gpu(shape, strides, self._dtypes[dtype])
         # PyTorch parses a size about twice as fast when it comes by keyword.
-        return like.new_empty(size=shape, dtype=self._dtypes[dtype])
+        return like.new_empty_strided(size=shape, stride=strides, dtype=self._dtypes[dtype])
+
+    def empty_strided(self, like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
+        return self.empty(like, shape, dtype, strides)
 
     def stream(self, gpu: int) -> int:
         return int(self._torch.cuda.current_stream(gpu).cuda_stream)
@@ -214,26 +225,30 @@ class Foreign(Adapter):
 
     is_foreign = True
 
-    def export(self, tensor: Tensor, use: Use) -> Buffer:
-        if isinstance(tensor, Buffer):
-            return tensor
+    def export(self, tensor: Tensor, use: Use, bytes_as: str | None = None) -> Buffer:
+        """`bytes_as` is the type to read uint8 elements as."""
+        buffer = tensor if isinstance(tensor, Buffer) else Buffer.from_dlpack(self._capsule(tensor), bytes_as)
+        if use == "write" and buffer.is_read_only:
+            raise ValueError("is read-only, but results are written to it. Pass a writable tensor.")
+        return buffer
+
+    def _capsule(self, tensor: Tensor) -> object:
         # DLPack's number for CUDA's default stream is 1. The producer makes that stream wait for the tensor.
         stream = {"stream": 1} if tensor.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES else {}
         try:
             try:
-                capsule = tensor.__dlpack__(max_version=(1, 0), **stream)
+                return tensor.__dlpack__(max_version=(1, 0), **stream)
             except TypeError:  # The producer predates DLPack 1.0.
-                capsule = tensor.__dlpack__(**stream)
+                return tensor.__dlpack__(**stream)
         except BufferError as error:
             raise ValueError(f"could not be exported through DLPack: {error}") from error
-        return Buffer.from_dlpack(capsule, use == "write")
 
     def workspace(self, like: Tensor, size: int) -> Tensor | None:
         return None
 
     def adopt(self, like: Tensor, buffer: Buffer) -> Tensor:
         """`buffer` as a tensor of `like`'s kind, or as a bare DLPack producer if that has no `from_dlpack`."""
-        if isinstance(like, Buffer):
+        if isinstance(like, Buffer) or buffer.is_read_only:
             return buffer
         if hasattr(like, "__array_namespace__"):
             namespace = like.__array_namespace__()
@@ -270,6 +285,6 @@ def as_number(value: Any) -> int | float | None:
         return None
     if isinstance(value, numbers.Integral):
         return int(value)
-    if isinstance(value, numbers.Real | NUMPY_DTYPES["bfloat16"].type):
+    if isinstance(value, (numbers.Real, *_NARROW_FLOATS)):
         return float(value)
     return None

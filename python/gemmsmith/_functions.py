@@ -88,8 +88,8 @@ def cast(
 ) -> Value:
     """Really rounds `v` to `dtype`. An output that is a cast has that type by default.
 
-    Stochastic rounding is to bfloat16 or float16, and is keyed by the position and by `seed`: an integer of up to 64
-    bits, or an input that is such an integer or a tensor of one int32 or int64.
+    The 8-bit types saturate. Stochastic rounding is to a float of 16 or 8 bits, and is keyed by the position and by
+    `seed`: an integer of up to 64 bits, or an input that is such an integer or a tensor of one int32 or int64.
     """
     if not isinstance(rounding, str) or rounding not in ("nearest", "stochastic"):
         raise ValueError(f"cast: 'rounding' is {rounding!r}, but must be 'nearest' or 'stochastic'.")

@@ -8,7 +8,8 @@ from typing import Any, Literal, NoReturn
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
 from gemmsmith._frameworks import Tensor
-from gemmsmith._options import options_of
+from gemmsmith._options import Options, options_of
+from gemmsmith._quantized_outputs import Packing, flattened, output_count, regrouped
 from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace, traced_default
 
 
@@ -25,7 +26,7 @@ class Fused:
             self.__name__ = "fused"
             parsed = _native.Epilogue.parse(epilogue.encode(errors="backslashreplace"), self.__name__)
             self._required = len(parsed.inputs)
-            self._parsed = Trace(parsed, returns_tuple=parsed.output_count > 1)
+            self._parsed = Trace(parsed, output_count(parsed.packings, parsed.output_count) > 1, (), parsed.packings)
             return
         if not callable(epilogue) or isinstance(epilogue, Fused):
             raise TypeError(f"fuse: got {epilogue!r}, but needs a plain function of (acc, *inputs), or epilogue text.")
@@ -53,15 +54,22 @@ class Fused:
                 self._traces_by_type[types] = found
         return found, inputs + found.defaults
 
-    def _call_while_compiling(self, a: Tensor, b: Tensor, inputs: tuple[Any, ...], *others: Any) -> Any:
+    def _call_while_compiling(
+        self, a: Tensor, b: Tensor, inputs: tuple[Any, ...], out: Any, out_dtype: Any, options: Options
+    ) -> Any:
         from gemmsmith._torch import dynamo
 
         is_static = [isinstance(x, STATIC_TYPES) and not isinstance(self._epilogue, str) for x in inputs]
         roles = [x if static else 0.0 for x, static in zip(inputs, is_static, strict=True)]
-        name, text, count, returns_tuple = dynamo.evaluate(_describe, self, *roles)
+        name, text, count, returns_tuple, packings = dynamo.evaluate(_describe, self, *roles)
         traced = [x for x, static in zip(inputs, is_static, strict=True) if not static]
         defaults = [x for x in self._defaults[len(inputs) :] if x is not None]
-        outputs = dynamo.run(name, text, count, a, b, (*traced, *defaults), *others)
+        inputs = (*traced, *defaults)
+        if packings:
+            results = flattened(name, packings, count, inputs, out, out_dtype)
+            outputs = regrouped(packings, dynamo.run(name, text, count, a, b, inputs, *results, options), inputs, out)
+        else:
+            outputs = dynamo.run(name, text, count, a, b, inputs, out, out_dtype, options)
         return outputs if returns_tuple else outputs[0]
 
     def _refuse_keyword(self, keyword: str) -> NoReturn:
@@ -97,7 +105,8 @@ class Fused:
         """Computes the epilogue of `a @ b`. The options are `gs.matmul`'s.
 
         With several outputs, `out` is a tuple with a tensor or None for each, and `out_dtype` is such a tuple or one
-        type for all of them.
+        type for all of them. A result of `gs.quantize` is one output: its `out` is a `Quantized`, and `out_dtype`
+        leaves it alone.
         """
         if unknown:
             self._refuse_keyword(next(iter(unknown)))
@@ -105,8 +114,13 @@ class Fused:
         if _dispatch.is_compiling(a):
             return self._call_while_compiling(a, b, inputs, out, out_dtype, options)
         found, inputs = self._specialise(inputs)
-        outputs = _dispatch.run(found.epilogue, a, b, inputs, out, out_dtype, options)
-        return outputs if found.returns_tuple else outputs[0]
+        epilogue, returns_tuple, _, packings = found
+        if packings:
+            results = flattened(self.__name__, packings, epilogue.output_count, inputs, out, out_dtype)
+            outputs = regrouped(packings, _dispatch.run(epilogue, a, b, inputs, *results, options), inputs, out)
+        else:
+            outputs = _dispatch.run(epilogue, a, b, inputs, out, out_dtype, options)
+        return outputs if returns_tuple else outputs[0]
 
     def explain(
         self,
@@ -130,6 +144,9 @@ class Fused:
             self._refuse_keyword(next(iter(unknown)))
         options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
         found, inputs = self._specialise(inputs)
+        if found.packings:
+            count = found.epilogue.output_count
+            out, out_dtype = flattened(self.__name__, found.packings, count, inputs, out, out_dtype)
         return _dispatch.explain(found.epilogue, a, b, inputs, out, out_dtype, options, arch)
 
     def text(self, *inputs: Any) -> str:
@@ -148,9 +165,9 @@ class Fused:
         return self.__name__ if getattr(module, self.__name__, None) is self else (Fused, (self._epilogue,))
 
 
-def _describe(fused: Fused, *inputs: Any) -> tuple[str, str, int, bool]:
+def _describe(fused: Fused, *inputs: Any) -> tuple[str, str, int, bool, tuple[Packing, ...]]:
     found = fused._specialise(inputs)[0]
-    return found.epilogue.name, found.epilogue.text, found.epilogue.output_count, found.returns_tuple
+    return found.epilogue.name, found.epilogue.text, found.epilogue.output_count, found.returns_tuple, found.packings
 
 
 def _signature_of(function: Callable[..., Any], name: str) -> inspect.Signature:

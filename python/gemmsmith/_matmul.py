@@ -96,14 +96,14 @@ def matmul(
     max_sms: int | None = None,
     config: str | None = None,
 ) -> Tensor:
-    """Computes `activation(a @ b + bias)` in one pass, summing in float32.
+    """Computes `activation(a @ b + bias)` in one pass, summing in float32, or for int8 operands exactly.
 
     Shapes and broadcasting are `numpy.matmul`'s. The result is the same kind of tensor as `a`, on the same device,
     and ordered on that framework's current stream. With PyTorch, the call is differentiable, follows autocast and
     can be compiled.
 
     Args:
-        a: (..., M, K), with any strides.
+        a: (..., M, K), with any strides. Like `b`, it may be fp8 or int8, plain or as a `gs.Quantized`.
         b: (..., K, N), with any strides. Pass a linear layer's weight as `w.T`.
         bias: A number, or a tensor that broadcasts against the product. With `offsets`, a matrix is (E, N).
         activation: A name such as "gelu", or a function of (x) or of (gate, up). A gated one halves the width.
@@ -111,12 +111,13 @@ def matmul(
         gate_layout: Whether gate and up are the left and right halves, or the even and odd columns.
         accumulate: Adds the result into `out`.
         out: Where to write the result. It is also returned.
-        out_dtype: The result's type, by default `a`'s.
+        out_dtype: The result's type, by default `a`'s. For an 8-bit `a` it is bfloat16, but for plain int8 it is
+            int32, or float32 once the value has met a float.
         offsets: Ragged rows: E + 1 integers from 0, on the operands' device. Rows from `offsets[e]` up to
             `offsets[e + 1]` meet `b[e]`, of (E, K, N). Later rows are zero in a new result, and untouched in `out`.
         k_offsets: Ragged K, likewise: `a` is (M, K), `b` is (K, N), and the result is (E, M, N).
         gather: Indices into `a`'s rows, or with `k_offsets` into its columns. One out of range stands for zeros.
-        precision: "fast" allows the GPU's coarser tanh.
+        precision: "fast" allows the GPU's coarser tanh, and fp8 sums that are not promoted to float32.
         max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
         config: A speed hint: force a config, by the name that `explain` prints.
     """

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, final
 
 from gemmsmith._options import Options
+from gemmsmith._quantized import Block, Quantized
+from gemmsmith._quantized_outputs import Packing
 
 def version() -> str: ...
 def default_gpu() -> int | None: ...
@@ -25,18 +27,29 @@ class Buffer:
         owner: object, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int], gpu: int | None
     ) -> Buffer: ...
     @staticmethod
-    def from_dlpack(capsule: object, writable: bool, /) -> Buffer: ...
+    def from_dlpack(capsule: object, bytes_as: str | None = None) -> Buffer:
+        """`bytes_as` is the type to read uint8 elements as. `was_bytes` tells whether there were any."""
     @staticmethod
     def empty(shape: Sequence[int], dtype: str, gpu: int | None) -> Buffer: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
     def dtype(self) -> str: ...
+    @property
+    def gpu(self) -> int | None: ...
+    @property
+    def is_read_only(self) -> bool: ...
+    @property
+    def was_bytes(self) -> bool: ...
     def copy(self, gpu: int | None) -> Buffer:
         """A copy of a contiguous buffer."""
     def to_bytes(self) -> bytes:
         """The elements of a contiguous buffer."""
     def transposed(self) -> Buffer: ...
+    def window(self, offset: int, shape: Sequence[int], strides: Sequence[int], /) -> Buffer:
+        """Another view of the same memory, which the caller keeps within bounds."""
     def share(self) -> Any:
         """A DLPack producer over the same memory."""
 
@@ -52,6 +65,10 @@ def row() -> Node: ...
 def column() -> Node: ...
 def call(function: str, arguments: Sequence[Node], /) -> Node: ...
 def cast(value: Node, dtype: str, stochastic: bool, seed: Node | None, /) -> Node: ...
+def quantize_value(
+    value: Node, format: str, block: Block | None, power_of_two: bool, symmetric: bool, /
+) -> list[Node]: ...
+def quantize_value_with(value: Node, format: str, scale: Node, block: Block | None, /) -> Node: ...
 def sum(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, per_group: bool, /) -> Node: ...
 def amax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, per_group: bool, /) -> Node: ...
 def absmax(value: Node, axes: Sequence[int], keepdims: bool, initial: Node | None, per_group: bool, /) -> Node: ...
@@ -92,6 +109,8 @@ class Epilogue:
     def inputs(self) -> list[str]: ...
     @property
     def output_count(self) -> int: ...
+    @property
+    def packings(self) -> tuple[Packing, ...]: ...
 
 def vjp(
     function: Callable[[list[Node]], list[Node]], primals: Sequence[Node], /
@@ -205,7 +224,8 @@ def run(
     out_dtype: _DTypes,
     options: Options | None,
 ) -> tuple[Any, ...] | None:
-    """The outputs; or None, with nothing computed, if PyTorch wants a gradient for some argument."""
+    """The outputs; or None, with nothing computed, if PyTorch wants a gradient for some argument, or an input
+    is a `Quantized`."""
 
 def explain(
     epilogue: Epilogue,
@@ -228,6 +248,13 @@ def measure(
     options: Options | None,
 ) -> float:
     """Seconds per call, taking the sets of a, b, inputs and outputs in turn."""
+
+def quantize(
+    x: Any, format: str, block: Block | None, scale: Any, power_of_two: bool, out: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    """`out` has a tensor or None for the values and, unless a `scale` is given, for the scales and any zero points."""
+
+def dequantize(x: Quantized, dtype: str) -> Any: ...
 
 @final
 class Activation:

@@ -1,6 +1,6 @@
 """The options of a product, which travel together from a front end to the engine."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith._frameworks import Tensor
 
@@ -36,3 +36,19 @@ def options_of(
     if offsets is None and k_offsets is None and gather is None and max_sms is None and config is None:
         return DEFAULTS if precision == "default" else Options(precision)
     return Options(precision, max_sms, config, offsets, k_offsets, gather)
+
+
+def per_output(name: str, argument: str, value: Any, count: int) -> tuple[Any, ...]:
+    """`out` or `out_dtype` with one entry for each output."""
+    if not isinstance(value, (tuple, list)):
+        if argument == "out_dtype" or value is None or count == 1:
+            return (value,) * count
+        got = "is a single value"
+    elif len(value) == count:
+        return tuple(value)
+    else:
+        got = f"has length {len(value)}"
+    raise ValueError(
+        f"{name}: '{argument}' {got}, but the number of outputs is {count}. "
+        "Pass a tuple with one entry, which may be None, for each."
+    )

@@ -10,7 +10,9 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._frameworks import as_number, is_tensor
 from gemmsmith._per_group import PerGroup
-from gemmsmith._value import Value, node_of
+from gemmsmith._quantized import Quantized
+from gemmsmith._quantized_outputs import Packing
+from gemmsmith._value import QuantizedValue, Value, node_of
 
 STATIC_TYPES = (type(None), bool, str, np.bool_)
 """Arguments of these types reach the function as they are, with one trace per value."""
@@ -28,6 +30,7 @@ class Trace(NamedTuple):
     returns_tuple: bool
     defaults: tuple[Any, ...] = ()
     """The tensors and numbers that follow the caller's own as inputs."""
+    packings: tuple[Packing, ...] = ()
 
 
 def positional_parameters(signature: inspect.Signature) -> list[inspect.Parameter]:
@@ -41,7 +44,8 @@ def required_count(signature: inspect.Signature) -> int:
 def traced_default(parameter: inspect.Parameter) -> Any:
     """The parameter's default if that is an input of the epilogue, a tensor or a number; or else None."""
     default = parameter.default
-    return default if is_tensor(default) or isinstance(default, PerGroup) or as_number(default) is not None else None
+    is_input = is_tensor(default) or isinstance(default, PerGroup | Quantized) or as_number(default) is not None
+    return default if is_input else None
 
 
 def _input_names(wanted: Sequence[str]) -> list[str]:
@@ -80,6 +84,8 @@ def trace(function: Callable[..., Any], signature: inspect.Signature, name: str,
     returns_tuple = isinstance(result, tuple | list)
     if result is None:
         raise TypeError(f"{name}: the function returned None, but must return a value or a tuple of values.")
-    outputs = [node_of(value, f"{name}'s result") for value in (result if returns_tuple else [result])]
+    outputs = []
+    for value in result if returns_tuple else [result]:
+        outputs += value.nodes if isinstance(value, QuantizedValue) else [node_of(value, f"{name}'s result")]
     epilogue = _native.Epilogue.build(list(inputs.values()), outputs, name)
-    return Trace(epilogue, returns_tuple, tuple(defaults))
+    return Trace(epilogue, returns_tuple, tuple(defaults), epilogue.packings)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._frameworks import as_number, is_tensor
+from gemmsmith._quantized import Quantized
 
 # NumPy turns `np.float32(2) * value` into one of these ufuncs.
 _UFUNC_SYMBOLS = {
@@ -30,6 +31,10 @@ _UFUNC_SYMBOLS = {
     "bitwise_xor": "^",
 }
 _INT32 = range(-(2**31), 2**31)
+_ONLY_AN_OUTPUT = (
+    "a result of gs.quantize can only be returned, as it is, from a function under gs.fuse. "
+    "To go on with rounded values, use gs.cast."
+)
 
 
 def _operator(symbol: str) -> Callable[[Value, ValueLike], Value]:
@@ -130,6 +135,26 @@ class Value:
             raise AttributeError(_not_a_tensor(f"The tensor attribute '.{name}'"))
 
 
+class QuantizedValue:
+    """What `gs.quantize` gives inside `gs.fuse`. It can only be returned."""
+
+    __slots__ = ("nodes",)
+
+    def __init__(self, nodes: list[_native.Node]) -> None:
+        self.nodes = nodes
+
+    def __repr__(self) -> str:
+        return "<traced gemmsmith.Quantized>"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError(_ONLY_AN_OUTPUT)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"'.{name}': {_ONLY_AN_OUTPUT}")
+
+
 ValueLike: TypeAlias = Value | float | np.number[Any] | np.bool_
 """A traced value, or a number that becomes a constant."""
 
@@ -143,7 +168,9 @@ def node_of(value: object, user: str) -> _native.Node:
     number = as_number(value)
     if number is not None:
         return _native.integer(number) if isinstance(number, int) and number in _INT32 else _native.real(float(number))
-    if is_tensor(value):
+    if isinstance(value, QuantizedValue):
+        raise TypeError(f"{user}: {_ONLY_AN_OUTPUT}")
+    if is_tensor(value) or isinstance(value, Quantized):
         raise TypeError(
             f"{user}: got a real tensor ({type(value).__name__}), but works on the traced values inside a function "
             "under gs.fuse. Such a function cannot capture a tensor: add a parameter for it, and pass it in the call."

@@ -26,15 +26,31 @@ struct DLPackType {
   std::uint8_t code, bits;
 };
 
-constexpr DLPackType dlpack_types[] = {{DType::bfloat16, kDLBfloat, 16}, {DType::float16, kDLFloat, 16},
-                                       {DType::float32, kDLFloat, 32},   {DType::float64, kDLFloat, 64},
-                                       {DType::int32, kDLInt, 32},       {DType::int64, kDLInt, 64},
-                                       {DType::boolean, kDLBool, 8}};
+constexpr DLPackType dlpack_types[] = {
+    {DType::bfloat16, kDLBfloat, 16},       {DType::float16, kDLFloat, 16}, {DType::float32, kDLFloat, 32},
+    {DType::float64, kDLFloat, 64},         {DType::int32, kDLInt, 32},     {DType::int64, kDLInt, 64},
+    {DType::boolean, kDLBool, 8},           {DType::int8, kDLInt, 8},       {DType::float8_e4m3fn, kDLFloat8_e4m3fn, 8},
+    {DType::float8_e5m2, kDLFloat8_e5m2, 8}};
+
+DLPackType dlpack_type(DType dtype) { return *std::ranges::find(dlpack_types, dtype, &DLPackType::dtype); }
+
+Buffer with_view(Buffer buffer, const TensorView& view) {
+  buffer.view = view;
+  return buffer;
+}
+
+/// `offset` counts elements. The caller keeps the result within `buffer`.
+Buffer window(const Buffer& buffer, std::int64_t offset, const Integers& shape, const Integers& strides) {
+  const TensorView& view = buffer.view;
+  const char* first = view.data ? static_cast<char*>(view.data) + offset * size_of(view.dtype) : nullptr;
+  return with_view(buffer, {first, view.dtype, Dims(shape), Dims(strides), view.device});
+}
 
 Buffer owning(const Tensor& tensor) { return {.view = tensor.view(), .memory = tensor}; }
 
 /// The capsule is kept rather than consumed, so its own destructor releases the tensor.
-Buffer from_dlpack(nb::handle capsule, bool writable) {
+Buffer from_dlpack(nb::handle capsule, std::optional<std::string_view> bytes_as) {
+  Buffer buffer{.view = {}, .owner = nb::borrow(capsule)};
   const DLTensor* tensor = nullptr;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
     const auto* managed =
@@ -42,21 +58,22 @@ Buffer from_dlpack(nb::handle capsule, bool writable) {
     if (managed->version.major != DLPACK_MAJOR_VERSION) {
       throw InvalidType("uses version " + std::to_string(managed->version.major) + " of DLPack, but only 1 is known.");
     }
-    if (writable && (managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED))) {
-      throw InvalidArgument("is read-only, but results are written to it. Pass a writable tensor.");
-    }
+    buffer.is_read_only = (managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0;
     tensor = &managed->dl_tensor;
   } else if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
     tensor = &static_cast<const DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor;
   } else {
     throw InvalidType("has a __dlpack__ that did not return an unused DLPack capsule.");
   }
-  Buffer buffer{.view = {}, .owner = nb::borrow(capsule)};
-  if (!read_dlpack(*tensor, buffer.view)) {
+  DLTensor typed = *tensor;
+  buffer.was_bytes = bytes_as && typed.dtype.code == kDLUInt && typed.dtype.bits == 8;
+  if (buffer.was_bytes) typed.dtype.code = dlpack_type(parse_dtype(*bytes_as)).code;
+  if (!read_dlpack(typed, buffer.view)) {
     throw InvalidType("has DLPack type code " + std::to_string(tensor->dtype.code) + " of " +
                       std::to_string(tensor->dtype.bits) + " bits, device type " +
                       std::to_string(tensor->device.device_type) + " and " + std::to_string(tensor->ndim) +
-                      " axes. Tensors must be bfloat16, float16, float32, float64, int32, int64 or bool, on the CPU "
+                      " axes. Tensors must be bfloat16, float16, float32, float64, float8_e4m3fn, float8_e5m2, int8, "
+                      "int32, int64 or bool, on the CPU "
                       "or a CUDA device, with at most 8 axes.");
   }
   return buffer;
@@ -64,7 +81,7 @@ Buffer from_dlpack(nb::handle capsule, bool writable) {
 
 nb::ndarray<nb::array_api> share(nb::handle self) {
   const TensorView& view = nb::cast<const Buffer&>(self).view;
-  const DLPackType type = *std::ranges::find(dlpack_types, view.dtype, &DLPackType::dtype);
+  const DLPackType type = dlpack_type(view.dtype);
   const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
   return {view.data,
           shape.size(),
@@ -125,7 +142,7 @@ void bind_buffer(nb::module_& module) {
             return Buffer{.view = view, .owner = std::move(owner)};
           },
           "owner"_a.none(), "address"_a, "dtype"_a, "shape"_a, "strides"_a, "gpu"_a.none())
-      .def_static("from_dlpack", from_dlpack)
+      .def_static("from_dlpack", from_dlpack, "capsule"_a, "bytes_as"_a = nb::none())
       .def_static(
           "empty",
           [](const Integers& shape, std::string_view dtype, std::optional<int> gpu) {
@@ -133,15 +150,17 @@ void bind_buffer(nb::module_& module) {
           },
           "shape"_a, "dtype"_a, "gpu"_a.none())
       .def_prop_ro("shape", [](const Buffer& self) { return to_tuple(self.view.shape); })
+      .def_prop_ro("strides", [](const Buffer& self) { return to_tuple(self.view.strides); })
+      .def_prop_ro("gpu", [](const Buffer& self) { return gpu_of(self.view.device); })
+      .def_ro("is_read_only", &Buffer::is_read_only)
+      .def_ro("was_bytes", &Buffer::was_bytes)
       .def_prop_ro("dtype", [](const Buffer& self) { return to_string(self.view.dtype); })
       .def(
           "copy",
           [](const Buffer& self, std::optional<int> gpu) { return owning(Tensor::copy_of(self.view, device_of(gpu))); },
           "gpu"_a.none())
-      .def("transposed",
-           [](const Buffer& self) {
-             return Buffer{.view = self.view.transposed(), .owner = self.owner, .memory = self.memory};
-           })
+      .def("transposed", [](const Buffer& self) { return with_view(self, self.view.transposed()); })
+      .def("window", window)
       .def("share", share)
       .def("to_bytes", to_bytes);
   module.def("dtype_name", [](std::string_view name) { return to_string(parse_dtype(name)); });

@@ -14,6 +14,9 @@ struct Buffer {
   TensorView view;
   nb::object owner = {};
   std::optional<Tensor> memory = {};
+  bool is_read_only = false;
+  /// Whether its producer calls it uint8, and `view` has the type that was asked for in its place.
+  bool was_bytes = false;
 };
 
 /// Sets `view`, unless the engine lacks the tensor's type, rank or kind of device.

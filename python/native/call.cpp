@@ -21,23 +21,6 @@ enum class Option : std::uint8_t { precision, max_sms, config, offsets, k_offset
 
 bool is_sequence(nb::handle object) { return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()); }
 
-/// The result is never released, because that would happen after the interpreter has gone.
-nb::handle python_type(const char* module, const char* name) {
-  return nb::object(nb::module_::import_(module).attr(name)).release();
-}
-
-bool is_concat(nb::handle object) {
-  static nb::handle type;  // Guarded by the GIL.
-  if (!type) type = python_type("gemmsmith._concat", "Concat");
-  return nb::isinstance(object, type);
-}
-
-bool is_per_group(nb::handle object) {
-  static nb::handle type;  // Guarded by the GIL.
-  if (!type) type = python_type("gemmsmith._per_group", "PerGroup");
-  return nb::isinstance(object, type);
-}
-
 bool is_empty(const TensorView& tensor) { return std::ranges::find(tensor.shape, 0) != tensor.shape.end(); }
 
 /// The canonical text has a seed as the last argument of its cast.
@@ -72,10 +55,17 @@ Input to_number(const TensorView& scalar) {
 
 }  // namespace
 
+bool has_quantized_input(const nb::tuple& inputs) {
+  for (const nb::handle input : inputs) {
+    if (is_quantized(input) || (is_per_group(input) && is_quantized(input.attr("tensor")))) return true;
+  }
+  return false;
+}
+
 Call::Call(const Request& request, bool describe_only)
     : request_(request), tensors_(request.epilogue.name, describe_only) {
-  arguments_.a = tensors_.read(request.a, "a");
-  arguments_.b = read_weight();
+  arguments_.a = tensors_.read_operand(request.a, "a");
+  arguments_.b = tensors_.read_weight(request.b, "b");
   read_options();
   read_inputs();
   read_outputs();
@@ -96,15 +86,6 @@ void Call::read_options() {
   read_indices(Option::k_offsets, "k_offsets", arguments_.k_offsets);
   read_indices(Option::gather, "gather", arguments_.gather);
   zeroes_new_outputs_ = arguments_.offsets && get(Option::zero_unused_rows).ptr() == Py_True;
-}
-
-Operand Call::read_weight() {
-  const nb::handle b = request_.b;
-  if (Framework::of(b) || !is_concat(b)) return tensors_.read(b, "b");
-  const nb::tuple parts(b.attr("parts"));
-  tensors_.keep(parts);  // Another thread could replace them while the call runs.
-  const TensorView first = tensors_.read(parts[0], "b.parts[0]");
-  return concat(first, tensors_.read(parts[1], "b.parts[1]"), nb::cast<int>(b.attr("axis")));
 }
 
 void Call::read_inputs() {

@@ -18,6 +18,9 @@ struct Request {
   nb::handle options;
 };
 
+/// The engine's inputs are tensors and numbers, so Python has to take such a one apart first.
+bool has_quantized_input(const nb::tuple& inputs);
+
 /// One product, converted to the engine's terms.
 class Call {
  public:
@@ -34,7 +37,6 @@ class Call {
   const Options& options() const { return options_; }
 
  private:
-  Operand read_weight();
   void read_options();
   void read_inputs();
   Input read_input(nb::handle input, std::string_view name);

@@ -15,6 +15,7 @@
 
 #include "bindings.hpp"
 #include "gemmsmith/gemmsmith.hpp"
+#include "tensors.hpp"
 
 namespace gemmsmith::python {
 namespace {
@@ -31,6 +32,33 @@ void bind_reduction(nb::module_& module, const char* name, Value (*reduce)(const
       nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
+constexpr const char* format_names[] = {"float8_e4m3fn", "float8_e5m2", "int8"};
+Format format_named(std::string_view name) {
+  return name == "int8" ? Format::int8 : name == "float8_e5m2" ? Format::float8_e5m2 : Format::float8_e4m3fn;
+}
+
+std::vector<Value> quantize_value(const Value& value, std::string_view format, nb::handle block, bool power_of_two,
+                                  bool symmetric) {
+  return quantize(value, format_named(format), QuantizeOptions{read_block(block), power_of_two, symmetric});
+}
+
+Value quantize_value_with(const Value& value, std::string_view format, const Value& scale, nb::handle block) {
+  return quantize(value, format_named(format), scale, read_block(block));
+}
+
+/// As `gemmsmith._quantized_outputs.Packing`s.
+nb::tuple packings_of(const NamedEpilogue& self) {
+  nb::list packings;
+  for (const QuantizedOutput& each : self.epilogue.quantized_outputs()) {
+    const nb::object block =
+        each.block ? nb::object(nb::make_tuple(each.block->rows, each.block->columns)) : nb::none();
+    const int count = each.zero_point ? 3 : each.scales ? 2 : 1;
+    packings.append(nb::make_tuple(format_names[static_cast<int>(each.format)], block, each.values, count,
+                                   each.scale_input, each.scale_constant));
+  }
+  return nb::tuple(packings);
+}
+
 void bind_values(nb::module_& module) {
   const nb::class_<Value> node(module, "Node");
   module.def("boolean", [](bool value) { return Value(value); });
@@ -42,6 +70,8 @@ void bind_values(nb::module_& module) {
   module.def("column", column);
   module.def("call", call);
   module.def("cast", cast_by_name, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("quantize_value", quantize_value, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.def("quantize_value_with", quantize_value_with, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   bind_reduction(module, "sum", sum);
   bind_reduction(module, "amax", amax);
   bind_reduction(module, "absmax", absmax);
@@ -90,6 +120,7 @@ void bind_epilogue(nb::module_& module) {
       .def_ro("name", &NamedEpilogue::name)
       .def_prop_ro("text", [](const NamedEpilogue& self) { return self.epilogue.text(); })
       .def_prop_ro("inputs", [](const NamedEpilogue& self) { return self.epilogue.inputs(); })
+      .def_prop_ro("packings", packings_of)
       .def_prop_ro("output_count", [](const NamedEpilogue& self) { return self.epilogue.output_count(); });
 }
 

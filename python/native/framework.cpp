@@ -90,9 +90,14 @@ Stream Framework::stream(Device device) const {
 }
 
 nb::object Framework::empty(nb::handle like, const OutputSpec& spec, Device device) const {
-  if (!is_foreign_) return adapter_.attr("empty")(like, to_tuple(spec.shape), to_string(spec.dtype));
-  const Tensor tensor(spec.shape, spec.dtype, device);
-  return nb::cast(Buffer{.view = tensor.view(), .memory = tensor});
+  if (is_foreign_) {
+    const Tensor tensor(spec.shape, spec.dtype, device);
+    Buffer buffer{.view = tensor.view(), .memory = tensor};
+    if (!spec.strides.empty()) buffer.view.strides = spec.strides;
+    return nb::cast(buffer);
+  }
+  if (spec.strides.empty()) return adapter_.attr("empty")(like, to_tuple(spec.shape), to_string(spec.dtype));
+  return adapter_.attr("empty_strided")(like, to_tuple(spec.shape), to_tuple(spec.strides), to_string(spec.dtype));
 }
 
 nb::object Framework::workspace(nb::handle like, std::size_t bytes) const {

@@ -23,6 +23,7 @@ using namespace nb::literals;
 
 nb::object run_product(const NamedEpilogue& epilogue, nb::handle a, nb::handle b, const nb::tuple& inputs,
                        nb::handle out, nb::handle out_dtype, nb::handle options) {
+  if (has_quantized_input(inputs)) return nb::none();
   const Request request{epilogue, a, b, inputs, out, out_dtype, options};
   Call call(request);
   if (call.needs_gradient()) return nb::none();

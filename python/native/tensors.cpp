@@ -1,10 +1,13 @@
 #include "tensors.hpp"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
 #include <climits>
+#include <cstdint>
+#include <utility>
 
 #include "buffer.hpp"
 #include "gemmsmith/gemmsmith.hpp"
@@ -18,7 +21,34 @@ bool is_text(nb::handle object, const char* text) {
 
 DType dtype_named(nb::handle name) { return parse_dtype(nb::cast<std::string_view>(name)); }
 
+/// `type` is guarded by the GIL, and never released, because that would happen after the interpreter has gone.
+bool is_instance(nb::handle object, nb::handle& type, const char* module, const char* name) {
+  if (!type) type = nb::object(nb::module_::import_(module).attr(name)).release();
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
+}
+
 }  // namespace
+
+bool is_quantized(nb::handle object) {
+  static nb::handle type;
+  return is_instance(object, type, "gemmsmith._quantized", "Quantized");
+}
+
+bool is_concat(nb::handle object) {
+  static nb::handle type;
+  return is_instance(object, type, "gemmsmith._concat", "Concat");
+}
+
+bool is_per_group(nb::handle object) {
+  static nb::handle type;
+  return is_instance(object, type, "gemmsmith._per_group", "PerGroup");
+}
+
+std::optional<Block> read_block(nb::handle block) {
+  if (block.is_none()) return std::nullopt;
+  const auto [rows, columns] = nb::cast<std::pair<std::int64_t, std::int64_t>>(block);
+  return Block{rows, columns};
+}
 
 std::string kind_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 std::string shown(nb::handle object) { return nb::repr(object).c_str(); }
@@ -52,22 +82,68 @@ TensorView Tensors::read(nb::handle tensor, std::string_view name, Use use) {
     framework_ = framework;
     device_ = view.device;
   } else if (!framework->same_as(*framework_) && gpu_of(view.device) && view.device == device_) {
-    throw InvalidType(message(name, "is of type " + kind_of(tensor) + " and '" + std::string(first_name_) +
-                                        "' is of type " + kind_of(first_) +
+    throw InvalidType(message(name, "is of type " + kind_of(tensor) + " and '" + first_name_ + "' is of type " +
+                                        kind_of(first_) +
                                         ", but GPU tensors must come from one framework, whose stream orders the call. "
                                         "Convert one with that framework's from_dlpack."));
   }
   return view;
 }
 
+nb::handle Tensors::held(nb::handle object, nb::handle attribute) {
+  keep(object.attr(attribute));
+  return kept_.back();
+}
+
+Quantized Tensors::read_quantized(nb::handle object, std::string_view name, Use use) {
+  static const nb::handle values = PyUnicode_InternFromString("values"), scales = PyUnicode_InternFromString("scales"),
+                          block = PyUnicode_InternFromString("block"),
+                          zero_point = PyUnicode_InternFromString("zero_point");
+  const std::string prefix(name);
+  Quantized result{read(held(object, values), prefix + ".values", use),
+                   read(held(object, scales), prefix + ".scales", use), read_block(object.attr(block))};
+  if (const nb::handle tensor = held(object, zero_point); !tensor.is_none()) {
+    result.zero_point = read(tensor, prefix + ".zero_point", use);
+  }
+  return result;
+}
+
+Operand Tensors::read_operand(nb::handle object, std::string_view name) {
+  return is_quantized(object) ? Operand(read_quantized(object, name)) : Operand(read(object, name));
+}
+
+Operand Tensors::read_weight(nb::handle object, std::string_view name) {
+  if (!is_concat(object)) return read_operand(object, name);
+  const nb::tuple parts(object.attr("parts"));
+  keep(parts);  // Another thread could replace them while the call runs.
+  const Operand first = read_operand(parts[0], std::string(name) + ".parts[0]");
+  const Operand second = read_operand(parts[1], std::string(name) + ".parts[1]");
+  const int axis = nb::cast<int>(object.attr("axis"));
+  if (!first.quantized() != !second.quantized()) {
+    throw InvalidType(message(name,
+                              "joins a Quantized and a plain tensor, but its parts must be of one kind. "
+                              "Make the plain one a Quantized with a scale of 1."));
+  }
+  return first.quantized() ? concat(*first.quantized(), *second.quantized(), axis)
+                           : concat(first.values(), second.values(), axis);
+}
+
 TensorView Tensors::new_output(OutputSpec spec, nb::handle dtype) {
   if (!dtype.is_none()) spec.dtype = dtype_named(dtype);
-  if (describe_only_) return {nullptr, spec.dtype, spec.shape, device_};
+  if (describe_only_) {
+    return spec.strides.empty() ? TensorView(nullptr, spec.dtype, spec.shape, device_)
+                                : TensorView(nullptr, spec.dtype, spec.shape, spec.strides, device_);
+  }
   outputs_.push_back({framework_->empty(first_, spec, device_), true});
   return read(outputs_.back().tensor, "out", Use::write);
 }
 
 TensorView Tensors::given_output(nb::handle tensor, std::string_view name, nb::handle dtype) {
+  if (is_quantized(tensor)) {
+    throw InvalidType(message(name,
+                              "is a Quantized, but that output has no scales. Pass a tensor, or return "
+                              "gs.quantize(...) from a function under gs.fuse."));
+  }
   const TensorView view = read(tensor, name, Use::write);
   if (!dtype.is_none() && view.dtype != dtype_named(dtype)) {
     throw InvalidType(message(name, "is " + std::string(to_string(view.dtype)) + ", but 'out_dtype' asks for " +

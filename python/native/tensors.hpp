@@ -18,18 +18,32 @@ namespace gemmsmith::python {
 std::string kind_of(nb::handle object);
 std::string shown(nb::handle object);
 
+/// Whether `object` is a `gs.Quantized`, a `gs.Concat`, or what `gs.per_group` returns.
+bool is_quantized(nb::handle object);
+bool is_concat(nb::handle object);
+bool is_per_group(nb::handle object);
+
+/// None, or a pair of integers that Python has checked.
+std::optional<Block> read_block(nb::handle block);
+
 /// The tensors of one call from Python, in the engine's terms. The first that is read chooses the device, and the
 /// framework that supplies the stream and the memory. A call reads its arguments, adds its outputs, runs on `stream()`
 /// and returns `finish()`. Every member needs the GIL, and views last as long as this object.
 class Tensors {
  public:
-  /// `call` and the first tensor's name are kept for messages. With `describe_only`, nothing is copied or allocated.
+  /// `call` is kept for messages. With `describe_only`, nothing is copied or allocated.
   explicit Tensors(std::string_view call, bool describe_only = false) : call_(call), describe_only_(describe_only) {}
 
   TensorView read(nb::handle tensor, std::string_view name, Use use = Use::read);
   std::optional<TensorView> read_optional(nb::handle tensor, std::string_view name) {
     return tensor.is_none() ? std::nullopt : std::optional(read(tensor, name));
   }
+  /// `object` is a `gs.Quantized`.
+  Quantized read_quantized(nb::handle object, std::string_view name, Use use = Use::read);
+  /// A tensor or a `gs.Quantized`.
+  Operand read_operand(nb::handle object, std::string_view name);
+  /// The same, or a `gs.concat` of two.
+  Operand read_weight(nb::handle object, std::string_view name);
   /// Holds `object` until the call ends.
   void keep(nb::object object) { kept_.push_back(std::move(object)); }
 
@@ -59,12 +73,14 @@ class Tensors {
     bool is_new;
   };
 
+  /// An attribute of `object`, held until the call ends, since another thread could replace it.
+  nb::handle held(nb::handle object, nb::handle attribute);
   TensorView given_output(nb::handle tensor, std::string_view name, nb::handle dtype);
 
   std::string_view call_;
   bool describe_only_;
   nb::handle first_;
-  std::string_view first_name_;
+  std::string first_name_;
   const Framework* framework_ = nullptr;
   Device device_ = Device::cpu();
   std::vector<Output> outputs_;

@@ -99,7 +99,7 @@ def test_a_dtype_is_an_object_or_a_name(dtype):
         ({"bias": 2**70}, ValueError, "64 bits"),
         ({"bias": integers(3)}, ValueError, "bias"),
         ({"out_dtype": "float8"}, ValueError, "'out_dtype' is 'float8'"),
-        ({"out_dtype": np.int8}, TypeError, "'out_dtype'"),
+        ({"out_dtype": np.int16}, TypeError, "'out_dtype'"),
         ({"out_dtype": "float16", "out": np.empty_like(Z)}, TypeError, "'out' is float32"),
         ({"out": np.empty((5, 9), np.float32)}, ValueError, "out"),
         ({"offsets": integers(3)}, TypeError, "offsets"),
@@ -111,7 +111,7 @@ def test_a_bad_option_is_refused_by_name(options, error, words):
     assert words in str(raised.value)
 
 
-@pytest.mark.parametrize("operand", [None, 2.0, A.tolist(), A.astype(np.float64), A.astype(np.int8), A.astype(object)])
+@pytest.mark.parametrize("operand", [None, 2.0, A.tolist(), A.astype(np.float64), A.astype(np.int16), A.astype(object)])
 def test_a_bad_operand_is_a_type_error(operand):
     with pytest.raises(TypeError, match="matmul: 'a'"):
         gs.matmul(operand, B)

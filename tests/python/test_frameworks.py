@@ -220,7 +220,7 @@ def test_values_that_torch_keeps_lazily(torch, tensor_kind):
         (lambda torch, b: torch.nested.nested_tensor([b, b]), TypeError, "nested"),
         (lambda torch, b: b.to("meta"), ValueError, "meta"),
         (lambda torch, b: b.to(torch.complex64).conj(), TypeError, "complex64"),
-        (lambda torch, b: b.to(torch.float8_e4m3fn), TypeError, "float8_e4m3fn"),
+        (lambda torch, b: b.to(torch.float8_e4m3fnuz), TypeError, "float8_e4m3fnuz"),
         (lambda torch, b: torch._subclasses.FakeTensorMode().from_tensor(b), TypeError, "FakeTensor"),
         (lambda torch, b: (b.untyped_storage().resize_(0), b)[1], ValueError, "freed"),
     ],

@@ -4,13 +4,23 @@ from typing import Any
 
 import torch
 
-from gemmsmith import _native
+from gemmsmith import _native, _pytree  # noqa: F401
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
-from gemmsmith._torch import autograd, operators
+from gemmsmith._torch import autograd, operators, quantize  # noqa: F401
 from gemmsmith._torch.arguments import DTypeNames, autocast, has_only_torch, leaves_of
 
-__all__ = ["run"]
+__all__ = ["is_traced", "run"]
+
+
+def _refuse_jit(name: str) -> None:
+    if torch._C._get_tracing_state():
+        raise RuntimeError(f"{name}: torch.jit.trace cannot record this call. Use torch.export.")
+
+
+def is_traced(x: Any, name: str) -> bool:
+    _refuse_jit(name)
+    return isinstance(x, torch.Tensor) and operators.is_traced()
 
 
 def run(
@@ -23,8 +33,7 @@ def run(
     options: Options,
 ) -> tuple[Any, ...]:
     """A front end's call, made where PyTorch has some say in it."""
-    if torch._C._get_tracing_state():
-        raise RuntimeError(f"{epilogue.name}: torch.jit.trace cannot record this call. Use torch.export.")
+    _refuse_jit(epilogue.name)
     arguments = leaves_of(a, b, *inputs)
     autograd.refuse_tangents(epilogue.name, (*arguments, *(out if isinstance(out, tuple | list) else [out])))
     if out is not None:

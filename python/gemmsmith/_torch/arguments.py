@@ -1,6 +1,7 @@
 """What every PyTorch path knows about a call's arguments. Dynamo can trace all of it."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -9,19 +10,60 @@ from gemmsmith._concat import Concat
 from gemmsmith._frameworks import as_number
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
+from gemmsmith._quantized import Block, Quantized, assembled, tensors_of
 
 DTypeNames: TypeAlias = str | tuple[str | None, ...] | None
 
 
 def parts_of(argument: Any) -> tuple[Any, ...]:
-    """The tensors that an operand or an input is made of, or the number that it is."""
+    """The tensors or `Quantized`s that an operand or an input is made of, or the number that it is."""
     if isinstance(argument, Concat):
         return tuple(argument.parts)
     return (argument.tensor,) if isinstance(argument, PerGroup) else (argument,)
 
 
 def leaves_of(*arguments: Any) -> list[Any]:
-    return [part for argument in arguments for part in parts_of(argument)]
+    """Likewise, with the tensors of a `Quantized` in its place."""
+    parts = [part for argument in arguments for part in parts_of(argument)]
+    return [leaf for part in parts for leaf in (tensors_of(part) if isinstance(part, Quantized) else (part,))]
+
+
+def values_of(part: Any) -> Any:
+    return part.values if isinstance(part, Quantized) else part
+
+
+def constant_block(block: Block | None) -> list[int]:
+    """Dynamo may have made the sizes symbolic."""
+    return [] if block is None else [operator.index(size) for size in block]
+
+
+def without_scales(parts: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor], str]:
+    """`parts` with values in place of each `Quantized`, their other tensors, and text that says how these belong.
+
+    The text has an entry per part: nothing, or the number of other tensors and any block, as in "1:128:128".
+    """
+    others: list[torch.Tensor] = []
+    entries = []
+    for part in parts:
+        own = tensors_of(part)[1:] if isinstance(part, Quantized) else ()
+        others += own
+        entries.append(":".join([str(n) for n in (len(own), *constant_block(part.block))]) if own else "")
+    return [values_of(part) for part in parts], others, ",".join(entries) if others else ""
+
+
+def with_scales(values: Sequence[Any], others: Iterable[torch.Tensor], text: str) -> list[Any]:
+    """The inverse of `without_scales`."""
+    if not text:
+        return list(values)
+    parts, rest = [], iter(others)
+    for part, entry in zip(values, text.split(","), strict=True):
+        if entry:
+            count, *block = map(int, entry.split(":"))
+            scales, zero_point = next(rest), next(rest) if count == 2 else None
+            format = str(part.dtype).removeprefix("torch.")
+            part = assembled(part, scales, (block[0], block[1]) if block else None, zero_point, format)
+        parts.append(part)
+    return parts
 
 
 def axis_of(operand: Any) -> int:
@@ -40,7 +82,9 @@ def marked(inputs: Iterable[Any], per_group: Iterable[bool]) -> tuple[Any, ...]:
 
 def has_only_torch(a: Any, b: Any, inputs: tuple[Any, ...], options: Options) -> bool:
     """Whether every argument is made of PyTorch tensors and numbers, in a way that the operators can carry."""
-    tensors = [a, *(b.parts if isinstance(b, Concat) else [b]), *[x for x in options.indices() if x is not None]]
+    if isinstance(a, (Concat, PerGroup)) or isinstance(b, PerGroup):
+        return False
+    tensors = [*leaves_of(a, b), *[x for x in options.indices() if x is not None]]
     tensors += [x.tensor for x in inputs if isinstance(x, PerGroup)]
     return all(isinstance(x, torch.Tensor) for x in tensors) and all(
         isinstance(x, (torch.Tensor, PerGroup, torch.SymInt, torch.SymFloat)) or as_number(x) is not None
@@ -62,5 +106,5 @@ def autocast_one(tensor: Any) -> Any:
 
 
 def autocast(a: Any, b: Any) -> tuple[Any, Any]:
-    """The operands in the types that `torch.matmul` would multiply."""
+    """The operands in the types that `torch.matmul` would multiply. 8-bit ones stay as they are."""
     return autocast_one(a), joined([autocast_one(part) for part in parts_of(b)], axis_of(b))

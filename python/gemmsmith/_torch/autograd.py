@@ -10,11 +10,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from gemmsmith import _native
+from gemmsmith import _native, _storage
 from gemmsmith._options import DEFAULTS, Options
 from gemmsmith._per_group import PerGroup
-from gemmsmith._torch import operators, ragged
-from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, leaves_of, marked, needs_gradient, parts_of
+from gemmsmith._quantized import Quantized, mapped
+from gemmsmith._torch import frozen, operators, ragged
+from gemmsmith._torch.arguments import (
+    DTypeNames,
+    axis_of,
+    joined,
+    leaves_of,
+    marked,
+    needs_gradient,
+    parts_of,
+    values_of,
+    with_scales,
+    without_scales,
+)
 from gemmsmith._torch.backward import EpilogueBackward, Like
 from gemmsmith._torch.derivative import FLOAT_TYPES, differentiate
 from gemmsmith._torch.operands import Layout
@@ -44,7 +56,7 @@ def refuse_tangents(name: str, arguments: Sequence[Any]) -> None:
 
 def product(
     epilogue: _native.Epilogue,
-    a: torch.Tensor,
+    a: Any,
     b: Any,
     inputs: tuple[Any, ...],
     dtypes: DTypeNames,
@@ -56,15 +68,22 @@ def product(
     refuse_tangents(epilogue.name, arguments)
     if not any(map(needs_gradient, arguments)):
         return operators.launch(epilogue, a, b, inputs, None, dtypes, options)
+    if any(x.dtype.itemsize == 1 for x in arguments if torch.is_tensor(x)):
+        frozen.refuse_gradients(epilogue.name, a, b, inputs)
+        arguments = [a, *parts_of(b), *leaves_of(*inputs)]
     per_group = tuple([isinstance(x, PerGroup) for x in inputs])
     call = _Call(epilogue, len(parts_of(b)), axis_of(b), per_group, dtypes, options, main_grad)
     return _Product.apply(call, *arguments)[: epilogue.output_count]  # type: ignore[no-any-return, no-untyped-call]
 
 
 def multiply(
-    a: torch.Tensor, b: Any, dtype: str | None = None, *, options: Options = DEFAULTS, column_major: bool = False
+    a: Any, b: Any, dtype: str | None = None, *, options: Options = DEFAULTS, column_major: bool = False
 ) -> torch.Tensor:
     """`a @ b`. `column_major` asks that of a ragged K's result, unless a derivative of it is needed."""
+    if isinstance(a, Quantized):
+        dtype, column_major = dtype or type_name(b), False
+    if isinstance(parts_of(b)[0], Quantized):
+        return frozen.multiply(product, a, b, dtype, options)
     if not column_major or needs_gradient(a) or needs_gradient(b):
         return product(_PLAIN, a, b, (), dtype, options)[0]
     assert options.k_offsets is not None
@@ -97,7 +116,7 @@ class _Product(torch.autograd.Function):
     """Takes a `_Call`, then a, the parts of b, and the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, a: torch.Tensor, *others: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: _Call, a: Any, *others: Any) -> tuple[torch.Tensor, ...]:
         epilogue, count = call.epilogue, call.part_count
         parts, leaves = others[:count], others[count:]
         b, inputs = joined(parts, call.axis), marked(leaves, call.per_group)
@@ -105,45 +124,58 @@ class _Product(torch.autograd.Function):
         dtypes = shapes.output_types(epilogue.name, call.dtypes)
         wants_a, wants_b = ctx.needs_input_grad[1], any(ctx.needs_input_grad[2 : 2 + count])
         wanted = (wants_a or wants_b, *ctx.needs_input_grad[2 + count :])
-        is_float = tuple([dtype in FLOAT_TYPES for dtype in dtypes])
-        reusable = tuple([dtype in (type_name(a), "float32") for dtype in dtypes])
+        scales = {first + 1 for _, _, first, parts_count, _, _ in epilogue.packings if parts_count > 1}
+        is_float = tuple([dtype in FLOAT_TYPES and i not in scales for i, dtype in enumerate(dtypes)])
+        like = Like.of(values_of(a))._replace(dtype=frozen.gradient_type(a, b))
+        reusable = tuple([dtype in (type_name(like), "float32") and i not in scales for i, dtype in enumerate(dtypes)])
         derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
         # Rounding would make ties of values that were not the maximum.
-        saved_type = "float32" if derivative.unreduced else type_name(a)
-        if derivative.unreduced:
-            reusable = tuple([dtype == saved_type for dtype in dtypes])
+        is_exact = shapes.sketch.a[1] == shapes.sketch.b[1] == "int8" and not any(shapes.sketch.is_scaled)
+        saved_type = None if is_exact else "float32" if derivative.unreduced else type_name(like)
+        if derivative.unreduced or is_exact:
+            reusable = tuple([dtype == "float32" and i not in scales for i, dtype in enumerate(dtypes)])
             derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
 
-        dtypes += (saved_type,) * (derivative.forward.output_count - len(dtypes))
-        outputs = operators.launch(derivative.forward, a, b, inputs, None, dtypes, call.options)
+        all_types = (*dtypes, *[saved_type] * (derivative.forward.output_count - len(dtypes)))
+        outputs = operators.launch(derivative.forward, a, b, inputs, None, all_types, call.options)
 
         ctx.set_materialize_grads(False)
+        if not all(is_float):
+            ctx.mark_non_differentiable(*(x for x, has in zip(outputs, is_float, strict=False) if not has))
+        operands, scaling, ctx.scaling = without_scales(
+            [a if wants_b else None, *(x if wants_a else None for x in parts)]
+        )
         ctx.save_for_backward(
             *call.options.indices(),
-            a if wants_b else None,
-            *(part if wants_a else None for part in parts),
+            *operands,
             *(x if torch.is_tensor(x) and i in derivative.inputs_read else None for i, x in enumerate(leaves)),
             None if derivative.saved is None else outputs[derivative.saved],
+            *scaling,
         )
         # A forced config was chosen for the forward product alone.
         options = Options(call.options.precision, call.options.max_sms)
         likes = [Like.of(x) if torch.is_tensor(x) else x for x in leaves]
-        ctx.epilogue = EpilogueBackward(product, shapes, derivative, wanted, Like.of(a), likes, call.per_group)
+        ctx.epilogue = EpilogueBackward(product, shapes, derivative, wanted, like, likes, call.per_group)
         ctx.call = call._replace(options=options)
-        ctx.layouts = [Layout.of(_promoted(a, -2)), *(Layout.of(_promoted(part, -1)) for part in parts)]
+        ctx.layouts = [Layout.of(_promoted(values_of(x), -1 if i else -2)) for i, x in enumerate((a, *parts))]
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        offsets, k_offsets, gather, a, *others, saved = ctx.saved_tensors
+        offsets, k_offsets, gather, *others = ctx.saved_tensors
         options = ctx.call.options._replace(offsets=offsets, k_offsets=k_offsets, gather=gather)
-        parts, inputs = others[: ctx.call.part_count], others[ctx.call.part_count :]
+        count = len(ctx.layouts)
+        end = count + len(ctx.call.per_group)
+        inputs, saved = others[count:end], others[end]
+        a, *parts = with_scales(others[:count], others[end + 1 :], ctx.scaling)
         dz, *d_inputs = ctx.epilogue.gradients(inputs, saved, cotangents, options)
         d_operands = [None] * len(ctx.layouts) if dz is None else _operand_gradients(ctx, a, parts, dz, options)
         return None, *d_operands, *d_inputs
 
 
-def _promoted(operand: torch.Tensor, axis: int) -> torch.Tensor:
+def _promoted(operand: Any, axis: int) -> Any:
+    if isinstance(operand, Quantized):  # Only a weight is still one here.
+        return mapped(operand, _storage.transposed, None) if len(operand.shape) == 1 else operand
     return operand.unsqueeze(axis) if operand.dim() == 1 else operand
 
 
@@ -158,6 +190,7 @@ def _operand_gradients(ctx: Any, a: Any, parts: Sequence[Any], dz: torch.Tensor,
         da = da if shapes.has_rows else da.squeeze(-2)
     if not any(wants_parts):
         return [da, *[None] * len(parts)]
+    a = frozen.widened(a, dz.dtype)
     if call.main_grad is not None:
         add_weight_gradient(dz, _promoted(a, -2), call.main_grad)
         return [da, None]

@@ -36,6 +36,7 @@ class EpilogueBackward:
     derivative: Derivative
     wanted: tuple[bool, ...]
     a: Like
+    """An 8-bit one has the type of the product's gradient in place of its own."""
     inputs: list[Any]
     """A `Like` for each tensor, and each number as it is."""
     per_group: tuple[bool, ...]

@@ -15,11 +15,13 @@ from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from gemmsmith._dtypes import DType, dtype_name
+from gemmsmith._dispatch import dtype_names
+from gemmsmith._dtypes import DType
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
+from gemmsmith._quantized_inputs import has_quantized, real_inputs, scaling_text
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import DTypeNames, autocast, leaves_of
+from gemmsmith._torch.arguments import autocast, leaves_of
 
 # Dynamo compiles under a lock, so one slot serves every thread.
 _pinned: list[Any] = [None]
@@ -60,12 +62,6 @@ def evaluate(function: Callable[..., Any], subject: Any, *constants: Any) -> Any
     return _call_on_pinned(function, *constants)
 
 
-def _dtype_names(out_dtype: DType, call: str) -> DTypeNames:
-    if isinstance(out_dtype, (tuple, list)):
-        return tuple([_dtype_names(dtype, call) for dtype in out_dtype])  # type: ignore[misc]
-    return None if out_dtype is None else str(evaluate(dtype_name, out_dtype, call, "out_dtype"))
-
-
 def _at_run_time(name: str, value: Any) -> Any:
     """An operator's float argument is compiled in. A float that has changed between calls goes in a tensor instead."""
     if isinstance(value, bool) or not isinstance(value, (torch.Tensor, PerGroup, int, float)):
@@ -79,7 +75,7 @@ def run(
     name: str,
     text: str,
     count: int,
-    a: torch.Tensor,
+    a: Any,
     b: Any,
     inputs: tuple[Any, ...],
     out: Any,
@@ -87,9 +83,11 @@ def run(
     options: Options,
 ) -> tuple[torch.Tensor, ...]:
     """Puts a call of the epilogue `text`, which has `count` outputs, in the graph."""
+    if has_quantized(inputs):
+        text, inputs = real_inputs(name, text, inputs, functools.partial(evaluate, scaling_text))
     if out is None:
         a, b = autocast(a, b)
     else:
         autograd.refuse_out(name, leaves_of(a, b, *inputs), out)
     packed = operators.pack(name, text, a, b, [_at_run_time(name, x) for x in inputs], options)
-    return operators.call(packed, count, out, _dtype_names(out_dtype, name), options)
+    return operators.call(packed, count, out, None if out_dtype is None else dtype_names(out_dtype, name), options)

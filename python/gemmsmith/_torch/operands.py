@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from gemmsmith._options import Options
+from gemmsmith._quantized import Quantized
 from gemmsmith._torch.arguments import joined
 from gemmsmith._torch.shapes import Size, is_one
 
@@ -58,9 +59,9 @@ def gradient_of_a(
     b_transposed = joined([part.mT for part in b_parts], -3 - axis)
     padded = [1] * (dz.dim() - len(layout.shape)) + list(layout.shape)
     is_shared = any(is_one(own) and not is_one(size) for own, size in zip(padded[:-2], dz.shape[:-2], strict=True))
-    if len(b_parts) == 1 and (is_shared or layout.is_column_major):
+    if len(b_parts) == 1 and not isinstance(b_transposed, Quantized) and (is_shared or layout.is_column_major):
         return summed_product(multiply, dz.mT, b_transposed, layout)
-    if is_shared:  # Folding the batch of two weights would copy them.
+    if is_shared:  # Folding the batch of two weights, or of one with scales, would copy them.
         return multiply(dz, b_transposed, "float32").sum_to_size(layout.shape).to(dz.dtype)
     da = multiply(dz, b_transposed)
     return da if da.dim() == len(layout.shape) else da.view(layout.shape)

@@ -3,21 +3,23 @@
 They carry the epilogue as text, so a graph from a cache on disk means the same in any process.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from gemmsmith import _native
+from gemmsmith._dispatch import parse as parse
 from gemmsmith._frameworks import as_number
-from gemmsmith._options import Options
+from gemmsmith._options import Options, per_output
 from gemmsmith._per_group import PerGroup
-from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, parts_of
-from gemmsmith._torch.shapes import Shapes, per_output
+from gemmsmith._quantized import Quantized
+from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, parts_of, values_of, with_scales, without_scales
+from gemmsmith._torch.shapes import Shapes
 
 # `kinds` has a letter for each input of the epilogue, which names the list that it comes from. A tensor that is
-# per group has a "g".
+# per group has a "g". If an operand is quantized, "|" and the text of `without_scales` follow, and `tensors` ends in
+# the scales and zero points.
 _CALL = (
     "str name, str epilogue, Tensor a, Tensor[] b, int axis, str kinds, Tensor[] tensors, SymInt[] integers, "
     "float[] reals, str precision, int? max_sms, str? config"
@@ -28,11 +30,6 @@ _FIRST_OPTION_COUNT = 3
 LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 LIBRARY.define(f"fused({_CALL}, str dtypes, {_LATER_OPTIONS}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
 LIBRARY.define(f"fused_out({_CALL}, Tensor(a!)[] out, {_LATER_OPTIONS}) -> ()", tags=torch.Tag.pt2_compliant_tag)
-
-
-@functools.lru_cache(maxsize=1024)
-def parse(text: str, name: str) -> _native.Epilogue:
-    return _native.Epilogue.parse(text.encode(), name)
 
 
 def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> tuple[Any, ...]:
@@ -53,7 +50,9 @@ def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], options: O
         kinds += kind
         lists[kind].append(value)
     first_options = tuple(options)[:_FIRST_OPTION_COUNT]
-    return name, text, a, list(parts_of(b)), axis_of(b), kinds, lists["t"], lists["i"], lists["r"], *first_options
+    (a, *parts), scales, scaling = without_scales([a, *parts_of(b)])
+    kinds += f"|{scaling}" if scaling else ""
+    return name, text, a, parts, axis_of(b), kinds, lists["t"] + scales, lists["i"], lists["r"], *first_options
 
 
 def unpack(arguments: Sequence[Any]) -> tuple[_native.Epilogue, Any, Any, tuple[Any, ...], Any, Options]:
@@ -62,7 +61,9 @@ def unpack(arguments: Sequence[Any]) -> tuple[_native.Epilogue, Any, Any, tuple[
     results = options.pop(_FIRST_OPTION_COUNT)
     lists: dict[str, Any] = {"t": iter(tensors), "i": iter(integers), "r": iter(reals)}
     lists["g"] = map(PerGroup, lists["t"])
+    kinds, _, scaling = kinds.partition("|")
     inputs = tuple([next(lists[kind]) for kind in kinds])
+    a, *b = with_scales([a, *b], lists["t"], scaling)
     return parse(text, name), a, joined(b, axis), inputs, results, Options(*options)
 
 
@@ -76,6 +77,11 @@ def call(
     """Makes a call with `count` outputs through the operators. Dynamo can trace this."""
     name, later_options = packed[0], tuple(options)[_FIRST_OPTION_COUNT:]
     targets = per_output(name, "out", out, count)
+    if any(isinstance(target, Quantized) for target in targets):
+        raise TypeError(
+            f"{name}: 'out' is a Quantized, but that output has no scales. "
+            "Pass a tensor, or return gs.quantize(...) from a function under gs.fuse."
+        )
     names = []
     for target, dtype in zip(targets, per_output(name, "out_dtype", dtypes, count), strict=True):
         own = dtype if target is None else str(target.dtype).removeprefix("torch.")
@@ -147,8 +153,10 @@ def _fake_fused(*arguments: Any) -> list[torch.Tensor]:
     shapes = Shapes(epilogue, a, b, inputs, options)
     dtypes = shapes.output_types(epilogue.name, unpack_dtypes(given))
     return [
-        a.new_empty(shape, dtype=getattr(torch, dtype))
-        for shape, dtype in zip(shapes.output_shapes(), dtypes, strict=True)
+        values_of(a).new_empty(shape, dtype=getattr(torch, dtype))
+        if strides is None
+        else values_of(a).new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
+        for (shape, strides), dtype in zip(shapes.output_layouts(), dtypes, strict=True)
     ]
 
 

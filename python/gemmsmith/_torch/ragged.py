@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from gemmsmith._options import Options
+from gemmsmith._torch import frozen
 from gemmsmith._torch.arguments import joined
 from gemmsmith._torch.gather import gathered, scattered
 from gemmsmith._torch.operands import Dense, Layout, Multiply, gradient_of_a
@@ -32,19 +33,21 @@ class _Gathered(Dense):
 
 
 class _Ragged(Dense):
-    def _rows_at_source(self, left: torch.Tensor, right: object, offsets: object, count: Size) -> torch.Tensor:
+    def _rows_at_source(
+        self, left: object, right: object, offsets: object, count: Size, dtype: torch.dtype
+    ) -> torch.Tensor:
         """A product with ragged rows, each added to the one of `count` that it was gathered from."""
         options = self.options._replace(offsets=offsets, k_offsets=None, gather=None)
         if self.options.gather is None:
-            return self.multiply(left, right, options=options)
+            return self.multiply(left, right, str(dtype).removeprefix("torch."), options=options)
         rows = self.multiply(left, right, "float32", options=options)
-        return scattered(rows, self.options.gather, count).to(left.dtype)
+        return scattered(rows, self.options.gather, count).to(dtype)
 
 
 class _RaggedRows(_Ragged):
     def of_a(self, dz: torch.Tensor, b_parts: Sequence[torch.Tensor], axis: int, layout: Layout) -> torch.Tensor:
         b_transposed = joined([part.mT for part in b_parts], -3 - axis)
-        return self._rows_at_source(dz, b_transposed, self.options.offsets, layout.shape[0])
+        return self._rows_at_source(dz, b_transposed, self.options.offsets, layout.shape[0], dz.dtype)
 
     def of_b(self, a: torch.Tensor, dz: torch.Tensor, layout: Layout) -> torch.Tensor:
         options = self.options._replace(offsets=None, k_offsets=self.options.offsets)
@@ -56,8 +59,14 @@ class _RaggedRows(_Ragged):
 
 class _RaggedDepth(_Ragged):
     def of_a(self, dz: torch.Tensor, b_parts: Sequence[torch.Tensor], axis: int, layout: Layout) -> torch.Tensor:
+        b_parts = [frozen.widened(part, dz.dtype) for part in b_parts]
+        if len(b_parts) > 1 and not all(map(torch.is_tensor, b_parts)):
+            raise NotImplementedError(
+                "matmul: 'b' is a concat with scales for each group of 'k_offsets', which gives 'a' no gradient. "
+                "Join the parts beforehand."
+            )
         b = b_parts[0] if len(b_parts) == 1 else torch.cat(tuple(b_parts), axis)
-        return self._rows_at_source(b, dz.mT, self.options.k_offsets, layout.shape[1]).mT
+        return self._rows_at_source(b, dz.mT, self.options.k_offsets, layout.shape[1], dz.dtype).mT
 
     def of_parts(
         self, a: torch.Tensor, dz: torch.Tensor, axis: int, layouts: Sequence[Layout], wanted: Sequence[bool]

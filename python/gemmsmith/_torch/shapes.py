@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from gemmsmith import _native
-from gemmsmith._options import Options
+from gemmsmith._options import Options, per_output
 from gemmsmith._per_group import PerGroup
-from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, leaves_of, marked, parts_of
+from gemmsmith._quantized import Block, Quantized, assembled, block_counts, mapped
+from gemmsmith._torch.arguments import DTypeNames, axis_of, joined, leaves_of, marked, parts_of, values_of
 
 COLUMNS = 64
 _DEPTH = 8
@@ -38,6 +39,8 @@ class Sketch(NamedTuple):
     per_group: tuple[bool, ...]
     offsets: Spec | None
     k_offsets: Spec | None
+    is_scaled: tuple[bool, bool]
+    """Whether a and b are `Quantized`."""
 
     def varies_by_row_and_group(self, index: int) -> bool:
         """Whether an input has all the ragged rows for each group. Its gradient is then no sum over a group."""
@@ -63,7 +66,7 @@ def is_zero(size: Size) -> bool:
 
 
 def type_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return str(values_of(tensor).dtype).removeprefix("torch.")
 
 
 def shape_of(operand: Any) -> list[Size]:
@@ -74,10 +77,33 @@ def shape_of(operand: Any) -> list[Size]:
     return shape
 
 
+def scale_layout(shape: Sequence[Size], block: Block | None) -> tuple[list[Size], list[Size]]:
+    """The engine's `scale_layout`, for sizes that may be symbolic."""
+    if block is None:
+        return [], []
+    counts = list(block_counts(tuple(shape), block))
+    order = list(range(len(counts)))
+    if block[0] == 1 and block[1] != -1:
+        order[-2:] = order[-1], order[-2]
+    strides, size = [1] * len(counts), 1
+    for axis in reversed(order):
+        strides[axis], size = size, size * torch.sym_max(counts[axis], 1)
+    return counts, strides
+
+
+def _without_blocks(epilogue: _native.Epilogue) -> str:
+    """Its text with one scale for each quantized output that had blocks, which a sketch could not count."""
+    text = re.sub(r", block=\([^)]*\)", "", epilogue.text)
+    for _, block, _, _, source, _ in epilogue.packings:
+        if block is not None and source is not None:
+            text = re.sub(rf"\bscale={epilogue.inputs[source]}\b", "scale=1.0", text)
+    return text
+
+
 @functools.lru_cache(maxsize=1024)
 def _read_elementwise(epilogue: _native.Epilogue) -> tuple[bool, ...]:
-    """Which inputs are read other than as a seed or an initial value, whose axes are not the result's."""
-    body = re.sub(r"(?m)^(version|inputs) .*$|\b(initial|seed)=\w+", "", epilogue.text)
+    """Which inputs are read other than as a seed, an initial value or blocks' scales, which have axes of their own."""
+    body = re.sub(r"(?m)^(version|inputs) .*$|\b(initial|seed)=\w+", "", _without_blocks(epilogue))
     names = set(re.findall(r"\b\w+\b(?![(=])", body))
     return tuple(name in names for name in epilogue.inputs)
 
@@ -90,10 +116,15 @@ def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
         )
 
     # Initial values have no say in any shape, and a sketch of one would not fit the reduced shape.
-    epilogue = _native.Epilogue.parse(re.sub(r", initial=[^,)]*", "", epilogue.text).encode(), epilogue.name)
+    text = re.sub(r", initial=[^,)]*", "", _without_blocks(epilogue))
+    epilogue = _native.Epilogue.parse(text.encode(), epilogue.name)
+    a, b = (
+        assembled(describe(spec), describe(((), "float32")), None, None, spec[1]) if is_scaled else describe(spec)
+        for spec, is_scaled in zip((sketch.a, sketch.b), sketch.is_scaled, strict=True)
+    )
     inputs = marked(map(describe, sketch.inputs), sketch.per_group)
     options = Options(offsets=describe(sketch.offsets), k_offsets=describe(sketch.k_offsets))
-    return _native.infer_outputs(epilogue, describe(sketch.a), describe(sketch.b), inputs, options)
+    return _native.infer_outputs(epilogue, a, b, inputs, options)
 
 
 def _as_dense(name: str, a: list[Size], b: list[Size], options: Options) -> tuple[list[Size], list[Size], Size | None]:
@@ -113,9 +144,8 @@ def _as_dense(name: str, a: list[Size], b: list[Size], options: Options) -> tupl
 class Shapes:
     """The shapes of one call: the real ones, and their sketch."""
 
-    def __init__(
-        self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any], options: Options
-    ) -> None:
+    def __init__(self, epilogue: _native.Epilogue, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> None:
+        self._packings = epilogue.packings
         try:
             self._sketch(epilogue, a, b, inputs, options)
             self._outputs = _infer(epilogue, self.sketch)
@@ -123,9 +153,7 @@ class Shapes:
             _raise_with_real_sizes(epilogue, a, b, inputs, options)
             raise
 
-    def _sketch(
-        self, epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any], options: Options
-    ) -> None:
+    def _sketch(self, epilogue: _native.Epilogue, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> None:
         a_shape, b_shape, self.groups = _as_dense(epilogue.name, list(a.shape), shape_of(b), options)
         self.has_ragged_rows = options.offsets is not None
         self.has_rows, self.has_columns = len(a_shape) > 1, len(b_shape) > 1
@@ -166,6 +194,7 @@ class Shapes:
             tuple([self._in_groups(x, groups, shapes[i] or ()) if per_group[i] else x for i, x in enumerate(specs)]),
             per_group,
             *[None if x is None else ((groups + 1,), type_name(x)) for x in (options.offsets, options.k_offsets)],
+            is_scaled=(isinstance(a, Quantized), isinstance(parts_of(b)[0], Quantized)),
         )
 
     def _in_groups(self, spec: Any, groups: int, shape: Sequence[Size]) -> Spec:
@@ -199,36 +228,24 @@ class Shapes:
             return 1 if size == 1 else self.leading[(size - 3) // 2]
         return self.n * (size // COLUMNS) if size >= COLUMNS else self.n // (COLUMNS // size)
 
-    def output_shapes(self) -> list[list[Size]]:
-        return [[self.real_size(size) for size in shape] for shape, _ in self._outputs]
+    def output_layouts(self) -> list[tuple[list[Size], list[Size] | None]]:
+        """Shapes, with the strides of any that may not be row-major."""
+        layouts: list[Any] = [([self.real_size(size) for size in shape], None) for shape, _ in self._outputs]
+        for _, block, first, count, _, _ in self._packings:
+            layouts[first + 1 : first + count] = [scale_layout(layouts[first][0], block)] * (count - 1)
+        return layouts
 
     def output_types(self, name: str, dtypes: DTypeNames) -> tuple[str, ...]:
         given = per_output(name, "out_dtype", dtypes, len(self._outputs))
         return tuple(dtype or default for dtype, (_, default) in zip(given, self._outputs, strict=True))
 
 
-def per_output(name: str, argument: str, value: Any, count: int) -> tuple[Any, ...]:
-    """`out` or `out_dtype` with one entry for each output."""
-    if not isinstance(value, (tuple, list)):
-        if argument == "out_dtype" or value is None or count == 1:
-            return (value,) * count
-        got = "is a single value"
-    elif len(value) == count:
-        return tuple(value)
-    else:
-        got = f"has length {len(value)}"
-    raise ValueError(
-        f"{name}: '{argument}' {got}, but the number of outputs is {count}. "
-        "Pass a tuple with one entry, which may be None, for each."
-    )
-
-
-def _raise_with_real_sizes(
-    epilogue: _native.Epilogue, a: torch.Tensor, b: Any, inputs: Sequence[Any], options: Options
-) -> None:
+def _raise_with_real_sizes(epilogue: _native.Epilogue, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> None:
     def on_meta(value: Any) -> Any:
         if isinstance(value, PerGroup):
             return PerGroup(on_meta(value.tensor))
+        if isinstance(value, Quantized):
+            return mapped(value, on_meta, value.block)
         if not isinstance(value, torch.Tensor):
             return 0.0 if isinstance(value, float | torch.SymFloat) else 0
         return torch.empty([int(size) for size in value.shape], dtype=value.dtype, device="meta")

@@ -4,6 +4,7 @@ import torch
 
 from gemmsmith._matmul import Activation, matmul, matmul_text
 from gemmsmith._options import DEFAULTS
+from gemmsmith._quantized import Quantized
 from gemmsmith._torch import autograd, operators
 from gemmsmith._torch.arguments import autocast
 from gemmsmith.torch._main_grad import main_grad_of
@@ -24,7 +25,7 @@ operators.LIBRARY.impl("linear", _accumulating, "CompositeImplicitAutograd")
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | Quantized,
     bias: torch.Tensor | None = None,
     *,
     activation: Activation | None = None,
@@ -34,14 +35,14 @@ def linear(
 
     Args:
         x: (..., in_features).
-        weight: (out_features, in_features).
+        weight: (out_features, in_features). A `gs.Quantized` is frozen, and passes gradients on to `x`.
         bias: (out_features,).
         activation: As for `gs.matmul`. A gated one takes the first half of the features as the gate.
         main_grad: The backward pass adds the weight's gradient into `weight.main_grad`, and gives `.grad` nothing.
     """
-    if weight.dim() != 2:
+    if len(weight.shape) != 2:
         raise ValueError(f"linear: 'weight' is {tuple(weight.shape)}, but must be (out_features, in_features).")
-    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+    if len(x.shape) == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"linear: 'x' is {tuple(x.shape)}, but must end in the {weight.shape[1]} columns of 'weight'.")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear: 'bias' is {tuple(bias.shape)}, but needs one value for each row of 'weight'.")

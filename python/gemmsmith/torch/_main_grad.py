@@ -1,11 +1,13 @@
 """Finds the buffer in which a weight's gradients add up."""
 
+from typing import Any
+
 import torch
 
 from gemmsmith._torch.arguments import needs_gradient
 
 
-def main_grad_of(call: str, name: str, weight: torch.Tensor | None) -> torch.Tensor | None:
+def main_grad_of(call: str, name: str, weight: Any) -> torch.Tensor | None:
     """`weight.main_grad`, or None if the weight gets no gradient."""
     if weight is None or not needs_gradient(weight):
         return None

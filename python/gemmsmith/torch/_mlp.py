@@ -7,8 +7,9 @@ import torch
 
 from gemmsmith._matmul import Activation, matmul_epilogue
 from gemmsmith._options import DEFAULTS
+from gemmsmith._quantized import Quantized, refuse_gradient
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import autocast_one, joined, needs_gradient
+from gemmsmith._torch.arguments import autocast_one, joined, needs_gradient, with_scales, without_scales
 from gemmsmith._torch.operands import Layout, summed_product
 from gemmsmith.torch._main_grad import main_grad_of
 from gemmsmith.torch._mlp_epilogues import epilogue_texts
@@ -40,7 +41,8 @@ class _Mlp(torch.autograd.Function):
     def forward(ctx: Any, texts: Sequence[str], main_grads: Sequence[Any], x: torch.Tensor, *parameters: Any) -> Any:
         weights, biases = parameters[:3], parameters[3:]
         y, z = _forward(texts[1], x, weights, biases)
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:5]) else None, z, *weights)
+        values, scales, ctx.scaling = without_scales(weights)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[3:5]) else None, z, *values, *scales)
         ctx.text, ctx.main_grads = texts[2], main_grads
         ctx.bias_types = [None if bias is None else bias.dtype for bias in biases]
         return y
@@ -52,7 +54,8 @@ class _Mlp(torch.autograd.Function):
                 "mlp: the backward pass has create_graph=True, but mlp has no second derivative. "
                 "Build the block from gemmsmith.torch.linear or gs.matmul, which have one."
             )
-        x, z, gate, up, down = ctx.saved_tensors
+        x, z, *weights = ctx.saved_tensors
+        gate, up, down = with_scales(weights[:3], weights[3:], ctx.scaling)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[2], ctx.needs_input_grad[3:6], ctx.needs_input_grad[6:]
         d_weights: list[Any] = [None] * 3
         d_biases: list[Any] = [None] * 3
@@ -88,20 +91,34 @@ def _halves(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _apply(texts: Sequence[str], x: torch.Tensor, parameters: Sequence[Any], main_grads: Sequence[Any]) -> torch.Tensor:
-    if any(map(needs_gradient, (x, *parameters))):
+    for name, weight in zip(_WEIGHT_NAMES, parameters, strict=False):
+        refuse_gradient("mlp", f"'{name}'", weight)
+    # The transposed zero points would lie along K, which takes more than the one product of the fused backward pass.
+    has_zero_points = isinstance(parameters[2], Quantized) and parameters[2].zero_point is not None
+    if has_zero_points and any(grad is not None for grad in main_grads):
+        raise ValueError("mlp: 'main_grad' is True, but 'down_weight' has zero points. Build the block from linear.")
+    if not has_zero_points and any(map(needs_gradient, (x, *parameters))):
         return _Mlp.apply(texts, main_grads, x, *parameters)  # type: ignore[no-any-return, no-untyped-call]
     return _forward(texts[0], x, parameters[:3], parameters[3:])[0]
 
 
+def _operator(
+    texts: Sequence[str], x: torch.Tensor, tensors: Sequence[Any], main_grads: Sequence[Any], scaling: str = ""
+) -> torch.Tensor:
+    return _apply(texts, x, with_scales(tensors[:6], tensors[6:], scaling), main_grads)
+
+
 # Dynamo sees only this operator, which the next stage of the compiler takes apart.
-operators.LIBRARY.define("mlp(str[] epilogues, Tensor x, Tensor?[] parameters, Tensor?[] main_grads) -> Tensor")
-operators.LIBRARY.impl("mlp", _apply, "CompositeImplicitAutograd")
+operators.LIBRARY.define(
+    "mlp(str[] epilogues, Tensor x, Tensor?[] parameters, Tensor?[] main_grads, str scaling='') -> Tensor"
+)
+operators.LIBRARY.impl("mlp", _operator, "CompositeImplicitAutograd")
 
 
 def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]) -> None:
     gate, up, _ = weights
     for name, weight, bias in zip(("gate", "up", "down"), weights, biases, strict=True):
-        if weight is not None and weight.dim() != 2:
+        if weight is not None and len(weight.shape) != 2:
             raise ValueError(f"mlp: '{name}_weight' is {tuple(weight.shape)}, but must be a matrix, as in nn.Linear.")
         if bias is not None and (weight is None or bias.shape != weight.shape[:1]):
             raise ValueError(
@@ -109,15 +126,17 @@ def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
             )
     if gate is not None and gate.shape != up.shape:
         raise ValueError(f"mlp: 'gate_weight' is {tuple(gate.shape)}, but must match 'up_weight', {tuple(up.shape)}.")
+    if gate is not None and isinstance(gate, Quantized) != isinstance(up, Quantized):
+        raise TypeError("mlp: only one of 'gate_weight' and 'up_weight' is a Quantized. Pass both as one, or neither.")
     if x.dim() == 0 or x.shape[-1] != up.shape[1]:
         raise ValueError(f"mlp: 'x' is {tuple(x.shape)}, but must end in the {up.shape[1]} columns of 'up_weight'.")
 
 
 def mlp(
     x: torch.Tensor,
-    gate_weight: torch.Tensor | None,
-    up_weight: torch.Tensor,
-    down_weight: torch.Tensor,
+    gate_weight: torch.Tensor | Quantized | None,
+    up_weight: torch.Tensor | Quantized,
+    down_weight: torch.Tensor | Quantized,
     *,
     activation: Activation = "silu",
     gate_bias: torch.Tensor | None = None,
@@ -128,6 +147,7 @@ def mlp(
     """Computes `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if `gate_weight` is None.
 
     Weights are (out_features, in_features), as in `nn.Linear`. Beside them, only `x` and the pre-activation are saved.
+    A `gs.Quantized` weight is frozen, and passes gradients on.
 
     Args:
         activation: A name or a function, as for `gs.matmul`. A gated one, such as "swiglu", takes `gate(x)` and
@@ -149,7 +169,8 @@ def mlp(
         from gemmsmith._torch import dynamo
 
         texts = dynamo.evaluate(_texts, activation, gate_weight is not None, has_bias, wanted)
-        y = torch.ops.gemmsmith.mlp.default(list(texts), rows, parameters, main_grads)
+        values, scales, scaling = without_scales(parameters)
+        y = torch.ops.gemmsmith.mlp.default(list(texts), rows, values + scales, main_grads, scaling)
     else:
         y = _apply(_texts(activation, gate_weight is not None, has_bias, wanted), rows, parameters, main_grads)
     return y.view(*x.shape[:-1], y.shape[-1])

@@ -1,0 +1,33 @@
+"""Tells PyTorch what a `Quantized` is made of, for torch.export and torch.load. Importing this is all it takes."""
+
+from typing import Any
+
+import torch
+from torch.fx import _pytree as fx_pytree
+from torch.utils import _pytree as pytree
+
+from gemmsmith._quantized import Quantized, assembled, tensors_of
+
+
+def _flatten(quantized: Quantized) -> tuple[list[Any], list[Any]]:
+    """The context is made of lists, which is how a saved program gives it back."""
+    return list(tensors_of(quantized)), [quantized.format, *(quantized.block or ())]
+
+
+def _flatten_with_keys(quantized: Quantized) -> tuple[list[tuple[Any, Any]], list[Any]]:
+    tensors, context = _flatten(quantized)
+    keys = map(pytree.GetAttrKey, ("values", "scales", "zero_point"))
+    return list(zip(keys, tensors, strict=False)), context
+
+
+def _unflatten(tensors: Any, context: list[Any]) -> Quantized:
+    values, scales, *zero_point = tensors
+    block = (context[1], context[2]) if len(context) > 1 else None
+    return assembled(values, scales, block, zero_point[0] if zero_point else None, context[0])
+
+
+pytree.register_pytree_node(
+    Quantized, _flatten, _unflatten, serialized_type_name="gemmsmith.Quantized", flatten_with_keys_fn=_flatten_with_keys
+)
+fx_pytree.register_pytree_flatten_spec(Quantized, lambda quantized, _: list(tensors_of(quantized)))
+torch.serialization.add_safe_globals([Quantized])

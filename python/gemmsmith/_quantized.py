@@ -1,0 +1,294 @@
+"""`gs.Quantized`: an 8-bit tensor with its scales."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from gemmsmith import _storage
+from gemmsmith._dtypes import FORMATS, DType, format_name
+from gemmsmith._frameworks import Tensor, as_number
+
+Block: TypeAlias = tuple[int, int]
+
+_SCALE_TYPES = ("float32", "bfloat16", "float16", "float64", "float8_e4m3fn", "float8_e5m2")
+_ZERO_POINT_TYPES = ("int32", "int8", "int64")
+
+
+class Quantized:
+    """An 8-bit tensor whose real values are `(values - zero_point) * scales`. It goes wherever a tensor goes.
+
+        w = gs.Quantized(checkpoint["weight"], checkpoint["weight_scale_inv"], block=(128, 128))
+        y = gs.matmul(x, w.T)
+
+    It holds the tensors that it is given, and copies nothing.
+
+    Args:
+        values: float8_e4m3fn, float8_e5m2 or int8, with any strides; or uint8 storage, with a `format`.
+        scales: A number, or a float tensor. Without a `block` it broadcasts against `values`: (), (M, 1), (1, N),
+            (E, 1, 1). For a ragged product, a matrix's scales may have a leading axis of groups.
+        block: The rows and columns that share a scale, where -1 is a whole axis. The last two axes of `scales` then
+            count blocks, and the last block of an axis may be short.
+        zero_point: Of int8 only: an integer, or a tensor of them that is laid out by the rule of the scales.
+        format: The values' type, by name or as a framework's dtype.
+    """
+
+    __slots__ = ("block", "format", "scales", "values", "zero_point")
+
+    values: Tensor
+    scales: Tensor
+    block: Block | None
+    zero_point: Tensor | None
+    format: str
+
+    def __init__(
+        self,
+        values: Tensor,
+        scales: Tensor | float,
+        *,
+        block: Block | None = None,
+        zero_point: Tensor | int | None = None,
+        format: DType | None = None,
+    ) -> None:
+        shape, dtype = _described("Quantized", "values", values, "a tensor")
+        self.format = _format_of(dtype, format)
+        self.values = values if dtype == self.format else _storage.reinterpreted(values, self.format)
+        self.block = checked_block("Quantized", block)
+        self.scales = _checked("Quantized", ("scales", "values"), scales, self.values, shape, self.block, _SCALE_TYPES)
+        self.zero_point = None
+        if zero_point is not None:
+            if self.format != "int8":
+                raise TypeError(
+                    f"Quantized: 'values' is {self.format}, but only int8 has a 'zero_point'. Leave it out."
+                )
+            self.zero_point = _checked(
+                "Quantized", ("zero_point", "values"), zero_point, self.values, shape, self.block, _ZERO_POINT_TYPES
+            )
+        introduce(values)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the real values."""
+        return _storage.shape_of(self.values)
+
+    @property
+    def mT(self) -> Quantized:
+        """The same memory with the last two axes swapped."""
+        if len(self.shape) < 2:
+            raise ValueError(f"Quantized: .mT needs two axes, but the shape is {self.shape}. Pass a vector as it is.")
+        return mapped(self, _storage.transposed, None if self.block is None else (self.block[1], self.block[0]))
+
+    @property
+    def T(self) -> Quantized:
+        """The transpose of a matrix."""
+        if len(self.shape) != 2:
+            raise ValueError(f"Quantized: .T needs a matrix, but the shape is {self.shape}. Use .mT.")
+        return self.mT
+
+    def __getitem__(self, index: int | slice) -> Quantized:
+        """One matrix or a range of them, such as an expert's, along the first axis of a stack."""
+        shape = self.shape
+        if isinstance(index, bool) or not (isinstance(index, slice) or hasattr(index, "__index__")):
+            raise TypeError(f"Quantized: the index is {index!r}, but must be an integer or a slice of the first axis.")
+        if len(shape) < 3:
+            raise TypeError(
+                f"Quantized: the shape is {shape}, but only a stack of matrices can be indexed. "
+                "Slice .values and .scales, and make a Quantized of those."
+            )
+        if not isinstance(index, slice):
+            index = operator.index(index)
+            if not -shape[0] <= index < shape[0]:
+                raise IndexError(f"Quantized: the index is {index}, but the first axis has {shape[0]} entries.")
+
+        def select(tensor: Tensor) -> Tensor:
+            own = _storage.shape_of(tensor)
+            if len(own) < len(shape):
+                return tensor
+            if own[0] == shape[0]:
+                return _storage.selected(tensor, index)
+            return tensor if isinstance(index, slice) else _storage.selected(tensor, 0)
+
+        return mapped(self, select, self.block)
+
+    def to(self, device: Any) -> Quantized:
+        """The same on another device, as the tensors' framework names it."""
+        return mapped(self, lambda tensor: _storage.moved(tensor, device), self.block)
+
+    def dequantize(self, dtype: DType = "float32") -> Tensor:
+        """The real values, computed in float32 and rounded once to `dtype`."""
+        from gemmsmith._quantize import dequantize
+
+        return dequantize(self, dtype)
+
+    def __repr__(self) -> str:
+        fields = [f"shape={self.shape}", f"format={self.format!r}", f"scales={_shown(self.scales)}"]
+        fields += [] if self.block is None else [f"block={self.block}"]
+        fields += [] if self.zero_point is None else [f"zero_point={_shown(self.zero_point)}"]
+        fields += [f"device='{self.values.device}'"] if hasattr(self.values, "device") else []
+        return f"<gemmsmith.Quantized {', '.join(fields)}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # PyTorch cannot unpickle fp8 tensors outside torch.load, so values travel as their bytes.
+        values = _storage.reinterpreted(self.values, "uint8") if _storage.is_torch(self.values) else self.values
+        return {**{name: getattr(self, name) for name in self.__slots__}, "values": values}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Quantized.__init__(self, **state)
+
+
+Quantized.__module__ = "gemmsmith"
+
+
+def introduce(values: Tensor) -> None:
+    """PyTorch has to know the class before it meets one, as an argument of torch.export, say."""
+    if _storage.is_torch(values):
+        import gemmsmith._pytree  # noqa: F401
+
+
+def assembled(values: Tensor, scales: Tensor, block: Block | None, zero_point: Tensor | None, format: str) -> Quantized:
+    """A `Quantized` of parts that are known to fit."""
+    result = object.__new__(Quantized)
+    result.values = values
+    result.scales = scales
+    result.block = block
+    result.zero_point = zero_point
+    result.format = format
+    return result
+
+
+def tensors_of(quantized: Quantized) -> tuple[Tensor, ...]:
+    """The values, the scales, and the zero points if there are any."""
+    tensors = quantized.values, quantized.scales
+    return tensors if quantized.zero_point is None else (*tensors, quantized.zero_point)
+
+
+def mapped(quantized: Quantized, function: Callable[[Tensor], Tensor], block: Block | None) -> Quantized:
+    """`function` applied to each of the tensors."""
+    zero_point = None if quantized.zero_point is None else function(quantized.zero_point)
+    return assembled(function(quantized.values), function(quantized.scales), block, zero_point, quantized.format)
+
+
+def refuse_gradient(call: str, subject: str, argument: Any) -> None:
+    """Raises if PyTorch wants a gradient for a part of a `Quantized`, or for an 8-bit tensor."""
+    is_quantized = isinstance(argument, Quantized)
+    for tensor in tensors_of(argument) if is_quantized else (argument,):
+        is_wanted = _storage.is_torch(tensor) and tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+        if is_wanted and (is_quantized or tensor.dtype.itemsize == 1):
+            kind = "is a Quantized with a tensor that" if is_quantized else f"is {tensor.dtype} and"
+            raise RuntimeError(
+                f"{call}: {subject} {kind} requires grad, but 8-bit values and their scales get no gradient. "
+                "Freeze it with .requires_grad_(False) or .detach(), or make the call under torch.no_grad()."
+            )
+
+
+def checked_scales(call: str, names: tuple[str, str], scales: Any, values: Any, block: Block | None) -> Tensor:
+    """`scales` as a tensor that fits `values`. `names` are those of the two arguments."""
+    shape, _ = _described(call, names[1], values, "a tensor")
+    return _checked(call, names, scales, values, shape, block, _SCALE_TYPES)
+
+
+def _checked(
+    call: str,
+    names: tuple[str, str],
+    given: Any,
+    values: Tensor,
+    values_shape: tuple[int, ...],
+    block: Block | None,
+    types: tuple[str, ...],
+) -> Tensor:
+    """Scales or zero points. A number becomes a tensor of the first of `types`."""
+    name, owner = names
+    if block is not None and len(values_shape) < 2:
+        raise ValueError(f"{call}: '{owner}' is {values_shape}, but a 'block' needs two axes. Leave 'block' out.")
+    counts, is_real = block_counts(values_shape, block), types[0] == "float32"
+    if _storage.is_torch(given):
+        if _storage.is_torch(values) and given.device != values.device:
+            raise ValueError(
+                f"{call}: '{name}' is on {given.device} and '{owner}' is on {values.device}, but they must be on one "
+                f"device. Move it with .to({owner}.device)."
+            )
+    elif (number := as_number(given)) is not None and (is_real or (isinstance(number, int) and abs(number) < 2**31)):
+        return _storage.filled(values, () if block is None else counts[-2:], number, types[0])
+    shape, dtype = _described(call, name, given, "a tensor or a number" if is_real else "a tensor or a 32-bit integer")
+    if dtype not in types:
+        raise TypeError(f"{call}: '{name}' is {dtype}, but must be one of {', '.join(types)}. Convert it first.")
+    if not _fits(shape, counts, block is not None):
+        rule = _misfit(shape, values_shape, block)
+        raise ValueError(f"{call}: '{name}' is {shape} and '{owner}' is {values_shape}, but {rule}")
+    return given
+
+
+def checked_block(call: str, block: Any) -> Block | None:
+    if block is None:
+        return None
+    if not isinstance(block, (tuple, list)) or len(block) != 2 or not all(_is_integer(size) for size in block):
+        raise TypeError(f"{call}: 'block' is {block!r}, but must be None or two integers, such as (1, 128).")
+    rows, columns = operator.index(block[0]), operator.index(block[1])
+    if not all(size == -1 or 0 < size < 2**31 for size in (rows, columns)):
+        raise ValueError(f"{call}: 'block' is {block!r}, but each size must be from 1 to 2**31 - 1, or -1 for an axis.")
+    return rows, columns
+
+
+def block_counts(shape: tuple[int, ...], block: Block | None) -> tuple[int, ...]:
+    """`shape` with its last two axes counted in blocks."""
+    if block is None:
+        return shape
+    rows, columns = block
+    return (
+        *shape[:-2],
+        1 if rows == -1 else (shape[-2] + rows - 1) // rows,
+        1 if columns == -1 else (shape[-1] + columns - 1) // columns,
+    )
+
+
+def _is_integer(value: object) -> bool:
+    return not isinstance(value, bool) and (isinstance(value, int) or hasattr(value, "__index__"))
+
+
+def _described(call: str, name: str, value: Any, wanted: str) -> tuple[tuple[int, ...], str]:
+    try:
+        description = _storage.describe(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{call}: '{name}' {error}") from None
+    if description is None:
+        got = repr(value) if as_number(value) is not None else f"of type {type(value).__name__}"
+        raise TypeError(f"{call}: '{name}' is {got}, but must be {wanted}.")
+    return description
+
+
+def _format_of(dtype: str, format: DType | None) -> str:
+    name = dtype if format is None else format_name(format, "Quantized")
+    if name in FORMATS and dtype in (name, "uint8"):
+        return name
+    if dtype in FORMATS:
+        raise TypeError(f"Quantized: 'values' is {dtype}, but 'format' is '{name}'. Leave 'format' out.")
+    remedy = "Say what its bytes hold with 'format'." if dtype == "uint8" else "Use gs.quantize to make 8-bit values."
+    raise TypeError(f"Quantized: 'values' is {dtype}, but must be one of {', '.join(FORMATS)}. {remedy}")
+
+
+def _fits(shape: tuple[int, ...], counts: tuple[int, ...], has_block: bool) -> bool:
+    if len(shape) == 3 and len(counts) == 2:  # An axis of groups, which only a call can check.
+        shape = shape[1:]
+    if len(shape) > len(counts) or (has_block and shape[-2:] != counts[-2:]):
+        return False
+    return all(shape[axis] == counts[axis] or shape[axis] == 1 for axis in range(-len(shape), 0))
+
+
+def _misfit(shape: tuple[int, ...], values: tuple[int, ...], block: Block | None) -> str:
+    if block is not None:
+        counts = block_counts(values, block)
+        remedy = "Transpose it." if shape[-2:] == counts[-2:][::-1] else "Pass that shape, or another 'block'."
+        return f"blocks of {block} need {counts}, whose leading axes may broadcast. {remedy}"
+    if len(values) < 2:
+        return f"it must broadcast against the values. Pass () or {values}."
+    *batch, rows, columns = values
+    fitting = ["()", f"{(*batch, rows, 1)} per row", f"{(*batch, 1, columns)} per column"]
+    fitting += [f"{(*batch, 1, 1)} per matrix"] if batch else []
+    return f"without a 'block' it must broadcast against the values. Pass {', '.join(fitting)}, or a 'block'."
+
+
+def _shown(tensor: Tensor) -> str:
+    description = _storage.describe(tensor)
+    return repr(tensor) if description is None else f"{description[1]}{list(description[0])}"

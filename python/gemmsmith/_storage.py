@@ -1,0 +1,130 @@
+"""Views and small tensors in a tensor's own framework, for the parts of a `Quantized`. Dynamo can trace PyTorch's."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gemmsmith._dtypes import NAMES, NUMPY_DTYPES
+from gemmsmith._frameworks import CuPy, Foreign, Tensor, adapter_for, as_number, is_tensor
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _is_array(tensor: Tensor) -> bool:
+    """Whether it has NumPy's attributes and indexing, which a bare DLPack producer lacks."""
+    return hasattr(tensor, "swapaxes")
+
+
+def _is_cupy(tensor: Tensor) -> bool:
+    kind: type = type(tensor)
+    return isinstance(adapter_for(kind), CuPy)
+
+
+def describe(value: Any) -> tuple[tuple[int, ...], str] | None:
+    """The shape and the name of the type, or None if `value` is not a tensor."""
+    if is_torch(value):
+        return tuple(value.shape), str(value.dtype).removeprefix("torch.")
+    if isinstance(value, (int, float)) or not is_tensor(value):
+        return None
+    if _is_array(value):
+        return tuple(value.shape), NAMES.get(value.dtype) or value.dtype.name
+    buffer = Foreign().export(value, "describe", bytes_as="int8")
+    return buffer.shape, "uint8" if buffer.was_bytes else buffer.dtype
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(tensor.shape) if hasattr(tensor, "shape") else Foreign().export(tensor, "describe").shape
+
+
+def reinterpreted(storage: Tensor, dtype: str) -> Tensor:
+    """The bytes of a uint8 tensor, as another type of that size."""
+    if is_torch(storage):
+        return storage.view(getattr(sys.modules["torch"], dtype))
+    if _is_array(storage):
+        return storage.view(NUMPY_DTYPES[dtype])
+    return Foreign().adopt(storage, Foreign().export(storage, "read", bytes_as=dtype))
+
+
+def filled(like: Tensor, shape: tuple[int, ...], number: float, dtype: str) -> Tensor:
+    """A new tensor of `like`'s framework and device."""
+    if is_torch(like):
+        return like.new_full(shape, number, dtype=getattr(sys.modules["torch"], dtype))
+    if _is_cupy(like):
+        cupy: Any = sys.modules["cupy"]
+        with cupy.cuda.Device(like.device.id):
+            return cupy.full(shape, number, NUMPY_DTYPES[dtype])
+    array = np.full(shape, number, NUMPY_DTYPES[dtype])
+    if isinstance(like, np.ndarray):
+        return array
+    copy = Foreign().export(array, "read").copy(Foreign().export(like, "describe").gpu)
+    return Foreign().adopt(like, copy)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """The last two axes exchanged. As in broadcasting, a vector is a row, and a scalar stays one."""
+    if _is_array(tensor):
+        return tensor.swapaxes(-1, -2) if tensor.ndim > 1 else tensor[:, None] if tensor.ndim else tensor
+    buffer = Foreign().export(tensor, "read")
+    if len(buffer.shape) == 1:
+        return Foreign().adopt(tensor, buffer.window(0, (*buffer.shape, 1), (*buffer.strides, 1)))
+    return Foreign().adopt(tensor, buffer.transposed()) if buffer.shape else tensor
+
+
+def selected(tensor: Tensor, index: int | slice) -> Tensor:
+    """`tensor[index]`, of a tensor with two axes or more."""
+    if _is_array(tensor):
+        return tensor[index]
+    buffer = Foreign().export(tensor, "read")
+    (size, *shape), (stride, *strides) = buffer.shape, buffer.strides
+    chosen = range(size)[index]
+    if isinstance(chosen, range):
+        view = buffer.window(chosen.start * stride, (len(chosen), *shape), (chosen.step * stride, *strides))
+    else:
+        view = buffer.window(chosen * stride, shape, strides)
+    return Foreign().adopt(tensor, view)
+
+
+def moved(tensor: Tensor, device: Any) -> Tensor:
+    """`tensor` on a device of its own framework. CuPy's tensors become NumPy's on "cpu"."""
+    if is_torch(tensor):
+        return tensor.to(device=device)
+    if _is_cupy(tensor):
+        if device == "cpu":
+            return tensor.get()
+        cupy: Any = sys.modules["cupy"]
+        if isinstance(device, str):
+            device = None if device == "cuda" else int(device.removeprefix("cuda:"))
+        with cupy.cuda.Device(getattr(device, "id", device)):
+            return cupy.asarray(tensor)
+    if isinstance(tensor, np.ndarray):
+        if device == "cpu":
+            return tensor
+    elif hasattr(tensor, "to_device"):
+        return tensor.to_device(device)
+    raise ValueError(
+        f"Quantized.to: 'device' is {device!r}, where a tensor of type {type(tensor).__name__} cannot go. "
+        "Make the Quantized from PyTorch or CuPy tensors."
+    )
+
+
+def can_assign(target: Tensor, source: Any) -> bool:
+    if isinstance(target, np.ndarray):
+        return target.flags.writeable and (isinstance(source, np.ndarray) or not is_tensor(source))
+    if is_torch(target):
+        return is_torch(source) or as_number(source) is not None
+    return _is_cupy(target) and (_is_cupy(source) or not is_tensor(source))
+
+
+def assign(target: Tensor, source: Any) -> None:
+    """Copies a tensor that broadcasts against `target`, or a number, into it."""
+    number = None if is_torch(source) else as_number(source)
+    if not is_torch(target):
+        target[...] = source if number is None else number
+    elif number is None:
+        target.copy_(source.detach())
+    else:
+        target.fill_(number)

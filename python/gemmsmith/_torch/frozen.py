@@ -1,0 +1,63 @@
+"""8-bit operands in a backward pass. They get no gradient, and pass one on to the other operand."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gemmsmith._quantized import Quantized, assembled, refuse_gradient, tensors_of
+from gemmsmith._torch import operators
+from gemmsmith._torch.arguments import axis_of, parts_of, values_of
+
+WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def refuse_gradients(name: str, a: Any, b: Any, inputs: Sequence[Any]) -> None:
+    for subject, arguments in (("'a'", [a]), ("'b'", [b]), ("an input", inputs)):
+        for argument in arguments:
+            for part in parts_of(argument):
+                refuse_gradient(name, subject, part)
+
+
+def gradient_type(a: Any, b: Any) -> torch.dtype:
+    """The type of the product's gradient: that of an operand that can have one itself."""
+    dtypes = [values_of(parts_of(operand)[0]).dtype for operand in (a, b)]
+    return next((dtype for dtype in dtypes if dtype in WIDE_TYPES), torch.bfloat16)
+
+
+def widened(operand: Any, dtype: torch.dtype) -> Any:
+    """An activation's real values, for the length of one step. Scales with an axis of groups stay with theirs."""
+    if not isinstance(operand, Quantized):
+        return operand.to(dtype)
+    has_groups = any(tensor.dim() > operand.values.dim() for tensor in tensors_of(operand))
+    return operand if has_groups else operand.dequantize(dtype)
+
+
+def _has_zero_points_along_k(weight: Quantized) -> bool:
+    return weight.zero_point is not None and any(x.dim() > 1 and x.shape[-2] != 1 for x in tensors_of(weight)[1:])
+
+
+def _terms(a: torch.Tensor, weight: Quantized) -> list[tuple[torch.Tensor, Quantized]]:
+    """Products that add up to `a @ weight`. Zero points become a single column, which broadcasts, and comes first."""
+    if not _has_zero_points_along_k(weight):
+        return [(a, weight)]
+    values, scales, zero_point = tensors_of(weight)
+    column = values.new_full((*values.shape[:-1], 1), -1), scales.float() * zero_point
+    return [(a, assembled(*tensors, weight.block, None, "int8")) for tensors in (column, (values, scales))]
+
+
+def multiply(product: Callable[..., Any], a: torch.Tensor, b: Any, dtype: str | None, options: Any) -> torch.Tensor:
+    """`a @ b` for a transposed `Quantized` weight or a concat of two, whose zero points and joint may lie along K."""
+    parts = parts_of(b)
+    if len(parts) == 2 and axis_of(b) == -1:
+        if any(map(_has_zero_points_along_k, parts)):
+            return torch.cat([multiply(product, a, part, dtype, options) for part in parts], -1)
+        terms = [(a, b)]
+    else:
+        pieces = [a] if len(parts) == 1 else a.split_with_sizes([part.shape[-2] for part in parts], -1)
+        terms = [term for piece, part in zip(pieces, parts, strict=True) for term in _terms(piece, part)]
+    partial: tuple[torch.Tensor, ...] = ()
+    for index, (left, right) in enumerate(terms, 1):
+        epilogue = operators.parse("acc + partial" if partial else "acc", "matmul")
+        partial = product(epilogue, left, right, partial, dtype if index == len(terms) else "float32", options)
+    return partial[0]
