@@ -9,7 +9,7 @@
 
 namespace gemmsmith::cpu {
 
-/// Operands are both float32, both bfloat16 or both float16. An `options.config` that does not apply is refused.
+/// Operands may be of any types. An `options.config` that does not apply is refused.
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options);
 /// Only refuses bad offsets, as a ragged product with any positions does before it writes.
 std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups);

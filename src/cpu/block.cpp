@@ -18,6 +18,7 @@ constexpr Element unchanged(Element value) {
 }
 constexpr float narrowed(double value) { return static_cast<float>(value); }
 constexpr std::int32_t from_int8(std::int8_t value) { return value; }
+constexpr float real_from_int8(std::int8_t value) { return value; }
 constexpr std::int8_t clamped(std::int32_t value) { return static_cast<std::int8_t>(std::clamp(value, -128, 127)); }
 constexpr std::int32_t from_boolean(std::uint8_t byte) { return byte != 0 ? 1 : 0; }
 constexpr std::uint8_t to_boolean(std::int32_t value) { return value != 0 ? 1 : 0; }
@@ -104,6 +105,12 @@ void load(const Block& block, void* to, std::int64_t stride) {
     case DType::int64: return copy<saturated>(tensor, dense);
     case DType::boolean: return copy<from_boolean>(tensor, dense);
   }
+}
+
+void load_real(const Block& block, float* to, std::int64_t stride) {
+  if (block.dtype != DType::int8) return load(block, to, stride);
+  const auto [tensor, dense] = in_memory_order(block, to, stride);
+  copy<real_from_int8>(tensor, dense);
 }
 
 void store(const Block& block, void* from, std::int64_t stride) {

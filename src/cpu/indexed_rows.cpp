@@ -40,7 +40,7 @@ Block gathered_rows(const Block& source, const Block& indices, Scratch& scratch)
   const std::int64_t words = Scratch::stride_for(ceil_div(source.columns, per_word));
   auto* data = reinterpret_cast<std::byte*>(scratch.reserve(indices.rows * words));
   const Block copy{data, source.dtype, indices.rows, source.columns, words * per_word, 1};
-  (source.dtype == DType::float32 ? gather<float> : gather<std::uint16_t>)(source, indices, copy);
+  (per_word == 1 ? gather<float> : per_word == 2 ? gather<std::uint16_t> : gather<std::uint8_t>)(source, indices, copy);
   return copy;
 }
 
@@ -58,7 +58,7 @@ void add_row_sum(const problem::Product& product, const problem::Bindings& bindi
       if (!has_row(source, index)) continue;
       float weight = 1;
       if (sum.weights) load(weights.part({row, 1}, {term, 1}), &weight, 1);
-      load(source.part({index, 1}, tile.columns), values, tile.columns.size);
+      load_real(source.part({index, 1}, tile.columns), values, tile.columns.size);
       add_scaled(weight, values, tile.columns.size, sums.data + (row - tile.rows.first) * sums.stride);
     }
   }

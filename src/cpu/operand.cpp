@@ -1,6 +1,26 @@
 #include "cpu/operand.hpp"
 
+#include "epilogue/cpu_functions.hpp"
+
 namespace gemmsmith::cpu {
+namespace {
+
+void multiply_run(float* __restrict values, const float* factors, std::int64_t count) {
+  epilogue::vectorised([=] {
+    for (std::int64_t i = 0; i < count; ++i) values[i] *= factors[i];
+  });
+}
+
+void scale_rows(float* data, std::int64_t stride, const Block& shape, const Cover& scales) {
+  thread_local Scratch scratch;
+  float* factors = scratch.reserve(shape.columns);
+  for (std::int64_t row = 0; row < shape.rows; ++row) {
+    if (row == 0 || !scales.repeats_row(row)) scales.load_row(row, shape.columns, factors);
+    multiply_run(data + row * stride, factors, shape.columns);
+  }
+}
+
+}  // namespace
 
 std::optional<Factor> in_place(const Block& block) {
   // Below this stride a block spans less than 2 GiB, so a library's 32-bit offsets are safe.
@@ -12,13 +32,14 @@ std::optional<Factor> in_place(const Block& block) {
   return Factor{block.data, block.rows, block.columns, stride, column_major};
 }
 
-Factor widened(const Block& block, Scratch& scratch) {
-  const bool column_major = block.column_major();
+Factor widened(const Block& block, const std::optional<Cover>& scales, Scratch& scratch) {
+  const bool column_major = block.column_major() && !(scales && scales->is_gathered());
   const Block runs = column_major ? block.transposed() : block;
   // Short runs that touch stay so, which makes their conversion one loop.
   const std::int64_t stride = runs.columns <= 32 ? runs.columns : Scratch::stride_for(runs.columns);
   float* data = scratch.reserve(runs.rows * stride);
-  load(runs, data, stride);
+  load_real(runs, data, stride);
+  if (scales) scale_rows(data, stride, runs, column_major ? scales->transposed() : *scales);
   return {data, block.rows, block.columns, stride, column_major};
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cpu/block.hpp"
+#include "cpu/cover.hpp"
 #include "cpu/multiplier.hpp"
 #include "cpu/scratch.hpp"
 
@@ -13,7 +14,7 @@ namespace gemmsmith::cpu {
 /// The block where it lies and in its own type, if BLAS can address it.
 std::optional<Factor> in_place(const Block& block);
 
-/// An fp32 copy of the block in `scratch`, in the block's own major.
-Factor widened(const Block& block, Scratch& scratch);
+/// An fp32 copy of the block in `scratch`, times any `scales`. It keeps the block's major where it can.
+Factor widened(const Block& block, const std::optional<Cover>& scales, Scratch& scratch);
 
 }  // namespace gemmsmith::cpu

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "cpu/cover.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/tile_product.hpp"
 #include "cpu/tile_reduction.hpp"
@@ -98,6 +99,14 @@ class Interpreter {
       const problem::Matrix terms = own_terms(matrix);
       return load_folded(terms, port.fold, bindings_, part_of(terms, instruction.lane, port.lanes, strip),
                          static_cast<float*>(result));
+    }
+    if (matrix.gathered || matrix.blocks != problem::Blocks()) {
+      const Cover cover = Cover(matrix, product_, bindings_, tile_.batch)
+                              .from(strip.rows.first, strip.columns.first * port.lanes + instruction.lane);
+      for (std::int64_t row = 0; row < strip.rows.size; ++row) {
+        cover.load_row(row, strip.columns.size, static_cast<float*>(result) + row * strip.columns.size, port.lanes);
+      }
+      return;
     }
     if (!port.on_host) return load(part_of(matrix, instruction.lane, port.lanes, strip), result, strip.columns.size);
     const problem::Binding& number = bindings_[matrix.slot];

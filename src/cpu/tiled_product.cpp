@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <functional>
 
 #include "core/arithmetic.hpp"
 #include "cpu/backend.hpp"
@@ -19,6 +18,10 @@ problem::Product writing_in_order(const problem::Product& product) {
   return outputs_are_column_major(product) && can_transpose(product) ? transposed(product) : product;
 }
 
+bool is_bfloat16(const problem::Product& product) {
+  return product.a.dtype == DType::bfloat16 && product.b.front().dtype == DType::bfloat16;
+}
+
 /// Narrow rows are not padded, so that the epilogue reads a strip of them as one run.
 std::int64_t stride_of_sums(std::int64_t columns) { return columns <= 32 ? columns : Scratch::stride_for(columns); }
 
@@ -27,7 +30,7 @@ std::int64_t stride_of_sums(std::int64_t columns) { return columns <= 32 ? colum
 TiledProduct::TiledProduct(const problem::Product& product, const Config& config)
     : product_(writing_in_order(product)),
       config_(config),
-      tiling_(choose_tiling(product_, config.bfloat16 != nullptr && product.a.dtype == DType::bfloat16)),
+      tiling_(choose_tiling(product_, config.bfloat16 != nullptr && is_bfloat16(product))),
       finishing_(problem::defer_reductions(product_, {tiling_.rows, tiling_.columns})),
       strips_(arrange(product_)),
       sums_stride_(stride_of_sums(tiling_.columns * product_.epilogue.acc_lanes)),
@@ -70,7 +73,7 @@ void TiledProduct::run_split(const Schedule& schedule, const problem::Bindings& 
     if (++completed[index] < splits) return;
     float* total = parts + index * splits * sums_size_;
     for (std::int64_t part = 1; part < splits; ++part) {
-      std::transform(total, total + tile.rows.size * sums_stride_, total + part * sums_size_, total, std::plus<>());
+      add_sums(product_.epilogue, total + part * sums_size_, tile.rows.size * sums_stride_, total);
     }
     finish_tile(product_, bindings, strips_, tiling_, tile, {total, sums_stride_});
   });

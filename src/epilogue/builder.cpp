@@ -96,16 +96,18 @@ int Builder::convert(int value, Type type) {
 }
 
 int Builder::cast(int value, DType dtype) {
-  const int converted = convert(value, type_of(dtype));
-  return size_of(dtype) == 2 ? apply(fmt::format("to_{}", to_string(dtype)), {converted}) : converted;
+  if (!is_narrow_float(dtype) && dtype != DType::int8) return convert(value, type_of(dtype));
+  return apply(fmt::format("to_{}", to_string(dtype)), {value});
 }
 
 void Builder::store(Store store) {
-  const DType dtype = store.port.fold == Fold::none ? store.port.dtype : DType::float32;
+  const DType dtype = store.port.fold == Fold::none && !store.quantizing ? store.port.dtype : DType::float32;
   const std::string own_rounding = fmt::format("to_{}", to_string(dtype));
   for (int& value : store.values) {
+    if (dtype == DType::int8 && program_.code[value].type == Type::real) value = cast(value, dtype);
     const Instruction source = program_.code[value];
-    const bool rounded_again = source.kind == Kind::primitive && source.primitive->name == own_rounding;
+    const bool rounded_again = source.kind == Kind::primitive && source.primitive->name == own_rounding &&
+                               source.primitive->operand(0) == source.type;
     value = rounded_again ? source.operands[0] : convert(value, type_of(dtype));
   }
   program_.stores.push_back(std::move(store));

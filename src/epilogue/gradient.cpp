@@ -48,11 +48,14 @@ std::vector<Value> inputs_of(const Graph& graph) {
   return inputs;
 }
 
-/// The outputs, with the value that it reduces in place of each reduction.
+bool is_quantized(const Value& output) { return operation_of(output).kind == Kind::quantize; }
+
+/// The outputs, with the value that it takes in place of each reduction and quantization.
 std::vector<Value> elementwise_outputs(const Graph& graph) {
   std::vector<Value> values = graph.outputs;
   for (Value& value : values) {
-    if (operation_of(value).kind == Kind::reduce) value = Value(value.expression().operands.front());
+    if (operation_of(value).kind == Kind::reduce || is_quantized(value))
+      value = Value(value.expression().operands.front());
   }
   return values;
 }
@@ -146,9 +149,12 @@ class Differentiation {
     return operands;
   }
 
-  /// Whether some pass would read acc, if every output had a cotangent.
+  /// Whether some pass would read acc, if every output that can have a cotangent had one.
   bool needs_product(const Tape& tape) const {
-    const std::vector<Cotangents> cotangents(values_.size(), {{Layout{}, 1.0}});
+    std::vector<Cotangents> cotangents(values_.size());
+    for (int i = 0; i < output_count(); ++i) {
+      if (!is_quantized(graph_.outputs[i])) cotangents[i].emplace(Layout{}, 1.0);
+    }
     std::vector<Value> computed = operands_of_maxima(tape);
     for (const Cotangents& found : tape.pull_back(cotangents, sources_)) {
       for (const auto& [layout, term] : found) computed.push_back(term);
@@ -164,7 +170,8 @@ class Differentiation {
     for (int i = 0; i < output_count(); ++i) {
       const Expression& expression = values_[i].expression();
       const bool is_stochastic = expression.operation.kind == Kind::cast && expression.operands.size() > 1;
-      if (request_.reusable[i] && !result_.reduced[i] && !is_stochastic && is_real[tape_.outputs()[i]]) {
+      const bool is_stored = !result_.reduced[i] && !is_quantized(graph_.outputs[i]);
+      if (request_.reusable[i] && is_stored && !is_stochastic && is_real[tape_.outputs()[i]]) {
         outputs.push_back(i);
       }
     }
@@ -307,6 +314,12 @@ void check(const Graph& graph, const GradientRequest& request) {
   expect("has_cotangent", request.has_cotangent.size(), graph.outputs.size());
   expect("reusable", request.reusable.size(), graph.outputs.size());
   if (!request.per_group.empty()) expect("per_group", request.per_group.size(), graph.inputs.size());
+  for (std::size_t i = 0; i < graph.outputs.size(); ++i) {
+    if (request.has_cotangent[i] && is_quantized(graph.outputs[i])) {
+      fail("differentiate: output {} of '{}' has a cotangent, but quantize has no derivative. Leave it out.", i,
+           graph.name);
+    }
+  }
   if (request.rank < 2 || request.rank > Dims::max_rank) {
     fail("differentiate: 'rank' is {}, but must be from 2 to {}. Count a vector as a matrix.", request.rank,
          Dims::max_rank);

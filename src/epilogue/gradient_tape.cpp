@@ -105,6 +105,11 @@ int Tape::record(const Value& value, Visited& visited, std::vector<Value>& compo
         "vjp: the value to differentiate involves a reduction, which can only be an output. Differentiate the value "
         "that is reduced: for a sum, its cotangent is the sum's, broadcast.");
   }
+  if (expression.operation.kind == Kind::quantize) {
+    fail(
+        "vjp: the value to differentiate involves quantize, which has no derivative. Differentiate the value that it "
+        "quantizes.");
+  }
   std::vector<int> operands;
   operands.reserve(expression.operands.size());
   for (const Value& operand : expression.operands) operands.push_back(record(operand, visited, compositions));

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "core/fail.hpp"
+#include "epilogue/quantize.hpp"
 
 namespace gemmsmith {
 namespace epilogue {
@@ -35,6 +36,12 @@ class Flattener {
             "only "
             "once every tile is done, so it can only be an output. Return it, and apply it in a second call; for "
             "another type than float32, use out_dtype and not cast.",
+            graph_.name);
+      }
+      if (operand.expression().operation.kind == Kind::quantize) {
+        fail(
+            "{}: the epilogue uses a result of quantize again, but that can only be an output. Use the value that it "
+            "quantizes, or cast.",
             graph_.name);
       }
       node.operands.push_back(visit(operand));
@@ -106,6 +113,7 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
   graph->name = name;
   graph->inputs = names_of(inputs, name);
   const NodeList written = Flattener(*graph, false).flatten(outputs);
+  graph->quantized_outputs = find_quantized_outputs(written, name);
   graph->text = print(written, graph->inputs);
   if (graph->text.size() > max_text_bytes) {
     fail("{}: the epilogue takes {} bytes as text, but the limit is {}. Shorten its inputs' names.", name,
@@ -133,7 +141,8 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
 }  // namespace
 
 std::span<const int> elementwise_operands(const Node& node) {
-  const bool has_one = node.operation.kind == Kind::cast || node.operation.kind == Kind::reduce;
+  const bool has_one =
+      node.operation.kind == Kind::cast || node.operation.kind == Kind::reduce || node.operation.block();
   return std::span(node.operands).first(has_one ? 1 : node.operands.size());
 }
 

@@ -104,7 +104,7 @@ struct Graph {
   std::size_t hash = 0;
 };
 
-/// The operands of `node` that it reads position by position: all but a seed and an initial value.
+/// The operands of `node` that it reads position by position: all but a seed, an initial value and scales of blocks.
 std::span<const int> elementwise_operands(const Node& node);
 
 /// A new expression. It checks nothing but its depth.

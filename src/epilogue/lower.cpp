@@ -5,7 +5,7 @@
 
 #include "core/fail.hpp"
 #include "epilogue/builder.hpp"
-#include "epilogue/lanes.hpp"
+#include "epilogue/quantize.hpp"
 #include "epilogue/stochastic.hpp"
 
 namespace gemmsmith::epilogue {
@@ -21,11 +21,11 @@ bool is_linear(const Operation& operation) {
   return std::ranges::count(names, operation.function->info.name) != 0;
 }
 
-/// Per node, whether it reaches only 16-bit outputs, and those only through linear operations.
+/// Per node, whether it reaches only narrow float outputs, and those only through linear operations.
 std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<CallTypes::Output>& outputs) {
   std::vector<bool> coarse(list.nodes.size(), true);
   for (std::size_t i = 0; i < list.outputs.size(); ++i) {
-    if (size_of(outputs[i].dtype) != 2) coarse[list.outputs[i]] = false;
+    if (!is_narrow_float(outputs[i].dtype)) coarse[list.outputs[i]] = false;
   }
   for (auto i = std::ssize(list.nodes) - 1; i >= 0; --i) {
     if (coarse[i] && is_linear(list.nodes[i].operation)) continue;
@@ -34,15 +34,24 @@ std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<Call
   return coarse;
 }
 
+Type type_of_node(const Node& node, const std::vector<Type>& operands) {
+  const Operation& operation = node.operation;
+  if (operation.kind == Kind::row || operation.kind == Kind::column) return Type::integer;
+  if (operation.kind == Kind::split || operation.kind == Kind::join) return std::ranges::max(operands);
+  if (operation.kind != Kind::function) return operation.dtype == DType::int64 ? Type::real : type_of(operation.dtype);
+  const Primitive* primitive = find_primitive(operation.function->info.name, operands);
+  return primitive != nullptr ? primitive->result() : Type::real;
+}
+
 std::string_view primitive_of(Fold fold) { return fold == Fold::sum ? "+" : "maximum"; }
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, const Widths& widths, const CallTypes& types)
+  Lowering(const Graph& graph, const Widths& widths, const LaneAssignment& lanes, const CallTypes& types)
       : list_(graph.expanded),
         widths_(widths),
         types_(types),
-        assignment_(assign_lanes(graph, widths, types.b_in_halves)),
+        assignment_(lanes),
         coarse_(find_coarse_nodes(list_, types.outputs)) {}
 
   Program run() && {
@@ -51,6 +60,7 @@ class Lowering {
     Program program = std::move(builder_).finish();
     program.acc_lanes = assignment_.acc_lanes;
     program.acc_interleaved = assignment_.acc_interleaved;
+    program.acc_type = types_.corrections.type;
     return program;
   }
 
@@ -63,13 +73,14 @@ class Lowering {
       operands.push_back(values_.at(source));
     }
     switch (operation.kind) {
-      case Kind::acc: return builder_.add({.kind = Instruction::Kind::acc, .lane = lane.first + lane.phase});
+      case Kind::acc: return product(lane.first + lane.phase);
       case Kind::input: return input(node.input, lane);
       case Kind::constant: return constant(operation);
       case Kind::row: return index_value(Instruction::Kind::row);
       case Kind::column: return column(lane);
       case Kind::function: return builder_.apply(primitive_name(index), operands);
       case Kind::cast: return cast(node, operands[0], lane);
+      case Kind::quantize: return operation.finds_scales() ? operands[0] : quantized(node, operands, lane);
       case Kind::reduce: {
         const int real = builder_.convert(operands[0], Type::real);
         return operation.reducer == Reducer::absmax ? builder_.apply("abs", {real}) : real;
@@ -78,6 +89,44 @@ class Lowering {
       case Kind::join: break;
     }
     return operands[0];
+  }
+
+  int product(int lane) {
+    const Corrections& ports = types_.corrections;
+    const auto read = [&](const Corrections::Ports& some) {
+      return some.size() > 1 ? builder_.input(some[lane], 0) : builder_.input(some[0], lane % some[0].lanes);
+    };
+    const auto less = [&](int value, const Corrections::Ports& zero_point, int sums) {
+      return builder_.apply("-", {value, builder_.apply("*", {read(zero_point), sums})});
+    };
+    int value = builder_.add({.kind = Instruction::Kind::acc, .type = ports.type, .lane = lane});
+    if (!ports.a_zero_point.empty()) value = less(value, ports.a_zero_point, read(ports.b_sums));
+    if (!ports.b_zero_point.empty()) {
+      const int sums = read(ports.a_sums);
+      value = less(value, ports.b_zero_point,
+                   ports.depth.empty() ? sums : less(sums, ports.a_zero_point, read(ports.depth)));
+    }
+    for (const Corrections::Ports* scales : {&ports.b_scales, &ports.a_scales}) {
+      if (!scales->empty()) value = builder_.apply("*", {value, read(*scales)});
+    }
+    return value;
+  }
+
+  /// With a given scale.
+  int quantized(const Node& node, const std::vector<int>& operands, const Lane& lane) {
+    const Operation& operation = node.operation;
+    const int scale = operation.block() ? block_scale(node, lane) : operands[1];
+    const int scaled = operation.dtype == DType::int8
+                           ? builder_.apply("/", {operands[0], scale})
+                           : builder_.apply("*", {operands[0], builder_.apply("/", {builder_.real(1), scale})});
+    return builder_.cast(scaled, operation.dtype);
+  }
+
+  int block_scale(const Node& node, const Lane& lane) {
+    const int argument = list_.nodes[node.operands[1]].input;
+    Port port{argument, lane.first, lane.stride, types_.inputs[argument].dtype};
+    port.block = node.operation.block();
+    return builder_.input(port, lane.phase);
   }
 
   std::string_view primitive_name(int index) const {
@@ -135,6 +184,9 @@ class Lowering {
   Store store_for(int output) const {
     Store store{{.argument = output, .dtype = types_.outputs[output].dtype}, {}};
     const Node& node = list_.nodes[list_.outputs[output]];
+    if (node.operation.finds_scales()) {
+      store.quantizing = quantizing_rule(node.operation.dtype, node.operation.block(), node.operation.power_of_two);
+    }
     if (node.operation.kind != Kind::reduce) return store;
     store.port.fold = node.operation.reducer == Reducer::sum ? Fold::sum : Fold::maximum;
     store.start = node.operation.reducer == Reducer::absmax ? 0 : identity_of(store.port.fold);
@@ -151,6 +203,8 @@ class Lowering {
   }
 
   void store(int output) {
+    const Operation& last = list_.nodes[list_.outputs[output]].operation;
+    if (last.finds_scales() && last.part > 0) return;
     Store store = store_for(output);
     const bool as_one = types_.outputs[output].reduces_columns;
     for (const Lane& lane : assignment_.outputs[output]) {
@@ -172,13 +226,30 @@ class Lowering {
   const NodeList& list_;
   const Widths& widths_;
   const CallTypes& types_;
-  LaneAssignment assignment_;
+  const LaneAssignment& assignment_;
   std::vector<bool> coarse_;
   Builder builder_;
   std::map<NodeLane, int> values_;
 };
 
 }  // namespace
+
+std::vector<Type> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs) {
+  std::vector<Type> types;
+  const auto pick = [&](const std::vector<int>& nodes) {
+    std::vector<Type> picked(nodes.size());
+    std::ranges::transform(nodes, picked.begin(), [&](int node) { return types[node]; });
+    return picked;
+  };
+  for (const Node& node : graph.expanded.nodes) {
+    if (node.operation.kind == Kind::acc) {
+      types.push_back(acc);
+    } else {
+      types.push_back(node.input >= 0 ? type_of(inputs[node.input].dtype) : type_of_node(node, pick(node.operands)));
+    }
+  }
+  return pick(graph.expanded.outputs);
+}
 
 Program finishing_program(const Store& reduced) {
   Builder builder;
@@ -190,9 +261,9 @@ Program finishing_program(const Store& reduced) {
   return std::move(builder).finish();
 }
 
-Program lower(const Graph& graph, const Widths& widths, const CallTypes& types) {
+Program lower(const Graph& graph, const Widths& widths, const LaneAssignment& lanes, const CallTypes& types) {
   try {
-    Program program = Lowering(graph, widths, types).run();
+    Program program = Lowering(graph, widths, lanes, types).run();
     program.activations = graph.activations;
     return program;
   } catch (const InvalidType& error) {

@@ -3,11 +3,27 @@
 #include <vector>
 
 #include "epilogue/graph.hpp"
+#include "epilogue/lanes.hpp"
 #include "epilogue/program.hpp"
 #include "epilogue/widths.hpp"
 #include "gemmsmith/problem.hpp"
 
 namespace gemmsmith::epilogue {
+
+/// The ports that make the product of the operands' real values out of the sums of their stored ones:
+///
+///     (sums - a_zero_point · b_sums - b_zero_point · (a_sums - a_zero_point · depth)) · b_scales · a_scales
+///
+/// Each has no port, or one for all of the product's lanes, or one for each.
+struct Corrections {
+  using Ports = std::vector<Port>;
+  /// Of the stored values' sums.
+  Type type = Type::real;
+  Ports a_scales, b_scales;
+  Ports a_zero_point, b_zero_point;
+  /// Along k: of a's stored values, of b's, and of ones.
+  Ports a_sums, b_sums, depth;
+};
 
 /// The types with which one call uses a graph.
 struct CallTypes {
@@ -22,10 +38,14 @@ struct CallTypes {
   std::vector<Input> inputs;
   std::vector<Output> outputs;
   Precision precision = Precision::standard;
-  bool b_in_halves = false;
+  Corrections corrections = {};
 };
 
-Program lower(const Graph& graph, const Widths& widths, const CallTypes& types);
+/// A quantization that finds its scales becomes `quantizing` stores of its values, whatever its block.
+Program lower(const Graph& graph, const Widths& widths, const LaneAssignment& lanes, const CallTypes& types);
+
+/// What each output is computed in, before it is stored.
+std::vector<Type> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs);
 
 /// The second stage of a store that folds: its first input port has the partials, and a second one any initial value.
 Program finishing_program(const Store& reduced);

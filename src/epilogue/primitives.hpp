@@ -21,6 +21,10 @@ constexpr Type type_of(DType dtype) {
   return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::int8 ? Type::integer : Type::real;
 }
 
+constexpr bool is_narrow_float(DType dtype) {
+  return type_of(dtype) == Type::real && dtype != DType::float32 && dtype != DType::float64;
+}
+
 /// CPU functions work on whole multiples of this many elements, so no element's bits depend on its place in an array.
 constexpr int cpu_block = 16;
 

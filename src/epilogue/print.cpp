@@ -67,6 +67,18 @@ Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& o
   return {text + ")"};
 }
 
+Phrase quantize_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
+  std::string text = fmt::format("quantize({}, {}", operands[0].text, to_string(operation.dtype));
+  if (operation.block()) text += fmt::format(", block=({}, {})", operation.block_rows, operation.block_columns);
+  if (operands.size() > 1) text += ", scale=" + operands[1].text;
+  if (operation.power_of_two) text += ", power_of_two=True";
+  if (operation.parts == 3) text += ", symmetric=False";
+  return {text + ")"};
+}
+
+/// One call gives all the parts of a quantization, and is written for the first.
+bool is_implied(const Node& node) { return node.operation.kind == Kind::quantize && node.operation.part > 0; }
+
 Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands) {
   const std::string_view split = operation.split == Split::halves ? "halves" : "pairs";
   switch (operation.kind) {
@@ -78,6 +90,7 @@ Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands
     case Kind::function: return function_phrase(*operation.function, operands);
     case Kind::cast: return cast_phrase(operation.dtype, operands);
     case Kind::reduce: return reduction_phrase(operation, operands);
+    case Kind::quantize: return quantize_phrase(operation, operands);
     case Kind::split:
       return {fmt::format("{}({}{})[{}]", split, operands[0].text, operation.parts == 4 ? ", 4" : "", operation.part)};
     case Kind::join: return {fmt::format("join_{}({}, {})", split, operands[0].text, operands[1].text)};
@@ -90,6 +103,7 @@ Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands
 std::string print(const NodeList& list, const std::vector<std::string>& inputs) {
   std::vector<int> uses(list.nodes.size());
   for (const Node& node : list.nodes) {
+    if (is_implied(node)) continue;
     for (const int operand : node.operands) ++uses[operand];
   }
   for (const int output : list.outputs) ++uses[output];
@@ -107,7 +121,7 @@ std::string print(const NodeList& list, const std::vector<std::string>& inputs) 
     }
     Phrase phrase = phrase_of(node.operation, operands);
     phrase.depth = depth;
-    if (depth >= deepest_phrase || (depth > 0 && uses[phrases.size()] > 1)) {
+    if (!is_implied(node) && (depth >= deepest_phrase || (depth > 0 && uses[phrases.size()] > 1))) {
       std::string name = fmt::format("v{}", ++named);
       while (std::ranges::count(inputs, name) != 0) name = fmt::format("v{}", ++named);
       text += fmt::format("{} = {}\n", name, phrase.text);
@@ -117,7 +131,9 @@ std::string print(const NodeList& list, const std::vector<std::string>& inputs) 
   }
   std::vector<std::string> outputs;
   outputs.reserve(list.outputs.size());
-  for (const int output : list.outputs) outputs.push_back(phrases[output].text);
+  for (const int output : list.outputs) {
+    if (!is_implied(list.nodes[output])) outputs.push_back(phrases[output].text);
+  }
   return text + fmt::format("return {}\n", fmt::join(outputs, ", "));
 }
 

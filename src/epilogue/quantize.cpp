@@ -1,7 +1,6 @@
 #include "epilogue/quantize.hpp"
 
 #include "core/fail.hpp"
-#include "epilogue/graph.hpp"
 
 namespace gemmsmith {
 
@@ -39,6 +38,32 @@ void epilogue::check_quantize_options(std::string_view call, Format format, cons
 epilogue::Quantizing epilogue::quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two) {
   const bool has_float_blocks = dtype != DType::int8 && block && block->rows != -1 && block->columns != -1;
   return {has_float_blocks ? 1e-4F : 0x1p-100F, power_of_two};
+}
+
+std::vector<QuantizedOutput> epilogue::find_quantized_outputs(const NodeList& list, std::string_view call) {
+  std::vector<QuantizedOutput> found;
+  for (int i = 0; i < std::ssize(list.outputs); ++i) {
+    Node expected = list.nodes[list.outputs[i]];
+    Operation& operation = expected.operation;
+    if (operation.kind != Operation::Kind::quantize) continue;
+    for (operation.part = 0; operation.part < operation.parts; ++operation.part) {
+      const int output = i + operation.part;
+      if (output < std::ssize(list.outputs) && list.nodes[list.outputs[output]] == expected) continue;
+      fail("{}: output {} is a result of quantize, but its others do not stand beside it. Return all {}, in order.",
+           call, i, operation.parts);
+    }
+    QuantizedOutput& output = found.emplace_back(QuantizedOutput{format_of(operation.dtype), operation.block(), i});
+    if (operation.parts > 1) output.scales = ++i;
+    if (operation.parts > 2) output.zero_point = ++i;
+    if (operation.finds_scales()) continue;
+    const Node& scale = list.nodes[expected.operands[1]];
+    if (scale.input >= 0) {
+      output.scale_input = scale.input;
+    } else {
+      output.scale_constant = real_value(scale.operation);
+    }
+  }
+  return found;
 }
 
 namespace {

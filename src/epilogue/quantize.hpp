@@ -1,10 +1,12 @@
 #pragma once
 
-// What the formats of quantized values mean.
+// What the formats of quantized values mean, and how `quantize` stands in a graph.
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
+#include "epilogue/graph.hpp"
 #include "epilogue/program.hpp"
 #include "gemmsmith/quantized.hpp"
 
@@ -23,5 +25,8 @@ void check_quantize_options(std::string_view call, Format format, const Quantize
 
 /// How the scales of values of `dtype` are found.
 Quantizing quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two);
+
+/// Refuses a quantization whose parts are not all outputs, one after another.
+std::vector<QuantizedOutput> find_quantized_outputs(const NodeList& list, std::string_view call);
 
 }  // namespace gemmsmith::epilogue

@@ -13,8 +13,9 @@ struct RandomKey {
   int column = 0;
 };
 
-/// `value` rounded to a neighbour in a 16-bit `dtype`, the farther one with a chance in proportion to its nearness.
-/// Overflow and infinity give the largest finite number. It is built of primitives, so all back ends draw alike.
+/// `value` rounded to a neighbour in a narrow float `dtype`, the farther one with a chance in proportion to its
+/// nearness. Overflow and infinity give the largest finite number. It is built of primitives, so all back ends draw
+/// alike.
 int round_stochastically(Builder& builder, int value, DType dtype, const RandomKey& key);
 
 }  // namespace gemmsmith::epilogue

@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "epilogue/gradient_vjp.hpp"
 #include "epilogue/graph.hpp"
+#include "epilogue/quantize.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -28,6 +29,8 @@ class Bound {
   }
 
   bool has(std::size_t position) const { return arguments_[position] != nullptr; }
+  /// `None` is as good as leaving an argument out.
+  bool has_value(std::size_t position) const { return has(position) && word(position) != "None"; }
   std::string_view word(std::size_t position) const { return at(position).word; }
   const Tuple& values(std::size_t position) const { return at(position).values; }
   const Value& value(std::size_t position) const { return single(values(position)); }
@@ -66,11 +69,30 @@ Tuple apply_cast(const Bound& bound) {
 template <Value (*reduce)(const Value&, const ReductionOptions&)>
 Tuple apply_reduction(const Bound& bound) {
   ReductionOptions options{.keepdims = bound.flag(2), .initial = bound.optional(3), .per_group = bound.flag(4)};
-  if (bound.has(1) && bound.word(1) != "None") {
+  if (bound.has_value(1)) {
     if (bound.values(1).empty()) fail("'axis' must be an integer, or several in brackets.");
     for (const Value& axis : bound.values(1)) options.axis.push_back(literal_integer(axis, "'axis'"));
   }
   return {reduce(bound.value(0), options)};
+}
+
+Tuple apply_quantize(const Bound& bound) {
+  const DType dtype = parse_dtype(bound.word(1));
+  if (!is_quantized_type(dtype)) {
+    fail("quantize: 'format' is {}, but must be float8_e4m3fn, float8_e5m2 or int8. For other types, use cast.",
+         to_string(dtype));
+  }
+  QuantizeOptions options{.power_of_two = bound.flag(4), .symmetric = !bound.has(5) || bound.flag(5)};
+  if (bound.has_value(2)) {
+    const Tuple& sizes = bound.values(2);
+    if (sizes.size() != 2) fail("'block' must be two integers in brackets, such as (1, 128).");
+    options.block = Block{literal_integer(sizes[0], "'block'"), literal_integer(sizes[1], "'block'")};
+  }
+  if (!bound.has_value(3)) return quantize(bound.value(0), format_of(dtype), options);
+  if (options.power_of_two || !options.symmetric) {
+    fail("quantize: 'power_of_two' and 'symmetric' say how to find scales, but 'scale' is given. Leave them out.");
+  }
+  return {quantize(bound.value(0), format_of(dtype), bound.value(3), options.block)};
 }
 
 Tuple apply_vjp(const Bound& bound) {
@@ -92,6 +114,7 @@ const std::vector<Form>& forms() {
       {"row", {}, [](const Bound&) -> Tuple { return {row()}; }},
       {"column", {}, [](const Bound&) -> Tuple { return {column()}; }},
       {"cast", {"v", "dtype", "rounding", "seed"}, apply_cast},
+      {"quantize", {"v", "format", "block", "scale", "power_of_two", "symmetric"}, apply_quantize},
       {"sum", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<sum>},
       {"amax", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<amax>},
       {"absmax", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<absmax>},
@@ -130,6 +153,7 @@ Value apply_function(const FunctionInfo& info, const std::vector<TextArgument>& 
 }  // namespace
 
 bool takes_word(std::string_view function, std::size_t position, std::string_view keyword) {
+  if (function == "quantize") return keyword.empty() ? position == 1 : keyword == "format";
   return function == "cast" &&
          (keyword.empty() ? position == 1 || position == 2 : keyword == "dtype" || keyword == "rounding");
 }

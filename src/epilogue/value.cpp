@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "epilogue/graph.hpp"
+#include "epilogue/primitives.hpp"
 
 namespace gemmsmith {
 
@@ -121,8 +122,9 @@ Value cast(const Value& value, DType dtype, Rounding rounding, const std::option
     if (seed) fail("cast: there is a 'seed', but the rounding is to nearest. Ask for stochastic rounding, or drop it.");
     return cast(value, dtype);
   }
-  if (size_of(dtype) != 2) {
-    fail<InvalidType>("cast: 'dtype' is {}, but stochastic rounding is to bfloat16 or float16.", to_string(dtype));
+  if (!epilogue::is_narrow_float(dtype)) {
+    fail<InvalidType>("cast: 'dtype' is {}, but stochastic rounding is to bfloat16 or float16, or to an fp8 type.",
+                      to_string(dtype));
   }
   if (!seed) fail("cast: stochastic rounding needs a 'seed'. Pass an integer, or an input that holds one.");
   const Operation& source = seed->expression().operation;

@@ -2,11 +2,14 @@
 
 #include "gemmsmith/plan.hpp"
 
+#include <algorithm>
 #include <memory>
 
 #include "core/fail.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/quantize.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/quantize.hpp"
 #include "epilogue/graph.hpp"
 #include "ops/dispatch.hpp"
 #include "problem/validated.hpp"
@@ -21,13 +24,43 @@ std::size_t with_alignment_slack(std::size_t bytes) { return bytes == 0 ? 0 : by
 
 const std::string& name_of(const problem::Validated& problem) { return problem.epilogue.graph().name; }
 
-Explanation explain_product(const problem::Product& product, const problem::Validated& problem,
-                            std::string_view architecture) {
-  if (architecture.empty() ? problem.device.kind == Device::Kind::cpu : architecture == "cpu") {
-    return cpu::explain(product, problem.options);
+const problem::Work& work_for(const problem::Validated& problem, bool on_cpu) {
+  const bool in_tile = !on_cpu && problem.in_tile && cuda::quantizes_in_tile(problem.in_tile->product, problem.options);
+  return in_tile ? *problem.in_tile : problem.work;
+}
+
+/// A forced config is meant for the call's own product, and may not fit another that multiplies.
+Options options_for(const problem::Preparation& preparation, Options options) {
+  if (preparation.product.depth > 0) options.config.clear();
+  return options;
+}
+
+void append(Explanation& explanation, const Explanation& more) {
+  explanation.steps.insert(explanation.steps.end(), more.steps.begin(), more.steps.end());
+  explanation.workspace_bytes = std::max(explanation.workspace_bytes, more.workspace_bytes);
+}
+
+Explanation explain_all(const problem::Validated& problem, std::string_view architecture) {
+  const bool on_cpu = architecture.empty() ? problem.device.kind == Device::Kind::cpu : architecture == "cpu";
+  const auto on_gpu = [&](const auto& job, const Options& options) {
+    return architecture.empty() ? cuda::explain(job, options, problem.device.index)
+                                : cuda::explain(job, options, architecture);
+  };
+  const auto explain_product = [&](const problem::Product& product, const Options& options) {
+    return on_cpu ? cpu::explain(product, options) : on_gpu(product, options);
+  };
+  const problem::Work& work = work_for(problem, on_cpu);
+  const Explanation own = explain_product(work.product, problem.options);
+  Explanation explanation{.target = own.target, .menu = own.menu};
+  for (const problem::Preparation& preparation : problem.preparations) {
+    append(explanation, explain_product(preparation.product, options_for(preparation, problem.options)));
+    explanation.steps.back().purpose = preparation.purpose;
   }
-  if (architecture.empty()) return cuda::explain(product, problem.options, problem.device.index);
-  return cuda::explain(product, problem.options, architecture);
+  append(explanation, own);
+  for (const problem::Quantization& quantization : work.quantizations) {
+    append(explanation, on_cpu ? cpu::explain(quantization) : on_gpu(quantization, problem.options));
+  }
+  return explanation;
 }
 
 }  // namespace
@@ -39,15 +72,21 @@ struct Plan::State {
 
 Plan::Plan(const Problem& problem) {
   const problem::Validated& validated = problem.validated();
+  const bool on_cpu = validated.device.kind == Device::Kind::cpu;
   problem::Sequence steps;
   if (const std::optional<problem::Groups>& groups = validated.unread_groups) {
-    const bool on_cpu = validated.device.kind == Device::Kind::cpu;
     steps.add(on_cpu ? cpu::prepare_check(*groups) : cuda::prepare_check(*groups, validated.device.index));
   }
   in_call(name_of(validated), [&] {
-    for (const problem::Product& copy : validated.copies)
-      steps.add(prepare_on(validated.device, copy, validated.options));
-    if (!validated.product.empty()) steps.add(prepare_on(validated.device, validated.product, validated.options));
+    for (const problem::Preparation& preparation : validated.preparations) {
+      steps.add(prepare_on(validated.device, preparation.product, options_for(preparation, validated.options)));
+    }
+    const problem::Work& work = work_for(validated, on_cpu);
+    if (!work.product.empty()) steps.add(prepare_on(validated.device, work.product, validated.options));
+    for (const problem::Quantization& quantization : work.quantizations) {
+      steps.add(on_cpu ? cpu::prepare(quantization)
+                       : cuda::prepare(quantization, validated.options, validated.device.index));
+    }
   });
   state_ = std::make_shared<const State>(State{problem, std::move(steps)});
 }
@@ -69,14 +108,7 @@ void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Strea
 
 Explanation explain(const Problem& problem, std::string_view architecture) {
   const problem::Validated& validated = problem.validated();
-  Explanation explanation =
-      in_call(name_of(validated), [&] { return explain_product(validated.product, validated, architecture); });
-  for (auto copy = validated.copies.rbegin(); copy != validated.copies.rend(); ++copy) {
-    Explanation::Step step = explain_product(*copy, validated, architecture).steps.front();
-    step.purpose = "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs";
-    if (validated.product.is_ragged(problem::Groups::Axis::depth)) step.purpose += ", or a group may span both";
-    explanation.steps.insert(explanation.steps.begin(), std::move(step));
-  }
+  Explanation explanation = in_call(name_of(validated), [&] { return explain_all(validated, architecture); });
   explanation.workspace_bytes = with_alignment_slack(explanation.workspace_bytes);
   return explanation;
 }

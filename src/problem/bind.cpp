@@ -33,7 +33,7 @@ void check_signature(const Validated& problem, const Arguments& arguments) {
 
 /// A number that the epilogue takes as a float may be of either kind.
 void check_integers(const Validated& problem, const Arguments& arguments) {
-  for (const epilogue::Port& port : problem.product.epilogue.inputs) {
+  for (const epilogue::Port& port : problem.work.product.epilogue.inputs) {
     if (!port.on_host || port.dtype != DType::int32) continue;
     const Input& input = arguments.inputs[port.argument];
     if (port.role == epilogue::Port::Role::elements ? is_int32(input) : input.integer() != nullptr) continue;
@@ -51,7 +51,7 @@ bool read_before_written(const epilogue::Program& program, int input, int output
     } else if (store.port.fold == epilogue::Fold::none) {
       const auto is_read_elsewhere = [&](const epilogue::Port& port) {
         return port.argument == input &&
-               (port.lanes != store.port.lanes || port.role != epilogue::Port::Role::elements);
+               (port.lanes != store.port.lanes || port.block || port.role != epilogue::Port::Role::elements);
       };
       if (std::ranges::any_of(program.inputs, is_read_elsewhere)) return false;
     }
@@ -62,14 +62,16 @@ bool read_before_written(const epilogue::Program& program, int input, int output
 bool is_in_place(const Validated& problem, const Arguments& arguments, int input, int output) {
   const Input& given = arguments.inputs[input];
   const TensorView& written = arguments.outputs[output];
+  const epilogue::NodeList& list = problem.epilogue.graph().expanded;
+  const epilogue::Operation& last = list.nodes[list.outputs[output]].operation;
+  if (last.finds_scales() && last.part > 0) return false;
   if (given.is_per_group()) {
-    const epilogue::NodeList& list = problem.epilogue.graph().expanded;
-    const bool has_group_axis = arguments.k_offsets || list.nodes[list.outputs[output]].operation.per_group;
+    const bool has_group_axis = arguments.k_offsets || last.per_group;
     if (!has_group_axis || !same_elements(broadcastable(given, written.shape.size()), written)) return false;
   } else if (!same_elements(*given.tensor(), written)) {
     return false;
   }
-  return read_before_written(problem.product.epilogue, input, output);
+  return read_before_written(problem.work.product.epilogue, input, output);
 }
 
 void check_sharing(const Validated& problem, const Arguments& arguments, int output) {

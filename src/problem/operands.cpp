@@ -5,28 +5,32 @@
 namespace gemmsmith::problem {
 namespace {
 
-bool joins_columns(const Operand& b) {
-  const Operand::Continuation* rest = b.continuation();
-  return rest != nullptr && (rest->axis == -1 || rest->axis == rest->values.shape.size() - 1);
+/// A conversion to fp8 would saturate infinities, so 8-bit elements are copied as integers.
+Matrix as_bits(Matrix matrix) {
+  if (size_of(matrix.dtype) == 1) matrix.dtype = DType::int8;
+  return matrix;
 }
 
-/// Cuts `b` into `count` panels, and adds them to `panels`.
-void add_panels(const Matrix& b, int count, std::vector<Matrix>& panels) {
-  const std::int64_t columns = b.columns / count;
-  for (int panel = 0; panel < count; ++panel) panels.push_back(columns_of(b, panel * columns, columns));
-}
-
-/// Copies two weights side by side into the workspace, and returns the whole.
-Matrix join_in_workspace(Product& product, const Matrix& left, const Matrix& right, std::vector<Product>& copies) {
-  Matrix whole = left.transposed();
-  whole.rows += right.columns;
-  for (int axis = 0; axis < product.batch.size(); ++axis) whole.batch_strides[axis] |= right.batch_strides[axis];
-  whole = place_in_workspace(whole, product).transposed();
-  for (const auto& [part, first] : {std::pair(left, std::int64_t{0}), std::pair(right, left.columns)}) {
-    if (part.rows * part.columns == 0) continue;
-    copies.push_back(copy_product(product.batch, part, columns_of(whole, first, part.columns)));
+/// Joins two weights in the workspace, and returns the whole, which is contiguous along k unless it is joined along a
+/// ragged k.
+Matrix join_in_workspace(Product& product, Matrix first, Matrix second, bool along_k,
+                         std::vector<Preparation>& copies) {
+  if (along_k) {
+    first = first.transposed();
+    second = second.transposed();
   }
-  return whole;
+  Matrix whole = first;
+  whole.columns += second.columns;
+  vary_with(whole, second);
+  const bool keeps_major = along_k && !product.is_ragged(Groups::Axis::depth);
+  whole =
+      keeps_major ? place_in_workspace(whole, product) : place_in_workspace(whole.transposed(), product).transposed();
+  copy_side_by_side(
+      product.batch, as_bits(first), as_bits(second), as_bits(whole),
+      along_k ? "copy a part of 'b' to the workspace: a group, or a block of a's scales, may span both"
+              : "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs",
+      copies);
+  return along_k ? whole.transposed() : whole;
 }
 
 Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
@@ -59,14 +63,42 @@ Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dim
 }
 
 Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count) {
-  matrix.offset += first * matrix.column_stride * size_of(matrix.dtype);
+  Blocks& blocks = matrix.blocks;
+  matrix.offset += (blocks.first_column + first) / blocks.columns * matrix.column_stride * size_of(matrix.dtype);
+  blocks.first_column = (blocks.first_column + first) % blocks.columns;
   matrix.columns = count;
-  if (count == 1) matrix.column_stride = 0;
+  if (count == 1) {
+    matrix.column_stride = 0;
+    blocks = {blocks.rows, 1, blocks.first_row, 0};
+  }
   return matrix;
+}
+
+Matrix port_matrix(Matrix matrix, const epilogue::Port& port, const Product& product) {
+  matrix.rows = product.rows;
+  return columns_of(matrix, port.first * product.width, port.lanes * product.width);
+}
+
+bool joins_columns(const Operand& b) {
+  const Operand::Continuation* rest = b.continuation();
+  return rest != nullptr && (rest->axis == -1 || rest->axis == rest->values.shape.size() - 1);
+}
+
+void add_panels(const Matrix& b, int count, std::vector<Matrix>& panels) {
+  const std::int64_t columns = b.columns / count;
+  for (int panel = 0; panel < count; ++panel) panels.push_back(columns_of(b, panel * columns, columns));
 }
 
 bool comes_in_halves(const Operand& b) {
   return joins_columns(b) && b.values().shape[-1] == b.continuation()->values.shape[-1];
+}
+
+void copy_side_by_side(const Dims& batch, const Matrix& left, const Matrix& right, const Matrix& whole,
+                       std::string_view purpose, std::vector<Preparation>& preparations) {
+  for (const auto& [part, first] : {std::pair(left, std::int64_t{0}), std::pair(right, left.columns)}) {
+    if (whole.rows * part.columns == 0) continue;
+    preparations.push_back({copy_product(batch, part, columns_of(whole, first, part.columns)), purpose});
+  }
 }
 
 std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes) {
@@ -76,7 +108,7 @@ std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes
                 arguments.offsets ? shapes.m : shapes.k};
 }
 
-std::vector<Product> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes) {
+std::vector<Preparation> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes) {
   const auto weight = [&](const TensorView& part, int slot) {
     Matrix matrix = matrix_of(part, slot, shapes.axes_of_b(part), shapes.batch);
     if (product.depth == 0) matrix.rows = 0;
@@ -92,17 +124,16 @@ std::vector<Product> place_operands(Product& product, const Arguments& arguments
   }
 
   const Matrix second = weight(arguments.b.continuation()->values, Slot::rest_of_b);
-  std::vector<Product> copies;
+  std::vector<Preparation> copies;
   if (comes_in_halves(arguments.b) && panels > 1) {
     add_panels(first, panels / 2, product.b);
     add_panels(second, panels / 2, product.b);
   } else if (joins_columns(arguments.b)) {
-    add_panels(join_in_workspace(product, first, second, copies), panels, product.b);
+    add_panels(join_in_workspace(product, first, second, /*along_k=*/false, copies), panels, product.b);
   } else if (first.rows == 0 || second.rows == 0) {
     add_panels(first.rows == 0 ? second : first, panels, product.b);
-  } else if (product.is_ragged(Groups::Axis::depth)) {
-    add_panels(join_in_workspace(product, first.transposed(), second.transposed(), copies).transposed(), panels,
-               product.b);
+  } else if (product.is_ragged(Groups::Axis::depth) || shapes.scales_along_k) {
+    add_panels(join_in_workspace(product, first, second, /*along_k=*/true, copies), panels, product.b);
   } else {
     const Matrix a = product.a;
     product.a = columns_of(a, 0, first.rows);

@@ -5,6 +5,7 @@
 
 #include "problem/product.hpp"
 #include "problem/shapes.hpp"
+#include "problem/validated.hpp"
 
 namespace gemmsmith::problem {
 
@@ -14,14 +15,26 @@ Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dim
 /// `count` columns of `matrix`, from column `first` on.
 Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count);
 
+/// The columns of an input's or output's `matrix` that are `port`'s, with the product's rows.
+Matrix port_matrix(Matrix matrix, const epilogue::Port& port, const Product& product);
+
+/// Cuts `b` into `count` panels, and adds them to `panels`.
+void add_panels(const Matrix& b, int count, std::vector<Matrix>& panels);
+
+/// Whether B is two weights side by side.
+bool joins_columns(const Operand& b);
 /// Whether B is two weights side by side that can be the panels of a split product.
 bool comes_in_halves(const Operand& b);
+
+/// Copies two matrices side by side into `whole`.
+void copy_side_by_side(const Dims& batch, const Matrix& left, const Matrix& right, const Matrix& whole,
+                       std::string_view purpose, std::vector<Preparation>& preparations);
 
 /// Those of either ragged axis, if the call has one.
 std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes);
 
-/// Gives `product`, whose epilogue and sizes are set, its operands, groups and gather. Returns the copies that must run
+/// Gives `product`, whose lanes and sizes are set, its operands, groups and gather. Returns the copies that must run
 /// before it, if B comes in parts that it cannot read where they lie.
-std::vector<Product> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes);
+std::vector<Preparation> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes);
 
 }  // namespace gemmsmith::problem

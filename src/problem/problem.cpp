@@ -2,8 +2,12 @@
 
 #include "core/arithmetic.hpp"
 #include "epilogue/lower.hpp"
+#include "problem/operand_scales.hpp"
 #include "problem/operands.hpp"
+#include "problem/outputs.hpp"
+#include "problem/quantized_outputs.hpp"
 #include "problem/ragged.hpp"
+#include "problem/scales.hpp"
 #include "problem/shapes.hpp"
 #include "problem/tensor_checks.hpp"
 #include "problem/validated.hpp"
@@ -14,15 +18,9 @@ namespace {
 
 using epilogue::Port;
 
-epilogue::CallTypes types_of(const Arguments& arguments, const Shapes& shapes, const Options& options) {
-  epilogue::CallTypes types{{}, {}, options.precision, comes_in_halves(arguments.b)};
-  for (const Input& input : arguments.inputs) {
-    if (const TensorView* tensor = input.tensor()) {
-      types.inputs.push_back({tensor->dtype, false});
-    } else {
-      types.inputs.push_back({is_int32(input) ? DType::int32 : DType::float32, true});
-    }
-  }
+epilogue::CallTypes types_of(const Arguments& arguments, const Shapes& shapes, const Options& options,
+                             const OperandPorts& ports) {
+  epilogue::CallTypes types{input_types(arguments), {}, options.precision, ports.corrections};
   for (int i = 0; i < std::ssize(arguments.outputs); ++i) {
     types.outputs.push_back({arguments.outputs[i].dtype, shapes.reduces_columns(i)});
   }
@@ -32,11 +30,13 @@ epilogue::CallTypes types_of(const Arguments& arguments, const Shapes& shapes, c
 /// The matrices behind the ports of one call.
 class PortMatrices {
  public:
-  PortMatrices(const Arguments& arguments, const Shapes& shapes, const Product& product)
-      : arguments_(arguments), shapes_(shapes), product_(product) {}
+  PortMatrices(const Arguments& arguments, const Shapes& shapes, const Product& product, const OperandPorts& operands)
+      : arguments_(arguments), shapes_(shapes), product_(product), operands_(operands) {}
 
   Matrix input(const Port& port) const {
     if (port.role == Port::Role::row_counter) return row_counter();
+    if (port.argument < 0) return operands_.matrix_of(port);
+    if (port.block) return block_scales(port);
     if (port.role == Port::Role::elements)
       return of(tensor_of(port, shapes_.rank()), Slot::first_input + port.argument, port);
     // A word of a seed, whose tensor has one element. Hosts and GPUs alike put the low word first.
@@ -65,9 +65,13 @@ class PortMatrices {
   }
 
   Matrix of(const TensorView& tensor, int slot, const Port& port) const {
-    Matrix matrix = matrix_of(tensor, slot, shapes_.axes_of(tensor), shapes_.batch);
-    matrix.rows = product_.rows;
-    return columns_of(matrix, port.first * product_.width, port.lanes * product_.width);
+    return port_matrix(matrix_of(tensor, slot, shapes_.axes_of(tensor), shapes_.batch), port, product_);
+  }
+
+  Matrix block_scales(const Port& port) const {
+    const TensorView scales = tensor_of(port, shapes_.rank());
+    return port_matrix(scales_matrix(scales, Slot::first_input + port.argument, {}, port.block, shapes_.batch), port,
+                       product_);
   }
 
   Matrix row_counter() const {
@@ -83,24 +87,31 @@ class PortMatrices {
   const Arguments& arguments_;
   const Shapes& shapes_;
   const Product& product_;
+  const OperandPorts& operands_;
 };
 
-Product without_operands(const Arguments& arguments, const Shapes& shapes, epilogue::Program program) {
-  std::erase_if(program.stores, [&](const epilogue::Store& store) {
-    return element_count(arguments.outputs[store.port.argument].shape) == 0;
-  });
+Product with_sizes(const Shapes& shapes, const epilogue::LaneAssignment& lanes) {
   Product product;
   product.batch = shapes.batch;
   product.rows = shapes.m;
-  product.width = shapes.widths.n / program.acc_lanes;
-  const PortMatrices matrices(arguments, shapes, product);
+  product.width = shapes.widths.n / lanes.acc_lanes;
+  product.epilogue.acc_lanes = lanes.acc_lanes;
+  product.epilogue.acc_interleaved = lanes.acc_interleaved;
+  return product;
+}
+
+void place_epilogue(Product& product, const Arguments& arguments, const Shapes& shapes, const OperandPorts& operands,
+                    epilogue::Program program) {
+  std::erase_if(program.stores, [&](const epilogue::Store& store) {
+    return element_count(arguments.outputs[store.port.argument].shape) == 0;
+  });
+  const PortMatrices matrices(arguments, shapes, product, operands);
   for (const Port& port : program.inputs) product.inputs.push_back(matrices.input(port));
   for (const epilogue::Store& store : program.stores) {
     product.outputs.push_back(matrices.output(store.port));
     product.initials.push_back(matrices.initial(store));
   }
   product.epilogue = std::move(program);
-  return product;
 }
 
 /// Says what strides cannot, since there may be a single row: which stores keep the rows, unused ones included.
@@ -120,18 +131,26 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
   problem::check_options(graph.name, options);
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   problem::check_outputs(graph, arguments, shapes);
-  problem::Product product = problem::without_operands(
-      arguments, shapes, epilogue::lower(graph, shapes.widths, problem::types_of(arguments, shapes, options)));
-  if (arguments.offsets) problem::mark_ragged_stores(product, shapes, options);
+  const epilogue::LaneAssignment lanes =
+      epilogue::assign_lanes(graph, shapes.widths, problem::comes_in_halves(arguments.b));
 
   auto validated = std::make_shared<problem::Validated>();
   validated->epilogue = epilogue;
   validated->options = options;
   validated->device = arguments.a.values().device;
   validated->signature.assign(arguments);
-  validated->copies = problem::place_operands(product, arguments, shapes);
+
+  problem::Product product = problem::with_sizes(shapes, lanes);
+  validated->preparations = problem::place_operands(product, arguments, shapes);
+  const problem::OperandPorts ports = problem::place_scales(product, arguments, shapes, validated->preparations);
+  for (problem::Preparation& preparation : validated->preparations)
+    preparation.product.workspace_bytes = product.workspace_bytes;
+  problem::place_epilogue(
+      product, arguments, shapes, ports,
+      epilogue::lower(graph, shapes.widths, lanes, problem::types_of(arguments, shapes, options, ports)));
+  if (arguments.offsets) problem::mark_ragged_stores(product, shapes, options);
   if (!product.groups || !product.has_positions()) validated->unread_groups = problem::groups_of(arguments, shapes);
-  validated->product = problem::with_merged_batch(std::move(product));
+  problem::place_quantizations(std::move(product), arguments, shapes, *validated);
   validated_ = std::move(validated);
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/arithmetic.hpp"
+#include "epilogue/builder.hpp"
 
 namespace gemmsmith::problem {
 namespace {
@@ -15,7 +16,8 @@ using Kind = epilogue::Instruction::Kind;
 std::vector<Matrix*> row_wise_matrices(Product& product) {
   std::vector<Matrix*> matrices = {&product.a};
   if (product.rest) matrices.push_back(&product.rest->a);
-  for (std::vector<Matrix>* list : {&product.inputs, &product.outputs, &product.initials}) {
+  if (product.a_scales) matrices.push_back(&*product.a_scales);
+  for (std::vector<Matrix>* list : {&product.inputs, &product.outputs, &product.initials, &product.output_scales}) {
     for (Matrix& matrix : *list) matrices.push_back(&matrix);
   }
   return matrices;
@@ -27,6 +29,7 @@ std::vector<Matrix*> panels_of(Product& product) {
     panels.push_back(&product.b[i]);
     if (product.rest) panels.push_back(&product.rest->b[i]);
   }
+  for (Matrix& scales : product.b_scales) panels.push_back(&scales);
   return panels;
 }
 
@@ -85,7 +88,7 @@ bool merge_into_rows(Product& product, int axis) {
   if (!shares_b || rows > INT32_MAX || product.epilogue.uses(Kind::row)) return false;
   const std::vector<Matrix*> matrices = row_wise_matrices(product);
   const auto continues = [&](const Matrix* matrix) {
-    return matrix->batch_strides[axis] == matrix->row_stride * product.rows;
+    return matrix->batch_strides[axis] == matrix->row_stride * product.rows && matrix->blocks.rows == 1;
   };
   if (product.rows > 1 && !std::ranges::all_of(matrices, continues)) return false;
   for (Matrix* matrix : matrices) {
@@ -94,20 +97,6 @@ bool merge_into_rows(Product& product, int axis) {
   }
   product.rows = rows;
   return true;
-}
-
-Dims zeros_like(const Dims& dims) {
-  Dims zeros;
-  for (int axis = 0; axis < dims.size(); ++axis) zeros.push_back(0);
-  return zeros;
-}
-
-/// `batch` with 1 for each axis along which `to` is one matrix.
-Dims distinct(Dims batch, const Matrix& to) {
-  for (int axis = 0; axis < batch.size(); ++axis) {
-    if (to.batch_strides[axis] == 0) batch[axis] = 1;
-  }
-  return batch;
 }
 
 Product without_depth(const Dims& batch, epilogue::Program program, const Matrix& output) {
@@ -129,6 +118,7 @@ Matrix Matrix::transposed() const {
   Matrix result = *this;
   std::swap(result.rows, result.columns);
   std::swap(result.row_stride, result.column_stride);
+  result.blocks = blocks.transposed();
   return result;
 }
 
@@ -147,6 +137,23 @@ std::int64_t Product::reserve(std::int64_t bytes) {
   return std::exchange(workspace_bytes, workspace_bytes + round_up(bytes, 256));
 }
 
+Dims zeros_like(const Dims& dims) {
+  Dims zeros;
+  for (int axis = 0; axis < dims.size(); ++axis) zeros.push_back(0);
+  return zeros;
+}
+
+Dims distinct(Dims batch, const Matrix& matrix) {
+  for (int axis = 0; axis < batch.size(); ++axis) {
+    if (matrix.batch_strides[axis] == 0) batch[axis] = 1;
+  }
+  return batch;
+}
+
+void vary_with(Matrix& like, const Matrix& other) {
+  for (int axis = 0; axis < like.batch_strides.size(); ++axis) like.batch_strides[axis] |= other.batch_strides[axis];
+}
+
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
                           const Matrix& output, const std::optional<Groups>& groups) {
   Product product = without_depth(batch, std::move(program), output);
@@ -160,18 +167,15 @@ Product pointwise_product(const Dims& batch, epilogue::Program program, std::vec
 }
 
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to) {
-  epilogue::Program program;
-  program.inputs = {{.dtype = from.dtype}};
-  program.code = {{.kind = Kind::input}};
-  program.stores = {{{.dtype = to.dtype}, {0}}};
-  return pointwise_product(distinct(batch, to), std::move(program), {from}, to);
+  epilogue::Builder builder;
+  builder.store({{.dtype = to.dtype}, {builder.input({.dtype = from.dtype}, 0)}});
+  return pointwise_product(distinct(batch, to), std::move(builder).finish(), {from}, to);
 }
 
 Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups) {
-  epilogue::Program program;
-  program.code = {{.kind = Kind::acc}};
-  program.stores = {{{.dtype = to.dtype}, {0}}};
-  Product product = without_depth(groups ? Dims{1} : distinct(batch, to), std::move(program), to);
+  epilogue::Builder builder;
+  builder.store({{.dtype = to.dtype}, {builder.add({.kind = Kind::acc})}});
+  Product product = without_depth(groups ? Dims{1} : distinct(batch, to), std::move(builder).finish(), to);
   RowSum& own = product.row_sum.emplace(sum);
   own.indices.batch_strides = zeros_like(product.batch);
   if (own.weights) own.weights->batch_strides = own.indices.batch_strides;
@@ -214,7 +218,7 @@ Product with_merged_batch(Product product) {
 bool can_transpose(const Product& product) {
   if (product.gather || product.row_sum || (product.groups && !product.is_ragged(Groups::Axis::depth))) return false;
   const epilogue::Program& program = product.epilogue;
-  return program.acc_lanes == 1 && !product.rest && !program.uses(Kind::width) &&
+  return program.acc_lanes == 1 && !product.rest && product.output_scales.empty() && !program.uses(Kind::width) &&
          std::ranges::all_of(program.inputs, [](const epilogue::Port& port) { return port.lanes == 1; }) &&
          std::ranges::all_of(program.stores, [](const epilogue::Store& store) { return store.port.lanes == 1; });
 }
@@ -223,6 +227,9 @@ Product transposed(const Product& product) {
   Product result = product;
   std::swap(result.rows, result.width);
   std::swap(result.a, result.b.front());
+  result.a_scales = product.b_scales.empty() ? std::nullopt : std::optional(product.b_scales.front());
+  result.b_scales.clear();
+  if (product.a_scales) result.b_scales.push_back(*product.a_scales);
   for (Matrix* matrix : all_matrices(result)) *matrix = matrix->transposed();
   for (epilogue::Instruction& instruction : result.epilogue.code) {
     if (instruction.kind == Kind::row || instruction.kind == Kind::column) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "epilogue/program.hpp"
+#include "gemmsmith/problem.hpp"
 #include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith::problem {
@@ -47,6 +48,7 @@ struct Blocks {
   std::int64_t first_row = 0;
   std::int64_t first_column = 0;
 
+  Blocks transposed() const { return {columns, rows, first_column, first_row}; }
   bool operator==(const Blocks&) const = default;
 };
 
@@ -116,7 +118,7 @@ struct Groups {
 /// `weights[m, j]` times the row `indices[m, j]` of `source`. An index outside `source` adds nothing, whatever its
 /// weight.
 struct RowSum {
-  /// Any float type, with `width` columns. Of the three, only this has batch strides other than 0.
+  /// Any float type or int8, with `width` columns. Of the three, only this has batch strides other than 0.
   Matrix source;
   Matrix indices;
   std::optional<Matrix> weights = {};
@@ -146,6 +148,8 @@ struct Product {
   /// those, and an index outside them stands for zeros.
   std::optional<Matrix> gather;
   std::optional<RowSum> row_sum;
+  /// Whether a GPU may leave fp8 sums unpromoted. Its planner sets this.
+  Precision precision = Precision::standard;
   epilogue::Program epilogue;
   /// One per input port and one per store, each `rows` × (`width` × the port's lanes). For a number on the host only
   /// `slot` means anything.
@@ -186,6 +190,12 @@ struct Quantization {
   std::int64_t workspace_bytes = 0;
 };
 
+Dims zeros_like(const Dims& dims);
+/// `batch` with 1 for each axis along which `matrix` stays the same.
+Dims distinct(Dims batch, const Matrix& matrix);
+/// For a matrix that is yet to be placed in the workspace: it broadcasts along no batch axis that `other` does not.
+void vary_with(Matrix& like, const Matrix& other);
+
 /// A product with K = 0 that runs `program`, which has one store, at each element of `output`.
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
                           const Matrix& output, const std::optional<Groups>& groups = {});
@@ -203,7 +213,7 @@ Matrix place_in_workspace(const Matrix& like, Product& owner);
 Product with_merged_batch(Product product);
 
 /// The same results computed as Bᵀ·Aᵀ, with rows and columns exchanged. It needs an epilogue of one lane throughout,
-/// and no ragged rows, gather or row sum.
+/// and no ragged rows, gather, row sum or quantizing store.
 bool can_transpose(const Product& product);
 Product transposed(const Product& product);
 

@@ -5,7 +5,9 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "problem/operand_checks.hpp"
 #include "problem/ragged.hpp"
+#include "problem/scales.hpp"
 #include "problem/tensor_checks.hpp"
 
 namespace gemmsmith::problem {
@@ -29,24 +31,6 @@ Axes sort_axes(const TensorView& tensor, bool has_rows, bool has_columns) {
   return axes;
 }
 
-void check_operands(const Graph& graph, const TensorView& a, const TensorView& b) {
-  for (const auto& [name, operand] : {std::pair("'a'", &a), std::pair("'b'", &b)}) {
-    check_tensor(graph.name, name, *operand, a.device);
-    if (operand->shape.empty()) {
-      fail("{}: {} has no axes, but an operand needs at least one. To scale by a number, use an epilogue.", graph.name,
-           name);
-    }
-    if (epilogue::type_of(operand->dtype) != epilogue::Type::real || operand->dtype == DType::float64) {
-      fail<InvalidType>("{}: {} is {}, but operands are bfloat16 or float16, or float32 on the CPU. Convert it.",
-                        graph.name, name, to_string(operand->dtype));
-    }
-  }
-  if (a.dtype != b.dtype) {
-    fail<InvalidType>("{}: 'a' is {} and 'b' is {}, but the operands must have one type. Convert one of them.",
-                      graph.name, to_string(a.dtype), to_string(b.dtype));
-  }
-}
-
 /// The axes of B, both parts together if it is a concat.
 Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& shapes) {
   if (arguments.a.continuation() != nullptr)
@@ -54,7 +38,8 @@ Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& s
   const TensorView& first = arguments.b.values();
   Axes axes = shapes.axes_of_b(first);
   if (arguments.b.continuation() == nullptr) return axes;
-  const auto& [second, given_axis, with_scales] = *arguments.b.continuation();
+  const TensorView& second = arguments.b.continuation()->values;
+  const int given_axis = arguments.b.continuation()->axis;
   check_tensor(graph.name, slot_name(graph, arguments, Slot::rest_of_b), second, first.device);
   const int axis = given_axis < 0 ? given_axis : given_axis - first.shape.size();
   if (first.shape.size() < 2 || (axis != -1 && axis != -2)) {
@@ -123,13 +108,29 @@ void check_initial(const Graph& graph, int input, const Input& initial, const Sh
 
 void check_seed(const Graph& graph, int input, const Input& seed) {
   const TensorView* tensor = seed.tensor();
-  if (tensor != nullptr ? epilogue::type_of(tensor->dtype) != epilogue::Type::integer : seed.real() != nullptr) {
+  if (tensor != nullptr ? tensor->dtype != DType::int32 && tensor->dtype != DType::int64 : seed.real() != nullptr) {
     fail<InvalidType>("{}: '{}' is {}, but a seed is an integer, or a tensor of int32 or int64.", graph.name,
                       graph.inputs[input], tensor != nullptr ? to_string(tensor->dtype) : "a float");
   }
   if (tensor != nullptr && element_count(tensor->shape) != 1) {
     fail("{}: '{}' is {}, but a seed has one element.", graph.name, graph.inputs[input], to_string(tensor->shape));
   }
+}
+
+void check_block_scales(const Graph& graph, int input, const Input& scales, const Block& block, const Shapes& shapes,
+                        int output) {
+  const std::string name = fmt::format("'{}'", graph.inputs[input]);
+  if (scales.tensor() == nullptr) {
+    fail<InvalidType>(
+        "{}: {} is a number, but as the 'scale' of a quantize with a 'block' it must be a tensor. Leave 'block' out.",
+        graph.name, name);
+  }
+  if (!shapes.has_rows || !shapes.has_columns) {
+    fail("{}: {} has a scale per block, but an operand is a vector, so the result is no matrix. Give it a second axis.",
+         graph.name, name);
+  }
+  check_cover(graph.name, name, broadcastable(scales, shapes.rank()).shape, shapes.output_shape(output), block,
+              scales.is_per_group() ? std::optional(shapes.batch[0]) : std::nullopt);
 }
 
 /// Reductions, and the inputs that are not read position by position.
@@ -146,6 +147,9 @@ void check_special_nodes(const Graph& graph, const Arguments& arguments, Shapes&
   for (int output = 0; output < std::ssize(list.outputs); ++output) {
     const epilogue::Node& node = list.nodes[list.outputs[output]];
     if (shapes.ragged == Groups::Axis::rows) shapes.reductions[output] = {1, 1};
+    if (const std::optional<Block> block = node.operation.block(); block && second_input(node) >= 0) {
+      check_block_scales(graph, second_input(node), arguments.inputs[second_input(node)], *block, shapes, output);
+    }
     if (node.operation.kind != Kind::reduce) continue;
     shapes.reductions[output] = reduced_axes(graph, node.operation, shapes);
     const int initial = second_input(node);
@@ -229,7 +233,7 @@ TensorView Shapes::with_reduced_axes(const TensorView& tensor, int output) const
 Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   const TensorView& a = arguments.a.values();
   const TensorView& b = arguments.b.values();
-  check_operands(graph, a, b);
+  check_operands(graph.name, a, b);
   Shapes shapes;
   shapes.has_rows = a.shape.size() > 1;
   shapes.has_columns = b.shape.size() > 1;
@@ -246,6 +250,7 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   }
   shapes.m = left.rows;
   shapes.k = left.columns;
+  check_narrow_operands(graph, arguments, shapes);
   if (!shapes.ragged) shapes.batch = left.batch;
   broadcast_batch(graph, "'b'", b, right.batch, shapes.batch);
   shapes.widths = epilogue::infer_widths(graph, right.columns, check_inputs(graph, arguments, shapes));
@@ -258,49 +263,17 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   return shapes;
 }
 
-void check_outputs(const Graph& graph, const Arguments& arguments, const Shapes& shapes) {
-  if (arguments.outputs.size() != graph.expanded.outputs.size()) {
-    fail("{}: got {} output(s), but the epilogue has {}. Pass one for each.", graph.name, arguments.outputs.size(),
-         graph.expanded.outputs.size());
-  }
-  for (int i = 0; i < std::ssize(arguments.outputs); ++i) {
-    const TensorView& output = arguments.outputs[i];
-    const std::string name = slot_name(graph, arguments, Slot::first_output + i);
-    check_tensor(graph.name, name, output, arguments.a.values().device);
-    check_output(graph.name, name, output, shapes.output_shape(i));
-    if (size_of(output.dtype) > 4) {
-      fail<InvalidType>(
-          "{}: {} is {}, but epilogues compute in 32 bits. Use bfloat16, float16, float32, int32 or bool.", graph.name,
-          name, to_string(output.dtype));
-    }
-    const epilogue::Node& last = graph.expanded.nodes[graph.expanded.outputs[i]];
-    const bool is_stochastic = last.operation.kind == epilogue::Operation::Kind::cast && last.operands.size() > 1;
-    if (is_stochastic && size_of(output.dtype) == 2 && output.dtype != last.operation.dtype) {
-      fail<InvalidType>("{}: {} is {}, which would undo a stochastic rounding to {}. Give both one type.", graph.name,
-                        name, to_string(output.dtype), to_string(last.operation.dtype));
-    }
-  }
-}
-
 std::string slot_name(const Graph& graph, const Arguments& arguments, int slot) {
   if (slot == Slot::offsets) return arguments.k_offsets ? "'k_offsets'" : "'offsets'";
   if (slot == Slot::gather) return "'gather'";
+  if (slot >= Slot::scales && slot < Slot::first_input) {
+    const bool is_scales = slot < Slot::zero_point;
+    return fmt::format("the {} of {}", is_scales ? "scales" : "zero_point",
+                       slot_name(graph, arguments, slot - (is_scales ? Slot::scales : Slot::zero_point)));
+  }
   if (slot < Slot::first_input) return slot == Slot::a ? "'a'" : slot == Slot::b ? "'b'" : "the second part of 'b'";
   if (slot < Slot::first_output) return '\'' + graph.inputs[slot - Slot::first_input] + '\'';
   return graph.expanded.outputs.size() == 1 ? "'out'" : fmt::format("'out[{}]'", slot - Slot::first_output);
 }
 
 }  // namespace gemmsmith::problem
-
-std::vector<gemmsmith::OutputSpec> gemmsmith::infer_outputs(const Epilogue& epilogue, const Arguments& arguments) {
-  const epilogue::NodeList& list = epilogue.graph().expanded;
-  const problem::Shapes shapes = problem::infer_shapes(epilogue.graph(), arguments);
-  std::vector<OutputSpec> specs;
-  for (int i = 0; i < std::ssize(list.outputs); ++i) {
-    const epilogue::Operation& last = list.nodes[list.outputs[i]].operation;
-    const bool has_type =
-        last.kind == epilogue::Operation::Kind::cast || last.kind == epilogue::Operation::Kind::reduce;
-    specs.push_back({shapes.output_shape(i), has_type ? last.dtype : arguments.a.values().dtype});
-  }
-  return specs;
-}

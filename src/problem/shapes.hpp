@@ -31,6 +31,10 @@ struct Shapes {
   std::int64_t m = 0;
   std::int64_t k = 0;
   epilogue::Widths widths;
+  /// Whether some of the operands' scales vary along k.
+  bool scales_along_k = false;
+  /// What the operands' stored values are summed in.
+  epilogue::Type sums_type = epilogue::Type::real;
   /// A vector as A takes the row axis away from results, and a vector as B the column axis.
   bool has_rows = true;
   bool has_columns = true;
@@ -48,6 +52,7 @@ struct Shapes {
   /// For an input or an output.
   Axes axes_of(const TensorView& tensor) const;
   int rank() const { return batch.size() + (has_rows ? 1 : 0) + (has_columns ? 1 : 0); }
+  /// For scales and zero points, this is their values' shape.
   Dims output_shape(int output) const;
   bool reduces(int output, int axis) const { return (reductions[output].axes >> axis & 1) != 0; }
   bool reduces_columns(int output) const { return has_columns && reduces(output, rank() - 1); }
@@ -56,9 +61,6 @@ struct Shapes {
 };
 
 Shapes infer_shapes(const epilogue::Graph& graph, const Arguments& arguments);
-
-/// Checks `arguments.outputs` against the inferred shapes.
-void check_outputs(const epilogue::Graph& graph, const Arguments& arguments, const Shapes& shapes);
 
 /// What errors call the tensor in a slot: "'a'", "'bias'", "'out'" or "'out[1]'".
 std::string slot_name(const epilogue::Graph& graph, const Arguments& arguments, int slot);

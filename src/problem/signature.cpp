@@ -8,11 +8,21 @@ namespace gemmsmith::problem {
 namespace {
 
 /// The last has a bit for each slot that is marked: an input as per group, or the offsets as those of K.
-constexpr std::size_t header_words = 5;
+constexpr std::size_t header_words = 8;
+/// Where the header has the blocks of a, b and the rest of b.
+constexpr std::size_t first_block_word = 4;
 constexpr std::size_t tensor_words = 6;
 
 std::int64_t join_of(const Operand& operand) {
   return operand.continuation() == nullptr ? INT64_MIN : operand.continuation()->axis;
+}
+
+/// A block's two sizes, or 0 for none. Sizes that are out of range give one that is refused too.
+std::int64_t block_of(const Arguments& arguments, int slot) {
+  const Quantized* quantized = quantized_in(arguments, slot);
+  if (quantized == nullptr || !quantized->block) return 0;
+  const auto half = [](std::int64_t size) { return size >= -1 && size != 0 && size <= INT32_MAX ? size : -2; };
+  return half(quantized->block->rows) << 32 | (half(quantized->block->columns) & UINT32_MAX);
 }
 
 }  // namespace
@@ -27,7 +37,8 @@ void Signature::assign(const Arguments& arguments) {
     if (input.is_per_group() && Slot::first_input + i < Slot::first_output) marked |= 1 << (Slot::first_input + i);
   }
   words_.assign({std::ssize(arguments.inputs), std::ssize(arguments.outputs), join_of(arguments.a),
-                 join_of(arguments.b), marked});
+                 join_of(arguments.b), block_of(arguments, Slot::a), block_of(arguments, Slot::b),
+                 block_of(arguments, Slot::rest_of_b), marked});
   for_each_tensor(arguments, [this](const TensorView& tensor, int slot) { add(tensor, slot); });
 }
 
@@ -65,8 +76,12 @@ std::string Signature::describe(int slot) const {
     const Device device{static_cast<Device::Kind>(words_[at + 2]), static_cast<int>(words_[at + 3])};
     const bool is_marked = (words_[header_words - 1] >> slot & 1) != 0;
     const std::string_view mark = slot == Slot::offsets ? " along K" : " per group";
+    const bool is_scales = slot >= Slot::scales && slot < Slot::zero_point;
+    const std::int64_t block = is_scales ? words_[first_block_word + slot - Slot::scales] : 0;
+    const std::string blocks =
+        block == 0 ? "" : fmt::format(" of ({}, {}) blocks", block >> 32, static_cast<std::int32_t>(block));
     return fmt::format("{} {}{} with strides {} on {}{}", to_string(static_cast<DType>(words_[at + 1])),
-                       to_string(shape), is_marked ? mark : "", to_string(strides), to_string(device),
+                       to_string(shape), is_marked ? mark : blocks, to_string(strides), to_string(device),
                        (aligned_ >> slot & 1) != 0 ? "" : ", not aligned to 16 bytes");
   }
   return "no tensor";

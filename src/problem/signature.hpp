@@ -16,12 +16,24 @@ inline bool is_int32(const Input& input) {
   return input.integer() != nullptr && *input.integer() == static_cast<std::int32_t>(*input.integer());
 }
 
+/// The operand or part in `slot`, if it has scales.
+inline const Quantized* quantized_in(const Arguments& arguments, int slot) {
+  if (slot != Slot::rest_of_b) return (slot == Slot::a ? arguments.a : arguments.b).quantized();
+  return arguments.b.continuation() != nullptr ? arguments.b.continuation()->quantized.get() : nullptr;
+}
+
 /// Calls `visit(tensor, slot)` for each tensor of a call.
 template <class Visit>
 void for_each_tensor(const Arguments& arguments, const Visit& visit) {
   visit(arguments.a.values(), Slot::a);
   visit(arguments.b.values(), Slot::b);
   if (const Operand::Continuation* rest = arguments.b.continuation()) visit(rest->values, Slot::rest_of_b);
+  for (int part = Slot::a; part <= Slot::rest_of_b; ++part) {
+    const Quantized* quantized = quantized_in(arguments, part);
+    if (quantized == nullptr) continue;
+    visit(quantized->scales, Slot::scales + part);
+    if (quantized->zero_point) visit(*quantized->zero_point, Slot::zero_point + part);
+  }
   if (arguments.offsets) visit(*arguments.offsets, Slot::offsets);
   if (arguments.k_offsets) visit(*arguments.k_offsets, Slot::offsets);
   if (arguments.gather) visit(*arguments.gather, Slot::gather);
@@ -31,7 +43,7 @@ void for_each_tensor(const Arguments& arguments, const Visit& visit) {
   for (int i = 0; i < std::ssize(arguments.outputs); ++i) visit(arguments.outputs[i], Slot::first_output + i);
 }
 
-/// All that a plan depends on in a call's arguments: types, devices, shapes, strides and alignments.
+/// All that a plan depends on in a call's arguments: types, devices, shapes, strides, blocks and alignments.
 class Signature {
  public:
   /// Replaces the contents, reusing their memory.

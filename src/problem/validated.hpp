@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "gemmsmith/problem.hpp"
@@ -9,15 +10,31 @@
 
 namespace gemmsmith::problem {
 
+/// A product that puts something in the workspace for the call's own.
+struct Preparation {
+  Product product;
+  /// For `explain`.
+  std::string_view purpose;
+};
+
+/// A call's product, and the quantizations of what it leaves in the workspace.
+struct Work {
+  Product product;
+  std::vector<Quantization> quantizations = {};
+};
+
 /// What a `Problem` points to.
 struct Validated {
   Epilogue epilogue;
   Options options;
   Device device;
   Signature signature;
-  /// They fill the start of the workspace before the product runs.
-  std::vector<Product> copies;
-  Product product;
+  /// They fill the start of the workspace, in order, before the product runs.
+  std::vector<Preparation> preparations;
+  /// It has no quantizing stores.
+  Work work;
+  /// The same results with quantizing stores, if there can be any, for a back end that agrees to them.
+  std::optional<Work> in_tile;
   /// The call's groups, if the product has no work that would read their offsets.
   std::optional<Groups> unread_groups;
 };

@@ -25,7 +25,7 @@ problem::Product product_of(const char* text, std::int64_t m, std::int64_t n, st
   for (const OutputSpec& spec : infer_outputs(epilogue, arguments)) {
     arguments.outputs.emplace_back(nullptr, spec.dtype, spec.shape);
   }
-  return Problem(epilogue, arguments).validated().product;
+  return Problem(epilogue, arguments).validated().work.product;
 }
 
 /// `groups` experts of `n` columns, over `m` rows that are gathered from a matrix of `k` columns, `k_stride` apart.
@@ -37,7 +37,7 @@ problem::Product experts_of(std::int64_t groups, std::int64_t m, std::int64_t n,
                               .offsets = TensorView(nullptr, DType::int32, {groups + 1}),
                               .gather = TensorView(nullptr, DType::int32, {m})})
       .validated()
-      .product;
+      .work.product;
 }
 
 const Config& config_of(const Step& step) { return std::get<HopperKernel>(step.kernel).config; }

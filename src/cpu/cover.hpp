@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "cpu/block.hpp"
+
+namespace gemmsmith::cpu {
+
+/// Reads a matrix whose tensor has an element per block, or whose rows are gathered, as if it were an ordinary one.
+class Cover {
+ public:
+  /// The `index`-th of the product's batch.
+  Cover(const problem::Matrix& matrix, const problem::Product& product, const problem::Bindings& bindings,
+        std::int64_t index);
+
+  /// The part that starts at this row and column.
+  Cover from(std::int64_t row, std::int64_t column) const;
+  bool is_gathered() const { return indices_.has_value(); }
+  /// Only if it is not gathered.
+  Cover transposed() const;
+
+  /// Whether `row` is known to equal the one before it.
+  bool repeats_row(std::int64_t row) const { return tensor_row(row) == tensor_row(row - 1); }
+  /// Reads `count` elements of a row, from every `step`-th column, as `load` does.
+  void load_row(std::int64_t row, std::int64_t count, float* to, int step = 1) const;
+
+ private:
+  /// None for an index that is out of range.
+  std::optional<std::int64_t> tensor_row(std::int64_t row) const;
+
+  /// Its sizes are the larger matrix's.
+  Block tensor_;
+  /// Its first row and column may lie beyond the first block.
+  problem::Blocks blocks_;
+  std::optional<Block> indices_;
+};
+
+}  // namespace gemmsmith::cpu

@@ -1,0 +1,132 @@
+#include "problem/operand_checks.hpp"
+
+#include <string>
+#include <utility>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "epilogue/quantize.hpp"
+#include "problem/operand_scales.hpp"
+#include "problem/operands.hpp"
+#include "problem/scales.hpp"
+#include "problem/signature.hpp"
+#include "problem/tensor_checks.hpp"
+
+namespace gemmsmith::problem {
+namespace {
+
+using epilogue::Graph;
+
+/// Between two 8-bit operands, scales change only at multiples of this many k.
+constexpr std::int64_t scaled_depth = 128;
+/// The most products of two int8 whose sum always fits in int32.
+constexpr std::int64_t exact_int8_depth = 131'071;
+
+/// The size of its blocks along k, if `tensor` varies along k, and otherwise 0.
+std::int64_t depth_of_blocks(const Quantized& operand, const TensorView& tensor, int slot) {
+  const Matrix cover = operand_cover(operand, tensor, slot, slot, {});
+  const Matrix k_as_rows = slot == Slot::a ? cover.transposed() : cover;
+  return k_as_rows.row_stride != 0 ? k_as_rows.blocks.rows : 0;
+}
+
+/// `per_k` for each k of the operand in `slot`, and `other` for each of its rows or columns.
+std::string in_order(int slot, std::int64_t per_k, std::int64_t other) {
+  return to_string(slot == Slot::a ? Dims{other, per_k} : Dims{per_k, other});
+}
+
+void check_scales_along_k(const Graph& graph, const Arguments& arguments, const Shapes& shapes, int slot,
+                          std::int64_t depth) {
+  const Quantized& operand = *quantized_in(arguments, slot);
+  const std::string described =
+      fmt::format("{}: {} are {} and change every {} k", graph.name, slot_name(graph, arguments, Slot::scales + slot),
+                  to_string(operand.scales.shape), depth);
+  const std::int64_t side =
+      slot == Slot::a ? shapes.axes_of_a(operand.values).rows : shapes.axes_of_b(operand.values).columns;
+  if (arguments.k_offsets) {
+    fail("{}, but with 'k_offsets' scales cannot vary along K. Use () or {}, or dequantize it.", described,
+         in_order(slot, 1, side));
+  }
+  for (int other = Slot::a; other <= Slot::rest_of_b; ++other) {
+    const Quantized* tensor = quantized_in(arguments, other);
+    if (tensor == nullptr || !tensor->zero_point) continue;
+    fail("{}, but then there can be no zero points, and {} has some. Quantize it symmetrically.", described,
+         slot_name(graph, arguments, other));
+  }
+  const bool both_narrow = size_of(arguments.a.values().dtype) == 1 && size_of(arguments.b.values().dtype) == 1;
+  if (!both_narrow || depth % scaled_depth == 0) return;
+  const std::int64_t blocks = ceil_div(shapes.k, scaled_depth);
+  fail(
+      "{}, but between two 8-bit operands that must be a multiple of {}. Use (), {}, {} with block={}, or {} with "
+      "block={}.",
+      described, scaled_depth, in_order(slot, 1, side), in_order(slot, blocks, side), in_order(slot, scaled_depth, 1),
+      in_order(slot, blocks, ceil_div(side, scaled_depth)), in_order(slot, scaled_depth, scaled_depth));
+}
+
+void check_quantized_parts(const Graph& graph, const Arguments& arguments) {
+  if (!joins_columns(arguments.b)) {
+    fail(
+        "{}: 'b' is a concat of quantized parts along K, but they can only be joined along N. Join their values and "
+        "scales first, or add up two products.",
+        graph.name);
+  }
+  if (arguments.b.quantized()->zero_point.has_value() !=
+      quantized_in(arguments, Slot::rest_of_b)->zero_point.has_value()) {
+    fail("{}: 'b' is a concat in which one part has a zero_point, but both or neither must. Give the other one of 0.",
+         graph.name);
+  }
+}
+
+void check_scales(const Graph& graph, const Arguments& arguments, Shapes& shapes, int slot) {
+  const Quantized& operand = *quantized_in(arguments, slot);
+  const std::string name = slot_name(graph, arguments, slot);
+  check_quantized(graph.name, name, operand, arguments.a.values().device, "'a'",
+                  shapes.ragged ? std::optional(shapes.batch[0]) : std::nullopt);
+  if (operand.zero_point && depth_of_blocks(operand, *operand.zero_point, slot) != 0) {
+    fail("{}: the zero_point of {} is {}, but it cannot vary along K. Use one in all, or one per {}.", graph.name, name,
+         to_string(operand.zero_point->shape), slot == Slot::a ? "row" : "column");
+  }
+  if (const std::int64_t depth = depth_of_blocks(operand, operand.scales, slot); depth != 0) {
+    check_scales_along_k(graph, arguments, shapes, slot, depth);
+    shapes.scales_along_k = true;
+  }
+}
+
+}  // namespace
+
+void check_operands(std::string_view call, const TensorView& a, const TensorView& b) {
+  for (const auto& [name, operand] : {std::pair("'a'", &a), std::pair("'b'", &b)}) {
+    check_tensor(call, name, *operand, a.device);
+    if (operand->shape.empty()) {
+      fail("{}: {} has no axes, but an operand needs at least one. To scale by a number, use an epilogue.", call, name);
+    }
+    const DType dtype = operand->dtype;
+    if (!epilogue::is_narrow_float(dtype) && dtype != DType::float32 && dtype != DType::int8) {
+      fail<InvalidType>(
+          "{}: {} is {}, but operands are bfloat16 or float16, fp8 or int8, or float32 on the CPU. Convert it.", call,
+          name, to_string(dtype));
+    }
+  }
+  if (a.dtype != b.dtype && !epilogue::is_quantized_type(a.dtype) && !epilogue::is_quantized_type(b.dtype)) {
+    fail<InvalidType>(
+        "{}: 'a' is {} and 'b' is {}, but the operands must have one type, unless one has 8 bits. Convert one of them.",
+        call, to_string(a.dtype), to_string(b.dtype));
+  }
+}
+
+void check_narrow_operands(const Graph& graph, const Arguments& arguments, Shapes& shapes) {
+  if (quantized_in(arguments, Slot::rest_of_b) != nullptr) check_quantized_parts(graph, arguments);
+  for (int slot = Slot::a; slot <= Slot::rest_of_b; ++slot) {
+    if (quantized_in(arguments, slot) != nullptr) check_scales(graph, arguments, shapes, slot);
+  }
+  if (arguments.a.values().dtype != DType::int8 || arguments.b.values().dtype != DType::int8 || shapes.scales_along_k)
+    return;
+  shapes.sums_type = epilogue::Type::integer;
+  if (shapes.k > exact_int8_depth && !arguments.k_offsets) {
+    fail(
+        "{}: 'a' and 'b' are int8 and K is {}, but above {} their sums could overflow int32. Split K, and add the "
+        "results.",
+        graph.name, shapes.k, exact_int8_depth);
+  }
+}
+
+}  // namespace gemmsmith::problem
