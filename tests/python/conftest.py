@@ -115,8 +115,8 @@ def backend(request):
 
 
 @functools.lru_cache(maxsize=1)
-def _expected(case):
-    return Data(case).expected()
+def _expected_on_cpu(case):
+    return Data(case).expected(on_tensor_cores=False)
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def check(request, backend):
         results = []
         for case in cases:
             print(case.describe())
-            results.append(backends.run_and_check(backend, case, _expected(case)))
+            results.append(backends.run_and_check(backend, case, _expected_on_cpu(case)))
         return results
 
     def check_on_gpu(*cases):

@@ -59,6 +59,10 @@ FAMILIES = [
     "ragged-k-pingpong-192x128-c1x1-dynamic-loadgather",
     "ragged-rows-halves-gather",
     "gather-ragged-rows-backward-halves",
+    "8bit-block-planned",
+    "8bit-zero-both",
+    "8bit-weights-block",
+    "8bit-fused-plain-halves-experts",
 ]
 
 # The layers that speed is claimed for. Each config of their menus is compiled.

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from support.generator import FIRST_RAGGED_SEED, FIRST_TRAINING_SEED, random_case
+from support.generator import FIRST_8BIT_SEED, FIRST_RAGGED_SEED, FIRST_TRAINING_SEED, random_case
 from support.parameters import on_every_backend
 
 QUICK_SEEDS = range(40)
 LONG_SEEDS = range(40, 600)
 TRAINING_SEEDS = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 400)
 RAGGED_SEEDS = range(FIRST_RAGGED_SEED, FIRST_RAGGED_SEED + 600)
+EIGHT_BIT_SEEDS = range(FIRST_8BIT_SEED, FIRST_8BIT_SEED + 600)
 
 
 @on_every_backend(map(random_case, QUICK_SEEDS), map(random_case, LONG_SEEDS))
@@ -29,4 +30,12 @@ def test_random_training_case(case, check):
     map(random_case, RAGGED_SEEDS[50:]),
 )
 def test_random_ragged_case(case, check):
+    check(case)
+
+
+@on_every_backend(
+    [replace(random_case(seed), long_on_gpu=seed not in EIGHT_BIT_SEEDS[:2]) for seed in EIGHT_BIT_SEEDS[:40]],
+    map(random_case, EIGHT_BIT_SEEDS[40:]),
+)
+def test_random_8bit_case(case, check):
     check(case)

@@ -82,6 +82,43 @@ def test_small_integers_leave_no_tolerance():
     assert np.array_equal(result.low, result.high)
 
 
+def hopper_fp8_sums(a, b, run, fraction_bits=ranges.FP8_SUM_FRACTION_BITS):
+    """The tensor cores' arithmetic, one instruction at a time."""
+
+    def cut(terms, largest):
+        unit = 2.0 ** (np.floor(np.log2(np.maximum(largest, 2.0**-40))) - fraction_bits)
+        return np.trunc(terms / unit) * unit
+
+    products, total = a.astype(float)[:, None] * b.astype(float).T, np.float32(0)
+    for start in range(0, len(b), run):
+        sums = np.zeros(products.shape[:2])
+        for k in range(start, min(start + run, len(b)), 32):
+            terms = np.concatenate([sums[..., None], products[..., k : k + 32]], -1)
+            sums = cut(terms, np.abs(terms).max(-1, keepdims=True)).sum(-1)
+            sums = cut(sums, np.abs(sums))
+        total = total + sums.astype(np.float32)
+    return total
+
+
+def test_the_model_of_8bit_sums_accepts_hoppers_and_rejects_coarser_ones():
+    a, b = np.abs(np.random.default_rng(0).standard_normal((2, 16, 2048))).astype(ranges.numpy_dtype(ranges.E4M3))
+
+    def share_allowed(run, fast, **options):
+        (result,) = reference.evaluate("return acc", a, b.T, {}, [FP32], fast=fast)
+        return result.allows(hopper_fp8_sums(a, b.T, run, **options)).mean()
+
+    assert (share_allowed(128, fast=False), share_allowed(2048, fast=True)) == (1, 1)
+    assert share_allowed(2048, fast=False) == 0
+    assert share_allowed(128, fast=False, fraction_bits=10) == 0
+
+
+def test_8bit_cases_of_small_integers_leave_no_tolerance():
+    for case in CASES:
+        if case.name in ("8bit-block", "8bit-fast-e4m3", "8bit-ragged-int8", "8bit-weights-groups-32"):
+            (result,) = Data(case).expected()
+            assert np.array_equal(result.low, result.high), case.name
+
+
 def test_a_doubtful_comparison_allows_both_branches_and_a_clear_one_does_not():
     result = allowed("return where(acc > x, 1, 0)", x=(A @ B)[0])
     assert result.low[0].max() == 0

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.case import BF16, FP16, FP32, Case, Data, Output, Tensor
 from support.parameters import on_every_backend
-from support.ranges import numpy_dtype
+from support.ranges import E4M3, E5M2, FP8, numpy_dtype
 from support.table import CASES
 from support.table.common import SEED
 
@@ -58,8 +58,10 @@ def test_bits_depend_only_on_the_seed_the_row_and_the_column(case, outputs_of):
 
 def edge_values(dtype):
     """Every value of the type, each moved up a little in fp32, and what lies beyond its range."""
+    # Those of bf16 include every fp8 value, and many between them.
+    wide = numpy_dtype(FP16 if dtype == FP16 else BF16)
     with np.errstate(invalid="ignore"):
-        every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype)).astype(np.float32).view(np.uint32)
+        every = np.arange(2**16, dtype=np.uint16).view(wide).astype(np.float32).view(np.uint32)
     # The last are NaNs that adding or dropping low bits would turn into a zero or an infinity.
     beyond = [0x7F7FFFFF, 0xFF7FFFFF, 0x477FF000, 0x47800000, 0xC7800000, 0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF]
     bits = np.concatenate([every, every + 1, every + 0xFFF, np.resize(np.uint32(beyond), 2**12)])
@@ -68,20 +70,20 @@ def edge_values(dtype):
 
 @on_every_backend(
     Case(
-        dtype,
+        f"8bit-{dtype}" if dtype in FP8 else dtype,
         "representable values and NaN stay, and the others become a finite neighbour",
         (len(values), 256, 8),
         f"return cast(x, '{dtype}', rounding='stochastic', seed={SEED})",
         {"x": Tensor("m, n", FP32, values=values)},
         (Output(dtype),),
     )
-    for dtype, values in ((dtype, edge_values(dtype)) for dtype in (BF16, FP16))
+    for dtype, values in ((dtype, edge_values(dtype)) for dtype in (BF16, FP16, *FP8))
 )
 def test_the_edges_of_each_type(case, outputs_of):
     (result,) = outputs_of(case)
     values = case.inputs["x"].values
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(result.astype(np.float64), rounded(values, case.name))
+        np.testing.assert_array_equal(result.astype(np.float64), rounded(values, case.outputs[0].dtype))
     assert np.array_equal(np.signbit(result)[~np.isnan(values)], np.signbit(values)[~np.isnan(values)])
 
 
@@ -98,6 +100,13 @@ def test_the_edges_of_each_type(case, outputs_of):
         (FP16, 2**-14 - 2**-24, 2**-24),
         (FP16, -3 * 2**-24, -(2**-24)),
         (FP16, 0, 2**-24),
+        pytest.param(E4M3, 1, 2**-3, id="8bit-e4m3"),
+        pytest.param(E4M3, -416, -32, id="8bit-e4m3-largest"),
+        pytest.param(E4M3, 2**-6 - 2**-9, 2**-9, id="8bit-e4m3-subnormal"),
+        pytest.param(E4M3, 0, -(2**-9), id="8bit-e4m3-zero"),
+        pytest.param(E5M2, 1.75, 2**-2, id="8bit-e5m2"),
+        pytest.param(E5M2, 49152, 8192, id="8bit-e5m2-largest"),
+        pytest.param(E5M2, 0, 2**-16, id="8bit-e5m2-zero"),
     ],
 )
 def test_it_is_unbiased(dtype, near, gap, share):
@@ -172,6 +181,7 @@ def test_a_seed_means_the_same_in_every_form(seed):
         ({"dtype": BF16, "rounding": "random", "seed": 1}, "rounding"),
         ({"dtype": FP32, "rounding": "stochastic", "seed": 1}, "dtype"),
         ({"dtype": "int32", "rounding": "stochastic", "seed": 1}, "dtype"),
+        ({"dtype": "int8", "rounding": "stochastic", "seed": 1}, "dtype"),
     ],
     ids=str,
 )

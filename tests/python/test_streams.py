@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.case import BF16, FP32
+from support.late_fill import LATE_FILL
 
 import gemmsmith as gs
 
@@ -10,16 +11,6 @@ pytestmark = pytest.mark.gpu
 
 SIZE = 128
 BUSY_CYCLES = 20_000_000  # About 10 ms, in which the host gets far ahead.
-
-# It lets the next kernel start at once, and only writes much later.
-LATE_FILL = r"""
-extern "C" __global__ void late_fill(unsigned short* data, int count, int bits) {
-  asm volatile("griddepcontrol.launch_dependents;");
-  const long long start = clock64();
-  while (clock64() - start < 20000000) {}
-  for (int i = threadIdx.x; i < count; i += blockDim.x) data[i] = bits;
-}
-"""
 BFLOAT16_TWO = 0x4000
 
 

@@ -13,9 +13,10 @@ import numpy as np
 import gemmsmith as gs
 from gemmsmith._frameworks import Adapter
 from support import reference
-from support.case import ROW_MAJOR, Data
+from support.case import FP32, ROW_MAJOR, Data
 from support.checker import assert_within
 from support.memory import POISON, Guarded
+from support.quantized import QuantizedOutput
 from support.ranges import anything_where, numpy_dtype
 
 
@@ -77,8 +78,9 @@ class Gpu:
         return self.torch.empty(count, dtype=self.torch.bfloat16, device=self.device)
 
     def to_numpy(self, tensor):
-        if tensor.dtype == self.torch.bfloat16:
-            return tensor.view(self.torch.int16).cpu().numpy().view(numpy_dtype("bfloat16"))
+        if tensor.is_floating_point() and tensor.itemsize <= 2:
+            bits = tensor.view(self.torch.int16 if tensor.itemsize == 2 else self.torch.int8)
+            return bits.cpu().numpy().view(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
         return tensor.cpu().numpy()
 
     def poison_allocator(self, sizes):
@@ -120,7 +122,7 @@ def _fused(source, input_names):
 
 
 def _call(data, outputs, tensor_of, options, *, explain=False):
-    case = data.case
+    case, tensor_of = data.case, data.with_scales(tensor_of, gs.Quantized)
     a, b = tensor_of(data.a), data.b(tensor_of, gs.concat)
     # gs.matmul knows a bias for each group by its shape.
     inputs = data.arguments(tensor_of, lambda x: x if isinstance(case.call, dict) else gs.per_group(x))
@@ -174,6 +176,9 @@ def run_and_check(backend, case, expected):
     labels = {data.a: "a", **dict(zip(data.weights, ("b", "the second part of b"), strict=False))}
     labels |= {x: name for name, x in (data.inputs | data.indices).items() if isinstance(x, Guarded)}
     labels |= {output: f"output {index}" for index, output in enumerate(outputs) if output}
+    for guarded, scaling in data.scalings.items():
+        parts = {scaling.scales: "scales", scaling.zero_point: "zero points"}
+        labels |= {x: f"the {name} of {labels[guarded]}" for x, name in parts.items() if isinstance(x, Guarded)}
     before = {guarded: guarded.bytes.copy() for guarded in labels}
     uploads = {guarded: backend.upload(guarded) for guarded in labels}
     sizes = [
@@ -187,12 +192,28 @@ def run_and_check(backend, case, expected):
     for _, download in uploads.values():
         download()
     tensors = returned if isinstance(returned, tuple) else [returned]
-    results = [output.view() if output else backend.to_numpy(x) for output, x in zip(outputs, tensors, strict=True)]
-    assert [result.dtype.name for result in results] == [output.dtype for output in case.outputs]
-    for index, (result, allowed, output) in enumerate(zip(results, expected, outputs, strict=True)):
-        label = f"{case.name} on {backend.name}: output {index}"
-        assert_within(result, anything_where(allowed.unused, allowed) if output else allowed, label)
-    written = {output: ~allowed.unused for output, allowed in zip(outputs, expected, strict=True)}
+    results, written = [], {}
+
+    def check(guarded, tensor, allowed, dtype, label):
+        __tracebackhide__ = True
+        result = guarded.view() if guarded else backend.to_numpy(tensor)
+        assert result.dtype.name == dtype
+        assert_within(result, anything_where(allowed.unused, allowed) if guarded else allowed, label)
+        written[guarded] = ~allowed.unused
+        return result
+
+    for index, (output, tensor, allowed) in enumerate(zip(outputs, tensors, expected, strict=True)):
+        label, allowed_values = f"{case.name} on {backend.name}: output {index}", allowed
+        if isinstance(allowed, QuantizedOutput):
+            given, zeros = data.scalings.get(output), None
+            assert tensor.block == allowed.rule.block
+            scales = check(given and given.scales, tensor.scales, allowed.scales, FP32, f"{label}'s scales")
+            if not allowed.rule.symmetric:
+                allowed_zeros, name = allowed.zero_points(scales), f"{label}'s zero points"
+                zeros = check(given and given.zero_point, tensor.zero_point, allowed_zeros, "int32", name)
+            allowed_values = allowed.values(scales, zeros)
+        values = tensor.values if isinstance(tensor, gs.Quantized) else tensor
+        results.append(check(output, values, allowed_values, case.outputs[index].dtype, label))
     for guarded, label in labels.items():
         guarded.assert_unchanged(before[guarded], f"{case.name}: {label}", except_elements=written.get(guarded, False))
     return results

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from support.case import FP32, Case, Data, Output, Tensor
-from support.ranges import REAL
-from support.reference import Stored
+from support.ranges import REAL, Stored
 from support.table.common import ragged_k, ragged_rows
 
 LENGTHS = (100, 0, 130, 70)

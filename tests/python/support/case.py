@@ -8,7 +8,8 @@ import numpy as np
 from support import reference
 from support.grouping import Grouping, PerGroup
 from support.memory import Guarded, Layout
-from support.ranges import numpy_dtype
+from support.quantized import WHOLE_AXIS, Operand, QuantizedOutput
+from support.ranges import INT8, numpy_dtype
 
 BF16, FP16, FP32 = "bfloat16", "float16", "float32"
 
@@ -21,6 +22,8 @@ SHIFTED = Layout(offset=1)
 SHIFTED_COLUMNS = Layout(offset=1, column_major=True)
 SPREAD = Layout(step=2)
 
+EXACT_SCALES = (0.5, 0.75, 1, 1.25, 1.5, 2)
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -32,6 +35,22 @@ class Tensor:
     # In place of random ones.
     values: object = field(default=None, repr=False)
     per_group: bool = False
+    # With scales, which may be a number, it is a gs.Quantized.
+    scales: "Tensor | float | None" = None
+    block: tuple | None = None
+    zero_point: "Tensor | None" = None
+
+    def scaled(self, shape, dtype=FP32, layout=ROW_MAJOR, values=None):
+        return replace(self, scales=Tensor(shape, dtype, layout, values), block=None)
+
+    def in_blocks(self, block, dtype=FP32, layout=ROW_MAJOR, values=None):
+        *batch, rows, columns = self.shape.split(", ")
+        sizes = zip((rows, columns), block, strict=True)
+        counts = ["1" if size == WHOLE_AXIS else f"({axis} + {size - 1}) // {size}" for axis, size in sizes]
+        return replace(self, scales=Tensor(", ".join([*batch, *counts]), dtype, layout, values), block=block)
+
+    def shifted_by(self, shape, dtype="int32", layout=ROW_MAJOR, values=None):
+        return replace(self, zero_point=Tensor(shape, dtype, layout, values))
 
 
 def offsets_of(lengths, dtype="int32", layout=ROW_MAJOR):
@@ -55,6 +74,17 @@ class Output:
     layout: Layout = ROW_MAJOR
     into: str = ""
     allocated: bool = False
+    # Of the scales and zero points that a `quantize` finds.
+    scales_layout: Layout = COLUMN_MAJOR
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What makes a tensor in guarded memory a gs.Quantized."""
+
+    scales: Guarded | float
+    block: tuple | None
+    zero_point: Guarded | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +135,10 @@ class Case:
     @property
     def runs_on_gpu(self):
         tensors = [self.a, *self.weights, *self.indices.values(), *self.inputs.values(), *self.outputs]
+        tensors += [part for x in tensors if isinstance(x, Tensor) for part in (x.scales, x.zero_point)]
         # PyTorch has no negative strides.
-        return self.a.dtype != FP32 and not any(x.layout.flipped for x in tensors if isinstance(x, Tensor | Output))
+        is_flipped = any(x.layout.flipped for x in tensors if isinstance(x, Tensor | Output))
+        return FP32 not in (self.a.dtype, self.weights[0].dtype) and not is_flipped
 
     def describe(self):
         lines = [f"{self.name}: {self.why}", f"M, N, K = {self.mnk}, config={self.config}, max_sms={self.max_sms}"]
@@ -125,6 +157,7 @@ class Data:
     def __init__(self, case):
         self.case = case
         self._random = np.random.default_rng(zlib.crc32(case.name.encode()))
+        self.scalings = {}
         # b is scaled so that the product stays where activations bend.
         depth = max(case.mnk[2], 1)
         self.a = self._make(case.a, scale=1)
@@ -137,13 +170,28 @@ class Data:
         if case.indices:
             self._poison_operands()
 
-    def expected(self):
-        inputs = self.arguments(Guarded.view, PerGroup)
+    def expected(self, *, on_tensor_cores=True):
+        tensor_of = self.with_scales(Guarded.view, Operand.of)
+
+        def operand(guarded):
+            return tensor_of(guarded) if guarded in self.scalings else Operand(guarded.view())
+
+        a, b, inputs = operand(self.a), self.b(operand, Operand.concat), self.arguments(tensor_of, PerGroup)
         dtypes = [output.dtype for output in self.case.outputs]
-        fast = self.case.precision == "fast"
-        b = self.b(Guarded.view, np.concatenate)
-        source = self.case.epilogue
-        return reference.evaluate(source, self.a.view(), b, inputs, dtypes, fast=fast, grouping=self.grouping)
+        model = {"fast": self.case.precision == "fast", "on_tensor_cores": on_tensor_cores}
+        return reference.evaluate(self.case.epilogue, a, b, inputs, dtypes, grouping=self.grouping, **model)
+
+    def with_scales(self, tensor_of, quantized):
+        """Extend `tensor_of` to the tensors that have scales."""
+
+        def extended(guarded):
+            if guarded not in self.scalings:
+                return tensor_of(guarded) if isinstance(guarded, Guarded) else guarded
+            scaling = self.scalings[guarded]
+            scales, zero_point = extended(scaling.scales), extended(scaling.zero_point)
+            return quantized(tensor_of(guarded), scales, block=scaling.block, zero_point=zero_point)
+
+        return extended
 
     def arguments(self, tensor_of, per_group):
         """The epilogue's inputs, by name."""
@@ -158,18 +206,33 @@ class Data:
     def outputs(self, expected):
         """Poisoned memory for each output, or None where the library allocates it."""
 
-        def make(output, shape):
+        def make(output, allowed):
             if output.allocated:
                 return None
-            return self.inputs[output.into] if output.into else Guarded(shape, output.dtype, output.layout)
+            guarded = self.inputs[output.into] if output.into else Guarded(allowed.shape, output.dtype, output.layout)
+            if isinstance(allowed, QuantizedOutput):
+                scales, zeros = (Guarded(allowed.scales.shape, x, output.scales_layout) for x in (FP32, "int32"))
+                self.scalings[guarded] = Scaling(scales, allowed.rule.block, None if allowed.rule.symmetric else zeros)
+            return guarded
 
-        return [make(output, allowed.shape) for output, allowed in zip(self.case.outputs, expected, strict=True)]
+        return [make(output, allowed) for output, allowed in zip(self.case.outputs, expected, strict=True)]
 
     def _make(self, tensor, scale):
+        if tensor.scales is None:
+            return self._fill(tensor, self._draw, scale)
+        # The values use more of their type's range, and the scales bring them back.
+        is_exact = self.case.data == "exact"
+        size = (4 if is_exact else 64) if tensor.dtype == INT8 else (1 if is_exact else 16)
+        guarded, scales = self._fill(tensor, self._draw, size), tensor.scales
+        scales = self._fill(scales, self._draw_scales, scale / size) if isinstance(scales, Tensor) else scales
+        self.scalings[guarded] = Scaling(scales, tensor.block, tensor.zero_point and self._make(tensor.zero_point, 1))
+        return guarded
+
+    def _fill(self, tensor, draw, scale):
         sizes = dict(zip("mnk", self.case.mnk, strict=True), e=len(self.case.bounds) - 1)
         shape = eval(f"[{tensor.shape}]", sizes)
         guarded = Guarded(shape, tensor.dtype, tensor.layout)
-        values = self._draw(shape, tensor.dtype, scale) if tensor.values is None else tensor.values
+        values = draw(shape, tensor.dtype, scale) if tensor.values is None else tensor.values
         with np.errstate(all="ignore"):
             guarded.view()[...] = np.asarray(values).astype(numpy_dtype(tensor.dtype))
         return guarded
@@ -204,16 +267,33 @@ class Data:
             is_used[span] = group not in case.nan_groups
         if not case.a.layout.repeated:
             lines = self.grouping.gather if case.gather else np.arange(len(a))
-            a[~np.isin(np.arange(len(a)), lines[is_used].tolist())] = np.nan
+            is_unread = ~np.isin(np.arange(len(a)), lines[is_used].tolist())
+            _poison(a, is_unread)
+            if not case.k_offsets:
+                self._poison_scales(self.a, -2, is_unread)
         start = 0
         for tensor, weight in zip(case.weights, self.weights, strict=True):
             if case.k_offsets:
-                weight.view()[~is_used[start:][: weight.shape[0]]] = np.nan
+                _poison(weight.view(), ~is_used[start:][: weight.shape[0]])
                 start += weight.shape[0] if getattr(case.b, "axis", -1) == -2 else 0
             elif case.offsets and not tensor.layout.repeated:
-                weight.view()[np.diff(case.bounds) == 0] = np.nan
+                _poison(weight.view(), np.diff(case.bounds) == 0)
+                self._poison_scales(weight, -3, np.diff(case.bounds) == 0)
+
+    def _poison_scales(self, guarded, axis, is_unread):
+        """Where each index of `axis` has scales of its own."""
+        scales = getattr(self.scalings.get(guarded), "scales", None)
+        is_own = isinstance(scales, Guarded) and len(scales.shape) >= -axis and scales.strides[axis] != 0
+        if is_own and scales.shape[axis] == len(is_unread) > 1:
+            _poison(np.moveaxis(scales.view(), axis, 0), is_unread)
+
+    def _draw_scales(self, shape, _dtype, scale):
+        is_exact = self.case.data == "exact"
+        return (self._random.choice(EXACT_SCALES, shape) if is_exact else self._random.uniform(0.5, 2, shape)) * scale
 
     def _draw(self, shape, dtype, scale):
+        if dtype == INT8 and self.case.data == "normal":
+            return self._random.integers(-128, 128, shape)
         if dtype == "bool":
             return self._random.integers(0, 2, shape)
         if dtype.startswith("int"):
@@ -221,3 +301,8 @@ class Data:
         if self.case.data == "normal":
             return self._random.standard_normal(shape) * scale
         return self._random.integers(-2, 3, shape) * scale
+
+
+def _poison(array, mask):
+    """int8 has no NaN, so it gets a value that would spoil any sum."""
+    array[mask] = 127 if array.dtype == INT8 else np.nan

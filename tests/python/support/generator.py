@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor, offsets_of
 from support.memory import Layout
+from support.ranges import E4M3, E5M2, FP8, INT8
 
 # Each step makes a real from the previous value x and any other value y. They stay away from poles and overflow,
 # where the reference would have to allow anything.
@@ -50,15 +51,27 @@ FINE_LAYOUTS = ({}, {}, {"pitch": 8}, {"pitch": 8, "offset": 8}, {"pitch": 8, "b
 FIRST_TRAINING_SEED = 1000
 # And from this one on, offsets and indices.
 FIRST_RAGGED_SEED = 2000
+# And from this one on, 8-bit tensors.
+FIRST_8BIT_SEED = 3000
+PAIRINGS = (
+    *[(E4M3, E4M3), (INT8, INT8)] * 4,
+    *[(E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2), (E4M3, INT8), (INT8, E5M2)],
+    *[(BF16, E4M3), (BF16, INT8), (FP16, INT8), (FP16, E5M2), (E4M3, BF16), (INT8, FP16)],
+)
 
 
 def random_case(seed):
+    if seed >= FIRST_8BIT_SEED:
+        return _EightBitDraw(seed).case()
     if seed >= FIRST_RAGGED_SEED:
         return _RaggedDraw(seed).case()
     return (_Draw if seed < FIRST_TRAINING_SEED else _TrainingDraw)(seed).case()
 
 
 class _Draw:
+    depths = DEPTHS
+    input_types = INPUT_TYPES
+
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         self.pick = self.random.choice
@@ -73,7 +86,7 @@ class _Draw:
     def case(self):
         multiple = self.graph()
         sizes = SIZES[:10] if len(self.batch) > 1 else SIZES
-        mnk = self.pick(sizes), self.pick(sizes) * multiple, self.pick(DEPTHS)
+        mnk = self.pick(sizes), self.pick(sizes) * multiple, self.pick(self.depths)
         a, b = self.operands(self.pick((BF16, BF16, FP16)))
         values, outputs = zip(*(self.output(*result) for result in self.results), strict=True)
         return Case(
@@ -142,7 +155,7 @@ class _Draw:
     def tensor_input(self, width, shapes):
         name, shape = f"x{len(self.inputs)}", self.pick(shapes)
         batch = self.some_batch_axes() if "," in shape else []
-        self.inputs[name] = self.tensor([*batch, shape.format(width)], self.pick(INPUT_TYPES))
+        self.inputs[name] = self.tensor([*batch, shape.format(width)], self.pick(self.input_types))
         if shape == "m, {}" and batch == self.batch and self.inputs[name].dtype in (BF16, FP16, FP32):
             self.matrices[width] = name
         return name
@@ -274,7 +287,8 @@ class _RaggedDraw(_TrainingDraw):
             return super().tensor_input(width, shapes)
         # A value that is split must have columns of its own.
         forms = ["e, {}", "e, 1, {}", *["e", "e, 1"] * ("1, 1" in shapes), *["e, m, {}"] * (self.axis == "k_offsets")]
-        name, tensor = f"x{len(self.inputs)}", self.tensor([self.pick(forms).format(width)], self.pick(INPUT_TYPES))
+        name, shape = f"x{len(self.inputs)}", self.pick(forms).format(width)
+        tensor = self.tensor([shape], self.pick(self.input_types))
         self.inputs[name] = replace(tensor, per_group=True)
         return name
 
@@ -284,3 +298,72 @@ class _RaggedDraw(_TrainingDraw):
         choices = [(0, [width]), (-2, [width]), (None, []), ((1, 0), []), *[(-1, ["m"])] * (self.axis == "k_offsets")]
         axis, kept = self.pick(choices)
         return self.reduced(f"{value}, axis={axis}, per_group=True", ["e", *kept])
+
+
+class _EightBitDraw(_RaggedDraw):
+    depths = (0, 1, 16, 40, 128, 129, 144, 256, 272, 400, 656)
+    input_types = (*INPUT_TYPES, E4M3, E5M2, INT8)
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        if self.chance(0.5):
+            self.axis, self.gathers, self.batch = None, False, self.pick(([], [], [], [2], [3, 2]))
+        self.types = self.pick(PAIRINGS)
+
+    def case(self):
+        case = super().case()
+        is_stacked = getattr(case.b, "axis", -1) == -2
+        varies = not is_stacked and self.axis != "k_offsets" and self.chance(0.5)
+        a = self.operand(case.a, 0, varies)
+        if isinstance(case.b, Concat):
+            scaled = (lambda x: replace(x, dtype=self.types[1])) if is_stacked else lambda x: self.operand(x, 1, varies)
+            b = Concat(*map(scaled, case.weights), case.b.axis)
+        else:
+            b = self.operand(case.b, 1, varies)
+        # The model of fp8 sums needs to know where each instruction starts, unless they are exact.
+        data = "exact" if is_stacked or self.axis == "k_offsets" else case.data
+        return replace(case, name=f"8bit-seed-{self.seed}", a=a, b=b, data=data)
+
+    def operand(self, tensor, side, varies):
+        """`varies` allows scales that vary along k."""
+        tensor = replace(tensor, dtype=self.types[side])
+        # The steps of the graph are meant for reals, so an int8 a always has scales.
+        if tensor.dtype in (BF16, FP16) or ((tensor.dtype, side) != (INT8, 0) and self.chance(0.15)):
+            return tensor
+        form = self.pick((FP32, FP32, FP32, BF16, FP16, "float64")), self.layout()
+        if varies and self.chance(0.8):
+            depths = (128, 128, 256, *(1, 32, 50) * (self.types[1 - side] in (BF16, FP16)))
+            block = self.pick((1, 1, 128, 128, 3, 64, 200, -1)), self.pick(depths)
+            return tensor.in_blocks(block[::-1] if side else block, *form)
+        *batch, rows, columns = tensor.shape.split(", ")
+        batch = ["e"] if self.axis and not batch and self.chance(0.3) else batch
+        lines = ("", "1, 1", *[f"1, {columns}" if side else f"{rows}, 1"] * 3)
+        shapes = [", ".join([*self.pick((batch, batch, [])), x]) if x else "" for x in self.random.sample(lines, 2)]
+        tensor = tensor.scaled(shapes[0], *form)
+        if tensor.dtype == INT8 and not varies and self.chance(0.4):
+            return tensor.shifted_by(shapes[1], self.pick(("int32", "int32", "int64", INT8)), self.layout())
+        return tensor
+
+    def output(self, value, width):
+        if self.chance(0.6):
+            return super().output(value, width)
+        dtype = self.pick((E4M3, E4M3, E5M2, INT8))
+        block = self.pick(((1, 128),) * 5 + (None, (1, -1), (-1, 1), (128, 128), (5, 24)))
+        forms = [
+            value,
+            f"quantize({value}, '{dtype}', scale=0.03)",
+            *[f"quantize({value}, '{dtype}', block={block}, power_of_two={self.chance(0.3)})"] * 4,
+            *[f"cast({value}, '{dtype}', rounding='stochastic', seed=7)"] * (dtype in FP8),
+        ]
+        form = self.pick(forms)
+        return form, Output(dtype, self.layout(), allocated="scale=" in form, scales_layout=self.layout())
+
+    def layout(self):
+        layout = super().layout()
+        return replace(layout, pitch=16, offset=2 * layout.offset) if layout.pitch == 8 else layout
+
+    def config(self):
+        if self.chance(0.25):
+            return super().config()
+        tile = self.pick((*(f"128x{width}" for width in (64, 96, 128, 160, 192, 256, 256)), "256x128"))
+        return f"hopper-coop-{tile}-{self.pick(('c1x1', 'c2x1', 'c1x2'))}"

@@ -26,16 +26,17 @@ class Grouping:
         bounds = self.k_offsets if self.offsets is None else self.offsets
         return list(itertools.starmap(slice, itertools.pairwise(bounds.tolist())))
 
-    def product(self, a, b):
+    def product(self, a, b, multiply):
         if self.gather is not None:
-            a = _gathered(a, self.gather, -2 if self.k_offsets is None else -1)
+            a = a.rearranged(lambda array: _gathered(array, self.gather, -2 if self.k_offsets is None else -1))
         if self.k_offsets is not None:
-            return ranges.joined(np.stack, [ranges.product(a[:, span], b[span]) for span in self.spans])
+            groups = [multiply(a.of_group(e)[:, span], b.of_group(e)[span]) for e, span in enumerate(self.spans)]
+            return ranges.joined(np.stack, groups)
         if self.offsets is not None:
-            groups = [ranges.product(a[span], weight) for span, weight in zip(self.spans, b, strict=True)]
-            unused = ranges.exactly(np.full((len(a) - self.offsets[-1], b.shape[-1]), np.nan))
+            groups = [multiply(a.of_group(e)[span], b[e]) for e, span in enumerate(self.spans)]
+            unused = ranges.exactly(np.full((a.values.shape[-2] - self.offsets[-1], b.values.shape[-1]), np.nan))
             return ranges.joined(np.concatenate, [*groups, unused])
-        return ranges.product(a, b)
+        return multiply(a, b)
 
     def spread(self, argument, rows):
         """An input as one that broadcasts against the whole result."""

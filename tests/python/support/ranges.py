@@ -4,12 +4,19 @@ The model:
 
 - A product's sum is off by at most (K + 16) * 2^-24 * sum(|a| |b|). That covers fp32 additions in any order, and
   tensor cores, which truncate once per 16 terms. Where every partial sum fits in 24 bits, the sum is exact.
+- Sums of int8 by int8 are exact. Scales add a few fp32 roundings to any sum.
+  Beside a 16-bit operand, scales that change within 128 k may first be applied with one rounding to that type.
+- Hopper sums fp8 by fp8 in a narrower format. One instruction takes 32 products and the running sum, aligns them to the
+  largest, and drops what lies more than 13 bits below its leading bit. Their total is cut to 13 fraction bits in turn.
+  Promotion adds the running sum to an fp32 one every 128 k and starts again, and precision="fast" never does. So
+  integers are exact while a run's terms stay below 2^14.
 - `+`, `-` and `*` give one of the two fp32 neighbours of the true result, or keep more bits, as an FMA does.
   So a result that fp32 can hold is exact.
 - Division and the named functions are off by at most 1e-6 of their result, and may flush a subnormal result to zero.
   `exp` and `sigmoid` may first move their argument by two fp32 roundings.
 - The hardware's tanh is off by at most 2^-11 of its result, and a sigmoid made from it by half of that, absolutely.
 - Conversions round to nearest, ties to even. Integers wrap around. The sign of a computed zero is not specified.
+- Conversions to 8 bits saturate, and NaN becomes 0 in int8.
 - Stochastic rounding gives either neighbour, but never an infinity.
 - A reduction's sum of n terms is off by at most n * 2^-24 * sum(|term|), and is exact where a product's would be.
 
@@ -29,13 +36,22 @@ COARSE_TANH_ERROR = 2.0**-11
 FP32_ROUNDING = 2.0**-24
 FP32_LEAST_NORMAL = 2.0**-126
 FP32_OVERFLOW = 2.0**128
+FP8_TERMS_PER_INSTRUCTION = 32
+FP8_SUM_FRACTION_BITS = 13
+
+E4M3, E5M2, INT8 = "float8_e4m3fn", "float8_e5m2", "int8"
+FP8 = (E4M3, E5M2)
 
 BOOL, INTEGER, REAL = range(3)
 LIMITS = {BOOL: (0, 1), INTEGER: (-(2**31), 2**31 - 1)}
 
 
 def numpy_dtype(name):
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def largest(dtype):
+    return 127.0 if dtype == INT8 else float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +85,17 @@ class Range:
         return np.where(np.isnan(values), self.may_be_nan, (self.low <= values) & (values <= self.high))
 
 
+@dataclass(frozen=True, eq=False)
+class Stored(Range):
+    """An output. Its `unused` elements are zeros if the library allocates it, and otherwise are not written."""
+
+    unused: np.ndarray
+
+    @staticmethod
+    def without(allowed, unused):
+        return Stored(allowed.kind, *(np.where(unused, False, array) for array in allowed.arrays), unused)
+
+
 def exactly(values):
     """A number or an array as an epilogue reads it: narrowed to 32 bits."""
     values = np.asarray(values)
@@ -78,16 +105,45 @@ def exactly(values):
 
 
 def joined(join, parts):
-    """np.stack or np.concatenate, of real ranges."""
-    return Range(REAL, *map(join, zip(*(part.arrays for part in parts), strict=True)))
+    """np.stack or np.concatenate, of ranges of the first one's kind."""
+    return Range(parts[0].kind, *map(join, zip(*(part.arrays for part in parts), strict=True)))
 
 
-def product(a, b):
+def product(a, b, *, error=None, loss=0):
+    """`error` replaces the bound on fp32's roundings. `loss` is what narrower arithmetic may cost beside them."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     sums, magnitudes = a @ b + 0.0, np.abs(a) @ np.abs(b)
     exact = (magnitudes < 2**24 * _grid(a) * _grid(b)) | ~np.isfinite(sums)
-    error = np.where(exact, 0, (a.shape[-1] + 16) * FP32_ROUNDING * magnitudes)
+    error = (a.shape[-1] + 16) * FP32_ROUNDING * magnitudes if error is None else error
+    error = np.where(exact & (loss == 0) | ~np.isfinite(sums), 0, error + loss)
     return _in_fp32(sums - error, sums + error, np.isnan(sums))
+
+
+def fp8_loss(a, b):
+    """The most that Hopper's tensor cores drop from a @ b in one run, with no promotion."""
+    # A subnormal is aligned by its exponent, which is the least normal value's.
+    floors = [np.float32(ml_dtypes.finfo(x.dtype).smallest_normal) for x in (a, b)]
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    if not (np.abs(a) @ np.abs(b) >= 2**FP8_SUM_FRACTION_BITS * _grid(a) * _grid(b)).any():
+        return 0
+
+    def last_bit(size):
+        return np.ldexp(1.0, np.frexp(size)[1] - 1 - FP8_SUM_FRACTION_BITS)
+
+    def with_sum_cut(unit):
+        return loss + np.where(loss == 0, np.abs(sums) % unit, unit)
+
+    sums = loss = 0
+    for start in range(0, a.shape[-1], FP8_TERMS_PER_INSTRUCTION):
+        terms = slice(start, start + FP8_TERMS_PER_INSTRUCTION)
+        x, y = a[..., None, terms], np.swapaxes(b, -1, -2)[..., None, :, terms]
+        greatest_product = (np.maximum(np.abs(x), floors[0]) * np.maximum(np.abs(y), floors[1])).max(-1)
+        unit = last_bit(np.maximum(greatest_product, np.abs(sums) + loss))
+        units = np.abs(x * y) / unit[..., None].astype(np.float32)
+        loss = with_sum_cut(unit) + (units - np.floor(units)).sum(-1, np.float64) * unit
+        sums = sums + (x * y).sum(-1, np.float64)
+        loss = with_sum_cut(last_bit(np.abs(sums) + loss))
+    return loss
 
 
 def _grid(values):
@@ -100,8 +156,8 @@ def _in_fp32(low, high, may_be_nan, *, may_stay_wide=False):
     """Widen bounds to their fp32 neighbours. An overflow is infinite, unless an FMA might take the value as it is."""
 
     def round_down(values):
-        nearest = np.asarray(values).astype(np.float32)
-        below = np.where(nearest > values, np.nextafter(nearest, np.float32(-np.inf)), nearest).astype(np.float64)
+        rounded = np.asarray(values).astype(np.float32)
+        below = np.where(rounded > values, np.nextafter(rounded, np.float32(-np.inf)), rounded).astype(np.float64)
         below = np.where(below == 0, -0.0, below)
         return below if may_stay_wide else np.where(values >= FP32_OVERFLOW, np.inf, below)
 
@@ -140,7 +196,7 @@ def _is_unbounded(x):
 def real(x):
     if x.kind == REAL:
         return x
-    return Range(REAL, _nearest(x.low, "float32"), _nearest(x.high, "float32"), x.may_be_nan)
+    return Range(REAL, nearest(x.low, "float32"), nearest(x.high, "float32"), x.may_be_nan)
 
 
 def discrete(function, *operands, kind=None):
@@ -266,33 +322,35 @@ def of_nonnegative(function, x):
     return _with_error(anything_where(_spans_zero(inside) & np.isinf(function(0.0)), result), FUNCTION_ERROR)
 
 
-def _nearest(values, dtype):
+def nearest(values, dtype):
+    if dtype in FP8:
+        values = np.clip(values, -largest(dtype), largest(dtype))
     return np.asarray(values).astype(numpy_dtype(dtype)).astype(np.float64)
 
 
 def convert(x, dtype):
-    """Round to a named type. A real becomes an integer by truncation, saturating, with 0 for NaN."""
+    """Round to a named type. A real becomes int32 by truncation and int8 by rounding, saturating, with 0 for NaN."""
     if dtype == "bool":
         return discrete(np.logical_not, equal(x, exactly(0)))
-    if dtype == "int32":
-        low, high = (np.nan_to_num(np.clip(np.trunc(bound), *LIMITS[INTEGER])) + 0.0 for bound in (x.low, x.high))
+    if dtype in ("int32", INT8):
+        whole, limits = (np.rint, (-128, 127)) if dtype == INT8 else (np.trunc, LIMITS[INTEGER])
+        low, high = (np.nan_to_num(np.clip(whole(bound), *limits)) + 0.0 for bound in (x.low, x.high))
         low, high = np.where(x.may_be_nan, np.minimum(low, 0), low), np.where(x.may_be_nan, np.maximum(high, 0), high)
         return Range(INTEGER, low, high, False)
     x = real(x)
-    low, high = _nearest(x.low, dtype), _nearest(x.high, dtype)
+    low, high = nearest(x.low, dtype), nearest(x.high, dtype)
     return Range(REAL, low, high, x.may_be_nan)
 
 
 def round_either_way(x, dtype):
-    """Stochastic rounding to a 16-bit type."""
-    narrow = numpy_dtype(dtype)
-    largest = float(ml_dtypes.finfo(narrow).max)
+    """Stochastic rounding to a float type of 16 or 8 bits."""
+    narrow, limit = numpy_dtype(dtype), largest(dtype)
 
     def round_down(values):
-        values = np.clip(values, -largest, largest)
-        nearest = np.asarray(values).astype(narrow)
-        below = np.nextafter(nearest, narrow.type(-np.inf))
-        return np.where(nearest.astype(np.float64) > values, below, nearest).astype(np.float64)
+        values = np.clip(values, -limit, limit)
+        rounded = np.asarray(values).astype(narrow)
+        below = np.nextafter(rounded, narrow.type(-limit))
+        return np.where(rounded.astype(np.float64) > values, below, rounded).astype(np.float64)
 
     x = real(x)
     return Range(REAL, round_down(x.low), -round_down(-x.high), x.may_be_nan)

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from support import ranges
+from support import quantized, ranges
 from support.grouping import Grouping
-from support.ranges import Range
+from support.quantized import Operand, Quantizing
+from support.ranges import Range, Stored
 
 DENSE = Grouping()
 
@@ -83,6 +84,11 @@ def clamp(x, low, high):
 def cast(value, dtype, *, rounding="nearest", seed=None):
     convert = {"nearest": ranges.convert, "stochastic": ranges.round_either_way}[rounding]
     return Value(convert(value.range, dtype))
+
+
+def quantize(value, dtype, *, scale=None, **options):
+    result = quantized.quantize(value.range, dtype, scale=scale and _lift(ranges.real)(scale).range, **options)
+    return result if isinstance(result, Quantizing) else Value(result)
 
 
 @dataclass(frozen=True)
@@ -204,6 +210,7 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
         "row": lambda: Value(ranges.exactly(np.arange(rows)[:, None])),
         "column": lambda: Value(ranges.exactly(np.arange(columns))),
         "cast": cast,
+        "quantize": quantize,
         "sum": _reducer(ranges.total, 0.0),
         "amax": _reducer(ranges.greatest, -math.inf),
         "absmax": absmax,
@@ -213,13 +220,6 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
         "join_pairs": _lift(functools.partial(_join, axis=-1)),
         **_activations(coarse_activations or fast),
     }
-
-
-@dataclass(frozen=True, eq=False)
-class Stored(Range):
-    """An output. Its `unused` elements are zeros if the library allocates it, and otherwise are not written."""
-
-    unused: np.ndarray
 
 
 def _finish(value, terms, grouping):
@@ -232,28 +232,34 @@ def _finish(value, terms, grouping):
     return value.finish(terms if keeps_rows else grouping.live_rows(terms)), keeps_rows
 
 
-def evaluate(source, a, b, inputs, dtypes, *, fast=False, grouping=DENSE):
+def evaluate(source, a, b, inputs, dtypes, *, fast=False, grouping=DENSE, on_tensor_cores=True):
     """Return the range of each output of an epilogue, once it is stored in its type of `dtypes`."""
+
+    def read(x, rows):
+        return Value(x.as_input() if isinstance(x, Operand) else ranges.exactly(grouping.spread(x, rows)))
 
     @functools.cache
     def results(coarse_activations):
         rows, columns = (1, 1, *acc.shape)[-2:]
         names = namespace(rows, columns, coarse_activations=coarse_activations, fast=fast)
         function = python_function(source, inputs, names)
-        values = function(Value(acc), *(Value(ranges.exactly(grouping.spread(x, rows))) for x in inputs.values()))
+        values = function(Value(acc), *(read(x, rows) for x in inputs.values()))
         return values if isinstance(values, tuple) else (values,)
 
     def stored(index, dtype):
-        values = results(dtype in ("bfloat16", "float16"))
+        values = results(dtype != "bool" and ranges.numpy_dtype(dtype).itemsize <= 2)
         value, allowed = values[index], values[index].range
         # Every output has the whole batch and all the rows. A single column is broadcast too, unless a split left it.
         rows = np.broadcast_shapes(acc.shape[:-1], *(other.range.shape[:-1] for other in values))
         has_width = allowed.shape and (allowed.shape[-1] != 1 or acc.shape[-1] in (2, 4))
         shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else (*rows, *acc.shape[-1:]))
         allowed, has_rows = _finish(value, allowed.rearranged(lambda array: np.broadcast_to(array, shape)), grouping)
-        allowed, unused = ranges.convert(allowed, dtype), (grouping if has_rows else DENSE).unused_rows(allowed.shape)
-        return Stored(allowed.kind, *(np.where(unused, False, array) for array in allowed.arrays), unused)
+        unused = (grouping if has_rows else DENSE).unused_rows(allowed.shape)
+        if isinstance(value, Quantizing):
+            return value.finish(allowed, unused)
+        return Stored.without(ranges.convert(allowed, dtype), unused)
 
     with np.errstate(all="ignore"):
-        acc = grouping.product(a, b)
+        a, b = (x if isinstance(x, Operand) else Operand(x) for x in (a, b))
+        acc = grouping.product(a, b, functools.partial(quantized.product, fast=fast, on_tensor_cores=on_tensor_cores))
         return [stored(index, dtype) for index, dtype in enumerate(dtypes)]

@@ -4,7 +4,16 @@ Sizes such as 200 x 136 end in partial tiles yet keep rows and columns multiples
 epilogue tensors with TMA. Odd sizes and shifted or spread layouts take its direct path.
 """
 
-from support.table import epilogues, products, ragged, ragged_epilogues, reductions, schedules
+from support.table import (
+    eight_bit,
+    eight_bit_outputs,
+    epilogues,
+    products,
+    ragged,
+    ragged_epilogues,
+    reductions,
+    schedules,
+)
 
 GROUPS = (
     products.shapes,
@@ -34,5 +43,19 @@ GROUPS = (
     ragged_epilogues.stochastic_rounding,
     ragged_epilogues.matmul_calls,
     ragged_epilogues.concats,
+    eight_bit.pairings,
+    eight_bit.outer_scales,
+    eight_bit.block_scales,
+    eight_bit.sizes_and_layouts,
+    eight_bit.weight_only,
+    eight_bit.zero_points,
+    eight_bit.groups_and_gathers,
+    eight_bit.gates_and_concats,
+    eight_bit.epilogues,
+    eight_bit.configs,
+    eight_bit_outputs.inputs_and_outputs,
+    eight_bit_outputs.given_scales,
+    eight_bit_outputs.fused_quantization,
+    eight_bit_outputs.unfused_quantization,
 )
 CASES = [case for group in GROUPS for case in group()]

@@ -1,0 +1,194 @@
+"""What scales and zero points mean, for the reference: in a product's operands, and in a quantized output."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from support import ranges
+from support.ranges import FP8, FP32_ROUNDING, INT8, INTEGER, REAL, Range, Stored
+
+WHOLE_AXIS = -1
+# How many k a run of the tensor cores' fp8 sum has, and the least that a block scale must cover to be applied exactly.
+PROMOTION_DEPTH = 128
+# Two scales, their product and a conversion, each of which may go to either neighbour.
+SCALING_ROUNDINGS = 8
+LEAST_EXTENT = 2.0**-100
+LEAST_FP8_BLOCK_EXTENT = 1e-4
+
+
+def _spread(entries, block, shape):
+    """Give each element of a matrix of `shape` the entry of its block."""
+    for axis, size in zip((-2, -1), block or (), strict=False):
+        if size != WHOLE_AXIS and entries.shape[axis] > 1:
+            entries = entries.take(np.arange(shape[axis]) // size, axis)
+    return entries
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Values, each with its own scale and zero point, if there are any."""
+
+    values: np.ndarray
+    scales: np.ndarray | None = None
+    zeros: np.ndarray | None = None
+    block: tuple = (WHOLE_AXIS, WHOLE_AXIS)
+
+    @classmethod
+    def of(cls, values, scales, *, block=None, zero_point=None):
+        """Takes the arguments of gs.Quantized."""
+        scales = np.atleast_2d(np.asarray(scales).astype(np.float32))
+        zeros = np.atleast_2d(0 if zero_point is None else zero_point)
+        spread = (_spread(x, block, values.shape).astype(np.float64) for x in (scales, zeros))
+        block = block or tuple(1 if count > 1 else WHOLE_AXIS for count in scales.shape[-2:])
+        return cls(*np.broadcast_arrays(values, *spread), block)
+
+    @classmethod
+    def concat(cls, parts, axis):
+        if all(part.scales is None for part in parts):
+            return cls(np.concatenate([part.values for part in parts], axis))
+        parts = [cls.of(part.values, 1) if part.scales is None else part for part in parts]
+        arrays = zip(*((part.values, part.scales, part.zeros) for part in parts), strict=True)
+        return cls(*(np.concatenate(array, axis) for array in arrays), max(part.block for part in parts))
+
+    @property
+    def dtype(self):
+        return self.values.dtype.name
+
+    @property
+    def real(self):
+        values = self.values.astype(np.float64)
+        return values if self.scales is None else (values - self.zeros) * self.scales
+
+    @property
+    def magnitudes(self):
+        """Of the terms of `real`, since a zero point's share may be summed apart."""
+        values = np.abs(self.values.astype(np.float64))
+        return values if self.scales is None else (values + np.abs(self.zeros)) * np.abs(self.scales)
+
+    def as_input(self):
+        if self.scales is None:
+            return ranges.exactly(self.values)
+        return ranges.multiply(ranges.exactly(self.values.astype(float) - self.zeros), ranges.exactly(self.scales))
+
+    def rearranged(self, move):
+        arrays = {name: getattr(self, name) for name in ("values", "scales", "zeros")}
+        return replace(self, **{name: move(array) for name, array in arrays.items() if array is not None})
+
+    def __getitem__(self, index):
+        return self.rearranged(lambda array: array[index])
+
+    def of_group(self, group):
+        return self[group] if self.values.ndim == 3 else self
+
+
+def product(a, b, *, fast=False, on_tensor_cores=True):
+    dtypes = {a.dtype, b.dtype}
+    if dtypes.isdisjoint((*FP8, INT8)):
+        return ranges.product(a.values, b.values)
+    is_plain, depths = a.scales is None and b.scales is None, (a.block[1], b.block[0])
+    has_blocks, depth = depths != (WHOLE_AXIS, WHOLE_AXIS), a.values.shape[-1]
+    if dtypes == {INT8} and is_plain:
+        return Range(INTEGER, *[a.real @ b.real + 0.0] * 2, False)
+    magnitudes = a.magnitudes @ b.magnitudes
+    if dtypes == {INT8} and not has_blocks:
+        # The second term is the reference's own rounding.
+        error = SCALING_ROUNDINGS * FP32_ROUNDING * np.abs(a.real @ b.real) + 2.0**-45 * magnitudes
+    else:
+        error = (depth + 16 + SCALING_ROUNDINGS * (not is_plain)) * FP32_ROUNDING * magnitudes
+    loss = 0
+    if on_tensor_cores and dtypes <= set(FP8):
+        loss = _fp8_loss(a, b, max(depth, 1) if fast and not has_blocks else PROMOTION_DEPTH)
+    elif on_tensor_cores and any(size != WHOLE_AXIS and size % PROMOTION_DEPTH for size in depths):
+        (wide,) = dtypes - {*FP8, INT8}
+        a_rounded, b_rounded = (ranges.nearest(x.real.astype(np.float32), wide) for x in (a, b))
+        loss = np.abs(a_rounded @ b_rounded - a.real @ b.real)
+    return ranges.product(a.real, b.real, error=error, loss=loss)
+
+
+def _fp8_loss(a, b, run):
+    loss = 0
+    for start in range(0, a.values.shape[-1], run):
+        left, right = a[..., start : start + run], b[..., start : start + run, :]
+        scales = [np.abs(x.scales) for x in (left[..., :1], right[..., :1, :]) if x.scales is not None]
+        loss = loss + ranges.fp8_loss(left.values, right.values) * np.prod(np.broadcast_arrays(1, *scales), 0)
+    return loss
+
+
+def _in_fp32(function, x):
+    """A monotonic function, computed in fp32."""
+    ends = [function(np.asarray(bound, np.float32)).astype(np.float64) for bound in (x.low, x.high)]
+    return Range(REAL, np.fmin(*ends), np.fmax(*ends), x.may_be_nan | np.isnan(ends[0]) | np.isnan(ends[1]))
+
+
+def codes(x, dtype, scales, block, zero_points=None):
+    """The values that stand for x under known scales."""
+    scales = _spread(np.asarray(scales, np.float32), block, x.shape)
+    if dtype in FP8:
+        return ranges.convert(_in_fp32(lambda v: v * (np.float32(1) / scales), x), dtype)
+    zeros = np.float32(0) if zero_points is None else _spread(zero_points.astype(np.float32), block, x.shape)
+    return ranges.convert(_in_fp32(lambda v: np.rint(v / scales) + zeros, x), dtype)
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    """An output that finds its scales, which can be done only once its shape and its unused rows are known."""
+
+    range: Range
+    dtype: str
+    block: tuple | None
+    power_of_two: bool
+    symmetric: bool
+
+    def finish(self, terms, unused):
+        terms = ranges.real(terms).rearranged(lambda array: np.where(unused, False, array))
+        if self.symmetric:
+            least, extent, limit = None, self._greatest(ranges.absolute(terms)), ranges.largest(self.dtype)
+        else:
+            least, most = ranges.negate(self._greatest(ranges.negate(terms))), self._greatest(terms)
+            extent, limit = Range(REAL, most.low - least.high, most.high - least.low, most.may_be_nan), 255
+        scales = _in_fp32(lambda x: self._scale(x, limit), extent)
+        scales = Stored.without(scales, ~self._per_block(np.logical_or, ~unused))
+        return QuantizedOutput(REAL, *terms.arrays, unused, self, scales, least)
+
+    def _scale(self, extent, limit):
+        is_fp8_block = self.dtype in FP8 and self.block and WHOLE_AXIS not in self.block
+        floor = LEAST_FP8_BLOCK_EXTENT if is_fp8_block else LEAST_EXTENT
+        scale = np.maximum(extent, np.float32(floor)) / np.float32(limit)
+        return np.exp2(np.ceil(np.log2(scale.astype(np.float64)))) if self.power_of_two else scale
+
+    def _greatest(self, x):
+        """Of each block and zero."""
+        low, high = (np.maximum(self._per_block(np.maximum, bound), 0) for bound in (x.low, x.high))
+        return Range(REAL, low, high, self._per_block(np.logical_or, x.may_be_nan.astype(bool)))
+
+    def _per_block(self, combine, array):
+        if self.block is None:
+            return np.asarray(combine.reduce(array, None))
+        for axis, size in zip((-2, -1), self.block, strict=True):
+            array = combine.reduceat(array, [0] if size == WHOLE_AXIS else range(0, array.shape[axis], size), axis)
+        return array
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedOutput(Stored):
+    """Its own range is that of the real values. Which codes are right depends on the scales that were stored."""
+
+    rule: Quantizing
+    scales: Stored
+    # Each block's least value, where there are zero points.
+    least: Range | None
+
+    def zero_points(self, scales):
+        with np.errstate(all="ignore"):
+            allowed = _in_fp32(lambda least: np.rint(np.float32(-128) - least / scales), self.least)
+        return Stored.without(ranges.anything_where(allowed.may_be_nan, allowed), self.scales.unused)
+
+    def values(self, scales, zero_points):
+        with np.errstate(all="ignore"):
+            return Stored.without(codes(self, self.rule.dtype, scales, self.rule.block, zero_points), self.unused)
+
+
+def quantize(x, dtype, *, block=None, scale=None, power_of_two=False, symmetric=True):
+    if scale is None:
+        return Quantizing(x, dtype, block, power_of_two, symmetric)
+    return codes(ranges.real(x), dtype, scale.low, block)
