@@ -1,1 +1,1 @@
-"""Other libraries' calls, translated onto `gs.fuse`. Each subpackage imports its framework when it is imported."""
+"""Other libraries' calls, translated onto `gs.fuse`. Each module imports its framework when it is imported."""

@@ -17,12 +17,14 @@ def plain_kernel(function: Callable[Parameters, Result]) -> Callable[Parameters,
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        # Entering either context costs microseconds, even to turn it off.
+        if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+            with torch.no_grad(), torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+                return function(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return function(*args, **kwargs)
         with torch.no_grad():
-            # Entering autocast costs microseconds, even to turn it off.
-            if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
-                return function(*args, **kwargs)
-            with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
 
     return call
 

@@ -49,3 +49,14 @@ def assert_near(actual, expected):
     largest = expected.abs().max().item() if expected.numel() else 0
     atol = (1e-3 if coarse_tanh else 4e-6) * largest
     torch.testing.assert_close(wide(actual), expected, rtol=torch.finfo(actual.dtype).eps, atol=atol)
+
+
+def rounded_to(expected, dtype):
+    """What a store to `dtype` makes of float64 values. PyTorch's own conversion to fp8 does not saturate."""
+    largest = torch.finfo(dtype).max if dtype.itemsize == 1 else float("inf")
+    return expected.clamp(-largest, largest).to(dtype).double()
+
+
+def assert_stored(actual, expected):
+    """`assert_rounded` for any float type."""
+    torch.testing.assert_close(wide(actual), rounded_to(expected, actual.dtype), rtol=0, atol=0, equal_nan=True)
