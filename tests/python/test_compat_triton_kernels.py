@@ -27,7 +27,7 @@ from gemmsmith.compat.triton_kernels.matmul_ogs import (  # noqa: E402
     matmul_ogs,
     matmul_ogs_set_idle_sms,
 )
-from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData  # noqa: E402
+from gemmsmith.compat.triton_kernels.numerics import InFlexData  # noqa: E402
 from gemmsmith.compat.triton_kernels.routing import (  # noqa: E402
     GatherIndx,
     RoutingData,
@@ -434,16 +434,13 @@ JIT_FUNCTION = type("JITFunction", (), {"__module__": "triton.runtime.jit", "__c
         ({"out_alpha": ONE}, TypeError, "'out_alpha' is a Tensor"),
         ({"y": zeros(1, R, N)}, ValueError, r"'y' is .* \(1, 70, 80\)"),
         (config(out_dtype=torch.float32), ValueError, "'y' is torch.bfloat16"),
-        (config(out_dtype=torch.float8_e5m2), NotImplementedError, "out_dtype' is torch.float8_e5m2"),
+        (config(out_dtype="float8_e5m2"), TypeError, "out_dtype' is 'float8_e5m2'"),
         (config(acc_scale=0.25), ValueError, "acc_scale' is 0.25.* 'out_alpha'"),
         (config(enforce_bitwise_invariance=True), NotImplementedError, "enforce_bitwise_invariance"),
-        (config(flexpoint_saturate_inf=True), NotImplementedError, "flexpoint_saturate_inf"),
-        (config(report_quantization_err_fn=print), NotImplementedError, "report_quantization_err_fn"),
+        (config(max_num_imprecise_acc=-1), ValueError, "max_num_imprecise_acc' is -1"),
         (config(act_scale=ONE), NotImplementedError, "act_scale"),
         (config(weight_scale=ONE), NotImplementedError, "weight_scale"),
         (config(out_scale=ONE), NotImplementedError, "out_scale"),
-        (config(flex_ctx=FlexCtx(InFlexData(scale=ONE))), NotImplementedError, "flex_ctx.lhs_data.scale"),
-        (config(flex_ctx=FlexCtx(out_data=OutFlexData(actual_scale=ONE))), NotImplementedError, "actual_scale"),
         ({"fused_activation": FusedActivation(SWIGLU, (1.0,), 2)}, ValueError, "'fused_activation.fn_args'"),
         ({"fused_activation": FusedActivation(SWIGLU, (1.0, 7.0), 8)}, ValueError, "reduction_n' is 8"),
         ({"fused_activation": FusedActivation(SWIGLU, (1.0, 7.0))}, ValueError, "make 40 columns, .* is 80"),
@@ -482,8 +479,8 @@ def test_bad_arguments_of_routing(logits, changes, error, message):
 def test_bad_arguments_of_swiglu():
     with pytest.raises(ValueError, match=r"swiglu: 'a' is \(3,\)"):
         swiglu.swiglu(zeros(3), 1.0, swiglu.PrecisionConfig(None))
-    with pytest.raises(NotImplementedError, match=r"flex_ctx\.inp_data\.scale"):
-        swiglu.swiglu(zeros(4), 1.0, swiglu.PrecisionConfig(None, swiglu.FlexCtx(inp_data=InFlexData(scale=ONE))))
+    with pytest.raises(ValueError, match=r"flex_ctx\.inp_data\.scale"):
+        swiglu.swiglu(zeros(4), 1.0, swiglu.PrecisionConfig(None, swiglu.FlexCtx(inp_data=InFlexData(scale=zeros(2)))))
 
 
 def test_a_layer_compiles_whole_with_its_options_built_inside():

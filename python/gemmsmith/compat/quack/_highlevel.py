@@ -40,8 +40,8 @@ def _seed(rounding_mode: int, sr_seed: int | Tensor, dtype: torch.dtype) -> int 
         return None
     if rounding_mode != RoundingMode.RS:
         raise ValueError(f"gemm: 'rounding_mode' is {rounding_mode!r}, but must be RoundingMode.RN or RoundingMode.RS.")
-    if dtype not in (torch.bfloat16, torch.float16):
-        raise ValueError(f"gemm: the output is {dtype}, but RoundingMode.RS needs bfloat16 or float16. Use RN.")
+    if dtype not in (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2):
+        raise ValueError(f"gemm: the output is {dtype}, but RoundingMode.RS needs bfloat16, float16 or fp8. Use RN.")
     if isinstance(sr_seed, Tensor):
         return one_element("gemm", "sr_seed", sr_seed)
     if not isinstance(sr_seed, numbers.Integral):

@@ -2,17 +2,39 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import Value
+from gemmsmith.compat.triton_kernels._flexpoint import Output, add_checksum, fitting_scale, scaled_down
 
 Function: TypeAlias = Callable[..., Value]
 Product: TypeAlias = Callable[..., Any]
+
+
+class Terms(NamedTuple):
+    """What makes the activation's input of the product, and `gammas`, which multiplies its result."""
+
+    lhs_scale: Any = None
+    rhs_scale: Any = None
+    bias: Any = None
+    betas: Any = None
+    out_alpha: Any = None
+    gammas: Any = None
+
+
+class Step(NamedTuple):
+    """A function of the caller's, and its arguments after the first."""
+
+    function: Function | None = None
+    values: Sequence[Any] = ()
+
+
+NO_STEP = Step()
 
 
 def _keywords(epilogue: Function, dtype: torch.dtype, given: int) -> dict[str, Any]:
@@ -23,22 +45,39 @@ def _keywords(epilogue: Function, dtype: torch.dtype, given: int) -> dict[str, A
     return {name: value for name, value in {"target_dtype": dtype, "pid": 0}.items() if takes_any or name in names}
 
 
-def _formula(activation: Function | None, count: int, epilogue: Function | None, dtype: torch.dtype) -> Function:
+def _times(value: Value, factor: Value | None) -> Value:
+    return value if factor is None else value * factor
+
+
+def _formula(activation: Function | None, count: int, epilogue: Function | None, dtype: torch.dtype) -> Product:
+    """The first `count` of `values` are the activation's, and the rest the epilogue's."""
+
     def matmul_ogs(
-        acc: Value, bias: Value | None, betas: Value | None, gammas: Value | None, out_alpha: Value | None, *values: Any
-    ) -> Value:
-        z = acc
+        acc: Value,
+        lhs_scale: Value | None,
+        rhs_scale: Value | None,
+        bias: Value | None,
+        betas: Value | None,
+        out_alpha: Value | None,
+        gammas: Value | None,
+        expected_scale: Value | None,
+        actual_scale: Value | None,
+        saturates: bool,
+        has_checksum: bool,
+        *values: Any,
+    ) -> list[Value]:
+        o = _times(acc, rhs_scale if lhs_scale is None else _times(lhs_scale, rhs_scale))
         if bias is not None:
-            z = z + (bias if betas is None else bias * betas)
-        if out_alpha is not None:
-            z = z * out_alpha
+            o = o + _times(bias, betas)
+        o = _times(o, out_alpha)
         if activation is not None:
-            z = activation(z, *values[:count])
-        if gammas is not None:
-            z = z * gammas
+            o = activation(o, *values[:count])
+        o = _times(o, gammas)
+        y = scaled_down(o, expected_scale, saturates, dtype)
         if epilogue is not None:
-            z = epilogue(z, *values[count:], **_keywords(epilogue, dtype, 1 + len(values[count:])))
-        return z
+            y = epilogue(y, *values[count:], **_keywords(epilogue, dtype, 1 + len(values[count:])))
+        fitting = [] if actual_scale is None else [fitting_scale(o, actual_scale, dtype)]
+        return [y, *fitting, *[o] * has_checksum]
 
     return matmul_ogs
 
@@ -60,12 +99,11 @@ def _enrol(setting: Any) -> str:
 
 
 @gs.fuse
-def matmul_ogs(acc: Value, activation: str, count: str, epilogue: str, dtype: str, *inputs: Any) -> Value:
+def matmul_ogs(acc: Value, activation: str, count: str, epilogue: str, dtype: str, *inputs: Any) -> Any:
     return _formula(*(_settings[name] for name in (activation, count, epilogue, dtype)))(acc, *inputs)
 
 
-def fused_rows(activation: Function | None, count: int, epilogue: Function | None, dtype: torch.dtype) -> Product:
-    """The formula of a row. The first `count` of its last inputs are the activation's, and the rest the epilogue's."""
+def _product(activation: Function | None, count: int, epilogue: Function | None, dtype: torch.dtype) -> Product:
     if not torch.compiler.is_dynamo_compiling():
         return _fused(activation, count, epilogue, dtype)
     from gemmsmith._torch import dynamo
@@ -74,9 +112,51 @@ def fused_rows(activation: Function | None, count: int, epilogue: Function | Non
     return lambda a, b, *inputs, **options: matmul_ogs(a, b, *names, *inputs, **options)
 
 
-def apply_to(fused: Product, matrix: Tensor, *values: Any, offsets: Tensor | None = None, **options: Any) -> Tensor:
-    """Runs one of `fused_rows` on a matrix, which is the bias of an empty product."""
+def multiply(
+    x: Tensor,
+    w: Tensor,
+    terms: Terms,
+    activation: Step,
+    output: Output,
+    epilogue: Step = NO_STEP,
+    *,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Runs the formula of a row, updates the scales that `output` reports, and gives the result in its stored type."""
+    fused = _product(activation.function, len(activation.values), epilogue.function, output.dtype)
+    reports = [] if output.actual is None else [output.actual]
+    has_checksum, is_reinterpreted = output.checksum is not None, output.stored != output.dtype
+    results = fused(
+        x,
+        w,
+        *terms,
+        *(output.expected, output.actual, output.saturates, has_checksum),
+        *activation.values,
+        *epilogue.values,
+        out=(out.view(output.dtype) if is_reinterpreted and out is not None else out, *reports, *[None] * has_checksum),
+        out_dtype=(output.dtype, *[torch.float32] * (len(reports) + has_checksum)),
+        **options,
+    )
+    if output.checksum is not None:
+        add_checksum(output.checksum, results[-1])
+    if out is not None:
+        return out
+    result: Tensor = results[0]
+    return result.view(output.stored) if is_reinterpreted else result
+
+
+def apply_to(
+    matrix: Tensor,
+    scale: Tensor | None,
+    activation: Step,
+    output: Output,
+    epilogue: Step = NO_STEP,
+    *,
+    out: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """`multiply` with `scale * matrix` as the bias of an empty product."""
     a = matrix.new_empty((matrix.shape[0], 0), dtype=torch.bfloat16)
     b = a.new_empty((0, matrix.shape[1]) if offsets is None else (offsets.shape[0] - 1, 0, matrix.shape[1]))
-    result: Tensor = fused(a, b, matrix, None, None, None, *values, offsets=offsets, **options)
-    return result
+    return multiply(a, b, Terms(bias=matrix, betas=scale), activation, output, epilogue, out=out, offsets=offsets)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.compat._calls import Shape, index_count, require_shape
-from gemmsmith.compat.triton_kernels._checks import require_count, require_instance, unscaled_shape
+from gemmsmith.compat._calls import Shape, index_count, require_shape, shape_of
+from gemmsmith.compat.triton_kernels._checks import require_count, require_instance
 from gemmsmith.compat.triton_kernels._tables import Slots
 from gemmsmith.compat.triton_kernels.routing import GatherIndx, RoutingData, ScatterIndx, offsets_of
 
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
     def of(
         cls, x: Tensor, w: Tensor, data: RoutingData | None, gather: GatherIndx | None, scatter: ScatterIndx | None
     ) -> "Layout":
-        x_shape, w_shape = unscaled_shape(CALL, "x", x), unscaled_shape(CALL, "w", w)
+        x_shape, w_shape = shape_of(CALL, "x", x), shape_of(CALL, "w", w)
         if len(x_shape) == 3:
             for name, value in {"routing_data": data, "gather_indx": gather, "scatter_indx": scatter}.items():
                 if value is not None:
@@ -74,8 +74,11 @@ class Layout(NamedTuple):
             if offsets is not None:
                 rule = f"with {matrices[0]} experts in 'routing_data' they must be (rows, K) and ({matrices[0]}, K, N)"
             raise ValueError(f"{CALL}: 'x' is {x_shape} and 'w' is {w_shape}, but {rule}.")
-        if x.dtype != w.dtype:
-            raise TypeError(f"{CALL}: 'x' is {x.dtype} and 'w' is {w.dtype}, but they must agree. Convert one of them.")
+        if x.dtype != w.dtype and x.dtype.itemsize > 1 and w.dtype.itemsize > 1:
+            raise TypeError(
+                f"{CALL}: 'x' is {x.dtype} and 'w' is {w.dtype}, but they must agree unless one has 8 bits. "
+                "Convert one of them."
+            )
 
         tokens = None if gather is None else _tokens(gather, top_k, x)
         count = x_shape[-2] if tokens is None else tokens.shape[0]
@@ -92,6 +95,20 @@ class Layout(NamedTuple):
         if bias.ndim == 1 or self.w.ndim == 2:
             return bias
         return bias.unsqueeze(1) if self.offsets is None else gs.per_group(bias)
+
+    def weight_scale(self, scale: Tensor | None) -> Any:
+        """One scale, or one for each matrix of w, as an input."""
+        if scale is None:
+            return None
+        name, count = "flex_ctx.rhs_data.scale", self.w.shape[0] if self.w.ndim == 3 else 1
+        shape = shape_of(CALL, name, scale)
+        if scale.numel() == 1:
+            return scale.view(())
+        if scale.numel() != count:
+            raise ValueError(
+                f"{CALL}: '{name}' is {shape}, but must have one element, or {count}: one for each of 'w'."
+            )
+        return scale.reshape(count, 1, 1) if self.offsets is None else gs.per_group(scale.reshape(count))
 
     def column(self, name: str, vector: Tensor | None) -> Tensor | None:
         """A value for each sorted row, as an input."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.compat.triton_kernels._checks import refuse_flex_scales, refuse_scaling, require_instance
+from gemmsmith.compat.triton_kernels._checks import require_count, require_instance
 from gemmsmith.compat.triton_kernels._defaults import FILLED_IN, fill_in
-from gemmsmith.compat.triton_kernels._epilogues import Function
+from gemmsmith.compat.triton_kernels._epilogues import NO_STEP, Function, Step
 from gemmsmith.compat.triton_kernels._layout import CALL
 from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData
 
@@ -83,9 +83,11 @@ class FlexCtx:
 
 @dataclass
 class PrecisionConfig:
-    """`out_dtype` is the result's type. The first two fields allow shortcuts that are never taken.
+    """`out_dtype` is the result's type, and `flex_ctx` has the scales.
 
-    The others must keep their defaults.
+    `max_num_imprecise_acc` is how many fp8 products a GPU may add up before it moves their sum to float32. None is all.
+    `allow_tf32` and `report_quantization_err_fn` are not used. The MX scales, `acc_scale` and
+    `enforce_bitwise_invariance` must keep their defaults.
     """
 
     max_num_imprecise_acc: int | None = None
@@ -104,16 +106,23 @@ class PrecisionConfig:
         fill_in(self, flex_ctx=FlexCtx)
 
 
-def requested_dtype(config: PrecisionConfig | None) -> torch.dtype | None:
-    """Checks every field, and gives `out_dtype`."""
+_DEFAULT_CONFIG = PrecisionConfig()
+
+
+def checked_config(config: PrecisionConfig | None) -> PrecisionConfig:
+    """Checks the fields whose rules do not depend on the tensors."""
     if config is None:
-        return None
+        return _DEFAULT_CONFIG
     require_instance(CALL, "precision_config", config, PrecisionConfig)
-    for name in ("act_scale", "weight_scale", "out_scale", "flexpoint_saturate_inf", "report_quantization_err_fn"):
-        refuse_scaling(CALL, name, getattr(config, name))
-    flex = require_instance(CALL, "precision_config.flex_ctx", config.flex_ctx, FlexCtx)
-    for name in ("lhs_data", "rhs_data", "out_data"):
-        refuse_flex_scales(CALL, name, getattr(flex, name))
+    require_instance(CALL, "precision_config.flex_ctx", config.flex_ctx, FlexCtx)
+    for name in ("act_scale", "weight_scale", "out_scale"):
+        if getattr(config, name) is not None:
+            raise NotImplementedError(
+                f"{CALL}: 'precision_config.{name}' is set, but MX formats are not supported. "
+                "Leave it None, and pass tensors that hold their real values or have a scale in 'flex_ctx'."
+            )
+    if config.max_num_imprecise_acc is not None:
+        require_count(CALL, "precision_config.max_num_imprecise_acc", config.max_num_imprecise_acc, 0)
     if config.acc_scale != 1:
         raise ValueError(
             f"{CALL}: 'precision_config.acc_scale' is {config.acc_scale}, but must be 1, since triton_kernels does "
@@ -124,13 +133,9 @@ def requested_dtype(config: PrecisionConfig | None) -> torch.dtype | None:
             f"{CALL}: 'precision_config.enforce_bitwise_invariance' is set, but a row's bits are not promised to be "
             "the same at every M. Leave it False: a call with the same sizes is still repeatable."
         )
-    if config.out_dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
-        error = NotImplementedError if isinstance(config.out_dtype, torch.dtype) else TypeError
-        raise error(
-            f"{CALL}: 'precision_config.out_dtype' is {config.out_dtype!r}, but must be None, torch.bfloat16, "
-            "torch.float16 or torch.float32."
-        )
-    return config.out_dtype
+    if not isinstance(config.out_dtype, torch.dtype | None):
+        raise TypeError(f"{CALL}: 'precision_config.out_dtype' is {config.out_dtype!r}, but must be a torch.dtype.")
+    return config
 
 
 def _is_triton(fn: object) -> bool:
@@ -150,10 +155,10 @@ def _function(name: str, specs: FnSpecs, values_name: str, values: Sequence[Any]
     return fn
 
 
-def activation_of(activation: FusedActivation | None, n: int) -> tuple[Function | None, Sequence[Any], int]:
-    """The function, its values, and the width that it should make of `n` columns."""
+def activation_of(activation: FusedActivation | None, n: int) -> tuple[Step, int]:
+    """The activation, and the width that it should make of `n` columns."""
     if activation is None:
-        return None, (), n
+        return NO_STEP, n
     require_instance(CALL, "fused_activation", activation, FusedActivation)
     fn, run = _function("fused_activation", activation.specs, "fn_args", activation.fn_args), activation.reduction_n
     if run not in ((1,) if fn is None else (1, 2, 4)) or n % run:
@@ -161,13 +166,12 @@ def activation_of(activation: FusedActivation | None, n: int) -> tuple[Function 
             f"{CALL}: 'fused_activation.reduction_n' is {run!r}, but must be 1, or with a function 2 or 4, "
             f"and must divide N, which is {n}."
         )
-    return fn, activation.fn_args, n // int(run)
+    return Step(fn, activation.fn_args), n // int(run)
 
 
-def epilogue_of(epilogue: Epilogue | None, after_scatter: bool) -> tuple[Function | None, Sequence[Any]]:
-    """The function and its values."""
+def epilogue_of(epilogue: Epilogue | None, after_scatter: bool) -> Step:
     if epilogue is None:
-        return None, ()
+        return NO_STEP
     require_instance(CALL, "epilogue", epilogue, Epilogue)
     name = "fn_arg_values_finalize" if after_scatter and epilogue.fn_arg_values_finalize else "fn_arg_values_matmul"
-    return _function("epilogue", epilogue.specs, name, getattr(epilogue, name)), getattr(epilogue, name)
+    return Step(_function("epilogue", epilogue.specs, name, getattr(epilogue, name)), getattr(epilogue, name))

@@ -8,8 +8,9 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.compat._calls import Shape, plain_kernel, require_shape
-from gemmsmith.compat.triton_kernels._checks import require_count, unscaled_shape
-from gemmsmith.compat.triton_kernels._epilogues import apply_to, fused_rows
+from gemmsmith.compat.triton_kernels._checks import require_count
+from gemmsmith.compat.triton_kernels._epilogues import NO_STEP, Terms, apply_to, multiply
+from gemmsmith.compat.triton_kernels._flexpoint import FP8_TYPES, Output, operand, scalar
 from gemmsmith.compat.triton_kernels._layout import CALL, Layout
 from gemmsmith.compat.triton_kernels._options import (
     Epilogue,
@@ -19,8 +20,8 @@ from gemmsmith.compat.triton_kernels._options import (
     FusedActivation,
     PrecisionConfig,
     activation_of,
+    checked_config,
     epilogue_of,
-    requested_dtype,
 )
 from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData
 from gemmsmith.compat.triton_kernels.routing import GatherIndx, RoutingData, ScatterIndx
@@ -44,6 +45,8 @@ __all__ = [
 
 EpilogueSpecs = FnSpecs
 _idle_sms = 0
+_PROMOTION_STEPS = 128
+"""How many fp8 products a GPU adds up by default before it moves their sum to float32."""
 
 
 def matmul_ogs_set_idle_sms(num_idle_sms: int) -> None:
@@ -62,11 +65,27 @@ def _destination(y: Tensor | None, shape: Shape, dtype: torch.dtype | None) -> T
     """The caller's `y` in the result's shape."""
     if y is None:
         return None
-    unscaled_shape(CALL, "y", y)
     require_shape(CALL, "y", y, (1, *shape)[-3:], shape)
     if dtype not in (None, y.dtype):
         raise ValueError(f"{CALL}: 'y' is {y.dtype}, but 'precision_config.out_dtype' is {dtype}. Leave the type out.")
     return y if y.ndim == len(shape) else y[0]
+
+
+def _output(config: PrecisionConfig, stored: torch.dtype) -> Output:
+    """As in triton_kernels, a float32 result holds its real values, whatever scales are given."""
+    if stored == torch.float32:
+        return Output(stored, stored)
+    return Output.of(CALL, config.flex_ctx.out_data, stored, config.flexpoint_saturate_inf)
+
+
+def _summed_as_asked(x: Tensor, w: Tensor, steps: int | None) -> tuple[Tensor, str]:
+    """x and a `precision` under which at most `steps` fp8 products are added up imprecisely."""
+    if not (x.is_cuda and x.dtype in FP8_TYPES and w.dtype in FP8_TYPES):
+        return x, "default"
+    if steps is None:
+        return x, "fast"
+    # bfloat16 holds every fp8 number, and its products are added up in float32 throughout.
+    return x if steps >= _PROMOTION_STEPS else x.to(torch.bfloat16), "default"
 
 
 def _require_width(result: Tensor, width: int) -> Tensor:
@@ -96,33 +115,41 @@ def matmul_ogs(
 ) -> Tensor:
     """For each sorted row r of expert e, computes `activation((x[i] @ w[e] + bias[e] * betas[r]) * out_alpha)`.
 
-    That is multiplied by `gammas[r]`, summed into its token if there is a `scatter_indx`, and passed to `epilogue`.
+    That is multiplied by `gammas[r]`, summed into its token if there is a `scatter_indx`, divided by the result's
+    scale, and passed to `epilogue`. x and w count with their scales, which are in `precision_config.flex_ctx`.
+
     i is r, or the token that `gather_indx` names. Without `routing_data`, x and w are (M, K) and (K, N), or batches of
     such. The result goes to `y` if that is given. It records no gradient.
     """
-    dtype = requested_dtype(precision_config)
-    layout = Layout.of(x, w, routing_data, gather_indx, scatter_indx)
-    activation, activation_values, width = activation_of(fused_activation, layout.shape[-1])
-    last, last_values = epilogue_of(epilogue, after_scatter=layout.scatter is not None)
+    config = checked_config(precision_config)
+    flex = config.flex_ctx
+    lhs, rhs = operand(CALL, "x", x, "lhs_data", flex.lhs_data), operand(CALL, "w", w, "rhs_data", flex.rhs_data)
+    layout = Layout.of(lhs, rhs, routing_data, gather_indx, scatter_indx)
+    activation, width = activation_of(fused_activation, layout.shape[-1])
+    last = epilogue_of(epilogue, after_scatter=layout.scatter is not None)
     if not isinstance(out_alpha, numbers.Real | None):
         raise TypeError(f"{CALL}: 'out_alpha' is a {type(out_alpha).__name__}, but must be a number or None.")
     rows = layout.shape[:-1] if layout.scatter is None else (layout.scatter.shape[0],)
-    out = _destination(y, (*rows, width), dtype)
-    dtype = dtype or (x if out is None else out).dtype
+    out = _destination(y, (*rows, width), config.out_dtype)
+    output = _output(config, config.out_dtype or (x if out is None else out).dtype)
 
-    columns = layout.column("betas", betas), layout.column("gammas", gammas)
-    arguments = (x, layout.w, layout.bias(bias), *columns, out_alpha, *activation_values)
-    options: dict[str, Any] = {"offsets": layout.offsets, "gather": layout.gather, "max_sms": _max_sms(x)}
-    if layout.scatter is None:
-        fused = fused_rows(activation, len(activation_values), last, dtype)
-        return _require_width(fused(*arguments, *last_values, out=out, out_dtype=dtype, **options), width)
-
-    # An epilogue may magnify what rounding loses, so it gets the sum in float32.
-    fused = fused_rows(activation, len(activation_values), None, dtype)
-    summands = _require_width(fused(*arguments, out_dtype=dtype if last is None else torch.float32, **options), width)
-    sums: Tensor = gs.combine(summands, layout.scatter, out=out if last is None else None)
-    if last is None:
-        return sums
-    return _require_width(
-        apply_to(fused_rows(None, 0, last, dtype), sums, *last_values, out=out, out_dtype=dtype), width
+    terms = Terms(
+        scalar(CALL, "lhs_data.scale", flex.lhs_data.scale),
+        layout.weight_scale(flex.rhs_data.scale),
+        layout.bias(bias),
+        layout.column("betas", betas),
+        out_alpha,
+        layout.column("gammas", gammas),
     )
+    lhs, precision = _summed_as_asked(lhs, rhs, config.max_num_imprecise_acc)
+    options: dict[str, Any] = {"offsets": layout.offsets, "gather": layout.gather, "max_sms": _max_sms(x)}
+    options["precision"] = precision
+    if layout.scatter is None:
+        return _require_width(multiply(lhs, layout.w, terms, activation, output, last, out=out, **options), width)
+
+    # Whatever follows the sum may magnify what rounding loses, so it gets float32.
+    is_last = output.is_plain and last.function is None
+    between = output if is_last else Output(torch.float32, torch.float32)
+    summands = _require_width(multiply(lhs, layout.w, terms, activation, between, **options), width)
+    sums: Tensor = gs.combine(summands, layout.scatter, out=out if is_last else None)
+    return sums if is_last else _require_width(apply_to(sums, None, NO_STEP, output, last, out=out), width)

@@ -1,4 +1,4 @@
-"""Descriptions of tensors that have one float32 scale. The calls refuse any scale that is set."""
+"""Descriptions of tensors that have one float32 scale."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

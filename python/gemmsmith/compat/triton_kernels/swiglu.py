@@ -7,10 +7,11 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import Value
-from gemmsmith.compat._calls import plain_kernel
-from gemmsmith.compat.triton_kernels._checks import refuse_flex_scales, refuse_scaling, require_instance, unscaled_shape
+from gemmsmith.compat._calls import plain_kernel, shape_of
+from gemmsmith.compat.triton_kernels._checks import require_instance
 from gemmsmith.compat.triton_kernels._defaults import FILLED_IN, fill_in
-from gemmsmith.compat.triton_kernels._epilogues import apply_to, fused_rows
+from gemmsmith.compat.triton_kernels._epilogues import Step, apply_to
+from gemmsmith.compat.triton_kernels._flexpoint import Output, operand, scalar
 from gemmsmith.compat.triton_kernels.numerics import InFlexData, OutFlexData
 from gemmsmith.compat.triton_kernels.routing import RoutingData, offsets_of
 
@@ -52,16 +53,16 @@ def swiglu(
 ) -> Tensor:
     """`swiglu_fn` of a tensor, in its type. With `routing_data`, rows that no expert owns are unread, and give 0."""
     call = "swiglu"
-    shape = unscaled_shape(call, "a", a)
+    shape = shape_of(call, "a", a)
     if not shape or shape[-1] % 2:
         raise ValueError(f"{call}: 'a' is {shape}, but its last axis holds pairs of gate and up, so it must be even.")
     flex = require_instance(call, "precision_config", precision_config, PrecisionConfig).flex_ctx
-    refuse_flex_scales(call, "inp_data", flex.inp_data)
-    refuse_flex_scales(call, "out_data", flex.out_data)
-    refuse_scaling(call, "flex_ctx.saturate_inf", flex.saturate_inf)
+    require_instance(call, "precision_config.flex_ctx", flex, FlexCtx)
+    matrix = operand(call, "a", a, "inp_data", flex.inp_data).reshape(math.prod(shape[:-1]), shape[-1])
+    scale = scalar(call, "inp_data.scale", flex.inp_data.scale)
+    output = Output.of(call, flex.out_data, a.dtype, flex.saturate_inf)
     offsets = None
     if routing_data is not None:
         offsets = offsets_of(call, require_instance(call, "routing_data", routing_data, RoutingData), a.device)
-    matrix, fused = a.reshape(math.prod(shape[:-1]), shape[-1]), fused_rows(swiglu_fn, 2, None, a.dtype)
-    result = apply_to(fused, matrix, alpha, precision_config.limit, offsets=offsets, out_dtype=a.dtype)
+    result = apply_to(matrix, scale, Step(swiglu_fn, (alpha, precision_config.limit)), output, offsets=offsets)
     return result.view(*shape[:-1], shape[-1] // 2)
