@@ -215,7 +215,7 @@ def test_files_that_are_not_arrays_of_numbers(fails):
     pathlib.Path("cut.npy").write_bytes(pathlib.Path("b.npy").read_bytes()[:-4])
     pathlib.Path("header.npy").write_bytes(pathlib.Path("b.npy").read_bytes().replace(b"(7, 8)", b"(7, 8 "))
     pathlib.Path("cut.safetensors").write_bytes(pathlib.Path("model.safetensors").read_bytes()[:-4])
-    save_file({"w": B.astype(ml_dtypes.float8_e4m3fn)}, "fp8.safetensors")
+    save_file({"w": B.astype(np.complex64)}, "complex.safetensors")
     os.mkdir("folder")
     for name in set(os.listdir()) - {"a.npy", "b.npy", "bias.npy"}:
         assert name in fails(f"run a.npy {name} -o y.npy")
@@ -265,6 +265,15 @@ def test_conversions_are_asked_for_and_never_overflow(fails):
         ("bench -m 8 -n 8 -k 8 --offsets 0,9", "at most 8"),
         ("bench -m 8 -n 8 -k 8 --groups 2 --batch 2", "--batch"),
         ("explain -m 8 -n 8 -k 8 --k-groups 40000", "32768"),
+        ("run a.npy b.npy -o y.npy --scale-a 2", "--dtype-a"),
+        ("run a.npy b.npy -o y.npy --dtype int8 --zero-point-a 2", "no int8 values"),
+        ("run a.npy b.npy -o y.npy --dtype e4m3 --scale-a bias.npy", "a.npy does not fit --scale-a"),
+        ("run a.npy b.npy -o y.npy --block-out row", "--out-dtype"),
+        ("run a.npy b.npy -o y.npy --block-out row --out-dtype int8 --epilogue acc", "quantize("),
+        ("bench -m 8 -n 8 -k 8 --block-a 0x128", "1x128"),
+        ("bench -m 8 -n 8 -k 8 --block-b row", "--dtype-b"),
+        ("bench -m 8 -n 8 -k 8 --dtype e4m3 --block-a row --zero-point-a", "int8"),
+        ("explain -m 8 -n 8 -k 256 --dtype e4m3 --block-a 1x32", "128"),
         ("bench -m 0 -n 8 -k 8", "'0'"),
         ("bench -m 8 -n 8 -k 8 --dtype int32", "int32"),
         ("bench -m 8 -n 8 -k 8 --config best", "best"),
@@ -342,6 +351,104 @@ def test_explain_needs_no_gpu_and_no_memory(succeeds):
     brief = succeeds(f"{line} --brief")
     assert step["config"] in brief
     assert step["source"].rstrip() not in brief
+
+
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2, np.int8])
+def test_eight_bit_files(succeeds, dtype):
+    np.save("b", np.asfortranarray(B.astype(dtype)))
+    np.save("bytes", B.astype(dtype).view(np.uint8) if dtype != np.int8 else B.astype(np.int64))
+    save_file({"other": BIAS, "w": B.astype(dtype)}, "w.safetensors")
+    for b in ("b.npy", "w.safetensors:w", f"bytes.npy --dtype-b {np.dtype(dtype)}", "b.npy --dtype float32"):
+        succeeds(f"run a.npy {b} -o y.npy")
+        assert_array_equal(np.load("y.npy"), Z, strict=True)
+    pathlib.Path("cut.npy").write_bytes(pathlib.Path("b.npy").read_bytes()[:-4])
+    assert _cli.main(["run", "a.npy", "cut.npy", "-o", "y.npy"]) == 1
+
+
+@ON_EACH_DEVICE
+def test_a_checkpoint_with_block_scales(succeeds, device):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-2, 3, (5, 300)), rng.integers(-2, 3, (144, 300))
+    scales = rng.integers(1, 5, (2, 3)).astype(np.float32) / 4
+    np.save("x", x.astype(np.float64))
+    save_file({"weight": w.astype(E4M3), "weight_scale_inv": scales}, "w.safetensors")
+    succeeds(
+        "run x.npy w.safetensors:weight --transpose-b --scale-b w.safetensors:weight_scale_inv --block-b 128x128 "
+        f"--dtype bfloat16 --out-dtype float32 -o y.npy --device {device}"
+    )
+    assert_array_equal(np.load("y.npy"), x @ (w * np.kron(scales, np.ones((128, 128)))[:144, :300]).T)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_vectors_of_scales_and_zero_points_never_lie_along_k(succeeds, transposed):
+    arrays = {"a": A.astype(np.int8), "b": B.astype(np.int8), "s": np.arange(8) / 4, "z": np.arange(5)}
+    for name, array in arrays.items():
+        np.save(name, array.T if transposed else array)
+    flags = "--transpose-a --transpose-b" * transposed
+    succeeds(f"run a.npy b.npy {flags} --scale-a 0.5 --zero-point-a z.npy --scale-b s.npy --out-dtype fp32 -o y.npy")
+    assert_array_equal(np.load("y.npy"), (A - arrays["z"][:, None]) / 2 @ (B * arrays["s"]))
+    succeeds(f"run a.npy b.npy {flags} -o y.npy")
+    assert_array_equal(np.load("y.npy"), Z.astype(np.int32), strict=True)
+
+
+def test_floats_are_quantized_to_an_eight_bit_type(succeeds):
+    np.save("a", A * 1000)
+    for flags in ("--dtype e4m3", "--dtype-a e5m2 --block-a row", "--dtype int8 --scale-a 500 --block-b column"):
+        succeeds(f"run a.npy b.npy {flags} --out-dtype float32 -o y.npy")
+        np.testing.assert_allclose(np.load("y.npy"), Z * 1000, atol=0.01)
+
+
+@pytest.mark.parametrize(("out", "scales"), [("y.npy", "y_scale.npy"), ("y.safetensors:y", "y.safetensors:y_scale")])
+def test_a_quantized_result_is_the_next_operand(succeeds, out, scales):
+    np.save("eye", np.eye(8, dtype=np.float32))
+    assert scales in succeeds(f"run a.npy b.npy --bias bias.npy --out-dtype e4m3 --block-out 1x4 -o {out}")
+    succeeds(f"run {out} eye.npy --dtype-a e4m3 --scale-a {scales} --block-a 1x4 --out-dtype fp32 -o z.npy")
+    np.testing.assert_allclose(np.load("z.npy"), Z + BIAS, rtol=2**-4)
+
+
+def test_quantized_outputs_of_an_epilogue(succeeds):
+    text = "return quantize(acc, int8, block=(1, -1), symmetric=False), acc, quantize(acc, float8_e5m2, scale=2)"
+    succeeds(f"run a.npy b.npy --epilogue '{text}' --out-dtype float16 -o q.safetensors -o z.npy -o f.npy")
+    q = load_file("q.safetensors")
+    assert (q["out0"].dtype, np.load("z.npy").dtype) == (np.int8, np.float16)
+    assert np.all(np.abs((q["out0"] - q["out0_zero_point"]) * q["out0_scale"] - Z) <= q["out0_scale"])
+    assert_array_equal(np.load("f.npy"), (Z / 2).astype(E5M2).view(np.uint8))
+
+
+EIGHT_BIT = [
+    "--dtype e4m3 --block-a 1x128 --block-b 128x128 --activation swiglu --out-dtype e4m3 --block-out 1x128",
+    "--dtype int8 --block-a row --zero-point-a --block-b column --bias",
+    "--dtype e4m3 --block-a tensor --block-b tensor --precision fast --out-dtype fp32",
+    "--dtype-b e4m3 --block-b 128x128 --groups 3 --gather 20 --bias",
+    "--dtype int8",
+    "--dtype e5m2 --batch 2 --block-b matrix --out-dtype e4m3 --layout-out column",
+    "--dtype-b int8 --block-b 32x1 --out-dtype int8 --block-out tensor",
+    "--dtype e4m3 --block-a row --offsets 0,30,31 --out-dtype int8 --block-out row",
+]
+
+
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [*(("cpu", x) for x in EIGHT_BIT), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in EIGHT_BIT[:4])],
+)
+def test_bench_of_eight_bit_products(succeeds, device, options):
+    assert "passed" in succeeds(f"bench -m 72 -n 512 -k 400 --device {device} {options}")
+
+
+@pytest.mark.parametrize("options", EIGHT_BIT)
+def test_bench_does_not_time_a_wrong_eight_bit_result(fails, monkeypatch, options):
+    download = _cli.bench.download
+    monkeypatch.setattr(_cli.bench, "download", lambda x: np.flip(download(x), -1) if x.shape else download(x))
+    assert "not timed" in fails(f"bench -m 72 -n 512 -k 400 --device cpu {options}")
+
+
+@pytest.mark.parametrize(("arch", "options"), [*(("cpu", x) for x in EIGHT_BIT), ("sm_90", EIGHT_BIT[0])])
+def test_explain_of_eight_bit_products(succeeds, arch, options):
+    report = json.loads(succeeds(f"explain -m 4096 -n 4096 -k 4096 --arch {arch} --json {options}"))
+    assert (report["target"], "quantize(" in report["epilogue"]) == (arch, "--block-out" in options)
 
 
 def test_explain_for_the_cpu(succeeds):

@@ -9,23 +9,27 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gemmsmith import _dispatch, _native
-from gemmsmith._cli import options, ragged
-from gemmsmith._cli.buffers import Array, download, placeholder, upload
+from gemmsmith import _native
+from gemmsmith._cli import options, quantized, ragged
+from gemmsmith._cli.buffers import Array, download, placeholder, upload, upload_operand
 from gemmsmith._dtypes import NUMPY_DTYPES
 from gemmsmith._matmul import matmul
 from gemmsmith._per_group import PerGroup
+from gemmsmith._quantized import Quantized, assembled, tensors_of
 
 # Calls take turns among copies of their tensors, so that none finds them in the cache. An H100's L2 holds 50 MB.
 _ROTATED_BYTES = 200 * 2**20
 _MAX_COPIES = 512
 _SAMPLED_ROWS = 8
 _COLUMNS_AT_ONCE = 2048
+_SCALED_DEVIATION = 64  # The values then fill int8.
+_INTEGER_DEVIATION = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_problem(parser, least_size=1)
     ragged.add_arguments(parser, from_sizes=True)
+    quantized.add_arguments(parser, from_sizes=True)
     options.add_call(parser)
     options.add_device(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -42,10 +46,38 @@ def _random(shape: tuple[int, ...], deviation: float, dtype: str, generator: np.
     values = generator.random(shape, np.float32)
     values -= 0.5
     values *= math.sqrt(12) * deviation
-    return values.astype(NUMPY_DTYPES[dtype])
+    return (np.rint(values) if dtype.startswith("int") else values).astype(NUMPY_DTYPES[dtype])
 
 
-def _expected(args: argparse.Namespace, rows: Array, b: Array, bias: Array | None) -> tuple[Array, Any]:
+def _random_operand(
+    kind: quantized.Described, shape: tuple[int, ...], layout: str, deviation: float, generator: np.random.Generator
+) -> Any:
+    """An operand whose real values have about this deviation, unless they are integers."""
+
+    def companion(shape: tuple[int, ...], dtype: str, layout: str) -> Array:
+        drawn = generator.integers(-16, 17, shape) if dtype == "int32" else generator.uniform(0.5, 1.5, shape) * scale
+        return _in_layout(np.asarray(drawn, dtype), layout)
+
+    stored = _SCALED_DEVIATION if kind.block_text else _INTEGER_DEVIATION if kind.dtype == "int8" else deviation
+    scale = deviation / stored
+    return kind.operand(_in_layout(_random(shape, stored, kind.dtype, generator), layout), companion)
+
+
+def _summing_error(args: argparse.Namespace, kinds: list[quantized.Described], gpu: int | None) -> float:
+    """What a sum may lose, as a share of the sum of its terms' sizes."""
+    error = 2.0**-22 * math.sqrt(args.k)
+    if gpu is None:
+        return error
+    if all(kind.dtype.startswith("float8") for kind in kinds):  # The tensor cores keep about 14 bits of a sum.
+        return error + (2.0**-8 if args.precision == "fast" else 2.0**-10)
+    # Scales that cover fewer than 128 k are applied first, and the operand is rounded to 16 bits.
+    depths = [kind.block[axis] for kind, axis in zip(kinds, (1, 0), strict=True) if kind.block]
+    return error + 2.0**-8 * any(depth > 0 and depth % 128 for depth in depths)
+
+
+def _expected(
+    args: argparse.Namespace, rows: Array, b: Array, bias: Array | None, summing_error: float
+) -> tuple[Array, Any]:
     """`rows` times `b` in float64 with the epilogue, and the error that is allowed before the result is rounded."""
     rows = rows.astype(np.float64)
     z, size = np.empty((2, len(rows), args.n))
@@ -55,7 +87,7 @@ def _expected(args: argparse.Namespace, rows: Array, b: Array, bias: Array | Non
         z[:, columns], size[:, columns] = rows @ panel, np.abs(rows) @ np.abs(panel)
     if bias is not None:
         z += bias.astype(np.float64)
-    slack = 2.0**-22 * (math.sqrt(args.k) * size + np.abs(z))
+    slack = summing_error * size + 2.0**-22 * np.abs(z)
     if args.activation is None:
         return z, slack
     # An empty product with z as its bias applies the CPU's activation, and so no formula is repeated here.
@@ -94,15 +126,35 @@ def _samples(
             yield rows, a[source(rows)], b[group], own_bias, result[rows]
 
 
+def _rounding(result: Array | Quantized, real: Array) -> tuple[float, float, tuple[float, float]]:
+    """The relative and the absolute error of storing a result, and the range that it saturates to."""
+    dtype = (result.values if isinstance(result, Quantized) else result).dtype
+    if dtype.kind == "i":
+        relative, absolute, least, most = 0.0, 1.0, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
+    else:
+        limits = ml_dtypes.finfo(dtype)
+        relative, absolute, least, most = map(float, (limits.eps, limits.smallest_subnormal, limits.min, limits.max))
+    if isinstance(result, Quantized):
+        return relative, absolute * float(np.fmax.reduce(np.abs(real), None, initial=1e-4)) / most, (-np.inf, np.inf)
+    return relative, absolute, (least, most)
+
+
 def _check(
-    args: argparse.Namespace, indices: ragged.Indices, a: Array, b: Array, bias: Array | None, result: Array
+    args: argparse.Namespace,
+    indices: ragged.Indices,
+    operands: list[Any],
+    bias: Array | None,
+    result: Array | Quantized,
+    summing_error: float,
 ) -> float:
     """The largest error in the sampled rows, as a share of what rounding allows."""
-    limits = ml_dtypes.finfo(result.dtype)
+    a, b, real = map(quantized.real_values, (*operands, result))
+    relative, absolute, limits = _rounding(result, real)
     worst = 0.0
-    for rows, a_rows, matrix, vector, stored in _samples(args, indices, a, b, bias, result):
-        expected, slack = _expected(args, a_rows, matrix, vector)
-        allowed = slack + float(limits.eps) * np.abs(expected) + float(limits.smallest_subnormal)
+    for rows, a_rows, matrix, vector, stored in _samples(args, indices, a, b, bias, real):
+        expected, slack = _expected(args, a_rows, matrix, vector, summing_error)
+        expected = expected.clip(*limits)
+        allowed = slack + relative * np.abs(expected) + absolute
         found = stored.astype(np.float64)
         share = np.nan_to_num(np.abs(found - expected) / allowed, nan=np.inf)
         row, column = np.unravel_index(share.argmax(), share.shape)
@@ -115,38 +167,48 @@ def _check(
     return worst
 
 
+def _unwritten(shape: tuple[int, ...], dtype: str, layout: str) -> Array:
+    return _in_layout(np.full(shape, -128 if dtype.startswith("int") else np.nan, NUMPY_DTYPES[dtype]), layout)
+
+
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
-    epilogue, gpu = options.linear_epilogue(args), options.chosen_gpu(args.device, args.dtype)
+    epilogue = quantized.with_quantized_result(options.linear_epilogue(args), args)
+    kinds = [quantized.Described.of(args, x) for x in "ab"]
+    gpu = options.chosen_gpu(args.device, *(kind.dtype for kind in kinds))
     indices = ragged.Indices.for_sizes(args)
-    a_shape, b_shape = indices.operand_shapes(args)
-    described = placeholder(a_shape, args.dtype, gpu), placeholder(b_shape, args.dtype, gpu)
-    numbers = (0.0,) * len(epilogue.inputs)
-    [(out_shape, out_dtype)] = _native.infer_outputs(
-        epilogue, *described, numbers, indices.described_options(args, gpu)
+    shapes, layouts = indices.operand_shapes(args), (args.layout_a, args.layout_b)
+    described = (
+        kind.operand(placeholder(shape, kind.dtype, gpu), lambda shape, dtype, _: placeholder(shape, dtype, gpu))
+        for kind, shape in zip(kinds, shapes, strict=True)
     )
-    out_dtype = args.out_dtype or out_dtype
+    numbers = (0.0,) * len(epilogue.inputs)
+    planned = quantized.planned_outputs(
+        epilogue, next(described), next(described), numbers, indices.described_options(args, gpu), args
+    )
+    out_dtype = planned[0][1]
 
     generator = np.random.default_rng(0)
-    a = _in_layout(_random(a_shape, 1, args.dtype, generator), args.layout_a)
-    b = _in_layout(_random(b_shape, 1 / math.sqrt(args.k), args.dtype, generator), args.layout_b)
+    a, b = (_random_operand(*each, generator) for each in zip(kinds, shapes, layouts, (1, args.k**-0.5), strict=True))
     bias_shape = (args.n,) if indices.groups is None else (indices.groups, args.n)
-    bias = _random(bias_shape, 1, args.dtype, generator) if args.bias else None
-    out = _in_layout(np.full(out_shape, np.nan, NUMPY_DTYPES[out_dtype]), args.layout_out)
+    bias = _random(bias_shape, 1, quantized.wide_type(*kinds), generator) if args.bias else None
+    outputs = [_unwritten(*output) for output in planned]
     inputs = [] if bias is None else [bias]
     if args.gather:
         indices = indices._replace(gather=generator.integers(0, args.gather, indices.gathered_count(args), np.int32))
     call = indices.options(args, gpu)
 
-    def one_copy() -> tuple[_native.Buffer, _native.Buffer, tuple[Any, ...], tuple[_native.Buffer]]:
+    def one_copy() -> tuple[Any, Any, tuple[Any, ...], tuple[_native.Buffer, ...]]:
         vectors = tuple(PerGroup(upload(x, gpu)) if indices.groups else upload(x, gpu) for x in inputs)
-        return upload(a, gpu), upload(b, gpu), vectors, (upload(out, gpu),)
+        return upload_operand(a, gpu), upload_operand(b, gpu), vectors, tuple(upload(x, gpu) for x in outputs)
 
     first = one_copy()
-    [written] = _dispatch.run(epilogue, *first, None, call)
-    result = download(written) if out.flags.c_contiguous else download(written.transposed()).swapaxes(-1, -2)
-    error = _check(args, indices, a, b, bias, result)
+    _native.run(epilogue, *first, None, call)
+    values, *scales = map(download, first[-1])
+    result = assembled(values, scales[0], quantized.block_of(args.block_out), None, out_dtype) if scales else values
+    error = _check(args, indices, [a, b], bias, result, _summing_error(args, kinds, gpu))
 
-    size = sum(array.nbytes for array in (a, b, out, *inputs))
+    parts = [part for x in (a, b) for part in (tensors_of(x) if isinstance(x, Quantized) else [x])]
+    size = sum(array.nbytes for array in (*parts, *outputs, *inputs))
     copies = [first] + [one_copy() for _ in range(min(math.ceil(_ROTATED_BYTES / size), _MAX_COPIES) - 1)]
     seconds = _native.measure(epilogue, copies, call)
     m, k = (size if x is None else int(x[-1]) for size, x in zip((args.m, args.k), indices, strict=False))
@@ -154,11 +216,13 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "device": options.device_name(gpu),
         **{name: getattr(args, name) for name in echoed},
+        **{f"dtype_{x}": kind.dtype for x, kind in zip("ab", kinds, strict=True)},
+        **{name: getattr(args, name) for name in ("block_a", "block_b", "block_out", "zero_point_a", "zero_point_b")},
         "groups": indices.groups,
         "ragged": None if indices.groups is None else "k" if indices.offsets is None else "m",
         "bias": bias is not None,
         "out_dtype": out_dtype,
-        "configs": [step.config for step in _dispatch.explain(epilogue, *first, None, call, None).steps],
+        "configs": [step.config for step in _native.explain(epilogue, *first, None, call, "").steps],
         "error_over_bound": error,
         "rotated_bytes": size * len(copies),
         "seconds": seconds,
@@ -175,7 +239,9 @@ def execute(args: argparse.Namespace) -> None:
     batch = "" if args.batch is None else f"batch={args.batch} "
     groups = f", {report['ragged'].upper()} in {report['groups']} groups" if report["groups"] else ""
     gather = f", gathered from {args.gather}" if args.gather else ""
-    print(f"problem  {batch}M={args.m} N={args.n} K={args.k}{groups}{gather}, {args.dtype} to {report['out_dtype']}")
+    operands = " times ".join(dict.fromkeys(str(quantized.Described.of(args, x)) for x in "ab"))
+    result = quantized.Described(report["out_dtype"], args.block_out, has_zero_point=False)
+    print(f"problem  {batch}M={args.m} N={args.n} K={args.k}{groups}{gather}, {operands} to {result}")
     print(f"plan     {', '.join(report['configs'])} on {report['device']}")
     print(f"check    passed: the largest error is {report['error_over_bound']:.2f} of its bound")
     print(f"speed    {report['seconds'] * 1e6:.1f} us, {report['tflops']:.4g} TFLOP/s, {report['gbps']:.4g} GB/s")

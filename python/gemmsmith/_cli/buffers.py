@@ -8,6 +8,7 @@ import numpy as np
 from gemmsmith._dtypes import NUMPY_DTYPES
 from gemmsmith._frameworks import NumPy
 from gemmsmith._native import Buffer
+from gemmsmith._quantized import Quantized, mapped
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -19,8 +20,16 @@ def upload(array: Array, gpu: int | None) -> Buffer:
     return NumPy().export(np.asarray(array, order="C"), "read").copy(gpu)
 
 
+def upload_operand(operand: Array | Quantized, gpu: int | None) -> Buffer | Quantized:
+    if isinstance(operand, Quantized):
+        return mapped(operand, lambda array: upload(array, gpu), operand.block)
+    return upload(operand, gpu)
+
+
 def download(buffer: Buffer) -> Array:
-    """The elements of a row-major buffer."""
+    """The elements of a buffer of row-major or column-major matrices."""
+    if len(buffer.shape) >= 2 and min(buffer.shape[-2:]) > 1 and buffer.strides[-2] < buffer.strides[-1]:
+        return download(buffer.transposed()).swapaxes(-1, -2)
     return np.frombuffer(buffer.to_bytes(), NUMPY_DTYPES[buffer.dtype]).reshape(buffer.shape)
 
 

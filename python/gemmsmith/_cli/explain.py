@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from gemmsmith import _dispatch, _native
-from gemmsmith._cli import options, ragged
+from gemmsmith import _native
+from gemmsmith._cli import options, quantized, ragged
 from gemmsmith._cli.buffers import placeholder
 
 _STEP_FIELDS = ("purpose", "config", "kernel", "source", "compiler_log")
@@ -13,6 +13,7 @@ _STEP_FIELDS = ("purpose", "config", "kernel", "source", "compiler_log")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_problem(parser, least_size=0)
     ragged.add_arguments(parser, from_sizes=True)
+    quantized.add_arguments(parser, from_sizes=True)
     options.add_call(parser)
     options.add_epilogue(parser, "a number, or a shape and type such as [n] (the default), [m,1] or [m,n]:float32")
     parser.add_argument("--arch", help="such as sm_90 or cpu (default: this machine's device)")
@@ -21,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _input(text: str, args: argparse.Namespace, groups: int | None, gpu: int | None) -> _native.Buffer | float:
+def _input(
+    text: str, args: argparse.Namespace, groups: int | None, default_type: str, gpu: int | None
+) -> _native.Buffer | float:
     number = options.as_number(text)
     if number is not None:
         return number
@@ -32,28 +35,33 @@ def _input(text: str, args: argparse.Namespace, groups: int | None, gpu: int | N
     if len(words) > 8 or not all(word in named or word.isdecimal() for word in words):
         raise ValueError(f"--input has the value {text!r}, but takes a number, or a shape such as [m,n]:float32.")
     shape = [named[word] if word in named else int(word) for word in words]
-    return placeholder(shape, _native.dtype_name(dtype or args.dtype), gpu)
+    return placeholder(shape, _native.dtype_name(dtype or default_type), gpu)
 
 
 def execute(args: argparse.Namespace) -> None:
     epilogue, input_texts = options.chosen_epilogue(args, lambda name: "[e,n]" if name in args.per_group else "[n]")
-    gpu = None if args.arch else options.chosen_gpu(None, args.dtype)
+    epilogue = quantized.with_quantized_result(epilogue, args)
+    kinds = [quantized.Described.of(args, x) for x in "ab"]
+    gpu = None if args.arch else options.chosen_gpu(None, *(kind.dtype for kind in kinds))
+
+    def described(shape: tuple[int, ...], dtype: str, layout: str) -> _native.Buffer:
+        return placeholder(shape, dtype, gpu, layout)
+
     indices = ragged.Indices.for_sizes(args)
-    a_shape, b_shape = indices.operand_shapes(args)
-    a, b = placeholder(a_shape, args.dtype, gpu, args.layout_a), placeholder(b_shape, args.dtype, gpu, args.layout_b)
+    a, b = (
+        kind.operand(described(shape, kind.dtype, layout), described)
+        for kind, shape, layout in zip(kinds, indices.operand_shapes(args), (args.layout_a, args.layout_b), strict=True)
+    )
     per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)
     if args.bias and indices.groups:
         input_texts, per_group = ["[e,n]"], [True]
     inputs = tuple(
-        ragged.marked(name, _input(text, args, indices.groups, gpu), is_marked)
+        ragged.marked(name, _input(text, args, indices.groups, quantized.wide_type(*kinds), gpu), is_marked)
         for name, text, is_marked in zip(epilogue.inputs, input_texts, per_group, strict=True)
     )
     call = indices.described_options(args, gpu)
-    out = tuple(
-        placeholder(shape, args.out_dtype or dtype, gpu, args.layout_out)
-        for shape, dtype in _native.infer_outputs(epilogue, a, b, inputs, call)
-    )
-    plan = _dispatch.explain(epilogue, a, b, inputs, out, None, call, args.arch)
+    out = tuple(described(*output) for output in quantized.planned_outputs(epilogue, a, b, inputs, call, args))
+    plan = _native.explain(epilogue, a, b, inputs, out, None, call, args.arch or "")
 
     if args.json:
         steps = [{field: getattr(step, field) for field in _STEP_FIELDS} for step in plan.steps]

@@ -1,6 +1,8 @@
 """Reads and writes .npy and .safetensors files. Nothing is ever unpickled."""
 
 import contextlib
+import io
+import json
 import os
 import re
 import secrets
@@ -16,7 +18,11 @@ import safetensors.numpy
 from gemmsmith._cli.buffers import Array
 from gemmsmith._dtypes import NUMPY_DTYPES
 
-_BFLOAT16 = NUMPY_DTYPES["bfloat16"]
+_BFLOAT16, _E4M3, _E5M2 = (NUMPY_DTYPES[name] for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"))
+_FP8_TYPES = {"F8_E4M3": _E4M3, "F8_E5M2": _E5M2}
+# NumPy stores these types of ml_dtypes as opaque bytes.
+_OPAQUE_TYPES = {np.dtype("V2"): _BFLOAT16, np.dtype("V1"): _E4M3}
+_NPY_HEADER_BYTES = 4096
 
 
 class Location(NamedTuple):
@@ -45,6 +51,17 @@ def _some_of(keys: Sequence[str]) -> str:
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "") or "nothing"
 
 
+def _map_fp8(path: Path, key: str) -> Array:
+    """A tensor of a file that the library has checked, but cannot give to NumPy."""
+    with path.open("rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+    entry = json.loads(header)[key]
+    start, stop = (8 + len(header) + offset for offset in entry["data_offsets"])
+    return (
+        np.asarray(np.memmap(path, np.uint8, "r"))[start:stop].view(_FP8_TYPES[entry["dtype"]]).reshape(entry["shape"])
+    )
+
+
 def _read_safetensors(path: Path, key: str | None) -> Array:
     with _open_safetensors(path) as file:
         keys = list(file.keys())
@@ -54,21 +71,37 @@ def _read_safetensors(path: Path, key: str | None) -> Array:
             wanted = "Choose a tensor with FILE:KEY." if key is None else f"It has no {key!r}."
             raise ValueError(f"{path} holds {_some_of(keys)}. {wanted}")
         stored = file.get_slice(key).get_dtype()
+        if stored in _FP8_TYPES:
+            return _map_fp8(path, str(key))
         if not re.fullmatch(r"BOOL|BF16|F(16|32|64)|[IU](8|16|32|64)", stored):
-            raise TypeError(f"{path}:{key} has the type {stored}, but only plain floats, integers and bools are read.")
+            raise TypeError(
+                f"{path}:{key} has the type {stored}, but only e4m3, e5m2, wider floats, integers and bools are read."
+            )
         array: Array = file.get_tensor(key)
         return array
 
 
+def _map_npy(path: Path) -> Array:
+    """Mapping refuses a header that promises more than the file holds, before anything is allocated."""
+    with path.open("rb") as file:
+        start = file.read(_NPY_HEADER_BYTES)
+    if not re.match(rb"\x93NUMPY\x01\x00..\{'descr': '[<|]f1'", start, re.DOTALL):
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    # NumPy saves float8_e5m2 under a name that it cannot load.
+    header = io.BytesIO(start[8:10] + start[10:].replace(b"f1'", b"u1'", 1))
+    shape, is_fortran, _ = np.lib.format.read_array_header_1_0(header)
+    return np.asarray(np.memmap(path, np.uint8, "r", 8 + header.tell(), shape, "F" if is_fortran else "C")).view(_E5M2)
+
+
 def _read_npy(path: Path) -> Array:
     try:
-        # Mapping refuses a header that promises more than the file holds, before anything is allocated.
-        array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        array = _map_npy(path)
     except Exception as error:  # A damaged header can fail in NumPy's tokenizer, parser or arithmetic.
         raise ValueError(f"{path} is not a valid .npy file of numbers ({error}).") from None
-    # NumPy stores ml_dtypes' bfloat16 as two opaque bytes.
-    if array.dtype == np.dtype("V2"):
-        return array.view(_BFLOAT16)
+    if array.dtype in _OPAQUE_TYPES:
+        return array.view(_OPAQUE_TYPES[array.dtype])
+    if array.dtype == _E5M2:
+        return array
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{path} has the type {array.dtype}, but only floats, integers and bools are read.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
@@ -88,8 +121,19 @@ def _is_npy(path: Path) -> bool:
     return path.name.lower().endswith(".npy")
 
 
-def destinations(texts: Sequence[str], count: int) -> list[Location]:
-    """Where each of `count` results goes. Faults are found here, before the product is computed."""
+def _with_ending(location: Location, ending: str) -> Location:
+    path, key = location
+    if key is None:
+        return Location(path.with_name(path.name[:-4] + ending + path.name[-4:]), None)
+    return Location(path, key + ending)
+
+
+def destinations(texts: Sequence[str], parts: Sequence[Sequence[str]]) -> list[Location]:
+    """Where each tensor goes. A result has one for each of its `parts`, whose name ends in that.
+
+    Faults are found here, before the product is computed.
+    """
+    count = len(parts)
     locations = [parse_location(text) for text in texts]
     if len(locations) == 1 and locations[0].key is None and not _is_npy(locations[0].path):
         locations *= count
@@ -103,12 +147,16 @@ def destinations(texts: Sequence[str], count: int) -> list[Location]:
             raise ValueError(f"--out is '{path}', but must end in .npy, .safetensors or .safetensors:KEY.")
         if not path.parent.is_dir():
             raise ValueError(f"--out is '{path}', but there is no folder '{path.parent}'.")
-        if path.exists() and not path.is_file():
-            raise ValueError(f"--out is '{path}', which exists and is not a regular file.")
         if key is None and not _is_npy(path):
             locations[index] = Location(path, "out" if count == 1 else f"out{index}")
+    locations = [
+        _with_ending(place, ending) for place, endings in zip(locations, parts, strict=True) for ending in endings
+    ]
+    for path, _ in locations:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"--out is '{path}', which exists and is not a regular file.")
     keys_by_file = _by_file(locations)
-    if sum(len(keys) for keys in keys_by_file.values()) < count:
+    if sum(len(keys) for keys in keys_by_file.values()) < len(locations):
         raise ValueError("--out names the same place twice.")
     for path, keys in keys_by_file.items():
         if None not in keys and path.exists():
@@ -136,13 +184,18 @@ def _require_nothing_lost(path: Path, keys: Sequence[str | None]) -> None:
         raise ValueError(f"writing {path} would lose its other tensors ({_some_of(others)}). Name a new file.")
 
 
+def for_npy(array: Array) -> Array:
+    """.npy has no name for bfloat16 or fp8. float32 holds every value of the first, and the second keeps its bytes."""
+    if array.dtype == _BFLOAT16:
+        return array.astype(np.float32)
+    return array.view(np.uint8) if array.dtype in _FP8_TYPES.values() else array
+
+
 def _save(file: BinaryIO, arrays: dict[str | None, Array]) -> None:
     if None in arrays:
-        # .npy has no name for bfloat16, and float32 holds every value of it.
-        array = arrays[None]
-        np.save(file, array.astype(np.float32) if array.dtype == _BFLOAT16 else array, allow_pickle=False)
+        np.save(file, for_npy(arrays[None]), allow_pickle=False)
     else:
-        file.write(safetensors.numpy.save({str(key): array for key, array in arrays.items()}))
+        file.write(safetensors.numpy.save({str(key): np.asarray(x, order="C") for key, x in arrays.items()}))
     file.flush()
     os.fsync(file.fileno())
 

@@ -3,26 +3,35 @@
 import argparse
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gemmsmith import _native
+from gemmsmith._dtypes import FORMATS
 from gemmsmith._functions import ACTIVATION_NAMES
 from gemmsmith._matmul import matmul_epilogue
 
-FLOAT_TYPES = ("bfloat16", "float16", "float32")
+OPERAND_TYPES = ("bfloat16", "float16", "float32", *FORMATS)
 _MAX_SIZE = 2**31 - 1
 _MAX_TEXT_BYTES = 64 * 1024
 
 
-def float_type(text: str) -> str:
+def _type_among(text: str, names: Sequence[str]) -> str:
     try:
         name = _native.dtype_name(text)
     except (TypeError, ValueError):
         name = None
-    if name is None or name not in FLOAT_TYPES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(FLOAT_TYPES)}")
+    if name is None or name not in names:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
     return name
+
+
+def operand_type(text: str) -> str:
+    return _type_among(text, OPERAND_TYPES)
+
+
+def _result_type(text: str) -> str:
+    return _type_among(text, (*OPERAND_TYPES, "int32"))
 
 
 def size_from(least: int, most: int = _MAX_SIZE) -> Callable[[str], int]:
@@ -50,7 +59,7 @@ def add_problem(parser: argparse.ArgumentParser, *, least_size: int) -> None:
     parser.add_argument("-n", type=size, required=True, help="columns of b")
     parser.add_argument("-k", type=size, required=True, help="columns of a, and rows of b")
     parser.add_argument("--batch", type=size, help="how many products, each with its own a and b")
-    parser.add_argument("--dtype", type=float_type, default="bfloat16", help="type of a and b (default: bfloat16)")
+    parser.add_argument("--dtype", type=operand_type, default="bfloat16", help="type of a and b (default: bfloat16)")
     for tensor, default in (("a", "row"), ("b", "column"), ("out", "row")):
         parser.add_argument(
             f"--layout-{tensor}",
@@ -68,8 +77,8 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(ACTIVATION_NAMES.values())
     parser.add_argument("--activation", metavar="NAME", help=f"one of {names}")
     parser.add_argument("--gate-layout", choices=("halves", "pairs"), help="where a gated activation finds gate and up")
-    parser.add_argument("--out-dtype", type=float_type, metavar="DTYPE", help="type of the results")
-    parser.add_argument("--precision", choices=("default", "fast"), default="default", help="fast allows a coarse tanh")
+    parser.add_argument("--out-dtype", type=_result_type, metavar="DTYPE", help="type of the results")
+    parser.add_argument("--precision", choices=("default", "fast"), default="default", help="fast is less exact")
     parser.add_argument("--max-sms", type=size_from(1), metavar="COUNT", help="use at most this many of the GPU's SMs")
     parser.add_argument("--config", metavar="NAME", help="force a config, by the name that explain prints")
 
@@ -85,12 +94,12 @@ def add_epilogue(parser: argparse.ArgumentParser, input_help: str) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one and a is 16-bit)")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one, except for float32)")
 
 
-def chosen_gpu(device: str | None, dtype: str) -> int | None:
+def chosen_gpu(device: str | None, *dtypes: str) -> int | None:
     if device is None:
-        return None if dtype == "float32" else _native.default_gpu()
+        return None if "float32" in dtypes else _native.default_gpu()
     match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,4}))?", device)
     if not match:
         raise ValueError(f"--device is {device!r}, but must be cpu, cuda or cuda:N.")

@@ -1,0 +1,106 @@
+"""Reads the operands and inputs of `run`, and brings them to the types that it was asked for."""
+
+import argparse
+from typing import Any
+
+import numpy as np
+
+from gemmsmith._cli import files, options
+from gemmsmith._cli.buffers import Array
+from gemmsmith._cli.quantized import block_of
+from gemmsmith._dtypes import FORMATS, NAMES, NUMPY_DTYPES
+from gemmsmith._quantize import quantize
+from gemmsmith._quantized import Quantized
+
+
+def read_value(text: str) -> Array | float:
+    """A number, or an array of a type that the engine has."""
+    number = options.as_number(text)
+    if number is not None:
+        return number
+    array = files.read(text)
+    if array.dtype.kind in "iu":
+        narrow = array.astype(np.int32)
+        if not np.array_equal(narrow, array):
+            raise ValueError(f"{text} holds integers that do not fit in 32 bits. Save it as floats.")
+        return narrow
+    return array if array.dtype in NAMES else array.astype(np.float64)
+
+
+def _widened(text: str, array: Array, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        converted = (array.astype(np.float32) if array.itemsize == 1 else array).astype(NUMPY_DTYPES[dtype])
+        if np.any(np.isinf(converted) & np.isfinite(array)):
+            raise ValueError(f"{text} holds values too large for {dtype}. Choose a wider --dtype.")
+    return converted
+
+
+def _stored_values(text: str, array: Array, dtype: str) -> Array | None:
+    """The 8-bit values that a file holds, or None if it holds real values that have yet to be quantized."""
+    if array.dtype == np.uint8 and dtype != "int8":
+        return array.view(NUMPY_DTYPES[dtype])
+    if array.dtype.kind in "iu" and dtype == "int8":
+        if not np.array_equal(array.astype(np.int8), array):
+            raise ValueError(f"{text} holds integers outside -128 to 127, which int8 cannot. Save it as floats.")
+        return array.astype(np.int8)
+    if array.itemsize == 1:
+        raise TypeError(f"{text} holds {array.dtype}, which is not converted to {dtype}. Leave the type out.")
+    return None
+
+
+def _read_scales(text: str | None, axis: int) -> Any:
+    """Scales or zero points. A vector lies along `axis`."""
+    value = None if text is None else read_value(text)
+    return value[:, None] if isinstance(value, np.ndarray) and value.ndim == 1 and axis == -2 else value
+
+
+def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
+    """An operand with the axes of its file, to which its scales and blocks refer too."""
+    text, flags = getattr(args, x), {name: getattr(args, f"{name}_{x}") for name in ("scale", "block", "zero_point")}
+    array = files.read(text)
+    given = [f"--{name.replace('_', '-')}-{x}" for name, value in flags.items() if value is not None]
+    dtype = getattr(args, f"dtype_{x}") or args.dtype or NAMES.get(array.dtype)
+    if given and NAMES.get(array.dtype) in FORMATS:
+        dtype = getattr(args, f"dtype_{x}") or NAMES[array.dtype]
+    if given and dtype not in FORMATS:
+        raise TypeError(
+            f"{given[0]} needs an 8-bit {x}, but {text} would be {dtype or array.dtype}. Choose --dtype-{x}."
+        )
+    if dtype not in options.OPERAND_TYPES:
+        raise TypeError(f"{text} holds {array.dtype}. Choose a type to convert it to, such as --dtype float32.")
+    if dtype not in FORMATS:
+        return array if array.dtype == NUMPY_DTYPES[dtype] else _widened(text, array, dtype)
+
+    values = array if array.dtype == NUMPY_DTYPES[dtype] else _stored_values(text, array, dtype)
+    if values is not None and not given:
+        return values
+    if values is not None and flags["scale"] is None:
+        raise ValueError(f"{given[0]} was given, but {text} is already {dtype}. Name its scales with --scale-{x}.")
+    if values is None and flags["zero_point"] is not None:
+        raise ValueError(
+            f"--zero-point-{x} was given, but {text} holds {array.dtype}, and no int8 values. Leave it out."
+        )
+    outer_axis = -2 if (x == "a") != getattr(args, f"transpose_{x}") else -1
+    scale, zero_point = _read_scales(flags["scale"], outer_axis), _read_scales(flags["zero_point"], outer_axis)
+    real = _widened(text, array, "float32") if values is None else None
+    try:
+        if values is None:
+            result: Quantized = quantize(real, dtype, block=block_of(flags["block"]), scale=scale)
+            return result
+        return Quantized(values, scale, block=block_of(flags["block"]), zero_point=zero_point)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{text} does not fit --scale-{x}, --block-{x} and --zero-point-{x}. {error}") from None
+
+
+def read_operand(args: argparse.Namespace, x: str) -> Array | Quantized:
+    """The operand `x`, which is "a" or "b"."""
+    operand = _as_stored(args, x)
+    if not getattr(args, f"transpose_{x}"):
+        return operand
+    if len(operand.shape) < 2:
+        raise ValueError(f"{getattr(args, x)} has the shape {operand.shape}, but transposing needs two axes.")
+    return operand.mT if isinstance(operand, Quantized) else operand.swapaxes(-1, -2)
+
+
+def type_of(operand: Array | Quantized) -> str:
+    return operand.format if isinstance(operand, Quantized) else NAMES[operand.dtype]

@@ -1,0 +1,160 @@
+"""The options that give operands and results their types, scales and zero points."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith import _native
+from gemmsmith._cli import options
+from gemmsmith._cli.buffers import Array
+from gemmsmith._dtypes import FORMATS
+from gemmsmith._options import Options
+from gemmsmith._quantized import Block, Quantized, assembled, block_counts
+
+_NAMED_BLOCKS: dict[str, Block | None] = {"tensor": None, "matrix": (-1, -1), "row": (1, -1), "column": (-1, 1)}
+_ENDINGS = ("", "_scale", "_zero_point")
+
+
+def _block_text(text: str) -> str:
+    if text not in _NAMED_BLOCKS and not re.fullmatch(r"[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {', '.join(_NAMED_BLOCKS)} or a size such as 1x128")
+    return text
+
+
+def block_of(text: str | None) -> Block | None:
+    if text is None or text in _NAMED_BLOCKS:
+        return _NAMED_BLOCKS[text or "tensor"]
+    rows, columns = text.split("x")
+    return int(rows), int(columns)
+
+
+def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
+    """A command that works `from_sizes` makes up the scales and the zero points."""
+    group = parser.add_argument_group(
+        "8-bit tensors", f"A BLOCK is what shares a scale: {', '.join(_NAMED_BLOCKS)}, or a size such as 1x128."
+    )
+    for x in "ab":
+        group.add_argument(f"--dtype-{x}", type=options.operand_type, metavar="DTYPE", help=f"--dtype for {x} alone")
+        group.add_argument(f"--block-{x}", type=_block_text, metavar="BLOCK", help=f"{x} has a scale for each")
+        if from_sizes:
+            group.add_argument(f"--zero-point-{x}", action="store_true", help=f"{x} has a zero point for each scale")
+        else:
+            group.add_argument(f"--scale-{x}", metavar="VALUE", help=f"a file or a number that multiplies {x}")
+            group.add_argument(
+                f"--zero-point-{x}", metavar="VALUE", help=f"likewise, subtracted from an int8 {x} first"
+            )
+    group.add_argument(
+        "--block-out", type=_block_text, metavar="BLOCK", help="quantize to --out-dtype, and find a scale for each"
+    )
+
+
+class Described(NamedTuple):
+    """An operand of a command that works from sizes."""
+
+    dtype: str
+    block_text: str | None
+    """None if there are no scales."""
+    has_zero_point: bool
+
+    @classmethod
+    def of(cls, args: argparse.Namespace, x: str) -> "Described":
+        dtype, block, has_zero_point = (getattr(args, f"{name}_{x}") for name in ("dtype", "block", "zero_point"))
+        dtype = dtype or args.dtype
+        if block is not None and dtype not in FORMATS:
+            raise ValueError(f"--block-{x} is {block}, but {x} is {dtype}. Choose an 8-bit type with --dtype-{x}.")
+        if has_zero_point and (dtype != "int8" or block is None):
+            raise ValueError(f"--zero-point-{x} needs an int8 {x} with scales. Pass --dtype-{x} int8 and --block-{x}.")
+        return cls(dtype, block, has_zero_point)
+
+    @property
+    def block(self) -> Block | None:
+        return block_of(self.block_text)
+
+    def operand(self, values: Any, make: Callable[[tuple[int, ...], str, str], Any]) -> Any:
+        """`values`, with the scales and zero points that `make` gives for a shape, a type and a layout."""
+        if self.block_text is None:
+            return values
+        shape = () if self.block is None else block_counts(values.shape, self.block)
+        zero_point = make(shape, "int32", _scale_layout(self.block)) if self.has_zero_point else None
+        return assembled(values, make(shape, "float32", _scale_layout(self.block)), self.block, zero_point, self.dtype)
+
+    def __str__(self) -> str:
+        scales = "" if self.block_text is None else f" by {self.block_text}"
+        return f"{self.dtype}{scales}{' with zero points' * self.has_zero_point}"
+
+
+def _scale_layout(block: Block | None) -> str:
+    """The layout that `gs.quantize` gives scales."""
+    return "column" if block is not None and block[0] == 1 else "row"
+
+
+def wide_type(*operands: Described) -> str:
+    """The type of a bias, or of another input, that goes with these operands."""
+    return next((x.dtype for x in operands if x.dtype not in FORMATS), "bfloat16")
+
+
+def real_values(tensor: Array | Quantized) -> Array:
+    """What a tensor on the host stands for. This is NumPy's work alone, so it can check the engine."""
+    if not isinstance(tensor, Quantized):
+        return tensor
+
+    def spread(part: Array) -> Array:
+        for axis, size in zip((-2, -1), tensor.block or (), strict=False):
+            if size > 1:
+                part = part.take(np.arange(tensor.shape[axis]) // size, axis)
+        return part.astype(np.float32)
+
+    real: Array = tensor.values.astype(np.float32)
+    if tensor.zero_point is not None:
+        real -= spread(tensor.zero_point)
+    real *= spread(tensor.scales)
+    return real
+
+
+def with_quantized_result(epilogue: _native.Epilogue, args: argparse.Namespace) -> _native.Epilogue:
+    """The epilogue, followed by what --block-out asks for."""
+    if args.block_out is None:
+        return epilogue
+    if getattr(args, "epilogue", None) is not None or getattr(args, "epilogue_file", None) is not None:
+        raise ValueError("--block-out cannot join an epilogue. Write quantize(value, format, block=...) in its text.")
+    if args.out_dtype not in FORMATS:
+        raise ValueError(f"--block-out is {args.block_out}, so --out-dtype must be one of {', '.join(FORMATS)}.")
+    statements, _, result = epilogue.text.strip().rpartition("return ")
+    block = block_of(args.block_out)
+    keyword = "" if block is None else f", block={block}"
+    text = f"{statements}return quantize({result}, {args.out_dtype}{keyword})"
+    return _native.Epilogue.parse(text.encode(), epilogue.name)
+
+
+def _scale_blocks(epilogue: _native.Epilogue) -> dict[int, Block | None]:
+    """The block of each output that holds scales or zero points, by its position."""
+    return {first + part: block for _, block, first, count, _, _ in epilogue.packings for part in range(1, count)}
+
+
+def output_parts(epilogue: _native.Epilogue) -> list[Sequence[str]]:
+    """For each result, what the names of its tensors end in. Checkpoints use the same endings."""
+    counts = {first: count for _, _, first, count, _, _ in epilogue.packings}
+    followers = _scale_blocks(epilogue)
+    return [
+        _ENDINGS[: counts.get(position, 1)] for position in range(epilogue.output_count) if position not in followers
+    ]
+
+
+def output_types(epilogue: _native.Epilogue, out_dtype: str | None) -> tuple[str | None, ...]:
+    """--out-dtype for each output whose type no `quantize` has settled."""
+    settled = {first + part for _, _, first, count, _, _ in epilogue.packings for part in range(count)}
+    return tuple(None if position in settled else out_dtype for position in range(epilogue.output_count))
+
+
+def planned_outputs(
+    epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], call: Options, args: argparse.Namespace
+) -> list[tuple[tuple[int, ...], str, str]]:
+    """The shape, type and layout of each output, for a command that works from sizes."""
+    blocks, asked = _scale_blocks(epilogue), output_types(epilogue, args.out_dtype)
+    return [
+        (shape, asked[position] or dtype, _scale_layout(blocks[position]) if position in blocks else args.layout_out)
+        for position, (shape, dtype) in enumerate(_native.infer_outputs(epilogue, a, b, inputs, call))
+    ]
