@@ -312,7 +312,7 @@ def test_an_8bit_output_may_not_share_memory_with_an_operands_scales():
     assert (memory == 1).all()
 
 
-@pytest.mark.parametrize("config", ["hopper-pingpong-128x128-c1x1", "hopper-coop-256x192-c1x1"], ids="8bit-{}".format)
+@pytest.mark.parametrize("config", ["hopper-pingpong-128x192-c1x1", "hopper-coop-256x192-c1x1"], ids="8bit-{}".format)
 def test_a_tile_with_no_room_for_promotion_is_refused(config):
     with pytest.raises(ValueError, match=config):
         explain_for_hopper(Case("promoted", "", (512, 512, 512), **plain(), config=config))

@@ -314,21 +314,19 @@ class _EightBitDraw(_RaggedDraw):
         case = super().case()
         is_stacked = getattr(case.b, "axis", -1) == -2
         varies = not is_stacked and self.axis != "k_offsets" and self.chance(0.5)
-        a = self.operand(case.a, 0, varies)
-        if isinstance(case.b, Concat):
-            scaled = (lambda x: replace(x, dtype=self.types[1])) if is_stacked else lambda x: self.operand(x, 1, varies)
-            b = Concat(*map(scaled, case.weights), case.b.axis)
-        else:
-            b = self.operand(case.b, 1, varies)
+        # The steps of the graph are meant for reals, so an int8 a always has scales.
+        a = self.operand(case.a, 0, self.types[0] != INT8 and self.chance(0.15), varies)
+        is_plain = is_stacked or self.chance(0.15)
+        parts = [self.operand(x, 1, is_plain, varies) for x in case.weights]
+        b = Concat(*parts, case.b.axis) if len(parts) > 1 else parts[0]
         # The model of fp8 sums needs to know where each instruction starts, unless they are exact.
         data = "exact" if is_stacked or self.axis == "k_offsets" else case.data
         return replace(case, name=f"8bit-seed-{self.seed}", a=a, b=b, data=data)
 
-    def operand(self, tensor, side, varies):
+    def operand(self, tensor, side, is_plain, varies):
         """`varies` allows scales that vary along k."""
         tensor = replace(tensor, dtype=self.types[side])
-        # The steps of the graph are meant for reals, so an int8 a always has scales.
-        if tensor.dtype in (BF16, FP16) or ((tensor.dtype, side) != (INT8, 0) and self.chance(0.15)):
+        if is_plain or tensor.dtype in (BF16, FP16):
             return tensor
         form = self.pick((FP32, FP32, FP32, BF16, FP16, "float64")), self.layout()
         if varies and self.chance(0.8):
