@@ -285,6 +285,6 @@ def as_number(value: Any) -> int | float | None:
         return None
     if isinstance(value, numbers.Integral):
         return int(value)
-    if isinstance(value, (numbers.Real, *_NARROW_FLOATS)):
+    if isinstance(value, numbers.Real) or type(value) in _NARROW_FLOATS:
         return float(value)
     return None

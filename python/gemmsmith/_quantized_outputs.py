@@ -30,7 +30,7 @@ def output_count(packings: tuple[Packing, ...], count: int) -> int:
 
 def _given_scale(packing: Packing, inputs: tuple[Any, ...]) -> Any:
     _, block, _, _, source, constant = packing
-    scale = constant if source is None or source >= len(inputs) else inputs[source]
+    scale: Any = constant if source is None or source >= len(inputs) else inputs[source]
     is_per_group = isinstance(scale, PerGroup)
     scale = scale.tensor if isinstance(scale, PerGroup) else scale
     scale = scale.dequantize() if isinstance(scale, Quantized) else scale
@@ -113,7 +113,7 @@ def written_parts(
         )
     if out.format != format:
         raise TypeError(f"{call}: '{argument}' is {out.format}, but the result is {format}. Pass one of that format.")
-    if out.block != block:
+    if [*(out.block or ())] != [*(block or ())]:  # Dynamo cannot compare a traced tuple with a constant one.
         raise ValueError(
             f"{call}: '{argument}' has block={out.block}, but the result has block={block}. Pass one with that block."
         )

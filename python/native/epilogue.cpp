@@ -32,18 +32,13 @@ void bind_reduction(nb::module_& module, const char* name, Value (*reduce)(const
       nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }
 
-constexpr const char* format_names[] = {"float8_e4m3fn", "float8_e5m2", "int8"};
-Format format_named(std::string_view name) {
-  return name == "int8" ? Format::int8 : name == "float8_e5m2" ? Format::float8_e5m2 : Format::float8_e4m3fn;
-}
-
 std::vector<Value> quantize_value(const Value& value, std::string_view format, nb::handle block, bool power_of_two,
                                   bool symmetric) {
-  return quantize(value, format_named(format), QuantizeOptions{read_block(block), power_of_two, symmetric});
+  return quantize(value, parse_format(format), QuantizeOptions{read_block(block), power_of_two, symmetric});
 }
 
 Value quantize_value_with(const Value& value, std::string_view format, const Value& scale, nb::handle block) {
-  return quantize(value, format_named(format), scale, read_block(block));
+  return quantize(value, parse_format(format), scale, read_block(block));
 }
 
 /// As `gemmsmith._quantized_outputs.Packing`s.
@@ -53,8 +48,8 @@ nb::tuple packings_of(const NamedEpilogue& self) {
     const nb::object block =
         each.block ? nb::object(nb::make_tuple(each.block->rows, each.block->columns)) : nb::none();
     const int count = each.zero_point ? 3 : each.scales ? 2 : 1;
-    packings.append(nb::make_tuple(format_names[static_cast<int>(each.format)], block, each.values, count,
-                                   each.scale_input, each.scale_constant));
+    packings.append(
+        nb::make_tuple(to_string(each.format), block, each.values, count, each.scale_input, each.scale_constant));
   }
   return nb::tuple(packings);
 }

@@ -61,5 +61,6 @@ NB_MODULE(_native, module) {
   bind_epilogue(module);
   bind_gradient(module);
   bind_products(module);
+  bind_quantize(module);
   bind_experts(module);
 }

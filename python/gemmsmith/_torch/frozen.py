@@ -38,7 +38,7 @@ def _has_zero_points_along_k(weight: Quantized) -> bool:
 
 
 def _terms(a: torch.Tensor, weight: Quantized) -> list[tuple[torch.Tensor, Quantized]]:
-    """Products that add up to `a @ weight`. Zero points become a single column, which broadcasts, and comes first."""
+    """Products that add up to `a @ weight`. Zero points become a single column, which broadcasts."""
     if not _has_zero_points_along_k(weight):
         return [(a, weight)]
     values, scales, zero_point = tensors_of(weight)
@@ -55,7 +55,8 @@ def multiply(product: Callable[..., Any], a: torch.Tensor, b: Any, dtype: str | 
         terms = [(a, b)]
     else:
         pieces = [a] if len(parts) == 1 else a.split_with_sizes([part.shape[-2] for part in parts], -1)
-        terms = [term for piece, part in zip(pieces, parts, strict=True) for term in _terms(piece, part)]
+        each = [_terms(piece, part) for piece, part in zip(pieces, parts, strict=True)]
+        terms = [term for own in each for term in own[:-1]] + [own[-1] for own in each]  # The columns come first.
     partial: tuple[torch.Tensor, ...] = ()
     for index, (left, right) in enumerate(terms, 1):
         epilogue = operators.parse("acc + partial" if partial else "acc", "matmul")

@@ -37,10 +37,10 @@ class Sketch(NamedTuple):
     b: Spec
     inputs: tuple[Spec | int | float, ...]
     per_group: tuple[bool, ...]
-    offsets: Spec | None
-    k_offsets: Spec | None
     is_scaled: tuple[bool, bool]
     """Whether a and b are `Quantized`."""
+    offsets: Spec | None
+    k_offsets: Spec | None
 
     def varies_by_row_and_group(self, index: int) -> bool:
         """Whether an input has all the ragged rows for each group. Its gradient is then no sum over a group."""
@@ -87,7 +87,7 @@ def scale_layout(shape: Sequence[Size], block: Block | None) -> tuple[list[Size]
         order[-2:] = order[-1], order[-2]
     strides, size = [1] * len(counts), 1
     for axis in reversed(order):
-        strides[axis], size = size, size * torch.sym_max(counts[axis], 1)
+        strides[axis], size = size, size * torch.sym_max(counts[axis], 1)  # type: ignore[no-untyped-call]
     return counts, strides
 
 
@@ -193,8 +193,8 @@ class Shapes:
             ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(parts_of(b)[0])),
             tuple([self._in_groups(x, groups, shapes[i] or ()) if per_group[i] else x for i, x in enumerate(specs)]),
             per_group,
+            (isinstance(a, Quantized), isinstance(parts_of(b)[0], Quantized)),
             *[None if x is None else ((groups + 1,), type_name(x)) for x in (options.offsets, options.k_offsets)],
-            is_scaled=(isinstance(a, Quantized), isinstance(parts_of(b)[0], Quantized)),
         )
 
     def _in_groups(self, spec: Any, groups: int, shape: Sequence[Size]) -> Spec:
