@@ -57,10 +57,10 @@ GEMMSMITH_API void sort_by_expert(const TensorView& ids, const SortedSlots& out,
                                   Stream stream);
 GEMMSMITH_API std::size_t sort_by_expert_workspace_bytes(const TensorView& ids, std::int64_t experts);
 
-/// Computes `out[t] = Σ_j weights[t, j] · y_rows[rows[t, j]]` in fp32, with j ascending. `rows` is (T, k), and an entry
-/// outside `y_rows`, such as -1, adds nothing. Of `options`, only `max_sms` matters.
+/// Computes `out[t] = Σ_j weights[t, j] · y_rows[rows[t, j]]` in fp32, with j ascending. `rows` is (…, k), and an entry
+/// outside `y_rows`, such as -1, adds nothing.
 GEMMSMITH_API void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                           const TensorView& out, const Options& options = {}, Stream stream = nullptr);
+                           const TensorView& out, std::optional<int> max_sms = {}, Stream stream = nullptr);
 
 /// The activation of an expert layer. It is traced when it is made, and is cheap to copy.
 class GEMMSMITH_API Activation {

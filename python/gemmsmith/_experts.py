@@ -114,9 +114,9 @@ def combine(
 
     Args:
         y_rows: (R, N).
-        rows: (T, k). An entry outside [0, R), such as -1, adds nothing.
-        weights: (T, k), or None for ones.
-        out: Where to write the result, (T, N). It is also returned.
+        rows: (..., k). An entry outside [0, R), such as -1, adds nothing.
+        weights: (..., k), or None for ones.
+        out: Where to write the result, (..., N). It is also returned.
         out_dtype: The result's type, by default that of `y_rows`.
     """
     arguments = y_rows, rows, weights, out, _out_dtype("combine", y_rows, out_dtype)
@@ -171,9 +171,10 @@ def moe(
         raise ValueError(f"moe: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
     dtype = _out_dtype("moe", x, out_dtype)
     layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, gate_layout == "pairs", precision, max_sms, dtype)
-    result = layer.run(traced_activation(activation), out) if _is_plain(x) else None
+    is_plain = _is_plain(x)
+    result = layer.run(traced_activation(activation), out) if is_plain else None
     if result is not None:
         return result
     from gemmsmith._torch import moe as in_torch
 
-    return in_torch.run(layer, activation, out)
+    return in_torch.run_checked(layer, activation) if is_plain and out is None else in_torch.run(layer, activation, out)

@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     out_dtype: str | None
 
     def run(self, activation: _native.Activation, out: Tensor | None, check_only: bool = False) -> Tensor | None:
-        """The result; or None, with nothing computed, if PyTorch wants a gradient for some argument."""
+        """The result; or None, with everything checked and nothing computed, if PyTorch wants a gradient for some argument."""
         x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, out_dtype = self
         tensors = x, ids, weights, *_parts(w_in), *_parts(w_out), bias_in, bias_out
         outputs = _native.moe(*tensors, activation, in_pairs, precision, max_sms, out, out_dtype, check_only)

@@ -72,12 +72,11 @@ nb::object run_combine(nb::handle y_rows, nb::handle rows, nb::handle weights, n
   const Options options = read_options(tensors, nb::str("default"), max_sms);
   if (tensors.needs_gradient()) return nb::none();
   const TensorView result = tensors.output(out, "out", out_dtype, [&] {
-    const bool are_matrices = terms.shape.size() == 2 && indices.shape.size() == 2;
-    return OutputSpec{are_matrices ? Dims{indices.shape[0], terms.shape[1]} : Dims{0, 0}, terms.dtype};
+    return OutputSpec{with_last(indices.shape, terms.shape.size() == 2 ? terms.shape[1] : 0), terms.dtype};
   });
   if (tensors.needs_gradient()) return nb::none();
   Stream stream = tensors.stream();
-  without_gil([&] { combine(terms, indices, factors, result, options, stream); });
+  without_gil([&] { combine(terms, indices, factors, result, options.max_sms, stream); });
   return tensors.finish();
 }
 
@@ -105,11 +104,15 @@ nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, const nb::t
                            tensors.read_optional(bias_out, "bias_out"),
                            common.precision,
                            common.max_sms};
-  if (tensors.needs_gradient() && !check_only) return nb::none();
-  arguments.out =
-      tensors.output(out, "out", out_dtype, [&] { return OutputSpec{arguments.x.shape, arguments.x.dtype}; });
-  if (check_only) detail::check_moe(arguments, options);
-  if (tensors.needs_gradient() || check_only) return nb::none();
+  const OutputSpec spec{arguments.x.shape, arguments.x.dtype};
+  if (out.is_none() && (tensors.needs_gradient() || check_only)) {
+    const DType dtype = out_dtype.is_none() ? spec.dtype : parse_dtype(nb::cast<std::string_view>(out_dtype));
+    arguments.out = TensorView(nullptr, dtype, spec.shape, tensors.device());
+    detail::check_moe(arguments, options);
+    return nb::none();
+  }
+  arguments.out = tensors.output(out, "out", out_dtype, [&] { return spec; });
+  if (tensors.needs_gradient()) return nb::none();
 
   const std::size_t bytes = without_gil([&] { return moe_workspace_bytes(arguments, options); });
   const std::span<std::byte> workspace = tensors.workspace(bytes);

@@ -1,13 +1,13 @@
 #include "cuda/routing.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
 
 #include "core/arithmetic.hpp"
-#include "core/fail.hpp"
 #include "cuda/device/routing.hpp"
-#include "cuda/runtime/gpu.hpp"
-#include "cuda/runtime/kernel.hpp"
+#include "cuda/launcher.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -36,47 +36,9 @@ device::Lines element_lines(const TensorView& tensor) { return lines_of(tensor, 
 
 KernelSource source_of(std::string_view kernel, std::string_view variant, std::string_view members,
                        std::string_view parameters, int threads, bool nested) {
-  std::string name = fmt::format("gemmsmith_{}_{}{}", kernel, variant, nested ? "_nested" : "");
-  std::string text = fmt::format(R"(#include "{0}.cuh"
-
-namespace gemmsmith::device {{
-
-struct Config {{
-  static constexpr bool nested = {5};
-{1}}};
-
-extern "C" __global__ void __launch_bounds__({2}, 1) {3}(const __grid_constant__ {4} parameters) {{
-  {0}_kernel<Config>(parameters);
-}}
-
-}}  // namespace gemmsmith::device
-)",
-                                 kernel, members, threads, name, parameters, nested);
-  return {std::move(name), std::move(text)};
+  return plain_source(kernel, fmt::format("gemmsmith_{}_{}{}", kernel, variant, nested ? "_nested" : ""),
+                      fmt::format("  static constexpr bool nested = {};\n{}", nested, members), parameters, threads);
 }
-
-/// Keeps a kernel's GPU current, for launches.
-class Launcher {
- public:
-  Launcher(std::string_view call, const KernelSource& source, int threads, int device)
-      : current_(device), shape_{.threads = threads} {
-    const Gpu& found = gpu(device);
-    if (!found.target.supported()) {
-      fail("{}: the tensors are on cuda:{} ({}, {}), but gemmsmith has kernels for Hopper GPUs (sm_90) only.", call,
-           device, found.name, found.target.name());
-    }
-    kernel_ = Kernel::get(source, found.target).load(device, shape_).handle;
-  }
-
-  void launch(std::int64_t blocks, void* parameters, Stream stream) const {
-    launch_kernel(kernel_, shape_, static_cast<unsigned>(blocks), &parameters, stream);
-  }
-
- private:
-  CurrentGpu current_;
-  LaunchShape shape_;
-  Handle kernel_ = nullptr;
-};
 
 device::SumOver sum_over(const RouteOptions& options) {
   if (options.renormalize || options.softmax == Softmax::after) return device::SumOver::chosen;
@@ -129,7 +91,7 @@ KernelSource route_source(DType logits, std::int64_t experts, bool nested) {
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream) {
   device::RouteParameters parameters = route_parameters(logits, out, options);
   const bool nested = std::max({parameters.logits.axes, parameters.ids.axes, parameters.weights.axes}) > 1;
-  const Launcher launcher("route", route_source(logits.dtype, parameters.experts, nested), device::route_threads,
+  const Launcher launcher(route_source(logits.dtype, parameters.experts, nested), device::route_threads,
                           logits.device.index);
   launcher.launch(ceil_div(parameters.tokens, device::route_threads / device::warp_size), &parameters, stream);
 }
@@ -157,7 +119,7 @@ void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* wo
   const SortGrid grid(element_count(ids.shape), out.offsets.shape[0] - 1);
   device::SortParameters parameters = sort_parameters(ids, out, grid, workspace);
   const bool nested = std::max(parameters.ids.axes, parameters.rows.axes) > 1;
-  const Launcher launcher("sort_by_expert", sort_source(ids.dtype, nested), device::sort_threads, ids.device.index);
+  const Launcher launcher(sort_source(ids.dtype, nested), device::sort_threads, ids.device.index);
   for (const bool only_counts : {true, false}) {
     parameters.only_counts = only_counts;
     if (grid.chunks > 1 || !only_counts) launcher.launch(grid.ranges * grid.chunks, &parameters, stream);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -44,5 +45,8 @@ inline Dims with_last(Dims shape, std::int64_t size) {
   shape[-1] = size;
   return shape;
 }
+
+/// A tensor of (…, columns) as a matrix, if one stride walks its leading axes.
+std::optional<TensorView> as_token_rows(const TensorView& tensor);
 
 }  // namespace gemmsmith::ops

@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <array>
 #include <memory>
 
 #include "core/arithmetic.hpp"
 #include "gemmsmith/experts.hpp"
+#include "ops/call_checks.hpp"
 #include "ops/dispatch.hpp"
 #include "ops/layout_cache.hpp"
 #include "problem/operands.hpp"
@@ -22,7 +24,11 @@ struct Argument {
   /// Null for weights that were left out.
   const TensorView* tensor;
 
-  problem::Matrix matrix() const { return problem::matrix_of(*tensor, slot, problem::Shapes().axes_of(*tensor), {}); }
+  /// Its leading axes must be viewable as one.
+  problem::Matrix matrix() const {
+    const TensorView view = ops::as_token_rows(*tensor).value_or(TensorView());
+    return problem::matrix_of(view, slot, problem::Shapes().axes_of(view), {});
+  }
 };
 
 struct Call {
@@ -38,8 +44,8 @@ void check_floats(const Argument& argument, bool takes_float64) {
                     to_string(dtype), takes_float64 ? ", float32 or float64" : " or float32");
 }
 
-void check_matrix(const Argument& argument, std::string_view axes) {
-  if (argument.tensor->shape.size() == 2) return;
+void check_axes(const Argument& argument, bool has_them, std::string_view axes) {
+  if (has_them) return;
   fail("{}: {} is {}, but it must be {}. Reshape it.", call_name, argument.name, to_string(argument.tensor->shape),
        axes);
 }
@@ -51,9 +57,10 @@ void check_layouts(const Call& call) {
     if (tensor != nullptr) problem::check_tensor(call_name, name, *tensor, y_rows.device, call.y_rows.name);
   }
   check_floats(call.y_rows, false);
-  check_matrix(call.y_rows, "(R, N), with a row per slot");
+  check_axes(call.y_rows, y_rows.shape.size() == 2, "(R, N), with a row per slot");
   problem::check_index_type(call_name, call.rows.name, *call.rows.tensor);
-  check_matrix(call.rows, "(T, k), with k slots per token");
+  check_axes(call.rows, !slots.empty(), "(..., k), with k slots per token");
+  check_axes(call.rows, element_count(ops::with_last(slots, 1)) <= INT32_MAX, "of fewer than 2^31 tokens");
   if (const TensorView* weights = call.weights.tensor) {
     check_floats(call.weights, true);
     if (weights->shape != slots) {
@@ -62,14 +69,31 @@ void check_layouts(const Call& call) {
     }
   }
   check_floats(call.out, false);
-  problem::check_output(call_name, call.out.name, *call.out.tensor, {slots[0], y_rows.shape[1]});
+  problem::check_output(call_name, call.out.name, *call.out.tensor, ops::with_last(slots, y_rows.shape[1]));
 }
 
-/// Null if there is nothing to write.
+bool has_one_token_axis(const Call& call) {
+  return std::ranges::all_of(call.all(), [](const Argument& argument) {
+    return argument.tensor == nullptr || ops::as_token_rows(*argument.tensor).has_value();
+  });
+}
+
+/// Entry `index` of the first axis.
+TensorView entry_of(const TensorView& tensor, std::int64_t index) {
+  TensorView entry(static_cast<std::byte*>(tensor.data) + index * tensor.strides[0] * size_of(tensor.dtype),
+                   tensor.dtype, {}, tensor.device);
+  for (int axis = 1; axis < tensor.shape.size(); ++axis) {
+    entry.shape.push_back(tensor.shape[axis]);
+    entry.strides.push_back(tensor.strides[axis]);
+  }
+  return entry;
+}
+
+/// Null if there is nothing to write, or if the leading axes take several launches.
 std::shared_ptr<const problem::Executable> prepare(const Call& call, const Options& options) {
   problem::check_options(call_name, options);
   check_layouts(call);
-  if (element_count(call.out.tensor->shape) == 0) return nullptr;
+  if (element_count(call.out.tensor->shape) == 0 || !has_one_token_axis(call)) return nullptr;
   problem::RowSum sum{call.y_rows.matrix(), call.rows.matrix()};
   if (call.weights.tensor != nullptr) sum.weights = call.weights.matrix();
   const problem::Product product = problem::row_sum_product({}, sum, call.out.matrix());
@@ -92,17 +116,21 @@ problem::Bindings bind_addresses(const Call& call) {
 }  // namespace
 
 void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-             const TensorView& out, const Options& options, Stream stream) {
+             const TensorView& out, std::optional<int> max_sms, Stream stream) {
   static auto& cache = *new LayoutCache<std::shared_ptr<const problem::Executable>>;
   const Call call{{"'y_rows'", Slot::a, &y_rows},
                   {"'rows'", Slot::gather, &rows},
                   {"'weights'", Slot::b, weights ? &*weights : nullptr},
                   {"'out'", Slot::first_output, &out}};
-  const Options used{.max_sms = options.max_sms};
+  const Options used{.max_sms = max_sms};
   const auto executable =
       cache.get({&y_rows, &rows, call.weights.tensor, &out}, {}, used, [&] { return prepare(call, used); });
   const problem::Bindings bindings = bind_addresses(call);
-  if (executable != nullptr) executable->run(bindings, stream);
+  if (executable != nullptr) return executable->run(bindings, stream);
+  for (std::int64_t i = 0; element_count(out.shape) > 0 && i < out.shape[0]; ++i) {
+    const auto factors = weights ? std::optional(entry_of(*weights, i)) : std::nullopt;
+    combine(y_rows, entry_of(rows, i), factors, entry_of(out, i), max_sms, stream);
+  }
 }
 
 }  // namespace gemmsmith

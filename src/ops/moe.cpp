@@ -97,7 +97,7 @@ class Layer {
     sort_by_expert(ids_, sorted_, sort_workspace_, stream);
     for (const Product& product : products_) product.plan.run(product.arguments, product.workspace, stream);
     const TensorView rows(sorted_.rows.data, DType::int32, weights_.shape, out_.device);
-    combine(y_rows_, rows, weights_, out_, options_, stream);
+    combine(y_rows_, rows, weights_, out_, options_.max_sms, stream);
   }
 
  private:

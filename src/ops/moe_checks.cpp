@@ -14,18 +14,6 @@ const TensorView* second_part(const Operand& weight) {
 
 }  // namespace
 
-std::optional<TensorView> as_token_rows(const TensorView& tensor) {
-  std::int64_t rows = 1;
-  std::int64_t stride = tensor.shape[-1];
-  for (int axis = tensor.shape.size() - 2; axis >= 0; --axis) {
-    if (tensor.shape[axis] == 1) continue;
-    if (rows == 1) stride = tensor.strides[axis];
-    if (tensor.strides[axis] != rows * stride && element_count(tensor.shape) > 0) return std::nullopt;
-    rows *= tensor.shape[axis];
-  }
-  return TensorView(tensor.data, tensor.dtype, {rows, tensor.shape[-1]}, {stride, tensor.strides[-1]}, tensor.device);
-}
-
 CheckedMoe::CheckedMoe(const MoeArguments& arguments, const MoeOptions& options)
     : named_{{{"'x'", &arguments.x},
               {"'ids'", &arguments.routing.ids},

@@ -31,7 +31,4 @@ class CheckedMoe {
   CallChecks checks_;
 };
 
-/// A tensor of (…, columns) as a matrix, if one stride walks its leading axes.
-std::optional<TensorView> as_token_rows(const TensorView& tensor);
-
 }  // namespace gemmsmith::ops

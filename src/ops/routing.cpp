@@ -7,6 +7,7 @@
 #include "cuda/routing.hpp"
 #include "gemmsmith/experts.hpp"
 #include "ops/call_checks.hpp"
+#include "ops/dispatch.hpp"
 #include "ops/scratch.hpp"
 #include "problem/ragged.hpp"
 
@@ -57,7 +58,8 @@ void sort(const TensorView& ids, const SortedSlots& out, const std::span<std::by
   const auto run = [&](std::span<std::byte> memory) {
     checks.require_memory(memory, bytes);
     if (ids.device.kind == Device::Kind::cpu) return cpu::sort_by_expert(ids, out);
-    cuda::sort_by_expert(ids, out, bytes == 0 ? nullptr : ops::aligned_start(memory, count_alignment), stream);
+    std::byte* counts = bytes == 0 ? nullptr : ops::aligned_start(memory, count_alignment);
+    in_call("sort_by_expert", [&] { cuda::sort_by_expert(ids, out, counts, stream); });
   };
   workspace != nullptr ? run(*workspace) : ops::with_scratch(ids.device, bytes, stream, run);
 }
@@ -83,7 +85,7 @@ void route(const TensorView& logits, const Routing& out, const RouteOptions& opt
   checks.require_memory();
   if (tokens == 0) return;
   if (logits.device.kind == Device::Kind::cpu) return cpu::route(logits, out, options);
-  cuda::route(logits, out, options, stream);
+  in_call("route", [&] { cuda::route(logits, out, options, stream); });
 }
 
 void sort_by_expert(const TensorView& ids, const SortedSlots& out, Stream stream) { sort(ids, out, nullptr, stream); }

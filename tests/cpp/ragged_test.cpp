@@ -226,7 +226,7 @@ TEST(RaggedRows, TilesFollowTheLiveRowsAndShareOutOneLargeGroup) {
     const auto unbacked = [](const Dims& shape) { return TensorView(nullptr, DType::float32, shape); };
     const Problem problem(
         {}, {unbacked({8192, 64}), unbacked({4, 64, 512}), {}, {unbacked({8192, 512})}, view_of(offsets)});
-    const problem::Product& product = problem.validated().product;
+    const problem::Product& product = problem.validated().work.product;
     problem::Bindings bindings;
     bindings[problem::Slot::offsets].data = static_cast<std::byte*>(view_of(offsets).data);
     const cpu::Tiling tiling = cpu::choose_tiling(product);
@@ -337,12 +337,12 @@ TEST(Combine, RefusesBadArguments) {
   combine(y, rows, {}, out);
   EXPECT_REFUSED(combine(y, rows, {}, y), "combine: 'out' shares memory with 'y_rows'");
   EXPECT_REFUSED(combine(TensorView(nullptr, DType::float32, {2, 3}), rows, {}, out), "'y_rows' starts at address");
-  EXPECT_REFUSED(combine(y, view_of(values), {}, out), "'rows' is (2,)");
+  EXPECT_REFUSED(combine(y, TensorView(values.data(), DType::int64, {}), {}, out), "'rows' is ()");
   EXPECT_REFUSED(combine(y, filled({2, 1}), {}, out), "'rows' is float32");
   EXPECT_REFUSED(combine(y, rows, filled({2, 2}), out), "'weights' is (2, 2)");
   EXPECT_REFUSED(combine(y, rows, rows, out), "'weights' is int64");
   EXPECT_REFUSED(combine(y, rows, {}, filled({3, 3})), "the result is (2, 3)");
-  EXPECT_REFUSED(combine(y, rows, {}, out, {.max_sms = 0}), "'max_sms' is 0");
+  EXPECT_REFUSED(combine(y, rows, {}, out, 0), "'max_sms' is 0");
 }
 
 }  // namespace

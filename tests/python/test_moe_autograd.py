@@ -72,6 +72,45 @@ def test_route(device, dtype, softmax, renormalize):
     check_gradients(lambda x: gs.route(x, 3, **modes).weights, functools.partial(twin_route, **modes), logits)
 
 
+@pytest.mark.parametrize("softmax", ["after", "before", None])
+def test_routes_may_be_edited_in_place(softmax):
+    def renormalized(logits):
+        ids, weights = gs.route(logits, 3, softmax=softmax)
+        ids -= 4
+        weights /= weights.sum(-1, keepdim=True)
+        return weights
+
+    logits = leaves((9, 8))[0].detach().abs().requires_grad_()
+    check_gradients(renormalized, functools.partial(twin_route, softmax=softmax, renormalize=True), logits)
+
+
+@pytest.mark.parametrize("tokens", [(), (3, 2), (0,)])
+def test_combine_has_two_derivatives_with_leading_axes(tokens):
+    rows = ids_of(*tokens)
+    chosen = (rows.unsqueeze(-1) == torch.arange(E)).double()
+
+    def with_gradients(function, *tensors):
+        y = function(*tensors)
+        return y, *torch.autograd.grad(y.square().sum(), tensors, create_graph=True)
+
+    check_gradients(
+        functools.partial(with_gradients, lambda y, w: gs.combine(y, rows, w)),
+        functools.partial(with_gradients, lambda y, w: (w.unsqueeze(-1) * chosen).sum(-2) @ y),
+        *leaves((E, 20), (*tokens, TOP_K)),
+    )
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_of_combine_peaks_near_twice_its_rows():
+    y_rows, weights = leaves((4096, 1024), (2048, 2), device="cuda", dtype=torch.bfloat16)
+    y = gs.combine(y_rows, torch.randperm(4096, device="cuda").view(-1, 2), weights)
+    dy = torch.ones_like(y)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(y, (y_rows, weights), dy)
+    assert torch.cuda.max_memory_allocated() - before < 2.2 * y_rows.nbytes
+
+
 @ON_EACH_DEVICE
 def test_combine_with_repeated_and_skipped_rows(device, dtype):
     rows = ids_of(T, device=device)

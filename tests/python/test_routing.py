@@ -153,6 +153,16 @@ def test_combine_weighs_skips_and_writes_to_out(backend):
     assert backend.to_numpy(out)[:, -1].tolist() == [4, 0, 8, -4]
 
 
+def test_combine_takes_leading_axes_with_any_strides():
+    random = np.random.default_rng(0)
+    y_rows, weights = (random.integers(-4, 5, shape).astype(np.float32) for shape in ((7, 5), (2, 3, 4, 2)))
+    rows = random.integers(0, 7, weights.shape)
+    expected = (y_rows[rows] * weights[..., None]).sum(-2)
+    assert np.array_equal(gs.combine(y_rows, rows, weights), expected)
+    assert np.array_equal(gs.combine(y_rows, np.asfortranarray(rows), weights), expected)
+    assert np.array_equal(gs.combine(y_rows, rows[1, 2, 3], weights[1, 2, 3]), expected[1, 2, 3])
+
+
 class Producer:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
@@ -188,7 +198,7 @@ LOGITS, IDS = np.zeros((3, 4), np.float32), np.zeros((3, 2), np.int32)
         (lambda: gs.sort_by_expert(LOGITS, 4), TypeError, "sort_by_expert: 'ids' is float32"),
         (lambda: gs.sort_by_expert(IDS, 32769), ValueError, "sort_by_expert: 'num_experts' is 32769"),
         (lambda: gs.sort_by_expert(np.broadcast_to(IDS[0], (2**30, 2)), 4), ValueError, r"fewer than 2\^31 slots"),
-        (lambda: gs.combine(LOGITS, IDS[0]), ValueError, r"combine: 'rows' is \(2,\)"),
+        (lambda: gs.combine(LOGITS, IDS[0, 0, ...]), ValueError, r"combine: 'rows' is \(\)"),
         (lambda: gs.combine(LOGITS, IDS, LOGITS), ValueError, r"combine: 'weights' is \(3, 4\)"),
         (lambda: gs.combine(LOGITS, IDS, out=LOGITS), ValueError, "combine: 'out' shares memory"),
     ],

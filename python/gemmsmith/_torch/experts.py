@@ -1,6 +1,5 @@
 """`route`, `sort_by_expert` and `combine` as PyTorch operators, with their gradients. Dynamo can trace the entries."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,44 +7,11 @@ import torch
 from gemmsmith import _native
 from gemmsmith._options import DEFAULTS
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.gather import gathered, scattered
+from gemmsmith._torch.calls import computed, define, dtype_for, stored, takes_operator
+from gemmsmith._torch.gather import sorted_targets, summed_runs
 from gemmsmith._torch.shapes import type_name
 
 _ROW_DOTS = _native.Epilogue.parse(b"inputs left, right\nreturn sum(left * right, axis=-1)", "combine")
-
-
-def takes_operator(name: str, tensors: Sequence[Any], out: Any = None) -> bool:
-    """Whether a call's tensors are all PyTorch's. It refuses what PyTorch could not follow."""
-    if not torch.compiler.is_dynamo_compiling():
-        if torch._C._get_tracing_state():
-            raise RuntimeError(f"{name}: torch.jit.trace cannot record this call. Use torch.export.")
-        autograd.refuse_tangents(name, (*tensors, out))
-    if out is not None:
-        autograd.refuse_out(name, tensors, out)
-    return all(isinstance(x, torch.Tensor) for x in (*tensors, out) if x is not None) and tensors[0] is not None
-
-
-def computed(name: str, result: Any) -> Any:
-    """The engine's result for a call with other frameworks' tensors in it."""
-    if result is None:
-        raise TypeError(
-            f"{name}: an argument requires grad, so all the others must be PyTorch tensors. "
-            "Convert them with torch.from_dlpack, or make the call under torch.no_grad()."
-        )
-    return result
-
-
-def dtype_for(name: str, out: torch.Tensor | None, dtype: str | None) -> str | None:
-    if out is not None and dtype not in (None, type_name(out)):
-        raise TypeError(f"{name}: 'out' is {type_name(out)}, but 'out_dtype' asks for {dtype}. Leave 'out_dtype' out.")
-    return dtype if out is None else type_name(out)
-
-
-def stored(name: str, result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    """In a graph, `out` gets a copy."""
-    if out is not None and out.shape != result.shape:
-        raise ValueError(f"{name}: 'out' is {out.shape}, but the result is {result.shape}. Pass that shape.")
-    return result if out is None else out.copy_(result)
 
 
 def route(logits: Any, top_k: int, softmax: str, renormalize: bool) -> Any:
@@ -95,16 +61,16 @@ def _fake_combine(y_rows: torch.Tensor, rows: torch.Tensor, _: Any, dtype: str |
     return y_rows.new_empty((*rows.shape[:-1], *y_rows.shape[-1:]), dtype=getattr(torch, dtype or type_name(y_rows)))
 
 
-def _save_route(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
-    logits, _, softmax, renormalize = inputs
-    ctx.softmax = "after" if softmax == "before" and renormalize else softmax
-    ctx.renormalize, ctx.shape, ctx.dtype = renormalize, logits.shape, logits.dtype
-    reads_logits = ctx.softmax == "before" or (ctx.softmax == "none" and renormalize)
-    ctx.save_for_backward(*output, logits if reads_logits else None)
+def _save_route(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    # Callers edit ids and weights in place, so the backward pass chooses them again.
+    logits, ctx.top_k, softmax, ctx.renormalize = inputs
+    ctx.softmax = "after" if softmax == "before" and ctx.renormalize else softmax
+    ctx.save_for_backward(logits)
 
 
 def _route_gradient(ctx: Any, _: Any, d_weights: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-    ids, weights, logits = ctx.saved_tensors
+    (logits,) = ctx.saved_tensors
+    ids, weights = torch.ops.gemmsmith.route.default(logits, ctx.top_k, ctx.softmax, ctx.renormalize)
     ids = ids.long()
     mean = (weights * d_weights).sum(-1, keepdim=True)
     if ctx.softmax == "after":
@@ -115,10 +81,10 @@ def _route_gradient(ctx: Any, _: Any, d_weights: torch.Tensor) -> tuple[torch.Te
         chosen = (d_weights - mean) / logits.gather(-1, ids).float().sum(-1, keepdim=True)
     else:
         chosen = d_weights
-    d_logits = chosen.new_zeros(ctx.shape).scatter(-1, ids, chosen)
+    d_logits = chosen.new_zeros(logits.shape).scatter(-1, ids, chosen)
     if ctx.softmax == "before":
         d_logits = d_logits - logits.softmax(-1, dtype=torch.float32) * mean
-    return d_logits.to(ctx.dtype), None, None, None
+    return d_logits.to(logits.dtype), None, None, None
 
 
 def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -127,40 +93,40 @@ def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> No
     ctx.save_for_backward(y_rows if weights is not None and weights.requires_grad else None, rows, weights)
 
 
+def _rows_gradient(ctx: Any, dy: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    targets, slots = sorted_targets(rows.flatten(), ctx.count)
+    tokens = torch.where(targets < ctx.count, slots // rows.shape[-1], -1).unsqueeze(1)
+    factors = None if weights is None else weights.flatten()[slots].unsqueeze(1)
+
+    def sums(columns: torch.Tensor) -> torch.Tensor:
+        terms = torch.ops.gemmsmith.combine.default(columns, tokens, factors, "float32", None)
+        return summed_runs(terms, targets, ctx.count).to(ctx.dtype)
+
+    # Terms and sums in float32 take four times the memory of 16-bit rows, so a quarter of them exists at a time.
+    quarter = (dy.shape[-1] + 31) // 32 * 8
+    return torch.cat([sums(columns) for columns in dy.unsqueeze(0).flatten(0, -2).split(quarter, 1)], 1)
+
+
+def _weights_gradient(ctx: Any, dy: torch.Tensor, rows: torch.Tensor, y_rows: torch.Tensor) -> torch.Tensor:
+    chosen = torch.ops.gemmsmith.combine.default(y_rows, rows.unsqueeze(-1), None, None, None)
+    a, b = (dy.new_empty(shape, dtype=torch.bfloat16) for shape in ((*rows.shape, 0), (0, dy.shape[-1])))
+    (dots,) = autograd.product(_ROW_DOTS, a, b, (chosen, dy.unsqueeze(-2)), None, DEFAULTS)
+    return torch.where((rows >= 0) & (rows < ctx.count), dots, 0)
+
+
 def _combine_gradient(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
     y_rows, rows, weights = ctx.saved_tensors
-    (tokens, top_k), width = rows.shape, dy.shape[1]
-    d_rows = d_weights = None
-    if ctx.needs_input_grad[0]:
-        terms = dy.unsqueeze(1).expand(tokens, top_k, width)
-        terms = terms.float() if weights is None else terms * weights.float().unsqueeze(-1)
-        d_rows = scattered(terms.flatten(0, 1), rows.flatten(), ctx.count).to(ctx.dtype)
-    if y_rows is not None:
-        chosen = gathered(y_rows, rows.flatten()).view(tokens, top_k, width)
-        a, b = (dy.new_empty(shape, dtype=torch.bfloat16) for shape in ((tokens, top_k, 0), (0, width)))
-        (dots,) = autograd.product(_ROW_DOTS, a, b, (chosen, dy.unsqueeze(1)), None, DEFAULTS)
-        d_weights = torch.where((rows >= 0) & (rows < ctx.count), dots, 0).to(weights.dtype)
-    return d_rows, None, d_weights, None, None
+    d_weights = None if y_rows is None else _weights_gradient(ctx, dy, rows, y_rows).to(weights.dtype)
+    return _rows_gradient(ctx, dy, rows, weights) if ctx.needs_input_grad[0] else None, None, d_weights, None, None
 
 
-def _define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> str:
-    def without_gradients(*arguments: Any) -> Any:
-        with torch.no_grad():  # A caller may exclude autograd from dispatch, and yet leave grad mode on.
-            return compute(*arguments)
-
-    name = operators.LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
-    operators.LIBRARY.impl(name, without_gradients, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemmsmith::{name}", fake, lib=operators.LIBRARY)
-    return f"gemmsmith::{name}"
-
-
-_define(
+define(
     "sort_by_expert(Tensor ids, int num_experts) -> (Tensor, Tensor, Tensor, Tensor)",
     _native.sort_by_expert,
     _fake_sort,
 )
 torch.library.register_autograd(
-    _define(
+    define(
         "route(Tensor logits, int top_k, str softmax, bool renormalize) -> (Tensor, Tensor)", _native.route, _fake_route
     ),
     _route_gradient,
@@ -168,7 +134,7 @@ torch.library.register_autograd(
     lib=operators.LIBRARY,
 )
 torch.library.register_autograd(
-    _define(
+    define(
         "combine(Tensor y_rows, Tensor rows, Tensor? weights, str? dtype, int? max_sms) -> Tensor",
         _combine,
         _fake_combine,

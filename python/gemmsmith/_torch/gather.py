@@ -11,6 +11,12 @@ def _in_range(indices: torch.Tensor, count: Size) -> torch.Tensor:
     return indices.ge(0) & indices.lt(count)
 
 
+def sorted_targets(indices: torch.Tensor, count: Size) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices in rising order, with `count` for any that is out of range, and where each came from."""
+    targets, order = torch.where(_in_range(indices, count), indices, count).long().sort(stable=True)
+    return targets, order
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -28,19 +34,21 @@ class _Gather(torch.autograd.Function):
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, indices: torch.Tensor, count: Size) -> torch.Tensor:
+    def forward(ctx: Any, rows: torch.Tensor, indices: torch.Tensor, count: Size, in_order: bool) -> torch.Tensor:
         ctx.save_for_backward(indices)
         if is_zero(count) or is_zero(rows.numel()):
             return rows.new_zeros((*rows.shape[:-2], count, rows.shape[-1]))
         # `index_add` would use atomics on a GPU. After a stable sort, each sum is a run of rows in a fixed order.
-        targets, order = torch.where(_in_range(indices, count), indices, count).long().sort(stable=True)
-        starts = torch.searchsorted(targets, torch.arange(count + 1, device=rows.device))
-        in_order = rows.movedim(-2, 0).index_select(0, order)
-        return torch.segment_reduce(in_order, "sum", offsets=starts, unsafe=True).movedim(0, -2).contiguous()
+        terms = rows.movedim(-2, 0)
+        if not in_order:
+            indices, order = sorted_targets(indices, count)
+            terms = terms.index_select(0, order)
+        starts = torch.searchsorted(indices, torch.arange(count + 1, device=rows.device))
+        return torch.segment_reduce(terms, "sum", offsets=starts, unsafe=True).movedim(0, -2).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gathered(cotangent, ctx.saved_tensors[0]), None, None
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return gathered(cotangent, ctx.saved_tensors[0]), None, None, None
 
 
 def gathered(source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -50,4 +58,9 @@ def gathered(source: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
 
 def scattered(rows: torch.Tensor, indices: torch.Tensor, count: Size) -> torch.Tensor:
     """`count` rows, each the sum of those of `rows` that have its index."""
-    return _Scatter.apply(rows, indices, count)  # type: ignore[no-any-return, no-untyped-call]
+    return _Scatter.apply(rows, indices, count, False)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def summed_runs(rows: torch.Tensor, targets: torch.Tensor, count: Size) -> torch.Tensor:
+    """The same for rows that are already in the order of `sorted_targets`."""
+    return _Scatter.apply(rows, targets, count, True)  # type: ignore[no-any-return, no-untyped-call]

@@ -10,7 +10,7 @@ from gemmsmith._layer import Layer, traced_activation
 from gemmsmith._matmul import Activation
 from gemmsmith._torch import moe_autograd, operators
 from gemmsmith._torch.arguments import autocast, autocast_one, axis_of, joined, leaves_of, needs_gradient, parts_of
-from gemmsmith._torch.experts import computed, dtype_for, stored, takes_operator
+from gemmsmith._torch.calls import computed, dtype_for, stored, takes_operator
 from gemmsmith._torch.moe_epilogues import epilogue_texts
 
 _TENSOR_COUNT = 7
@@ -19,6 +19,14 @@ _TENSOR_COUNT = 7
 
 def _tensors_of(layer: Layer) -> list[Any]:
     return leaves_of(*tuple(layer)[:_TENSOR_COUNT])
+
+
+def run_checked(layer: Layer, activation: Activation) -> Any:
+    """A call that needs a gradient and nothing else of PyTorch, and whose arguments the engine has accepted."""
+    if not all(t is None or isinstance(t, torch.Tensor) for t in _tensors_of(layer)):
+        computed("moe", None)
+    texts = epilogue_texts(activation, layer.in_pairs, layer.bias_in is not None)
+    return _shaped(moe_autograd.differentiable(_flattened(layer), *texts[2:]), layer.x)
 
 
 def run(layer: Layer, activation: Activation, out: Any) -> Any:
@@ -70,17 +78,21 @@ def _check(layer: Layer, is_gated: bool) -> None:
     layer.run(_native.Activation.named("glu" if is_gated else "relu"), None, check_only=True)
 
 
+def _flattened(layer: Layer) -> Layer:
+    if layer.x.dim() == 2:
+        return layer
+    return Layer(*(t.unsqueeze(0).flatten(0, -2) for t in layer[:3]), *layer[3:])
+
+
+def _shaped(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return y if x.dim() == 2 else y.view(x.shape)
+
+
 def _apply(layer: Layer, is_gated: bool, texts: Sequence[str]) -> torch.Tensor:
     _check(layer, is_gated)
-    x, ids, weights = (t if t.dim() == 2 else t.unsqueeze(0).flatten(0, -2) for t in layer[:3])
-    experts = parts_of(layer.w_in)[0].shape[0]
-    bias_in, bias_out = (b if b is None or b.dim() == 2 else b.expand(experts, -1) for b in layer[5:7])
-    flat = layer._replace(x=x, ids=ids, weights=weights, bias_in=bias_in, bias_out=bias_out)
     if any(map(needs_gradient, _tensors_of(layer))):
-        y = moe_autograd.differentiable(flat, texts[1], texts[2])
-    else:
-        y = moe_autograd.forward(flat, texts[0])[0]
-    return y if layer.x.dim() == 2 else y.view(layer.x.shape)
+        return _shaped(moe_autograd.differentiable(_flattened(layer), texts[1], texts[2]), layer.x)
+    return _shaped(moe_autograd.forward(_flattened(layer), texts[0]), layer.x)
 
 
 def _operator(x: Any, ids: Any, weights: Any, w_in: Any, in_axis: int, w_out: Any, out_axis: int, *rest: Any) -> Any:

@@ -17,26 +17,44 @@ from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import type_name
 
 
-def _per_expert(bias: torch.Tensor | None) -> tuple[PerGroup, ...]:
-    return () if bias is None else (PerGroup(bias),)
+def _as_inputs(bias: torch.Tensor | None) -> tuple[Any, ...]:
+    return () if bias is None else (PerGroup(bias) if bias.dim() == 2 else bias,)
 
 
-def forward(layer: Layer, first_epilogue: str) -> tuple[torch.Tensor, Sequence[torch.Tensor], list[torch.Tensor]]:
-    """The result, the sorted slots, and the pre-activation if the epilogue gives it. Biases are matrices."""
-    order = offsets, tokens, _, rows = launch_sort(layer.ids, parts_of(layer.w_in)[0].shape[0])
-    options = Options(layer.precision, layer.max_sms, offsets=offsets, zero_unused_rows=False)
-    first = operators.parse(first_epilogue, "moe")
-    second = operators.parse(matmul_text(None, layer.bias_out is not None, "halves", False), "moe")
-    gathering, dtype = options._replace(gather=tokens), type_name(layer.x)
-    h, *z = operators.launch(first, layer.x, layer.w_in, _per_expert(layer.bias_in), None, dtype, gathering)
-    (y_rows,) = operators.launch(second, h, layer.w_out, _per_expert(layer.bias_out), None, None, options)
-    del h
-    return launch_combine(y_rows, rows, layer.weights, layer.out_dtype, layer.max_sms), order, z
+class _Started(NamedTuple):
+    """A layer as far as its first product."""
+
+    order: Sequence[torch.Tensor]
+    options: Options
+    results: list[torch.Tensor]
+    """The activation, and the pre-activation if the epilogue gives it."""
+
+    @staticmethod
+    def of(layer: Layer, epilogue: str) -> "_Started":
+        order = offsets, tokens, _, _ = launch_sort(layer.ids, parts_of(layer.w_in)[0].shape[0])
+        options = Options(layer.precision, layer.max_sms, None, offsets, None, tokens, False)
+        inputs, dtype = _as_inputs(layer.bias_in), type_name(layer.x)
+        results = operators.launch(operators.parse(epilogue, "moe"), layer.x, layer.w_in, inputs, None, dtype, options)
+        return _Started(order, options, list(results))
+
+    def finish(self, layer: Layer) -> torch.Tensor:
+        """The layer's result. It frees the activation."""
+        epilogue = operators.parse(matmul_text(None, layer.bias_out is not None, "halves", False), "moe")
+        inputs, options = _as_inputs(layer.bias_out), self.options._replace(gather=None)
+        (y_rows,) = operators.launch(epilogue, self.results.pop(0), layer.w_out, inputs, None, None, options)
+        return launch_combine(y_rows, self.order[3], layer.weights, layer.out_dtype, layer.max_sms)
+
+
+def forward(layer: Layer, epilogue: str) -> torch.Tensor:
+    return _Started.of(layer, epilogue).finish(layer)
 
 
 def differentiable(layer: Layer, training_epilogue: str, backward_epilogue: str) -> torch.Tensor:
+    # The GPU may be idle until the first product, so autograd's bookkeeping comes after that.
+    with torch.no_grad():
+        started = _Started.of(layer, training_epilogue)
     tensors = layer.x, layer.weights, layer.bias_in, layer.bias_out, *parts_of(layer.w_in), *parts_of(layer.w_out)
-    return _Moe.apply(layer, training_epilogue, backward_epilogue, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    return _Moe.apply(layer, started, backward_epilogue, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Weight(NamedTuple):
@@ -72,10 +90,10 @@ class _Weight(NamedTuple):
 
 
 class _Moe(torch.autograd.Function):
-    """Takes a `Layer` and two epilogues, and then its x, weights, biases and the parts of w_in and w_out again."""
+    """Takes a `Layer`, its start and the backward epilogue, and then its x, weights, biases and weights' parts again."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Layer, training_epilogue: str, backward_epilogue: str, *_: Any) -> torch.Tensor:
+    def forward(ctx: Any, layer: Layer, started: _Started, backward_epilogue: str, *_: Any) -> torch.Tensor:
         wants_x, wants_weights, wants_bias_in, _, *wants_parts = ctx.needs_input_grad[3:]
         in_parts, out_parts = parts_of(layer.w_in), parts_of(layer.w_out)
         ctx.w_in = _Weight.of(layer.w_in, wants_parts[: len(in_parts)])
@@ -83,13 +101,13 @@ class _Moe(torch.autograd.Function):
         ctx.epilogue, ctx.options, ctx.dtype = backward_epilogue, Options(layer.precision, layer.max_sms), layer.x.dtype
         ctx.wanted = wants_x or any(ctx.w_in.wanted), any(ctx.w_out.wanted), wants_weights, wants_bias_in
 
-        y, order, (z,) = forward(layer, training_epilogue)
+        y, z = started.finish(layer), started.results.pop()
         ctx.save_for_backward(
             layer.x if any(ctx.w_in.wanted) else None,
             z if any(ctx.wanted) else None,
             layer.weights,
             *((layer.ids, layer.bias_out) if wants_weights and layer.bias_out is not None else (None, None)),
-            *order,
+            *started.order,
             *(part if wants_x else None for part in in_parts),
             *(part if any(ctx.wanted) else None for part in out_parts),
         )
@@ -106,31 +124,36 @@ class _Moe(torch.autograd.Function):
         wants_x, wants_weights, _, wants_bias_out = ctx.needs_input_grad[3:7]
         w_in, w_out, in_count = ctx.w_in, ctx.w_out, len(ctx.w_in.layouts)
         by_rows = ctx.options._replace(offsets=offsets, zero_unused_rows=False)
-        by_experts = ctx.options._replace(k_offsets=offsets, gather=tokens)
-        dy = dy.to(ctx.dtype).contiguous()
-        # Rows past the last offset, whose slot is -1, get any weight: no product reads them.
-        s = weights.flatten()[slots].unsqueeze(1)
+        by_experts = ctx.options._replace(k_offsets=offsets)
+        dy, max_sms = dy.to(ctx.dtype), ctx.options.max_sms
+        # Two or three products read dy by row, so one copy costs less than a gather in each.
+        dy_rows = launch_combine(dy, tokens.unsqueeze(1), None, None, max_sms)
+        s = _picked(weights.float() if weights.dtype == torch.float64 else weights, slots, max_sms).unsqueeze(1)
 
         dz: Any = None
-        scaled_h = ds = d_bias_in = None
+        scaled_h = ds = d_bias_in = d_bias_out = None
         if any(ctx.wanted):
-            dz, scaled_h, ds, d_bias_in = _first_product(
-                ctx.epilogue, dy, w_out.transposed(parts[in_count:]), z, s, ctx.wanted, by_rows._replace(gather=tokens)
-            )
+            w_out_t = w_out.transposed(parts[in_count:])
+            dz, scaled_h, ds, d_bias_in = _first_product(ctx.epilogue, dy_rows, w_out_t, z, s, ctx.wanted, by_rows)
+        if wants_bias_out:
+            d_bias_out = autograd.multiply(dy_rows.mT, s.to(dy.dtype), "float32", options=by_experts).squeeze(-1)
         # Each temporary is freed before the next is made, and the largest gradient comes last.
-        d_out_parts = w_out.gradients(dy, scaled_h, by_experts, tokens_first=False)
-        del scaled_h, z
+        d_out_parts = w_out.gradients(dy_rows, scaled_h, by_experts, tokens_first=False)
+        del dy_rows, scaled_h, z
         dx = None
         if wants_x:
             dx_rows = autograd.multiply(dz, w_in.transposed(parts[:in_count]), options=by_rows)
-            dx = launch_combine(dx_rows, rows, None, None, ctx.options.max_sms)
+            dx = launch_combine(dx_rows, rows, None, None, max_sms)
             del dx_rows
         d_weights = _weights_gradient(ds, rows, dy, ids, bias_out, ctx.options) if wants_weights else None
-        d_bias_out = None
-        if wants_bias_out:
-            d_bias_out = autograd.multiply(dy.mT, s.to(dy.dtype), "float32", options=by_experts).squeeze(-1)
-        d_in_parts = w_in.gradients(x, dz, by_experts, tokens_first=True)
+        d_in_parts = w_in.gradients(x, dz, by_experts._replace(gather=tokens), tokens_first=True)
+        # Autograd sums the experts' gradients for a bias that they share.
         return None, None, None, dx, d_weights, d_bias_in, d_bias_out, *d_in_parts, *d_out_parts
+
+
+def _picked(values: torch.Tensor, indices: torch.Tensor, max_sms: int | None) -> torch.Tensor:
+    """`values.flatten()[indices]` in float32, with 0 for an index of -1."""
+    return launch_combine(values.reshape(-1, 1), indices.unsqueeze(-1), None, "float32", max_sms).squeeze(-1)
 
 
 def _first_product(
@@ -147,8 +170,8 @@ def _first_product(
 
 
 def _weights_gradient(ds: Any, rows: Any, dy: Any, ids: Any, bias_out: Any, options: Options) -> torch.Tensor:
-    by_slot = ds[rows]
-    if bias_out is not None:
-        by_expert = autograd.multiply(dy, bias_out.to(dy.dtype).mT, "float32", options=options)
-        by_slot = by_slot + by_expert.gather(1, ids.long().clamp(0, bias_out.shape[0] - 1))
-    return torch.where(rows >= 0, by_slot, 0)
+    by_slot = _picked(ds, rows, options.max_sms)
+    if bias_out is None:
+        return by_slot
+    by_expert = autograd.multiply(dy, torch.atleast_2d(bias_out).to(dy.dtype).mT, "float32", options=options)
+    return torch.where(rows >= 0, by_slot + by_expert.gather(1, ids.long().clamp(0, by_expert.shape[1] - 1)), 0)

@@ -49,7 +49,10 @@ def _texts(activation: Activation, is_gated: bool, in_pairs: bool, has_bias: boo
 
 @functools.lru_cache(maxsize=256)
 def with_outputs(text: str, wanted: tuple[bool, ...]) -> _native.Epilogue:
-    """The epilogue of a canonical text, with only some of its outputs."""
+    """The epilogue of a canonical text, with only some of its outputs.
+
+    An exported graph holds text and not the activation, and learns which gradients are wanted only when it is trained.
+    """
     body, results = text.rsplit("return ", 1)
     outputs = ast.parse(results, mode="eval").body
     assert isinstance(outputs, ast.Tuple)

@@ -1,0 +1,56 @@
+"""What the PyTorch side of every call that is no product needs. Dynamo can trace all but `define`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from gemmsmith._torch import autograd, operators
+from gemmsmith._torch.shapes import type_name
+
+
+def takes_operator(name: str, tensors: Sequence[Any], out: Any = None) -> bool:
+    """Whether a call's tensors are all PyTorch's. It refuses what PyTorch could not follow."""
+    if not torch.compiler.is_dynamo_compiling():
+        if torch._C._get_tracing_state():
+            raise RuntimeError(f"{name}: torch.jit.trace cannot record this call. Use torch.export.")
+        autograd.refuse_tangents(name, (*tensors, out))
+    if out is not None:
+        autograd.refuse_out(name, tensors, out)
+    return all(isinstance(x, torch.Tensor) for x in (*tensors, out) if x is not None) and tensors[0] is not None
+
+
+def computed(name: str, result: Any) -> Any:
+    """The engine's result for a call with other frameworks' tensors in it."""
+    if result is None:
+        raise TypeError(
+            f"{name}: an argument requires grad, so all the others must be PyTorch tensors. "
+            "Convert them with torch.from_dlpack, or make the call under torch.no_grad()."
+        )
+    return result
+
+
+def dtype_for(name: str, out: torch.Tensor | None, dtype: str | None) -> str | None:
+    if out is not None and dtype not in (None, type_name(out)):
+        raise TypeError(f"{name}: 'out' is {type_name(out)}, but 'out_dtype' asks for {dtype}. Leave 'out_dtype' out.")
+    return dtype if out is None else type_name(out)
+
+
+def stored(name: str, result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """In a graph, `out` gets a copy."""
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"{name}: 'out' is {out.shape}, but the result is {result.shape}. Pass that shape.")
+    return result if out is None else out.copy_(result)
+
+
+def define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> str:
+    """Registers an operator, and returns its full name."""
+
+    def without_gradients(*arguments: Any) -> Any:
+        with torch.no_grad():  # A caller may exclude autograd from dispatch, and yet leave grad mode on.
+            return compute(*arguments)
+
+    name = operators.LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    operators.LIBRARY.impl(name, without_gradients, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmsmith::{name}", fake, lib=operators.LIBRARY)
+    return f"gemmsmith::{name}"

@@ -1,0 +1,38 @@
+#pragma once
+
+// Kernels that have no epilogue, and take one struct of parameters.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/kernel.hpp"
+
+namespace gemmsmith::cuda {
+
+/// The source of `name`, which runs the function `<kernel>_kernel` of `<kernel>.cuh` with a `Config` of `members`.
+/// Registers are to suffice for `resident` blocks on an SM.
+KernelSource plain_source(std::string_view kernel, const std::string& name, std::string_view members,
+                          std::string_view parameters, int threads, int resident = 1);
+
+class Launcher {
+ public:
+  Launcher(const KernelSource& source, int threads, int device) : device_(device), shape_{.threads = threads} {
+    const Target& target = supported_target(device);
+    const CurrentGpu current(device);
+    kernel_ = Kernel::get(source, target).load(device, shape_).handle;
+  }
+
+  void launch(std::int64_t blocks, void* parameters, Stream stream) const {
+    const CurrentGpu current(device_);
+    launch_kernel(kernel_, shape_, static_cast<unsigned>(blocks), &parameters, stream);
+  }
+
+ private:
+  int device_;
+  LaunchShape shape_;
+  Handle kernel_ = nullptr;
+};
+
+}  // namespace gemmsmith::cuda
