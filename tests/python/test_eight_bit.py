@@ -43,8 +43,8 @@ def known_results():
     blocks = {"a": ONES_A.in_blocks((1, 128), values=1), "b": ONES_B.in_blocks((128, 128), values=1)}
     for m, (name, operands) in itertools.product((1, 257, 8352), {"rows": lines, "blocks": blocks}.items()):
         why = "the last step of k and the last tile read nothing past the end"
-        n = 16 if m > 257 else 256
-        yield case(f"past-the-end-{name}-{m}", why, (m, n, 2880), **operands, max_sms=None), 2880
+        fields = {"mnk": (m, 16 if m > 257 else 256, 2880), "max_sms": None, "runs_on_cpu": m <= 257}
+        yield case(f"past-the-end-{name}-{m}", why, **operands, **fields), 2880
 
     ones = {"a": ONES_A, "b": ONES_B}
     fields = {"epilogue": "return acc * alpha", "inputs": {"alpha": 0.25}}
@@ -188,7 +188,7 @@ def purposes(name):
 
 def _fused_cases():
     for fused in eight_bit_outputs.fused_quantization():
-        is_usual = fused.name in ("8bit-fused-plain-planned", "8bit-fused-plain-halves-experts")
+        is_usual = fused.name == "8bit-fused-plain-halves-experts"
         yield pytest.param(fused, id=fused.name, marks=[pytest.mark.long] * (not is_usual))
 
 
@@ -206,7 +206,7 @@ def test_explain_says_that_an_8bit_operand_is_transposed():
     *copies, _ = purposes("8bit-size-block-n-major")
     assert len(copies) == 1
     assert "transpos" in copies[0].lower()
-    assert len(purposes("8bit-size-block-3x272x304")) == 1
+    assert len(purposes("8bit-default-scaled-int8")) == 1
 
 
 @pytest.mark.gpu

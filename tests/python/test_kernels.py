@@ -59,9 +59,8 @@ FAMILIES = [
     "ragged-k-pingpong-192x128-c1x1-dynamic-loadgather",
     "ragged-rows-halves-gather",
     "gather-ragged-rows-backward-halves",
-    "8bit-block-planned",
-    "8bit-zero-both",
-    "8bit-weights-block",
+    "8bit-size-block-n-major",
+    "8bit-default-scaled-int8",
     "8bit-fused-plain-halves-experts",
 ]
 

@@ -34,8 +34,8 @@ def test_random_ragged_case(case, check):
 
 
 @on_every_backend(
-    [replace(random_case(seed), long_on_gpu=seed not in EIGHT_BIT_SEEDS[:2]) for seed in EIGHT_BIT_SEEDS[:40]],
-    map(random_case, EIGHT_BIT_SEEDS[40:]),
+    [replace(random_case(seed), long_on_gpu=seed not in EIGHT_BIT_SEEDS[:2]) for seed in EIGHT_BIT_SEEDS[:16]],
+    map(random_case, EIGHT_BIT_SEEDS[16:]),
 )
 def test_random_8bit_case(case, check):
     check(case)

@@ -143,14 +143,14 @@ def outer_scales():
         "flipped": (per_row(a, layout=Layout(flipped=(-2,))), per_column(b, layout=Layout(flipped=(-1,)))),
     }
     for index, (name, (left, right)) in enumerate(mixes.items()):
-        yield case(f"scales-{name}", "each form of a scale", sizes, a=left, b=right, rare=index > 5)
+        yield case(f"scales-{name}", "each form of a scale", sizes, a=left, b=right, rare=index > 4)
     for precision in ("default", "fast"):
         yield case(f"scales-normal-{precision}", "scales that round", **by_line(), data="normal", precision=precision)
     yield case("scales-int8", "exact sums, then scales", **integers(), data="normal")
     batch = {"a": a_of(shape="3, m, k"), "b": b_of(shape="3, k, n")}
     yield case("scales-batch", "scales for each matrix", (72, 80, 144), **by_line(**batch))
     mixed = {"a": batch["a"].scaled("m, 1"), "b": batch["b"].scaled("3, 1, 1")}
-    yield case("scales-batch-shared", "one side's scales serve the whole batch", (72, 80, 144), **mixed)
+    yield case("scales-batch-shared", "one side's scales serve the whole batch", (72, 80, 144), **mixed, rare=True)
     folded = {"a": a_of(shape="2, 3, m, k", layout=ROW_MAJOR).scaled("3, 1, 1"), "b": per_column(b)}
     yield case("scales-batch-folded", "only the scales keep the batch from merging", (72, 80, 144), **folded, rare=True)
 
@@ -166,7 +166,8 @@ def block_scales():
         yield base.variant("transposed", why="a column-major output", outputs=(Output(layout=COLUMN_MAJOR),))
         yield base.variant("int8", why="exact sums in each block", **integers(scaling), long_on_gpu=name == "strip")
         batch = scaling(a_of(shape="2, 1, m, k"), b_of(shape="3, k, n"))
-        yield base.variant("batch", why="scales broadcast as their values do", mnk=(72, 144, 304), **batch)
+        why = "scales broadcast as their values do"
+        yield base.variant("batch", why=why, mnk=(72, 144, 304), **batch, long_on_gpu=name == "strip")
     fine, square = a.in_blocks((1, 128)), b.in_blocks((128, 128))
     odd = Layout(step=3, offset=1, pitch=5)
     mixes = {
@@ -177,8 +178,8 @@ def block_scales():
         "deep": (a.in_blocks((1, 256)), b.in_blocks((256, 128))),
         "two-depths": (fine, b.in_blocks((256, 128))),
         "odd-widths": (a.in_blocks((3, 128)), b.in_blocks((128, 50))),
-        "16-bit": (a.in_blocks((1, 128), BF16), b.in_blocks((128, 128), FP16)),
         "squares": (a.in_blocks((128, 128)), square),
+        "16-bit": (a.in_blocks((1, 128), BF16), b.in_blocks((128, 128), FP16)),
         "mirrored": (a.in_blocks((128, 128)), b.in_blocks((128, 1))),
         "a-alone": (fine, b),
         "b-alone": (a, square),
@@ -191,7 +192,7 @@ def block_scales():
         "flipped": (a.in_blocks((1, 128), layout=Layout(flipped=(-2, -1))), square),
     }
     for index, (name, (left, right)) in enumerate(mixes.items()):
-        yield case(f"block-{name}", "each form of block scales", (200, 272, 560), a=left, b=right, rare=index > 8)
+        yield case(f"block-{name}", "each form of block scales", (200, 272, 560), a=left, b=right, rare=index > 7)
 
 
 def sizes_and_layouts():
@@ -202,7 +203,7 @@ def sizes_and_layouts():
         shapes = [(1, 272, 304), (3, 272, 304), (5, 129, 257), (257, 127, 129), (8, 1, 144), (130, 136, 1)]
         shapes += [(40, 136, k) for k in (16, 33, 127, 128, 256, 2200)]
         for mnk in shapes:
-            is_rare = kind != "block" and (1 in mnk[1:] or mnk[2] in (16, 127, 256))
+            is_rare = kind != "block" and mnk not in ((1, 272, 304), (40, 136, 33), (40, 136, 2200))
             yield base.variant("x".join(map(str, mnk)), mnk=mnk, long_on_gpu=is_rare)
         yield base.variant("empty-k", why="no block has a scale", mnk=(40, 136, 0), config=None, long_on_gpu=True)
         yield base.variant("empty-m", mnk=(0, 136, 144), config=None)
@@ -242,7 +243,7 @@ def weight_only():
     }
     for index, (name, (a, b)) in enumerate(pairs.items()):
         why = "the wide operand keeps its precision"
-        exact = case(f"weights-{name}", why, (72, 144, 304), a=a, b=b, outputs=IN_FP32, rare=index > 5)
+        exact = case(f"weights-{name}", why, (72, 144, 304), a=a, b=b, outputs=IN_FP32, rare=index > 4)
         yield exact
         yield exact.variant("normal", data="normal")
     experts = ragged(by_block) | {"a": x}
@@ -267,7 +268,7 @@ def zero_points():
     }
     for index, (name, (left, right)) in enumerate(pairs.items()):
         why = "the correction counts only the k that exist"
-        fields = {"a": left, "b": right, "outputs": IN_FP32, "data": "normal", "rare": index > 3}
+        fields = {"a": left, "b": right, "outputs": IN_FP32, "data": "normal", "rare": index > 2}
         yield case(f"zero-{name}", why, (136, 136, 200), **fields)
     given = ragged(by_line, INT8, n=136, k=200, gather=True)
     given |= {"a": given["a"].shifted_by("m // 2 + 3, 1"), "b": given["b"].shifted_by("e, 1, n")}
@@ -281,7 +282,7 @@ def zero_points():
 def groups_and_gathers():
     kinds = {"line": (by_line, E4M3), "block": (by_block, E4M3), "strip": (by_strip, E4M3), "int8": (by_line, INT8)}
     for kind, (scaling, dtype) in kinds.items():
-        rare = kind in ("strip", "int8")
+        rare = kind != "block"
         why = "groups start at any row, and unused rows and idle experts have NaN scales"
         base = case(f"ragged-{kind}", why, **ragged(scaling, dtype), config=f"{TILE}-static", rare=rare)
         yield base
@@ -325,8 +326,9 @@ def gates_and_concats():
         base = case(f"{split}-{kind}", "gate and up have scales of their own", (136, 512, 304), **fields)
         yield base
         yield base.variant("inside", why="the second half starts inside a block", mnk=(136, 400, 304))
-        narrow = {"config": "hopper-coop-128x192-c1x1", "runs_on_cpu": False, "long_on_gpu": kind != "block"}
-        yield base.variant("narrow", why="a tile's panels straddle blocks", mnk=(136, 656, 304), **narrow)
+        narrow = {"config": "hopper-coop-128x192-c1x1", "runs_on_cpu": False, "mnk": (136, 656, 304)}
+        is_rare = (kind, split) != ("block", "halves")
+        yield base.variant("narrow", why="a tile's panels straddle blocks", **narrow, long_on_gpu=is_rare)
     source = "p, q, r, s = pairs(acc, 4)\nreturn p - q + r * s"
     yield case("quarters-block", "four lanes", epilogue=source, **by_block(), rare=True)
 
@@ -336,7 +338,7 @@ def gates_and_concats():
         source = SWIGLU.format(split="halves")
         yield case(f"concat-{kind}", "each part's blocks start anew", (136, 400, 304), epilogue=source, **fields)
         first, second = (scaling(b=b_of(shape=f"k, {width}"))["b"] for width in ("72", "n - 72"))
-        fields = {"a": half["a"], "b": Concat(first, second, -1), "rare": kind != "block"}
+        fields = {"a": half["a"], "b": Concat(first, second, -1), "rare": True}
         yield case(f"concat-{kind}-unequal", "the parts meet inside a tile", **fields)
     half = b_of(shape="k, n // 2")
     mixed = Concat(half.scaled(""), per_column(half, BF16), -1)
@@ -351,7 +353,7 @@ def gates_and_concats():
 def epilogues():
     linear = {"epilogue": LINEAR, "inputs": linear_inputs(), "outputs": (Output(),) * 2}
     for kind, operands in {"line": by_line(), "block": by_block(), "int8": integers()}.items():
-        yield case(f"linear-{kind}", "scales come before the epilogue", **operands, **linear, rare=kind == "int8")
+        yield case(f"linear-{kind}", "scales come before the epilogue", **operands, **linear, rare=kind != "block")
         fields = {**reducing(SIZES), **operands, "rare": kind != "block"}
         yield case(f"reduce-{kind}", "a tile's padding has no scales", **fields)
     call = {"epilogue": "return gelu_tanh(acc + bias)", "inputs": {"bias": Tensor("n")}, "data": "normal"}
@@ -372,7 +374,7 @@ def configs():
     """By default a tile meets one cluster for each kind of sum."""
     free_tiles = ("coop-128x256", "coop-256x160", "pingpong-128x192", "pingpong-64x64")
     kinds = {
-        "promoted": (PROMOTING_TILES, by_line(), (1, 4, 5, 6)),
+        "promoted": (PROMOTING_TILES, by_line(), (5, 6)),
         "block": (PROMOTING_TILES, by_block(), range(7)),
         "strip": (PROMOTING_TILES, by_strip(), (3, 6)),
         "fast": (free_tiles, by_line() | {"precision": "fast"}, (0, 2)),

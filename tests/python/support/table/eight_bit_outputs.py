@@ -82,7 +82,7 @@ def fused_quantization():
     base = base.variant("plain", outputs=BYTES)
     yield base
     for mnk in ((1, 128, 72), (257, 384, 72), (131, 16, 72), (131, 141, 72)):
-        yield base.variant("x".join(map(str, mnk)), mnk=mnk, long_on_gpu=mnk[0] == 1)
+        yield base.variant("x".join(map(str, mnk)), mnk=mnk, long_on_gpu=mnk[1] <= 128)
     yield base.variant("normal", data="normal")
     yield base.variant("zeros", why="a block of zeros has the least scale", a=Tensor("m, k", layout=PADDED, values=0))
     yield base.variant("row-major", why="the scales' other order", outputs=(Output(E4M3, scales_layout=ROW_MAJOR),))
@@ -145,7 +145,7 @@ def unfused_quantization():
         batch = {"mnk": (131, 77, 72), **operands("2, m, k", "2, k, n"), "outputs": allocated, "data": "normal"}
         yield base.variant("batch", **batch, long_on_gpu=True)
         rows = base.variant("ragged", why="unused rows are in no block", **ragged_rows(GROUPS, 144, unused=140))
-        yield rows.variant("given", long_on_gpu=index > 0)
+        yield rows.variant("given", long_on_gpu=True)
         yield rows.variant("allocated", outputs=allocated, long_on_gpu=index != 2)
     base = case("unfused", "", SIZES, epilogue=f"return {IN_BLOCKS.format('acc')}", outputs=BYTES, rare=True)
     narrow = {"config": "hopper-coop-128x96-c1x1", "runs_on_cpu": False, "long_on_gpu": False}
