@@ -26,29 +26,29 @@ def grouped_k(_: Options) -> Workloads:
         yield label(shape), partial(_k_row, *shape)
 
 
-def _offsets(experts: int, rows: Tensor) -> Tensor:
+def random_offsets(experts: int, rows: Tensor) -> Tensor:
     """Each row goes to a random expert."""
     lengths = torch.randint(1, experts + 1, (len(rows),), device=rows.device).bincount(minlength=experts + 1)
     return lengths.cumsum(0).int()
 
 
-def _spans(offsets: Tensor) -> list[slice]:
+def spans(offsets: Tensor) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(offsets.tolist())))
 
 
 def _rows_row(experts: int, mean_rows: int, n: int, k: int, name: str) -> Row:
     sets = timing.rotation(lambda: (normal(experts * mean_rows, k), normal(experts, n, k).mT))
     a, b = sets[0]
-    offsets = _offsets(experts, a)
-    expected = torch.cat([a[span].float() @ weight.float() for span, weight in zip(_spans(offsets), b, strict=True)])
+    offsets = random_offsets(experts, a)
+    expected = torch.cat([a[span].float() @ weight.float() for span, weight in zip(spans(offsets), b, strict=True)])
     return _measure(name, sets, "offsets", offsets, expected, 2 * a.numel() * n)
 
 
 def _k_row(experts: int, mean_rows: int, n: int, k: int, name: str) -> Row:
     sets = timing.rotation(lambda: (normal(experts * mean_rows, n).T, normal(experts * mean_rows, k)))
     a, b = sets[0]
-    offsets = _offsets(experts, b)
-    expected = torch.stack([a[:, span].float() @ b[span].float() for span in _spans(offsets)])
+    offsets = random_offsets(experts, b)
+    expected = torch.stack([a[:, span].float() @ b[span].float() for span in spans(offsets)])
     return _measure(name, sets, "k_offsets", offsets, expected, 2 * b.numel() * n)
 
 

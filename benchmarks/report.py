@@ -1,4 +1,4 @@
-"""Merges runs into the committed results, and rewrites the tables and the chart of docs/performance.md from them."""
+"""Merges runs into the committed results, and rewrites the tables and the chart in docs/ from them."""
 
 import re
 import sys
@@ -12,6 +12,8 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/results.json")
 PAGE = Path("docs/performance.md")
 CHART = Path("docs/performance.svg")
+# The suites whose tables are elsewhere.
+OTHER_PAGES = {"error": Path("docs/quantization.md")}
 
 AHEAD, BEHIND, INK = "#2a6fb0", "#d9822b", "#333333"
 
@@ -27,22 +29,22 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
     results = [known[suite] for suite in SUITE_NAMES if suite in known]
     save(results, root / RESULTS)
 
-    page = (root / PAGE).read_text(encoding="utf-8")
     for suite in SUITE_NAMES:
-        if suite in known or f"<!-- {suite} -->" in page:
-            page = _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
+        page = root / OTHER_PAGES.get(suite, PAGE)
+        if suite in known or f"<!-- {suite} -->" in page.read_text(encoding="utf-8"):
+            _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
     if compared := [result for result in results if result.suite in TARGETS]:
         _draw(compared, root / CHART)
-        page = _fill(page, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
-    (root / PAGE).write_text(page, encoding="utf-8")
+        _fill(root / PAGE, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
 
 
-def _fill(page: str, name: str, text: str) -> str:
+def _fill(path: Path, name: str, text: str) -> None:
     start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    page = path.read_text(encoding="utf-8")
     page, count = re.subn(f"{start}.*?{end}", lambda _: f"{start}{text}\n{end}", page, flags=re.DOTALL)
     if count != 1:
-        sys.exit(f"{PAGE} needs one pair of the markers {start.strip()} and {end}.")
-    return page
+        sys.exit(f"{path} needs one pair of the markers {start.strip()} and {end}.")
+    path.write_text(page, encoding="utf-8")
 
 
 def _section(result: SuiteResult) -> str:

@@ -7,9 +7,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 OURS = "gemmsmith"
-# What the rows of moe-scaling and of busy are set against.
+# What the rows of the suites that have no peer are set against.
 BASELINE = "even routing"
 DYNAMIC = "dynamic"
+OUR_BF16 = f"{OURS} in bf16"
+COPY = "copy"
+SEPARATE = "separate"
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class Target:
 
     peer: str
     required_mean: float
-    required_worst: float
-    goal_mean: float
+    required_worst: float | None = None
+    goal_mean: float | None = None
     goal_worst: float | None = None
     # How many rows the requirement is over, where the verdict should say so.
     rows: int | None = None
@@ -42,11 +45,15 @@ TARGETS = {
         required_of_stand_in={"Qwen3-30B": 1.57, "gpt-oss-20b": 1.20},
     ),
     "moe-train": Target("torch.compile", 1.30, 1.20, 1.55),
+    "fp8-row": Target("torch._scaled_mm", 1.00, 0.95, 1.10),
+    "fp8-block": Target("torch._scaled_mm", 1.08, 1.03, 1.15),
+    "int8-row": Target("torch.compile", 2.00, 1.60, 2.30),
+    "grouped-fp8": Target("torch._grouped_mm in bf16", 1.6),
     "host": Target("torch.mm", 1.0, 1.0, 2.0),
     "cpu": Target("PyTorch", 0.8, 0.7, 1.1),
 }
 FIRST_CALL_LIMIT_SECONDS = 1.5
-SUITE_NAMES = (*TARGETS, "moe-scaling", "busy", "first-call")
+SUITE_NAMES = (*TARGETS, "moe-scaling", "moe-fp8", "quantize", "error", "busy", "first-call")
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,10 @@ class Row:
     peak_bytes: dict[str, int] = field(default_factory=dict)
     # How many times the baseline's work this is.
     work: int = 1
+    # The least that a call must read and write.
+    moved_bytes: int = 0
+    # Relative errors by their cause, in a row that has no time.
+    errors: dict[str, float] = field(default_factory=dict)
 
     @property
     def peer(self) -> float:
@@ -79,6 +90,47 @@ class Row:
         """Time and peak memory, each over the baseline's and over the work."""
         time, memory = self.ours / self.context[BASELINE], self.peak_bytes[OURS] / self.peak_bytes[BASELINE]
         return time / self.work, memory / self.work
+
+
+def _scaling_summary(rows: list[Row]) -> str:
+    time, memory = map(max, zip(*(row.growth for row in rows), strict=True))
+    return f"Per unit of work, time is at most {time:.2f} of the baseline's, and memory at most {memory:.2f}."
+
+
+def _busy_summary(rows: list[Row]) -> str:
+    speeds = [row.ours / row.context[DYNAMIC] for row in rows]
+    return f"The dynamic schedule has from {min(speeds):.2f} to {max(speeds):.2f} times the default's speed."
+
+
+def _layer_summary(rows: list[Row]) -> str:
+    speeds = [f"{us / row.ours:.2f} times the speed of {name}" for row in rows for name, us in row.context.items()]
+    return f"The fp8 layer has {', and '.join(speeds)}."
+
+
+def _quantize_summary(rows: list[Row]) -> str:
+    sentences = {
+        COPY: "`gs.quantize` has from {:.2f} to {:.2f} of a copy's speed.",
+        SEPARATE: "A fused output has from {:.2f} to {:.2f} times the speed of separate calls.",
+    }
+    speeds = {name: [row.context[name] / row.ours for row in rows if name in row.context] for name in sentences}
+    return " ".join(sentences[name].format(min(x), max(x)) for name, x in speeds.items() if x)
+
+
+def _error_summary(_: list[Row]) -> str:
+    return (
+        "Each figure is the norm of an error over the norm of the result, on normal data. Quantizing compares exact "
+        "products before and after the operands are rounded, and sums compares the float32 output with the latter."
+    )
+
+
+# For the suites that are only reported.
+SUMMARIES = {
+    "moe-scaling": _scaling_summary,
+    "moe-fp8": _layer_summary,
+    "quantize": _quantize_summary,
+    "error": _error_summary,
+    "busy": _busy_summary,
+}
 
 
 @dataclass
@@ -101,12 +153,8 @@ class SuiteResult:
         """One line that sets the rows against the suite's target."""
         if not self.rows:
             return "Nothing was measured."
-        if self.suite == "moe-scaling":
-            time, memory = map(max, zip(*(row.growth for row in self.rows), strict=True))
-            return f"Per unit of work, time is at most {time:.2f} of the baseline's, and memory at most {memory:.2f}."
-        if self.suite == "busy":
-            speeds = [row.ours / row.context[DYNAMIC] for row in self.rows]
-            return f"The dynamic schedule has from {min(speeds):.2f} to {max(speeds):.2f} times the default's speed."
+        if self.suite in SUMMARIES:
+            return SUMMARIES[self.suite](self.rows)
         if self.suite == "first-call":
             slowest = max(row.ours for row in self.rows) / 1e6
             met = self._met(slowest <= FIRST_CALL_LIMIT_SECONDS)
@@ -117,14 +165,17 @@ class SuiteResult:
             each = [f"{row.name} {row.ratio:.3f} (required {x:.2f}: {self._met(row.ratio >= x)})" for row, x in needs]
             return f"Against {self.peer}, since {target.peer} is not installed: {', '.join(each)}."
         mean, worst = statistics.geometric_mean(ratios), min(ratios)
-        worst_goal = "" if target.goal_worst is None else f"; goal {target.goal_worst:.2f}"
         scope = "" if target.rows is None else f" The requirement is over all {target.rows} rows."
         return (
-            f"Mean {mean:.3f} (required {target.required_mean:.2f}: {self._met(mean >= target.required_mean)}; "
-            f"goal {target.goal_mean:.2f}), "
-            f"worst {worst:.3f} (required {target.required_worst:.2f}: {self._met(worst >= target.required_worst)}"
-            f"{worst_goal}).{scope}"
+            f"Mean {self._judged(mean, target.required_mean, target.goal_mean)}, "
+            f"worst {self._judged(worst, target.required_worst, target.goal_worst)}.{scope}"
         )
+
+    def _judged(self, ratio: float, required: float | None, goal: float | None) -> str:
+        if required is None:
+            return f"{ratio:.3f}"
+        aim = "" if goal is None else f"; goal {goal:.2f}"
+        return f"{ratio:.3f} (required {required:.2f}: {self._met(ratio >= required)}{aim})"
 
     def _met(self, reached: bool) -> str:
         target = TARGETS.get(self.suite)
@@ -136,6 +187,8 @@ class SuiteResult:
         """The header and the rows, as text."""
         if self.suite == "first-call":
             columns = {"seconds": [f"{row.ours / 1e6:.2f}" for row in self.rows]}
+        elif self.suite == "error":
+            columns = _by_contender([row.errors for row in self.rows], "", lambda error: f"{error:.1e}")
         else:
             columns = self._times() | self._peaks()
         columns = {"workload": [row.name for row in self.rows], **columns, "config": [row.config for row in self.rows]}
@@ -146,6 +199,8 @@ class SuiteResult:
         if any(row.flops for row in self.rows):
             rates = [row.flops / row.ours / 1e6 for row in self.rows]
             columns["TFLOP/s"] = [f"{rate:.0f}" if rate >= 10 else f"{rate:.2f}" for rate in rates]
+        if any(row.moved_bytes for row in self.rows):
+            columns["GB/s"] = [f"{x.moved_bytes / x.ours / 1e3:.0f}" if x.moved_bytes else "" for x in self.rows]
         columns |= _by_contender([row.peers | row.context for row in self.rows], "µs", lambda us: f"{us:.1f}")
         if self.suite in TARGETS:
             columns["ratio"] = [f"{row.ratio:.3f}" for row in self.rows]
@@ -161,7 +216,7 @@ class SuiteResult:
 
 def _by_contender(rows: Sequence[Mapping[str, float]], unit: str, show: Callable[[float], str]) -> dict[str, list[str]]:
     names = dict.fromkeys(name for row in rows for name in row)
-    return {f"{name} {unit}": [show(row[name]) if name in row else "" for row in rows] for name in names}
+    return {f"{name} {unit}".strip(): [show(row[name]) if name in row else "" for row in rows] for name in names}
 
 
 def save(results: list[SuiteResult], path: Path) -> None:

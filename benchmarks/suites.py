@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 from busy_suite import busy
+from eight_bit_suites import fp8_block, fp8_row, grouped_fp8, int8_row, moe_fp8
 from expert_suites import moe_prefill, moe_scaling, moe_train
 from grouped_suites import grouped, grouped_k
+from quantize_suites import error, quantize
 from results import OURS, Row
 from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
 from torch import Tensor
@@ -220,9 +222,16 @@ SUITES: dict[str, Callable[[Options], Workloads]] = {
     "grouped-k": grouped_k,
     "moe-prefill": moe_prefill,
     "moe-train": moe_train,
+    "fp8-row": fp8_row,
+    "fp8-block": fp8_block,
+    "int8-row": int8_row,
+    "grouped-fp8": grouped_fp8,
     "host": host,
     "cpu": cpu,
     "moe-scaling": moe_scaling,
+    "moe-fp8": moe_fp8,
+    "quantize": quantize,
+    "error": error,
     "busy": busy,
     "first-call": first_call,
 }

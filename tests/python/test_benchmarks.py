@@ -25,7 +25,8 @@ def report(load):
 @pytest.fixture
 def checkout(tmp_path):
     (tmp_path / "docs").mkdir()
-    shutil.copy(ROOT / "docs/performance.md", tmp_path / "docs")
+    for page in ("performance.md", "quantization.md"):
+        shutil.copy(ROOT / "docs" / page, tmp_path / "docs")
     return tmp_path
 
 
@@ -66,7 +67,8 @@ def test_an_incomplete_run_is_not_published(load, report, checkout, fields):
 
 def test_the_published_page_follows_from_the_committed_results(report, checkout):
     report.publish([path for path in [ROOT / report.RESULTS] if path.exists()], checkout)
-    assert (checkout / report.PAGE).read_text() == (ROOT / report.PAGE).read_text()
+    for page in (report.PAGE, *report.OTHER_PAGES.values()):
+        assert (checkout / page).read_text() == (ROOT / page).read_text()
 
 
 def test_a_wrong_contender_is_caught(load):
@@ -103,6 +105,14 @@ def tiny_suites(load, monkeypatch):
             beside()
         return {name: 10.0 if name == "gemmsmith" else 15.0 for name in contenders}
 
+    def scaled_mm(a, b, a_scales, b_scales, *, out_dtype, use_fast_accum):
+        def real(x, scales):
+            rows, columns = (size // count for size, count in zip(x.shape, scales.shape, strict=True))
+            return x.float() * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+
+        return (real(a, a_scales) @ real(b, b_scales)).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     monkeypatch.setattr(timing, "time_on_gpu", times)
@@ -114,6 +124,12 @@ def tiny_suites(load, monkeypatch):
     monkeypatch.setattr(load("expert_peers"), "triton_kernels_layers", dict)
     monkeypatch.setattr(experts, "MODELS", {"Qwen3-30B": experts.Model(64, 32, 8, 2)})
     monkeypatch.setattr(experts, "TOKENS", 24)
+    sizes = {"SHAPES": [(32, 128, 256)], "DEEPSEEK": experts.Model(128, 128, 4, 2), "TOKENS": 24}
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("eight_bit_suites"), name, value)
+    sizes = {"MATRIX": (16, 256), "PRODUCT": (16, 256, 256), "ERROR_SIDE": 16, "ERROR_DEPTHS": [256]}
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("quantize_suites"), name, value)
     return load("suites").SUITES
 
 
@@ -125,6 +141,13 @@ def tiny_suites(load, monkeypatch):
         ("moe-prefill", "since triton_kernels is not installed: Qwen3-30B 1.500 (required 1.57: missed)"),
         ("moe-train", "| ratio | gemmsmith MiB | torch.compile MiB |"),
         ("moe-scaling", "| 1.5 | 1 | 1 | 0.67 | 0.10 |"),
+        ("fp8-row", "| 32×128×256, fast | 10.0 |"),
+        ("fp8-block", "Mean 1.500 (required 1.08: met"),
+        ("int8-row", "worst 1.500 (required 1.60: missed"),
+        ("grouped-fp8", "Mean 1.500 (required 1.60: missed), worst 1.500."),
+        ("moe-fp8", "1.50 times the speed of gemmsmith in bf16"),
+        ("quantize", "| GB/s | copy µs | separate µs |"),
+        ("error", "| quantizing, K=256 | sums, K=256 |"),
         ("busy", "from 0.67 to 0.67 times"),
     ],
     ids=lambda text: "table" if " " in text else text,
@@ -135,7 +158,7 @@ def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suit
     results.save([results.SuiteResult(suite, SETTING, rows)], checkout / "run.json")
     (checkout / report.PAGE).write_text("".join(f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", suite)))
     report.publish([checkout / "run.json"], checkout)
-    assert expected in (checkout / report.PAGE).read_text()
+    assert expected in (checkout / report.OTHER_PAGES.get(suite, report.PAGE)).read_text()
     assert tuple(tiny_suites) == results.SUITE_NAMES
 
 

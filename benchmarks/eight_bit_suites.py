@@ -1,0 +1,120 @@
+"""8-bit products: dense, over ragged rows, and in an expert layer."""
+
+from functools import partial
+
+import expert_peers
+import grouped_suites
+import timing
+import torch
+from eight_bit_data import FP8, ROW, SQUARE, STRIP, Scheme, draw, real, through_strips
+from expert_suites import Model
+from results import OUR_BF16, OURS, Row
+from torch import Tensor
+from verify import verify, wrong_elements, wrong_rows
+from workloads import Options, Workloads, compiled, configs, label, row
+
+import gemmsmith as gs
+
+Shape = tuple[int, int, int]
+SHAPES = [(4096, 4096, 7168), (4096, 7168, 2048), (4096, 24576, 1536), (8192, 8192, 8192)]  # M, N, K
+FP8_ROWS, FP8_BLOCKS, INT8_ROWS = Scheme(FP8, ROW, ROW), Scheme(FP8, STRIP, SQUARE), Scheme(torch.int8, ROW, ROW)
+DEEPSEEK = Model(7168, 2048, 32, 8)
+TOKENS = 4096
+
+
+def _scaled_mm(a: Tensor, a_scales: Tensor, w: Tensor, w_scales: Tensor, fast: bool = False) -> Tensor:
+    return torch._scaled_mm(a, w.T, a_scales, w_scales.T, out_dtype=torch.bfloat16, use_fast_accum=fast)
+
+
+def _int_mm(a: Tensor, a_scales: Tensor, w: Tensor, w_scales: Tensor) -> Tensor:
+    return (torch._int_mm(a, w.T) * a_scales * w_scales.T).bfloat16()
+
+
+def fp8_row(_: Options) -> Workloads:
+    for fast in (False, True):
+        peers = {"torch._scaled_mm": partial(_scaled_mm, fast=fast)}
+        for shape in SHAPES:
+            yield label(shape) + ", fast" * fast, partial(_dense_row, FP8_ROWS, shape, peers, fast=fast)
+
+
+def fp8_block(_: Options) -> Workloads:
+    for shape in SHAPES:
+        yield label(shape), partial(_dense_row, FP8_BLOCKS, shape, {"torch._scaled_mm": _scaled_mm})
+
+
+def int8_row(options: Options) -> Workloads:
+    peers = compiled(_int_mm, options)
+    for shape in SHAPES[:2]:
+        yield label(shape), partial(_dense_row, INT8_ROWS, shape, peers)
+
+
+def _dense_row(scheme: Scheme, shape: Shape, peers: dict[str, timing.Contender], name: str, fast: bool = False) -> Row:
+    def ours(*tensors: Tensor, call: timing.Contender = gs.matmul) -> object:
+        return call(*scheme.operands(*tensors), precision="fast" if fast else "default")
+
+    contenders = {OURS: ours, **peers}
+    sets = timing.rotation(partial(scheme.draw, *shape))
+    a, b = scheme.operands(*sets[0])
+    # Without promotion, one element's error has no tight bound.
+    verify(contenders, sets[0], real(a) @ real(b), count_wrong=wrong_rows if fast else wrong_elements)
+    m, n, k = shape
+    return row(name, configs(ours(*sets[0], call=gs.explain)), timing.time_on_gpu(contenders, sets), 2 * m * n * k)
+
+
+def grouped_fp8(_: Options) -> Workloads:
+    for shape in grouped_suites.SHAPES:
+        yield label(shape), partial(_grouped_row, *shape)
+
+
+def _grouped_row(experts: int, mean_rows: int, n: int, k: int, name: str) -> Row:
+    def make() -> timing.ArgumentSet:
+        tensors = FP8_BLOCKS.draw(experts * mean_rows, n, k, experts)
+        a, b = FP8_BLOCKS.operands(*tensors)
+        return real(a).bfloat16(), real(b.mT).bfloat16().mT, a, b
+
+    sets = [make(), make()]  # Either side's share of them is many times the L2 cache.
+    wide_a, _, a, b = sets[0]
+    offsets = grouped_suites.random_offsets(experts, wide_a)
+    ends, rows = offsets[1:].clone(), real(a)
+    contenders: dict[str, timing.Contender] = {
+        OURS: lambda _a, _b, a, b: gs.matmul(a, b, offsets=offsets),
+        f"{grouped_suites.PEER} in bf16": lambda a, b, *_: torch._grouped_mm(a, b, ends),
+    }
+    expected = torch.cat([rows[span] @ real(b[e]) for e, span in enumerate(grouped_suites.spans(offsets))])
+    verify(contenders, sets[0], expected, count_wrong=wrong_rows)
+    config = configs(gs.explain(a, b, offsets=offsets))
+    return row(name, config, timing.time_on_gpu(contenders, sets), 2 * rows.numel() * n)
+
+
+def moe_fp8(options: Options) -> Workloads:
+    yield "DeepSeek-V3", partial(_layer_row, DEEPSEEK, options)
+
+
+def _layer_row(model: Model, options: Options, name: str) -> Row:
+    shapes = (model.experts, 2 * model.inner, model.hidden), (model.experts, model.hidden, model.inner)
+    stored = [gs.Quantized(*draw(shape, FP8, SQUARE, size=0.02), block=SQUARE) for shape in shapes]
+    exact = [real(weight).mT for weight in stored]
+    wide = [weight.bfloat16() for weight in exact]
+    sets = [model.inputs(model.even_ids(TOKENS)) for _ in range(2)]
+    x, ids, weights = sets[0]
+
+    def ours(*inputs: Tensor) -> object:
+        x, ids, weights = inputs
+        return gs.moe(x, ids, weights, stored[0].mT, stored[1].mT, quantize_activations=FP8)
+
+    expected = expert_peers.loop_layer(
+        through_strips(x), ids, weights, exact[0], exact[1], lambda z: through_strips(expert_peers.swiglu(z))
+    )
+    verify({OURS: ours}, sets[0], expected, count_wrong=wrong_rows)
+    peers = {f"{key} in bf16": layer for key, layer in compiled(expert_peers.grouped_mm_layer, options).items()}
+    layers: dict[str, timing.Contender] = {OUR_BF16: gs.moe, **peers}
+    others = {key: partial(_with_weights, layer, wide) for key, layer in layers.items()}
+    verify(
+        others, sets[0], expert_peers.loop_layer(x.float(), ids, weights, exact[0], exact[1]), count_wrong=wrong_rows
+    )
+    times = timing.time_on_gpu({OURS: ours, **others}, sets, rounds=5)
+    return row(name, "gs.moe", times, model.flops(TOKENS), tuple(others))
+
+
+def _with_weights(layer: timing.Contender, weights: list[Tensor], *inputs: Tensor) -> object:
+    return layer(*inputs, *weights)
