@@ -1,7 +1,8 @@
 """The product of two scaled 8-bit matrices, which vLLM and FlagGems both call `cutlass_scaled_mm`."""
 
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,7 +10,11 @@ from torch import Tensor
 import gemmsmith as gs
 from gemmsmith import Value
 from gemmsmith._quantized import assembled
-from gemmsmith.compat._calls import Shape, shape_of
+from gemmsmith.compat._calls import Shape, require_shape, shape_of
+
+Described: TypeAlias = tuple[Shape, torch.dtype]
+Names: TypeAlias = tuple[str, str, str, str]
+"""What the caller calls the function, the scales of a and b, and the argument that sets the result's type."""
 
 _BLOCK = 128
 _FORMATS = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2", torch.int8: "int8"}
@@ -32,98 +37,116 @@ def cutlass_scaled_mm(
     return acc if bias is None else acc + bias
 
 
-def _shaped(tensor: Tensor, shape: Shape) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
+class _Plan(NamedTuple):
+    shape: Shape
+    """Of the result."""
+    has_blocks: bool
+    views: tuple[tuple[int, Shape], ...]
+    """The arguments that need another shape, by position."""
 
 
-def require_result_type(call: str, name: str, dtype: Any) -> None:
+def _check_operands(call: str, a: Described, b: Described, has_zero_points: bool) -> None:
+    if len(b[0]) != 2 or a[0][-1:] != b[0][:1]:
+        raise ValueError(
+            f"{call}: 'a' is {tuple(a[0])} and 'b' is {tuple(b[0])}, but they must be (..., K) and (K, N). "
+            "Pass a linear layer's weight as w.T."
+        )
+    if a[1] not in _FORMATS or b[1] not in _FORMATS:
+        raise TypeError(
+            f"{call}: 'a' is {a[1]} and 'b' is {b[1]}, but each must be one of {', '.join(_FORMATS.values())}. "
+            "For other types, use gs.matmul."
+        )
+    if has_zero_points and (a[1] != torch.int8 or b[1] != torch.int8):
+        raise TypeError(
+            f"{call}: 'a' is {a[1]} and 'b' is {b[1]}, but zero points need both to be int8. Use cutlass_scaled_mm."
+        )
+
+
+def _count(call: str, name: str, tensor: Described, *, is_real: bool) -> int:
+    shape, dtype = tensor
+    if not (dtype.is_floating_point if is_real else dtype in (torch.int32, torch.int64, torch.int8)):
+        wanted = "of a float type. Convert it with .float()" if is_real else "int32. Convert it with .int()"
+        raise TypeError(f"{call}: '{name}' is {dtype}, but must be {wanted}.")
+    return math.prod(shape)
+
+
+def _as_row(shape: Shape) -> Shape:
+    return shape if len(shape) < 2 else (1, math.prod(shape))
+
+
+def _as_column(shape: Shape, rows: Shape) -> Shape:
+    return _as_row(shape) if math.prod(shape) == 1 else (*rows, 1)
+
+
+def _vector_shape(call: str, name: str, tensor: Described | None, rows: Shape, n: int) -> Shape | None:
+    """The shape in which bias, azp_adj or azp broadcasts against the product."""
+    if tensor is None:
+        return None
+    count, m = _count(call, name, tensor, is_real=name == "bias"), math.prod(rows)
+    if name == "azp" and count in (1, m):
+        return _as_column(tensor[0], rows)
+    if name != "azp" and count == n:
+        return _as_row(tensor[0])
+    wanted = (
+        f"1 element, or {m}: one for each row of 'a'" if name == "azp" else f"{n} elements, one for each column of 'b'"
+    )
+    raise ValueError(f"{call}: '{name}' is {tuple(tensor[0])}, but must have {wanted}.")
+
+
+def _plan(names: Names, flattens: bool, dtype: torch.dtype, *tensors: Any) -> _Plan:
+    """Checks a call. The pair of scales decides the mode, because block scales of b alone may happen to number N."""
+    (call, a_name, b_name, result_name), (a, b, scale_a, scale_b, bias, azp_adj, azp) = names, tensors
+    _check_operands(call, a, b, azp_adj is not None)
     if dtype not in _RESULT_TYPES:
-        raise TypeError(f"{call}: '{name}' is {dtype!r}, but must be one of {', '.join(map(str, _RESULT_TYPES))}.")
-
-
-class Product(NamedTuple):
-    """The checked operands of a call. a is (*rows, K), and b is (K, N)."""
-
-    call: str
-    a: Tensor
-    b: Tensor
-    rows: Shape
-    k: int
-    n: int
-
-    @classmethod
-    def of(cls, call: str, a: Tensor, b: Tensor) -> "Product":
-        a_shape, b_shape = shape_of(call, "a", a), shape_of(call, "b", b)
-        if len(b_shape) != 2 or a_shape[-1:] != b_shape[:1]:
+        raise TypeError(f"{call}: '{result_name}' is {dtype}, but must be one of {', '.join(map(str, _RESULT_TYPES))}.")
+    (k, n), m = b[0], math.prod(a[0][:-1])
+    rows = (m,) if flattens or len(a[0]) == 1 else tuple(a[0][:-1])
+    a_count, b_count = _count(call, a_name, scale_a, is_real=True), _count(call, b_name, scale_b, is_real=True)
+    has_blocks = not (a_count in (1, m) and b_count in (1, n))
+    if has_blocks:
+        depth, width = (k + _BLOCK - 1) // _BLOCK, (n + _BLOCK - 1) // _BLOCK
+        fits = len(scale_a[0]) > 1 and scale_a[0][-1] == depth and a_count == m * depth and scale_b[0] == (depth, width)
+        if not fits or azp_adj is not None:
+            rule = (
+                "which are block scales, but zero points need one scale for each whole row and column"
+                if fits
+                else f"but they must have 1 or {m} and 1 or {n} elements, or for blocks of {_BLOCK} be "
+                f"{(m, depth)} and {(depth, width)}. For other layouts, pass gs.Quantized operands to gs.matmul"
+            )
             raise ValueError(
-                f"{call}: 'a' is {a_shape} and 'b' is {b_shape}, but they must be (..., K) and (K, N). "
-                "Pass a linear layer's weight as w.T."
+                f"{call}: '{a_name}' is {tuple(scale_a[0])} and '{b_name}' is {tuple(scale_b[0])}, {rule}."
             )
-        if a.dtype not in _FORMATS or b.dtype not in _FORMATS:
-            raise TypeError(
-                f"{call}: 'a' is {a.dtype} and 'b' is {b.dtype}, but each must be one of "
-                f"{', '.join(_FORMATS.values())}. For other types, use gs.matmul."
-            )
-        return cls(call, a, b, a_shape[:-1], b_shape[0], b_shape[1])
+        scales = [(*rows, depth), None]
+    else:
+        scales = [_as_column(scale_a[0], rows), _as_row(scale_b[0])]
+    vectors = [
+        _vector_shape(call, name, x, rows, n) for name, x in (("bias", bias), ("azp_adj", azp_adj), ("azp", azp))
+    ]
+    shapes = enumerate([(*rows, k), None, *scales, *vectors])
+    views = [(position, shape) for position, shape in shapes if shape is not None and shape != tensors[position][0]]
+    return _Plan((*a[0][:-1], n), has_blocks, tuple(views))
 
-    def flattened(self) -> "Product":
-        if len(self.rows) == 1:
-            return self
-        m = math.prod(self.rows)
-        return Product(self.call, self.a.reshape(m, self.k), self.b, (m,), self.k, self.n)
 
-    def _count(self, name: str, tensor: Tensor, is_real: bool) -> int:
-        if not isinstance(tensor, Tensor):
-            shape_of(self.call, name, tensor)
-        if not (tensor.is_floating_point() if is_real else tensor.dtype in (torch.int32, torch.int64, torch.int8)):
-            wanted = "of a float type. Convert it with .float()" if is_real else "int32. Convert it with .int()"
-            raise TypeError(f"{self.call}: '{name}' is {tensor.dtype}, but must be {wanted}.")
-        return tensor.numel()
+_remembered_plan = functools.lru_cache(maxsize=4096)(_plan)
 
-    def per_column(self, name: str, tensor: Tensor | None, *, is_real: bool) -> Tensor | None:
-        if tensor is None:
-            return None
-        if self._count(name, tensor, is_real) != self.n:
-            raise ValueError(
-                f"{self.call}: '{name}' is {tuple(tensor.shape)}, but must have {self.n} elements, "
-                "one for each column of 'b'."
-            )
-        return self._row(tensor)
 
-    def per_row(self, name: str, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        count, m = self._count(name, tensor, is_real=False), math.prod(self.rows)
-        if count != 1 and count != m:
-            raise ValueError(
-                f"{self.call}: '{name}' is {tuple(tensor.shape)}, but must have 1 element, or {m}: "
-                "one for each row of 'a'."
-            )
-        return self._column(tensor)
-
-    # A view costs as much host time as all the checks, so a tensor that broadcasts is passed as it is.
-    def _row(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.ndim < 2 else _shaped(tensor, (1, tensor.numel()))
-
-    def _column(self, tensor: Tensor) -> Tensor:
-        return self._row(tensor) if tensor.numel() == 1 else _shaped(tensor, (*self.rows, 1))
-
-    def scaled(self, a_name: str, scale_a: Tensor, b_name: str, scale_b: Tensor) -> tuple[Any, Any, Any, Any]:
-        """The two operands and the first two inputs of the fused function.
-
-        The pair of scales decides the mode, because block scales of b alone may happen to number N.
-        """
-        a_count, b_count = self._count(a_name, scale_a, is_real=True), self._count(b_name, scale_b, is_real=True)
-        m = math.prod(self.rows)
-        if (a_count == m or a_count == 1) and (b_count == self.n or b_count == 1):
-            return self.a, self.b, self._column(scale_a), self._row(scale_b)
-        depth, width = (self.k + _BLOCK - 1) // _BLOCK, (self.n + _BLOCK - 1) // _BLOCK
-        fits_a = scale_a.ndim > 1 and scale_a.shape[-1] == depth and a_count == m * depth
-        if not fits_a or scale_b.shape != (depth, width):
-            raise ValueError(
-                f"{self.call}: '{a_name}' is {tuple(scale_a.shape)} and '{b_name}' is {tuple(scale_b.shape)}, but they "
-                f"must have 1 or {m} and 1 or {self.n} elements, or for blocks of {_BLOCK} be {(m, depth)} and "
-                f"{(depth, width)}. For other layouts, pass gs.Quantized operands to gs.matmul."
-            )
-        a = assembled(self.a, _shaped(scale_a, (*self.rows, depth)), (1, _BLOCK), None, _FORMATS[self.a.dtype])
-        return a, assembled(self.b, scale_b, (_BLOCK, _BLOCK), None, _FORMATS[self.b.dtype]), None, None
+def multiply(names: Names, tensors: list[Any], dtype: torch.dtype, c: Tensor | None = None) -> Tensor:
+    """`tensors` are a, b and their scales, and then bias, azp_adj and azp, which may be None."""
+    call, a_name, b_name, _ = names
+    described = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in tensors]
+    for position, name in enumerate(("a", "b", a_name, b_name, "bias", "azp_adj", "azp")):
+        if described[position] is None and (position < 4 or tensors[position] is not None):
+            shape_of(call, name, tensors[position])
+    plan = (_plan if torch.compiler.is_dynamo_compiling() else _remembered_plan)(names, c is None, dtype, *described)
+    for position, shape in plan.views:
+        tensors[position] = tensors[position].reshape(*shape)
+    if plan.has_blocks:
+        a, b, scale_a, scale_b = tensors[:4]
+        a = assembled(a, scale_a, (1, _BLOCK), None, _FORMATS[a.dtype])
+        tensors[:4] = a, assembled(b, scale_b, (_BLOCK, _BLOCK), None, _FORMATS[b.dtype]), None, None
+    if c is None:
+        result: Tensor = cutlass_scaled_mm(*tensors, out_dtype=dtype)
+        return result if len(plan.shape) == 2 else result.view(plan.shape)
+    require_shape(call, "c", c, plan.shape)
+    cutlass_scaled_mm(*tensors, out=c if c.ndim > 1 else c.unsqueeze(0))
+    return c

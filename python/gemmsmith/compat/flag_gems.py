@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gemmsmith.compat import _scaled_mm
-from gemmsmith.compat._calls import plain_kernel, require_shape
+from gemmsmith.compat._calls import plain_kernel, shape_of
 
 __all__ = ["cutlass_scaled_mm"]
 
@@ -17,11 +17,6 @@ def cutlass_scaled_mm(
     The scales have 1 or M and 1 or N elements. Otherwise they cover blocks, and are (M, ceil(K / 128)) and
     (ceil(K / 128), ceil(N / 128)).
     """
-    call = "cutlass_scaled_mm"
-    product = _scaled_mm.Product.of(call, a, b)
-    require_shape(call, "c", c, (*product.rows, product.n))
-    _scaled_mm.require_result_type(call, "c", c.dtype)
-    if not product.rows:
-        product, c = product.flattened(), c.unsqueeze(0)
-    operands = product.scaled("a_scale", a_scale, "b_scale", b_scale)
-    _scaled_mm.cutlass_scaled_mm(*operands, product.per_column("bias", bias, is_real=True), None, None, out=c)
+    names = ("cutlass_scaled_mm", "a_scale", "b_scale", "c")
+    shape_of(names[0], "c", c)
+    _scaled_mm.multiply(names, [a, b, a_scale, b_scale, bias, None, None], c.dtype, c)
