@@ -318,6 +318,8 @@ class _EightBitDraw(_RaggedDraw):
         a = self.operand(case.a, 0, self.types[0] != INT8 and self.chance(0.15), varies)
         is_plain = is_stacked or self.chance(0.15)
         parts = [self.operand(x, 1, is_plain, varies) for x in case.weights]
+        if any(x.zero_point for x in parts):
+            parts = [x if x.zero_point else x.shifted_by("") for x in parts]
         b = Concat(*parts, case.b.axis) if len(parts) > 1 else parts[0]
         # The model of fp8 sums needs to know where each instruction starts, unless they are exact.
         data = "exact" if is_stacked or self.axis == "k_offsets" else case.data

@@ -46,7 +46,9 @@ class Operand:
     def concat(cls, parts, axis):
         if all(part.scales is None for part in parts):
             return cls(np.concatenate([part.values for part in parts], axis))
-        parts = [cls.of(part.values, 1) if part.scales is None else part for part in parts]
+        # One part's scales may have a group axis that the other's lack.
+        batch = np.broadcast_shapes(*(part.values.shape[:-2] for part in parts))
+        parts = [part.rearranged(lambda x: np.broadcast_to(x, (*batch, *x.shape[-2:]))) for part in parts]
         arrays = zip(*((part.values, part.scales, part.zeros) for part in parts), strict=True)
         return cls(*(np.concatenate(array, axis) for array in arrays), max(part.block for part in parts))
 
