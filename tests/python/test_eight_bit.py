@@ -174,7 +174,7 @@ def _menu_problems():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("problem", _menu_problems())
+@pytest.mark.parametrize("problem", list(_menu_problems()))
 def test_every_config_of_the_menu(problem, check):
     menu = explain_for_hopper(problem).menu
     assert 1 <= len(menu) <= 12
@@ -193,7 +193,7 @@ def _fused_cases():
 
 
 @pytest.mark.usefixtures("nvrtc")
-@pytest.mark.parametrize("fused", _fused_cases())
+@pytest.mark.parametrize("fused", list(_fused_cases()))
 def test_blocks_of_1_by_128_come_out_of_the_products_own_launch(fused):
     configs = [step.config for step in explain_for_hopper(fused).steps if step.config != "schedule"]
     assert configs[0].startswith("hopper-")
