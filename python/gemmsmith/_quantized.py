@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from gemmsmith import _storage
 from gemmsmith._dtypes import FORMATS, DType, format_name
@@ -78,14 +78,17 @@ class Quantized:
         """The same memory with the last two axes swapped."""
         if len(self.shape) < 2:
             raise ValueError(f"Quantized: .mT needs two axes, but the shape is {self.shape}. Pass a vector as it is.")
-        return mapped(self, _storage.transposed, None if self.block is None else (self.block[1], self.block[0]))
+        return self._transposed()
 
     @property
     def T(self) -> Quantized:
         """The transpose of a matrix."""
         if len(self.shape) != 2:
             raise ValueError(f"Quantized: .T needs a matrix, but the shape is {self.shape}. Use .mT.")
-        return self.mT
+        return self._transposed()
+
+    def _transposed(self) -> Quantized:
+        return mapped(self, _storage.transposed, None if self.block is None else (self.block[1], self.block[0]))
 
     def __getitem__(self, index: int | slice) -> Quantized:
         """One matrix or a range of them, such as an expert's, along the first axis of a stack."""
@@ -121,6 +124,9 @@ class Quantized:
         from gemmsmith._quantize import dequantize
 
         return dequantize(self, dtype)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("Quantized: it is not an array. Use .dequantize() for its real values, or .values.")
 
     def __repr__(self) -> str:
         fields = [f"shape={self.shape}", f"format={self.format!r}", f"scales={_shown(self.scales)}"]

@@ -37,7 +37,8 @@ def describe(value: Any) -> tuple[tuple[int, ...], str] | None:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(tensor.shape) if hasattr(tensor, "shape") else Foreign().export(tensor, "describe").shape
+    shape = getattr(tensor, "shape", None)
+    return Foreign().export(tensor, "describe").shape if shape is None else tuple(shape)
 
 
 def reinterpreted(storage: Tensor, dtype: str) -> Tensor:
@@ -67,7 +68,8 @@ def filled(like: Tensor, shape: tuple[int, ...], number: float, dtype: str) -> T
 def transposed(tensor: Tensor) -> Tensor:
     """The last two axes exchanged. As in broadcasting, a vector is a row, and a scalar stays one."""
     if _is_array(tensor):
-        return tensor.swapaxes(-1, -2) if tensor.ndim > 1 else tensor[:, None] if tensor.ndim else tensor
+        rank = tensor.ndim
+        return tensor.swapaxes(-1, -2) if rank > 1 else tensor[:, None] if rank else tensor
     buffer = Foreign().export(tensor, "read")
     if len(buffer.shape) == 1:
         return Foreign().adopt(tensor, buffer.window(0, (*buffer.shape, 1), (*buffer.strides, 1)))
@@ -91,6 +93,8 @@ def selected(tensor: Tensor, index: int | slice) -> Tensor:
 def moved(tensor: Tensor, device: Any) -> Tensor:
     """`tensor` on a device of its own framework. CuPy's tensors become NumPy's on "cpu"."""
     if is_torch(tensor):
+        if not isinstance(device, (str, int, sys.modules["torch"].device)):
+            raise TypeError(f"Quantized.to: 'device' is {device!r}, but must be a device. For a type, use .dequantize.")
         return tensor.to(device=device)
     if _is_cupy(tensor):
         if device == "cpu":

@@ -155,6 +155,12 @@ void Call::read_outputs() {
     const nb::object dtype = dtypes ? nb::object((*dtypes)[i]) : nb::object(nb::none());
     arguments_.outputs.push_back(tensors_.output(given[i], name, dtype, default_spec));
   }
+  for (const QuantizedOutput& output : request_.epilogue.epilogue.quantized_outputs()) {
+    const Dims& shape = arguments_.outputs[static_cast<std::size_t>(output.values)].shape;
+    if (!output.block || shape.size() >= 2) continue;
+    throw InvalidArgument(tensors_.message("block", "is given for a result of " + to_string(shape) +
+                                                        ", but blocks need two axes. Pass the vector as a matrix."));
+  }
 }
 
 void Call::launch() {

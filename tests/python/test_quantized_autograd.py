@@ -74,10 +74,18 @@ def assert_same_gradients(found, expected, leaves):
         torch.testing.assert_close(gradient, other, rtol=0, atol=0)
 
 
-LAYOUTS = ["plain", "tensor", "rows", "blocks", "tensor zero", "rows zero"]
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("device", "layout"),
+    [
+        *(("cpu", layout) for layout in ("plain", "tensor", "rows", "blocks", "tensor zero", "rows zero")),
+        *(pytest.param("cuda", layout, marks=pytest.mark.gpu) for layout in ("rows", "blocks")),
+        *(
+            pytest.param("cuda", x, marks=[pytest.mark.gpu, pytest.mark.long])
+            for x in ("plain", "tensor zero", "rows zero")
+        ),
+    ],
+    indirect=["device"],
+)
 def test_through_a_frozen_weight(device, layout):
     x, w, bias = leaf(M, K), weight(layout), leaf(N)
     found = gs.matmul(x, w.T, bias=bias, activation="relu")
@@ -189,6 +197,12 @@ def test_quantized_outputs_are_not_differentiable(device):
     alone = gs.quantize(x, E4M3)
     assert not any(t.requires_grad for t in (quantized.values, quantized.scales, narrow, alone.values, alone.scales))
     assert_same_gradients(y, (real(x) @ real(w).T + bias).relu(), (x, bias))
+
+
+def test_a_cast_to_fp8_and_back_passes_its_gradient_on():
+    x, w = leaf(M, K), weight("rows")
+    y = gs.fuse(lambda acc: gs.cast(gs.cast(acc, E4M3), "bfloat16"))(x, w.T)
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], real(w).sum(0).expand(M, K).bfloat16())
 
 
 def test_autocast_leaves_8_bit_tensors_alone():

@@ -24,8 +24,11 @@ def parts_of(argument: Any) -> tuple[Any, ...]:
 
 def leaves_of(*arguments: Any) -> list[Any]:
     """Likewise, with the tensors of a `Quantized` in its place."""
-    parts = [part for argument in arguments for part in parts_of(argument)]
-    return [leaf for part in parts for leaf in (tensors_of(part) if isinstance(part, Quantized) else (part,))]
+    leaves: list[Any] = []
+    for argument in arguments:
+        for part in parts_of(argument):
+            leaves += tensors_of(part) if isinstance(part, Quantized) else (part,)
+    return leaves
 
 
 def values_of(part: Any) -> Any:
@@ -42,13 +45,15 @@ def without_scales(parts: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor],
 
     The text has an entry per part: nothing, or the number of other tensors and any block, as in "1:128:128".
     """
+    if not any(isinstance(part, Quantized) for part in parts):
+        return list(parts), [], ""
     others: list[torch.Tensor] = []
     entries = []
     for part in parts:
         own = tensors_of(part)[1:] if isinstance(part, Quantized) else ()
         others += own
         entries.append(":".join([str(n) for n in (len(own), *constant_block(part.block))]) if own else "")
-    return [values_of(part) for part in parts], others, ",".join(entries) if others else ""
+    return [values_of(part) for part in parts], others, ",".join(entries)
 
 
 def with_scales(values: Sequence[Any], others: Iterable[torch.Tensor], text: str) -> list[Any]:

@@ -28,7 +28,7 @@ from gemmsmith._torch.arguments import (
     without_scales,
 )
 from gemmsmith._torch.backward import EpilogueBackward, Like
-from gemmsmith._torch.derivative import FLOAT_TYPES, differentiate
+from gemmsmith._torch.derivative import FLOAT_TYPES, Derivative, differentiate
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import Shapes, type_name
 
@@ -112,6 +112,36 @@ class _Call(NamedTuple):
     main_grad: torch.Tensor | None
 
 
+def _differentiable(shapes: Shapes, dtypes: Sequence[str]) -> tuple[bool, ...]:
+    """For each output. Neither 8-bit values nor their scales are."""
+    result = [dtype in FLOAT_TYPES for dtype in dtypes]
+    for _, _, first, count, _, _ in shapes.packings:
+        result[first : first + count] = [False] * count
+    return tuple(result)
+
+
+def _derivative_of(
+    epilogue: _native.Epilogue,
+    shapes: Shapes,
+    wanted: tuple[bool, ...],
+    is_float: tuple[bool, ...],
+    dtypes: Sequence[str],
+    gradient_type: str,
+) -> tuple[Derivative, str | None]:
+    """The derivative, and the type in which a pre-activation is saved. Integer sums keep their default, of 32 bits."""
+    sketch = shapes.sketch
+
+    def reusing(*types: str) -> Derivative:
+        reusable = tuple([has and dtype in types for has, dtype in zip(is_float, dtypes, strict=True)])
+        return differentiate(epilogue, sketch, wanted, is_float, reusable)
+
+    if sketch.a[1] == sketch.b[1] == "int8" and not any(sketch.is_scaled):
+        return reusing("float32"), None
+    derivative = reusing(gradient_type, "float32")
+    # Rounding would make ties of values that were not the maximum.
+    return (reusing("float32"), "float32") if derivative.unreduced else (derivative, gradient_type)
+
+
 class _Product(torch.autograd.Function):
     """Takes a `_Call`, then a, the parts of b, and the inputs."""
 
@@ -124,17 +154,10 @@ class _Product(torch.autograd.Function):
         dtypes = shapes.output_types(epilogue.name, call.dtypes)
         wants_a, wants_b = ctx.needs_input_grad[1], any(ctx.needs_input_grad[2 : 2 + count])
         wanted = (wants_a or wants_b, *ctx.needs_input_grad[2 + count :])
-        scales = {first + 1 for _, _, first, parts_count, _, _ in epilogue.packings if parts_count > 1}
-        is_float = tuple([dtype in FLOAT_TYPES and i not in scales for i, dtype in enumerate(dtypes)])
-        like = Like.of(values_of(a))._replace(dtype=frozen.gradient_type(a, b))
-        reusable = tuple([dtype in (type_name(like), "float32") and i not in scales for i, dtype in enumerate(dtypes)])
-        derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
-        # Rounding would make ties of values that were not the maximum.
-        is_exact = shapes.sketch.a[1] == shapes.sketch.b[1] == "int8" and not any(shapes.sketch.is_scaled)
-        saved_type = None if is_exact else "float32" if derivative.unreduced else type_name(like)
-        if derivative.unreduced or is_exact:
-            reusable = tuple([dtype == "float32" and i not in scales for i, dtype in enumerate(dtypes)])
-            derivative = differentiate(epilogue, shapes.sketch, wanted, is_float, reusable)
+        is_float = _differentiable(shapes, dtypes)
+        values = values_of(a)
+        like = Like(values.shape, frozen.gradient_type(a, b), values.device)
+        derivative, saved_type = _derivative_of(epilogue, shapes, wanted, is_float, dtypes, type_name(like))
 
         all_types = (*dtypes, *[saved_type] * (derivative.forward.output_count - len(dtypes)))
         outputs = operators.launch(derivative.forward, a, b, inputs, None, all_types, call.options)

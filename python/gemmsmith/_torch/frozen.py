@@ -9,8 +9,6 @@ from gemmsmith._quantized import Quantized, assembled, refuse_gradient, tensors_
 from gemmsmith._torch import operators
 from gemmsmith._torch.arguments import axis_of, parts_of, values_of
 
-WIDE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-
 
 def refuse_gradients(name: str, a: Any, b: Any, inputs: Sequence[Any]) -> None:
     for subject, arguments in (("'a'", [a]), ("'b'", [b]), ("an input", inputs)):
@@ -21,14 +19,17 @@ def refuse_gradients(name: str, a: Any, b: Any, inputs: Sequence[Any]) -> None:
 
 def gradient_type(a: Any, b: Any) -> torch.dtype:
     """The type of the product's gradient: that of an operand that can have one itself."""
-    dtypes = [values_of(parts_of(operand)[0]).dtype for operand in (a, b)]
-    return next((dtype for dtype in dtypes if dtype in WIDE_TYPES), torch.bfloat16)
+    for operand in (a, b):
+        dtype: torch.dtype = values_of(parts_of(operand)[0]).dtype
+        if dtype.itemsize > 1:
+            return dtype
+    return torch.bfloat16
 
 
 def widened(operand: Any, dtype: torch.dtype) -> Any:
     """An activation's real values, for the length of one step. Scales with an axis of groups stay with theirs."""
     if not isinstance(operand, Quantized):
-        return operand.to(dtype)
+        return operand if operand.dtype is dtype else operand.to(dtype)
     has_groups = any(tensor.dim() > operand.values.dim() for tensor in tensors_of(operand))
     return operand if has_groups else operand.dequantize(dtype)
 

@@ -66,7 +66,7 @@ def is_zero(size: Size) -> bool:
 
 
 def type_name(tensor: Any) -> str:
-    return str(values_of(tensor).dtype).removeprefix("torch.")
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def shape_of(operand: Any) -> list[Size]:
@@ -145,10 +145,13 @@ class Shapes:
     """The shapes of one call: the real ones, and their sketch."""
 
     def __init__(self, epilogue: _native.Epilogue, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> None:
-        self._packings = epilogue.packings
+        self.packings = epilogue.packings
         try:
             self._sketch(epilogue, a, b, inputs, options)
             self._outputs = _infer(epilogue, self.sketch)
+            for _, block, first, _, _, _ in self.packings:
+                if block is not None and len(self._outputs[first][0]) < 2:
+                    raise ValueError(f"{epilogue.name}: blocks need two axes.")
         except (IndexError, TypeError, ValueError):
             _raise_with_real_sizes(epilogue, a, b, inputs, options)
             raise
@@ -186,14 +189,15 @@ class Shapes:
             batch = (groups,)
         elif self.groups is not None:
             rows, batch = rows[1:], ()
+        first = parts_of(b)[0]
         specs = [self._sketch_input(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
         self.sketch = Sketch(
             len(self.leading),
-            ((*rows, _DEPTH) if self.has_rows else (_DEPTH,), type_name(a)),
-            ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(parts_of(b)[0])),
+            ((*rows, _DEPTH) if self.has_rows else (_DEPTH,), type_name(values_of(a))),
+            ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(values_of(first))),
             tuple([self._in_groups(x, groups, shapes[i] or ()) if per_group[i] else x for i, x in enumerate(specs)]),
             per_group,
-            (isinstance(a, Quantized), isinstance(parts_of(b)[0], Quantized)),
+            (isinstance(a, Quantized), isinstance(first, Quantized)),
             *[None if x is None else ((groups + 1,), type_name(x)) for x in (options.offsets, options.k_offsets)],
         )
 
@@ -231,7 +235,7 @@ class Shapes:
     def output_layouts(self) -> list[tuple[list[Size], list[Size] | None]]:
         """Shapes, with the strides of any that may not be row-major."""
         layouts: list[Any] = [([self.real_size(size) for size in shape], None) for shape, _ in self._outputs]
-        for _, block, first, count, _, _ in self._packings:
+        for _, block, first, count, _, _ in self.packings:
             layouts[first + 1 : first + count] = [scale_layout(layouts[first][0], block)] * (count - 1)
         return layouts
 
