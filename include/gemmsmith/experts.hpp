@@ -76,8 +76,8 @@ class GEMMSMITH_API Activation {
       : Activation(2, [&](std::span<const Value> v) { return function(v[0], v[1]); }) {}
 
   bool is_gated() const;
-  /// For the library's own use: the epilogue of the layer's first product.
-  const Epilogue& epilogue(bool has_bias, GateLayout layout) const;
+  /// For the library's own use: the epilogue of the layer's first product, which quantizes if it has a `format`.
+  const Epilogue& epilogue(bool has_bias, GateLayout layout, std::optional<Format> format) const;
 
  private:
   Activation(int arity, const std::function<Value(std::span<const Value>)>& function);
@@ -92,7 +92,7 @@ struct MoeArguments {
   TensorView x;
   /// From `route` or any other router. A slot whose id is outside [0, E) adds nothing.
   Routing routing;
-  /// (E, H, 2I), or (E, H, I) with an activation that is not gated.
+  /// (E, H, 2I), or (E, H, I) with an activation that is not gated. Either weight has x's type or 8 bits.
   Operand w_in;
   /// (E, I, H).
   Operand w_out;
@@ -108,10 +108,13 @@ struct MoeOptions {
   std::optional<TensorView> bias_out = {};
   Precision precision = Precision::standard;
   std::optional<int> max_sms = {};
+  /// For 8-bit weights: quantizes x, per row or in blocks of (1, 128) if `w_in`'s scales vary along H, and the
+  /// activation in such blocks, so that both products multiply in 8 bits.
+  std::optional<Format> quantize_activations = {};
 };
 
 /// Computes `out[t] = Σ_j weights[t, j] · (activation(x[t] · w_in[e] + bias_in[e]) · w_out[e] + bias_out[e])`, where
-/// e is `ids[t, j]`. The activation and each expert's result are rounded to x's type.
+/// e is `ids[t, j]`. Each expert's result is rounded to x's type, as is the activation unless it is quantized.
 GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options = {}, Stream stream = nullptr);
 /// The same with the caller's scratch memory, which may hold anything, in place of some from the stream's pool.
 GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options, std::span<std::byte> workspace,
@@ -120,6 +123,9 @@ GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options,
 GEMMSMITH_API std::size_t moe_workspace_bytes(const MoeArguments& arguments, const MoeOptions& options = {});
 
 namespace detail {
+
+/// How a layer's activation is quantized.
+constexpr Block activation_block{1, 128};
 
 /// Refuses what `moe` would of these types and shapes, with no need of their device.
 GEMMSMITH_API void check_moe(const MoeArguments& arguments, const MoeOptions& options);

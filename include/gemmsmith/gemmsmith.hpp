@@ -9,6 +9,7 @@
 #include "gemmsmith/matmul.hpp"
 #include "gemmsmith/plan.hpp"
 #include "gemmsmith/problem.hpp"
+#include "gemmsmith/quantize.hpp"
 #include "gemmsmith/quantized.hpp"
 #include "gemmsmith/system.hpp"
 #include "gemmsmith/tensor.hpp"

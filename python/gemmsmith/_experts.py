@@ -1,10 +1,11 @@
 """`gs.moe`, a mixture-of-experts layer, and the parts from which to build another."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith import _dispatch, _native
-from gemmsmith._dtypes import DType, dtype_name
+from gemmsmith._dtypes import FORMATS, DType, dtype_name, format_name
 from gemmsmith._frameworks import Tensor
 from gemmsmith._layer import Layer, traced_activation
 from gemmsmith._matmul import Activation
@@ -46,14 +47,24 @@ def _is_plain(first: Tensor) -> bool:
     return not _dispatch.is_compiling(first) and not _dispatch._torch_has_a_say()
 
 
-def _out_dtype(call: str, first: Tensor, dtype: DType | None) -> str | None:
+def _name(read: Callable[..., str], dtype: DType | None, first: Tensor, call: str, argument: str) -> str | None:
+    """What `read` makes of a type or a format, in a call whose first tensor is `first`."""
     if dtype is None:
         return None
     if _dispatch.is_compiling(first):
         from gemmsmith._torch import dynamo
 
-        return str(dynamo.evaluate(dtype_name, dtype, call, "out_dtype"))
-    return dtype_name(dtype, call, "out_dtype")
+        return str(dynamo.evaluate(read, dtype, call, argument))
+    return read(dtype, call, argument)
+
+
+def _format_name(format: DType, call: str, argument: str) -> str:
+    try:
+        return format_name(format, call)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{call}: '{argument}' is {format!r}, but must be None or one of {', '.join(FORMATS)}."
+        ) from None
 
 
 def route(
@@ -119,7 +130,7 @@ def combine(
         out: Where to write the result, (..., N). It is also returned.
         out_dtype: The result's type, by default that of `y_rows`.
     """
-    arguments = y_rows, rows, weights, out, _out_dtype("combine", y_rows, out_dtype)
+    arguments = y_rows, rows, weights, out, _name(dtype_name, out_dtype, y_rows, "combine", "out_dtype")
     outputs = _native.combine(*arguments, None) if _is_plain(y_rows) else None
     if outputs is not None:
         return outputs[0]
@@ -139,6 +150,7 @@ def moe(
     gate_layout: Literal["halves", "pairs"] = "halves",
     bias_in: Tensor | None = None,
     bias_out: Tensor | None = None,
+    quantize_activations: DType | None = None,
     precision: Literal["default", "fast"] = "default",
     max_sms: int | None = None,
     out: Tensor | None = None,
@@ -157,20 +169,25 @@ def moe(
         weights: (..., k).
         w_in: (E, H, 2I), or (E, H, I) with an activation that is not gated. Pass linear layers' weights as `w.mT`, and
             separate gate and up weights as a `gs.concat`.
-        w_out: (E, I, H).
+        w_out: (E, I, H). Either weight has x's type, or is an 8-bit tensor or a `gs.Quantized`, and then frozen.
         activation: A name, or a function of (x) or of (gate, up), as for `gs.matmul`.
         gate_layout: Whether gate and up are the left and right halves of `w_in`, or its even and odd columns.
         bias_in: A value per column of `w_in`, for each expert or for all: (E, 2I) or (2I).
         bias_out: Likewise, (E, H) or (H).
-        precision: "fast" allows the GPU's coarser tanh.
+        quantize_activations: For 8-bit weights, a format for x and the activation, so that both products multiply in
+            8 bits. Gradients pass straight through the quantizers.
+        precision: "fast" allows the GPU's coarser tanh, and fp8 sums that are not promoted.
         max_sms: A speed hint: the products use at most this many of the GPU's SMs.
         out: Where to write the result, (..., H). It is also returned.
         out_dtype: The result's type, by default x's.
     """
     if not isinstance(gate_layout, str) or gate_layout not in ("halves", "pairs"):
         raise ValueError(f"moe: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
-    dtype = _out_dtype("moe", x, out_dtype)
-    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, gate_layout == "pairs", precision, max_sms, dtype)
+    dtype = _name(dtype_name, out_dtype, x, "moe", "out_dtype")
+    format = _name(_format_name, quantize_activations, x, "moe", "quantize_activations")
+    layer = Layer(
+        x, ids, weights, w_in, w_out, bias_in, bias_out, gate_layout == "pairs", precision, max_sms, dtype, format
+    )
     is_plain = _is_plain(x)
     result = layer.run(traced_activation(activation), out) if is_plain else None
     if result is not None:

@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gemmsmith import _native
-from gemmsmith._concat import Concat
 from gemmsmith._frameworks import Tensor
 from gemmsmith._functions import ACTIVATION_NAMES
 from gemmsmith._matmul import Activation, is_gated
@@ -24,17 +23,13 @@ class Layer(NamedTuple):
     precision: str
     max_sms: int | None
     out_dtype: str | None
+    format: str | None
+    """Of the activations, if they are quantized."""
 
     def run(self, activation: _native.Activation, out: Tensor | None, check_only: bool = False) -> Tensor | None:
-        """The result; or None, with everything checked and nothing computed, if PyTorch wants a gradient for some argument."""
-        x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, out_dtype = self
-        tensors = x, ids, weights, *_parts(w_in), *_parts(w_out), bias_in, bias_out
-        outputs = _native.moe(*tensors, activation, in_pairs, precision, max_sms, out, out_dtype, check_only)
+        """The result; or None, with the call checked and nothing computed, if PyTorch wants a gradient."""
+        outputs = _native.moe(*self, activation, out, check_only)
         return None if outputs is None else outputs[0]
-
-
-def _parts(weight: Tensor) -> tuple[tuple[Any, ...], int]:
-    return (tuple(weight.parts), weight.axis) if isinstance(weight, Concat) else ((weight,), -1)
 
 
 def traced_activation(activation: Activation) -> _native.Activation:

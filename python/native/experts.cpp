@@ -80,30 +80,25 @@ nb::object run_combine(nb::handle y_rows, nb::handle rows, nb::handle weights, n
   return tensors.finish();
 }
 
-/// `parts` has one tensor, or the two of a concat along `axis`.
-Operand read_weight(Tensors& tensors, const nb::tuple& parts, int axis, const std::string& name) {
-  if (parts.size() == 1) return tensors.read(parts[0], name);
-  const TensorView first = tensors.read(parts[0], name + ".parts[0]");
-  return concat(first, tensors.read(parts[1], name + ".parts[1]"), axis);
-}
-
-nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, const nb::tuple& w_in, int in_axis,
-                   const nb::tuple& w_out, int out_axis, nb::handle bias_in, nb::handle bias_out,
-                   const Activation& activation, bool in_pairs, nb::handle precision, nb::handle max_sms,
-                   nb::handle out, nb::handle out_dtype, bool check_only) {
+nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, nb::handle w_in, nb::handle w_out,
+                   nb::handle bias_in, nb::handle bias_out, bool in_pairs, nb::handle precision, nb::handle max_sms,
+                   nb::handle out_dtype, nb::handle format, const Activation& activation, nb::handle out,
+                   bool check_only) {
   Tensors tensors("moe", check_only);
   MoeArguments arguments{tensors.read(x, "x"),
                          {tensors.read(ids, "ids"), tensors.read(weights, "weights")},
-                         read_weight(tensors, w_in, in_axis, "w_in"),
-                         read_weight(tensors, w_out, out_axis, "w_out"),
+                         tensors.read_weight(w_in, "w_in"),
+                         tensors.read_weight(w_out, "w_out"),
                          {}};
   const Options common = read_options(tensors, precision, max_sms);
-  const MoeOptions options{activation,
-                           in_pairs ? GateLayout::pairs : GateLayout::halves,
-                           tensors.read_optional(bias_in, "bias_in"),
-                           tensors.read_optional(bias_out, "bias_out"),
-                           common.precision,
-                           common.max_sms};
+  const MoeOptions options{
+      activation,
+      in_pairs ? GateLayout::pairs : GateLayout::halves,
+      tensors.read_optional(bias_in, "bias_in"),
+      tensors.read_optional(bias_out, "bias_out"),
+      common.precision,
+      common.max_sms,
+      format.is_none() ? std::nullopt : std::optional(parse_format(nb::cast<std::string_view>(format)))};
   const OutputSpec spec{arguments.x.shape, arguments.x.dtype};
   if (out.is_none() && (tensors.needs_gradient() || check_only)) {
     const DType dtype = out_dtype.is_none() ? spec.dtype : parse_dtype(nb::cast<std::string_view>(out_dtype));
@@ -134,9 +129,9 @@ void bind_experts(nb::module_& module) {
   module.def("sort_by_expert", run_sort, "ids"_a.none(), "num_experts"_a);
   module.def("combine", run_combine, "y_rows"_a.none(), "rows"_a.none(), "weights"_a.none(), "out"_a.none(),
              "out_dtype"_a.none(), "max_sms"_a.none());
-  module.def("moe", run_moe, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), "w_in"_a, "in_axis"_a, "w_out"_a,
-             "out_axis"_a, "bias_in"_a.none(), "bias_out"_a.none(), "activation"_a, "in_pairs"_a, "precision"_a.none(),
-             "max_sms"_a.none(), "out"_a.none(), "out_dtype"_a.none(), "check_only"_a);
+  module.def("moe", run_moe, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), "w_in"_a.none(), "w_out"_a.none(),
+             "bias_in"_a.none(), "bias_out"_a.none(), "in_pairs"_a, "precision"_a.none(), "max_sms"_a.none(),
+             "out_dtype"_a.none(), "format"_a.none(), "activation"_a, "out"_a.none(), "check_only"_a);
 }
 
 }  // namespace gemmsmith::python

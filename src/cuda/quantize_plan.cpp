@@ -155,7 +155,11 @@ KernelSource QuantizePlan::source(QuantizePhase phase) const {
 )",
       source, values, phase_name, grid_.zero_points.has_value(), groups_.has_value(), team_.joins_rows,
       team_.joins_columns, team_.stores_down, team_.threads(), team_.down, team_.across, team_.rows, team_.runs);
-  return plain_source("quantize", name, members, "QuantizeParameters", team_.threads(), 512 / team_.threads());
+  // As many threads on an SM as have registers for their elements, so that some load while others compute.
+  const int size = size_of(grid_.source.dtype);
+  const int resident_threads = size == 8 ? 256 : size == 2 && phase != QuantizePhase::scale ? 768 : 512;
+  return plain_source("quantize", name, members, "QuantizeParameters", team_.threads(),
+                      std::max(resident_threads / team_.threads(), 1));
 }
 
 Parameters QuantizePlan::parameters(const problem::Bindings& bindings) const {

@@ -2,6 +2,7 @@
 
 // How the `quantize` kernel divides a quantization among its threads.
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
@@ -42,18 +43,22 @@ std::vector<Value> split(const Value& value, int arity, GateLayout layout) {
 struct Activation::Traces {
   bool is_gated = false;
   /// By whether there is a bias, and by layout.
-  Epilogue epilogues[2][2] = {};
+  std::map<std::pair<bool, GateLayout>, Value> results;
+  Value bias = input("bias_in");
+  mutable Mutex mutex;
+  /// Those that have been asked for.
+  mutable std::map<std::tuple<bool, GateLayout, std::optional<Format>>, Epilogue> epilogues;
 };
 
 Activation::Activation(int arity, const std::function<Value(std::span<const Value>)>& function) {
-  Traces traces{.is_gated = arity == 2};
-  const Value bias = input("bias_in");
+  const auto traces = std::make_shared<Traces>();
+  traces->is_gated = arity == 2;
   for (const GateLayout layout : {GateLayout::halves, GateLayout::pairs}) {
-    const auto index = static_cast<int>(layout);
-    traces.epilogues[0][index] = Epilogue({}, {function(split(acc(), arity, layout))}, "moe");
-    traces.epilogues[1][index] = Epilogue({bias}, {function(split(acc() + bias, arity, layout))}, "moe");
+    traces->results.emplace(std::pair(false, layout), function(split(acc(), arity, layout)));
+    traces->results.emplace(std::pair(true, layout), function(split(acc() + traces->bias, arity, layout)));
   }
-  traces_ = std::make_shared<const Traces>(std::move(traces));
+  traces_ = traces;
+  epilogue(false, GateLayout::halves, {});  // What no epilogue can hold is refused now.
 }
 
 Activation Activation::named(std::string_view name) {
@@ -68,8 +73,14 @@ Activation Activation::named(std::string_view name) {
 
 bool Activation::is_gated() const { return traces_->is_gated; }
 
-const Epilogue& Activation::epilogue(bool has_bias, GateLayout layout) const {
-  return traces_->epilogues[has_bias ? 1 : 0][layout == GateLayout::pairs ? 1 : 0];
+const Epilogue& Activation::epilogue(bool has_bias, GateLayout layout, std::optional<Format> format) const {
+  const std::lock_guard lock(traces_->mutex);
+  const std::tuple key(has_bias, layout, format);
+  if (const auto found = traces_->epilogues.find(key); found != traces_->epilogues.end()) return found->second;
+  const Value& result = traces_->results.at({has_bias, layout});
+  const Epilogue made(has_bias ? std::vector{traces_->bias} : std::vector<Value>(),
+                      format ? quantize(result, *format, {detail::activation_block}) : std::vector{result}, "moe");
+  return traces_->epilogues.emplace(key, made).first->second;
 }
 
 }  // namespace gemmsmith

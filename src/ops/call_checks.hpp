@@ -32,9 +32,9 @@ class CallChecks {
   /// That there is memory behind every tensor, that no output shares any, and that `workspace` has `bytes` of its own.
   void require_memory(std::span<std::byte> workspace = {}, std::size_t bytes = 0) const;
 
- private:
   std::string_view name_of(const TensorView& tensor) const;
 
+ private:
   std::string_view call_;
   std::span<const Argument> arguments_;
   std::size_t outputs_;

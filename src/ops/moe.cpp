@@ -1,4 +1,4 @@
-// An expert layer: a sort, two ragged products and a combine.
+// An expert layer: a sort, two ragged products and a combine, and before them perhaps the quantizing of x.
 
 #include <algorithm>
 #include <vector>
@@ -6,7 +6,9 @@
 #include "core/arithmetic.hpp"
 #include "gemmsmith/experts.hpp"
 #include "gemmsmith/plan.hpp"
+#include "gemmsmith/quantize.hpp"
 #include "ops/moe_checks.hpp"
+#include "ops/quantize.hpp"
 #include "ops/scratch.hpp"
 
 namespace gemmsmith {
@@ -40,6 +42,14 @@ class Arena {
     return matrix;
   }
 
+  Quantized take_quantized(Format format, std::int64_t rows, std::int64_t columns, Block block) {
+    Quantized matrix{take_matrix(dtype_of(format), rows, columns), {}, block};
+    const ScaleLayout layout = scale_layout(matrix.values.shape, block);
+    matrix.scales = take(DType::float32, layout.shape);
+    matrix.scales.strides = layout.strides;
+    return matrix;
+  }
+
   std::size_t used() const { return used_; }
 
  private:
@@ -60,6 +70,20 @@ std::vector<Input> inputs_of(const std::optional<TensorView>& bias) {
   return {bias->shape.size() == 1 ? Input(*bias) : per_group(*bias)};
 }
 
+std::vector<TensorView> tensors_of(const Operand& operand) {
+  if (operand.quantized() == nullptr) return {operand.values()};
+  return {operand.values(), operand.quantized()->scales};
+}
+
+/// A matrix with a row per token, with the leading axes of `shape` in place of its rows.
+TensorView with_token_axes(const TensorView& matrix, const Dims& shape) {
+  TensorView result(matrix.data, matrix.dtype, ops::with_last(shape, 1), matrix.device);
+  for (int axis = 0; axis < shape.size() - 1; ++axis) result.strides[axis] *= matrix.strides[0];
+  result.shape[-1] = matrix.shape[1];
+  result.strides[-1] = matrix.strides[1];
+  return result;
+}
+
 /// The steps of one call, with their places in its workspace.
 class Layer {
  public:
@@ -76,15 +100,20 @@ class Layer {
     sorted_.offsets = kept.take(DType::int32, {sizes.experts + 1});
     sorted_.rows = kept.take(DType::int32, ids_.shape);
     weights_ = token_rows(arguments.routing.weights, DType::float32, dtype, kept);
-    const TensorView activations = kept.take_matrix(dtype, slots, sizes.inner);
+    const std::optional<Format> format = options.quantize_activations;
+    const Operand activations =
+        format ? Operand(kept.take_quantized(*format, slots, sizes.inner, detail::activation_block))
+               : Operand(kept.take_matrix(dtype, slots, sizes.inner));
 
     // What only the first product needs lies where the second one writes.
     Arena early = kept;
     sorted_.tokens = early.take(DType::int32, {slots});
-    const TensorView x = token_rows(arguments.x, dtype, dtype, early);
+    const Operand x = format ? Operand(quantized_rows(arguments.x, *format, sizes, early))
+                             : Operand(token_rows(arguments.x, dtype, dtype, early));
     sort_workspace_ = scratch(early, sort_by_expert_workspace_bytes(ids_, sizes.experts));
-    add(options.activation.epilogue(options.bias_in.has_value(), options.gate_layout),
-        {x, arguments.w_in, inputs_of(options.bias_in), {activations}, sorted_.offsets, {}, sorted_.tokens}, early);
+    add(options.activation.epilogue(options.bias_in.has_value(), options.gate_layout, format),
+        {x, arguments.w_in, inputs_of(options.bias_in), tensors_of(activations), sorted_.offsets, {}, sorted_.tokens},
+        early);
     y_rows_ = kept.take_matrix(dtype, slots, sizes.hidden);
     add(second_epilogue(options.bias_out.has_value()),
         {activations, arguments.w_out, inputs_of(options.bias_out), {y_rows_}, sorted_.offsets}, kept);
@@ -94,6 +123,7 @@ class Layer {
 
   void run(Stream stream) const {
     if (is_empty()) return;
+    if (quantizing_) ops::quantize_within(quantizing_->x, quantizing_->out, options_, quantizing_->workspace, stream);
     sort_by_expert(ids_, sorted_, sort_workspace_, stream);
     for (const Product& product : products_) product.plan.run(product.arguments, product.workspace, stream);
     const TensorView rows(sorted_.rows.data, DType::int32, weights_.shape, out_.device);
@@ -105,6 +135,12 @@ class Layer {
     Plan plan;
     Arguments arguments;
     std::span<std::byte> workspace;
+  };
+
+  struct Quantizing {
+    TensorView x;
+    Quantized out;
+    std::span<std::byte> workspace = {};
   };
 
   bool is_empty() const { return element_count(out_.shape) == 0; }
@@ -135,11 +171,22 @@ class Layer {
     return ops::as_token_rows(dense).value_or(TensorView());
   }
 
+  Quantized quantized_rows(const TensorView& x, Format format, const ops::CheckedMoe& sizes, Arena& arena) {
+    const Quantized rows = arena.take_quantized(format, sizes.tokens, sizes.hidden, sizes.x_block);
+    const TensorView source = ops::as_token_rows(x).value_or(x);
+    Quantizing step{
+        source, {with_token_axes(rows.values, source.shape), with_token_axes(rows.scales, source.shape), rows.block}};
+    step.workspace = scratch(arena, ops::quantize_workspace_within(source, step.out, options_));
+    quantizing_ = step;
+    return rows;
+  }
+
   const TensorView& ids_;
   TensorView out_, weights_, y_rows_;
   Options options_;
   SortedSlots sorted_;
   std::span<std::byte> sort_workspace_;
+  std::optional<Quantizing> quantizing_;
   std::vector<Product> products_;
   std::size_t workspace_bytes_ = 0;
 };

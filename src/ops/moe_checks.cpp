@@ -1,15 +1,58 @@
 #include "ops/moe_checks.hpp"
 
+#include <algorithm>
+
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "epilogue/quantize.hpp"
+#include "problem/scales.hpp"
 #include "problem/tensor_checks.hpp"
 
 namespace gemmsmith {
 namespace ops {
 namespace {
 
+/// Null for a part that has no scales.
+std::array<const Quantized*, 2> quantized_parts(const Operand& weight) {
+  return {weight.quantized(), weight.continuation() != nullptr ? weight.continuation()->quantized.get() : nullptr};
+}
+
 const TensorView* second_part(const Operand& weight) {
   return weight.continuation() != nullptr ? &weight.continuation()->values : nullptr;
+}
+
+const TensorView* scales_of(const Operand& weight, int part) {
+  const Quantized* quantized = quantized_parts(weight)[part];
+  return quantized != nullptr ? &quantized->scales : nullptr;
+}
+
+const TensorView* zero_point_of(const Operand& weight, int part) {
+  const Quantized* quantized = quantized_parts(weight)[part];
+  return quantized != nullptr && quantized->zero_point ? &*quantized->zero_point : nullptr;
+}
+
+bool has_scales_along_k(const Operand& weight) {
+  return std::ranges::any_of(quantized_parts(weight), [](const Quantized* part) {
+    return part != nullptr && part->scales.shape.size() > 1 && part->scales.shape[-2] > 1;
+  });
+}
+
+void check_quantized_activations(const MoeArguments& arguments, Format format) {
+  for (const auto& [name, weight] : {std::pair("w_in", &arguments.w_in), std::pair("w_out", &arguments.w_out)}) {
+    if (!epilogue::is_quantized_type(weight->values().dtype)) {
+      fail<InvalidType>(
+          "moe: 'quantize_activations' is {} and '{}' is {}, but only 8-bit weights gain from it. Quantize the "
+          "weights, "
+          "or leave it out.",
+          to_string(format), name, to_string(weight->values().dtype));
+    }
+  }
+  if (zero_point_of(arguments.w_out, 0) != nullptr || zero_point_of(arguments.w_out, 1) != nullptr) {
+    fail(
+        "moe: 'quantize_activations' is {} and 'w_out' has zero points, but those cannot meet an activation with block "
+        "scales. Quantize 'w_out' symmetrically, or leave the option out.",
+        to_string(format));
+  }
 }
 
 }  // namespace
@@ -22,6 +65,14 @@ CheckedMoe::CheckedMoe(const MoeArguments& arguments, const MoeOptions& options)
               {"'w_in.parts[1]'", second_part(arguments.w_in)},
               {"'w_out'", &arguments.w_out.values()},
               {"'w_out.parts[1]'", second_part(arguments.w_out)},
+              {"'w_in.scales'", scales_of(arguments.w_in, 0)},
+              {"'w_in.zero_point'", zero_point_of(arguments.w_in, 0)},
+              {"'w_in.parts[1].scales'", scales_of(arguments.w_in, 1)},
+              {"'w_in.parts[1].zero_point'", zero_point_of(arguments.w_in, 1)},
+              {"'w_out.scales'", scales_of(arguments.w_out, 0)},
+              {"'w_out.zero_point'", zero_point_of(arguments.w_out, 0)},
+              {"'w_out.parts[1].scales'", scales_of(arguments.w_out, 1)},
+              {"'w_out.parts[1].zero_point'", zero_point_of(arguments.w_out, 1)},
               {"'bias_in'", options.bias_in ? &*options.bias_in : nullptr},
               {"'bias_out'", options.bias_out ? &*options.bias_out : nullptr},
               {"'out'", &arguments.out}}},
@@ -62,9 +113,17 @@ Dims CheckedMoe::shape_of(const Operand& weight, std::string_view name, DType dt
          name, to_string(shape));
   }
   for (const TensorView* part : {&weight.values(), second_part(weight)}) {
-    if (part == nullptr || part->dtype == dtype) continue;
-    fail<InvalidType>("moe: 'x' is {} and '{}' is {}, but they must have one type. Convert one of them.",
-                      to_string(dtype), name, to_string(part->dtype));
+    if (part == nullptr || part->dtype == dtype || epilogue::is_quantized_type(part->dtype)) continue;
+    fail<InvalidType>(
+        "moe: 'x' is {} and '{}' is {}, but they must have one type, unless the weight has 8 bits. Convert one of "
+        "them.",
+        to_string(dtype), name, to_string(part->dtype));
+  }
+  for (const Quantized* part : quantized_parts(weight)) {
+    if (part != nullptr)
+      problem::check_quantized("moe",
+                               checks_.name_of(part == weight.quantized() ? weight.values() : *second_part(weight)),
+                               *part, weight.values().device, "'x'");
   }
   if (const Operand::Continuation* rest = weight.continuation()) {
     const int axis = rest->axis < 0 ? rest->axis + 3 : rest->axis;
@@ -106,6 +165,8 @@ void CheckedMoe::check_weights(const MoeArguments& arguments, const MoeOptions& 
   }
   check_bias(options.bias_in, first[2]);
   check_bias(options.bias_out, hidden);
+  if (options.quantize_activations) check_quantized_activations(arguments, *options.quantize_activations);
+  x_block = has_scales_along_k(arguments.w_in) ? detail::activation_block : Block{1, -1};
 }
 
 void CheckedMoe::check_bias(const std::optional<TensorView>& bias, std::int64_t columns) const {

@@ -20,6 +20,8 @@ class CheckedMoe {
   const CallChecks& checks() const { return checks_; }
 
   std::int64_t tokens = 0, top_k = 0, experts = 0, hidden = 0, inner = 0;
+  /// How x is quantized, if it is.
+  Block x_block;
 
  private:
   void check_routing(const MoeArguments& arguments);
@@ -27,7 +29,7 @@ class CheckedMoe {
   Dims shape_of(const Operand& weight, std::string_view name, DType dtype) const;
   void check_bias(const std::optional<TensorView>& bias, std::int64_t columns) const;
 
-  std::array<CallChecks::Argument, 10> named_;
+  std::array<CallChecks::Argument, 18> named_;
   CallChecks checks_;
 };
 

@@ -104,7 +104,7 @@ def _rows_gradient(ctx: Any, dy: torch.Tensor, rows: torch.Tensor, weights: torc
 
     # Terms and sums in float32 take four times the memory of 16-bit rows, so a quarter of them exists at a time.
     quarter = (dy.shape[-1] + 31) // 32 * 8
-    return torch.cat([sums(columns) for columns in dy.unsqueeze(0).flatten(0, -2).split(quarter, 1)], 1)
+    return torch.cat([sums(columns) for columns in torch.split(dy.unsqueeze(0).flatten(0, -2), quarter, 1)], 1)
 
 
 def _weights_gradient(ctx: Any, dy: torch.Tensor, rows: torch.Tensor, y_rows: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,19 @@ import torch
 from gemmsmith import _native
 from gemmsmith._layer import Layer, traced_activation
 from gemmsmith._matmul import Activation
+from gemmsmith._quantized import Quantized, mapped
 from gemmsmith._torch import moe_autograd, operators
-from gemmsmith._torch.arguments import autocast, autocast_one, axis_of, joined, leaves_of, needs_gradient, parts_of
+from gemmsmith._torch.arguments import (
+    autocast,
+    autocast_one,
+    axis_of,
+    joined,
+    leaves_of,
+    needs_gradient,
+    parts_of,
+    with_scales,
+    without_scales,
+)
 from gemmsmith._torch.calls import computed, dtype_for, stored, takes_operator
 from gemmsmith._torch.moe_epilogues import epilogue_texts
 
@@ -21,22 +32,32 @@ def _tensors_of(layer: Layer) -> list[Any]:
     return leaves_of(*tuple(layer)[:_TENSOR_COUNT])
 
 
+def _has_usual_kinds(layer: Layer) -> bool:
+    """If not, the engine has the words to refuse it."""
+    parts = *parts_of(layer.w_in), *parts_of(layer.w_out)
+    return (
+        all(isinstance(t, torch.Tensor) for t in (layer.x, layer.ids, layer.weights))
+        and all(isinstance(part, (torch.Tensor, Quantized)) for part in parts)
+        and all(bias is None or isinstance(bias, torch.Tensor) for bias in (layer.bias_in, layer.bias_out))
+    )
+
+
 def run_checked(layer: Layer, activation: Activation) -> Any:
     """A call that needs a gradient and nothing else of PyTorch, and whose arguments the engine has accepted."""
     if not all(t is None or isinstance(t, torch.Tensor) for t in _tensors_of(layer)):
         computed("moe", None)
-    texts = epilogue_texts(activation, layer.in_pairs, layer.bias_in is not None)
+    texts = epilogue_texts(activation, layer.in_pairs, layer.bias_in is not None, layer.format)
     return _shaped(moe_autograd.differentiable(_flattened(layer), *texts[2:]), layer.x)
 
 
 def run(layer: Layer, activation: Activation, out: Any) -> Any:
-    x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype = layer
-    if not takes_operator("moe", _tensors_of(layer), out) or any(t is None for t in (ids, weights, w_in, w_out)):
+    x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format = layer
+    if not takes_operator("moe", _tensors_of(layer), out) or not _has_usual_kinds(layer):
         return computed("moe", layer.run(traced_activation(activation), out))
     if out is None:
         x, (_, w_in), (_, w_out) = autocast_one(x), autocast(None, w_in), autocast(None, w_out)
     dtype = dtype_for("moe", out, dtype)
-    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype)
+    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format)
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = is_compiling or operators.is_traced()
     if not is_traced and not any(map(needs_gradient, _tensors_of(layer))):
@@ -45,14 +66,14 @@ def run(layer: Layer, activation: Activation, out: Any) -> Any:
     if is_compiling:
         from gemmsmith._torch import dynamo
 
-        is_gated, *texts = dynamo.evaluate(epilogue_texts, activation, in_pairs, bias_in is not None)
+        is_gated, *texts = dynamo.evaluate(epilogue_texts, activation, in_pairs, bias_in is not None, format)
     else:
-        is_gated, *texts = epilogue_texts(activation, in_pairs, bias_in is not None)
+        is_gated, *texts = epilogue_texts(activation, in_pairs, bias_in is not None, format)
     if not is_traced:
         return _apply(layer, is_gated, texts)
-    operands = list(parts_of(w_in)), axis_of(w_in), list(parts_of(w_out)), axis_of(w_out)
+    operands = *without_scales(parts_of(w_in)), axis_of(w_in), *without_scales(parts_of(w_out)), axis_of(w_out)
     result = torch.ops.gemmsmith.moe.default(
-        x, ids, weights, *operands, bias_in, bias_out, in_pairs, precision, max_sms, dtype, is_gated, texts
+        x, ids, weights, *operands, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format, is_gated, texts
     )
     return stored("moe", result, out)
 
@@ -61,10 +82,12 @@ def _described(argument: Any) -> Any:
     """A traced tensor with the sizes that it was first seen with, which adds no guard."""
     if argument is None:
         return None
-    parts = []
-    for part in parts_of(argument):
-        shape = [size if isinstance(size, int) else size.node.hint for size in part.shape]
-        parts.append(torch.empty(shape, dtype=part.dtype, device="meta"))
+
+    def described(tensor: torch.Tensor) -> torch.Tensor:
+        shape = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
+        return torch.empty(shape, dtype=tensor.dtype, device="meta")
+
+    parts = [mapped(x, described, x.block) if isinstance(x, Quantized) else described(x) for x in parts_of(argument)]
     return joined(parts, axis_of(argument))
 
 
@@ -81,7 +104,8 @@ def _check(layer: Layer, is_gated: bool) -> None:
 def _flattened(layer: Layer) -> Layer:
     if layer.x.dim() == 2:
         return layer
-    return Layer(*(t.unsqueeze(0).flatten(0, -2) for t in layer[:3]), *layer[3:])
+    x, ids, weights = (t.unsqueeze(0).flatten(0, -2) for t in layer[:3])
+    return layer._replace(x=x, ids=ids, weights=weights)
 
 
 def _shaped(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
@@ -95,15 +119,19 @@ def _apply(layer: Layer, is_gated: bool, texts: Sequence[str]) -> torch.Tensor:
     return _shaped(moe_autograd.forward(_flattened(layer), texts[0]), layer.x)
 
 
-def _operator(x: Any, ids: Any, weights: Any, w_in: Any, in_axis: int, w_out: Any, out_axis: int, *rest: Any) -> Any:
-    *others, is_gated, texts = rest
-    return _apply(Layer(x, ids, weights, joined(w_in, in_axis), joined(w_out, out_axis), *others), is_gated, texts)
+def _weight(values: Sequence[Any], scales: Sequence[Any], scaling: str, axis: int) -> Any:
+    return joined(with_scales(values, scales, scaling), axis)
+
+
+def _operator(x: Any, ids: Any, weights: Any, *rest: Any) -> Any:
+    *others, is_gated, texts = rest[8:]
+    return _apply(Layer(x, ids, weights, _weight(*rest[:4]), _weight(*rest[4:8]), *others), is_gated, texts)
 
 
 # Dynamo sees only this operator, which the next stage of the compiler takes apart.
 operators.LIBRARY.define(
-    "moe(Tensor x, Tensor ids, Tensor weights, Tensor[] w_in, int in_axis, Tensor[] w_out, int out_axis, "
-    "Tensor? bias_in, Tensor? bias_out, bool in_pairs, str precision, int? max_sms, str? dtype, bool is_gated, "
-    "str[] epilogues) -> Tensor"
+    "moe(Tensor x, Tensor ids, Tensor weights, Tensor[] w_in, Tensor[] in_scales, str in_scaling, int in_axis, "
+    "Tensor[] w_out, Tensor[] out_scales, str out_scaling, int out_axis, Tensor? bias_in, Tensor? bias_out, "
+    "bool in_pairs, str precision, int? max_sms, str? dtype, str? format, bool is_gated, str[] epilogues) -> Tensor"
 )
 operators.LIBRARY.impl("moe", _operator, "CompositeImplicitAutograd")

@@ -9,10 +9,12 @@ from gemmsmith._layer import Layer
 from gemmsmith._matmul import matmul_text
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
+from gemmsmith._quantize import quantize
+from gemmsmith._quantized import Quantized, assembled, refuse_gradient
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import axis_of, joined, parts_of
+from gemmsmith._torch.arguments import axis_of, joined, parts_of, values_of, with_scales, without_scales
 from gemmsmith._torch.experts import launch_combine, launch_sort
-from gemmsmith._torch.moe_epilogues import with_outputs
+from gemmsmith._torch.moe_epilogues import ACTIVATION_BLOCK, with_outputs
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import type_name
 
@@ -21,27 +23,39 @@ def _as_inputs(bias: torch.Tensor | None) -> tuple[Any, ...]:
     return () if bias is None else (PerGroup(bias) if bias.dim() == 2 else bias,)
 
 
+def _quantized_x(layer: Layer) -> Any:
+    scales = [part.scales for part in parts_of(layer.w_in) if isinstance(part, Quantized)]
+    vary_along_k = any(x.dim() > 1 and x.shape[-2] > 1 for x in scales)
+    return quantize(layer.x, layer.format, block=ACTIVATION_BLOCK if vary_along_k else (1, -1))
+
+
 class _Started(NamedTuple):
     """A layer as far as its first product."""
 
     order: Sequence[torch.Tensor]
     options: Options
-    results: list[torch.Tensor]
+    results: list[Any]
     """The activation, and the pre-activation if the epilogue gives it."""
 
     @staticmethod
     def of(layer: Layer, epilogue: str) -> "_Started":
         order = offsets, tokens, _, _ = launch_sort(layer.ids, parts_of(layer.w_in)[0].shape[0])
         options = Options(layer.precision, layer.max_sms, None, offsets, None, tokens, False)
-        inputs, dtype = _as_inputs(layer.bias_in), type_name(layer.x)
-        results = operators.launch(operators.parse(epilogue, "moe"), layer.x, layer.w_in, inputs, None, dtype, options)
-        return _Started(order, options, list(results))
+        first, inputs = operators.parse(epilogue, "moe"), _as_inputs(layer.bias_in)
+        if layer.format is None:
+            results = operators.launch(first, layer.x, layer.w_in, inputs, None, type_name(layer.x), options)
+            return _Started(order, options, list(results))
+        dtypes = (None, None, type_name(layer.x))[: first.output_count]
+        values, scales, *z = operators.launch(first, _quantized_x(layer), layer.w_in, inputs, None, dtypes, options)
+        return _Started(order, options, [assembled(values, scales, ACTIVATION_BLOCK, None, layer.format), *z])
 
     def finish(self, layer: Layer) -> torch.Tensor:
         """The layer's result. It frees the activation."""
         epilogue = operators.parse(matmul_text(None, layer.bias_out is not None, "halves", False), "moe")
         inputs, options = _as_inputs(layer.bias_out), self.options._replace(gather=None)
-        (y_rows,) = operators.launch(epilogue, self.results.pop(0), layer.w_out, inputs, None, None, options)
+        (y_rows,) = operators.launch(
+            epilogue, self.results.pop(0), layer.w_out, inputs, None, type_name(layer.x), options
+        )
         return launch_combine(y_rows, self.order[3], layer.weights, layer.out_dtype, layer.max_sms)
 
 
@@ -53,6 +67,9 @@ def differentiable(layer: Layer, training_epilogue: str, backward_epilogue: str)
     # The GPU may be idle until the first product, so autograd's bookkeeping comes after that.
     with torch.no_grad():
         started = _Started.of(layer, training_epilogue)
+    for name, weight in (("'w_in'", layer.w_in), ("'w_out'", layer.w_out)):
+        for part in parts_of(weight):
+            refuse_gradient("moe", name, part)
     tensors = layer.x, layer.weights, layer.bias_in, layer.bias_out, *parts_of(layer.w_in), *parts_of(layer.w_out)
     return _Moe.apply(layer, started, backward_epilogue, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -66,10 +83,18 @@ class _Weight(NamedTuple):
 
     @staticmethod
     def of(weight: Any, wanted: Sequence[bool]) -> "_Weight":
-        return _Weight(axis_of(weight), [Layout.of(part) for part in parts_of(weight)], wanted)
+        return _Weight(axis_of(weight), [Layout.of(values_of(part)) for part in parts_of(weight)], wanted)
 
-    def transposed(self, parts: Sequence[torch.Tensor]) -> Any:
+    def transposed(self, parts: Sequence[Any]) -> Any:
         return joined([part.mT for part in parts], -3 - self.axis)
+
+    def transposed_whole(self, parts: Sequence[Any], dtype: torch.dtype) -> Any:
+        """The same for a single product, in which neither zero points nor a joint of scaled parts can lie along K."""
+        if isinstance(parts[0], Quantized):
+            is_joined_along_k = len(parts) == 2 and self.axis == -1
+            if is_joined_along_k or any(part.zero_point is not None for part in parts):
+                parts = [part.dequantize(dtype) for part in parts]
+        return self.transposed(parts)
 
     def gradients(self, by_token: Any, by_row: Any, options: Options, *, tokens_first: bool) -> list[Any]:
         """Each expert's sum of outer products. Only a first operand can be gathered, so the other order is a `.mT`."""
@@ -90,7 +115,7 @@ class _Weight(NamedTuple):
 
 
 class _Moe(torch.autograd.Function):
-    """Takes a `Layer`, its start and the backward epilogue, and then its x, weights, biases and weights' parts again."""
+    """Takes a `Layer`, its start and the backward epilogue, and then again each tensor that may get a gradient."""
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, started: _Started, backward_epilogue: str, *_: Any) -> torch.Tensor:
@@ -102,14 +127,20 @@ class _Moe(torch.autograd.Function):
         ctx.wanted = wants_x or any(ctx.w_in.wanted), any(ctx.w_out.wanted), wants_weights, wants_bias_in
 
         y, z = started.finish(layer), started.results.pop()
+        parts, scales, ctx.scaling = without_scales(
+            [
+                *(part if wants_x else None for part in in_parts),
+                *(part if any(ctx.wanted) else None for part in out_parts),
+            ]
+        )
         ctx.save_for_backward(
             layer.x if any(ctx.w_in.wanted) else None,
             z if any(ctx.wanted) else None,
             layer.weights,
             *((layer.ids, layer.bias_out) if wants_weights and layer.bias_out is not None else (None, None)),
             *started.order,
-            *(part if wants_x else None for part in in_parts),
-            *(part if any(ctx.wanted) else None for part in out_parts),
+            *parts,
+            *scales,
         )
         return y
 
@@ -120,9 +151,11 @@ class _Moe(torch.autograd.Function):
                 "moe: the backward pass has create_graph=True, but moe has no second derivative. "
                 "Build the layer from gs.sort_by_expert, gs.matmul and gs.combine, which have one."
             )
-        x, z, weights, ids, bias_out, offsets, tokens, slots, rows, *parts = ctx.saved_tensors
+        x, z, weights, ids, bias_out, offsets, tokens, slots, rows, *others = ctx.saved_tensors
         wants_x, wants_weights, _, wants_bias_out = ctx.needs_input_grad[3:7]
         w_in, w_out, in_count = ctx.w_in, ctx.w_out, len(ctx.w_in.layouts)
+        part_count = in_count + len(w_out.layouts)
+        parts = with_scales(others[:part_count], others[part_count:], ctx.scaling)
         by_rows = ctx.options._replace(offsets=offsets, zero_unused_rows=False)
         by_experts = ctx.options._replace(k_offsets=offsets)
         dy, max_sms = dy.to(ctx.dtype), ctx.options.max_sms
@@ -133,8 +166,9 @@ class _Moe(torch.autograd.Function):
         dz: Any = None
         scaled_h = ds = d_bias_in = d_bias_out = None
         if any(ctx.wanted):
-            w_out_t = w_out.transposed(parts[in_count:])
+            w_out_t = w_out.transposed_whole(parts[in_count:], dy.dtype)
             dz, scaled_h, ds, d_bias_in = _first_product(ctx.epilogue, dy_rows, w_out_t, z, s, ctx.wanted, by_rows)
+            del w_out_t
         if wants_bias_out:
             d_bias_out = autograd.multiply(dy_rows.mT, s.to(dy.dtype), "float32", options=by_experts).squeeze(-1)
         # Each temporary is freed before the next is made, and the largest gradient comes last.
@@ -173,5 +207,6 @@ def _weights_gradient(ds: Any, rows: Any, dy: Any, ids: Any, bias_out: Any, opti
     by_slot = _picked(ds, rows, options.max_sms)
     if bias_out is None:
         return by_slot
-    by_expert = autograd.multiply(dy, torch.atleast_2d(bias_out).to(dy.dtype).mT, "float32", options=options)
+    biases = bias_out if bias_out.dim() == 2 else bias_out.unsqueeze(0)
+    by_expert = autograd.multiply(dy, biases.to(dy.dtype).mT, "float32", options=options)
     return torch.where(rows >= 0, by_slot + by_expert.gather(1, ids.long().clamp(0, by_expert.shape[1] - 1)), 0)

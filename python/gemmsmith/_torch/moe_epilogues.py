@@ -9,24 +9,31 @@ from gemmsmith import _native
 from gemmsmith._fuse import fuse
 from gemmsmith._layer import function_of, traced_activation
 from gemmsmith._matmul import Activation
+from gemmsmith._quantize import quantize
 from gemmsmith._value import Value
 
+ACTIVATION_BLOCK = (1, 128)
 
-def epilogue_texts(activation: Activation, in_pairs: bool, has_bias: bool) -> tuple[bool, str, str, str]:
+
+def epilogue_texts(
+    activation: Activation, in_pairs: bool, has_bias: bool, format: str | None
+) -> tuple[bool, str, str, str]:
     """Whether the activation is gated, and three epilogues.
 
-    - inference: (acc, bias if any) gives h, the activation.
+    - inference: (acc, bias if any) gives h, the activation, which is quantized if there is a `format`.
     - training: the same gives h and z, the pre-activation.
     - backward: (h's gradient before routing weights, z, s the routing weight) gives z's gradient, s * h, s's gradient
       and the bias's.
     """
     is_gated = traced_activation(activation).is_gated
-    return is_gated, *_texts(activation, is_gated, in_pairs, has_bias)
+    return is_gated, *_texts(activation, is_gated, in_pairs, has_bias, format)
 
 
 # Bounded, because a lambda written in the call is a new activation each time.
 @functools.lru_cache(maxsize=256)
-def _texts(activation: Activation, is_gated: bool, in_pairs: bool, has_bias: bool) -> tuple[str, str, str]:
+def _texts(
+    activation: Activation, is_gated: bool, in_pairs: bool, has_bias: bool, format: str | None
+) -> tuple[str, str, str]:
     function = function_of(activation)
 
     def parts(z: Value) -> tuple[Value, ...]:
@@ -34,7 +41,8 @@ def _texts(activation: Activation, is_gated: bool, in_pairs: bool, has_bias: boo
 
     def training(acc: Value, bias_in: Value | None) -> tuple[Value, Value]:
         z = acc if bias_in is None else acc + bias_in
-        return function(*parts(z)), z
+        h = function(*parts(z))
+        return h if format is None else quantize(h, format, block=ACTIVATION_BLOCK), z
 
     def backward(acc: Value, z: Value, s: Value) -> tuple[Value, ...]:
         h, pullback = gs.vjp(function, *parts(z))

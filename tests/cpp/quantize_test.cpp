@@ -1,0 +1,120 @@
+// Quantized tensors through the public API, on the GPU if there is one, and the compilation of their kernels.
+
+#include "gemmsmith/quantize.hpp"
+
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "cuda/quantize.hpp"
+#include "cuda/runtime/kernel.hpp"
+#include "gemmsmith/gemmsmith.hpp"
+#include "problem/scales.hpp"
+#include "refusal.hpp"
+
+namespace gemmsmith {
+namespace {
+
+using Floats = std::vector<float>;
+
+Tensor tensor(const Floats& values, const Dims& shape, DType dtype = DType::bfloat16) {
+  return Tensor::from_floats(values, shape, dtype, default_device());
+}
+
+Floats real_values(const Quantized& x) {
+  const Tensor real(x.values.shape, DType::float32, x.values.device);
+  dequantize(x, real);
+  return real.to_floats();
+}
+
+TEST(Quantize, RowsComeBackAndTranspose) {
+  const Floats elements = {127, -3, 0, 2, -254, 10};
+  const Tensor values({2, 3}, DType::int8, default_device()), scales({2, 1}, DType::float32, default_device());
+  const Quantized rows{values, scales};
+  quantize(tensor(elements, {2, 3}), rows);
+  EXPECT_EQ(scales.to_floats(), (Floats{1, 2}));
+  EXPECT_EQ(real_values(rows), elements);
+  EXPECT_EQ(real_values(rows.transposed()), (Floats{127, 2, -3, -254, 0, 10}));
+}
+
+TEST(Quantize, GivenScalesAndZeroPointsRoundToEvenAndSaturate) {
+  const Tensor values({1, 4}, DType::int8, default_device()), scales = tensor({2}, {1});
+  const Tensor zero_point = tensor({1}, {1}, DType::int32);
+  const Quantized out{values, scales, {}, zero_point};
+  quantize(tensor({1, 3, 0x1p100F, -1000}, {1, 4}), out, Scaling::given);
+  EXPECT_EQ(values.to_floats(), (Floats{1, 3, 127, -128}));
+  EXPECT_EQ(real_values(out.transposed()), (Floats{0, 4, 252, -258}));
+}
+
+TEST(Quantize, ScalesOfRowBlocksHaveAdjacentRows) {
+  const ScaleLayout layout = scale_layout({2, 5, 300}, Block{1, 128});
+  EXPECT_EQ(layout.shape, (Dims{2, 5, 3}));
+  EXPECT_EQ(layout.strides, (Dims{15, 1, 5}));
+  EXPECT_EQ(parse_format(to_string(Format::float8_e5m2)), Format::float8_e5m2);
+}
+
+TEST(Quantize, Refusals) {
+  const Tensor x({2, 4}, DType::float32), values({2, 4}, DType::int8), scales({2, 1}, DType::float32);
+  const Tensor narrow({2, 1}, DType::float16), one({1}, DType::int32);
+  EXPECT_REFUSED(quantize(values, {values, scales}), "quantize: 'x' is int8");
+  EXPECT_REFUSED(quantize(x, {values.view().transposed(), scales}), "'out' is (4, 2)");
+  EXPECT_REFUSED(quantize(x, {values, narrow}), "'out.scales' is float16");
+  EXPECT_REFUSED(quantize(x, {values, scales, Block{1, 2}}), "need (2, 2)");
+  EXPECT_REFUSED(quantize(x, {values, scales, {}, one}), "'out.zero_point' is (1,)");
+  EXPECT_REFUSED(quantize(x, {values, x}), "'out.scales' shares memory with 'x'");
+  EXPECT_REFUSED(dequantize({values, scales}, scales), "dequantize: 'out' is (2, 1)");
+  EXPECT_REFUSED(parse_format("int4"), "is not a format");
+}
+
+TEST(Quantize, ALayerMultipliesInEightBits) {
+  const Tensor w_in = tensor(Floats(2UL * 16 * 32, 1), {2, 16, 32}, DType::float8_e4m3fn);
+  const Tensor w_out = tensor(Floats(2UL * 32 * 16, 1), {2, 32, 16}, DType::float8_e4m3fn);
+  const Tensor scales = tensor({1, 2}, {2, 1, 1}), x = tensor(Floats(16, 7), {16});
+  const Tensor ids = tensor({0, 1}, {2}, DType::int32), weights = tensor({1, 0.25}, {2});
+  const Tensor y({16}, DType::bfloat16, default_device());
+  moe({x, {ids, weights}, Quantized{w_in, scales}, Quantized{w_out, scales}, y},
+      {.activation = "relu", .quantize_activations = Format::float8_e4m3fn});
+  EXPECT_EQ(y.to_floats(), Floats(16, 2 * 7 * 16 * 32));
+}
+
+TEST(Quantize, KernelsCompileWithoutSpills) {
+  if (!cuda::nvrtc().failure.empty()) GTEST_SKIP() << cuda::nvrtc().failure;
+  struct Case {
+    std::string_view why;
+    Block block;
+    std::size_t launches = 1;
+    DType source = DType::bfloat16, values = DType::float8_e4m3fn;
+    bool changes_major = false;
+  };
+  const Case cases[] = {
+      {"activations", {1, 128}},
+      {"weights", {128, 128}, 1, DType::float16, DType::float8_e5m2},
+      {"the operand of a weight's gradient", {128, 1}, 1, DType::bfloat16, DType::float8_e4m3fn, true},
+      {"the longest rows, with zero points", {1, -1}, 1, DType::float32, DType::int8},
+      {"a whole tensor", {-1, -1}, 2},
+  };
+  const Dims shape = {32'768, 32'768};
+  for (const Case& c : cases) {
+    SCOPED_TRACE(c.why);
+    const auto matrix = [&](DType dtype, const Dims& sizes, const std::optional<Block>& block = {}) {
+      return problem::scales_matrix({nullptr, dtype, sizes}, 0, shape, block, {});
+    };
+    const Dims counts = scale_layout(shape, c.block).shape;
+    const problem::Matrix values = matrix(c.values, shape);
+    problem::Quantization quantization{{},
+                                       matrix(c.source, shape),
+                                       c.changes_major ? values.transposed() : values,
+                                       matrix(DType::float32, counts, c.block)};
+    if (c.values == DType::int8) quantization.zero_points = matrix(DType::int32, counts, c.block);
+    const Explanation explanation = cuda::explain(quantization, {}, "sm_90");
+    EXPECT_EQ(explanation.steps.size(), c.launches);
+    EXPECT_EQ(explanation.workspace_bytes == 0, c.launches == 1);
+    for (const Explanation::Step& step : explanation.steps) {
+      EXPECT_NE(step.compiler_log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos)
+          << step.compiler_log;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gemmsmith
