@@ -208,7 +208,9 @@ class CuPy(_Arrays):
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         with self._cupy.cuda.Device(like.device.id):
-            return self._cupy.empty(shape, NUMPY_DTYPES[dtype])
+            # CuPy makes no array of fp8, but views bytes as one.
+            stored = "uint8" if dtype.startswith("float8") else NUMPY_DTYPES[dtype]
+            return self._cupy.empty(shape, stored).view(NUMPY_DTYPES[dtype])
 
     def workspace(self, like: Tensor, size: int) -> Tensor | None:
         # CuPy's pool would hand the memory out again while a captured graph still uses it.

@@ -1,6 +1,6 @@
 #include "cuda/backend.hpp"
 
-#include "core/fail.hpp"
+#include "cuda/plan/hopper_step.hpp"
 #include "cuda/plan/planner.hpp"
 #include "cuda/runtime/checks.hpp"
 #include "cuda/runtime/gpu.hpp"
@@ -34,15 +34,6 @@ class Launches final : public problem::Executable {
   std::vector<Launch> launches_;
 };
 
-const Target& supported_target(int device) {
-  const Gpu& found = gpu(device);
-  if (!found.target.supported()) {
-    fail("the operands are on cuda:{} ({}, {}), but gemmsmith has kernels for Hopper GPUs (sm_90) only.", device,
-         found.name, found.target.name());
-  }
-  return found.target;
-}
-
 Steps plan_for(const problem::Product& product, const Options& options, const Target& target) {
   return plan_steps(product, options, target, [&](const Step& step) {
     const Cubin* cubin = Kernel::get(generate(step), target).cubin(false);
@@ -66,6 +57,11 @@ Explanation explain_for(const problem::Product& product, const Options& options,
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device) {
   return std::make_unique<Launches>(plan_for(product, options, supported_target(device)), product.groups, device);
+}
+
+bool quantizes_in_tile(const problem::Product& product, const Options& options) {
+  return product.has_positions() && product.depth != 0 &&
+         can_quantize(options.config.empty() ? Config() : parse_config(options.config), product);
 }
 
 std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups, int device) {

@@ -5,12 +5,6 @@
 namespace gemmsmith::problem {
 namespace {
 
-/// A conversion to fp8 would saturate infinities, so 8-bit elements are copied as integers.
-Matrix as_bits(Matrix matrix) {
-  if (size_of(matrix.dtype) == 1) matrix.dtype = DType::int8;
-  return matrix;
-}
-
 /// Joins two weights in the workspace, and returns the whole, which is contiguous along k unless it is joined along a
 /// ragged k.
 Matrix join_in_workspace(Product& product, Matrix first, Matrix second, bool along_k,

@@ -166,6 +166,11 @@ Product pointwise_product(const Dims& batch, epilogue::Program program, std::vec
   return with_merged_batch(std::move(product));
 }
 
+Matrix as_bits(Matrix matrix) {
+  if (size_of(matrix.dtype) == 1) matrix.dtype = DType::int8;
+  return matrix;
+}
+
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to) {
   epilogue::Builder builder;
   builder.store({{.dtype = to.dtype}, {builder.input({.dtype = from.dtype}, 0)}});

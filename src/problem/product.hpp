@@ -200,6 +200,9 @@ void vary_with(Matrix& like, const Matrix& other);
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
                           const Matrix& output, const std::optional<Groups>& groups = {});
 
+/// For a copy. A conversion to fp8 would saturate infinities, so 8-bit elements are moved as integers.
+Matrix as_bits(Matrix matrix);
+
 /// Copies each distinct matrix of `to` from the one of `from`.
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to);
 

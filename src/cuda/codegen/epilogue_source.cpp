@@ -21,6 +21,7 @@ std::string_view name_of(Access access) {
     case Access::reduced: return "reduced";
     case Access::folded: return "folded";
     case Access::vector: return "vector";
+    case Access::per_run: return "per_run";
     case Access::row_vector: return "row_vector";
     case Access::column_vector: return "column_vector";
     case Access::staged: return "staged";
@@ -31,37 +32,83 @@ std::string_view name_of(Access access) {
 
 std::string_view name_of(Type type) { return type == Type::real ? "float" : type == Type::integer ? "int" : "bool"; }
 
-/// The members that only a port of a reduction has.
-std::string fold_members(const epilogue::Program& program, Access access, std::size_t port) {
-  if (access == Access::folded) {
-    return fmt::format("  static constexpr bool takes_maximum = {};\n",
-                       program.inputs[port].fold == epilogue::Fold::maximum);
+/// Writes a struct for each of a step's tensors that is not an operand, and a list of each kind.
+class PortDeclarations {
+ public:
+  PortDeclarations(const Step& step, std::size_t first) : step_(step), next_(first) {}
+
+  /// Declares the next `count` tensors. `members(i)` are those that only the i-th has.
+  template <class Members>
+  void add(std::string_view kind, std::size_t count, const Members& members) {
+    std::vector<std::string> names;
+    int word = 0;
+    for (std::size_t i = 0; i < count; ++i, ++next_) {
+      const KernelTensor& tensor = step_.tensors[next_];
+      const auto map = std::ranges::count_if(std::span(step_.tensors).first(next_),
+                                             [](const KernelTensor& earlier) { return earlier.box.has_value(); });
+      const DType dtype = tensor.matrix.dtype;
+      structs_ += fmt::format(
+          "struct {} {{\n  using Element = {};\n  static constexpr Access access = Access::{};\n"
+          "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, offset = {};\n"
+          "  static constexpr bool blocked = {}, gathered = {};\n{}}};\n\n",
+          names.emplace_back(fmt::format("{}{}", kind, i)), dtype == DType::boolean ? "boolean" : to_string(dtype),
+          name_of(tensor.access), tensor.lanes, word, next_, tensor.box ? map : -1, tensor.offset,
+          tensor.matrix.blocks != problem::Blocks(), tensor.matrix.gathered, members(i));
+      word += tensor.lanes;
+    }
+    lists_ += fmt::format("  using {}s = PortList<{}>;\n", kind, fmt::join(names, ", "));
   }
-  if (access != Access::reduced) return "";
-  const epilogue::Store& store = program.stores[port];
-  return fmt::format("  static constexpr bool takes_maximum = {}, across_rows = {}, across_columns = {};\n",
-                     store.port.fold == epilogue::Fold::maximum, store.across_rows, store.across_columns);
+  void add(std::string_view kind, std::size_t count) {
+    add(kind, count, [](std::size_t) { return ""; });
+  }
+
+  const std::string& structs() const { return structs_; }
+  const std::string& lists() const { return lists_; }
+
+ private:
+  const Step& step_;
+  std::size_t next_;
+  std::string structs_;
+  std::string lists_;
+};
+
+std::string input_members(const epilogue::Port& port) {
+  if (port.fold == epilogue::Fold::none) return "";
+  return fmt::format("  static constexpr bool takes_maximum = {};\n", port.fold == epilogue::Fold::maximum);
 }
 
-/// Appends the structs of `count` tensors from `first` on to `text`, and returns their names.
-std::vector<std::string> declare_ports(const Step& step, std::string_view kind, std::size_t first, std::size_t count,
-                                       std::string& text) {
-  std::vector<std::string> names;
-  int word = 0;
-  for (std::size_t index = first; index < first + count; ++index) {
-    const KernelTensor& tensor = step.tensors[index];
-    const auto map = std::ranges::count_if(std::span(step.tensors).first(index),
-                                           [](const KernelTensor& earlier) { return earlier.box.has_value(); });
-    const DType dtype = tensor.matrix.dtype;
+/// `scales` counts the quantizing stores so far.
+std::string output_members(const epilogue::Store& store, int& scales) {
+  std::string text = fmt::format("  static constexpr bool quantizes = {};\n", store.quantizing.has_value());
+  if (store.quantizing) {
     text += fmt::format(
-        "struct {} {{\n  using Element = {};\n  static constexpr Access access = Access::{};\n"
-        "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, offset = {};\n{}}};\n\n",
-        names.emplace_back(fmt::format("{}{}", kind, names.size())),
-        dtype == DType::boolean ? "boolean" : to_string(dtype), name_of(tensor.access), tensor.lanes, word, index,
-        tensor.box ? map : -1, tensor.offset, fold_members(step.product.epilogue, tensor.access, index - first));
-    word += tensor.lanes;
+        "  using Scales = OutputScale{};\n  static constexpr float floor = {:a}F;\n  static constexpr bool "
+        "power_of_two = {};\n",
+        scales++, store.quantizing->floor, store.quantizing->power_of_two);
   }
-  return names;
+  if (store.port.fold == epilogue::Fold::none) return text;
+  return text + fmt::format("  static constexpr bool takes_maximum = {}, across_rows = {}, across_columns = {};\n",
+                            store.port.fold == epilogue::Fold::maximum, store.across_rows, store.across_columns);
+}
+
+PortDeclarations declare_ports(const Step& step) {
+  const problem::Product& product = step.product;
+  const epilogue::Program& program = product.epilogue;
+  const bool multiplies = std::holds_alternative<HopperKernel>(step.kernel);
+  PortDeclarations ports(step, multiplies ? (product.rest ? 2 : 1) * (1 + product.b.size()) : 0);
+  if (multiplies) {
+    ports.add("RowScale", product.a_scales ? 1 : 0);
+    ports.add("ColumnScale", product.b_scales.size());
+    ports.add("OutputScale", std::ranges::count_if(program.stores, [](const epilogue::Store& store) {
+                return store.quantizing.has_value();
+              }));
+  } else {
+    ports.add("Source", step.tensors.size() - product.inputs.size() - product.outputs.size());
+  }
+  int scales = 0;
+  ports.add("Input", product.inputs.size(), [&](std::size_t i) { return input_members(program.inputs[i]); });
+  ports.add("Output", product.outputs.size(), [&](std::size_t i) { return output_members(program.stores[i], scales); });
+  return ports;
 }
 
 std::string from_word(Type type, std::string_view word) {
@@ -70,7 +117,8 @@ std::string from_word(Type type, std::string_view word) {
 
 std::string expression(const Instruction& instruction) {
   switch (instruction.kind) {
-    case Kind::acc: return fmt::format("acc[{}]", instruction.lane);
+    case Kind::acc:
+      return fmt::format("{}(acc[{}])", instruction.type == Type::integer ? "__float_as_int" : "", instruction.lane);
     case Kind::input:
       return from_word(instruction.type, fmt::format("in[Input{}::word + {}]", instruction.port, instruction.lane));
     case Kind::constant: return from_word(instruction.type, fmt::format("0x{:X}U", instruction.bits));
@@ -104,21 +152,12 @@ std::string body(const epilogue::Program& program) {
 }  // namespace
 
 std::string epilogue_source(const Step& step) {
-  const std::size_t inputs = step.product.inputs.size();
-  const std::size_t outputs = step.product.outputs.size();
-  const std::size_t operands = step.tensors.size() - inputs - outputs;
-  std::string text;
-  const std::vector<std::string> source_names =
-      declare_ports(step, "Source", 0, step.product.row_sum ? operands : 0, text);
-  const std::vector<std::string> input_names = declare_ports(step, "Input", operands, inputs, text);
-  const std::vector<std::string> output_names = declare_ports(step, "Output", operands + inputs, outputs, text);
-  return text + fmt::format(
-                    "struct Epilogue {{\n  using Sources = PortList<{}>;\n  using Inputs = PortList<{}>;\n  using "
-                    "Outputs = PortList<{}>;\n\n"
-                    "  static GEMMSMITH_DEVICE void apply(Position at, const float* acc, const u32* in, u32* out) {{\n"
-                    "{}  }}\n}};\n",
-                    fmt::join(source_names, ", "), fmt::join(input_names, ", "), fmt::join(output_names, ", "),
-                    body(step.product.epilogue));
+  const PortDeclarations ports = declare_ports(step);
+  return fmt::format(
+      "{}struct Epilogue {{\n{}\n"
+      "  static GEMMSMITH_DEVICE void apply(Position at, const float* acc, const u32* in, u32* out) {{\n"
+      "{}  }}\n}};\n",
+      ports.structs(), ports.lists(), body(step.product.epilogue));
 }
 
 }  // namespace gemmsmith::cuda

@@ -29,30 +29,53 @@ struct Skeleton {
     define("batch_rank", batch_rank(product));
     members += fmt::format("  static constexpr Ragged ragged = Ragged::{};\n", axis);
     if (product.groups) variant += fmt::format("_ragged_{}", axis);
-    if (product.gather) variant += "_gather";
+    if (gathers(product)) variant += "_gather";
     if (product.row_sum) variant += "_row_sum";
   }
 };
 
-std::string_view ptx_type(DType dtype) { return dtype == DType::bfloat16 ? "bf16" : "f16"; }
+std::string_view ptx_type(DType dtype) {
+  switch (dtype) {
+    case DType::float8_e4m3fn: return "e4m3";
+    case DType::float8_e5m2: return "e5m2";
+    case DType::int8: return "s8";
+    default: return dtype == DType::bfloat16 ? "bf16" : "f16";
+  }
+}
 
 /// PTX names every accumulator of a wgmma, so the instruction is written out for the one width in use.
-std::string wgmma_function(int columns, DType dtype, bool a_k_major, bool b_k_major) {
+std::string wgmma_function(int columns, DType a, DType b, bool a_k_major, bool b_k_major) {
   const int count = columns / 2;
+  const bool is_integer = a == DType::int8;
   std::string registers;
   std::string constraints;
   for (int i = 0; i < count; ++i) {
     registers += fmt::format("{}%{}{}", i % 16 == 0 ? "\"\n        \"" : " ", i, i + 1 < count ? "," : "");
-    constraints +=
-        fmt::format("{}\"+f\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", i, i + 1 < count ? "," : "");
+    constraints += fmt::format("{}\"+{}\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", is_integer ? 'r' : 'f',
+                               i, i + 1 < count ? "," : "");
   }
+  std::string modifiers = is_integer ? "" : ", 1, 1";
+  if (size_of(a) == 2) modifiers += fmt::format(", {:d}, {:d}", !a_k_major, !b_k_major);
+  const std::string shape = fmt::format("m64n{}k{}.{}.{}.{}", columns, device::part_bytes / size_of(a),
+                                        is_integer ? "s32" : "f32", ptx_type(a), ptx_type(b));
   return fmt::format(
-      "\n  static GEMMSMITH_DEVICE void wgmma(float (&d)[{0}], u64 a, u64 b, u32 accumulate) {{\n"
+      "\n  static GEMMSMITH_DEVICE void wgmma(Partial (&d)[{0}], u64 a, u64 b, u32 accumulate) {{\n"
       "    asm volatile(\n        \"{{.reg .pred p; setp.ne.b32 p, %{1}, 0; \"\n"
-      "        \"wgmma.mma_async.sync.aligned.m64n{2}k16.f32.{3}.{3} {{{4}}}, %{0}, %{5}, p, 1, 1, {6}, {7};}}\"\n"
-      "        :{8}\n        : \"l\"(a), \"l\"(b), \"r\"(accumulate));\n  }}\n",
-      count, count + 2, columns, ptx_type(dtype), registers, count + 1, a_k_major ? 0 : 1, b_k_major ? 0 : 1,
-      constraints);
+      "        \"wgmma.mma_async.sync.aligned.{2} {{{3}}}, %{0}, %{4}, p{5};}}\"\n"
+      "        :{6}\n        : \"l\"(a), \"l\"(b), \"r\"(accumulate));\n  }}\n",
+      count, count + 2, shape, registers, count + 1, modifiers, constraints);
+}
+
+void define_summation(const Summation& summation, const problem::Product& product, Skeleton& skeleton) {
+  skeleton.define("operand_bytes", size_of(product.a.dtype));
+  skeleton.define("stage_depth", stage_depth_of(product));
+  skeleton.define("promotes", summation.promotes);
+  skeleton.define("wgmma_columns", summation.wgmma_columns);
+  skeleton.define("scales_rows", product.a_scales.has_value());
+  skeleton.define("granule", summation.granule);
+  skeleton.members +=
+      fmt::format("  using Partial = {};\n  using Sum = {};\n", product.a.dtype == DType::int8 ? "int" : "float",
+                  product.epilogue.acc_type == epilogue::Type::integer ? "int" : "float");
 }
 
 void define_shared_layout(const SharedLayout& shared, Skeleton& skeleton) {
@@ -63,6 +86,8 @@ void define_shared_layout(const SharedLayout& shared, Skeleton& skeleton) {
   skeleton.define("output_pitch", shared.output_pitch);
   skeleton.define("vectors", shared.vectors);
   skeleton.define("vector_bytes", shared.vector_bytes);
+  skeleton.define("scales", shared.scales);
+  skeleton.define("scale_bytes", shared.scale_bytes);
   skeleton.define("tiles", shared.tiles);
   skeleton.define("tile_barriers", shared.tile_barriers);
   skeleton.define("stage_barriers", shared.stage_barriers);
@@ -80,11 +105,12 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   const Box b = step.tensors[1].box.value_or(Box());
   const int panels = static_cast<int>(step.product.b.size());
   const int lanes = step.product.epilogue.acc_lanes;
-  const bool gathers = step.product.gather.has_value();
+  const bool copies_by_thread = gathers(step.product) || kernel.shared.scale_bytes > 0;
+  const int accumulators = config.accumulators() + (kernel.summation.promotes ? kernel.summation.wgmma_columns / 2 : 0);
   const bool has_scheduler = step.product.groups || step.geometry.takes_tickets != 0;
-  // The loader group spills in 24 registers if it gathers, or if it has a scheduler and no peer to share its boxes
-  // with.
-  const bool tight = config.accumulators() > 160 && !gathers && !(has_scheduler && config.cluster_size() == 1);
+  // The loader group spills in 24 registers if it copies by thread, or if it has a scheduler and no peer to share its
+  // boxes with.
+  const bool tight = accumulators > 160 && !copies_by_thread && !(has_scheduler && config.cluster_size() == 1);
   Skeleton skeleton{"hopper"};
   skeleton.define("ping_pong", config.ping_pong);
   skeleton.define("tile_rows", config.tile_rows);
@@ -96,7 +122,7 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("loader_registers", tight ? 24 : 40);
   skeleton.define("math_registers", tight ? 240 : 232);
   skeleton.define("has_scheduler", has_scheduler);
-  skeleton.define("gathers", gathers);
+  skeleton.define("gathers", gathers(step.product));
   skeleton.define("a_k_major", a_k_major);
   skeleton.define("b_k_major", !b.transposed);
   skeleton.define("b_swizzle", b.line_bytes);
@@ -109,10 +135,14 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("input_buffers", kernel.staging.input_buffers);
   skeleton.define("output_buffers", kernel.staging.output_buffers);
   define_shared_layout(kernel.shared, skeleton);
-  skeleton.members += wgmma_function(config.tile_columns, step.product.a.dtype, a_k_major, !b.transposed);
+  define_summation(kernel.summation, step.product, skeleton);
+  skeleton.members += wgmma_function(kernel.summation.wgmma_columns, step.product.a.dtype, step.product.b.front().dtype,
+                                     a_k_major, !b.transposed);
   skeleton.variant = fmt::format("{}_{}{}_{}_{}x{}_c{}x{}", ptx_type(step.product.a.dtype), a_k_major ? 'k' : 'm',
                                  b.transposed ? 'n' : 'k', config.ping_pong ? "pingpong" : "coop", config.tile_rows,
                                  config.tile_columns, config.cluster_rows, config.cluster_columns);
+  if (kernel.summation.promotes) skeleton.variant += kernel.shared.scale_bytes > 0 ? "_block_scaled" : "_promoted";
+  if (is_quantizing(step.product)) skeleton.variant += "_quantize";
   skeleton.define_axes(step.product);
   return skeleton;
 }

@@ -17,6 +17,17 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+template <bool first, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool first, class First, class Second>
+using Either = typename Choice<first, First, Second>::Type;
+
 constexpr int warp_size = 32;
 
 GEMMSMITH_SHARED u32 divide_up(u32 number, u32 divisor) { return (number + divisor - 1) / divisor; }

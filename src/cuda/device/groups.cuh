@@ -1,26 +1,11 @@
 #pragma once
 
-// Reads a ragged product's offsets and indices, which may hold anything, and finds groups by them.
+// Reads a ragged product's offsets, which may hold anything, and finds groups by them.
 
 #include "ports.cuh"
 #include "ragged.hpp"
 
 namespace gemmsmith::device {
-
-/// An entry as it lies in memory, so that nothing waits for it until it is checked.
-struct Index {
-  u32 low = ~0U;
-  u32 high = 0;
-
-  static GEMMSMITH_DEVICE Index load(const Indices& indices, u32 row, u32 column = 0) {
-    const auto* words =
-        reinterpret_cast<const u32*>(indices.data + row * indices.row_bytes + column * indices.column_bytes);
-    Index index{words[0]};
-    if (indices.wide != 0) index.high = words[1];
-    return index;
-  }
-  GEMMSMITH_DEVICE bool is_within(const Indices& indices) const { return high == 0 && low < indices.limit; }
-};
 
 GEMMSMITH_DEVICE u32 offset_at(const Geometry& geometry, u32 index) {
   const Index offset = Index::load(geometry.offsets, index);
@@ -114,6 +99,7 @@ GEMMSMITH_DEVICE void zero_unused_rows(const Parameters& parameters, u32 warp, u
   Outputs::for_each([&]<class Port>() {
     if (Port::access == Access::reduced || parameters.tensors[Port::tensor].number == 0) return;
     constexpr u32 per_vector = 16 / sizeof(typename Port::Element::Stored);
+    constexpr u32 step = Port::blocked ? quantized_columns : 1;
     const u32 columns = geometry.width * Port::lanes;
     const int vectors = Port::access == Access::direct ? 0 : columns / per_vector;
     const u32 thread = threadIdx.x % warp_size;
@@ -124,7 +110,7 @@ GEMMSMITH_DEVICE void zero_unused_rows(const Parameters& parameters, u32 warp, u
 #pragma unroll 1
       for (int i = thread; i < vectors; i += warp_size) reinterpret_cast<uint4*>(matrix.at(row, 0))[i] = {};
 #pragma unroll 1
-      for (u32 i = vectors * per_vector + thread; i < columns; i += warp_size) *matrix.at(row, i) = 0;
+      for (u32 i = vectors * per_vector + thread * step; i < columns; i += warp_size * step) *matrix.at(row, i) = 0;
     }
   });
 }

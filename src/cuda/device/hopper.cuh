@@ -37,8 +37,10 @@ GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Confi
     multiplier.multiply(tile, sums);
     finisher.finish(sums, tile);
   }
-  if constexpr (Config::ragged == Ragged::rows)
+  if constexpr (Config::ragged == Ragged::rows) {
     zero_unused_rows<typename Epilogue::Outputs>(parameters, warp.index, math_warps);
+    zero_unused_rows<typename Epilogue::OutputScales>(parameters, warp.index, math_warps);
+  }
   finisher.drain();
 }
 
@@ -46,7 +48,7 @@ template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void supply_tiles(const Parameters& parameters, u32 warp) {
   using Group = LoaderGroup<Config>;
   if (warp < Group::operand_warps) {
-    if (Config::gathers || elect_one()) load_operands<Config>(parameters, warp);
+    if (Group::copies_by_thread || elect_one()) load_operands<Config, Epilogue>(parameters, warp);
   } else if (warp < Group::first_vector_warp) {
     if constexpr (Config::has_scheduler) schedule_tiles<Config>(parameters.geometry);
   } else if constexpr (Group::vector_warps > 0) {

@@ -3,13 +3,14 @@
 // Takes a warp's sums through the generated epilogue to its outputs: chunk by chunk, and in each patch by patch.
 
 #include "hopper_multiply.cuh"
+#include "hopper_quantize.cuh"
 #include "hopper_reductions.cuh"
 #include "hopper_staging.cuh"
 #include "hopper_vectors.cuh"
 
 namespace gemmsmith::device {
 
-/// The sums of one chunk, by panel.
+/// The sums of one chunk, by panel. Integers travel as the bits of floats.
 template <class Config>
 class ChunkSums {
   static constexpr int per_panel = Config::chunk_width * Config::interleave / 2;
@@ -24,10 +25,10 @@ class ChunkSums {
       constexpr u32 middle = (first + end) / 2;
       chunk < middle ? take<first, middle>(sums, chunk) : take<middle, end>(sums, chunk);
     } else {
-      const float* source = sums.at[first / Chunks<Config>::per_slab] + first % Chunks<Config>::per_slab * per_panel;
+      const auto* source = sums.at[first / Chunks<Config>::per_slab] + first % Chunks<Config>::per_slab * per_panel;
 #pragma unroll
       for (int i = 0; i < Config::panels * per_panel; ++i) {
-        at_[i] = source[i / per_panel * (sums.per_slab / Config::panels) + i % per_panel];
+        at_[i] = bits_as_float(source[i / per_panel * (sums.per_slab / Config::panels) + i % per_panel]);
         // Without this the compiler turns the branches into a chain of selects for each sum.
         if constexpr (!Config::unrolled) asm volatile("" : "+f"(at_[i]));
       }
@@ -87,9 +88,7 @@ class TileFinisher {
       chunk_sums.take(sums, index);
       const Chunk chunk{Chunks<Config>::at(tile, warp_, index), Chunks<Config>::at({}, warp_, index), inputs_.acquire(),
                         outputs_.acquire()};
-#pragma unroll
-      for (int patch = 0; patch < Config::chunk_width / patch_size; ++patch)
-        finish_patch(chunk_sums, chunk, patch, reduction);
+      finish_chunk(chunk_sums, chunk, reduction);
       if ((index + 1) % Chunks<Config>::per_slab == 0) reduction.finish(chunk.in_result);
       outputs_.release(chunk.in_result);
       inputs_.release(tile, index);
@@ -115,10 +114,29 @@ class TileFinisher {
     return origin.column + patch * patch_size + Map::column(thread_in_warp(), position);
   }
 
-  GEMMSMITH_DEVICE void finish_patch(const ChunkSums<Config>& sums, const Chunk& chunk, int patch,
-                                     Reduction& reduction) const {
+  /// Outputs are written patch by patch, but for those that wait for their blocks' scales.
+  GEMMSMITH_DEVICE void finish_chunk(const ChunkSums<Config>& sums, const Chunk& chunk, Reduction& reduction) const {
+    constexpr int patches = Config::chunk_width / patch_size;
+    Words<Outputs> outputs[patches][patch_positions];
+#pragma unroll
+    for (int patch = 0; patch < patches; ++patch) {
+      compute(sums, chunk, patch, outputs[patch]);
+      Outputs::for_each([&]<class Port>() {
+        if constexpr (!Port::quantizes) write<Port>(chunk, patch, outputs[patch], reduction);
+      });
+    }
+    Outputs::for_each([&]<class Port>() {
+      if constexpr (Port::quantizes) {
+        quantize_chunk<Config, Port>(parameters_, chunk.in_result, outputs);
+#pragma unroll
+        for (int patch = 0; patch < patches; ++patch) write<Port>(chunk, patch, outputs[patch], reduction);
+      }
+    });
+  }
+
+  GEMMSMITH_DEVICE void compute(const ChunkSums<Config>& sums, const Chunk& chunk, int patch,
+                                Words<Outputs> (&outputs)[patch_positions]) const {
     Words<Inputs> inputs[patch_positions];
-    Words<Outputs> outputs[patch_positions];
     Inputs::for_each([&]<class Port>() { read<Port>(chunk, patch, inputs); });
 #pragma unroll
     for (int i = 0; i < patch_positions; ++i) {
@@ -127,7 +145,6 @@ class TileFinisher {
       const Position at{row(chunk.in_result, i), column(chunk.in_result, patch, i), parameters_.geometry.width};
       Epilogue::apply(at, product, inputs[i].at, outputs[i].at);
     }
-    Outputs::for_each([&]<class Port>() { write<Port>(chunk, patch, outputs, reduction); });
   }
 
   template <class Port>

@@ -13,9 +13,7 @@ template <class Config>
 class Gatherer {
   static constexpr bool along_k = Config::ragged == Ragged::depth;
   static constexpr u32 slabs = Config::tile_rows / slab_rows;
-  static constexpr u32 line_bytes = 128;
   static constexpr u32 threads_per_line = line_bytes / 16;
-  static constexpr u32 absent = ~0U;
   /// Rows have an index per slab. Along k all slabs have the same, and those of this many steps are fetched at once.
   static constexpr u32 held = along_k ? 2 : slabs;
 
@@ -23,18 +21,19 @@ class Gatherer {
   GEMMSMITH_DEVICE Gatherer(const Parameters& parameters, const Tile& tile)
       : geometry_(parameters.geometry),
         tile_(tile),
-        pitch_((along_k ? parameters.tensors[0].column_stride : parameters.tensors[0].row_stride) * operand_bytes),
-        data_(static_cast<const u8*>(parameters.tensors[0].data) + own_element() * operand_bytes) {
+        pitch_((along_k ? parameters.tensors[0].column_stride : parameters.tensors[0].row_stride) *
+               Config::operand_bytes),
+        data_(static_cast<const u8*>(parameters.tensors[0].data) + own_element() * Config::operand_bytes) {
 #pragma unroll
     for (int axis = 0; axis < (Config::ragged == Ragged::none ? Config::batch_rank : 0); ++axis) {
-      data_ += tile.batch[axis] * parameters.tensors[0].batch_strides[axis] * operand_bytes;
+      data_ += tile.batch[axis] * parameters.tensors[0].batch_strides[axis] * Config::operand_bytes;
     }
-    fetch(0);
-    if constexpr (!along_k) take_fetched();
+    if constexpr (Config::gathers) fetch(0);
+    if constexpr (Config::gathers && !along_k) take_fetched();
   }
 
-  /// Starts this thread's copies of one step, and has them arrive at `full` once they have landed.
-  GEMMSMITH_DEVICE void copy(u32 step, u32 to, Barrier full) {
+  /// Starts this thread's copies of one step.
+  GEMMSMITH_DEVICE void copy(u32 step, u32 to) {
     if (along_k && step % held == 0) {
       take_fetched();
       fetch(step + held);
@@ -46,14 +45,13 @@ class Gatherer {
 #pragma unroll
       for (u32 slab = 0; slab < slabs; ++slab) {
         if (slab == TileWork<Config>{geometry_, tile_}.slabs()) break;
-        copy_lines<1>(sources_[slab], step * stage_depth, geometry_.depth, to + slab * slab_bytes);
+        copy_lines<1>(sources_[slab], step * Config::stage_depth, geometry_.depth, to + slab * slab_bytes);
       }
     }
-    full.arrive_after_copies();
   }
 
  private:
-  static GEMMSMITH_DEVICE u32 own_element() { return threadIdx.x % threads_per_line * (16 / operand_bytes); }
+  static GEMMSMITH_DEVICE u32 own_element() { return threadIdx.x % threads_per_line * (16 / Config::operand_bytes); }
 
   /// The loads are not waited for until `take_fetched`.
   GEMMSMITH_DEVICE void fetch(u32 first_step) {
@@ -73,7 +71,7 @@ class Gatherer {
 
   GEMMSMITH_DEVICE void take_fetched() {
 #pragma unroll
-    for (u32 i = 0; i < held; ++i) sources_[i] = fetched_[i].is_within(geometry_.indices) ? fetched_[i].low : absent;
+    for (u32 i = 0; i < held; ++i) sources_[i] = fetched_[i].is_within(geometry_.indices) ? fetched_[i].low : no_row;
   }
 
   /// Fills this warp's lines of `count` slabs from their sources' elements `start` to `end`.
@@ -83,7 +81,7 @@ class Gatherer {
     const u32 own_place =
         swizzled(threadIdx.x / warp_size * warp_size * line_bytes + thread_in_warp() * 16, line_bytes);
     // Hidden from the compiler, which would otherwise add its terms up again for each line.
-    const u8* first = data_ + u64{start} * operand_bytes;
+    const u8* first = data_ + u64{start} * Config::operand_bytes;
     asm volatile("" : "+l"(first));
 #pragma unroll
     for (u32 line = 0; line < warp_size; line += lines_at_once) {
@@ -94,7 +92,7 @@ class Gatherer {
 #pragma unroll
       for (u32 slab = 0; slab < count; ++slab) {
         const bool inside = start + slab * slab_rows + own_element() < end;
-        copy_or_zero(place + slab * slab_bytes, from + slab * line_bytes, inside && source != absent);
+        copy_or_zero(place + slab * slab_bytes, from + slab * line_bytes, inside && source != no_row);
       }
     }
   }

@@ -4,6 +4,7 @@
 
 #include "hopper_gather.cuh"
 #include "hopper_operands.cuh"
+#include "hopper_scales.cuh"
 #include "hopper_schedule.cuh"
 
 namespace gemmsmith::device {
@@ -34,7 +35,7 @@ class StepLoader {
     } else {
       // A second segment has tensors of its own, after the first one's.
       const bool later = Config::segments > 1 && step >= geometry.first_k_steps;
-      load_whole(later ? 1 : 0, (later ? step - geometry.first_k_steps : step) * stage_depth);
+      load_whole(later ? 1 : 0, (later ? step - geometry.first_k_steps : step) * Config::stage_depth);
     }
   }
 
@@ -78,32 +79,27 @@ class StepLoader {
   const StageRing<Config>& ring_;
 };
 
-/// Run by one thread, or by all of the warps that gather.
-template <class Config>
+/// Run by one thread, or by all of the warps that copy by thread.
+template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
+  constexpr bool by_thread = LoaderGroup<Config>::copies_by_thread;
   StageRing<Config> ring;
-  TileSchedule<Config, Config::gathers> tiles(parameters.geometry);
+  TileSchedule<Config, by_thread> tiles(parameters.geometry);
   for (Tile tile; tiles.next(tile);) {
-    const auto for_each_step = [&](const auto& load) {
-      const u32 steps = TileWork<Config>{parameters.geometry, tile}.steps();
+    const StepLoader<Config> boxes(parameters, tile, ring);
+    Gatherer<Config> lines(parameters, tile);
+    const ScaleLoader<Config, Epilogue> scales(parameters, tile);
+    const u32 steps = TileWork<Config>{parameters.geometry, tile}.steps();
 #pragma unroll 1
-      for (u32 step = 0; step < steps; ++step, ring.advance()) {
-        ring.wait_until_empty();
-        load(step);
-      }
-    };
-    const StepLoader<Config> loader(parameters, tile, ring);
-    if constexpr (Config::gathers) {
-      Gatherer<Config> gatherer(parameters, tile);
-      for_each_step([&](u32 step) {
-        if (warp == 0 && elect_one()) loader.load(step);
-        gatherer.copy(step, Stage<Config>::a(ring.slot()), ring.full());
-      });
-    } else {
-      for_each_step([&](u32 step) { loader.load(step); });
+    for (u32 step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      if (!by_thread || (warp == 0 && elect_one())) boxes.load(step);
+      if constexpr (Config::gathers) lines.copy(step, Stage<Config>::a(ring.slot()));
+      scales.copy(step, {ring.slot()});
+      if constexpr (by_thread) ring.full().arrive_after_copies();
     }
   }
-  if constexpr (Config::gathers || ClusterPlace<Config>::size > 1) ring.drain();
+  if constexpr (by_thread || ClusterPlace<Config>::size > 1) ring.drain();
 }
 
 }  // namespace gemmsmith::device

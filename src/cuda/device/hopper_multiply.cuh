@@ -3,6 +3,7 @@
 // The multiply loop of the `hopper` kernel.
 
 #include "hopper_operands.cuh"
+#include "hopper_scales.cuh"
 
 namespace gemmsmith::device {
 
@@ -11,8 +12,17 @@ template <class Config>
 struct Sums {
   static constexpr int slabs = MathWarp<Config>::slabs;
   static constexpr int per_slab = Config::tile_columns / 2;
-  float at[slabs][per_slab];
+  typename Config::Sum at[slabs][per_slab];
 };
+
+/// Keeps the compiler from moving readers of a sum above the wait for it.
+GEMMSMITH_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+GEMMSMITH_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+template <class T, int size>
+GEMMSMITH_DEVICE void pin(T (&sums)[size]) {
+#pragma unroll
+  for (T& sum : sums) pin(sum);
+}
 
 template <class Config>
 class Multiplier {
@@ -22,7 +32,8 @@ class Multiplier {
  public:
   /// A stage is free once every warp has left it in each block to which this block's loader sends a part of it.
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    StageRing<Config>::initialise(1 + (Config::gathers ? LoaderGroup<Config>::operand_warps * warp_size : 0),
+    using Group = LoaderGroup<Config>;
+    StageRing<Config>::initialise(1 + (Group::copies_by_thread ? Group::operand_warps * warp_size : 0),
                                   MathWarp<Config>::per_tile * (Config::cluster_rows + Config::cluster_columns - 1));
   }
 
@@ -38,7 +49,7 @@ class Multiplier {
     // The turn comes first: a barrier's parity cannot tell this lap from the one after next.
     warp_.take_turn();
     choose_loop<Sums<Config>::slabs>({geometry_, tile}, warp_.slabs_to_multiply(tile), sums);
-    pin(sums);
+    pin(sums.at);
   }
 
  private:
@@ -47,44 +58,108 @@ class Multiplier {
     if constexpr (Config::ragged == Ragged::rows && most > 0) {
       if (slabs < most) return choose_loop<most - 1>(work, slabs, sums);
     }
-    loop<most>(work, sums);
+    if constexpr (Config::promotes && most > 0) {
+      promote_steps<most>(work, sums);
+    } else {
+      accumulate_steps<most>(work, sums);
+    }
   }
 
-  template <u32 slabs>
-  GEMMSMITH_DEVICE void loop(TileWork<Config> work, Sums<Config>& sums) {
+  GEMMSMITH_DEVICE void wait_for_stage() const {
+    ring_.wait_until_full();
+    if constexpr (Config::gathers) publish_to_tma();
+  }
+
+  /// The sums stay in the tensor cores' hands throughout. Each step releases the stage before it.
+  template <int slabs>
+  GEMMSMITH_DEVICE void accumulate_steps(TileWork<Config> work, Sums<Config>& sums) {
+    Barrier in_use = ring_.empty();
+    const auto take = [&]<bool whole>(u32 step) {
+      wait_for_stage();
+      issue<whole>(whole ? stage_parts : work.parts(step), [&](u32 part) {
+        if constexpr (slabs > 0) {
+#pragma unroll
+          for (int slab = 0; slab < slabs; ++slab) wgmma(sums.at[slab], slab, 0, part, part > 0 || step > 0);
+        }
+      });
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      if (step > 0) release(in_use);
+      in_use = ring_.empty();
+      ring_.advance();
+    };
     constexpr bool ends_short = Config::ragged == Ragged::depth;
     const u32 whole_steps = work.steps() - (ends_short ? 1 : 0);
-    Barrier in_use = ring_.empty();
 #pragma unroll 1
-    for (u32 step = 0; step < whole_steps; ++step) take_step<slabs, true>(sums, step, stage_parts, in_use);
-    if constexpr (ends_short) take_step<slabs, false>(sums, whole_steps, work.parts(whole_steps), in_use);
+    for (u32 step = 0; step < whole_steps; ++step) take.template operator()<true>(step);
+    if constexpr (ends_short) take.template operator()<false>(whole_steps);
     warp_.pass_turn();
     wait_for_all();
     release(in_use);
   }
 
-  /// Starts multiplying the next stage, and releases the one before.
-  template <u32 slabs, bool whole>
-  GEMMSMITH_DEVICE void take_step(Sums<Config>& sums, u32 step, u32 parts, Barrier& in_use) {
-    ring_.wait_until_full();
-    if constexpr (Config::gathers) publish_to_tma();
-    const u64 a = Layout::A::descriptor(Layout::a(ring_.slot()) + warp_.first_slab() * slab_bytes);
-    const u64 b = Layout::Panel::descriptor(Layout::b(ring_.slot()));
+  /// Each step is summed afresh and added to the totals, one wgmma's width of one slab at a time. The other group keeps
+  /// the tensor cores busy only for about as long as the adding takes, so all else is done while this group's wgmmas
+  /// run.
+  template <int slabs>
+  GEMMSMITH_DEVICE void promote_steps(TileWork<Config> work, Sums<Config>& sums) {
+    constexpr int per_slab = Config::tile_columns / Config::wgmma_columns;
+    constexpr int units = slabs * per_slab;
+    typename Config::Partial partials[Config::wgmma_columns / 2];
+    const auto start = [&](u32 step, int unit) {
+      issue<Config::ragged != Ragged::depth>(work.parts(step), [&](u32 part) {
+        wgmma(partials, unit / per_slab, unit % per_slab * Config::wgmma_columns, part, part > 0);
+      });
+    };
+    // A step begins with its first unit started, and starts that of the next.
+    const auto finish = [&](u32 step, bool has_next) {
+      const StageScales<Config> scales{ring_.slot()};
+      const Barrier in_use = ring_.empty();
+#pragma unroll
+      for (int unit = 0; unit < units; ++unit) {
+        const u32 column = unit % per_slab * Config::wgmma_columns;
+        const bool is_last = unit + 1 == units;
+        const Promoter<Config> promoter(scales, warp_.first_row(unit / per_slab), column);
+        if (is_last) ring_.advance();
+        if (is_last && has_next) wait_for_stage();
+        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        pin(partials);
+        if (is_last && !promoter.reads_late) release(in_use);
+        promoter.add(partials, sums.at[unit / per_slab] + column / 2);
+        if (!is_last || has_next) start(is_last ? step + 1 : step, is_last ? 0 : unit + 1);
+        if (is_last && promoter.reads_late) release(in_use);
+      }
+    };
+
+    wait_for_stage();
+    start(0, 0);
+#pragma unroll
+    for (int i = 0; i < slabs * sums.per_slab; ++i) sums.at[i / sums.per_slab][i % sums.per_slab] = 0;
+    const u32 last = work.steps() - 1;
+#pragma unroll 1
+    for (u32 step = 0; step < last; ++step) finish(step, true);
+    warp_.pass_turn();
+    finish(last, false);
+  }
+
+  /// Starts the wgmmas of each part. A `whole` step's are one group.
+  template <bool whole, class Wgmmas>
+  static GEMMSMITH_DEVICE void issue(u32 parts, const Wgmmas& wgmmas) {
 #pragma unroll(whole ? stage_parts : 1)
     for (u32 part = 0; part < parts; ++part) {
       if (!whole || part == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-      for (int slab = 0; slab < int{slabs}; ++slab) {
-        // A tile's first wgmma overwrites the sums, so they need no zeroing.
-        Config::wgmma(sums.at[slab], a + slab * warp_.slab_stride * slab_bytes / 16 + part * Layout::A::descriptor_step,
-                      b + part * Layout::Panel::descriptor_step, part > 0 || step > 0);
-      }
+      wgmmas(part);
       if (!whole || part + 1 == parts) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
     }
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    if (step > 0) release(in_use);
-    in_use = ring_.empty();
-    ring_.advance();
+  }
+
+  /// Unless it `adds`, it overwrites the sums, so they need no zeroing.
+  template <class Registers>
+  GEMMSMITH_DEVICE void wgmma(Registers& sums, u32 slab, u32 column, u32 part, bool adds) const {
+    const u32 a = Layout::A::descriptor(Layout::a(ring_.slot()) + warp_.first_slab() * slab_bytes) +
+                  slab * warp_.slab_stride * slab_bytes / 16 + part * Layout::A::descriptor_step;
+    const u32 b = Layout::Panel::descriptor(Layout::b(ring_.slot())) + column * line_bytes / 16 +
+                  part * Layout::Panel::descriptor_step;
+    Config::wgmma(sums, Layout::A::descriptor_top | a, Layout::Panel::descriptor_top | b, adds);
   }
 
   /// The branch is never taken, but it ends the basic block. Within one, ptxas 13.0 may merge two conversions of sums
@@ -99,21 +174,14 @@ class Multiplier {
 
   /// Thread r tells block r, if that one writes into this block's stages.
   static GEMMSMITH_DEVICE void release(Barrier empty) {
+    // All of the warp's threads must have read their scales.
+    if constexpr (Config::scale_bytes > 0) __syncwarp();
     const u32 rank = thread_in_warp();
     if constexpr (Place::size == 1) {
       if (rank == 0) empty.arrive();
     } else {
       const u32 writers = Place::own().same_row() | Place::own().same_column();
       if ((writers >> rank & 1) != 0) empty.arrive_in(rank);
-    }
-  }
-
-  /// Keeps the compiler from moving readers of the sums above the wait for them.
-  static GEMMSMITH_DEVICE void pin(Sums<Config>& sums) {
-#pragma unroll
-    for (auto& slab : sums.at) {
-#pragma unroll
-      for (float& sum : slab) asm volatile("" : "+f"(sum)::"memory");
     }
   }
 

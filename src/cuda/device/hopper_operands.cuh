@@ -32,8 +32,8 @@ struct Destination {
 template <class Config, bool k_major, int extent, int swizzle, int sharers, bool has_edge>
 struct OperandTile {
   using Matrix = TmaMatrix<Config::batch_rank>;
-  static constexpr u32 bytes = extent * stage_depth * operand_bytes;
-  static constexpr u32 box_extent = k_major ? extent : swizzle / operand_bytes;
+  static constexpr u32 bytes = extent * line_bytes;
+  static constexpr u32 box_extent = k_major ? extent : swizzle / Config::operand_bytes;
   static constexpr u32 box_lines = k_major ? extent : stage_depth;
   static constexpr u32 box_bytes = box_lines * swizzle;
 
@@ -71,14 +71,16 @@ struct OperandTile {
     }
   }
 
-  /// wgmma's descriptor of the tile at `address`, and what to add to it for the next part.
-  static GEMMSMITH_DEVICE u64 descriptor(u32 address) {
-    constexpr u64 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : 3;
-    constexpr u64 between_boxes = k_major ? 0 : box_bytes / 16;
-    constexpr u64 between_eight_lines = 8 * swizzle / 16;
-    return (address & 0x3FFFF) / 16 | between_boxes << 16 | between_eight_lines << 32 | mode << 62;
+  /// The high word of wgmma's descriptor, its low word for the tile at `address`, and what to add for the next part.
+  static constexpr u64 descriptor_top = u64{8 * swizzle / 16} << 32 | u64{swizzle == 128  ? 1
+                                                                          : swizzle == 64 ? 2
+                                                                                          : 3}
+                                                                          << 62;
+  static GEMMSMITH_DEVICE u32 descriptor(u32 address) {
+    constexpr u32 between_boxes = k_major ? 0 : box_bytes / 16;
+    return (address & 0x3FFFF) / 16 | between_boxes << 16;
   }
-  static constexpr u32 descriptor_step = part_depth * (k_major ? operand_bytes : swizzle) / 16;
+  static constexpr u32 descriptor_step = (k_major ? part_bytes : part_depth * swizzle) / 16;
 
  private:
   static GEMMSMITH_DEVICE void copy(const Matrix& from, u32 inner, u32 outer, u32 place, const Destination& to) {

@@ -32,7 +32,9 @@ struct ClusterPlace {
 /// The first group's warps, in order: those that load operands, one that finds tiles, and those that load vectors.
 template <class Config>
 struct LoaderGroup {
-  static constexpr u32 operand_warps = Config::gathers ? 2 : 1;
+  /// Whether a stage has more than what one thread can have TMA load.
+  static constexpr bool copies_by_thread = Config::gathers || Config::scale_bytes > 0;
+  static constexpr u32 operand_warps = copies_by_thread ? 2 : 1;
   static constexpr u32 first_vector_warp = operand_warps + (Config::has_scheduler ? 1 : 0);
   static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
 };

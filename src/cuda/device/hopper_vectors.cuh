@@ -37,7 +37,8 @@ GEMMSMITH_DEVICE void load_vector(const Parameters& parameters, const Tile& tile
 #pragma unroll
     for (u32 i = 0; i < in_flight; ++i) {
       const u32 index = min(first + own + i * threads, end - 1);
-      values[i] = per_column ? *matrix.at(0, index) : *matrix.at(index, 0);
+      const u32 row = per_column ? 0 : Port::gathered ? matrix.source_of(index) : index;
+      values[i] = Port::gathered && row == no_row ? 0 : *matrix.at(row, per_column ? index : 0);
     }
 #pragma unroll
     for (u32 i = 0; i < in_flight && own + i * threads < count; ++i) {

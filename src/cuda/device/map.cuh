@@ -32,6 +32,10 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
       if constexpr (Port::access == Access::host_number) {
 #pragma unroll
         for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
+      } else if constexpr (Port::access == Access::per_run) {
+        GlobalMatrix<Port>(parameters, at).read(at.row, at.column, inputs[0].at);
+#pragma unroll
+        for (auto& words : inputs) words.at[Port::word] = inputs[0].at[Port::word];
       } else {
         for_run<Config, Port, interior>(
             parameters, at, [&](const auto& piece, int index) { Run<Port, Config::run>::unpack(piece, index, inputs); },

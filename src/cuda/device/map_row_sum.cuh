@@ -105,8 +105,11 @@ class RowSum<Config, PortList<Source, Weights...>> {
         RunWords words;
         loaded[i].unpack(words);
 #pragma unroll
-        for (int j = 0; j < Config::run; ++j)
-          sums[i / terms][j] = fmaf(exists(i) ? weights[i] : 0, __uint_as_float(words[j].at[0]), sums[i / terms][j]);
+        for (int j = 0; j < Config::run; ++j) {
+          const u32 word = words[j].at[0];
+          const float term = Source::Element::is_integer ? static_cast<int>(word) : __uint_as_float(word);
+          sums[i / terms][j] = fmaf(exists(i) ? weights[i] : 0, term, sums[i / terms][j]);
+        }
       }
     }
   }

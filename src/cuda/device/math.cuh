@@ -9,15 +9,20 @@ namespace gemmsmith::device {
 
 struct float32 {
   using Stored = u32;
+  static constexpr bool is_integer = false;
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return stored; }
   static GEMMSMITH_DEVICE Stored from_word(u32 word) { return word; }
 };
 
-struct int32 : float32 {};
+struct int32 : float32 {
+  static constexpr bool is_integer = true;
+};
 
 struct bfloat16 {
   using Stored = u16;
+  static constexpr bool is_integer = false;
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return u32{stored} << 16; }
+  static GEMMSMITH_DEVICE u32 low_word(u32 pair) { return pair << 16; }
   static GEMMSMITH_DEVICE u32 high_word(u32 pair) { return pair & 0xFFFF0000; }
   static GEMMSMITH_DEVICE Stored from_word(u32 word) { return pack(word, 0); }
   static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) {
@@ -29,11 +34,13 @@ struct bfloat16 {
 
 struct float16 {
   using Stored = u16;
+  static constexpr bool is_integer = false;
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(stored));
     return __float_as_uint(value);
   }
+  static GEMMSMITH_DEVICE u32 low_word(u32 pair) { return to_word(pair); }
   static GEMMSMITH_DEVICE u32 high_word(u32 pair) { return to_word(pair >> 16); }
   static GEMMSMITH_DEVICE Stored from_word(u32 word) { return pack(word, 0); }
   static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) {
@@ -43,26 +50,89 @@ struct float16 {
   }
 };
 
+/// Two of them convert at once, to and from float16, which holds every code. Stores saturate.
+template <bool has_wide_range>
+struct float8 {
+  using Stored = u8;
+  static constexpr bool is_integer = false;
+  static constexpr float largest = has_wide_range ? 57344 : 448;
+
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return float16::to_word(widened(stored)); }
+  static GEMMSMITH_DEVICE u32 low_word(u16 pair) { return float16::to_word(widened(pair)); }
+  static GEMMSMITH_DEVICE u32 high_word(u16 pair) { return float16::high_word(widened(pair)); }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return pack(word, 0); }
+  static GEMMSMITH_DEVICE u16 pack(u32 low, u32 high) {
+    u16 pair;
+    if constexpr (has_wide_range) {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;"
+          : "=h"(pair)
+          : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+    } else {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(pair)
+          : "f"(__uint_as_float(high)), "f"(__uint_as_float(low)));
+    }
+    return pair;
+  }
+
+  /// A pair of float16.
+  static GEMMSMITH_DEVICE u32 widened(u16 pair) {
+    if constexpr (has_wide_range) return __byte_perm(pair, 0, 0x1404);
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return halves;
+  }
+};
+using float8_e4m3fn = float8<false>;
+using float8_e5m2 = float8<true>;
+
+/// Stores saturate.
+struct int8 {
+  using Stored = u8;
+  static constexpr bool is_integer = true;
+  static constexpr float largest = 127;
+
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return static_cast<int>(static_cast<signed char>(stored)); }
+  static GEMMSMITH_DEVICE u32 low_word(u16 pair) { return to_word(pair); }
+  static GEMMSMITH_DEVICE u32 high_word(u16 pair) { return to_word(pair >> 8); }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return pack(word, 0); }
+  static GEMMSMITH_DEVICE u16 pack(u32 low, u32 high) {
+    u32 pair;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(high), "r"(low));
+    return pair;
+  }
+};
+
 struct float64 {
   using Stored = double;
+  static constexpr bool is_integer = false;
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return __float_as_uint(static_cast<float>(stored)); }
 };
 
 struct int64 {
   using Stored = i64;
+  static constexpr bool is_integer = true;
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return max(min(stored, 0x7FFFFFFFLL), -0x80000000LL); }
 };
 
 struct boolean {
   using Stored = u8;
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return stored != 0 ? 1 : 0; }
+  static GEMMSMITH_DEVICE u32 low_word(u16 pair) { return to_word(pair); }
+  static GEMMSMITH_DEVICE u32 high_word(u16 pair) { return to_word(pair >> 8); }
   static GEMMSMITH_DEVICE Stored from_word(u32 word) { return word; }
+  static GEMMSMITH_DEVICE u16 pack(u32 low, u32 high) { return low | high << 8; }
 };
 
 template <class Element>
 GEMMSMITH_DEVICE float rounded(float x) {
   return __uint_as_float(Element::to_word(Element::from_word(__float_as_uint(x))));
 }
+
+GEMMSMITH_DEVICE float bits_as_float(float x) { return x; }
+GEMMSMITH_DEVICE float bits_as_float(int x) { return __int_as_float(x); }
+
+GEMMSMITH_DEVICE int round_to_int8(float x) { return max(min(__float2int_rn(x), 127), -128); }
 
 GEMMSMITH_DEVICE float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -64,6 +64,11 @@ struct Strided {
   /// For `Access::folded`: an element's further terms follow it at this stride, up to `terms_end` from `data`.
   i64 term_stride = 0;
   i64 terms_end = 0;
+  /// For a port that is `blocked`: see `problem::Blocks`.
+  Divisor block_rows = {};
+  Divisor block_columns = {};
+  u32 first_row = 0;
+  u32 first_column = 0;
 };
 
 struct alignas(64) TensorMap {
@@ -78,13 +83,19 @@ struct Array {
 constexpr int warps_per_group = 4;
 constexpr int math_warps = 2 * warps_per_group;
 
-/// One wgmma multiplies a slab of rows by a part of k, and a stage of `hopper` holds a few parts of both operands.
+/// One wgmma multiplies a slab of rows by a part of k. A stage of `hopper` holds a few parts of both operands, which
+/// make a line for each row or column.
 constexpr int slab_rows = 64;
-constexpr int part_depth = 16;
+constexpr int part_bytes = 32;
 constexpr int stage_parts = 4;
+constexpr int line_bytes = stage_parts * part_bytes;
+constexpr int slab_bytes = slab_rows * line_bytes;
+/// In k of 16-bit operands, the only ones whose lines may also run across k.
+constexpr int part_depth = part_bytes / 2;
 constexpr int stage_depth = stage_parts * part_depth;
-constexpr int operand_bytes = 2;
-constexpr int slab_bytes = slab_rows * stage_depth * operand_bytes;
+
+/// The width of the blocks that `hopper` quantizes.
+constexpr int quantized_columns = 128;
 
 /// The size of the ring in which a scheduler passes tiles on.
 constexpr int scheduled_tiles = 2;
@@ -114,6 +125,8 @@ enum class Access : u8 {
   folded,
   /// `map` only: each thread's run of columns at once, 16 bytes at a time.
   vector,
+  /// `map` only: an input that has one value for all of a run.
+  per_run,
   /// From here on, ports take shared memory.
   /// `hopper` only: one value per column, or per row, that spare warps put in shared memory.
   row_vector,

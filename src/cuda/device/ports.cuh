@@ -3,7 +3,8 @@
 // What every kernel needs to feed a generated epilogue and to store its results.
 //
 // Generated code describes each port by a struct: its `Element` type, its `access`, its `lanes`, the place of its first
-// lane among the epilogue's words (`word`), and of its parameters (`tensor` and `map`).
+// lane among the epilogue's words (`word`), and of its parameters (`tensor` and `map`). See `problem::Matrix` for
+// `blocked` and `gathered`.
 
 #include "math.cuh"
 #include "parameters.hpp"
@@ -59,6 +60,23 @@ struct Words {
   u32 at[List::words > 0 ? List::words : 1];
 };
 
+/// An entry as it lies in memory, so that nothing waits for it until it is checked.
+struct Index {
+  u32 low = ~0U;
+  u32 high = 0;
+
+  static GEMMSMITH_DEVICE Index load(const Indices& indices, u32 row, u32 column = 0) {
+    const auto* words =
+        reinterpret_cast<const u32*>(indices.data + row * indices.row_bytes + column * indices.column_bytes);
+    Index index{words[0]};
+    if (indices.wide != 0) index.high = words[1];
+    return index;
+  }
+  GEMMSMITH_DEVICE bool is_within(const Indices& indices) const { return high == 0 && low < indices.limit; }
+};
+
+constexpr u32 no_row = ~0U;
+
 /// One matrix of a port's tensor, in global memory.
 template <class Port>
 class GlobalMatrix {
@@ -77,8 +95,24 @@ class GlobalMatrix {
   }
 
   /// `column` counts the port's own columns, of which each base column has one per lane.
-  GEMMSMITH_DEVICE Stored* at(u32 row, u32 column) const {
-    return data_ + row * tensor_.row_stride + column * tensor_.column_stride;
+  GEMMSMITH_DEVICE Stored* at(u32 row, u32 column) const { return start_of(row) + column_offset(column); }
+
+  GEMMSMITH_DEVICE Stored* start_of(u32 row) const {
+    return data_ + (Port::blocked ? tensor_.block_rows.quotient(row + tensor_.first_row) : row) * tensor_.row_stride;
+  }
+  GEMMSMITH_DEVICE i64 column_offset(u32 column) const {
+    return (Port::blocked ? tensor_.block_columns.quotient(column + tensor_.first_column) : column) *
+           tensor_.column_stride;
+  }
+
+  /// The tensor's row for a row of the result, or `no_row`.
+  GEMMSMITH_DEVICE u32 source_of(u32 row) const {
+    if (row >= row_end_) return no_row;
+    if constexpr (Port::gathered) {
+      const Index index = Index::load(geometry_.indices, row);
+      return index.is_within(geometry_.indices) ? index.low : no_row;
+    }
+    return row;
   }
 
   /// Reads all lanes of a position into `words`, or zeros if it lies outside.
@@ -88,10 +122,12 @@ class GlobalMatrix {
     } else if constexpr (Port::access == Access::folded) {
       words[Port::word] = contains(row, column) ? fold_terms(offset(row, column)) : 0;
     } else {
+      const u32 source = Port::gathered ? source_of(row) : row;
 #pragma unroll
       for (int lane = 0; lane < Port::lanes; ++lane) {
         Stored stored = 0;
-        if (contains(row, column)) stored = *at(row, column * Port::lanes + lane);
+        if (contains(row, column) && !(Port::gathered && source == no_row))
+          stored = *at(source, column * Port::lanes + lane);
         words[Port::word + lane] = Element::to_word(stored);
       }
     }
@@ -140,16 +176,10 @@ template <class Port, int positions, class Element = typename Port::Element>
 class Run {
   static constexpr int count = positions * Port::lanes;
   static constexpr int bytes = count * sizeof(typename Element::Stored);
-  static constexpr bool in_pairs = sizeof(typename Element::Stored) == 2 && count > 1;
-  template <bool paired, class Unused = void>
-  struct UnitOf {
-    using Type = typename Element::Stored;
-  };
-  template <class Unused>
-  struct UnitOf<true, Unused> {
-    using Type = u32;
-  };
-  using Unit = typename UnitOf<in_pairs>::Type;
+  static constexpr int element_bytes = sizeof(typename Element::Stored);
+  /// Narrow types are converted two at a time.
+  static constexpr bool in_pairs = element_bytes <= 2 && count > 1;
+  using Unit = Either<in_pairs, Either<element_bytes == 2, u32, u16>, typename Element::Stored>;
 
  public:
   static constexpr int piece_bytes = bytes < 16 ? bytes : 16;
@@ -166,7 +196,7 @@ class Run {
     for (int i = 0; i < piece_elements; ++i) {
       u32& word = word_of(index * piece_elements + i, words);
       if constexpr (in_pairs) {
-        word = i % 2 == 0 ? Element::to_word(piece.units[i / 2]) : Element::high_word(piece.units[i / 2]);
+        word = i % 2 == 0 ? Element::low_word(piece.units[i / 2]) : Element::high_word(piece.units[i / 2]);
       } else {
         word = Element::to_word(piece.units[i]);
       }

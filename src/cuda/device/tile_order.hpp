@@ -19,11 +19,15 @@ struct Divisor {
     return {value, static_cast<u32>((((1ULL << shift) - value) << 32) / value + 1), shift};
   }
 
+  GEMMSMITH_SHARED u32 quotient(u32 number) const {
+    return (static_cast<u32>(static_cast<u64>(number) * multiplier >> 32) + number) >> shift;
+  }
+
   /// Returns the quotient, and leaves the remainder in `number`.
   GEMMSMITH_SHARED u32 divide(u32& number) const {
-    const u32 quotient = (static_cast<u32>(static_cast<u64>(number) * multiplier >> 32) + number) >> shift;
-    number -= quotient * value;
-    return quotient;
+    const u32 whole = quotient(number);
+    number -= whole * value;
+    return whole;
   }
 };
 

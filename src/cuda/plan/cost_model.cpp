@@ -20,6 +20,7 @@ constexpr double sm_per_line = 5.17e-4;
 constexpr double l2_per_line = 8.46e-6;
 constexpr double gather_per_line = 7e-4;
 constexpr double ragged_in_three_stages = 1.05;  // Its lower tiles take less time than a load does.
+constexpr double one_promotion_per_step = 1.05;  // A step's own costs are then not shared between two.
 constexpr double partial_tile_factor = 1.17;
 constexpr double per_instruction = 7.0e-4;
 constexpr double store_per_byte = 2.43e-5;
@@ -59,9 +60,11 @@ double copy_microseconds(std::int64_t bytes) {
 
 CostModel::CostModel(const Fitted& fitted, const problem::Product& product, const Target& target)
     : config_(fitted.kernel.config),
+      summation_(fitted.kernel.summation),
       ragged_(ragged_axis(product)),
+      operand_bytes_(size_of(product.a.dtype)),
       clusters_(target.clusters_of(config_.cluster_size())),
-      gather_(product.gather ? gather_per_line : 0),
+      gather_(gathers(product) ? gather_per_line : 0),
       stalls_(ragged_ == device::Ragged::rows && fitted.kernel.stages <= 3 ? ragged_in_three_stages : 1),
       per_row_of_a_(request_factor(fitted.tensors[0])),
       b_lines_(config_.tile_columns * request_factor(fitted.tensors[1])),
@@ -73,7 +76,7 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
     const bool is_output = i >= fitted.tensors.size() - product.outputs.size();
     const double bytes = 1.0 * size_of(port.matrix.dtype) * port.lanes / product.epilogue.acc_lanes;
     (is_output ? output_bytes_ : input_bytes_) += bytes;
-    if (port.box && port.box->line_bytes == 32) short_line_bytes_ += bytes;
+    if (port.box && port.box->line_bytes <= 32) short_line_bytes_ += bytes;
   }
 }
 
@@ -90,8 +93,10 @@ CostModel::Lines CostModel::lines_of(std::int64_t rows) const {
 
 double CostModel::k_step(double height, double load, bool has_partial_tiles) const {
   const double a_lines = height * per_row_of_a_;
+  const double wgmmas = 1.0 * config_.tile_columns / summation_.wgmma_columns;
   const double per_row = std::max(tensor_per_element * config_.tile_columns,
-                                  shared_per_element * (config_.tile_columns + shared_columns_of_a));
+                                  shared_per_element * (config_.tile_columns + wgmmas * shared_columns_of_a)) *
+                         (summation_.promotes && wgmmas == 1 ? one_promotion_per_step : 1);
   const double multiply = per_row * height * (1 + throttle_at_full_load * load * load);
   const double requested = a_lines / config_.cluster_columns + b_lines_ / config_.cluster_rows;
   const double l2 = l2_per_line * reference_sms * load * requested * (has_partial_tiles ? partial_tile_factor : 1);
@@ -121,7 +126,7 @@ double CostModel::microseconds(const Sizes& sizes) const {
   const double load = tiles * config_.cluster_size() / waves / reference_sms;
   const bool has_partial_rows =
       ragged_ != device::Ragged::rows && sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0;
-  const double multiply = static_cast<double>(ceil_div(sizes.depth, device::stage_depth)) *
+  const double multiply = static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) *
                           k_step(height, load, has_partial_rows || sizes.columns % config_.tile_columns != 0);
 
   const auto rows = static_cast<double>(sizes.rows);
@@ -129,7 +134,8 @@ double CostModel::microseconds(const Sizes& sizes) const {
   const double live_area = std::min(rows, height) * config_.tile_columns;
   const auto reads = [](double readers) { return 1 + reread_share * (1 - 1 / readers); };
   const double lines = rows * reads(across) + columns * reads(down);
-  const double bytes = 2 * static_cast<double>(sizes.depth) * lines + (input_bytes_ + output_bytes_) * rows * columns;
+  const double bytes =
+      static_cast<double>(sizes.depth * operand_bytes_) * lines + (input_bytes_ + output_bytes_) * rows * columns;
   const double memory = static_cast<double>(sizes.batch) * bytes / memory_bytes_per_microsecond;
   const double start = launch + (config_.cluster_size() > 1 ? cluster_launch : 0) +
                        fill_per_line * (config_.tile_rows + config_.tile_columns);

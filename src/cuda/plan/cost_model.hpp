@@ -27,7 +27,9 @@ class CostModel {
   double all_tiles(double multiply, double waves, double load, double height, double live_area) const;
 
   Config config_;
+  Summation summation_;
   device::Ragged ragged_;
+  int operand_bytes_;
   int clusters_;
   /// Per row of a tile and k step.
   double gather_;

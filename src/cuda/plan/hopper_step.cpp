@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/operand_formats.hpp"
 #include "cuda/plan/shared_layout.hpp"
 
 namespace gemmsmith::cuda {
@@ -45,7 +47,7 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
   for (const auto& [a, b] : segments) {
     KernelTensor& left = tensors.emplace_back(
         operand_tensor(a, a_k_major, ragged_rows ? device::slab_rows : config.tile_rows, config.cluster_columns));
-    if (product.gather) {
+    if (gathers(product)) {
       left.box.reset();
     } else if (a_k_major && !ragged_rows) {
       left.edge = Box{false, 128, device::edge_lines};
@@ -60,9 +62,38 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
   return tensors;
 }
 
+void add_scale_tensors(const Product& product, std::vector<KernelTensor>& tensors) {
+  if (product.a_scales) tensors.push_back({*product.a_scales});
+  for (const Matrix& scales : product.b_scales) tensors.push_back({scales.transposed()});
+  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
+    if (product.epilogue.stores[i].quantizing) tensors.push_back({product.output_scales[i]});
+  }
+}
+
+Summation choose_summation(const Config& config, const Product& product) {
+  Summation summation{.promotes = promotes(product), .wgmma_columns = config.tile_columns};
+  // Promotion takes a second set of accumulators, for one wgmma.
+  if (summation.promotes && config.tile_columns == 256) summation.wgmma_columns = 128;
+  if (product.b_scales.empty()) return summation;
+  std::int64_t granule = std::gcd<std::int64_t>(summation.wgmma_columns, config.tile_columns / std::ssize(product.b));
+  for (const Matrix& scales : product.b_scales) {
+    if (scales.column_stride != 0)
+      granule = std::gcd(granule, std::gcd(scales.blocks.columns, scales.blocks.first_column));
+  }
+  // Each granule's scale takes registers. Those of single columns are read as they are needed.
+  summation.granule = granule % 32 == 0 ? static_cast<int>(granule) : 1;
+  return summation;
+}
+
+int scale_bytes(const Config& config, const Product& product, const Summation& summation) {
+  const int words =
+      (product.a_scales ? config.tile_rows : 0) + (summation.granule > 0 ? config.tile_columns / summation.granule : 0);
+  return static_cast<int>(round_up(4 * words, 16));
+}
+
 bool can_stage(const Matrix& matrix) {
   const int size = size_of(matrix.dtype);
-  return (size == 2 || size == 4) && has_aligned_rows(matrix) && matrix.columns * size % 16 == 0;
+  return size <= 4 && is_plain(matrix) && has_aligned_rows(matrix) && matrix.columns * size % 16 == 0;
 }
 
 Access best_access(const KernelTensor& tensor, bool is_input, const Product& product) {
@@ -93,12 +124,13 @@ int epilogue_cost(const epilogue::Program& program, std::span<const KernelTensor
 }
 
 /// The most base columns per chunk that leave registers to spare.
-int widest_chunk(const Config& config, int lanes, bool unrolled, std::span<const KernelTensor> ports) {
+int widest_chunk(const Config& config, const Product& product, bool unrolled, std::span<const KernelTensor> ports) {
+  if (is_quantizing(product)) return device::quantized_columns;
   const auto has = [&](Access access) { return std::ranges::count(ports, access, &KernelTensor::access) != 0; };
   const bool tight = config.accumulators() > 128;
   if (unrolled) return tight && has(Access::staged_transposed) ? 32 : 64;
   // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
-  return tight || lanes > 1 || has(Access::direct) ? 16 : 32;
+  return tight || product.epilogue.acc_lanes > 1 || has(Access::direct) ? 16 : 32;
 }
 
 /// Gives up the shared memory of the last port that has any. False if none has.
@@ -149,6 +181,13 @@ Sizes sizes_of(const Product& product) {
   return sizes;
 }
 
+bool can_quantize(const Config& config, const Product& product) {
+  constexpr int longest_code = 64;
+  const int lanes = product.epilogue.acc_lanes;
+  return lanes <= 2 && config.tile_columns % (lanes * device::quantized_columns) == 0 && !config.staging &&
+         config.unrolled != false && epilogue_cost(product.epilogue, {}) <= lanes * longest_code;
+}
+
 std::optional<Fitted> fit(const Config& config, const Product& product, std::string_view* misfit) {
   const auto refuse = [&](std::string_view why) {
     if (misfit != nullptr) *misfit = why;
@@ -158,11 +197,20 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
   if (config.tile_columns % (16 * lanes) != 0)
     return refuse("each part of a split tile needs a multiple of 16 columns");
 
-  if (product.gather && config.cluster_columns > 1)
+  if (gathers(product) && config.cluster_columns > 1)
     return refuse("blocks cannot share the rows that their loaders gather");
+
+  const Summation summation = choose_summation(config, product);
+  if (summation.promotes && config.accumulators() + summation.wgmma_columns / 2 > 192) {
+    return refuse(
+        "sums that are promoted or scaled along K leave room for tiles of up to 128x192, 128x256 and 256x128");
+  }
+  if (is_quantizing(product) && !can_quantize(config, product))
+    return refuse("its chunks are not the blocks to quantize");
 
   Fitted fitted;
   fitted.tensors = operand_tensors(config, product);
+  add_scale_tensors(product, fitted.tensors);
   const std::size_t operands = fitted.tensors.size();
   for (KernelTensor& tensor : port_tensors(product)) {
     tensor.access = best_access(tensor, fitted.tensors.size() < operands + product.inputs.size(), product);
@@ -173,12 +221,15 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
   for (;;) {
     fitted.epilogue_instructions = epilogue_cost(product.epilogue, ports) * config.accumulators() / lanes;
     const bool direct = std::ranges::count(ports, Access::direct, &KernelTensor::access) != 0;
-    const bool unrolled = config.unrolled.value_or(!direct && fitted.epilogue_instructions <= longest_unrolled);
+    const bool unrolled = config.unrolled.value_or(is_quantizing(product) ||
+                                                   (!direct && fitted.epilogue_instructions <= longest_unrolled));
     const EpilogueTensors tensors{ports.first(product.inputs.size()), ports.subspan(product.inputs.size()),
-                                  config.tile_columns / lanes, widest_chunk(config, lanes, unrolled, ports)};
+                                  config.tile_columns / lanes, widest_chunk(config, product, unrolled, ports),
+                                  scale_bytes(config, product, summation)};
     if (const std::optional<HopperKernel> kernel = lay_out_shared_memory(config, tensors)) {
       fitted.kernel = *kernel;
       fitted.kernel.unrolled = unrolled;
+      fitted.kernel.summation = summation;
       for (KernelTensor& output : tensors.outputs) {
         if (output.box && product.is_ragged(Axis::rows)) output.box->windows = Box::Windows::ending;
       }
@@ -198,8 +249,9 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
   device::Geometry geometry = make_geometry(product, height, width * config.cluster_columns,
                                             config.bands.value_or(choose_bands(config, product, clusters)), height - 1);
   geometry.takes_tickets = config.strategy.dynamic.value_or(false) ? 1 : 0;
-  geometry.first_k_steps = ceil_div(product.a.columns, stage_depth);
-  geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, stage_depth) : 0);
+  const int depth = stage_depth_of(product);
+  geometry.first_k_steps = ceil_div(product.a.columns, depth);
+  geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, depth) : 0);
   // The fewest clusters that need no more rounds leave power, and SMs, to others.
   const bool equal_rounds = !product.groups && geometry.takes_tickets == 0;
   const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));

@@ -29,6 +29,10 @@ struct Fitted {
   int epilogue_instructions = 0;
 };
 
+/// Whether a kernel of this config, or of some config if it has no tile, can serve `product`'s quantizing stores. It
+/// takes whole blocks as chunks, in an epilogue that is short enough to unroll.
+bool can_quantize(const Config& config, const problem::Product& product);
+
 /// None if the config does not fit, and then `misfit`, if given, says why.
 std::optional<Fitted> fit(const Config& config, const problem::Product& product, std::string_view* misfit = nullptr);
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <span>
 
 namespace gemmsmith::cuda {
 namespace {
@@ -13,7 +14,7 @@ int rows_in_flight(const problem::Product& product) {
   const epilogue::Program& program = product.epilogue;
   std::int64_t lanes = product.row_sum ? product.row_sum->indices.columns : 0;
   for (const problem::Matrix& input : product.inputs)
-    lanes += input.row_stride != 0 && input.column_stride != 0 ? input.columns / product.width : 0;
+    lanes += is_plain(input) && input.row_stride != 0 && input.column_stride != 0 ? input.columns / product.width : 0;
   const bool is_large = product.rows >= 64 && product.rows * product.width >= many_positions;
   if (!is_large || program.folds_inputs() || std::ssize(program.code) > long_code || product.inputs.size() > 4)
     return 1;
@@ -28,7 +29,8 @@ MapKernel choose_tile(const problem::Product& product, const std::vector<KernelT
   const int rows_per_thread =
       std::ranges::any_of(product.epilogue.stores, across_rows) ? device::piece_rows : rows_in_flight(product);
   // Folding is a chain of loads for each element, so it wants all the threads that it can get.
-  const int run = product.epilogue.folds_inputs() ? 1 : 8;
+  const auto is_bytes = [](const KernelTensor& tensor) { return size_of(tensor.matrix.dtype) == 1; };
+  const int run = product.epilogue.folds_inputs() ? 1 : std::ranges::all_of(tensors, is_bytes) ? 16 : 8;
   const int threads_per_row = crosswise || product.width <= 8 * std::int64_t{run} ? 2 : 32;
   const int terms_in_flight = product.row_sum && product.row_sum->indices.columns > 1 ? 4 : 1;
   return {run,
@@ -59,9 +61,16 @@ Step map_step(problem::Product product, const Target& target) {
   std::vector<KernelTensor> tensors = port_tensors(product);
   if (product.row_sum) tensors.insert(tensors.begin(), {product.row_sum->source});
   for (KernelTensor& tensor : tensors) {
-    if (tensor.access == Access::direct && has_aligned_rows(tensor.matrix)) tensor.access = Access::vector;
+    if (tensor.access == Access::direct && is_plain(tensor.matrix) && has_aligned_rows(tensor.matrix))
+      tensor.access = Access::vector;
   }
   const MapKernel kernel = choose_tile(product, tensors);
+  for (KernelTensor& input : std::span(tensors).subspan(product.row_sum ? 1 : 0, product.inputs.size())) {
+    const problem::Blocks& blocks = input.matrix.blocks;
+    const bool is_level =
+        input.matrix.column_stride == 0 || (blocks.columns % kernel.run == 0 && blocks.first_column % kernel.run == 0);
+    if (input.access == Access::direct && input.lanes == 1 && is_level) input.access = Access::per_run;
+  }
   if (product.row_sum && product.row_sum->weights) tensors.insert(tensors.begin() + 1, {*product.row_sum->weights});
   const int padding = kernel.rows_per_thread > 1 ? kernel.rows_per_thread : 0;
   const device::Geometry geometry =

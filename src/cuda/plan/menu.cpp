@@ -6,6 +6,7 @@
 #include <span>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/operand_formats.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -30,7 +31,18 @@ constexpr Config ragged_candidates[] = {
     {coop, 128, 256, 1, 2}, {coop, 128, 256, 2, 1}, {coop, 128, 256, 1, 1}, {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1},
     {ping_pong, 192, 128, 1, 2}, {ping_pong, 128, 192, 2, 1}, {ping_pong, 128, 128, 2, 1},
     {ping_pong, 64, 256, 1, 1}, {ping_pong, 64, 192, 1, 1}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
+// In ping-pong, nothing would use the tensor cores while sums are promoted. The first line is slow on ragged rows.
+constexpr Config promoting_candidates[] = {
+    {coop, 128, 192, 2, 1}, {coop, 128, 160, 2, 1},
+    {coop, 128, 256, 2, 1}, {coop, 128, 256, 1, 2}, {coop, 128, 256, 1, 1}, {coop, 128, 128, 2, 1},
+    {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1}, {coop, 128, 96, 2, 1}, {coop, 128, 64, 2, 1}, {coop, 128, 64, 1, 1}};
 // clang-format on
+
+std::span<const Config> candidates_for(const problem::Product& product) {
+  const bool has_ragged_rows = product.is_ragged(problem::Groups::Axis::rows);
+  if (promotes(product)) return std::span(promoting_candidates).subspan(has_ragged_rows ? 2 : 0);
+  return has_ragged_rows ? std::span<const Config>(ragged_candidates) : candidates;
+}
 
 /// The values of M that a menu should serve well.
 constexpr std::int64_t ladder[] = {16,   64,   128,  192,  256,  384,  512,  640,  768,   1024,  1280,
@@ -60,8 +72,7 @@ double gain(const Times& best, const Times& times) {
 
 std::vector<Fitted> make_menu(const problem::Product& product, bool transposed, const Target& target) {
   std::vector<std::pair<Fitted, Times>> pool;
-  const bool has_ragged_rows = product.is_ragged(problem::Groups::Axis::rows);
-  for (const Config& config : has_ragged_rows ? std::span<const Config>(ragged_candidates) : candidates) {
+  for (const Config& config : candidates_for(product)) {
     if (target.clusters_of(config.cluster_size()) == 0) continue;
     if (const std::optional<Fitted> fitted = fit(config, product)) {
       pool.emplace_back(*fitted, times_on_ladder(CostModel(*fitted, product, target), product, transposed));

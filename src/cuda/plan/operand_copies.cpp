@@ -4,13 +4,13 @@
 
 #include <algorithm>
 #include <optional>
-#include <utility>
 
 #include "cuda/plan/map_step.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
 
+using problem::as_bits;
 using problem::Matrix;
 using problem::Product;
 using Axis = problem::Groups::Axis;
@@ -27,6 +27,8 @@ std::vector<Matrix*> parts_of_a(Product& product) {
 }
 
 std::string reason_for_copy(const Matrix& matrix, bool is_ragged) {
+  if (size_of(matrix.dtype) == 1 && matrix.is_column_major())
+    return "8-bit operands must be contiguous along K, so it is transposed";
   if (!matrix.slot_aligned || matrix.offset % 16 != 0) return "it does not start on a multiple of 16 bytes";
   if (is_addressable(matrix, true))
     return is_ragged ? "it is contiguous along the ragged axis" : "its parts differ in major";
@@ -51,7 +53,8 @@ void copy_operand(const std::vector<Matrix*>& parts, std::optional<bool> needs_c
     if (is_addressable(*part, column_major)) continue;
     const Matrix source = in_major(*part, column_major);
     const Matrix copy = problem::place_in_workspace(source, product);
-    Step& step = steps.emplace_back(map_step(problem::copy_product(product.batch, source, copy), target));
+    Step& step =
+        steps.emplace_back(map_step(problem::copy_product(product.batch, as_bits(source), as_bits(copy)), target));
     step.purpose = fmt::format("copy '{}' to the workspace: TMA cannot address it, as {}",
                                part->slot == problem::Slot::a ? "a" : "b",
                                reason_for_copy(source, needs_column_major.has_value()));
@@ -70,14 +73,19 @@ bool loader_can_gather(const Product& product) {
 
 std::vector<Step> copy_gathered_operand(Product& product, const Target& target) {
   const bool along_k = product.is_ragged(Axis::depth);
-  const Matrix indices = std::exchange(product.gather, std::nullopt).value_or(Matrix());
+  const Matrix indices = product.gather.value_or(Matrix());
+  product.a.gathered = false;
+  // Scales still go by the indices.
+  if (!(product.a_scales && product.a_scales->gathered) && std::ranges::none_of(product.inputs, &Matrix::gathered))
+    product.gather.reset();
   std::vector<Step> steps;
   for (Matrix* part : parts_of_a(product)) {
     const Matrix source = in_major(*part, along_k);
     Matrix gathered = source;
     gathered.rows = indices.rows;
     gathered = problem::place_in_workspace(gathered, product);
-    const Product copy = problem::row_sum_product(product.batch, {source, indices}, gathered, product.groups);
+    const Product copy =
+        problem::row_sum_product(product.batch, {as_bits(source), indices}, as_bits(gathered), product.groups);
     steps.emplace_back(map_step(copy, target)).purpose = "gather 'a' into the workspace";
     *part = in_major(gathered, along_k);
   }
@@ -91,10 +99,12 @@ std::vector<Step> copy_unaddressable_operands(Product& product, const Target& ta
     if (product.rest) b.push_back(&product.rest->b[panel]);
   }
   const bool along_k = product.is_ragged(Axis::depth);
+  const bool is_narrow = size_of(product.a.dtype) == 1;
   std::vector<Step> steps;
-  copy_operand(parts_of_a(product), product.groups || product.gather ? std::optional(along_k) : std::nullopt, product,
-               target, steps);
-  copy_operand(b, along_k ? std::optional(false) : std::nullopt, product, target, steps);
+  copy_operand(parts_of_a(product),
+               product.groups || gathers(product) || is_narrow ? std::optional(along_k) : std::nullopt, product, target,
+               steps);
+  copy_operand(b, along_k || is_narrow ? std::optional(is_narrow) : std::nullopt, product, target, steps);
   return steps;
 }
 

@@ -10,7 +10,7 @@ namespace gemmsmith::cuda {
 /// Whether the `hopper` kernel's loader could do `product`'s gather.
 bool loader_can_gather(const problem::Product& product);
 
-/// Plans the gathering of A into the workspace, and makes `product` one of that copy, with no gather.
+/// Plans the gathering of A into the workspace, and makes `product` one of that copy.
 std::vector<Step> copy_gathered_operand(problem::Product& product, const Target& target);
 
 /// Plans a copy into the workspace for each operand that TMA cannot address, and points `product` at the copies.

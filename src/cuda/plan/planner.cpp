@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <span>
 
 #include "core/fail.hpp"
 #include "cuda/plan/map_step.hpp"
 #include "cuda/plan/menu.hpp"
 #include "cuda/plan/operand_copies.hpp"
+#include "cuda/plan/operand_formats.hpp"
 #include "cuda/plan/schedule_step.hpp"
 #include "problem/reductions.hpp"
 
@@ -77,8 +79,9 @@ Step fastest_step(const std::vector<Fitted>& menu, const Product& product, const
 }
 
 std::string describe(const Step& step, bool transposed) {
-  const auto direct = std::ranges::count(step.tensors, Access::direct, &KernelTensor::access);
-  return fmt::format("{}multiply{} and apply the epilogue{}", step.product.gather ? "gather 'a', " : "",
+  const auto ports = std::span(step.tensors).last(step.product.inputs.size() + step.product.outputs.size());
+  const auto direct = std::ranges::count(ports, Access::direct, &KernelTensor::access);
+  return fmt::format("{}multiply{} and apply the epilogue{}", gathers(step.product) ? "gather 'a', " : "",
                      transposed ? " with rows and columns exchanged, as the outputs are column-major," : "",
                      direct == 0 ? "" : fmt::format(", reaching {} of its tensors element by element", direct));
 }
@@ -94,11 +97,14 @@ bool orient(Product& product) {
 Steps plan_product(Product& product, Config asked, const Target& target,
                    const std::function<bool(const Step&)>& spills) {
   Steps plan;
+  const auto add = [&](std::vector<Step> steps) { std::ranges::move(steps, std::back_inserter(plan.steps)); };
+  add(convert_operands(product, target));
+  product.a.gathered = product.gather.has_value();
   Strategy strategy;
   if (product.gather) strategy.copies_gather = copies_gather(product, asked, target);
-  if (strategy.copies_gather == true) plan.steps = copy_gathered_operand(product, target);
+  if (strategy.copies_gather == true) add(copy_gathered_operand(product, target));
   const bool transposed = orient(product);
-  std::ranges::move(copy_unaddressable_operands(product, target), std::back_inserter(plan.steps));
+  add(copy_unaddressable_operands(product, target));
   strategy.dynamic = is_dynamic(product, asked, target);
 
   std::vector<Fitted> menu = make_menu(product, transposed, target);
@@ -136,9 +142,11 @@ void finish_reductions(Product& product, const Target& target, std::vector<Step>
 
 Steps plan_steps(Product product, const Options& options, Target target,
                  const std::function<bool(const Step&)>& spills) {
-  if (product.a.dtype == DType::float32) {
-    fail<InvalidType>("'a' is float32, but on a GPU operands are bfloat16 or float16. Convert both, or use the CPU.");
+  if (product.a.dtype == DType::float32 || product.b.front().dtype == DType::float32) {
+    fail<InvalidType>("'{}' is float32, but on a GPU operands have 16 or 8 bits. Convert it, or use the CPU.",
+                      product.a.dtype == DType::float32 ? "a" : "b");
   }
+  product.precision = options.precision;
   const Config asked = options.config.empty() ? Config() : parse_config(options.config);
   if (options.max_sms) target = target.limited_to(*options.max_sms);
 

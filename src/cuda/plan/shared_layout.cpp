@@ -20,6 +20,8 @@ constexpr int ample_stage_bytes = 192 * 1024;
 constexpr Staging stagings[] = {{64, 2, 3}, {64, 2, 2}, {32, 2, 4}, {32, 2, 3}, {64, 1, 2}, {32, 2, 2}, {32, 1, 3},
                                 {32, 1, 2}, {16, 4, 4}, {16, 2, 4}, {16, 2, 2}, {16, 1, 2}, {16, 1, 1}};
 
+constexpr Staging quantizing_stagings[] = {{device::quantized_columns, 2, 1}, {device::quantized_columns, 1, 1}};
+
 bool is_staged(const KernelTensor& tensor) {
   return tensor.access == Access::staged || tensor.access == Access::staged_transposed;
 }
@@ -33,7 +35,7 @@ struct Buffer {
 Buffer place_chunks(std::span<KernelTensor> tensors, int chunk_width) {
   Buffer buffer;
   int alignment = 1;
-  for (const int line_bytes : {128, 64, 32}) {
+  for (const int line_bytes : {128, 64, 32, 16}) {
     for (KernelTensor& tensor : tensors) {
       const device::StagedLayout layout{static_cast<device::u32>(chunk_width * tensor.lanes),
                                         static_cast<device::u32>(size_of(tensor.matrix.dtype)),
@@ -59,9 +61,7 @@ int place_vectors(const Config& config, const EpilogueTensors& tensors) {
   return bytes;
 }
 
-int stage_bytes(const Config& config) {
-  return (config.tile_rows + config.tile_columns) * device::stage_depth * device::operand_bytes;
-}
+int stage_bytes(const Config& config) { return (config.tile_rows + config.tile_columns) * device::line_bytes; }
 
 SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, const Staging& staging, int stages) {
   const Buffer input = place_chunks(tensors.inputs, staging.chunk_width);
@@ -69,11 +69,13 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
   SharedLayout layout{.input_bytes = input.bytes,
                       .input_pitch = input.pitch,
                       .output_pitch = output.pitch,
-                      .vector_bytes = place_vectors(config, tensors)};
+                      .vector_bytes = place_vectors(config, tensors),
+                      .scale_bytes = tensors.scale_bytes};
   layout.inputs = stages * stage_bytes(config);
   layout.outputs = layout.inputs + math_warps * staging.input_buffers * input.pitch;
   layout.vectors = layout.outputs + math_warps * staging.output_buffers * output.pitch;
-  layout.tiles = layout.vectors + 2 * layout.vector_bytes;
+  layout.scales = layout.vectors + 2 * layout.vector_bytes;
+  layout.tiles = layout.scales + stages * layout.scale_bytes;
   layout.tile_barriers = layout.tiles + device::scheduled_tiles * device::scheduled_tile_bytes;
   layout.stage_barriers = layout.tile_barriers + 2 * device::scheduled_tiles * barrier_bytes;
   layout.vector_barriers = layout.stage_barriers + 2 * stages * barrier_bytes;
@@ -92,7 +94,7 @@ int stages_beside(const Config& config, const EpilogueTensors& tensors, const St
     return 0;
   }
   const int left = hopper_shared_bytes - place_all(config, tensors, staging, 0).total;
-  return std::clamp(left / (stage_bytes(config) + 2 * barrier_bytes), 0, most_stages);
+  return std::clamp(left / (stage_bytes(config) + tensors.scale_bytes + 2 * barrier_bytes), 0, most_stages);
 }
 
 /// No more input buffers than a warp has chunks in a tile, and none of a kind that nothing uses.
@@ -105,11 +107,13 @@ Staging trimmed(Staging staging, const Config& config, const EpilogueTensors& te
 }
 
 Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
-  const Staging least = trimmed(*std::rbegin(stagings), config, tensors);
+  const bool quantizes = tensors.widest_chunk == device::quantized_columns;
+  const std::span<const Staging> choices = quantizes ? std::span<const Staging>(quantizing_stagings) : stagings;
+  const Staging least = trimmed(choices.back(), config, tensors);
   const int most = stages_beside(config, tensors, least);
   for (const auto& [bytes, narrowest_chunk] : {std::pair(ample_stage_bytes, 32), std::pair(enough_stage_bytes, 16)}) {
     const int wanted = config.stages.value_or(std::min<int>(most, ceil_div(bytes, stage_bytes(config))));
-    for (const Staging& staging : stagings) {
+    for (const Staging& staging : choices) {
       const Staging candidate = trimmed(staging, config, tensors);
       const bool suits = staging.chunk_width >= narrowest_chunk && staging.chunk_width <= tensors.widest_chunk;
       if (suits && stages_beside(config, tensors, candidate) >= wanted) return candidate;

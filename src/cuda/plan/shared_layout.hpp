@@ -16,8 +16,10 @@ struct EpilogueTensors {
   std::span<KernelTensor> outputs;
   /// Base columns per tile.
   int tile_width = 0;
-  /// The most base columns per chunk that the registers allow.
+  /// The most base columns per chunk that the registers allow. If it is `quantized_columns`, it is also the least.
   int widest_chunk = 64;
+  /// What each stage has beside its operands.
+  int scale_bytes = 0;
 };
 
 /// Chooses the stages and the staging that `config` leaves open, and gives `tensors` their offsets and boxes.

@@ -15,6 +15,11 @@ device::Ragged ragged_axis(const problem::Product& product) {
   return product.is_ragged(Axis::depth) ? device::Ragged::depth : device::Ragged::pieces;
 }
 
+bool is_quantizing(const problem::Product& product) {
+  return std::ranges::any_of(product.epilogue.stores,
+                             [](const epilogue::Store& store) { return store.quantizing.has_value(); });
+}
+
 int batch_rank(const problem::Product& product) {
   if (product.groups) return 1;
   return product.batch.empty() ? 0 : device::batch_axes;
@@ -57,6 +62,8 @@ std::vector<KernelTensor> port_tensors(const problem::Product& product) {
   }
   return tensors;
 }
+
+bool is_plain(const problem::Matrix& matrix) { return !matrix.gathered && matrix.blocks == problem::Blocks(); }
 
 bool has_aligned_rows(const problem::Matrix& matrix) {
   const auto is_aligned = [&](std::int64_t stride) {

@@ -26,7 +26,7 @@ struct Box {
 };
 
 /// One of a kernel's tensor parameters. They stand in this order: A and B's panels for each segment or a row sum's
-/// source and weights, input ports, output ports.
+/// source and weights; A's scales, each panel's, and each quantizing store's; input ports; output ports.
 struct KernelTensor {
   problem::Matrix matrix;
   /// Operands count as `staged` or `staged_transposed`.
@@ -59,6 +59,9 @@ struct SharedLayout {
   /// Two buffers.
   int vectors = 0;
   int vector_bytes = 0;
+  /// Each stage's scales.
+  int scales = 0;
+  int scale_bytes = 0;
   /// The scheduler's ring.
   int tiles = 0;
   int tile_barriers = 0;
@@ -68,6 +71,15 @@ struct SharedLayout {
   int total = 0;
 };
 
+/// How a `hopper` kernel comes by its sums.
+struct Summation {
+  /// See `cuda::promotes`.
+  bool promotes = false;
+  int wgmma_columns = 0;
+  /// How many adjacent columns always share B's scale, or 0 if it has none along k.
+  int granule = 0;
+};
+
 struct HopperKernel {
   /// As it was asked for, with choices left open.
   Config config;
@@ -75,6 +87,7 @@ struct HopperKernel {
   Staging staging;
   bool unrolled = false;
   SharedLayout shared;
+  Summation summation = {};
 };
 
 struct MapKernel {
@@ -110,6 +123,11 @@ struct Step {
 };
 
 device::Ragged ragged_axis(const problem::Product& product);
+/// Whether the kernel's loader gathers A. The planner marks such an A as `gathered`, along either axis.
+inline bool gathers(const problem::Product& product) { return product.a.gathered; }
+/// The k of one stage.
+inline int stage_depth_of(const problem::Product& product) { return device::line_bytes / size_of(product.a.dtype); }
+bool is_quantizing(const problem::Product& product);
 /// How many batch axes its kernel is compiled for.
 int batch_rank(const problem::Product& product);
 
@@ -119,6 +137,9 @@ device::Geometry make_geometry(const problem::Product& product, int rows, int wi
 
 /// The tensors of `product`'s input and output ports, reached directly wherever there is a choice.
 std::vector<KernelTensor> port_tensors(const problem::Product& product);
+
+/// Whether each element of `matrix` is one of its tensor's, in the same place.
+bool is_plain(const problem::Matrix& matrix);
 
 /// Whether each row of `matrix` is contiguous and starts on a multiple of 16 bytes, as TMA and wide loads need.
 bool has_aligned_rows(const problem::Matrix& matrix);

@@ -57,6 +57,15 @@ const Gpu& gpu(int index) {
   return gpus()[index];
 }
 
+const Target& supported_target(int index) {
+  const Gpu& found = gpu(index);
+  if (!found.target.supported()) {
+    fail("the tensors are on cuda:{} ({}, {}), but gemmsmith has kernels for Hopper GPUs (sm_90) only.", index,
+         found.name, found.target.name());
+  }
+  return found.target;
+}
+
 std::optional<int> first_supported_gpu() {
   if (!try_driver().failure.empty()) return std::nullopt;
   for (int index = 0; index < gpu_count(); ++index) {

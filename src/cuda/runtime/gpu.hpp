@@ -17,6 +17,8 @@ struct Gpu {
 int gpu_count();
 /// Refuses an index that names no GPU.
 const Gpu& gpu(int index);
+/// Refuses a GPU for which there are no kernels.
+const Target& supported_target(int index);
 /// None if there is no driver either.
 std::optional<int> first_supported_gpu();
 void synchronize(int index);

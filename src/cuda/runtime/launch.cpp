@@ -45,9 +45,11 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
   if (product.row_sum) {
     geometry_.indices = describe_indices(indices_.emplace(product.row_sum->indices), product.row_sum->source.rows);
   } else if (product.gather) {
+    const problem::Matrix& source =
+        std::ranges::find_if(tensors_, &problem::Matrix::gathered, &KernelTensor::matrix)->matrix;
     geometry_.indices =
         describe_indices(indices_.emplace(*product.gather),
-                         product.is_ragged(problem::Groups::Axis::depth) ? product.a.columns : product.a.rows);
+                         product.is_ragged(problem::Groups::Axis::depth) ? source.columns : source.rows);
   }
 
   const Dims& batch = product.batch;
@@ -56,7 +58,11 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
     device::Strided strided{.number = tensor.matrix.zero_unused_rows ? 1U : 0U,
                             .row_stride = tensor.matrix.row_stride,
                             .column_stride = tensor.matrix.column_stride,
-                            .term_stride = tensor.matrix.term_stride};
+                            .term_stride = tensor.matrix.term_stride,
+                            .block_rows = device::Divisor::of(tensor.matrix.blocks.rows),
+                            .block_columns = device::Divisor::of(tensor.matrix.blocks.columns),
+                            .first_row = static_cast<device::u32>(tensor.matrix.blocks.first_row),
+                            .first_column = static_cast<device::u32>(tensor.matrix.blocks.first_column)};
     for (int axis = 0; axis < std::min(batch.size(), device::batch_axes); ++axis) {
       strided.batch_strides[axis] = tensor.matrix.batch_strides[-1 - axis];
     }
@@ -75,7 +81,7 @@ Launch::MapSpec Launch::describe_map(const Step& step, std::size_t tensor, const
   const Dims& batch = step.product.batch;
   const int size = size_of(matrix.dtype);
   MapSpec map{.tensor = tensor};
-  map.type = size == 2 ? constant::map_uint16 : constant::map_uint32;
+  map.type = size == 1 ? constant::map_uint8 : size == 2 ? constant::map_uint16 : constant::map_uint32;
   map.rank = 2 + batch_rank(step.product);
   map.sizes[0] = matrix.columns;
   map.sizes[1] = matrix.rows;
@@ -98,7 +104,8 @@ Launch::MapSpec Launch::describe_map(const Step& step, std::size_t tensor, const
   map.box[1] = box.lines;
   map.swizzle = box.line_bytes == 128  ? constant::map_swizzle_128
                 : box.line_bytes == 64 ? constant::map_swizzle_64
-                                       : constant::map_swizzle_32;
+                : box.line_bytes == 32 ? constant::map_swizzle_32
+                                       : constant::map_swizzle_none;
   return map;
 }
 
