@@ -7,7 +7,7 @@ import expert_peers
 import grouped_suites
 import timing
 import torch
-from eight_bit_data import FP8, ROW, SQUARE, STRIP, Scheme, draw, real, through_strips
+from eight_bit_data import FP8, ROW, SQUARE, STRIP, Scheme, draw, real
 from expert_suites import Model
 from results import OUR_BF16, OURS, Row
 from torch import Tensor
@@ -103,8 +103,9 @@ def _layer_row(model: Model, options: Options, name: str) -> Row:
         x, ids, weights = inputs
         return gs.moe(x, ids, weights, stored[0].mT, stored[1].mT, quantize_activations=FP8)
 
-    rounded = _checked_requantizer(x, ids, stored[0].mT)
-    expected = expert_peers.loop_layer(through_strips(x), ids, weights, exact[0], exact[1], rounded)
+    quantized = gs.quantize(x, FP8, block=STRIP)
+    rounded = _requantizer(quantized, ids, stored[0].mT)
+    expected = expert_peers.loop_layer(_checked(real(quantized), x.float()), ids, weights, exact[0], exact[1], rounded)
     verify({OURS: ours}, sets[0], expected, count_wrong=wrong_rows)
     peers = {f"{key} in bf16": layer for key, layer in compiled(expert_peers.grouped_mm_layer, options).items()}
     layers: dict[str, timing.Contender] = {OUR_BF16: gs.moe, **peers}
@@ -116,25 +117,23 @@ def _layer_row(model: Model, options: Options, name: str) -> Row:
     return row(name, "gs.moe", times, model.flops(TOKENS), tuple(others))
 
 
-def _checked_requantizer(x: Tensor, ids: Tensor, w_in: gs.Quantized) -> Callable[[Tensor], Tensor]:
-    """Takes each expert's exact pre-activation in turn, and gives our e4m3 activation once it has checked that.
-
-    A value near a tie may round either way, by far more than the layer's other errors. So the reference goes on from ours.
+def _checked(ours: Tensor, exact: Tensor) -> Tensor:
+    """A value near a tie may round to e4m3 either way, by far more than a layer's other errors. So the reference goes
+    on from our rounding, once that is within half a step and what the fp8 sums lose.
     """
+    bound = 2.0**-4 * exact.abs() + 2.0**-9 * exact.abs().amax(-1, keepdim=True)
+    if wrong := int((~((ours - exact).abs() <= bound)).sum()):
+        raise WrongResultError(f"{OURS}: {wrong} of {exact.numel()} quantized activations are wrong")
+    return ours
+
+
+def _requantizer(x: gs.Quantized, ids: Tensor, w_in: gs.Quantized) -> Callable[[Tensor], Tensor]:
+    """Takes each expert's exact pre-activation in turn, and gives our activation."""
     order = gs.sort_by_expert(ids, w_in.shape[0])
     up = gs.fuse(lambda acc: gs.quantize(gs.swiglu(*gs.halves(acc)), FP8, block=STRIP))
-    rows = real(up(gs.quantize(x, FP8, block=STRIP), w_in, offsets=order.offsets, gather=order.tokens))
+    rows = real(up(x, w_in, offsets=order.offsets, gather=order.tokens))
     spans = iter(grouped_suites.spans(order.offsets))
-
-    def requantized(z: Tensor) -> Tensor:
-        exact, ours = expert_peers.swiglu(z), rows[next(spans)]
-        # Half of e4m3's spacing, and what the fp8 sums lose.
-        bound = 2.0**-4 * exact.abs() + 2.0**-9 * exact.abs().amax(-1, keepdim=True)
-        if not bool(((ours - exact).abs() <= bound).all()):
-            raise WrongResultError(f"{OURS}: the requantized activation is wrong")
-        return ours
-
-    return requantized
+    return lambda z: _checked(rows[next(spans)], expert_peers.swiglu(z))
 
 
 def _with_weights(layer: timing.Contender, weights: list[Tensor], *inputs: Tensor) -> object:

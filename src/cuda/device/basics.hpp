@@ -28,6 +28,11 @@ struct Choice<false, First, Second> {
 template <bool first, class First, class Second>
 using Either = typename Choice<first, First, Second>::Type;
 
+template <class First, class Second>
+constexpr bool is_same = false;
+template <class Type>
+constexpr bool is_same<Type, Type> = true;
+
 constexpr int warp_size = 32;
 
 GEMMSMITH_SHARED u32 divide_up(u32 number, u32 divisor) { return (number + divisor - 1) / divisor; }

@@ -109,6 +109,7 @@ class Multiplier {
       issue<Config::ragged != Ragged::depth>(work.parts(step), [&](u32 part) {
         wgmma(partials, unit / per_slab, unit % per_slab * Config::wgmma_columns, part, part > 0);
       });
+      if constexpr (Config::scale_bytes > 0) end_basic_block(step, unit);
     };
     // A step begins with its first unit started, and starts that of the next.
     const auto finish = [&](u32 step, bool has_next) {
@@ -123,10 +124,9 @@ class Multiplier {
         if (is_last && has_next) wait_for_stage();
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
         pin(partials);
-        if (is_last && !promoter.reads_late) release(in_use);
         promoter.add(partials, sums.at[unit / per_slab] + column / 2);
         if (!is_last || has_next) start(is_last ? step + 1 : step, is_last ? 0 : unit + 1);
-        if (is_last && promoter.reads_late) release(in_use);
+        if (is_last) release(in_use);
       }
     };
 
@@ -170,6 +170,13 @@ class Multiplier {
         "again: wgmma.wait_group.sync.aligned 0;\n"
         "mov.u32 bytes, %dynamic_smem_size; setp.eq.u32 p, bytes, 0; @p bra.uni again;}" ::
             : "memory");
+  }
+
+  /// Keeps ptxas from reading scales between two wgmmas, the later of which would wait for them. No step has the number
+  /// that takes the branch, and the event keeps the loop from being dropped.
+  static GEMMSMITH_DEVICE void end_basic_block(u32 step, u32 unit) {
+    asm volatile("{.reg .pred p; again: pmevent 0; setp.eq.u32 p, %0, %1; @p bra.uni again;}" ::"r"(step), "r"(~unit)
+                 : "memory");
   }
 
   /// Thread r tells block r, if that one writes into this block's stages.

@@ -93,9 +93,6 @@ class Promoter {
   static constexpr int granules = Config::wgmma_columns / granule;
 
  public:
-  /// Whether `add` still reads the stage.
-  static constexpr bool reads_late = by_column;
-
   /// Reads the scales of the warp's 16 rows from `row` on, and of the columns from `column` on, both counted within the
   /// tile.
   GEMMSMITH_DEVICE Promoter(StageScales<Config> scales, u32 row, u32 column)

@@ -103,6 +103,28 @@ struct int8 {
   }
 };
 
+/// A power of two, or NaN. It stores a float that is one, or 0.
+struct float8_e8m0fnu {
+  using Stored = u8;
+  static constexpr bool is_integer = false;
+
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
+    return u32{stored} << 23 | (stored == 0 || stored == 255 ? 1U << 22 : 0);
+  }
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) { return word >> 23; }
+};
+
+/// A byte of two elements, of which this reads the low one.
+struct float4_e2m1fn_x2 {
+  using Stored = u8;
+  static constexpr bool is_integer = false;
+
+  /// With its bits in a float's places, an element is 2^126 times too small.
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
+    return __float_as_uint(__uint_as_float((stored & 8U) << 28 | (stored & 7U) << 22) * 0x1p126F);
+  }
+};
+
 struct float64 {
   using Stored = double;
   static constexpr bool is_integer = false;

@@ -128,6 +128,7 @@ class GlobalMatrix {
         Stored stored = 0;
         if (contains(row, column) && !(Port::gathered && source == no_row))
           stored = *at(source, column * Port::lanes + lane);
+        if constexpr (is_same<Element, float4_e2m1fn_x2>) stored >>= 4 * nibble_of(source, column * Port::lanes + lane);
         words[Port::word + lane] = Element::to_word(stored);
       }
     }
@@ -144,6 +145,11 @@ class GlobalMatrix {
   GEMMSMITH_DEVICE bool contains(u32 row, u32 column) const { return row < row_end_ && column < geometry_.width; }
 
  private:
+  /// One axis has blocks of 2, and the other of 1.
+  GEMMSMITH_DEVICE u32 nibble_of(u32 row, u32 column) const {
+    return (tensor_.block_rows.value == 2 ? row + tensor_.first_row : column + tensor_.first_column) % 2;
+  }
+
   GEMMSMITH_DEVICE i64 offset(u32 row, u32 column) const {
     return at(row, column) - static_cast<Stored*>(tensor_.data);
   }
