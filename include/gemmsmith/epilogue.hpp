@@ -122,7 +122,8 @@ enum class Rounding : std::uint8_t { nearest, stochastic };
 GEMMSMITH_API Value cast(const Value& value, DType dtype, Rounding rounding, const std::optional<Value>& seed = {});
 
 /// Quantizes `value`, with scales found from it. The result is the values, their float32 scales and, unless
-/// `options.symmetric`, their int32 zero points. They can only be outputs, all of them and in this order.
+/// `options.symmetric`, their int32 zero points. They can only be outputs, all of them and in this order. An MX
+/// format has float8_e8m0fnu scales, for blocks along each row.
 GEMMSMITH_API std::vector<Value> quantize(const Value& value, Format format, const QuantizeOptions& options = {});
 /// The values alone, for a given `scale`: a constant, or an input that broadcasts against `value` or has an element
 /// per `block`. They can only be an output.

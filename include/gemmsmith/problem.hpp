@@ -30,6 +30,8 @@ class Operand {
 
   /// The tensor, or the first part of a `concat`.
   const TensorView& values() const { return values_; }
+  /// Its shape in real values.
+  Dims shape() const { return quantized_ ? quantized_->shape() : values_.shape; }
   /// The same with its scales, or null if it has none.
   const Quantized* quantized() const { return quantized_.get(); }
 
@@ -38,6 +40,8 @@ class Operand {
     int axis = -1;
     /// Not null if the first part has scales too.
     std::shared_ptr<const Quantized> quantized = {};
+
+    Dims shape() const { return quantized ? quantized->shape() : values.shape; }
   };
   /// The second part of a `concat`, or null.
   const Continuation* continuation() const { return continuation_.get(); }
@@ -124,6 +128,9 @@ struct Options {
   std::string config = {};
   /// A bit per output: write zeros to its rows from the last of `offsets` on, which are otherwise left untouched.
   std::bitset<8> zero_unused_rows = {};
+  /// A row's bits depend on nothing but that row: not on M, its position, its group's size or the config. It is refused
+  /// with stochastic rounding, with `k_offsets`, and with a config that splits K.
+  bool batch_invariant = false;
 
   bool operator==(const Options&) const = default;
 };

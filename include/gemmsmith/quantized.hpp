@@ -1,6 +1,6 @@
 #pragma once
 
-// 8-bit tensors with scales.
+// Narrow tensors with scales.
 
 #include <cstdint>
 #include <optional>
@@ -11,7 +11,11 @@
 
 namespace gemmsmith {
 
-enum class Format : std::uint8_t { float8_e4m3fn, float8_e5m2, int8 };
+/// In the MX formats, whose values are float8_e4m3fn, float8_e5m2 and float4_e2m1fn_x2, each 32 elements along one axis
+/// share a float8_e8m0fnu scale.
+enum class Format : std::uint8_t { float8_e4m3fn, float8_e5m2, int8, mxfp8, mxfp8_e5m2, mxfp4 };
+
+constexpr bool is_mx(Format format) { return format >= Format::mxfp8 && format <= Format::mxfp4; }
 
 GEMMSMITH_API std::string_view to_string(Format format);
 GEMMSMITH_API Format parse_format(std::string_view name);
@@ -26,21 +30,31 @@ struct Block {
 
 /// A tensor whose real values are `(values - zero_point) · scales`.
 struct GEMMSMITH_API Quantized {
-  /// float8_e4m3fn, float8_e5m2 or int8.
+  /// float8_e4m3fn, float8_e5m2 or int8. MX values may be float4_e2m1fn_x2, packed along the axis of their blocks.
   TensorView values;
   /// Any float type. Without a `block` they broadcast against `values`. With one, their last two axes count blocks.
+  /// float8_e8m0fnu makes the tensor an MX one, whose `block` is (1, 32) or (32, 1).
   TensorView scales;
   std::optional<Block> block = {};
   /// Of int8 only: integers, laid out by the same rule as the scales.
   std::optional<TensorView> zero_point = {};
 
+  /// An MX tensor (..., N, K) with blocks along K, which `transposed` makes a weight. `scales` are (..., N, ceil(K /
+  /// 32)). The `values` of mxfp4 are (..., N, K / 2), or (..., N, K / 32, 16) if those two axes can be viewed as one.
+  /// Each is uint8 or of its own type.
+  static Quantized mx(Format format, const TensorView& values, const TensorView& scales);
+
+  bool is_mx() const { return scales.dtype == DType::float8_e8m0fnu; }
+  Format format() const;
+  /// That of the real values. It differs from `values.shape` where two share a byte.
+  Dims shape() const;
   /// The same memory with the last two axes exchanged.
   Quantized transposed() const;
 };
 
 /// How scales are found from the values that they cover.
 struct QuantizeOptions {
-  /// Without one, the whole tensor has one scale.
+  /// Without one, the whole tensor has one scale. An MX format has its own, (1, 32).
   std::optional<Block> block = {};
   /// Rounds each scale up to a power of two.
   bool power_of_two = false;

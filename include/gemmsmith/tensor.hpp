@@ -27,7 +27,13 @@ enum class DType : std::uint8_t {
   boolean,
   float8_e4m3fn,
   float8_e5m2,
-  int8
+  int8,
+  /// The last three only hold the parts of an MX tensor: see `Quantized::mx`.
+  uint8,
+  /// The byte b is 2^(b - 127), and 255 is NaN.
+  float8_e8m0fnu,
+  /// A byte of two numbers, the first in its low half. Shapes and strides count bytes.
+  float4_e2m1fn_x2
 };
 
 /// NumPy's and PyTorch's name for the type, such as "bfloat16" or "bool".
@@ -108,7 +114,7 @@ class GEMMSMITH_API Tensor {
  public:
   /// Uninitialised memory.
   Tensor(const Dims& shape, DType dtype, Device device = {});
-  /// `values`, in row-major order, rounded to `dtype`.
+  /// `values`, in row-major order, rounded to `dtype`. An element of float4_e2m1fn_x2 takes two.
   static Tensor from_floats(std::span<const float> values, const Dims& shape, DType dtype, Device device = {});
   /// A copy of a contiguous tensor on any device. It waits for that device's pending work.
   static Tensor copy_of(const TensorView& source, Device device);

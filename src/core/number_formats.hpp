@@ -68,6 +68,33 @@ constexpr std::uint8_t to_float8(float value) {
 constexpr std::uint8_t to_float8_e4m3fn(float value) { return to_float8<3, 7, 448>(value); }
 constexpr std::uint8_t to_float8_e5m2(float value) { return to_float8<2, 15, 57344>(value); }
 
+constexpr float from_float8_e8m0fnu(std::uint8_t bits) {
+  // The least is a subnormal, and the greatest is NaN.
+  return std::bit_cast<float>(std::uint32_t{bits} << 23 | (bits == 0 || bits == 255 ? 0x00400000 : 0));
+}
+
+/// It rounds the magnitude down, and gives NaN for infinity.
+constexpr std::uint8_t to_float8_e8m0fnu(float value) { return std::bit_cast<std::uint32_t>(value) >> 23; }
+
+/// The scale of an MX block whose greatest magnitude is `ratio` times that of its type: the next normal power of two,
+/// but the byte 0 for 0, and NaN for infinity and NaN.
+constexpr std::uint8_t to_mx_scale(float ratio) {
+  return std::min(((std::bit_cast<std::uint32_t>(ratio) & 0x7FFFFFFF) + 0x7FFFFF) >> 23, 255U);
+}
+
+/// It reads the low four bits.
+constexpr float from_float4_e2m1(std::uint8_t bits) {
+  const std::int32_t magnitude = bits & 7;
+  const std::int32_t wide = magnitude < 2 ? -magnitude & 126 << 23 : (magnitude << 22) + (126 << 23);
+  return std::bit_cast<float>((bits & 8U) << 28 | wide);
+}
+
+/// It saturates, with a zero for NaN.
+constexpr std::uint8_t to_float4_e2m1(float value) {
+  const std::uint8_t wide = to_float8<1, 1, 6>(value);
+  return (wide >> 4 & 8) | (value == value ? wide & 7 : 0);
+}
+
 /// It saturates, with 0 for NaN.
 constexpr std::int8_t to_int8(float value) {
   const float bounded = value == value ? std::min(std::max(value, -128.0F), 127.0F) : 0;

@@ -15,10 +15,19 @@ struct DTypeInfo {
 };
 
 // In the order of `DType`.
-constexpr DTypeInfo dtypes[] = {{"float32", "fp32", 4}, {"bfloat16", "bf16", 2},      {"float16", "fp16", 2},
-                                {"float64", "fp64", 8}, {"int32", "int32", 4},        {"int64", "int64", 8},
-                                {"bool", "bool", 1},    {"float8_e4m3fn", "e4m3", 1}, {"float8_e5m2", "e5m2", 1},
-                                {"int8", "int8", 1}};
+constexpr DTypeInfo dtypes[] = {{"float32", "fp32", 4},
+                                {"bfloat16", "bf16", 2},
+                                {"float16", "fp16", 2},
+                                {"float64", "fp64", 8},
+                                {"int32", "int32", 4},
+                                {"int64", "int64", 8},
+                                {"bool", "bool", 1},
+                                {"float8_e4m3fn", "e4m3", 1},
+                                {"float8_e5m2", "e5m2", 1},
+                                {"int8", "int8", 1},
+                                {"uint8", "uint8", 1},
+                                {"float8_e8m0fnu", "e8m0", 1},
+                                {"float4_e2m1fn_x2", "e2m1x2", 1}};
 
 const DTypeInfo& info(DType dtype) {
   const auto index = static_cast<std::size_t>(dtype);

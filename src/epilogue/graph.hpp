@@ -53,6 +53,8 @@ struct Operation {
   std::int64_t block_rows = 0;
   std::int64_t block_columns = 0;
   bool power_of_two = false;
+  /// Whether the scales are those of an MX format.
+  bool mx = false;
 
   std::optional<Block> block() const {
     return block_rows == 0 ? std::nullopt : std::optional(Block{block_rows, block_columns});

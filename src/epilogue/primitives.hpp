@@ -16,13 +16,16 @@ namespace gemmsmith::epilogue {
 /// What a value is computed in. Each converts to those after it.
 enum class Type : std::uint8_t { boolean, integer, real };
 
+/// Whether tensors of this type can only be parts of an MX tensor.
+constexpr bool is_mx_storage(DType dtype) { return dtype >= DType::uint8; }
+
 constexpr Type type_of(DType dtype) {
   if (dtype == DType::boolean) return Type::boolean;
   return dtype == DType::int32 || dtype == DType::int64 || dtype == DType::int8 ? Type::integer : Type::real;
 }
 
 constexpr bool is_narrow_float(DType dtype) {
-  return type_of(dtype) == Type::real && dtype != DType::float32 && dtype != DType::float64;
+  return type_of(dtype) == Type::real && dtype != DType::float32 && dtype != DType::float64 && !is_mx_storage(dtype);
 }
 
 /// CPU functions work on whole multiples of this many elements, so no element's bits depend on its place in an array.

@@ -76,6 +76,8 @@ inline std::span<const int> operands_of(const Instruction& instruction) {
 struct Quantizing {
   float floor = 0;
   bool power_of_two = false;
+  /// For a store: the base columns of a row that share a scale.
+  int columns = 128;
 };
 
 /// Writes one instruction's value per lane to a port, rounding to nearest. The values have the port's `Type`.
@@ -88,8 +90,8 @@ struct Store {
   /// Whether it folds rows, and columns, together. Only a `Product` knows, since merging batch axes changes it.
   bool across_rows = false;
   bool across_columns = false;
-  /// For a port of one lane and 8 bits: the values are real, and are divided by the scale of their block, which is 128
-  /// base columns of a row. Only a back end that has agreed to it gets such a store.
+  /// For a port of one lane and 8 bits: the values are real, and are divided by the scale of their block, which is
+  /// some base columns of a row. Only a back end that has agreed to it gets such a store.
   std::optional<Quantizing> quantizing = {};
 };
 

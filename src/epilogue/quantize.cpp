@@ -8,14 +8,19 @@ using epilogue::Operation;
 
 DType epilogue::values_type(Format format) {
   switch (format) {
-    case Format::float8_e4m3fn: return DType::float8_e4m3fn;
-    case Format::float8_e5m2: return DType::float8_e5m2;
+    case Format::float8_e4m3fn:
+    case Format::mxfp8: return DType::float8_e4m3fn;
+    case Format::float8_e5m2:
+    case Format::mxfp8_e5m2: return DType::float8_e5m2;
+    case Format::mxfp4: return DType::float4_e2m1fn_x2;
     case Format::int8: return DType::int8;
   }
   fail<InvalidType>("{} is not a Format.", static_cast<int>(format));
 }
 
-Format epilogue::format_of(DType values) {
+Format epilogue::format_of(DType values, bool mx) {
+  if (values == DType::float4_e2m1fn_x2) return Format::mxfp4;
+  if (mx) return values == DType::float8_e5m2 ? Format::mxfp8_e5m2 : Format::mxfp8;
   if (values == DType::int8) return Format::int8;
   return values == DType::float8_e5m2 ? Format::float8_e5m2 : Format::float8_e4m3fn;
 }
@@ -29,9 +34,13 @@ void epilogue::check_block(std::string_view call, const Block& block) {
 
 void epilogue::check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options) {
   if (options.block) check_block(call, *options.block);
+  if (is_mx(format) && options.block && *options.block != mx_block) {
+    fail("{}: 'block' is ({}, {}), but {} has blocks of (1, 32). Leave it out, and for the other axis transpose first.",
+         call, options.block->rows, options.block->columns, to_string(format));
+  }
   if (!options.symmetric && format != Format::int8) {
     fail("{}: 'symmetric' is false for {}, but only int8 has zero points. Leave it out, or use int8.", call,
-         to_string(values_type(format)));
+         to_string(format));
   }
 }
 

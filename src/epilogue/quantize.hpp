@@ -16,9 +16,14 @@ constexpr bool is_quantized_type(DType dtype) {
   return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2 || dtype == DType::int8;
 }
 
+/// The elements that share an MX scale.
+constexpr int mx_block_size = 32;
+constexpr Block mx_block{1, mx_block_size};
+constexpr Quantizing mx_rule{.floor = 0, .power_of_two = true, .columns = mx_block_size};
+
 /// The type of a format's values, and its inverse.
 DType values_type(Format format);
-Format format_of(DType values);
+Format format_of(DType values, bool mx = false);
 
 void check_block(std::string_view call, const Block& block);
 void check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options);

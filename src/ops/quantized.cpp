@@ -1,9 +1,13 @@
 #include "gemmsmith/quantized.hpp"
 
+#include <fmt/ranges.h>
+
+#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "epilogue/quantize.hpp"
 #include "gemmsmith/quantize.hpp"
 #include "problem/scales.hpp"
+#include "problem/tensor_checks.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -15,17 +19,72 @@ TensorView transposed_cover(TensorView tensor) {
   return {tensor.data, tensor.dtype, {tensor.shape[0], 1}, {tensor.strides[0], 1}, tensor.device};
 }
 
+// In the order of `Format`.
+constexpr std::string_view format_names[] = {"float8_e4m3fn", "float8_e5m2", "int8", "mxfp8", "mxfp8_e5m2", "mxfp4"};
+
+/// `part` of an MX tensor as `dtype`, which it may be already.
+TensorView viewed_as(DType dtype, TensorView part, std::string_view name, Format format) {
+  if (part.dtype != dtype && part.dtype != DType::uint8) {
+    fail<InvalidType>("Quantized: '{}' is {}, but for {} it must be uint8 or {}. View its bytes as one of them.", name,
+                      to_string(part.dtype), to_string(format), to_string(dtype));
+  }
+  part.dtype = dtype;
+  return part;
+}
+
+/// Values of mxfp4 that have an axis for the bytes of each block, without it.
+TensorView with_blocks_merged(TensorView values) {
+  constexpr std::int64_t bytes = epilogue::mx_block_size / 2;
+  problem::check_tensor("Quantized", "'values'", values, values.device);
+  if (values.shape[-1] != bytes) {
+    fail(
+        "Quantized: 'values' is {} and has one axis more than 'scales', so its last must hold the {} bytes of a block. "
+        "Give it the shape (..., N, K / 32, 16) or (..., N, K / 2).",
+        to_string(values.shape), bytes);
+  }
+  if (values.shape[-2] > 1 && element_count(values.shape) > 0 && values.strides[-2] != bytes * values.strides[-1]) {
+    fail("Quantized: 'values' is {} with strides {}, but each block must follow the one before. Make it contiguous.",
+         to_string(values.shape), to_string(values.strides));
+  }
+  values.shape[-2] *= bytes;
+  values.strides[-2] = values.strides[-1];
+  values.shape = Dims(std::span(values.shape.begin(), values.shape.end() - 1));
+  values.strides = Dims(std::span(values.strides.begin(), values.strides.end() - 1));
+  return values;
+}
+
 }  // namespace
 
 DType dtype_of(Format format) { return epilogue::values_type(format); }
 
-std::string_view to_string(Format format) { return to_string(dtype_of(format)); }
+std::string_view to_string(Format format) {
+  const auto index = static_cast<std::size_t>(format);
+  if (index >= std::size(format_names)) fail<InvalidType>("{} is not a Format.", index);
+  return format_names[index];
+}
 
 Format parse_format(std::string_view name) {
-  for (const Format format : {Format::float8_e4m3fn, Format::float8_e5m2, Format::int8}) {
-    if (to_string(format) == name) return format;
+  const auto* found = std::ranges::find(format_names, name);
+  if (found != std::end(format_names)) return static_cast<Format>(found - format_names);
+  fail("{} is not a format. The formats are {}.", quoted_text(name), fmt::join(format_names, ", "));
+}
+
+Quantized Quantized::mx(Format format, const TensorView& values, const TensorView& scales) {
+  if (!gemmsmith::is_mx(format)) {
+    fail("Quantized::mx: 'format' is {}, but it must be mxfp8, mxfp8_e5m2 or mxfp4.", to_string(format));
   }
-  fail("{} is not a format. The formats are float8_e4m3fn, float8_e5m2 and int8.", quoted_text(name));
+  const bool has_block_axis =
+      format == Format::mxfp4 && !scales.shape.empty() && values.shape.size() == scales.shape.size() + 1;
+  return {viewed_as(dtype_of(format), has_block_axis ? with_blocks_merged(values) : values, "values", format),
+          viewed_as(DType::float8_e8m0fnu, scales, "scales", format), epilogue::mx_block};
+}
+
+Format Quantized::format() const { return epilogue::format_of(values.dtype, is_mx()); }
+
+Dims Quantized::shape() const {
+  Dims real = values.shape;
+  if (values.dtype == DType::float4_e2m1fn_x2 && !real.empty()) real[problem::mx_axis(*this)] *= 2;
+  return real;
 }
 
 Quantized Quantized::transposed() const {

@@ -24,6 +24,8 @@ std::size_t bytes_of(const Dims& shape, DType dtype) {
   return bytes;
 }
 
+int numbers_per_element(DType dtype) { return dtype == DType::float4_e2m1fn_x2 ? 2 : 1; }
+
 std::shared_ptr<void> allocate(std::size_t bytes, Device device) {
   if (device.kind == Device::Kind::cuda) return cuda::allocate(device.index, bytes);
   return {operator new(bytes, host_alignment), [](void* memory) { operator delete(memory, host_alignment); }};
@@ -47,6 +49,13 @@ void with_elements(const TensorView& view, const Visit& visit) {
     case DType::int8:
       return visit(static_cast<std::int8_t*>(view.data), to_int8,
                    [](std::int8_t value) { return static_cast<float>(value); });
+    case DType::float8_e8m0fnu:
+      return visit(static_cast<std::uint8_t*>(view.data), to_float8_e8m0fnu, from_float8_e8m0fnu);
+    case DType::uint8:
+      return visit(
+          static_cast<std::uint8_t*>(view.data), [](float value) { return to_int8(value - 128) + 128; },
+          [](std::uint8_t value) { return static_cast<float>(value); });
+    case DType::float4_e2m1fn_x2: throw Error("Packed elements have no conversion of their own.");
     case DType::float32: return plain(static_cast<float*>(view.data));
     case DType::float64: return plain(static_cast<double*>(view.data));
     case DType::boolean: return plain(static_cast<bool*>(view.data));
@@ -63,14 +72,21 @@ Tensor::Tensor(const Dims& shape, DType dtype, Device device) : view_(nullptr, d
 }
 
 Tensor Tensor::from_floats(std::span<const float> values, const Dims& shape, DType dtype, Device device) {
-  if (values.size() * size_of(dtype) != bytes_of(shape, dtype)) {
+  const int per_element = numbers_per_element(dtype);
+  if (values.size() * size_of(dtype) != bytes_of(shape, dtype) * per_element) {
     fail("Tensor::from_floats: got {} values, but the shape {} holds {}.", values.size(), to_string(shape),
-         element_count(shape));
+         element_count(shape) * per_element);
   }
   const Tensor host(shape, dtype);
-  with_elements(host.view(), [&](auto* data, auto from_float, auto /*to_float*/) {
-    std::ranges::transform(values, data, from_float);
-  });
+  if (per_element == 2) {
+    auto* bytes = static_cast<std::uint8_t*>(host.view().data);
+    for (std::size_t i = 0; i < values.size(); i += 2)
+      bytes[i / 2] = to_float4_e2m1(values[i]) | to_float4_e2m1(values[i + 1]) << 4;
+  } else {
+    with_elements(host.view(), [&](auto* data, auto from_float, auto /*to_float*/) {
+      std::ranges::transform(values, data, from_float);
+    });
+  }
   return device.kind == Device::Kind::cpu ? host : copy_of(host, device);
 }
 
@@ -94,7 +110,12 @@ Tensor Tensor::copy_of(const TensorView& source, Device device) {
 
 std::vector<float> Tensor::to_floats() const {
   const Tensor host = view_.device.kind == Device::Kind::cpu ? *this : copy_of(view_, Device::cpu());
-  std::vector<float> values(element_count(view_.shape));
+  std::vector<float> values(element_count(view_.shape) * numbers_per_element(view_.dtype));
+  if (numbers_per_element(view_.dtype) == 2) {
+    const auto* bytes = static_cast<const std::uint8_t*>(host.view().data);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = from_float4_e2m1(bytes[i / 2] >> i % 2 * 4);
+    return values;
+  }
   with_elements(host.view(), [&](auto* data, auto /*from_float*/, auto to_float) {
     std::transform(data, data + values.size(), values.begin(), to_float);
   });

@@ -167,6 +167,11 @@ Product pointwise_product(const Dims& batch, epilogue::Program program, std::vec
 }
 
 Matrix as_bits(Matrix matrix) {
+  if (matrix.is_packed()) {
+    matrix.rows = ceil_div(matrix.rows, matrix.blocks.rows);
+    matrix.columns = ceil_div(matrix.columns, matrix.blocks.columns);
+    matrix.blocks = {};
+  }
   if (size_of(matrix.dtype) == 1) matrix.dtype = DType::int8;
   return matrix;
 }

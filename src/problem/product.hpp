@@ -72,13 +72,17 @@ struct Matrix {
   std::int64_t terms_end = 0;
   /// For an output that keeps ragged rows: whether the rows from the last offset on become zeros.
   bool zero_unused_rows = false;
-  /// Only for scales, and for input ports. `rows` and `columns` count the larger matrix, and strides step the tensor.
+  /// Only for scales, input ports and fp4. `rows` and `columns` count the larger matrix, and strides step the tensor.
+  /// The parts of an MX tensor have theirs even along a stride of 0: 32 for its scales, and 2 for the bytes of fp4,
+  /// where an element at an odd position, counted from `first_row` or `first_column`, is the high half.
   Blocks blocks = {};
   /// For the scales and zero points of a gathered A: row r is the row `Product::gather[r]` of this matrix, which has as
   /// many as `Product::a`. An index outside them gives 0. It is never set where the row stride is 0.
   bool gathered = false;
 
   std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
+  bool is_packed() const { return dtype == DType::float4_e2m1fn_x2; }
+  bool is_mx_scales() const { return dtype == DType::float8_e8m0fnu; }
   Matrix transposed() const;
   /// Whether its rows lie closer together than its columns.
   bool is_column_major() const;
@@ -139,8 +143,9 @@ struct Product {
   std::vector<Matrix> b;
   /// Where B is two weights joined along K.
   std::optional<Segment> rest;
-  /// Scales that vary along k, in the shape of `a` and of each panel. All others are inputs of the epilogue. They come
-  /// with neither `rest` nor ragged depth. A and B may differ in type; the sums are int32 if the epilogue says so.
+  /// Scales that vary along k, and all MX scales, in the shape of `a` and of each panel. All others are inputs of the
+  /// epilogue. They come with neither `rest` nor ragged depth. A and B may differ in type; the sums are int32 if the
+  /// epilogue says so.
   std::optional<Matrix> a_scales;
   std::vector<Matrix> b_scales;
   std::optional<Groups> groups;
@@ -150,6 +155,8 @@ struct Product {
   std::optional<RowSum> row_sum;
   /// Whether a GPU may leave fp8 sums unpromoted. Its planner sets this.
   Precision precision = Precision::standard;
+  /// Whether each row's sums, and its reductions, must take one order whatever the other rows and the config.
+  bool batch_invariant = false;
   epilogue::Program epilogue;
   /// One per input port and one per store, each `rows` × (`width` × the port's lanes). For a number on the host only
   /// `slot` means anything.
@@ -177,8 +184,8 @@ struct Quantization {
   /// Any float type.
   Matrix source;
   Matrix values;
-  /// float32, in the shape of `source`. All the elements that one of them stands for are its block, so along an axis
-  /// with stride 0, a batch axis too, the block is the whole axis.
+  /// float32, or float8_e8m0fnu for MX, in the shape of `source`. All the elements that one of them stands for are its
+  /// block, so along an axis with stride 0, a batch axis too, the block is the whole axis.
   Matrix scales;
   /// int32, with the same blocks, if the range of int8 values is not to be symmetric.
   std::optional<Matrix> zero_points = {};
@@ -200,7 +207,8 @@ void vary_with(Matrix& like, const Matrix& other);
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
                           const Matrix& output, const std::optional<Groups>& groups = {});
 
-/// For a copy. A conversion to fp8 would saturate infinities, so 8-bit elements are moved as integers.
+/// For a copy. A conversion to fp8 would saturate infinities, so 8-bit elements are moved as integers. For fp4, which
+/// must start with a whole byte, this is the smaller matrix of its bytes.
 Matrix as_bits(Matrix matrix);
 
 /// Copies each distinct matrix of `to` from the one of `from`.

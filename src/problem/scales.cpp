@@ -48,6 +48,30 @@ std::string usual_shapes(const Dims& shape) {
   return fmt::to_string(fmt::join(usual, ", "));
 }
 
+void check_mx(std::string_view call, std::string_view name, const Quantized& tensor) {
+  const auto& [values, scales, block, zero_point] = tensor;
+  if (values.dtype == DType::int8 ||
+      (values.dtype != DType::float4_e2m1fn_x2 && !epilogue::is_quantized_type(values.dtype))) {
+    fail<InvalidType>(
+        "{}: the values of {} are {}, but with float8_e8m0fnu scales they must be float8_e4m3fn, float8_e5m2 or "
+        "float4_e2m1fn_x2. Give their MX format, or convert the scales to float32.",
+        call, name, to_string(values.dtype));
+  }
+  if (values.shape.empty()) {
+    fail("{}: {} has no axes, but {} needs one for its blocks. Reshape it.", call, name, to_string(tensor.format()));
+  }
+  if (block != epilogue::mx_block && (block != Block{epilogue::mx_block_size, 1} || values.shape.size() < 2)) {
+    fail(
+        "{}: {} has {}, but float8_e8m0fnu scales are for MX blocks: (1, 32), or (32, 1) in a matrix. Give its MX "
+        "format, or convert the scales to float32.",
+        call, name, block ? fmt::format("blocks of ({}, {})", block->rows, block->columns) : "no block");
+  }
+  if (tensor.shape()[mx_axis(tensor)] > INT32_MAX) {
+    fail("{}: {} is {}, but each size must be from 0 to 2^31 - 1. Split the call.", call, name,
+         to_string(tensor.shape()));
+  }
+}
+
 }  // namespace
 
 void check_cover(std::string_view call, std::string_view name, const Dims& scales, const Dims& shape,
@@ -71,16 +95,21 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
                      std::string_view first, std::optional<std::int64_t> groups) {
   const auto& [values, scales, block, zero_point] = tensor;
   check_tensor(call, name, values, device, first);
-  if (!epilogue::is_quantized_type(values.dtype)) {
-    fail<InvalidType>("{}: the values of {} are {}, but must be float8_e4m3fn, float8_e5m2 or int8. Use quantize.",
-                      call, name, to_string(values.dtype));
+  if (tensor.is_mx()) {
+    check_mx(call, name, tensor);
+  } else if (!epilogue::is_quantized_type(values.dtype)) {
+    fail<InvalidType>(
+        "{}: the values of {} are {}, but must be float8_e4m3fn, float8_e5m2 or int8, unless it has an MX format. Use "
+        "quantize.",
+        call, name, to_string(values.dtype));
   }
   const std::string scales_name = fmt::format("the scales of {}", name);
   check_tensor(call, scales_name, scales, device, first);
-  if (epilogue::type_of(scales.dtype) != epilogue::Type::real) {
+  if (!tensor.is_mx() &&
+      (epilogue::type_of(scales.dtype) != epilogue::Type::real || epilogue::is_mx_storage(scales.dtype))) {
     fail<InvalidType>("{}: {} are {}, but must be floats. Convert them.", call, scales_name, to_string(scales.dtype));
   }
-  check_cover(call, scales_name, scales.shape, values.shape, block, groups);
+  check_cover(call, scales_name, scales.shape, tensor.shape(), block, groups);
   if (!zero_point) return;
   const std::string zero_name = fmt::format("the zero_point of {}", name);
   check_tensor(call, zero_name, *zero_point, device, first);
@@ -93,6 +122,35 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
                       to_string(zero_point->dtype));
   }
   if (!zero_point->shape.empty()) check_cover(call, zero_name, zero_point->shape, values.shape, block, groups);
+}
+
+int mx_axis(const Quantized& tensor) {
+  return tensor.block && tensor.block->rows != 1 && tensor.values.shape.size() > 1 ? -2 : -1;
+}
+
+Matrix values_matrix(const Quantized& tensor, int slot, const Dims& batch) {
+  Matrix matrix = scales_matrix(tensor.values, slot, tensor.shape(), {}, batch);
+  if (matrix.is_packed()) (mx_axis(tensor) == -1 ? matrix.blocks.columns : matrix.blocks.rows) = 2;
+  return matrix;
+}
+
+Matrix scales_matrix(const Quantized& tensor, int slot, const Dims& batch) {
+  return scales_matrix(tensor.scales, slot, tensor.shape(), tensor.block, batch);
+}
+
+std::pair<OutputSpec, OutputSpec> mx_specs(std::string_view call, std::string_view name, const Dims& shape,
+                                           Format format) {
+  if (shape.empty())
+    fail("{}: {} has no axes, but {} needs one for its blocks. Reshape it.", call, name, to_string(format));
+  OutputSpec values{shape, epilogue::values_type(format)};
+  if (format == Format::mxfp4) {
+    if (shape[-1] % 2 != 0) {
+      fail("{}: {} is {}, but mxfp4 packs two elements in a byte, so the last axis must be even. Pad it.", call, name,
+           to_string(shape));
+    }
+    values.shape[-1] /= 2;
+  }
+  return {values, {with_blocks_counted(shape, epilogue::mx_block), DType::float8_e8m0fnu}};
 }
 
 OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block) {
@@ -109,8 +167,8 @@ Matrix scales_matrix(const TensorView& scales, int slot, const Dims& shape, cons
   Matrix matrix = matrix_of(scales, slot, Shapes().axes_of(scales), batch);
   matrix.rows = size_along(shape, -2);
   matrix.columns = size_along(shape, -1);
-  if (block && matrix.row_stride != 0) matrix.blocks.rows = block->rows;
-  if (block && matrix.column_stride != 0) matrix.blocks.columns = block->columns;
+  if (block && (matrix.row_stride != 0 || matrix.is_mx_scales())) matrix.blocks.rows = block->rows;
+  if (block && (matrix.column_stride != 0 || matrix.is_mx_scales())) matrix.blocks.columns = block->columns;
   return matrix;
 }
 
