@@ -40,6 +40,10 @@ KernelSource source_of(std::string_view kernel, std::string_view variant, std::s
                       fmt::format("  static constexpr bool nested = {};\n{}", nested, members), parameters, threads);
 }
 
+std::string index_member(DType ids) {
+  return fmt::format("  using Index = {};\n", ids == DType::int64 ? "i64" : "int");
+}
+
 device::SumOver sum_over(const RouteOptions& options) {
   if (options.renormalize || options.softmax == Softmax::after) return device::SumOver::chosen;
   return options.softmax == Softmax::before ? device::SumOver::all : device::SumOver::none;
@@ -97,9 +101,14 @@ void route(const TensorView& logits, const Routing& out, const RouteOptions& opt
 }
 
 KernelSource sort_source(DType ids, bool nested) {
-  return source_of("sort_by_expert", to_string(ids),
-                   ids == DType::int64 ? "  using Index = i64;\n" : "  using Index = int;\n", "SortParameters",
-                   device::sort_threads, nested);
+  return source_of("sort_by_expert", to_string(ids), index_member(ids), "SortParameters", device::sort_threads, nested);
+}
+
+KernelSource few_slots_source(DType ids, std::int64_t experts, bool nested) {
+  const int bits = experts < 256 ? 8 : experts < 1024 ? 10 : 16;
+  return source_of("sort_few_slots", fmt::format("{}_{}", to_string(ids), (1 << bits) - 1),
+                   fmt::format("{}  static constexpr int expert_bits = {};\n", index_member(ids), bits),
+                   "SortParameters", device::few_slots_threads, nested);
 }
 
 SortGrid::SortGrid(std::int64_t slots, std::int64_t experts) {
@@ -119,6 +128,12 @@ void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* wo
   const SortGrid grid(element_count(ids.shape), out.offsets.shape[0] - 1);
   device::SortParameters parameters = sort_parameters(ids, out, grid, workspace);
   const bool nested = std::max(parameters.ids.axes, parameters.rows.axes) > 1;
+  if (parameters.slot_count <= device::few_slots) {
+    const Launcher launcher(few_slots_source(ids.dtype, parameters.experts, nested), device::few_slots_threads,
+                            ids.device.index);
+    const std::int64_t jobs = parameters.slot_count + parameters.experts + 1;
+    return launcher.launch(ceil_div(jobs, device::few_slots_threads), &parameters, stream);
+  }
   const Launcher launcher(sort_source(ids.dtype, nested), device::sort_threads, ids.device.index);
   for (const bool only_counts : {true, false}) {
     parameters.only_counts = only_counts;

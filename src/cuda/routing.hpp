@@ -23,6 +23,7 @@ struct SortGrid {
 };
 
 KernelSource sort_source(DType ids, bool nested);
+KernelSource few_slots_source(DType ids, std::int64_t experts, bool nested);
 /// `workspace` is aligned to 4 bytes.
 void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* workspace, Stream stream);
 

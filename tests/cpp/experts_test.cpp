@@ -85,7 +85,8 @@ TEST(Experts, KernelsCompileWithoutSpills) {
   for (const cuda::KernelSource& source :
        {cuda::route_source(DType::bfloat16, 128, false), cuda::route_source(DType::float16, 1, true),
         cuda::route_source(DType::float32, 32'768, false), cuda::sort_source(DType::int32, false),
-        cuda::sort_source(DType::int64, true)}) {
+        cuda::sort_source(DType::int64, true), cuda::few_slots_source(DType::int32, 128, false),
+        cuda::few_slots_source(DType::int64, 32'768, true)}) {
     const cuda::Cubin& cubin = *cuda::Kernel::get(source, cuda::typical_target("sm_90")).cubin(true);
     EXPECT_NE(cubin.log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << cubin.log;
   }

@@ -117,6 +117,11 @@ def check_sort(backend, ids, experts):
         (5, 0, 8),
         (1, 1, 1),
         (1, 8, 128),
+        (11, 3, 255),
+        (25, 4, 3),
+        (32, 8, 128),
+        (32, 8, 256),
+        (257, 1, 128),
         (256, 8, 128),
         (683, 3, 32),
         (8192, 8, 128),
@@ -134,7 +139,7 @@ def test_sort_by_expert(backend, tokens, top_k, experts):
 
 
 @on_each_device
-@pytest.mark.parametrize("count", [40, 5000])
+@pytest.mark.parametrize("count", [10, 40, 5000])
 def test_sort_of_skewed_skipped_and_strided_ids(backend, count):
     wide = np.random.default_rng(0).choice([0, 2, 2, 5, -1, 6, 2**31 - 1, -(2**31), 2**32 + 1, -(2**63)], (count, 2, 6))
     ids = backend.indices(wide, "int64")

@@ -17,4 +17,8 @@ GEMMSMITH_DEVICE Element* line_of(const Lines& lines, u32 line) {
   return start + line * lines.strides[axis];
 }
 
+/// For a kernel that takes less time than a launch: lets the next one be launched even before this one's wait is over.
+/// That one's own wait still lasts until this one has ended.
+GEMMSMITH_DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 }  // namespace gemmsmith::device

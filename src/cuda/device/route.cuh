@@ -34,15 +34,29 @@ class Ranking {
         experts_(parameters.experts),
         lane_(lane) {
 #pragma unroll
-    for (int i = 0; i < Config::held; ++i) {
-      // Spare places repeat the last key, which changes no maximum, so that no load waits behind a branch.
-      const u32 expert = min(lane + i * warp_size, experts_ - 1);
-      keys_[i] = key_of(logits_[expert * step_], expert);
-    }
+    for (int i = 0; i < Config::held; ++i) sources_[i] = logits_ + held_expert(i) * step_;
   }
 
-  GEMMSMITH_DEVICE float logit(u32 expert) const {
-    return __uint_as_float(Config::Element::to_word(logits_[expert * step_]));
+  GEMMSMITH_DEVICE void load() {
+#pragma unroll
+    for (int i = 0; i < Config::held; ++i) held_[i] = *sources_[i];
+#pragma unroll
+    for (int i = 0; i < Config::held; ++i) keys_[i] = key_of(held_[i], held_expert(i));
+  }
+
+  GEMMSMITH_DEVICE float logit(u32 expert) const { return real(logits_[expert * step_]); }
+
+  /// The sum of `term_of(logit)` over this lane's experts, in rising order.
+  template <class Term>
+  GEMMSMITH_DEVICE float own_sum(const Term& term_of) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < Config::held; ++i) sum += lane_ + i * warp_size < experts_ ? term_of(real(held_[i])) : 0.0F;
+#pragma unroll 1
+    for (u32 expert = lane_ + Config::held * warp_size; Config::has_more && expert < experts_; expert += warp_size) {
+      sum += term_of(logit(expert));
+    }
+    return sum;
   }
 
   /// The next `count` experts, at most a warp's worth: lane i gets the i-th, and any further lanes get expert 0.
@@ -68,6 +82,11 @@ class Ranking {
  private:
   static constexpr u32 id_mask = 0xFFFF;
 
+  static GEMMSMITH_DEVICE float real(Stored stored) { return __uint_as_float(Config::Element::to_word(stored)); }
+
+  /// Spare places repeat the last expert, which changes no maximum, so that no load waits behind a branch.
+  GEMMSMITH_DEVICE u32 held_expert(int place) const { return min(lane_ + place * warp_size, experts_ - 1); }
+
   /// NaN is greatest, the two zeros are equal, and of equal logits the lower id is greater.
   static GEMMSMITH_DEVICE Key key_of(u32 bits, u32 expert) {
     constexpr int width = 8 * sizeof(Stored);
@@ -80,6 +99,8 @@ class Ranking {
   const Stored* logits_;
   i64 step_;
   u32 experts_, lane_;
+  const Stored* sources_[Config::held];
+  Stored held_[Config::held];
   Key keys_[Config::held];
   Key last_ = 0;
 };
@@ -89,12 +110,14 @@ GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
   const u32 lane = threadIdx.x % warp_size;
   const u32 token = blockIdx.x * (route_threads / warp_size) + threadIdx.x / warp_size;
   const u32 top_k = parameters.top_k;
-  await_previous_kernel();
+  release_next_kernel();
   if (token >= parameters.tokens) return;
   Ranking<Config> ranking(parameters, token, lane);
   int* const ids = line_of<Config, int>(parameters.ids, token);
   float* const weights = line_of<Config, float>(parameters.weights, token);
 
+  await_previous_kernel();
+  ranking.load();
   const u32 first_expert = ranking.next(min(top_k, u32{warp_size}));
   const float first_logit = ranking.logit(first_expert);
   const float greatest = __shfl_sync(~0U, first_logit, 0);
@@ -113,11 +136,7 @@ GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
     weights[(done + lane) * parameters.weights.step] = term;
     sum += term;
   }
-  if (parameters.sum_over == SumOver::all) {
-    sum = 0;
-#pragma unroll 1
-    for (u32 expert = lane; expert < parameters.experts; expert += warp_size) sum += term_of(ranking.logit(expert));
-  }
+  if (parameters.sum_over == SumOver::all) sum = ranking.own_sum(term_of);
   const float divisor = parameters.sum_over == SumOver::none ? 1.0F : warp_sum(sum);
   if (lane < top_k) weights[lane * parameters.weights.step] = divide(first_term, divisor);
 #pragma unroll 1

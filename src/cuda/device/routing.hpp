@@ -1,6 +1,6 @@
 #pragma once
 
-// The arguments of the `route` and `sort_by_expert` kernels.
+// The arguments of the `route`, `sort_by_expert` and `sort_few_slots` kernels.
 
 #include "basics.hpp"
 
@@ -18,8 +18,8 @@ struct Lines {
   i64 strides[max_axes];
 };
 
-/// A warp takes one token.
-constexpr int route_threads = 256;
+/// A warp takes one token, and has one of an SM's four schedulers to itself.
+constexpr int route_threads = 128;
 
 /// What a token's weights are divided by the sum of.
 enum class SumOver : int { none, chosen, all };
@@ -31,6 +31,10 @@ struct RouteParameters {
   bool exponentiates;
   SumOver sum_over;
 };
+
+/// Up to this many are sorted by `sort_few_slots`, with a thread for each slot and for each offset.
+constexpr int few_slots = 256;
+constexpr int few_slots_threads = 128;
 
 constexpr int sort_threads = 512;
 constexpr int sort_warps = sort_threads / warp_size;

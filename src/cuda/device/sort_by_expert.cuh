@@ -3,8 +3,8 @@
 // The `sort_by_expert` kernel: a counting sort. Each warp has a run of slots and a histogram of its own, so a slot's
 // row is its bin's start, plus that bin's slots in earlier chunks, earlier warps and earlier in the run.
 
-#include "lines.cuh"
 #include "ports.cuh"
+#include "sort_slots.cuh"
 
 namespace gemmsmith::device {
 
@@ -76,7 +76,8 @@ class BlockSort {
     const u32 start = sum_of_earlier_threads(parameters_.chunks > 1 ? shared_.totals[thread_] : own_count());
     if (thread_ == 0 || thread_ >= parameters_.bins) return;
     const u32 expert = expert_of(thread_);
-    if (chunk_ == 0 && expert <= parameters_.experts) store(parameters_.offsets, expert, static_cast<int>(start));
+    if (chunk_ == 0 && expert <= parameters_.experts)
+      *line_of<Config, int>(parameters_.offsets, expert) = static_cast<int>(start);
     u32 row = start + shared_.earlier[thread_];
 #pragma unroll
     for (auto& histogram : shared_.histograms) {
@@ -97,10 +98,7 @@ class BlockSort {
       if (rank == 0) next_row = row + __popc(peers);
       __syncwarp();
       if (bin == 0) return;
-      const bool is_live = expert_of(bin) < parameters_.experts;
-      store(parameters_.rows, slot, is_live ? static_cast<int>(row) : -1);
-      store(parameters_.tokens, row, is_live ? static_cast<int>(slot / parameters_.top_k) : -1);
-      if (parameters_.slots.data != nullptr) store(parameters_.slots, row, is_live ? static_cast<int>(slot) : -1);
+      store_slot<Config>(parameters_, slot, slot / parameters_.top_k, row, expert_of(bin) < parameters_.experts);
     });
   }
 
@@ -130,8 +128,7 @@ class BlockSort {
   GEMMSMITH_DEVICE u32 expert_of(u32 bin) const { return range_ * (parameters_.bins - 1) + bin - 1; }
 
   GEMMSMITH_DEVICE u32 bin_of(Index id) const {
-    const bool is_live = id >= 0 && id < static_cast<Index>(parameters_.experts);
-    const u32 expert = is_live ? static_cast<u32>(id) : parameters_.experts;
+    const u32 expert = sorted_as(id, parameters_.experts);
     return expert < expert_of(1) ? 0 : expert - expert_of(1) + 1;
   }
 
@@ -167,10 +164,6 @@ class BlockSort {
       peers &= (bin & bit) != 0 ? set : ~set;
     }
     return peers;
-  }
-
-  static GEMMSMITH_DEVICE void store(const Lines& tensor, u32 index, int value) {
-    *line_of<Config, int>(tensor, index) = value;
   }
 
   const SortParameters& parameters_;
