@@ -1,6 +1,6 @@
 #pragma once
 
-// Turns tensors into 8-bit ones with scales, and back. On a GPU none of these calls synchronises.
+// Turns tensors into narrow ones with scales and back, and lays weights out. On a GPU none of these calls synchronises.
 
 #include <cstddef>
 #include <cstdint>
@@ -37,7 +37,8 @@ enum class Scaling : std::uint8_t {
   given
 };
 
-/// Stores `x`, of any float type, in `out`, whose values have its shape. All may have any strides.
+/// Stores `x`, of any float type, in `out`, whose real values have its shape. All may have any strides. The scales
+/// of an MX tensor cannot be given. They are rounded up: to the byte 0 for zeros, and 255 with infinity or NaN.
 GEMMSMITH_API void quantize(const TensorView& x, const Quantized& out, Scaling scaling = Scaling::fitted,
                             Stream stream = nullptr);
 /// The same with the caller's scratch memory, which may hold anything, in place of some from the stream's pool.
@@ -49,5 +50,31 @@ GEMMSMITH_API std::size_t quantize_workspace_bytes(const TensorView& x, const Qu
 
 /// Stores the real values of `x`, computed in fp32, in `out`, which is float32, bfloat16 or float16.
 GEMMSMITH_API void dequantize(const Quantized& x, const TensorView& out, Stream stream = nullptr);
+
+/// Where one tensor of a weight is read fastest. Its memory is `bytes` long and starts at a multiple of 128.
+struct PackedTensor {
+  DType dtype;
+  Dims shape;
+  Dims strides;
+  std::size_t bytes;
+
+  TensorView at(void* data, Device device) const { return {data, dtype, shape, strides, device}; }
+};
+
+struct PackedLayout {
+  PackedTensor values;
+  std::optional<PackedTensor> scales = {};
+  std::optional<PackedTensor> zero_point = {};
+};
+
+/// The fastest layout for a weight of (…, K, N), in the shapes that its tensors have. Values are contiguous along K, in
+/// lines that start on 128 bytes. So are MX scales, on 16 bytes, and other scales become float32. It reads no tensor.
+GEMMSMITH_API PackedLayout packed_layout(const TensorView& b);
+GEMMSMITH_API PackedLayout packed_layout(const Quantized& b);
+
+/// Copies a weight to `out`, which has the types and shapes of its `packed_layout`, and any strides. Every value keeps
+/// its bits, and gaps are left untouched. The parts of a `concat` are packed one by one.
+GEMMSMITH_API void pack(const TensorView& b, const TensorView& out, Stream stream = nullptr);
+GEMMSMITH_API void pack(const Quantized& b, const Quantized& out, Stream stream = nullptr);
 
 }  // namespace gemmsmith

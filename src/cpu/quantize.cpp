@@ -40,6 +40,11 @@ float fitting_scale(float extent, float limit, const epilogue::Quantizing& rule)
   return std::bit_cast<float>((std::bit_cast<std::uint32_t>(scale) + 0x7FFFFF) & 0x7F800000);
 }
 
+float largest_of(DType dtype) {
+  if (dtype == DType::float4_e2m1fn_x2) return 6;
+  return dtype == DType::int8 ? 127 : dtype == DType::float8_e5m2 ? 57344 : 448;
+}
+
 std::int32_t nearest(float x) { return to_int32(std::nearbyint(x)); }
 
 /// One run. Blocks are numbered row by row, and then along the batch axes on which the scales vary.
@@ -62,7 +67,9 @@ class Quantizer {
     fit_scales();
     for_each_tile([&](const Tile& tile) { store_values(tile); });
     for (std::int64_t matrix = 0; matrix < element_count(quantization_.batch); ++matrix) {
-      clear_unused(grid_.values, block_of(grid_.values, bindings_, quantization_.batch, matrix), rows_, columns_);
+      const problem::Blocks& byte = grid_.values.blocks;
+      clear_unused(bytes_, block_of(bytes_, bindings_, quantization_.batch, matrix), rows_ / byte.rows,
+                   columns_ / byte.columns);
     }
     store_per_block(grid_.scales, scales_.data());
     if (grid_.zero_points) store_per_block(*grid_.zero_points, zero_points_.data());
@@ -124,31 +131,50 @@ class Quantizer {
   }
 
   void fit_scales() {
-    const DType dtype = grid_.values.dtype;
-    const float largest = dtype == DType::int8 ? 127 : dtype == DType::float8_e5m2 ? 57344 : 448;
+    const float largest = largest_of(grid_.values.dtype);
     for (const auto& [above, below] : extremes_) {
-      if (!grid_.zero_points) {
-        scales_.push_back(fitting_scale(std::bit_cast<float>(std::max(above, below)), largest, quantization_.rule));
-        continue;
+      const auto greatest = std::bit_cast<float>(std::max(above, below)), depth = std::bit_cast<float>(below);
+      if (grid_.scales.is_mx_scales()) {
+        scales_.push_back(std::bit_cast<float>(std::uint32_t{to_mx_scale(greatest / largest)} << 23));
+      } else if (grid_.zero_points) {
+        scales_.push_back(fitting_scale(std::bit_cast<float>(above) + depth, 255, quantization_.rule));
+        zero_points_.push_back(nearest(depth / scales_.back() - 128));
+      } else {
+        scales_.push_back(fitting_scale(greatest, largest, quantization_.rule));
       }
-      const auto depth = std::bit_cast<float>(below);
-      scales_.push_back(fitting_scale(std::bit_cast<float>(above) + depth, 255, quantization_.rule));
-      zero_points_.push_back(nearest(depth / scales_.back() - 128));
     }
   }
 
   void store_values(const Tile& tile) const {
     const bool is_integer = grid_.values.dtype == DType::int8;
     for_each_run(tile, [&](std::int64_t block, std::span<float> elements) {
-      const float scale = scales_[block], inverse = 1 / scale;
+      const float scale = scales_[block], inverse = scale == 0 ? 0 : 1 / scale;
       if (!is_integer) {
-        for (float& x : elements) x *= inverse;
+        // A GPU's NaN has no sign.
+        for (float& x : elements) x = std::isnan(x * inverse) ? NAN : x * inverse;
         return;
       }
       const std::int32_t zero_point = grid_.zero_points ? zero_points_[block] : 0;
       for (float& x : elements) x = std::bit_cast<float>(std::clamp(nearest(x / scale) + zero_point, -128, 127));
     });
-    store(part_of(grid_.values, tile), tile.elements, tile.columns.size);
+    grid_.values.is_packed() ? store_pairs(tile) : store(part_of(grid_.values, tile), tile.elements, tile.columns.size);
+  }
+
+  /// A tile's sides are even along the axis on which two elements share a byte.
+  void store_pairs(const Tile& tile) const {
+    const problem::Blocks& byte = grid_.values.blocks;
+    const Block to = part_of(bytes_, {tile.matrix,
+                                      {tile.rows.first / byte.rows, tile.rows.size / byte.rows},
+                                      {tile.columns.first / byte.columns, tile.columns.size / byte.columns},
+                                      nullptr});
+    const std::int64_t to_second = byte.rows > 1 ? tile.columns.size : 1;
+    for (std::int64_t row = 0; row < to.rows; ++row) {
+      const float* first = tile.elements + row * byte.rows * tile.columns.size;
+      for (std::int64_t column = 0; column < to.columns; ++column, first += byte.columns) {
+        to.data[row * to.row_stride + column * to.column_stride] =
+            static_cast<std::byte>(to_float4_e2m1(first[0]) | to_float4_e2m1(first[to_second]) << 4);
+      }
+    }
   }
 
   template <class Word>
@@ -175,6 +201,7 @@ class Quantizer {
   const problem::Quantization& quantization_;
   const problem::Bindings& bindings_;
   BlockGrid grid_;
+  problem::Matrix bytes_ = problem::as_bits(grid_.values);
   /// The batch, with size 1 along any axis that lies within a block.
   Dims outer_, outer_strides_;
   /// Those before a ragged end.

@@ -23,12 +23,17 @@ constexpr int usual_runs = 256 * thread_runs;
 
 std::int64_t power_above(std::int64_t size) { return std::bit_ceil<std::uint64_t>(size); }
 
+int per_byte(const Matrix& values) { return values.is_packed() ? 2 : 1; }
+
 QuantizeTeam choose_team(const BlockGrid& grid) {
   QuantizeTeam team{.joins_rows = grid.rows.size > 1 || grid.rows.extent == 0};
   team.joins_columns = grid.columns.size > 1 || !team.joins_rows;
-  team.stores_down = grid.values.is_column_major() && (!team.joins_rows || grid.rows.size >= run);
+  team.stores_down = grid.values.is_packed()
+                         ? grid.values.blocks.rows > 1
+                         : grid.values.is_column_major() && (!team.joins_rows || grid.rows.size >= run);
   // A piece, in rows and runs. Along an axis that it does not join, it must at least fill sectors of memory.
   std::int64_t height = team.joins_rows ? power_above(grid.rows.size) : team.stores_down ? 4 * run : 1;
+  if (team.stores_down) height = std::max<std::int64_t>(height, run);
   std::int64_t width = team.joins_columns ? power_above(ceil_div(grid.columns.size, run)) : 4;
   const bool fits = height * width <= most_runs;
   if (!team.joins_columns) width = fits ? std::min<std::int64_t>(most_runs / height, 16) : 16;
@@ -99,9 +104,10 @@ void QuantizePlan::describe_tensors(const Dims& batch) {
   const int source_size = size_of(grid_.source.dtype);
   parameters_.tensors[Parameters::source].in_vectors =
       (source_size == 2 || source_size == 4) && lies_in_vectors(grid_.source, parameters_.columns, 16);
+  const int run_bytes = run / per_byte(grid_.values);
   parameters_.tensors[Parameters::values].in_vectors =
-      team_.stores_down ? lies_in_vectors(grid_.values.transposed(), parameters_.rows, run)
-                        : lies_in_vectors(grid_.values, parameters_.columns, run);
+      team_.stores_down ? lies_in_vectors(grid_.values.transposed(), parameters_.rows, run_bytes)
+                        : lies_in_vectors(grid_.values, parameters_.columns, run_bytes);
   for (int axis = batch.size() - 1; axis >= 0; --axis) {
     if (batch[axis] == 1) continue;
     Parameters::Batch& axes = grid_.scales.batch_strides[axis] != 0 ? parameters_.outer : parameters_.inner;
@@ -143,18 +149,21 @@ KernelSource QuantizePlan::source(QuantizePhase phase) const {
                                                                         : "scale";
   const std::string_view source = to_string(grid_.source.dtype), values = to_string(grid_.values.dtype);
   const std::string name =
-      fmt::format("gemmsmith_quantize_{}_to_{}_{}x{}{}", source, values, team_.height(), team_.width(),
-                  phase == QuantizePhase::both ? "" : fmt::format("_{}", phase_name));
+      fmt::format("gemmsmith_quantize_{}_to_{}{}_{}x{}{}", source, grid_.scales.is_mx_scales() ? "mx_" : "", values,
+                  team_.height(), team_.width(), phase == QuantizePhase::both ? "" : fmt::format("_{}", phase_name));
   const std::string members = fmt::format(
       R"(  using Source = {};
   using Values = {};
+  using Scales = {};
+  static constexpr int per_byte = {};
   static constexpr QuantizePhase phase = QuantizePhase::{};
   static constexpr bool has_zero_points = {}, ragged = {};
   static constexpr bool joins_rows = {}, joins_columns = {}, stores_down = {};
   static constexpr int threads = {}, down = {}, across = {}, rows = {}, runs = {};
 )",
-      source, values, phase_name, grid_.zero_points.has_value(), groups_.has_value(), team_.joins_rows,
-      team_.joins_columns, team_.stores_down, team_.threads(), team_.down, team_.across, team_.rows, team_.runs);
+      source, values, to_string(grid_.scales.dtype), per_byte(grid_.values), phase_name, grid_.zero_points.has_value(),
+      groups_.has_value(), team_.joins_rows, team_.joins_columns, team_.stores_down, team_.threads(), team_.down,
+      team_.across, team_.rows, team_.runs);
   // As many threads on an SM as have registers for their elements, so that some load while others compute.
   const int size = size_of(grid_.source.dtype);
   const int resident_threads = size == 8 ? 256 : size == 2 && phase != QuantizePhase::scale ? 768 : 512;

@@ -46,6 +46,7 @@ struct Parts {
   Matrix matrix(const TensorView& tensor, int slot, const std::optional<Block>& block = {}) const {
     return problem::scales_matrix(tensor, slot, real.shape, block, batch());
   }
+  Matrix values() const { return problem::values_matrix(quantized, values_slot, batch()); }
   Matrix scales() const { return matrix(quantized.scales, scales_slot, quantized.block); }
   Matrix zero_points() const { return matrix(*zero_point(), zero_point_slot, quantized.block); }
 
@@ -87,7 +88,7 @@ int nearest_integer(epilogue::Builder& builder, int x) {
 }
 
 problem::Product scaling_product(const Parts& parts) {
-  const Matrix values = parts.matrix(parts.quantized.values, Parts::values_slot);
+  const Matrix values = parts.values();
   const auto formula = [&](epilogue::Builder& builder, int x, int scale, int zero_point) {
     if (values.dtype != DType::int8) return builder.apply("*", {x, builder.apply("/", {builder.real(1), scale})});
     const int quotient = builder.apply("/", {x, scale});
@@ -102,11 +103,24 @@ problem::Quantization quantization_of(const Parts& parts, Scaling scaling) {
   problem::Quantization quantization{
       .batch = parts.batch(),
       .source = parts.matrix(parts.real, Parts::real_slot),
-      .values = parts.matrix(out.values, Parts::values_slot),
+      .values = parts.values(),
       .scales = parts.scales(),
-      .rule = epilogue::quantizing_rule(out.values.dtype, out.block, scaling == Scaling::power_of_two)};
+      .rule = out.is_mx() ? epilogue::mx_rule
+                          : epilogue::quantizing_rule(out.values.dtype, out.block, scaling == Scaling::power_of_two)};
   if (out.zero_point) quantization.zero_points = parts.zero_points();
   return quantization;
+}
+
+/// That of `out.values`, if `out` is to hold real values of `shape`.
+Dims values_shape(Dims shape, const Quantized& out) {
+  if (out.values.dtype != DType::float4_e2m1fn_x2 || shape.size() < -problem::mx_axis(out)) return shape;
+  const int axis = problem::mx_axis(out);
+  if (shape[axis] % 2 != 0) {
+    fail("quantize: 'x' is {}, but mxfp4 packs two elements in a byte, so the axis of its blocks must be even. Pad it.",
+         to_string(shape));
+  }
+  shape[axis] /= 2;
+  return shape;
 }
 
 /// One call of `quantize`, which it refers to.
@@ -142,9 +156,15 @@ class Quantizing {
   void check(Scaling scaling) const {
     const auto& [x, out] = parts_;
     checks_.require_type(x, {DType::float32, DType::bfloat16, DType::float16, DType::float64});
-    checks_.require_shape(out.values, x.shape, "the shape of 'x'");
+    checks_.require_shape(
+        out.values, values_shape(x.shape, out),
+        out.values.dtype == DType::float4_e2m1fn_x2 ? "a byte for each two elements of 'x'" : "the shape of 'x'");
     problem::check_quantized("quantize", "'out'", out, x.device, "'x'");
-    if (scaling == Scaling::given) return;
+    if (out.is_mx() && scaling == Scaling::given) {
+      fail("quantize: the scales are given, but those of {} are always found from 'x'. Leave them out.",
+           to_string(out.format()));
+    }
+    if (scaling == Scaling::given || out.is_mx()) return;
     checks_.require_type(out.scales, {DType::float32});
     if (!out.zero_point) return;
     checks_.require_type(*out.zero_point, {DType::int32});
@@ -170,13 +190,12 @@ Prepared prepare_dequantizing(const Parts& parts, const CallChecks& checks) {
   const auto& [out, x] = parts;
   problem::check_quantized("dequantize", "'x'", x, x.values.device, "'x'");
   checks.require_type(out, {DType::float32, DType::bfloat16, DType::float16});
-  checks.require_shape(out, x.values.shape, "the shape of 'x'");
+  checks.require_shape(out, x.shape(), "the shape of 'x'");
   if (element_count(out.shape) == 0) return nullptr;
   const auto formula = [](epilogue::Builder& builder, int value, int scale, int zero_point) {
     return builder.apply("*", {zero_point < 0 ? value : builder.apply("-", {value, zero_point}), scale});
   };
-  const problem::Product product =
-      parts.pointwise(parts.matrix(x.values, Parts::values_slot), parts.matrix(out, Parts::real_slot), formula);
+  const problem::Product product = parts.pointwise(parts.values(), parts.matrix(out, Parts::real_slot), formula);
   return in_call("dequantize", [&] { return prepare_on(out.device, product, {}); });
 }
 

@@ -4,8 +4,11 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
 #include <vector>
 
+#include "core/arithmetic.hpp"
 #include "cuda/quantize.hpp"
 #include "cuda/runtime/kernel.hpp"
 #include "gemmsmith/gemmsmith.hpp"
@@ -77,6 +80,70 @@ TEST(Quantize, ALayerMultipliesInEightBits) {
   EXPECT_EQ(y.to_floats(), Floats(16, 2 * 7 * 16 * 32));
 }
 
+TEST(Quantize, MxScalesRoundUpAndElementsToEven) {
+  Floats elements(3UL * 34, 0);
+  std::ranges::copy(Floats{12, 0.5, 1.5, 2.5, -3.5, 5, 7, 10}, elements.begin());
+  elements[33] = -6.5;
+  elements[68] = INFINITY;
+  const Tensor values({3, 17}, DType::float4_e2m1fn_x2, default_device()),
+      scales({3, 2}, DType::uint8, default_device());
+  const Quantized out = Quantized::mx(Format::mxfp4, values, scales);
+  quantize(tensor(elements, {3, 34}), out);
+  EXPECT_EQ(scales.to_floats(), (Floats{128, 128, 0, 0, 255, 0}));
+  const Tensor real({3, 34}, DType::float32, default_device());
+  dequantize(out.transposed(), real.view().transposed());
+  const Floats back = real.to_floats();
+  EXPECT_EQ(Floats(back.begin(), back.begin() + 9), (Floats{12, 0, 2, 2, -4, 4, 8, 8, 0}));
+  EXPECT_EQ(back[33], -6);
+  EXPECT_TRUE(std::isnan(back[99]) && back[100] == 0);
+  EXPECT_REFUSED(quantize(tensor(elements, {3, 34}), out, Scaling::given), "those of mxfp4 are always found");
+  EXPECT_REFUSED(quantize(tensor(Floats(99), {3, 33}), out), "must be even");
+  EXPECT_REFUSED(quantize(tensor(Floats(51), {3, 17}), out), "must be even");
+}
+
+TEST(Pack, LinesStartAligned) {
+  const Quantized weight =
+      Quantized::mx(Format::mxfp4, {nullptr, DType::uint8, {2, 3, 90, 16}}, {nullptr, DType::uint8, {2, 3, 90}})
+          .transposed();
+  const PackedLayout layout = packed_layout(weight);
+  EXPECT_EQ(layout.values.strides, (Dims{3L * 1536, 1, 1536}));
+  EXPECT_EQ(layout.values.bytes, 6U * 1536);
+  EXPECT_EQ(layout.scales.value_or(layout.values).strides, (Dims{3L * 96, 1, 96}));
+  EXPECT_EQ(packed_layout(TensorView(nullptr, DType::bfloat16, {65, 2})).values.strides, (Dims{1, 128}));
+}
+
+TEST(Pack, KeepsEveryBitAndLeavesGapsUntouched) {
+  // As bfloat16 these are NaNs of both kinds, in (2, 3, 4).
+  Floats bytes;
+  for (int i = 0; i < 24; ++i)
+    bytes.insert(bytes.end(), {static_cast<float>(129 + 5 * i), i % 2 == 0 ? 127.0F : 255.0F});
+  const Tensor source = tensor(bytes, {48}, DType::uint8);
+  const TensorView rows(source.view().data, DType::bfloat16, {2, 3, 4}, default_device());
+  for (const TensorView& b : {rows, rows.transposed()}) {
+    const PackedTensor layout = packed_layout(b).values;
+    Floats expected(layout.bytes, 7);
+    const Tensor memory = tensor(expected, {std::ssize(expected)}, DType::uint8);
+    pack(b, layout.at(memory.view().data, default_device()));
+    for (std::int64_t i = 0; i < 24; ++i)
+      std::copy_n(&bytes[2 * offset_of(i, b.shape, b.strides)], 2,
+                  &expected[2 * offset_of(i, b.shape, layout.strides)]);
+    EXPECT_EQ(memory.to_floats(), expected);
+  }
+}
+
+TEST(Pack, WidensScalesAndRefusesAnotherOperand) {
+  const Quantized b{tensor({1, 2, 3, 4}, {2, 2}, DType::int8), tensor({2, 4}, {2}), {}, tensor({1}, {}, DType::int64)};
+  const Quantized out{tensor({0, 0, 0, 0}, {2, 2}, DType::int8).view().transposed(),
+                      tensor({0, 0}, {2}, DType::float32),
+                      {},
+                      tensor({0}, {}, DType::int64)};
+  pack(b, out);
+  EXPECT_EQ(real_values(out), (Floats{0, 4, 4, 12}));
+  EXPECT_REFUSED(pack(b, {out.values, out.scales}), "whether it has a zero_point");
+  EXPECT_REFUSED(pack(b, {out.values, b.scales, {}, out.zero_point}), "'out.scales' is bfloat16");
+  EXPECT_REFUSED(pack(b.values, b.values), "'out' shares memory with 'b'");
+}
+
 TEST(Quantize, KernelsCompileWithoutSpills) {
   if (!cuda::nvrtc().failure.empty()) GTEST_SKIP() << cuda::nvrtc().failure;
   struct Case {
@@ -85,6 +152,7 @@ TEST(Quantize, KernelsCompileWithoutSpills) {
     std::size_t launches = 1;
     DType source = DType::bfloat16, values = DType::float8_e4m3fn;
     bool changes_major = false;
+    DType scales = DType::float32;
   };
   const Case cases[] = {
       {"activations", {1, 128}},
@@ -92,6 +160,9 @@ TEST(Quantize, KernelsCompileWithoutSpills) {
       {"the operand of a weight's gradient", {128, 1}, 1, DType::bfloat16, DType::float8_e4m3fn, true},
       {"the longest rows, with zero points", {1, -1}, 1, DType::float32, DType::int8},
       {"a whole tensor", {-1, -1}, 2},
+      {"MXFP8", {1, 32}, 1, DType::bfloat16, DType::float8_e4m3fn, false, DType::float8_e8m0fnu},
+      {"MXFP4", {1, 32}, 1, DType::bfloat16, DType::float4_e2m1fn_x2, false, DType::float8_e8m0fnu},
+      {"MXFP4 down the source", {32, 1}, 1, DType::float32, DType::float4_e2m1fn_x2, true, DType::float8_e8m0fnu},
   };
   const Dims shape = {32'768, 32'768};
   for (const Case& c : cases) {
@@ -100,11 +171,10 @@ TEST(Quantize, KernelsCompileWithoutSpills) {
       return problem::scales_matrix({nullptr, dtype, sizes}, 0, shape, block, {});
     };
     const Dims counts = scale_layout(shape, c.block).shape;
-    const problem::Matrix values = matrix(c.values, shape);
-    problem::Quantization quantization{{},
-                                       matrix(c.source, shape),
-                                       c.changes_major ? values.transposed() : values,
-                                       matrix(DType::float32, counts, c.block)};
+    problem::Matrix values = matrix(c.values, shape);
+    if (values.is_packed()) values.blocks.columns = 2;
+    problem::Quantization quantization{
+        {}, matrix(c.source, shape), c.changes_major ? values.transposed() : values, matrix(c.scales, counts, c.block)};
     if (c.values == DType::int8) quantization.zero_points = matrix(DType::int32, counts, c.block);
     const Explanation explanation = cuda::explain(quantization, {}, "sm_90");
     EXPECT_EQ(explanation.steps.size(), c.launches);

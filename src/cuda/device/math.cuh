@@ -118,6 +118,17 @@ struct float8_e8m0fnu {
 struct float4_e2m1fn_x2 {
   using Stored = u8;
   static constexpr bool is_integer = false;
+  static constexpr float largest = 6;
+
+  /// Nearest, with ties to even. It saturates, with 0 for NaN.
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) {
+    // The code is a concave function of the magnitude, in four straight pieces. Adding 2^23 rounds it into the low bits.
+    constexpr float lift = 0x1p23F;
+    const float x = fmaxf(fabsf(__uint_as_float(word)), 0);
+    const float code = fminf(fminf(fmaf(x, 2, lift), x + (lift + 2)), fminf(fmaf(x, 0.5F, lift + 4), lift + 7));
+    return __float_as_uint(code) | (word >> 28 & 8);
+  }
+  static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) { return from_word(low) | from_word(high) << 4; }
 
   /// With its bits in a float's places, an element is 2^126 times too small.
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) {

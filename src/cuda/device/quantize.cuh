@@ -86,6 +86,7 @@ template <class Config>
 struct FittedScales {
   using Scale = BlockScale<typename Config::Values>;
   static constexpr int count = Extremes<Config>::scales;
+  static constexpr bool is_mx = sizeof(typename Config::Scales::Stored) == 1;
 
   GEMMSMITH_DEVICE FittedScales(const Extremes<Config>& extremes, const QuantizeParameters& parameters) {
 #pragma unroll
@@ -95,7 +96,7 @@ struct FittedScales {
         scales[i] = Scale::fitting(extremes.items[i] + below, parameters.floor, parameters.power_of_two, 255);
         zero_points[i] = __float2int_rn(divide(below, scales[i].value()) - 128);
       } else {
-        scales[i] = Scale::fitting(extremes.items[i], parameters.floor, parameters.power_of_two);
+        scales[i] = Scale::fitting(extremes.items[i], is_mx ? 0 : parameters.floor, parameters.power_of_two);
       }
     }
   }
@@ -215,8 +216,9 @@ class CellShare {
   GEMMSMITH_DEVICE void store(const Place& place, const Piece& piece, const FittedScales<Config>& fitted) const {
     const Parameters::Tensor& values = parameters_.tensors[Parameters::values];
     const Reach &down = place.down, &across = place.across;
-    u8* start = values.data + offset_of(place, Parameters::values) + down.first * values.row_bytes +
-                across.first * values.column_bytes;
+    u8* start = values.data + offset_of(place, Parameters::values) +
+                down.first / (Config::stores_down ? Config::per_byte : 1) * values.row_bytes +
+                across.first / (Config::stores_down ? 1 : Config::per_byte) * values.column_bytes;
     if (Config::ragged && values.zero_unused && (down.live < down.all || across.live < across.all)) {
       Piece::store(values, start, down.all, across.all, [](int, int, int) { return 0U; });
     }
@@ -228,11 +230,13 @@ class CellShare {
 
   GEMMSMITH_DEVICE void store(const FittedScales<Config>& fitted) const {
     if (is_idle_ || member_.rank != 0) return;
-    store_per_block(Parameters::scales, [&](int i) { return __float_as_uint(fitted.scales[i].value()); });
-    if (Config::has_zero_points) store_per_block(Parameters::zero_points, [&](int i) { return fitted.zero_points[i]; });
+    store_per_block<typename Config::Scales>(Parameters::scales,
+                                             [&](int i) { return __float_as_uint(fitted.scales[i].value()); });
+    if (Config::has_zero_points)
+      store_per_block<int32>(Parameters::zero_points, [&](int i) { return fitted.zero_points[i]; });
   }
 
-  template <class Word>
+  template <class Element, class Word>
   GEMMSMITH_DEVICE void store_per_block(int role, const Word& word_at) const {
     const Parameters::Tensor& tensor = parameters_.tensors[role];
     const Place place = place_of(0);
@@ -246,7 +250,8 @@ class CellShare {
       const bool exists = (Config::joins_rows || r < down.all) && (Config::joins_columns || c < across.all);
       const bool is_live = !Config::ragged || (parameters_.rows.is_ragged ? r < down.live : c < across.live);
       if (!exists || (!is_live && !tensor.zero_unused)) continue;
-      *reinterpret_cast<u32*>(to + r * tensor.row_bytes + c * tensor.column_bytes) = is_live ? word_at(i) : 0;
+      *reinterpret_cast<typename Element::Stored*>(to + r * tensor.row_bytes + c * tensor.column_bytes) =
+          Element::from_word(is_live ? word_at(i) : 0);
     }
   }
 

@@ -70,7 +70,8 @@ class HeldPiece {
     }
   }
 
-  /// Stores `word_at(r, j, i)` in the `height` by `width` elements from `start` on that are this thread's.
+  /// Stores `word_at(r, j, i)` in the `height` by `width` elements from `start` on that are this thread's. Elements
+  /// that share a byte lie along the lines that it stores.
   template <class Word>
   static GEMMSMITH_DEVICE void store(const Tensor& values, u8* start, int height, int width, const Word& word_at) {
     // A thread that stores down the columns has a square, so its lines are as long either way.
@@ -84,15 +85,21 @@ class HeldPiece {
         return down ? Config::Values::pack(word_at(i, 0, line), word_at(i + 1, 0, line))
                     : Config::Values::pack(word_at(line, j, i), word_at(line, j, i + 1));
       };
-      const uint2 bytes{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
-      u8* to = start + line * line_bytes + j * pitch * step;
+      constexpr int per_byte = Config::per_byte, pair_bits = 16 / per_byte;
+      uint2 bytes{pair(0) | pair(2) << pair_bits, pair(4) | pair(6) << pair_bits};
+      if constexpr (per_byte == 2) bytes = {bytes.x | bytes.y << 16, 0};
+      u8* to = start + line * line_bytes + j * pitch / per_byte * step;
       const int count = line < lines ? min(length - j * pitch, run) : 0;
       if (values.in_vectors && count == run) {
-        *reinterpret_cast<uint2*>(to) = bytes;
+        if constexpr (per_byte == 2) {
+          *reinterpret_cast<u32*>(to) = bytes.x;
+        } else {
+          *reinterpret_cast<uint2*>(to) = bytes;
+        }
         return;
       }
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) to[i * step] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
+      for (int i = 0; i * per_byte < count; ++i) to[i * step] = (i < 4 ? bytes.x : bytes.y) >> i % 4 * 8;
     });
   }
 

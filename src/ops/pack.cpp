@@ -1,0 +1,126 @@
+// Lays a weight out as products read it fastest.
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "gemmsmith/quantize.hpp"
+#include "ops/call_checks.hpp"
+#include "ops/dispatch.hpp"
+#include "problem/scales.hpp"
+#include "problem/tensor_checks.hpp"
+
+namespace gemmsmith {
+namespace {
+
+using problem::Matrix;
+using problem::Slot;
+
+PackedTensor row_major(const Dims& shape, DType dtype) {
+  return {dtype, shape, TensorView(nullptr, dtype, shape).strides,
+          static_cast<std::size_t>(element_count(shape) * size_of(dtype))};
+}
+
+/// Contiguous along K, in lines that start at multiples of `alignment` bytes.
+PackedTensor along_k(const TensorView& tensor, int alignment) {
+  if (tensor.shape.size() < 2) return row_major(tensor.shape, tensor.dtype);
+  Dims lines = tensor.transposed().shape;
+  lines[-1] = round_up(lines[-1], alignment / size_of(tensor.dtype));
+  const PackedTensor padded = row_major(lines, tensor.dtype);
+  return {tensor.dtype, tensor.shape, padded.at(nullptr, {}).transposed().strides, padded.bytes};
+}
+
+PackedTensor values_layout(const TensorView& values) {
+  problem::check_tensor("pack", "'b'", values, values.device, "'b'");
+  if (values.shape.empty()) fail("pack: 'b' has no axes, but a weight is (..., K, N). Reshape it.");
+  return along_k(values, 128);
+}
+
+/// Within one type it moves integers, since a conversion would not keep the bits of every NaN and infinity.
+problem::Product copy_between(const TensorView& source, const TensorView& target) {
+  Dims batch;
+  for (int axis = 0; axis < source.shape.size() - 2; ++axis) batch.push_back(source.shape[axis]);
+  const auto matrix_of = [&](const TensorView& tensor, int slot) {
+    return problem::scales_matrix(tensor, slot, tensor.shape, {}, batch);
+  };
+  Matrix from = matrix_of(source, Slot::a), to = matrix_of(target, Slot::b);
+  if (to.is_column_major() || to.columns == 1) from = from.transposed(), to = to.transposed();
+  if (source.dtype != target.dtype) return problem::copy_product(batch, from, to);
+
+  const DType unit = size_of(source.dtype) < 4 ? DType::int8 : DType::int32;
+  const int units = size_of(source.dtype) / size_of(unit);
+  // An element's units lie along its line if that has no gaps, and else along a further batch axis.
+  const bool in_line = from.column_stride == 1 && to.column_stride == 1 && to.columns * units <= INT32_MAX;
+  for (Matrix* matrix : {&from, &to}) {
+    matrix->dtype = unit;
+    matrix->blocks = {};
+    matrix->row_stride *= units;
+    (in_line ? matrix->columns : matrix->column_stride) *= units;
+    for (int axis = 0; axis < batch.size(); ++axis) matrix->batch_strides[axis] *= units;
+    matrix->batch_strides.push_back(1);
+  }
+  batch.push_back(in_line ? 1 : units);
+  return problem::copy_product(batch, from, to);
+}
+
+/// The first half of `tensors` goes to the second, one for one.
+void copy_parts(std::span<const ops::CallChecks::Argument> tensors, const PackedLayout& layout, Stream stream) {
+  const std::size_t parts = tensors.size() / 2;
+  const ops::CallChecks checks("pack", tensors, parts);
+  const std::optional<PackedTensor> wanted[] = {layout.values, layout.scales, layout.zero_point};
+  std::vector<std::pair<std::unique_ptr<problem::Executable>, problem::Bindings>> copies;
+  for (std::size_t i = 0; i < parts; ++i) {
+    const std::optional<PackedTensor>& part = wanted[i];
+    if (!part) continue;
+    const TensorView& target = *tensors[parts + i].tensor;
+    checks.require_type(target, {part->dtype});
+    checks.require_shape(target, part->shape, "the shape of its counterpart in 'b'");
+  }
+  checks.require_memory();
+  for (std::size_t i = 0; i < parts; ++i) {
+    const TensorView *source = tensors[i].tensor, *target = tensors[parts + i].tensor;
+    if (source == nullptr || element_count(source->shape) == 0) continue;
+    problem::Bindings bindings;
+    bindings[Slot::a].data = static_cast<std::byte*>(source->data);
+    bindings[Slot::b].data = static_cast<std::byte*>(target->data);
+    copies.emplace_back(in_call("pack", [&] { return prepare_on(source->device, copy_between(*source, *target), {}); }),
+                        bindings);
+  }
+  for (const auto& [copy, bindings] : copies) copy->run(bindings, stream);
+}
+
+const TensorView* zero_point_of(const Quantized& tensor) { return tensor.zero_point ? &*tensor.zero_point : nullptr; }
+
+}  // namespace
+
+PackedLayout packed_layout(const TensorView& b) { return {values_layout(b)}; }
+
+PackedLayout packed_layout(const Quantized& b) {
+  problem::check_quantized("pack", "'b'", b, b.values.device, "'b'");
+  PackedLayout layout{values_layout(b.values),
+                      b.is_mx() ? along_k(b.scales, 16) : row_major(b.scales.shape, DType::float32)};
+  if (b.zero_point) layout.zero_point = row_major(b.zero_point->shape, b.zero_point->dtype);
+  return layout;
+}
+
+void pack(const TensorView& b, const TensorView& out, Stream stream) {
+  const ops::CallChecks::Argument tensors[] = {{"'b'", &b}, {"'out'", &out}};
+  copy_parts(tensors, packed_layout(b), stream);
+}
+
+void pack(const Quantized& b, const Quantized& out, Stream stream) {
+  const PackedLayout layout = packed_layout(b);
+  if (out.block != b.block || out.zero_point.has_value() != b.zero_point.has_value()) {
+    fail("pack: 'out' differs from 'b' in {}, but packing changes only strides. Give it the same.",
+         out.block != b.block ? "its block" : "whether it has a zero_point");
+  }
+  const ops::CallChecks::Argument tensors[] = {
+      {"'b'", &b.values},     {"'b.scales'", &b.scales},     {"'b.zero_point'", zero_point_of(b)},
+      {"'out'", &out.values}, {"'out.scales'", &out.scales}, {"'out.zero_point'", zero_point_of(out)}};
+  copy_parts(tensors, layout, stream);
+}
+
+}  // namespace gemmsmith
