@@ -1,9 +1,12 @@
 #include "cpu/config.hpp"
 
 #include <algorithm>
+#include <charconv>
+#include <optional>
 
 #include "core/fail.hpp"
 #include "cpu/onednn.hpp"
+#include "cpu/ordered_product.hpp"
 #include "cpu/tiling.hpp"
 #include "epilogue/cpu_functions.hpp"
 
@@ -12,6 +15,7 @@ namespace {
 
 constexpr std::string_view eigen_name = "cpu-eigen";
 constexpr std::string_view onednn_name = "cpu-onednn";
+constexpr Config ordered_config{.name = "cpu-ordered", .float32 = ordered_multiply};
 
 Config eigen_config() {
 #ifdef GEMMSMITH_EIGEN_AVX2
@@ -32,8 +36,11 @@ bool suits_onednn(const problem::Product& product) {
   return !is_thin(product) && static_cast<double>(area) * static_cast<double>(product.depth) > 64 * 64 * 64;
 }
 
-/// Whether `config` names no tile, but only a GPU's schedule or way to gather, which mean nothing here.
-bool leaves_choice(std::string_view config) {
+/// Into how many parts `config` asks a GPU to split K, if it names no tile, but only that, a schedule or a way to
+/// gather. None of them means anything here.
+std::optional<int> splits_of_hint(std::string_view config) {
+  constexpr int most_splits = 256;
+  constexpr std::string_view split = "split";
   constexpr std::string_view hints[] = {"",
                                         "dynamic",
                                         "static",
@@ -43,13 +50,20 @@ bool leaves_choice(std::string_view config) {
                                         "dynamic-copygather",
                                         "static-loadgather",
                                         "static-copygather"};
-  return std::ranges::count(hints, config) != 0;
+  int splits = 1;
+  if (config.starts_with(split)) {
+    config.remove_prefix(split.size());
+    const auto [end, error] = std::from_chars(config.data(), config.data() + config.size(), splits);
+    if (error != std::errc() || splits < 1 || splits > most_splits) return std::nullopt;
+    config.remove_prefix(end - config.data());
+    if (!config.empty() && (config.front() != '-' || config.size() == 1)) return std::nullopt;
+    if (!config.empty()) config.remove_prefix(1);
+  }
+  return std::ranges::count(hints, config) != 0 ? std::optional(splits) : std::nullopt;
 }
 
-}  // namespace
-
-Config choose_config(const problem::Product& product, std::string_view forced) {
-  if (leaves_choice(forced)) return suits_onednn(typical(product)) && has_onednn() ? onednn_config() : eigen_config();
+Config library_config(const problem::Product& product, std::string_view forced) {
+  if (splits_of_hint(forced)) return suits_onednn(typical(product)) && has_onednn() ? onednn_config() : eigen_config();
   if (forced == eigen_name) return eigen_config();
   if (has_onednn()) {
     if (forced == onednn_name) return onednn_config();
@@ -58,6 +72,19 @@ Config choose_config(const problem::Product& product, std::string_view forced) {
   }
   fail("'config' is {}, but on this CPU it must be '{}'. Leave it out to have it chosen. '{}' needs oneDNN: {}.",
        quoted_text(forced), eigen_name, onednn_name, onednn().detail);
+}
+
+}  // namespace
+
+Config choose_config(const problem::Product& product, std::string_view forced) {
+  if (forced == ordered_config.name) return ordered_config;
+  const Config library = library_config(product, forced);
+  if (!product.batch_invariant) return library;
+  if (splits_of_hint(forced).value_or(1) > 1) {
+    fail("'config' is {}, but with 'batch_invariant' K cannot be split. Leave one of them out.", quoted_text(forced));
+  }
+  // Sums of integers are exact in any order.
+  return product.epilogue.acc_type == epilogue::Type::integer ? library : ordered_config;
 }
 
 std::vector<std::string> config_names() {

@@ -19,10 +19,11 @@ struct Config {
   bool needs_padded_b = false;
 };
 
-/// The config named `forced`, or if that is empty or only a hint for GPUs the best one for `product`.
+/// The config named `forced`, or if that is empty or only a hint for GPUs the best one for `product`. A
+/// library's order of summing follows the sizes, so a batch-invariant product takes none, even if it is forced.
 Config choose_config(const problem::Product& product, std::string_view forced);
 
-/// The configs that this machine has.
+/// The configs of the libraries that this machine has.
 std::vector<std::string> config_names();
 
 /// Which build of Eigen runs on this CPU.

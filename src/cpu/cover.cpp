@@ -1,10 +1,23 @@
 #include "cpu/cover.hpp"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 
+#include "core/number_formats.hpp"
 #include "cpu/scratch.hpp"
 
 namespace gemmsmith::cpu {
+namespace {
+
+/// The two numbers in each byte of fp4.
+constexpr auto unpacked = [] {
+  std::array<std::array<float, 2>, 256> pairs{};
+  for (int byte = 0; byte < 256; ++byte) pairs[byte] = {from_float4_e2m1(byte), from_float4_e2m1(byte >> 4)};
+  return pairs;
+}();
+
+}  // namespace
 
 Cover::Cover(const problem::Matrix& matrix, const problem::Product& product, const problem::Bindings& bindings,
              std::int64_t index)
@@ -30,15 +43,45 @@ Cover Cover::transposed() const {
   return result;
 }
 
-std::optional<std::int64_t> Cover::tensor_row(std::int64_t row) const {
+std::optional<std::int64_t> Cover::position_of(std::int64_t row) const {
   if (indices_) {
     row = indices_->integer_at(row, 0);
     if (row < 0 || row >= tensor_.rows) return std::nullopt;
   }
-  return tensor_.row_stride == 0 ? 0 : (blocks_.first_row + row) / blocks_.rows;
+  return blocks_.first_row + row;
+}
+
+std::optional<std::int64_t> Cover::tensor_row(std::int64_t row) const {
+  const std::optional<std::int64_t> position = position_of(row);
+  if (!position) return std::nullopt;
+  return tensor_.row_stride == 0 ? 0 : *position / blocks_.rows;
+}
+
+void Cover::unpack_row(std::int64_t row, std::int64_t count, float* to, int step) const {
+  const std::optional<std::int64_t> position = position_of(row);
+  if (!position) return void(std::fill_n(to, count, 0.0F));
+  const auto* bytes =
+      reinterpret_cast<const std::uint8_t*>(tensor_.data) + *position / blocks_.rows * tensor_.row_stride;
+  const std::int64_t stride = tensor_.column_stride, first = blocks_.first_column;
+  if (blocks_.rows == 2) {
+    for (std::int64_t i = 0; i < count; ++i) to[i] = unpacked[bytes[(first + i * step) * stride]][*position % 2];
+    return;
+  }
+  std::int64_t i = 0;
+  if (step == 1 && first % 2 == 0) {
+    const std::uint8_t* run = bytes + first / 2 * stride;
+    for (std::int64_t pair = 0; pair < count / 2; ++pair)
+      std::memcpy(to + 2 * pair, unpacked[run[pair * stride]].data(), 2 * sizeof(float));
+    i = count / 2 * 2;
+  }
+  for (; i < count; ++i) {
+    const std::int64_t column = first + i * step;
+    to[i] = unpacked[bytes[column / 2 * stride]][column % 2];
+  }
 }
 
 void Cover::load_row(std::int64_t row, std::int64_t count, float* to, int step) const {
+  if (tensor_.dtype == DType::float4_e2m1fn_x2) return unpack_row(row, count, to, step);
   const std::optional<std::int64_t> own = tensor_row(row);
   if (!own) return void(std::fill_n(to, count, 0.0F));
   const std::int64_t size = blocks_.columns;

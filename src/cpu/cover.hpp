@@ -7,7 +7,8 @@
 
 namespace gemmsmith::cpu {
 
-/// Reads a matrix whose tensor has an element per block, or whose rows are gathered, as if it were an ordinary one.
+/// Reads a matrix whose tensor has an element per block or two in a byte, or whose rows are gathered, as if it were an
+/// ordinary one.
 class Cover {
  public:
   /// The `index`-th of the product's batch.
@@ -26,8 +27,10 @@ class Cover {
   void load_row(std::int64_t row, std::int64_t count, float* to, int step = 1) const;
 
  private:
-  /// None for an index that is out of range.
+  /// The row of the larger matrix, from the start of the tensor's first block. None for an index that is out of range.
+  std::optional<std::int64_t> position_of(std::int64_t row) const;
   std::optional<std::int64_t> tensor_row(std::int64_t row) const;
+  void unpack_row(std::int64_t row, std::int64_t count, float* to, int step) const;
 
   /// Its sizes are the larger matrix's.
   Block tensor_;

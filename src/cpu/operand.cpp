@@ -32,13 +32,19 @@ std::optional<Factor> in_place(const Block& block) {
   return Factor{block.data, block.rows, block.columns, stride, column_major};
 }
 
-Factor widened(const Block& block, const std::optional<Cover>& scales, Scratch& scratch) {
+Factor widened(const OperandBlock& operand, Scratch& scratch) {
+  const auto& [block, packed, scales] = operand;
   const bool column_major = block.column_major() && !(scales && scales->is_gathered());
   const Block runs = column_major ? block.transposed() : block;
   // Short runs that touch stay so, which makes their conversion one loop.
   const std::int64_t stride = runs.columns <= 32 ? runs.columns : Scratch::stride_for(runs.columns);
   float* data = scratch.reserve(runs.rows * stride);
-  load_real(runs, data, stride);
+  if (packed) {
+    const Cover rows = column_major ? packed->transposed() : *packed;
+    for (std::int64_t row = 0; row < runs.rows; ++row) rows.load_row(row, runs.columns, data + row * stride);
+  } else {
+    load_real(runs, data, stride);
+  }
   if (scales) scale_rows(data, stride, runs, column_major ? scales->transposed() : *scales);
   return {data, block.rows, block.columns, stride, column_major};
 }

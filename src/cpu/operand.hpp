@@ -11,10 +11,18 @@
 
 namespace gemmsmith::cpu {
 
+/// Some rows and columns of an operand.
+struct OperandBlock {
+  /// If they are `packed`, this gives only their sizes and strides.
+  Block values;
+  std::optional<Cover> packed = {};
+  std::optional<Cover> scales = {};
+};
+
 /// The block where it lies and in its own type, if BLAS can address it.
 std::optional<Factor> in_place(const Block& block);
 
-/// An fp32 copy of the block in `scratch`, times any `scales`. It keeps the block's major where it can.
-Factor widened(const Block& block, const std::optional<Cover>& scales, Scratch& scratch);
+/// An fp32 copy of the block in `scratch`, times any scales. It keeps the block's major where it can.
+Factor widened(const OperandBlock& operand, Scratch& scratch);
 
 }  // namespace gemmsmith::cpu

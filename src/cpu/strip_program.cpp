@@ -11,8 +11,9 @@ using Kind = Instruction::Kind;
 std::vector<bool> varies_by_row(const problem::Product& product) {
   std::vector<bool> varies;
   for (const Instruction& instruction : product.epilogue.code) {
-    const bool reads_rows = instruction.kind == Kind::input && !product.epilogue.inputs[instruction.port].on_host &&
-                            product.inputs[instruction.port].row_stride != 0;
+    const bool reads_rows =
+        instruction.kind == Kind::input && !product.epilogue.inputs[instruction.port].on_host &&
+        (product.inputs[instruction.port].row_stride != 0 || product.inputs[instruction.port].is_packed());
     varies.push_back(instruction.kind == Kind::acc || instruction.kind == Kind::row || reads_rows ||
                      std::ranges::any_of(operands_of(instruction), [&](int operand) { return varies[operand]; }));
   }

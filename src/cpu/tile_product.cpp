@@ -19,50 +19,49 @@ constexpr float add_as_integers(float a, float b) {
 /// One block of A, which is widened at most once however many panels it meets.
 class LeftFactor {
  public:
-  LeftFactor(const Block& block, const std::optional<Cover>& scales) : block_(block), scales_(scales) {}
+  explicit LeftFactor(const OperandBlock& operand) : operand_(operand) {}
 
   const Factor& as_float32() {
     thread_local Scratch scratch;
-    if (!factor_ && block_.dtype == DType::float32) factor_ = in_place(block_);
-    if (!factor_) factor_ = widened(block_, scales_, scratch);
+    if (!factor_ && block().dtype == DType::float32) factor_ = in_place(block());
+    if (!factor_) factor_ = widened(operand_, scratch);
     return *factor_;
   }
-  const Block& block() const { return block_; }
+  const Block& block() const { return operand_.values; }
 
  private:
-  Block block_;
-  std::optional<Cover> scales_;
+  OperandBlock operand_;
   std::optional<Factor> factor_;
 };
 
-Factor right_as_float32(const Block& b, const std::optional<Cover>& scales, bool padded) {
+Factor right_as_float32(const OperandBlock& b, bool padded) {
   thread_local Scratch scratch;
-  const auto factor = b.dtype == DType::float32 && !padded ? in_place(b) : std::nullopt;
-  return factor ? *factor : widened(b, scales, scratch);
+  const auto factor = b.values.dtype == DType::float32 && !padded ? in_place(b.values) : std::nullopt;
+  return factor ? *factor : widened(b, scratch);
 }
 
-void multiply_blocks(const Config& config, LeftFactor& a, const Block& b, const std::optional<Cover>& b_scales,
-                     const Sums& sums, bool add) {
+void multiply_blocks(const Config& config, LeftFactor& a, const OperandBlock& operand, const Sums& sums, bool add) {
+  const Block& b = operand.values;
   if (config.bfloat16 != nullptr && a.block().dtype == DType::bfloat16 && b.dtype == DType::bfloat16) {
     const auto left = in_place(a.block());
     const auto right = in_place(b);
     if (left && right) return config.bfloat16(*left, *right, sums, add);
   }
   const bool padded = config.needs_padded_b && !b.column_major() && a.block().rows > thin_size && b.row_stride > 128;
-  config.float32(a.as_float32(), right_as_float32(b, b_scales, padded), sums, add);
+  config.float32(a.as_float32(), right_as_float32(operand, padded), sums, add);
 }
 
 /// The products of this many pairs of int8 have a sum of at most 2^24, so in fp32 it is exact in any order.
 constexpr std::int64_t exact_depth = 1024;
 
 /// The same for `sums` that hold int32, over at most `exact_depth` k.
-void multiply_integers(const Config& config, LeftFactor& a, const Block& b, const Sums& sums, bool add) {
+void multiply_integers(const Config& config, LeftFactor& a, const OperandBlock& b, const Sums& sums, bool add) {
   thread_local Scratch scratch;
   const std::int64_t rows = a.block().rows;
-  const std::int64_t stride = Scratch::stride_for(b.columns);
+  const std::int64_t stride = Scratch::stride_for(b.values.columns);
   const Sums part{scratch.reserve(rows * stride), stride};
-  multiply_blocks(config, a, b, {}, part, false);
-  epilogue::vectorised([&, columns = b.columns] {
+  multiply_blocks(config, a, b, part, false);
+  epilogue::vectorised([&, columns = b.values.columns] {
     for (std::int64_t row = 0; row < rows; ++row) {
       const float* terms = part.data + row * stride;
       float* __restrict totals = sums.data + row * sums.stride;
@@ -73,17 +72,52 @@ void multiply_integers(const Config& config, LeftFactor& a, const Block& b, cons
   });
 }
 
-/// Some rows and k of A. Gathered ones last until the thread's next call.
-Block left_block(const problem::Product& product, const problem::Bindings& bindings, const Block& a, Range rows,
-                 Range ks) {
-  if (!product.gather) return a.part(rows, ks);
-  thread_local Scratch scratch;
-  const Block indices = block_of(*product.gather, bindings, {}, 0);
-  if (product.is_ragged(problem::Groups::Axis::depth)) {
-    return gathered_rows(a.part(rows, {0, a.columns}).transposed(), indices.part(ks, {0, 1}), scratch).transposed();
+/// Cuts blocks out of the operands of one matrix of the batch.
+class OperandReader {
+ public:
+  OperandReader(const problem::Product& product, const problem::Bindings& bindings, std::int64_t index)
+      : product_(product), bindings_(bindings), index_(index) {}
+
+  /// Gathered rows or k last until the thread's next call.
+  OperandBlock left(const problem::Matrix& a, Range rows, Range ks) const {
+    const problem::Matrix* scales = product_.a_scales ? &*product_.a_scales : nullptr;
+    if (!product_.gather || a.is_packed()) return part(a, scales, rows, ks, product_.gather.has_value());
+    thread_local Scratch scratch;
+    const Block whole = block_of(a, bindings_, product_.batch, index_);
+    const Block indices = block_of(*product_.gather, bindings_, {}, 0);
+    if (product_.is_ragged(problem::Groups::Axis::depth)) {
+      return {gathered_rows(whole.part(rows, {0, whole.columns}).transposed(), indices.part(ks, {0, 1}), scratch)
+                  .transposed()};
+    }
+    return {gathered_rows(whole.part({0, whole.rows}, ks), indices.part(rows, {0, 1}), scratch),
+            {},
+            cover(scales, rows, ks, true)};
   }
-  return gathered_rows(a.part({0, a.rows}, ks), indices.part(rows, {0, 1}), scratch);
-}
+
+  OperandBlock right(const std::vector<problem::Matrix>& panels, std::size_t panel, Range ks, Range columns) const {
+    return part(panels[panel], product_.b_scales.empty() ? nullptr : &product_.b_scales[panel], ks, columns, false);
+  }
+
+ private:
+  std::optional<Cover> cover(const problem::Matrix* matrix, Range rows, Range columns, bool gathered) const {
+    if (matrix == nullptr) return std::nullopt;
+    problem::Matrix read = *matrix;
+    read.gathered = gathered;
+    return Cover(read, product_, bindings_, index_).from(rows.first, columns.first);
+  }
+
+  OperandBlock part(const problem::Matrix& values, const problem::Matrix* scales, Range rows, Range columns,
+                    bool gathered) const {
+    const Block whole = block_of(values, bindings_, product_.batch, index_);
+    return {values.is_packed() ? whole.part({0, rows.size}, {0, columns.size}) : whole.part(rows, columns),
+            cover(values.is_packed() ? &values : nullptr, rows, columns, gathered),
+            cover(scales, rows, columns, gathered)};
+  }
+
+  const problem::Product& product_;
+  const problem::Bindings& bindings_;
+  std::int64_t index_;
+};
 
 /// Adds, or with `add` false sets, one tile of `a` · `panels` over the range `depth` of their k.
 void multiply_segment(const problem::Product& product, const problem::Matrix& a,
@@ -92,26 +126,16 @@ void multiply_segment(const problem::Product& product, const problem::Matrix& a,
                       bool add) {
   const int lanes_per_panel = product.epilogue.acc_interleaved ? product.epilogue.acc_lanes : 1;
   const Range columns{tile.columns.first * lanes_per_panel, tile.columns.size * lanes_per_panel};
-  const Block whole_a = block_of(a, bindings, product.batch, tile.batch);
-  const auto scales = [&](const problem::Matrix* matrix, std::int64_t row, std::int64_t column) {
-    return matrix != nullptr ? std::optional(Cover(*matrix, product, bindings, tile.batch).from(row, column))
-                             : std::nullopt;
-  };
+  const OperandReader operands(product, bindings, tile.batch);
   const bool in_integers = product.epilogue.acc_type == epilogue::Type::integer;
   if (in_integers) step = std::min(step, exact_depth);
   for (std::int64_t k = depth.first; k < depth.end(); k += step) {
     const Range ks = depth.piece(k, step);
-    LeftFactor left(left_block(product, bindings, whole_a, tile.rows, ks),
-                    scales(product.a_scales ? &*product.a_scales : nullptr, tile.rows.first, k));
+    LeftFactor left(operands.left(a, tile.rows, ks));
     Sums panel_sums = sums;
     for (std::size_t panel = 0; panel < panels.size(); ++panel) {
-      const Block b = block_of(panels[panel], bindings, product.batch, tile.batch).part(ks, columns);
-      if (in_integers) {
-        multiply_integers(config, left, b, panel_sums, add || k != depth.first);
-      } else {
-        const problem::Matrix* b_scales = product.b_scales.empty() ? nullptr : &product.b_scales[panel];
-        multiply_blocks(config, left, b, scales(b_scales, k, columns.first), panel_sums, add || k != depth.first);
-      }
+      (in_integers ? multiply_integers : multiply_blocks)(config, left, operands.right(panels, panel, ks, columns),
+                                                          panel_sums, add || k != depth.first);
       panel_sums.data += columns.size;
     }
   }

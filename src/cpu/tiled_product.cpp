@@ -15,6 +15,8 @@ namespace gemmsmith::cpu {
 namespace {
 
 problem::Product writing_in_order(const problem::Product& product) {
+  // A single row is never column-major, so transposing would cut a row's reductions up in a way that depends on M.
+  if (product.batch_invariant) return product;
   return outputs_are_column_major(product) && can_transpose(product) ? transposed(product) : product;
 }
 

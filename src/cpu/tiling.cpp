@@ -59,6 +59,8 @@ Tiling square_tiling(const Product& product, bool unwidened) {
 }
 
 Tiling tile_sizes(const Product& product, bool unwidened) {
+  // A reduction along a row has a partial result per tile, so their columns must not follow the number of rows.
+  if (product.batch_invariant) return tiling_within(product, 256, 128, 256);
   return streaming_tiling(product).value_or(square_tiling(product, unwidened));
 }
 
@@ -84,7 +86,7 @@ std::int64_t tile_cost(const Product& product, const Tile& tile) {
 
 std::int64_t choose_splits(const Product& product, const Tile& largest, std::int64_t count) {
   constexpr std::int64_t enough_tiles = 16, most_parts = 64;
-  if (count >= enough_tiles) return 1;
+  if (count >= enough_tiles || product.batch_invariant) return 1;
   const std::int64_t least_depth = is_thin(product) ? 128 : 512;  // Keeps the adding of the parts cheap.
   const std::int64_t worthwhile = std::min(largest.depth.size / least_depth, tile_cost(product, largest) / task_cost);
   return std::clamp<std::int64_t>(worthwhile, 1, most_parts / count);

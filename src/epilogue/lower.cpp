@@ -184,9 +184,7 @@ class Lowering {
   Store store_for(int output) const {
     Store store{{.argument = output, .dtype = types_.outputs[output].dtype}, {}};
     const Node& node = list_.nodes[list_.outputs[output]];
-    if (node.operation.finds_scales()) {
-      store.quantizing = quantizing_rule(node.operation.dtype, node.operation.block(), node.operation.power_of_two);
-    }
+    if (node.operation.finds_scales()) store.quantizing = quantizing_rule(node.operation);
     if (node.operation.kind != Kind::reduce) return store;
     store.port.fold = node.operation.reducer == Reducer::sum ? Fold::sum : Fold::maximum;
     store.start = node.operation.reducer == Reducer::absmax ? 0 : identity_of(store.port.fold);

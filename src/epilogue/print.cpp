@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "epilogue/graph.hpp"
+#include "epilogue/quantize.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -68,8 +69,10 @@ Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& o
 }
 
 Phrase quantize_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
-  std::string text = fmt::format("quantize({}, {}", operands[0].text, to_string(operation.dtype));
-  if (operation.block()) text += fmt::format(", block=({}, {})", operation.block_rows, operation.block_columns);
+  std::string text =
+      fmt::format("quantize({}, {}", operands[0].text, to_string(format_of(operation.dtype, operation.mx)));
+  if (operation.block() && !operation.mx)
+    text += fmt::format(", block=({}, {})", operation.block_rows, operation.block_columns);
   if (operands.size() > 1) text += ", scale=" + operands[1].text;
   if (operation.power_of_two) text += ", power_of_two=True";
   if (operation.parts == 3) text += ", symmetric=False";

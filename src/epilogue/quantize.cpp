@@ -49,6 +49,11 @@ epilogue::Quantizing epilogue::quantizing_rule(DType dtype, const std::optional<
   return {has_float_blocks ? 1e-4F : 0x1p-100F, power_of_two};
 }
 
+epilogue::Quantizing epilogue::quantizing_rule(const Operation& quantization) {
+  return quantization.mx ? mx_rule
+                         : quantizing_rule(quantization.dtype, quantization.block(), quantization.power_of_two);
+}
+
 std::vector<QuantizedOutput> epilogue::find_quantized_outputs(const NodeList& list, std::string_view call) {
   std::vector<QuantizedOutput> found;
   for (int i = 0; i < std::ssize(list.outputs); ++i) {
@@ -61,7 +66,8 @@ std::vector<QuantizedOutput> epilogue::find_quantized_outputs(const NodeList& li
       fail("{}: output {} is a result of quantize, but its others do not stand beside it. Return all {}, in order.",
            call, i, operation.parts);
     }
-    QuantizedOutput& output = found.emplace_back(QuantizedOutput{format_of(operation.dtype), operation.block(), i});
+    QuantizedOutput& output =
+        found.emplace_back(QuantizedOutput{format_of(operation.dtype, operation.mx), operation.block(), i});
     if (operation.parts > 1) output.scales = ++i;
     if (operation.parts > 2) output.zero_point = ++i;
     if (operation.finds_scales()) continue;
@@ -89,14 +95,17 @@ Operation quantization(Format format, int parts, const std::optional<Block>& blo
 
 std::vector<Value> quantize(const Value& value, Format format, const QuantizeOptions& options) {
   epilogue::check_quantize_options("quantize", format, options);
-  Operation operation = quantization(format, options.symmetric ? 2 : 3, options.block);
-  operation.power_of_two = options.power_of_two;
+  Operation operation =
+      quantization(format, options.symmetric ? 2 : 3, is_mx(format) ? epilogue::mx_block : options.block);
+  operation.mx = is_mx(format);
+  operation.power_of_two = options.power_of_two && !operation.mx;
   std::vector<Value> parts;
   for (; operation.part < operation.parts; ++operation.part) parts.push_back(epilogue::make_value(operation, {value}));
   return parts;
 }
 
 Value quantize(const Value& value, Format format, const Value& scale, const std::optional<Block>& block) {
+  if (is_mx(format)) fail("quantize: 'scale' is given, but {} finds its own scales. Leave it out.", to_string(format));
   if (block) epilogue::check_block("quantize", *block);
   const Operation::Kind kind = scale.expression().operation.kind;
   if (kind != Operation::Kind::input && kind != Operation::Kind::constant) {

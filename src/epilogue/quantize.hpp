@@ -30,6 +30,7 @@ void check_quantize_options(std::string_view call, Format format, const Quantize
 
 /// How the scales of values of `dtype` are found.
 Quantizing quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two);
+Quantizing quantizing_rule(const Operation& quantization);
 
 /// Refuses a quantization whose parts are not all outputs, one after another.
 std::vector<QuantizedOutput> find_quantized_outputs(const NodeList& list, std::string_view call);

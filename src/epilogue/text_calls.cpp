@@ -76,23 +76,32 @@ Tuple apply_reduction(const Bound& bound) {
   return {reduce(bound.value(0), options)};
 }
 
-Tuple apply_quantize(const Bound& bound) {
-  const DType dtype = parse_dtype(bound.word(1));
+/// A format that is a type may go by any of that type's names.
+Format format_named(std::string_view name) {
+  if (name.starts_with("mx")) return parse_format(name);
+  const DType dtype = parse_dtype(name);
   if (!is_quantized_type(dtype)) {
-    fail("quantize: 'format' is {}, but must be float8_e4m3fn, float8_e5m2 or int8. For other types, use cast.",
-         to_string(dtype));
+    fail(
+        "quantize: 'format' is {}, but must be float8_e4m3fn, float8_e5m2, int8, mxfp8, mxfp8_e5m2 or mxfp4. For other "
+        "types, use cast.",
+        to_string(dtype));
   }
+  return format_of(dtype);
+}
+
+Tuple apply_quantize(const Bound& bound) {
+  const Format format = format_named(bound.word(1));
   QuantizeOptions options{.power_of_two = bound.flag(4), .symmetric = !bound.has(5) || bound.flag(5)};
   if (bound.has_value(2)) {
     const Tuple& sizes = bound.values(2);
     if (sizes.size() != 2) fail("'block' must be two integers in brackets, such as (1, 128).");
     options.block = Block{literal_integer(sizes[0], "'block'"), literal_integer(sizes[1], "'block'")};
   }
-  if (!bound.has_value(3)) return quantize(bound.value(0), format_of(dtype), options);
+  if (!bound.has_value(3)) return quantize(bound.value(0), format, options);
   if (options.power_of_two || !options.symmetric) {
     fail("quantize: 'power_of_two' and 'symmetric' say how to find scales, but 'scale' is given. Leave them out.");
   }
-  return {quantize(bound.value(0), format_of(dtype), bound.value(3), options.block)};
+  return {quantize(bound.value(0), format, bound.value(3), options.block)};
 }
 
 Tuple apply_vjp(const Bound& bound) {

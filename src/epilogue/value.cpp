@@ -111,6 +111,10 @@ Value call(std::string_view function, std::vector<Value> arguments) {
 }
 
 Value cast(const Value& value, DType dtype) {
+  if (epilogue::is_mx_storage(dtype)) {
+    fail<InvalidType>("cast: 'dtype' is {}, but only the parts of an MX tensor may be. Use another type, or quantize.",
+                      to_string(dtype));
+  }
   if (size_of(dtype) > 4) {
     fail<InvalidType>("cast: 'dtype' is {}, but epilogues compute in 32 bits. Use float32 or int32.", to_string(dtype));
   }

@@ -34,6 +34,24 @@ std::string in_order(int slot, std::int64_t per_k, std::int64_t other) {
   return to_string(slot == Slot::a ? Dims{other, per_k} : Dims{per_k, other});
 }
 
+/// `described` is the start of the error.
+void refuse_zero_points(const Graph& graph, const Arguments& arguments, std::string_view described) {
+  for (int slot = Slot::a; slot <= Slot::rest_of_b; ++slot) {
+    const Quantized* tensor = quantized_in(arguments, slot);
+    if (tensor == nullptr || !tensor->zero_point) continue;
+    fail("{}, but then there can be no zero points, and {} has some. Quantize it symmetrically.", described,
+         slot_name(graph, arguments, slot));
+  }
+}
+
+void check_mx_operand(const Graph& graph, const Arguments& arguments, int slot) {
+  const std::string described = fmt::format("{}: {} is {}", graph.name, slot_name(graph, arguments, slot),
+                                            to_string(quantized_in(arguments, slot)->format()));
+  if (arguments.k_offsets)
+    fail("{}, but with 'k_offsets' operands cannot have an MX format. Dequantize it.", described);
+  refuse_zero_points(graph, arguments, described);
+}
+
 void check_scales_along_k(const Graph& graph, const Arguments& arguments, const Shapes& shapes, int slot,
                           std::int64_t depth) {
   const Quantized& operand = *quantized_in(arguments, slot);
@@ -46,12 +64,7 @@ void check_scales_along_k(const Graph& graph, const Arguments& arguments, const 
     fail("{}, but with 'k_offsets' scales cannot vary along K. Use () or {}, or dequantize it.", described,
          in_order(slot, 1, side));
   }
-  for (int other = Slot::a; other <= Slot::rest_of_b; ++other) {
-    const Quantized* tensor = quantized_in(arguments, other);
-    if (tensor == nullptr || !tensor->zero_point) continue;
-    fail("{}, but then there can be no zero points, and {} has some. Quantize it symmetrically.", described,
-         slot_name(graph, arguments, other));
-  }
+  refuse_zero_points(graph, arguments, described);
   const bool both_narrow = size_of(arguments.a.values().dtype) == 1 && size_of(arguments.b.values().dtype) == 1;
   if (!both_narrow || depth % scaled_depth == 0) return;
   const std::int64_t blocks = ceil_div(shapes.k, scaled_depth);
@@ -69,8 +82,19 @@ void check_quantized_parts(const Graph& graph, const Arguments& arguments) {
         "scales first, or add up two products.",
         graph.name);
   }
-  if (arguments.b.quantized()->zero_point.has_value() !=
-      quantized_in(arguments, Slot::rest_of_b)->zero_point.has_value()) {
+  const Quantized& first = *arguments.b.quantized();
+  const Quantized& second = *quantized_in(arguments, Slot::rest_of_b);
+  if (first.is_mx() != second.is_mx()) {
+    fail<InvalidType>("{}: 'b' is a concat of {} and {}, but its parts must have one format. Quantize both alike.",
+                      graph.name, to_string(first.format()), to_string(second.format()));
+  }
+  if (first.is_mx() && mx_axis(first) != mx_axis(second)) {
+    fail(
+        "{}: 'b' is a concat of {} parts with blocks along K in one and along N in the other, but they must agree. "
+        "Quantize both alike.",
+        graph.name, to_string(first.format()));
+  }
+  if (first.zero_point.has_value() != second.zero_point.has_value()) {
     fail("{}: 'b' is a concat in which one part has a zero_point, but both or neither must. Give the other one of 0.",
          graph.name);
   }
@@ -85,7 +109,10 @@ void check_scales(const Graph& graph, const Arguments& arguments, Shapes& shapes
     fail("{}: the zero_point of {} is {}, but it cannot vary along K. Use one in all, or one per {}.", graph.name, name,
          to_string(operand.zero_point->shape), slot == Slot::a ? "row" : "column");
   }
-  if (const std::int64_t depth = depth_of_blocks(operand, operand.scales, slot); depth != 0) {
+  if (operand.is_mx()) {
+    check_mx_operand(graph, arguments, slot);
+    shapes.scales_along_k = true;
+  } else if (const std::int64_t depth = depth_of_blocks(operand, operand.scales, slot); depth != 0) {
     check_scales_along_k(graph, arguments, shapes, slot, depth);
     shapes.scales_along_k = true;
   }
@@ -93,23 +120,27 @@ void check_scales(const Graph& graph, const Arguments& arguments, Shapes& shapes
 
 }  // namespace
 
-void check_operands(std::string_view call, const TensorView& a, const TensorView& b) {
+void check_operands(std::string_view call, const Operand& a, const Operand& b) {
   for (const auto& [name, operand] : {std::pair("'a'", &a), std::pair("'b'", &b)}) {
-    check_tensor(call, name, *operand, a.device);
-    if (operand->shape.empty()) {
+    check_tensor(call, name, operand->values(), a.values().device);
+    if (operand->values().shape.empty()) {
       fail("{}: {} has no axes, but an operand needs at least one. To scale by a number, use an epilogue.", call, name);
     }
-    const DType dtype = operand->dtype;
+    const DType dtype = operand->values().dtype;
+    // The types of such values are checked with their scales.
+    if (epilogue::is_mx_storage(dtype) && operand->quantized() != nullptr) continue;
     if (!epilogue::is_narrow_float(dtype) && dtype != DType::float32 && dtype != DType::int8) {
       fail<InvalidType>(
-          "{}: {} is {}, but operands are bfloat16 or float16, fp8 or int8, or float32 on the CPU. Convert it.", call,
-          name, to_string(dtype));
+          "{}: {} is {}, but operands are bfloat16 or float16, fp8 or int8, or float32 on the CPU. {}", call, name,
+          to_string(dtype),
+          epilogue::is_mx_storage(dtype) ? "Convert it, or give it its MX scales in a Quantized." : "Convert it.");
     }
   }
-  if (a.dtype != b.dtype && !epilogue::is_quantized_type(a.dtype) && !epilogue::is_quantized_type(b.dtype)) {
+  const DType left = a.values().dtype, right = b.values().dtype;
+  if (left != right && size_of(left) > 1 && size_of(right) > 1) {
     fail<InvalidType>(
         "{}: 'a' is {} and 'b' is {}, but the operands must have one type, unless one has 8 bits. Convert one of them.",
-        call, to_string(a.dtype), to_string(b.dtype));
+        call, to_string(left), to_string(right));
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace gemmsmith::problem {
 
-void check_operands(std::string_view call, const TensorView& a, const TensorView& b);
+void check_operands(std::string_view call, const Operand& a, const Operand& b);
 
 /// Checks the operands' scales and zero points, and tells `shapes`, which has its K and any groups, how they are
 /// summed.

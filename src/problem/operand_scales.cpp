@@ -14,6 +14,8 @@ namespace {
 
 using Ports = epilogue::Corrections::Ports;
 
+constexpr std::string_view joining = "copy the scales or zero points of a part of 'b' beside the other's";
+
 /// Whether one kernel could read both as the scales along k of its panels.
 bool are_alike(const Matrix& first, const Matrix& second) {
   return first.dtype == second.dtype && first.blocks == second.blocks && first.row_stride != 0 &&
@@ -61,7 +63,7 @@ class Placement {
 
   void place_a_scales() {
     const Matrix scales = cover(Slot::scales, Slot::a);
-    if (scales.column_stride != 0) {
+    if (scales.column_stride != 0 || scales.is_mx_scales()) {
       product_.a_scales = scales;
     } else {
       result_.corrections.a_scales = per_row(scales);
@@ -70,7 +72,7 @@ class Placement {
 
   void place_b_scales() {
     const std::vector<Matrix> scales = panels(Slot::scales);
-    if (scales.front().row_stride != 0) {
+    if (scales.front().row_stride != 0 || scales.front().is_mx_scales()) {
       product_.b_scales = scales;
     } else {
       result_.corrections.b_scales = per_column(scales);
@@ -102,9 +104,11 @@ class Placement {
     }
     const Matrix second = cover(kind, Slot::rest_of_b);
     const bool along_k = first.row_stride != 0 || second.row_stride != 0;
-    if (comes_in_halves(arguments_.b) && count > 1 && (!along_k || are_alike(first, second))) {
+    if (comes_in_halves(arguments_.b) && count > 1 && (!along_k || first.is_mx_scales() || are_alike(first, second))) {
       add_panels(first, count / 2, found);
       add_panels(second, count / 2, found);
+    } else if (first.is_mx_scales()) {
+      add_panels(join_in_workspace(product_, first, second, /*along_k=*/false, joining, preparations_), count, found);
     } else {
       add_panels(joined(first, second, kind == Slot::scales ? DType::float32 : DType::int32), count, found);
     }
@@ -124,8 +128,7 @@ class Placement {
     for (Matrix* part : {&first, &second}) {
       if (part->row_stride != 0) part->blocks.rows /= depth;
     }
-    copy_side_by_side(product_.batch, first, second, whole,
-                      "copy the scales or zero points of a part of 'b' beside the other's", preparations_);
+    copy_side_by_side(product_.batch, first, second, whole, joining, preparations_);
     whole.rows = product_.depth;
     whole.blocks.rows = std::max<std::int64_t>(depth, 1);
     return whole;
@@ -162,8 +165,7 @@ class Placement {
 
 Matrix operand_cover(const Quantized& operand, const TensorView& tensor, int operand_slot, int slot,
                      const Dims& batch) {
-  const Matrix matrix = scales_matrix(tensor, slot, operand.values.shape, operand.block, batch);
-  return operand_slot != Slot::a && operand.values.shape.size() == 1 ? matrix.transposed() : matrix;
+  return as_operand(scales_matrix(tensor, slot, operand.shape(), operand.block, batch), operand_slot, operand.values);
 }
 
 epilogue::Port OperandPorts::add(const Matrix& matrix, int lanes) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// Hands the operands' scales and zero points to the product: to its epilogue as input ports, unless they vary along k.
+// Hands the operands' scales and zero points to the product: to its epilogue as input ports, unless they vary along k
+// or are MX scales.
 
 #include <vector>
 

@@ -36,6 +36,7 @@ Product OperandSums::factors() const {
   sums.a = product_.a;
   sums.b = product_.b;
   sums.rest = product_.rest;
+  sums.batch_invariant = product_.batch_invariant;
   sums.gather = product_.gather;
   if (product_.is_ragged(Groups::Axis::depth)) sums.groups = product_.groups;
   return sums;

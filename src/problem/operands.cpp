@@ -2,29 +2,33 @@
 
 #include <utility>
 
+#include "core/fail.hpp"
+#include "epilogue/quantize.hpp"
+#include "problem/scales.hpp"
+
 namespace gemmsmith::problem {
 namespace {
 
-/// Joins two weights in the workspace, and returns the whole, which is contiguous along k unless it is joined along a
-/// ragged k.
-Matrix join_in_workspace(Product& product, Matrix first, Matrix second, bool along_k,
-                         std::vector<Preparation>& copies) {
-  if (along_k) {
-    first = first.transposed();
-    second = second.transposed();
-  }
-  Matrix whole = first;
-  whole.columns += second.columns;
-  vary_with(whole, second);
-  const bool keeps_major = along_k && !product.is_ragged(Groups::Axis::depth);
-  whole =
-      keeps_major ? place_in_workspace(whole, product) : place_in_workspace(whole.transposed(), product).transposed();
-  copy_side_by_side(
-      product.batch, as_bits(first), as_bits(second), as_bits(whole),
-      along_k ? "copy a part of 'b' to the workspace: a group, or a block of a's scales, may span both"
-              : "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs",
-      copies);
-  return along_k ? whole.transposed() : whole;
+/// The values of the operand, or the part of one, in `slot`.
+Matrix operand_matrix(const Arguments& arguments, int slot, const Dims& batch) {
+  const TensorView& values = slot == Slot::rest_of_b ? arguments.b.continuation()->values
+                                                     : (slot == Slot::a ? arguments.a : arguments.b).values();
+  const Quantized* quantized = quantized_in(arguments, slot);
+  return as_operand(quantized != nullptr ? values_matrix(*quantized, slot, batch)
+                                         : matrix_of(values, slot, Shapes().axes_of(values), batch),
+                    slot, values);
+}
+
+/// Side by side, the MX blocks of two weights must stay whole.
+void check_seam(std::string_view call, const Operand& b) {
+  const Quantized* first = b.quantized();
+  if (first == nullptr || !first->is_mx() || mx_axis(*first) != -1) return;
+  if (b.shape()[-1] % epilogue::mx_block_size == 0 || b.continuation()->shape()[-1] == 0) return;
+  fail(
+      "{}: 'b' is a concat of {} and {} in {} with blocks along N, which this call must join, but the first part ends "
+      "within a block of {}. Join the weights before quantizing them, or quantize along K.",
+      call, to_string(b.shape()), to_string(b.continuation()->shape()), to_string(first->format()),
+      epilogue::mx_block_size);
 }
 
 Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
@@ -63,7 +67,7 @@ Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count) {
   matrix.columns = count;
   if (count == 1) {
     matrix.column_stride = 0;
-    blocks = {blocks.rows, 1, blocks.first_row, 0};
+    if (!matrix.is_packed() && !matrix.is_mx_scales()) blocks = {blocks.rows, 1, blocks.first_row, 0};
   }
   return matrix;
 }
@@ -83,9 +87,7 @@ void add_panels(const Matrix& b, int count, std::vector<Matrix>& panels) {
   for (int panel = 0; panel < count; ++panel) panels.push_back(columns_of(b, panel * columns, columns));
 }
 
-bool comes_in_halves(const Operand& b) {
-  return joins_columns(b) && b.values().shape[-1] == b.continuation()->values.shape[-1];
-}
+bool comes_in_halves(const Operand& b) { return joins_columns(b) && b.shape()[-1] == b.continuation()->shape()[-1]; }
 
 void copy_side_by_side(const Dims& batch, const Matrix& left, const Matrix& right, const Matrix& whole,
                        std::string_view purpose, std::vector<Preparation>& preparations) {
@@ -95,6 +97,30 @@ void copy_side_by_side(const Dims& batch, const Matrix& left, const Matrix& righ
   }
 }
 
+Matrix join_in_workspace(Product& product, const Matrix& first, const Matrix& second, bool along_k,
+                         std::string_view purpose, std::vector<Preparation>& copies) {
+  const auto turned = [&](const Matrix& matrix) { return along_k ? matrix.transposed() : matrix; };
+  const Matrix left = turned(as_bits(first)), right = turned(as_bits(second));
+  Matrix whole = left;
+  whole.columns += right.columns;
+  vary_with(whole, right);
+  const bool keeps_major =
+      along_k ? !product.is_ragged(Groups::Axis::depth) : first.is_packed() && first.blocks.columns > 1;
+  whole =
+      keeps_major ? place_in_workspace(whole, product) : place_in_workspace(whole.transposed(), product).transposed();
+  copy_side_by_side(product.batch, left, right, whole, purpose, copies);
+  whole = turned(whole);
+  whole.dtype = first.dtype;
+  whole.blocks = first.blocks;
+  whole.rows = first.rows + (along_k ? second.rows : 0);
+  whole.columns = first.columns + (along_k ? 0 : second.columns);
+  return whole;
+}
+
+Matrix as_operand(const Matrix& matrix, int slot, const TensorView& values) {
+  return slot != Slot::a && values.shape.size() == 1 ? matrix.transposed() : matrix;
+}
+
 std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes) {
   if (!shapes.ragged) return std::nullopt;
   const TensorView& offsets = arguments.offsets ? *arguments.offsets : *arguments.k_offsets;
@@ -102,32 +128,38 @@ std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes
                 arguments.offsets ? shapes.m : shapes.k};
 }
 
-std::vector<Preparation> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes) {
-  const auto weight = [&](const TensorView& part, int slot) {
-    Matrix matrix = matrix_of(part, slot, shapes.axes_of_b(part), shapes.batch);
+std::vector<Preparation> place_operands(std::string_view call, Product& product, const Arguments& arguments,
+                                        const Shapes& shapes) {
+  const auto weight = [&](int slot) {
+    Matrix matrix = operand_matrix(arguments, slot, shapes.batch);
     if (product.depth == 0) matrix.rows = 0;
     return matrix;
   };
   const int panels = product.epilogue.acc_interleaved ? 1 : product.epilogue.acc_lanes;
-  product.a = matrix_of(arguments.a.values(), Slot::a, shapes.axes_of_a(arguments.a.values()), shapes.batch);
+  product.a = operand_matrix(arguments, Slot::a, shapes.batch);
   place_indices(product, arguments, shapes);
-  const Matrix first = weight(arguments.b.values(), Slot::b);
+  const Matrix first = weight(Slot::b);
   if (arguments.b.continuation() == nullptr || !product.has_positions()) {
     add_panels(first, panels, product.b);
     return {};
   }
 
-  const Matrix second = weight(arguments.b.continuation()->values, Slot::rest_of_b);
+  const Matrix second = weight(Slot::rest_of_b);
   std::vector<Preparation> copies;
   if (comes_in_halves(arguments.b) && panels > 1) {
     add_panels(first, panels / 2, product.b);
     add_panels(second, panels / 2, product.b);
   } else if (joins_columns(arguments.b)) {
-    add_panels(join_in_workspace(product, first, second, /*along_k=*/false, copies), panels, product.b);
+    check_seam(call, arguments.b);
+    constexpr std::string_view purpose =
+        "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs";
+    add_panels(join_in_workspace(product, first, second, /*along_k=*/false, purpose, copies), panels, product.b);
   } else if (first.rows == 0 || second.rows == 0) {
     add_panels(first.rows == 0 ? second : first, panels, product.b);
   } else if (product.is_ragged(Groups::Axis::depth) || shapes.scales_along_k) {
-    add_panels(join_in_workspace(product, first, second, /*along_k=*/true, copies), panels, product.b);
+    constexpr std::string_view purpose =
+        "copy a part of 'b' to the workspace: a group, or a block of a's scales, may span both";
+    add_panels(join_in_workspace(product, first, second, /*along_k=*/true, purpose, copies), panels, product.b);
   } else {
     const Matrix a = product.a;
     product.a = columns_of(a, 0, first.rows);

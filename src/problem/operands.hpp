@@ -30,11 +30,20 @@ bool comes_in_halves(const Operand& b);
 void copy_side_by_side(const Dims& batch, const Matrix& left, const Matrix& right, const Matrix& whole,
                        std::string_view purpose, std::vector<Preparation>& preparations);
 
+/// Joins two weights, or their MX scales, in the workspace. The whole is contiguous along k, unless it is joined along
+/// a ragged k or packed along its columns.
+Matrix join_in_workspace(Product& product, const Matrix& first, const Matrix& second, bool along_k,
+                         std::string_view purpose, std::vector<Preparation>& copies);
+
+/// A matrix of a tensor in the shape of the operand in `slot`, as the product takes it: a vector as B is a column.
+Matrix as_operand(const Matrix& matrix, int slot, const TensorView& values);
+
 /// Those of either ragged axis, if the call has one.
 std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes);
 
 /// Gives `product`, whose lanes and sizes are set, its operands, groups and gather. Returns the copies that must run
 /// before it, if B comes in parts that it cannot read where they lie.
-std::vector<Preparation> place_operands(Product& product, const Arguments& arguments, const Shapes& shapes);
+std::vector<Preparation> place_operands(std::string_view call, Product& product, const Arguments& arguments,
+                                        const Shapes& shapes);
 
 }  // namespace gemmsmith::problem

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "core/fail.hpp"
+#include "epilogue/quantize.hpp"
 #include "problem/operand_scales.hpp"
 #include "problem/scales.hpp"
 #include "problem/signature.hpp"
@@ -18,6 +19,11 @@ using epilogue::Operation;
 /// `fallback` is the type of an output that has none of its own.
 OutputSpec spec_of(const Graph& graph, const Shapes& shapes, int output, DType fallback) {
   const Operation& last = graph.expanded.nodes[graph.expanded.outputs[output]].operation;
+  if (last.mx) {
+    const auto [values, scales] = mx_specs(graph.name, "the value to quantize", shapes.output_shape(output),
+                                           epilogue::format_of(last.dtype, last.mx));
+    return last.part == 0 ? values : scales;
+  }
   if (last.finds_scales() && last.part > 0) {
     OutputSpec spec = scales_spec(shapes.output_shape(output), last.block());
     if (last.part == 2) spec.dtype = DType::int32;
@@ -33,6 +39,11 @@ void check_type(const Graph& graph, const epilogue::Node& last, std::string_view
     constexpr std::string_view parts[] = {"values", "scales", "zero points"};
     fail<InvalidType>("{}: {} is {}, but the {} of its quantize are {}. Pass a tensor of that type.", graph.name, name,
                       to_string(dtype), parts[last.operation.part], to_string(inferred));
+  }
+  if (epilogue::is_mx_storage(dtype) && !last.operation.mx) {
+    fail<InvalidType>(
+        "{}: {} is {}, but only the parts of an MX tensor may be. Use another type, or quantize in the epilogue.",
+        graph.name, name, to_string(dtype));
   }
   if (size_of(dtype) > 4) {
     fail<InvalidType>(
@@ -82,7 +93,8 @@ std::vector<OutputSpec> infer_outputs(const Epilogue& epilogue, const Arguments&
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   DType fallback = arguments.a.values().dtype;
   std::vector<epilogue::Type> types;
-  if (fallback == DType::int8 && arguments.a.quantized() == nullptr) {
+  const bool has_mx_b = arguments.b.quantized() != nullptr && arguments.b.quantized()->is_mx();
+  if (fallback == DType::int8 && arguments.a.quantized() == nullptr && !has_mx_b) {
     types = epilogue::output_types(graph, problem::acc_type(arguments, shapes), problem::input_types(arguments));
   } else if (size_of(fallback) == 1) {
     fallback = DType::bfloat16;

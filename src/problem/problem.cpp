@@ -1,6 +1,7 @@
 // Turns a call into a `Product`.
 
 #include "core/arithmetic.hpp"
+#include "core/fail.hpp"
 #include "epilogue/lower.hpp"
 #include "problem/operand_scales.hpp"
 #include "problem/operands.hpp"
@@ -17,6 +18,20 @@ namespace problem {
 namespace {
 
 using epilogue::Port;
+
+void check_batch_invariant(const epilogue::Graph& graph, const Arguments& arguments) {
+  if (arguments.k_offsets) {
+    fail("{}: 'batch_invariant' is true, but with 'k_offsets' the batch is what is summed over. Leave it out.",
+         graph.name);
+  }
+  for (const epilogue::Node& node : graph.expanded.nodes) {
+    if (node.operation.kind != epilogue::Operation::Kind::cast || node.operands.size() == 1) continue;
+    fail(
+        "{}: 'batch_invariant' is true, but the epilogue has a stochastic rounding, which depends on a row's position. "
+        "Round to nearest, or leave 'batch_invariant' out.",
+        graph.name);
+  }
+}
 
 epilogue::CallTypes types_of(const Arguments& arguments, const Shapes& shapes, const Options& options,
                              const OperandPorts& ports) {
@@ -129,6 +144,7 @@ void mark_ragged_stores(Product& product, const Shapes& shapes, const Options& o
 Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
   const epilogue::Graph& graph = epilogue.graph();
   problem::check_options(graph.name, options);
+  if (options.batch_invariant) problem::check_batch_invariant(graph, arguments);
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   problem::check_outputs(graph, arguments, shapes);
   const epilogue::LaneAssignment lanes =
@@ -141,7 +157,8 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
   validated->signature.assign(arguments);
 
   problem::Product product = problem::with_sizes(shapes, lanes);
-  validated->preparations = problem::place_operands(product, arguments, shapes);
+  product.batch_invariant = options.batch_invariant;
+  validated->preparations = problem::place_operands(graph.name, product, arguments, shapes);
   const problem::OperandPorts ports = problem::place_scales(product, arguments, shapes, validated->preparations);
   for (problem::Preparation& preparation : validated->preparations)
     preparation.product.workspace_bytes = product.workspace_bytes;

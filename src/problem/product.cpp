@@ -88,9 +88,10 @@ bool merge_into_rows(Product& product, int axis) {
   if (!shares_b || rows > INT32_MAX || product.epilogue.uses(Kind::row)) return false;
   const std::vector<Matrix*> matrices = row_wise_matrices(product);
   const auto continues = [&](const Matrix* matrix) {
-    return matrix->batch_strides[axis] == matrix->row_stride * product.rows && matrix->blocks.rows == 1;
+    return matrix->blocks.rows == 1 &&
+           (product.rows == 1 || matrix->batch_strides[axis] == matrix->row_stride * product.rows);
   };
-  if (product.rows > 1 && !std::ranges::all_of(matrices, continues)) return false;
+  if (!std::ranges::all_of(matrices, continues)) return false;
   for (Matrix* matrix : matrices) {
     if (product.rows == 1) matrix->row_stride = matrix->batch_strides[axis];
     matrix->rows = rows;
@@ -167,10 +168,12 @@ Product pointwise_product(const Dims& batch, epilogue::Program program, std::vec
 }
 
 Matrix as_bits(Matrix matrix) {
-  if (matrix.is_packed()) {
+  if (matrix.is_packed() || matrix.is_mx_scales()) {
     matrix.rows = ceil_div(matrix.rows, matrix.blocks.rows);
     matrix.columns = ceil_div(matrix.columns, matrix.blocks.columns);
     matrix.blocks = {};
+    if (matrix.rows == 1) matrix.row_stride = 0;
+    if (matrix.columns == 1) matrix.column_stride = 0;
   }
   if (size_of(matrix.dtype) == 1) matrix.dtype = DType::int8;
   return matrix;

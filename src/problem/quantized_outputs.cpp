@@ -11,7 +11,11 @@
 namespace gemmsmith::problem {
 namespace {
 
-constexpr Block tile_block{1, 128};
+/// The blocks that a back end may find the scales of while it holds a tile.
+std::optional<Block> tile_block(Format format) {
+  if (format == Format::mxfp4) return std::nullopt;
+  return is_mx(format) ? epilogue::mx_block : Block{1, epilogue::Quantizing().columns};
+}
 
 class Placement {
  public:
@@ -20,12 +24,14 @@ class Placement {
 
   bool fits_in_tile(const QuantizedOutput& output) const {
     const Product& product = work_.product;
+    const std::optional<Block> block = tile_block(output.format);
+    if (!block) return false;
     const auto fits = [&](const epilogue::Store& store) {
       return store.port.argument != output.values ||
-             (store.port.lanes == 1 && store.port.first * product.width % tile_block.columns == 0);
+             (store.port.lanes == 1 && store.port.first * product.width % block->columns == 0);
     };
-    return output.scales && !output.zero_point && output.block == tile_block && shapes_.has_rows &&
-           shapes_.has_columns && product.has_positions() && std::ranges::all_of(product.epilogue.stores, fits);
+    return output.scales && !output.zero_point && output.block == block && shapes_.has_rows && shapes_.has_columns &&
+           product.has_positions() && std::ranges::all_of(product.epilogue.stores, fits);
   }
 
   Work run(bool in_tile) && {
@@ -43,11 +49,17 @@ class Placement {
   }
 
  private:
+  Quantized tensor_of(const QuantizedOutput& output) const {
+    return {arguments_.outputs[output.values], arguments_.outputs[output.values + 1], output.block};
+  }
+
   /// The output at `position` as matrices in the shape of `output`'s values.
   Matrix part(const QuantizedOutput& output, int position, const Dims& batch) const {
-    Matrix matrix = scales_matrix(arguments_.outputs[position], Slot::first_output + position,
-                                  arguments_.outputs[output.values].shape,
-                                  position == output.values ? std::nullopt : output.block, batch);
+    const Quantized tensor = tensor_of(output);
+    const int slot = Slot::first_output + position;
+    Matrix matrix = position == output.values
+                        ? values_matrix(tensor, slot, batch)
+                        : scales_matrix(arguments_.outputs[position], slot, tensor.shape(), output.block, batch);
     matrix.zero_unused_rows = arguments_.offsets && problem_.options.zero_unused_rows[position];
     return matrix;
   }
@@ -64,11 +76,11 @@ class Placement {
 
   void defer(const QuantizedOutput& output) {
     Product& product = work_.product;
-    const TensorView& values = arguments_.outputs[output.values];
-    Dims padded = values.shape;
+    const Dims shape = tensor_of(output).shape();
+    Dims padded = shape;
     if (!padded.empty()) padded[-1] = round_up(padded[-1], 4);
     TensorView source(nullptr, DType::float32, padded);
-    source.shape = values.shape;
+    source.shape = shape;
     const std::int64_t offset = product.reserve(element_count(padded) * size_of(source.dtype));
 
     Matrix stored = matrix_of(source, Slot::workspace, shapes_.axes_of(source), product.batch);
@@ -83,15 +95,14 @@ class Placement {
     if (element_count(arguments_.outputs[output.values + 1].shape) == 0) return;
 
     Quantization& job = work_.quantizations.emplace_back();
-    job.batch = arguments_.offsets ? Dims{1} : Shapes().axes_of(values).batch;
-    job.source = scales_matrix(source, Slot::workspace, values.shape, std::nullopt, job.batch);
+    job.batch = arguments_.offsets ? Dims{1} : Shapes().axes_of(source).batch;
+    job.source = scales_matrix(source, Slot::workspace, shape, std::nullopt, job.batch);
     job.source.offset = offset;
     job.values = part(output, output.values, job.batch);
     job.scales = part(output, output.values + 1, job.batch);
     if (output.zero_point) job.zero_points = part(output, *output.zero_point, job.batch);
     const epilogue::NodeList& list = problem_.epilogue.graph().expanded;
-    job.rule = epilogue::quantizing_rule(values.dtype, output.block,
-                                         list.nodes[list.outputs[output.values]].operation.power_of_two);
+    job.rule = epilogue::quantizing_rule(list.nodes[list.outputs[output.values]].operation);
     if (arguments_.offsets && product.groups) job.groups = product.groups->merged();
   }
 

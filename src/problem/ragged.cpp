@@ -50,7 +50,7 @@ void check_ragged(std::string_view call, const Arguments& arguments, Shapes& sha
   if (arguments.offsets) {
     shapes.ragged = Groups::Axis::rows;
     shapes.batch = {count_groups(call, "'offsets'", *arguments.offsets, a.device)};
-    check_ragged_rows(call, a.shape, b.shape, shapes.batch[0]);
+    check_ragged_rows(call, arguments.a.shape(), arguments.b.shape(), shapes.batch[0]);
   } else if (arguments.k_offsets) {
     shapes.ragged = Groups::Axis::depth;
     shapes.batch = {count_groups(call, "'k_offsets'", *arguments.k_offsets, a.device)};

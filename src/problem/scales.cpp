@@ -48,6 +48,15 @@ std::string usual_shapes(const Dims& shape) {
   return fmt::to_string(fmt::join(usual, ", "));
 }
 
+/// The values with the real shape, in which the stride of a packed axis steps two elements.
+TensorView real_view(const Quantized& tensor) {
+  TensorView view = tensor.values;
+  view.shape = tensor.shape();
+  // The stride of a single byte may be anything, and is no part of a plan's key.
+  if (view.shape != tensor.values.shape && view.shape[mx_axis(tensor)] == 2) view.strides[mx_axis(tensor)] = 1;
+  return view;
+}
+
 void check_mx(std::string_view call, std::string_view name, const Quantized& tensor) {
   const auto& [values, scales, block, zero_point] = tensor;
   if (values.dtype == DType::int8 ||
@@ -129,7 +138,7 @@ int mx_axis(const Quantized& tensor) {
 }
 
 Matrix values_matrix(const Quantized& tensor, int slot, const Dims& batch) {
-  Matrix matrix = scales_matrix(tensor.values, slot, tensor.shape(), {}, batch);
+  Matrix matrix = scales_matrix(real_view(tensor), slot, tensor.shape(), {}, batch);
   if (matrix.is_packed()) (mx_axis(tensor) == -1 ? matrix.blocks.columns : matrix.blocks.rows) = 2;
   return matrix;
 }

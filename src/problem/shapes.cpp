@@ -31,14 +31,27 @@ Axes sort_axes(const TensorView& tensor, bool has_rows, bool has_columns) {
   return axes;
 }
 
+TensorView with_shape(TensorView tensor, const Dims& shape) {
+  tensor.shape = shape;
+  return tensor;
+}
+
+/// The values of the operand in `slot`, with its real shape.
+TensorView operand_view(const Arguments& arguments, int slot) {
+  if (slot == Slot::rest_of_b)
+    return with_shape(arguments.b.continuation()->values, arguments.b.continuation()->shape());
+  const Operand& operand = slot == Slot::a ? arguments.a : arguments.b;
+  return with_shape(operand.values(), operand.shape());
+}
+
 /// The axes of B, both parts together if it is a concat.
 Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& shapes) {
   if (arguments.a.continuation() != nullptr)
     fail("{}: 'a' is a concat, but only 'b' may be one. Join it first.", graph.name);
-  const TensorView& first = arguments.b.values();
+  const TensorView first = operand_view(arguments, Slot::b);
   Axes axes = shapes.axes_of_b(first);
   if (arguments.b.continuation() == nullptr) return axes;
-  const TensorView& second = arguments.b.continuation()->values;
+  const TensorView second = operand_view(arguments, Slot::rest_of_b);
   const int given_axis = arguments.b.continuation()->axis;
   check_tensor(graph.name, slot_name(graph, arguments, Slot::rest_of_b), second, first.device);
   const int axis = given_axis < 0 ? given_axis : given_axis - first.shape.size();
@@ -184,6 +197,11 @@ std::vector<std::int64_t> check_inputs(const Graph& graph, const Arguments& argu
     const Input& input = arguments.inputs[i];
     const std::string name = slot_name(graph, arguments, Slot::first_input + i);
     check_tensor(graph.name, name, *tensor, arguments.a.values().device);
+    if (epilogue::is_mx_storage(tensor->dtype)) {
+      fail<InvalidType>(
+          "{}: {} is {}, but only the parts of an MX tensor may be. Convert it to a float type, int32 or bool.",
+          graph.name, name, to_string(tensor->dtype));
+    }
     if (input.is_per_group()) check_per_group(graph.name, graph.inputs[i], *tensor, shapes);
     if (!graph.input_is_used[i]) continue;
     if (shapes.ragged) check_ragged_input(graph.name, graph.inputs[i], input, shapes);
@@ -231,9 +249,9 @@ TensorView Shapes::with_reduced_axes(const TensorView& tensor, int output) const
 }
 
 Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
-  const TensorView& a = arguments.a.values();
-  const TensorView& b = arguments.b.values();
-  check_operands(graph.name, a, b);
+  check_operands(graph.name, arguments.a, arguments.b);
+  const TensorView a = operand_view(arguments, Slot::a);
+  const TensorView b = operand_view(arguments, Slot::b);
   Shapes shapes;
   shapes.has_rows = a.shape.size() > 1;
   shapes.has_columns = b.shape.size() > 1;

@@ -31,7 +31,7 @@ struct Shapes {
   std::int64_t m = 0;
   std::int64_t k = 0;
   epilogue::Widths widths;
-  /// Whether some of the operands' scales vary along k.
+  /// Whether some of the operands' scales vary along k, or are MX scales: either way, the product applies them.
   bool scales_along_k = false;
   /// What the operands' stored values are summed in.
   epilogue::Type sums_type = epilogue::Type::real;

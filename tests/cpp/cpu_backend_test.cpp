@@ -210,7 +210,7 @@ class Call {
         case DType::float64: element<double>(matrix, e, i, j) = value; break;
         case DType::int32: element<std::int32_t>(matrix, e, i, j) = static_cast<int>(value); break;
         case DType::int64: element<std::int64_t>(matrix, e, i, j) = static_cast<int>(value); break;
-        case DType::boolean: element<std::uint8_t>(matrix, e, i, j) = static_cast<int>(value); break;
+        default: element<std::uint8_t>(matrix, e, i, j) = static_cast<int>(value); break;
       }
     });
   }

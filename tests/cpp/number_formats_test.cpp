@@ -62,6 +62,36 @@ TEST(NumberFormats, Float8RoundsToNearestEvenAndSaturates) {
   }
 }
 
+TEST(NumberFormats, Float4RoundsToNearestEvenAndSaturates) {
+  constexpr float values[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  for (int code = 0; code < 8; ++code) {
+    EXPECT_EQ(from_float4_e2m1(code), values[code]);
+    EXPECT_EQ(from_float4_e2m1(code | 0xF8), -values[code]);
+    EXPECT_EQ(to_float4_e2m1(-values[code]), code | 8);
+    if (code == 7) break;
+    const float middle = (values[code] + values[code + 1]) / 2;
+    EXPECT_EQ(to_float4_e2m1(std::nextafter(middle, 0.0F)), code);
+    EXPECT_EQ(to_float4_e2m1(middle), code + code % 2);
+    EXPECT_EQ(to_float4_e2m1(std::nextafter(middle, infinity)), code + 1);
+  }
+  EXPECT_EQ(to_float4_e2m1(infinity), 7);
+  EXPECT_EQ(to_float4_e2m1(std::numeric_limits<float>::quiet_NaN()), 0);
+}
+
+TEST(NumberFormats, MxScalesArePowersOfTwo) {
+  for (int byte = 0; byte < 255; ++byte) {
+    const float value = std::ldexp(1.0F, byte - 127);
+    EXPECT_EQ(from_float8_e8m0fnu(byte), value);
+    EXPECT_EQ(to_float8_e8m0fnu(value), byte);
+    EXPECT_EQ(to_mx_scale(value), std::max(byte, 1));
+    EXPECT_EQ(to_mx_scale(std::nextafter(value, infinity)), byte + 1);
+  }
+  EXPECT_TRUE(std::isnan(from_float8_e8m0fnu(255)));
+  EXPECT_EQ(to_mx_scale(0), 0);
+  EXPECT_EQ(to_mx_scale(infinity), 255);
+  EXPECT_EQ(to_mx_scale(std::numeric_limits<float>::quiet_NaN()), 255);
+}
+
 TEST(NumberFormats, Int8RoundsToNearestEvenAndSaturates) {
   for (int quarters = -600; quarters <= 600; ++quarters) {
     const float value = static_cast<float>(quarters) / 4;

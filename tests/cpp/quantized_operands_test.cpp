@@ -1,4 +1,4 @@
-// Products of 8-bit operands against a naive sum, on the CPU. Values are small
+// Products of 8-bit and MX operands against a naive sum, on the CPU. Values are small
 // integers and scales are powers of two, so results are exact.
 
 #include <gtest/gtest.h>
@@ -18,6 +18,7 @@ using Int = std::int64_t;
 using Floats = std::vector<float>;
 constexpr Device device = Device::cpu();
 constexpr DType e4m3 = DType::float8_e4m3fn, e5m2 = DType::float8_e5m2, int8 = DType::int8;
+constexpr DType fp4 = DType::float4_e2m1fn_x2, e8m0 = DType::float8_e8m0fnu;
 
 /// A contiguous tensor, with its elements at hand. It broadcasts to three axes.
 struct Array {
@@ -25,10 +26,24 @@ struct Array {
   Floats elements;
   TensorView view;
 
-  Array(const Dims& shape, DType dtype, const Floats& choices) : shape(shape), elements(element_count(shape)) {
+  Array(const Dims& shape, DType dtype, const Floats& choices, int packed_axis = -1)
+      : shape(shape), elements(element_count(shape)) {
     std::minstd_rand random(elements.size() + choices.size());
     for (float& element : elements) element = choices[random() / 8 % choices.size()];
-    view = Tensor::from_floats(elements, shape, dtype, device);
+    view = dtype == fp4 ? packed(packed_axis) : Tensor::from_floats(elements, shape, dtype, device).view();
+  }
+  /// Its bytes are contiguous along `axis`.
+  TensorView packed(int axis) const {
+    Dims stored = shape;
+    Floats ordered = elements;
+    if (axis == -2) {
+      std::swap(stored[-1], stored[-2]);
+      for (Int i = 0; i < std::ssize(ordered); ++i)
+        ordered[i] = at(i / size(-2) / size(-1), i % size(-2), i / size(-2));
+    }
+    stored[-1] /= 2;
+    const TensorView bytes = Tensor::from_floats(ordered, stored, fp4, device);
+    return axis == -2 ? bytes.transposed() : bytes;
   }
   Int size(int axis) const { return -axis <= shape.size() ? shape[axis] : 1; }
   float at(Int batch, Int row, Int column) const {
@@ -40,6 +55,7 @@ struct Layout {
   std::optional<Dims> scales = {};
   std::optional<Block> block = {};
   std::optional<Dims> zero_point = {};
+  DType scales_type = DType::float32;
 };
 
 struct Factor {
@@ -47,8 +63,8 @@ struct Factor {
   Layout layout;
 
   Factor(const Dims& shape, DType dtype, const Layout& layout = {})
-      : values(shape, dtype, {-3, -2, -1, 0, 1, 2, 3}),
-        scales(layout.scales.value_or(Dims()), DType::float32, layout.scales ? Floats{0.5, 2, 4} : Floats{1}),
+      : values(shape, dtype, {-3, -2, -1, 0, 1, 2, 3}, layout.block && layout.block->rows > 1 ? -2 : -1),
+        scales(layout.scales.value_or(Dims()), layout.scales_type, layout.scales ? Floats{0.5, 2, 4} : Floats{1}),
         zero_point(layout.zero_point.value_or(Dims()), DType::int32, layout.zero_point ? Floats{-2, 1, 3} : Floats{0}),
         layout(layout) {}
 
@@ -190,6 +206,70 @@ TEST(QuantizedOperands, SumsOfInt8AreExactUpToTheLimit) {
                  "above 131071");
 }
 
+/// With blocks along `axis`.
+Factor mx(const Dims& shape, DType dtype, int axis) {
+  Dims scales = shape;
+  scales[axis] = ceil_div(shape[axis], 32);
+  return {shape, dtype, {scales, axis == -1 ? Block{1, 32} : Block{32, 1}, {}, e8m0}};
+}
+
+TEST(MxOperands, BlocksLieAlongEitherAxisOfEitherOperand) {
+  for (const DType dtype : {fp4, e4m3, e5m2}) {
+    for (const int axis : {-1, -2}) {
+      SCOPED_TRACE(testing::Message() << to_string(dtype) << " along " << axis);
+      for (const char* epilogue : {"acc", in_halves, in_pairs}) {
+        CHECK_PRODUCT({{2, 3, 70}, DType::bfloat16}, {{mx({2, 70, 74}, dtype, axis)}, -1, epilogue});
+      }
+      CHECK_PRODUCT(mx({2, 34, 70}, dtype, axis), {{{{70, 6}, DType::float16}}});
+      CHECK_PRODUCT(mx({40, 600}, dtype, axis), {{mx({600, 40}, fp4, axis)}});
+      CHECK_PRODUCT(mx({3, 2, 2}, dtype, axis), {{mx({2, 2}, dtype, axis)}, -1, in_halves});
+      CHECK_PRODUCT({{3, 0}, DType::float32}, {{mx({0, 4}, dtype, axis)}});
+    }
+  }
+  CHECK_PRODUCT(mx({3, 1, 40}, e4m3, -2), {{{{40, 6}, DType::bfloat16}}});
+  CHECK_PRODUCT({{2, 9000}, DType::float32}, {{mx({9000, 3}, fp4, -2)}});
+}
+
+TEST(MxOperands, TheOtherOperandMayHaveScalesOfItsOwn) {
+  CHECK_PRODUCT({{5, 300}, e4m3, {Dims{5, 3}, tokens}}, {{mx({300, 8}, fp4, -2)}});
+  CHECK_PRODUCT({{5, 300}, int8, {Dims{5, 1}}}, {{mx({300, 8}, e4m3, -2)}});
+  CHECK_PRODUCT(mx({5, 300}, fp4, -1), {{{{300, 8}, int8, {Dims{8}}}}});
+}
+
+TEST(MxOperands, RaggedRowsAndGathers) {
+  const Floats offsets = {0, 3, 3, 6}, gather = {35, 0, -1, 33, 36, 1};
+  for (const DType dtype : {fp4, e4m3}) {
+    for (const int axis : {-1, -2}) {
+      const Factor b = mx({3, 70, 38}, dtype, axis);
+      CHECK_PRODUCT(mx({6, 70}, dtype, axis), {{b}, -1, in_halves, offsets});
+      CHECK_PRODUCT(mx({36, 70}, dtype, axis), {{b}, -1, in_pairs, offsets, {}, gather});
+    }
+  }
+}
+
+TEST(MxOperands, Concats) {
+  for (const DType dtype : {fp4, e5m2}) {
+    for (const int axis : {-1, -2}) {
+      for (const Int depth : {2, 70}) {
+        const Factor a({3, depth}, DType::bfloat16);
+        CHECK_PRODUCT(a, {{mx({2, depth, 38}, dtype, axis), mx({2, depth, 38}, dtype, axis)}, -1, in_halves});
+        CHECK_PRODUCT(a, {{mx({2, depth, 32}, dtype, axis), mx({2, depth, 42}, dtype, axis)}, -1, in_halves});
+        CHECK_PRODUCT(a, {{mx({depth, 64}, dtype, axis), mx({depth, 2}, dtype, axis)}, -1, in_pairs});
+      }
+    }
+  }
+  CHECK_PRODUCT(mx({3, 70}, fp4, -1), {{{{33, 5}, DType::bfloat16}, {{37, 5}, DType::bfloat16}}, -2});
+}
+
+TEST(MxOperands, VectorsHaveTheirBlocksAlongK) {
+  const Factor x = mx({70}, fp4, -1);
+  float expected = 0;
+  for (Int k = 0; k < 70; ++k) expected += static_cast<float>(x.at(0, 0, k) * x.at(0, 0, k));
+  const Tensor out({}, DType::float32);
+  matmul(x.operand(), x.operand(), out);
+  EXPECT_EQ(out.to_floats(), Floats{expected});
+}
+
 TensorView shaped(const Dims& shape, DType dtype = DType::float32) { return {nullptr, dtype, shape}; }
 
 TEST(QuantizedOperands, DefaultOutputTypesFollowA) {
@@ -223,6 +303,38 @@ TEST(QuantizedOperands, BadScalesAreRefused) {
   EXPECT_REFUSED(
       infer_outputs({}, {.a = Quantized{a, shaped({8, 2}), tokens}, .b = b, .k_offsets = shaped({3}, DType::int32)}),
       "with 'k_offsets' scales cannot vary");
+}
+
+TEST(MxOperands, BytesTakeTheirLogicalShape) {
+  const TensorView scales = shaped({3, 8, 2}, DType::uint8);
+  for (const Dims& bytes : {Dims{3, 8, 32}, Dims{3, 8, 2, 16}}) {
+    const Quantized weight = Quantized::mx(Format::mxfp4, shaped(bytes, DType::uint8), scales).transposed();
+    EXPECT_EQ(weight.shape(), (Dims{3, 64, 8}));
+    EXPECT_EQ(weight.format(), Format::mxfp4);
+    EXPECT_EQ(infer_outputs({}, {shaped({5, 64}, int8), weight}).at(0).dtype, DType::bfloat16);
+  }
+  EXPECT_REFUSED(Quantized::mx(Format::mxfp4, shaped({3, 8, 4, 8}, fp4), scales), "16 bytes");
+  EXPECT_REFUSED(Quantized::mx(Format::mxfp4, {nullptr, fp4, {3, 8, 2, 16}, {512, 64, 32, 1}, device}, scales),
+                 "contiguous");
+  EXPECT_REFUSED(Quantized::mx(Format::mxfp8, shaped({3, 8, 64}, e5m2), scales), "uint8 or float8_e4m3fn");
+}
+
+TEST(MxOperands, MisusesAreRefused) {
+  const TensorView a = shaped({4, 64}), bytes = shaped({4, 4}, DType::uint8);
+  const Quantized b = mx({64, 4}, fp4, -2).quantized(), across = mx({64, 4}, fp4, -1).quantized();
+  const Quantized shifted{shaped({4, 64}, int8), shaped({}), {}, shaped({}, DType::int32)};
+  EXPECT_REFUSED(infer_outputs({}, {a, b.values}), "MX scales");
+  EXPECT_REFUSED(infer_outputs({}, {a, Quantized{b.values, shaped({3, 4}, e8m0), b.block}}), "need (2, 4)");
+  EXPECT_REFUSED(infer_outputs({}, {a, Quantized{shaped({64, 4}, e4m3), b.scales}}), "no block");
+  EXPECT_REFUSED(infer_outputs({}, {a, Quantized{shaped({64, 4}, DType::uint8), shaped({})}}), "are uint8");
+  EXPECT_REFUSED(infer_outputs({}, {shifted, b}), "no zero points");
+  EXPECT_REFUSED(infer_outputs({}, {.a = a, .b = b, .k_offsets = shaped({3}, DType::int32)}), "Dequantize it");
+  EXPECT_REFUSED(infer_outputs({}, {a, concat(b, across, -1)}), "must agree");
+  EXPECT_REFUSED(Problem(Epilogue::parse(in_pairs), {a, concat(across, across, -1), {}, {shaped({4, 8})}}),
+                 "within a block");
+  EXPECT_REFUSED(infer_outputs(Epilogue::parse("acc + x"), {a, b, {bytes}}), "'x' is uint8");
+  EXPECT_REFUSED(Problem({}, {a, b, {}, {bytes}}), "'out' is uint8");
+  EXPECT_REFUSED(Epilogue::parse("cast(acc, e8m0)"), "parts of an MX tensor");
 }
 
 TEST(QuantizedOperands, APlanKnowsItsBlocksAndGuardsItsScales) {

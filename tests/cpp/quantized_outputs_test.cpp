@@ -143,6 +143,30 @@ TEST(QuantizedOutputs, OnlyAlignedRunsOf128AreOfferedToATile) {
   EXPECT_FALSE(validated(joined, 200).in_tile);
   EXPECT_FALSE(validated("quantize(join_pairs(acc, -acc), e4m3, (1, 128))", 256).in_tile);
   EXPECT_FALSE(validated("quantize(acc, int8, (1, 128), symmetric=False)", 256).in_tile);
+
+  const problem::Validated mx = validated("quantize(join_halves(acc, -acc), mxfp8)", 96);
+  const problem::Product product = mx.in_tile.value_or(mx.work).product;
+  EXPECT_EQ(product.output_scales.at(1).offset, 3);
+  EXPECT_EQ(product.epilogue.stores.at(1).quantizing.value_or(epilogue::Quantizing()).columns, 32);
+  EXPECT_FALSE(validated("quantize(acc, mxfp4)", 256).in_tile);
+}
+
+TEST(QuantizedOutputs, MxFormats) {
+  Floats x(68, 0);
+  x[0] = 12, x[1] = -3, x[32] = 0.875, x[67] = 1;
+  const Evaluation call("quantize(x, mxfp4), quantize(x, mxfp8, (1, 32))", x, 2);
+  EXPECT_EQ(call.epilogue.text(), "version 1\ninputs x\nreturn quantize(x, mxfp4), quantize(x, mxfp8)\n");
+  EXPECT_EQ(call.outputs[0].view().shape, (Dims{2, 17}));
+  Floats expected(68, 0);
+  expected[0] = 6, expected[1] = -1.5, expected[32] = 4, expected[67] = 4;
+  EXPECT_EQ(call[0], expected);
+  EXPECT_EQ(call[1], (Floats{2, 0.25, 0x1p-127F, 0.25}));
+  expected[0] = 384, expected[1] = -96, expected[32] = 448, expected[67] = 256;
+  EXPECT_EQ(call[2], expected);
+  EXPECT_EQ(call[3], (Floats{0x1p-5F, 0x1p-9F, 0x1p-127F, 0x1p-8F}));
+  EXPECT_REFUSED(Evaluation("quantize(x, mxfp4)", ramp(6), 2), "must be even");
+  EXPECT_REFUSED(Epilogue::parse("quantize(acc, mxfp8, scale=2)"), "finds its own scales");
+  EXPECT_REFUSED(Epilogue::parse("quantize(acc, mxfp8, (1, 128))"), "blocks of (1, 32)");
 }
 
 TEST(QuantizedOutputs, TheyHaveNoDerivative) {
