@@ -26,6 +26,7 @@ from gemmsmith._functions import (
 from gemmsmith._fuse import Fused, fuse
 from gemmsmith._matmul import explain, matmul
 from gemmsmith._native import Explanation
+from gemmsmith._packed import Packed, pack
 from gemmsmith._per_group import per_group
 from gemmsmith._quantize import quantize
 from gemmsmith._quantized import Quantized
@@ -37,6 +38,7 @@ __all__ = [
     "Concat",
     "Explanation",
     "Fused",
+    "Packed",
     "Quantized",
     "Routing",
     "SortedSlots",
@@ -56,6 +58,7 @@ __all__ = [
     "join_pairs",
     "matmul",
     "moe",
+    "pack",
     "pairs",
     "per_group",
     "quantize",

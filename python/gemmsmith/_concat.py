@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gemmsmith._frameworks import Tensor
 from gemmsmith._quantized import Quantized
+from gemmsmith._storage import transposed
 
 
 class Concat:
@@ -28,7 +29,7 @@ class Concat:
     @property
     def mT(self) -> Concat:
         """The same weights with their last two axes swapped."""
-        first, second = [part.mT if isinstance(part, Quantized) else part.swapaxes(-1, -2) for part in self.parts]
+        first, second = [part.mT if isinstance(part, Quantized) else transposed(part) for part in self.parts]
         return Concat((first, second), -3 - self.axis)
 
     @property
@@ -54,6 +55,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Concat:
         raise TypeError(f"concat: 'parts' is of type {type(parts).__name__}, but must be a tuple of two tensors.")
     if len(parts) != 2:
         raise ValueError(f"concat: 'parts' has {len(parts)} entries, but must have two. Join any others beforehand.")
+    parts = [getattr(part, "_operand", part) for part in parts]  # A packed weight is read where it lies too.
     for part in parts:
         if isinstance(part, Concat) or not hasattr(part, "shape"):
             raise TypeError(f"concat: a part is of type {type(part).__name__}, but must be a tensor with a shape.")

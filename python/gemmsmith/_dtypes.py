@@ -16,8 +16,14 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int8", "int32", "int64", "bool")},
 }
 FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8")
-"""The types that a `Quantized` holds."""
+"""The formats that are types too."""
+MX_FORMATS = {"mxfp8": "float8_e4m3fn", "mxfp8_e5m2": "float8_e5m2", "mxfp4": "uint8"}
+"""The formats with a scale byte for every 32 elements, and the type in which each keeps its values."""
+MX_BLOCK = (1, 32)
 NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+STORED_DTYPES = {**NUMPY_DTYPES, "uint8": np.dtype(np.uint8)}
+"""With the type that only the parts of an MX `Quantized` have."""
+STORED_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
 
 
 def unsupported(dtype: object) -> TypeError:
@@ -33,11 +39,11 @@ def dtype_name(dtype: DType, call: str, argument: str) -> str:
 
         return str(dynamo.evaluate(dtype_name, dtype, call, argument))
     try:
-        if isinstance(dtype, str):
-            return _native.dtype_name(dtype)
-        if torch is not None and isinstance(dtype, torch.dtype):
-            return _native.dtype_name(str(dtype).removeprefix("torch."))
-        if dtype is not None:
+        if isinstance(dtype, str) or (torch is not None and isinstance(dtype, torch.dtype)):
+            name = _native.dtype_name(dtype if isinstance(dtype, str) else str(dtype).removeprefix("torch."))
+            if name in NUMPY_DTYPES:
+                return name
+        elif dtype is not None:
             return NAMES[np.dtype(dtype)]
     except (KeyError, TypeError, ValueError):
         pass
@@ -48,7 +54,7 @@ def dtype_name(dtype: DType, call: str, argument: str) -> str:
 
 def format_name(format: DType, call: str) -> str:
     """The full name of a format, which may also be given as the dtype of its values."""
-    if isinstance(format, str) and format in FORMATS:
+    if isinstance(format, str) and (format in FORMATS or format in MX_FORMATS):
         return format
     try:
         name = dtype_name(format, call, "format")
@@ -57,4 +63,4 @@ def format_name(format: DType, call: str) -> str:
     if name in FORMATS:
         return name
     error = ValueError if isinstance(format, str) else TypeError
-    raise error(f"{call}: 'format' is {format!r}, but must be one of {', '.join(FORMATS)}.")
+    raise error(f"{call}: 'format' is {format!r}, but must be one of {', '.join([*FORMATS, *MX_FORMATS])}.")

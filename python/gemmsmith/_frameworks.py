@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gemmsmith._dtypes import NAMES, NUMPY_DTYPES, unsupported
+from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES, unsupported
 from gemmsmith._native import Buffer
 
 Tensor: TypeAlias = Any
@@ -22,7 +22,7 @@ Tensor: TypeAlias = Any
 Use: TypeAlias = Literal["read", "write", "describe"]
 
 _MAX_RANK = 8
-_NARROW_FLOATS = tuple(NUMPY_DTYPES[name].type for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"))
+_NARROW_FLOATS = tuple(STORED_DTYPES[name].type for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"))
 _DLPACK_CUDA_DEVICES = (2, 13)  # Device memory and managed memory.
 
 
@@ -75,7 +75,7 @@ class Torch(Adapter):
     def __init__(self) -> None:
         torch: Any = sys.modules["torch"]
         self._torch = torch
-        self._dtypes = {name: getattr(torch, name) for name in NUMPY_DTYPES}
+        self._dtypes = {name: getattr(torch, name) for name in STORED_DTYPES}
         self._names = {dtype: name for name, dtype in self._dtypes.items()}
         self.is_grad_enabled = torch.is_grad_enabled
         self._tensor_type = torch.Tensor
@@ -160,7 +160,7 @@ class _Arrays(Adapter):
 
     def export(self, tensor: Tensor, use: Use) -> Buffer:
         dtype, size = tensor.dtype, tensor.itemsize
-        name = NAMES.get(dtype if dtype.isnative else dtype.newbyteorder())
+        name = STORED_NAMES.get(dtype if dtype.isnative else dtype.newbyteorder())
         if name is None:
             raise unsupported(dtype)
         address, gpu = self.locate(tensor)
@@ -193,7 +193,7 @@ class NumPy(_Arrays):
         return super().export(tensor, use)
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return np.empty(shape, NUMPY_DTYPES[dtype])
+        return np.empty(shape, STORED_DTYPES[dtype])
 
 
 class CuPy(_Arrays):
@@ -209,8 +209,8 @@ class CuPy(_Arrays):
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         with self._cupy.cuda.Device(like.device.id):
             # CuPy makes no array of fp8, but views bytes as one.
-            stored = "uint8" if dtype.startswith("float8") else NUMPY_DTYPES[dtype]
-            return self._cupy.empty(shape, stored).view(NUMPY_DTYPES[dtype])
+            stored = "uint8" if dtype.startswith("float8") else STORED_DTYPES[dtype]
+            return self._cupy.empty(shape, stored).view(STORED_DTYPES[dtype])
 
     def workspace(self, like: Tensor, size: int) -> Tensor | None:
         # CuPy's pool would hand the memory out again while a captured graph still uses it.
@@ -227,9 +227,8 @@ class Foreign(Adapter):
 
     is_foreign = True
 
-    def export(self, tensor: Tensor, use: Use, bytes_as: str | None = None) -> Buffer:
-        """`bytes_as` is the type to read uint8 elements as."""
-        buffer = tensor if isinstance(tensor, Buffer) else Buffer.from_dlpack(self._capsule(tensor), bytes_as)
+    def export(self, tensor: Tensor, use: Use) -> Buffer:
+        buffer = tensor if isinstance(tensor, Buffer) else Buffer.from_dlpack(self._capsule(tensor))
         if use == "write" and buffer.is_read_only:
             raise ValueError("is read-only, but results are written to it. Pass a writable tensor.")
         return buffer

@@ -98,6 +98,7 @@ class Fused:
         k_offsets: Tensor | None = None,
         gather: Tensor | None = None,
         precision: Literal["default", "fast"] = "default",
+        batch_invariant: bool = False,
         max_sms: int | None = None,
         config: str | None = None,
         **unknown: NoReturn,
@@ -110,7 +111,7 @@ class Fused:
         """
         if unknown:
             self._refuse_keyword(next(iter(unknown)))
-        options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
+        options = options_of(self.__name__, precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
         if _dispatch.is_compiling(a):
             return self._call_while_compiling(a, b, inputs, out, out_dtype, options)
         found, inputs = self._specialise(inputs)
@@ -134,6 +135,7 @@ class Fused:
         k_offsets: Tensor | None = None,
         gather: Tensor | None = None,
         precision: Literal["default", "fast"] = "default",
+        batch_invariant: bool = False,
         max_sms: int | None = None,
         config: str | None = None,
         arch: str | None = None,
@@ -142,7 +144,7 @@ class Fused:
         """Describes the same call without running it, as `gs.explain` does."""
         if unknown:
             self._refuse_keyword(next(iter(unknown)))
-        options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
+        options = options_of(self.__name__, precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
         found, inputs = self._specialise(inputs)
         if found.packings:
             count = found.epilogue.output_count

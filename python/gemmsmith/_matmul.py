@@ -93,6 +93,7 @@ def matmul(
     k_offsets: Tensor | None = None,
     gather: Tensor | None = None,
     precision: Literal["default", "fast"] = "default",
+    batch_invariant: bool = False,
     max_sms: int | None = None,
     config: str | None = None,
 ) -> Tensor:
@@ -118,10 +119,12 @@ def matmul(
         k_offsets: Ragged K, likewise: `a` is (M, K), `b` is (K, N), and the result is (E, M, N).
         gather: Indices into `a`'s rows, or with `k_offsets` into its columns. One out of range stands for zeros.
         precision: "fast" allows the GPU's coarser tanh, and fp8 sums that are not promoted to float32.
+        batch_invariant: A row's bits depend on nothing but that row: not on M, its position or its neighbours. It is
+            refused with `k_offsets`.
         max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
         config: A speed hint: force a config, by the name that `explain` prints.
     """
-    options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
+    options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
     inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
     if _dispatch.is_compiling(a):
         from gemmsmith._torch import dynamo
@@ -149,6 +152,7 @@ def explain(
     k_offsets: Tensor | None = None,
     gather: Tensor | None = None,
     precision: Literal["default", "fast"] = "default",
+    batch_invariant: bool = False,
     max_sms: int | None = None,
     config: str | None = None,
     arch: str | None = None,
@@ -159,7 +163,7 @@ def explain(
     Kernels are compiled, and cached, if NVRTC is there.
     """
     epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
-    options = options_of(precision, max_sms, config, offsets, k_offsets, gather)
+    options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
     inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
     if accumulate:
         inputs = _accumulating(inputs, out)

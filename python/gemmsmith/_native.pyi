@@ -27,8 +27,7 @@ class Buffer:
         owner: object, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int], gpu: int | None
     ) -> Buffer: ...
     @staticmethod
-    def from_dlpack(capsule: object, bytes_as: str | None = None) -> Buffer:
-        """`bytes_as` is the type to read uint8 elements as. `was_bytes` tells whether there were any."""
+    def from_dlpack(capsule: object) -> Buffer: ...
     @staticmethod
     def empty(shape: Sequence[int], dtype: str, gpu: int | None) -> Buffer: ...
     @property
@@ -41,13 +40,13 @@ class Buffer:
     def gpu(self) -> int | None: ...
     @property
     def is_read_only(self) -> bool: ...
-    @property
-    def was_bytes(self) -> bool: ...
     def copy(self, gpu: int | None) -> Buffer:
         """A copy of a contiguous buffer."""
     def to_bytes(self) -> bytes:
         """The elements of a contiguous buffer."""
     def transposed(self) -> Buffer: ...
+    def viewed(self, dtype: str, /) -> Buffer:
+        """The same memory as another type, which the caller keeps to the same size."""
     def window(self, offset: int, shape: Sequence[int], strides: Sequence[int], /) -> Buffer:
         """Another view of the same memory, which the caller keeps within bounds."""
     def share(self) -> Any:
@@ -255,6 +254,10 @@ def quantize(
     """`out` has a tensor or None for the values and, unless a `scale` is given, for the scales and any zero points."""
 
 def dequantize(x: Quantized, dtype: str) -> Any: ...
+def packed_layout(b: Any) -> list[tuple[str, tuple[int, ...], tuple[int, ...], int]]:
+    """The type, shape, strides and bytes of each tensor of a packed weight."""
+
+def pack(b: Any, out: Any) -> None: ...
 
 @final
 class Activation:
@@ -288,6 +291,7 @@ def moe(
     max_sms: int | None,
     out_dtype: str | None,
     format: str | None,
+    batch_invariant: bool,
     activation: Activation,
     out: Any,
     check_only: bool,

@@ -16,6 +16,7 @@ class Options(NamedTuple):
     gather: Tensor | None = None
     zero_unused_rows: bool = True
     """Whether outputs that the call allocates get zeros past the last offset. A temporary may do without them."""
+    batch_invariant: bool = False
 
     def indices(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         return self.offsets, self.k_offsets, self.gather
@@ -25,17 +26,22 @@ DEFAULTS = Options()
 
 
 def options_of(
+    call: str,
     precision: str,
     max_sms: int | None,
     config: str | None,
     offsets: Tensor | None,
     k_offsets: Tensor | None,
     gather: Tensor | None,
+    batch_invariant: bool,
 ) -> Options:
     """A front end's keywords. Most calls give none, and are spared making a named tuple, which is slow."""
-    if offsets is None and k_offsets is None and gather is None and max_sms is None and config is None:
+    is_dense = offsets is None and k_offsets is None and gather is None
+    if is_dense and max_sms is None and config is None and batch_invariant is False:
         return DEFAULTS if precision == "default" else Options(precision)
-    return Options(precision, max_sms, config, offsets, k_offsets, gather)
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"{call}: 'batch_invariant' is {batch_invariant!r}, but must be True or False.")
+    return Options(precision, max_sms, config, offsets, k_offsets, gather, True, batch_invariant)
 
 
 def per_output(name: str, argument: str, value: Any, count: int) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Tells PyTorch what a `Quantized` is made of, for torch.export and torch.load. Importing this is all it takes."""
+"""Tells PyTorch what `Quantized` and `Packed` are made of, for torch.export and torch.load. Just import it."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
+from gemmsmith._concat import Concat
+from gemmsmith._packed import Packed
 from gemmsmith._quantized import Quantized, assembled, tensors_of
 
 
@@ -26,8 +28,31 @@ def _unflatten(tensors: Any, context: list[Any]) -> Quantized:
     return assembled(values, scales, block, zero_point[0] if zero_point else None, context[0])
 
 
+def _flatten_packed(packed: Packed) -> tuple[list[Any], list[Any]]:
+    return [packed._operand], [packed._is_transposed]
+
+
+pytree.register_pytree_node(
+    Packed,
+    _flatten_packed,
+    lambda operand, context: Packed(*operand, *context),
+    serialized_type_name="gemmsmith.Packed",
+    flatten_with_keys_fn=lambda packed: ([(pytree.GetAttrKey("_operand"), packed._operand)], [packed._is_transposed]),
+)
+pytree.register_pytree_node(
+    Concat,
+    lambda concat: (list(concat.parts), [concat.axis]),
+    lambda parts, context: Concat(tuple(parts), *context),
+    serialized_type_name="gemmsmith.Concat",
+    flatten_with_keys_fn=lambda concat: (
+        [*zip(map(pytree.SequenceKey, (0, 1)), concat.parts, strict=True)],
+        [concat.axis],
+    ),
+)
 pytree.register_pytree_node(
     Quantized, _flatten, _unflatten, serialized_type_name="gemmsmith.Quantized", flatten_with_keys_fn=_flatten_with_keys
 )
 fx_pytree.register_pytree_flatten_spec(Quantized, lambda quantized, _: list(tensors_of(quantized)))
-torch.serialization.add_safe_globals([Quantized])
+fx_pytree.register_pytree_flatten_spec(Packed, lambda packed, _: [packed._operand])
+fx_pytree.register_pytree_flatten_spec(Concat, lambda concat, _: list(concat.parts))
+torch.serialization.add_safe_globals([Quantized, Packed])

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gemmsmith import _dispatch, _native
-from gemmsmith._dtypes import DType, dtype_name, format_name
+from gemmsmith import _dispatch, _mx, _native, _storage
+from gemmsmith._dtypes import MX_FORMATS, DType, dtype_name, format_name
 from gemmsmith._frameworks import Tensor
 from gemmsmith._quantized import Block, Quantized, checked_block, checked_scales, refuse_gradient
 from gemmsmith._quantized_outputs import result_of, written_parts
@@ -20,7 +20,7 @@ def quantize(
     symmetric: bool = True,
     out: Quantized | Tensor | None = None,
 ) -> Any:
-    """`x` in 8 bits, as a `gs.Quantized`. Each scale takes the greatest magnitude that it covers to the format's.
+    """`x` in 8 or 4 bits, as a `gs.Quantized`. Each scale takes the greatest magnitude that it covers to the format's.
 
         xq = gs.quantize(x, "float8_e4m3fn", block=(1, 128))
 
@@ -29,7 +29,8 @@ def quantize(
 
     Args:
         x: A float tensor with any strides.
-        format: "float8_e4m3fn", "float8_e5m2" or "int8", or such a dtype.
+        format: "float8_e4m3fn", "float8_e5m2" or "int8", or such a dtype. Or "mxfp8", "mxfp8_e5m2" or "mxfp4", with
+            a power of two for every 32 elements of the last axis, and no `scale`.
         block: The rows and columns that share a scale, where -1 is a whole axis: (1, -1) gives a scale per row.
             Without it, the whole tensor has one.
         scale: Scales to use, in place of finding them: a number, or a tensor that broadcasts against `x` or has an
@@ -41,6 +42,8 @@ def quantize(
     """
     format, block = format_name(format, "quantize"), checked_block("quantize", block)
     _check_flags(format, scale, power_of_two, symmetric)
+    if format in MX_FORMATS:
+        block = _mx.checked_block("quantize", format, block, may_transpose=False)
     if isinstance(x, (Value, QuantizedValue)):
         if out is not None:
             raise TypeError("quantize: 'out' was given inside gs.fuse. Pass it to the call of the fused function.")
@@ -51,6 +54,8 @@ def quantize(
 
     if isinstance(x, Quantized):
         raise TypeError("quantize: 'x' is a Quantized already, but must be a float tensor. Pass x.dequantize().")
+    if format in MX_FORMATS:
+        _check_mx_shape(x, format)
     if scale is not None:
         scale = checked_scales("quantize", ("scale", "x"), scale, x, block)
     count = 1 if scale is not None else 2 if symmetric else 3
@@ -73,10 +78,23 @@ def _check_flags(format: str, scale: Any, power_of_two: bool, symmetric: bool) -
             raise ValueError(
                 f"quantize: '{name}' is {flag}, but that is about finding scales, and 'scale' is given. Leave one out."
             )
+    if scale is not None and format in MX_FORMATS:
+        raise ValueError(f"quantize: 'scale' is given, but the scales of {format} are always found. Leave it out.")
     if not symmetric and format != "int8":
         raise ValueError(
             f"quantize: 'symmetric' is False for {format}, but only int8 has zero points. Leave it out, or use int8."
         )
+
+
+def _check_mx_shape(x: Tensor, format: str) -> None:
+    description = _storage.describe(x)
+    if description is None:
+        return
+    shape = description[0]
+    if not shape:
+        raise ValueError(f"quantize: 'x' has no axes, but {format} needs one for its blocks. Reshape it.")
+    if format == "mxfp4" and shape[-1] % 2:
+        raise ValueError(f"quantize: 'x' is {shape}, but the last axis of mxfp4 must be even. Pad it with a zero.")
 
 
 def dequantize(x: Quantized, dtype: DType) -> Tensor:

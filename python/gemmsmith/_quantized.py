@@ -1,4 +1,4 @@
-"""`gs.Quantized`: an 8-bit tensor with its scales."""
+"""`gs.Quantized`: an 8-bit or 4-bit tensor with its scales."""
 
 from __future__ import annotations
 
@@ -7,23 +7,27 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
-from gemmsmith import _storage
-from gemmsmith._dtypes import FORMATS, DType, format_name
+from gemmsmith import _mx, _storage
+from gemmsmith._dtypes import FORMATS, MX_FORMATS, DType, format_name
 from gemmsmith._frameworks import Tensor, as_number
 
 Block: TypeAlias = tuple[int, int]
 
 _SCALE_TYPES = ("float32", "bfloat16", "float16", "float64", "float8_e4m3fn", "float8_e5m2")
+_SCALES = "a tensor or a number"
 _ZERO_POINT_TYPES = ("int32", "int8", "int64")
 
 
 class Quantized:
-    """An 8-bit tensor whose real values are `(values - zero_point) * scales`. It goes wherever a tensor goes.
+    """A narrow tensor whose real values are `(values - zero_point) * scales`. It goes wherever a tensor goes.
 
         w = gs.Quantized(checkpoint["weight"], checkpoint["weight_scale_inv"], block=(128, 128))
         y = gs.matmul(x, w.T)
 
     It holds the tensors that it is given, and copies nothing.
+
+    The MX formats have a scale byte b, which stands for 2^(b - 127), for every 32 elements of the last axis. The values
+    of "mxfp4" are uint8 (..., N, K/2) or (..., N, K/32, 16), its scales are (..., N, K/32), and `.mT` makes a weight.
 
     Args:
         values: float8_e4m3fn, float8_e5m2 or int8, with any strides; or uint8 storage, with a `format`.
@@ -32,7 +36,8 @@ class Quantized:
         block: The rows and columns that share a scale, where -1 is a whole axis. The last two axes of `scales` then
             count blocks, and the last block of an axis may be short.
         zero_point: Of int8 only: an integer, or a tensor of them that is laid out by the rule of the scales.
-        format: The values' type, by name or as a framework's dtype.
+        format: The values' type, by name or as a framework's dtype; or "mxfp8", "mxfp8_e5m2" or "mxfp4". Scales
+            of uint8 or float8_e8m0fnu imply one of those, which for uint8 values is "mxfp4".
     """
 
     __slots__ = ("block", "format", "scales", "values", "zero_point")
@@ -53,10 +58,18 @@ class Quantized:
         format: DType | None = None,
     ) -> None:
         shape, dtype = _described("Quantized", "values", values, "a tensor")
-        self.format = _format_of(dtype, format)
-        self.values = values if dtype == self.format else _storage.reinterpreted(values, self.format)
+        is_number = not _storage.is_torch(scales) and as_number(scales) is not None
+        scales_shape, scales_type = ((), "") if is_number else _described("Quantized", "scales", scales, _SCALES)
+        self.format = _format_of(dtype, scales_type, format)
         self.block = checked_block("Quantized", block)
-        self.scales = _checked("Quantized", ("scales", "values"), scales, self.values, shape, self.block, _SCALE_TYPES)
+        if self.format in MX_FORMATS:
+            self.block = _mx.checked_block("Quantized", self.format, self.block, may_transpose=len(shape) > 1)
+            self.values = _mx.stored_values(values, shape, dtype, self.format, scales_shape)
+            self.scales = _checked_bytes(self, scales, scales_type)
+        else:
+            self.values = values if dtype == self.format else _storage.reinterpreted(values, self.format)
+            names = "scales", "values"
+            self.scales = _checked("Quantized", names, scales, self.values, shape, self.block, _SCALE_TYPES)
         self.zero_point = None
         if zero_point is not None:
             if self.format != "int8":
@@ -71,7 +84,7 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the real values."""
-        return _storage.shape_of(self.values)
+        return _mx.real_shape(_storage.shape_of(self.values), self.format, self.block)
 
     @property
     def mT(self) -> Quantized:
@@ -92,32 +105,12 @@ class Quantized:
 
     def __getitem__(self, index: int | slice) -> Quantized:
         """One matrix or a range of them, such as an expert's, along the first axis of a stack."""
-        shape = self.shape
-        if isinstance(index, bool) or not (isinstance(index, slice) or hasattr(index, "__index__")):
-            raise TypeError(f"Quantized: the index is {index!r}, but must be an integer or a slice of the first axis.")
-        if len(shape) < 3:
-            raise TypeError(
-                f"Quantized: the shape is {shape}, but only a stack of matrices can be indexed. "
-                "Slice .values and .scales, and make a Quantized of those."
-            )
-        if not isinstance(index, slice):
-            index = operator.index(index)
-            if not -shape[0] <= index < shape[0]:
-                raise IndexError(f"Quantized: the index is {index}, but the first axis has {shape[0]} entries.")
-
-        def select(tensor: Tensor) -> Tensor:
-            own = _storage.shape_of(tensor)
-            if len(own) < len(shape):
-                return tensor
-            if own[0] == shape[0]:
-                return _storage.selected(tensor, index)
-            return tensor if isinstance(index, slice) else _storage.selected(tensor, 0)
-
-        return mapped(self, select, self.block)
+        result: Quantized = selected_matrices("Quantized", self, index)
+        return result
 
     def to(self, device: Any) -> Quantized:
         """The same on another device, as the tensors' framework names it."""
-        return mapped(self, lambda tensor: _storage.moved(tensor, device), self.block)
+        return mapped(self, lambda tensor: _storage.moved("Quantized", tensor, device), self.block)
 
     def dequantize(self, dtype: DType = "float32") -> Tensor:
         """The real values, computed in float32 and rounded once to `dtype`."""
@@ -176,6 +169,32 @@ def mapped(quantized: Quantized, function: Callable[[Tensor], Tensor], block: Bl
     return assembled(function(quantized.values), function(quantized.scales), block, zero_point, quantized.format)
 
 
+def selected_matrices(call: str, stack: Any, index: int | slice) -> Any:
+    """`stack[index]`, of a tensor or a `Quantized`."""
+    shape = tuple(stack.shape)
+    if isinstance(index, bool) or not (isinstance(index, slice) or hasattr(index, "__index__")):
+        raise TypeError(f"{call}: the index is {index!r}, but must be an integer or a slice of the first axis.")
+    if len(shape) < 3:
+        raise TypeError(
+            f"{call}: the shape is {shape}, but only a stack of matrices can be indexed. "
+            f"Slice the tensors that it was made from, and make a {call} of those."
+        )
+    if not isinstance(index, slice):
+        index = operator.index(index)
+        if not -shape[0] <= index < shape[0]:
+            raise IndexError(f"{call}: the index is {index}, but the first axis has {shape[0]} entries.")
+
+    def select(tensor: Tensor) -> Tensor:
+        own = _storage.shape_of(tensor)
+        if len(own) < len(shape):
+            return tensor
+        if own[0] == shape[0]:
+            return _storage.selected(tensor, index)
+        return tensor if isinstance(index, slice) else _storage.selected(tensor, 0)
+
+    return mapped(stack, select, stack.block) if isinstance(stack, Quantized) else select(stack)
+
+
 def refuse_gradient(call: str, subject: str, argument: Any) -> None:
     """Raises if PyTorch wants a gradient for a part of a `Quantized`, or for an 8-bit tensor."""
     is_quantized = isinstance(argument, Quantized)
@@ -195,6 +214,23 @@ def checked_scales(call: str, names: tuple[str, str], scales: Any, values: Any, 
     return _checked(call, names, scales, values, shape, block, _SCALE_TYPES)
 
 
+def _checked_bytes(owner: Quantized, scales: Any, dtype: str) -> Tensor:
+    """The scales of an MX format, as uint8."""
+    if dtype not in _mx.SCALE_TYPES:
+        raise TypeError(
+            f"Quantized: 'scales' is {dtype or repr(scales)}, but those of {owner.format} must be uint8 or "
+            "float8_e8m0fnu. Pass the byte e + 127 for a scale of 2^e."
+        )
+    scales = scales if dtype == "uint8" else _storage.reinterpreted(scales, "uint8")
+    names = "scales", "values"
+    try:
+        return _checked("Quantized", names, scales, owner.values, owner.shape, owner.block, _mx.SCALE_TYPES)
+    except ValueError as error:
+        if owner.format != "mxfp4":
+            raise
+        raise ValueError(f"{error} Each byte of mxfp4 counts as two values; for fp8 bytes, pass 'format'.") from None
+
+
 def _checked(
     call: str,
     names: tuple[str, str],
@@ -206,7 +242,7 @@ def _checked(
 ) -> Tensor:
     """Scales or zero points. A number becomes a tensor of the first of `types`."""
     name, owner = names
-    if block is not None and len(values_shape) < 2:
+    if block is not None and len(values_shape) < 2 and types != _mx.SCALE_TYPES:
         raise ValueError(f"{call}: '{owner}' is {values_shape}, but a 'block' needs two axes. Leave 'block' out.")
     counts, is_real = block_counts(values_shape, block), types[0] == "float32"
     if _storage.is_torch(given):
@@ -217,7 +253,7 @@ def _checked(
             )
     elif (number := as_number(given)) is not None and (is_real or (isinstance(number, int) and abs(number) < 2**31)):
         return _storage.filled(values, () if block is None else counts[-2:], number, types[0])
-    shape, dtype = _described(call, name, given, "a tensor or a number" if is_real else "a tensor or a 32-bit integer")
+    shape, dtype = _described(call, name, given, _SCALES if is_real else "a tensor or a 32-bit integer")
     if dtype not in types:
         raise TypeError(f"{call}: '{name}' is {dtype}, but must be one of {', '.join(types)}. Convert it first.")
     if not _fits(shape, counts, block is not None):
@@ -242,11 +278,10 @@ def block_counts(shape: tuple[int, ...], block: Block | None) -> tuple[int, ...]
     if block is None:
         return shape
     rows, columns = block
-    return (
-        *shape[:-2],
-        1 if rows == -1 else (shape[-2] + rows - 1) // rows,
-        1 if columns == -1 else (shape[-1] + columns - 1) // columns,
-    )
+    last = 1 if columns == -1 else (shape[-1] + columns - 1) // columns
+    if len(shape) == 1:  # Only an MX vector has blocks.
+        return (last,)
+    return *shape[:-2], 1 if rows == -1 else (shape[-2] + rows - 1) // rows, last
 
 
 def _is_integer(value: object) -> bool:
@@ -264,9 +299,9 @@ def _described(call: str, name: str, value: Any, wanted: str) -> tuple[tuple[int
     return description
 
 
-def _format_of(dtype: str, format: DType | None) -> str:
-    name = dtype if format is None else format_name(format, "Quantized")
-    if name in FORMATS and dtype in (name, "uint8"):
+def _format_of(dtype: str, scales_type: str, format: DType | None) -> str:
+    name = (_mx.implied_format(dtype, scales_type) or dtype) if format is None else format_name(format, "Quantized")
+    if name in MX_FORMATS or (name in FORMATS and dtype in (name, "uint8")):
         return name
     if dtype in FORMATS:
         raise TypeError(f"Quantized: 'values' is {dtype}, but 'format' is '{name}'. Leave 'format' out.")

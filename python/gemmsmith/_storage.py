@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith._dtypes import NAMES, NUMPY_DTYPES
+from gemmsmith._dtypes import NAMES, STORED_DTYPES
 from gemmsmith._frameworks import CuPy, Foreign, Tensor, adapter_for, as_number, is_tensor
+from gemmsmith._native import Buffer
+
+_ALIGNMENT = 128
 
 
 def is_torch(value: object) -> bool:
@@ -32,8 +35,8 @@ def describe(value: Any) -> tuple[tuple[int, ...], str] | None:
         return None
     if _is_array(value):
         return tuple(value.shape), NAMES.get(value.dtype) or value.dtype.name
-    buffer = Foreign().export(value, "describe", bytes_as="int8")
-    return buffer.shape, "uint8" if buffer.was_bytes else buffer.dtype
+    buffer = Foreign().export(value, "describe")
+    return buffer.shape, buffer.dtype
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -41,13 +44,31 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return Foreign().export(tensor, "describe").shape if shape is None else tuple(shape)
 
 
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    """Of a tensor of bytes."""
+    if is_torch(tensor):
+        return tuple(tensor.stride())
+    return tuple(tensor.strides) if hasattr(tensor, "strides") else Foreign().export(tensor, "describe").strides
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """A view with the last two axes as one, which their strides allow."""
+    *leading, count, size = shape_of(tensor)
+    if _is_array(tensor):
+        return tensor.reshape(*leading, count * size)
+    buffer = Foreign().export(tensor, "read")
+    return Foreign().adopt(
+        tensor, buffer.window(0, (*leading, count * size), buffer.strides[:-2] + buffer.strides[-1:])
+    )
+
+
 def reinterpreted(storage: Tensor, dtype: str) -> Tensor:
-    """The bytes of a uint8 tensor, as another type of that size."""
+    """A tensor of one-byte elements, as another type of that size."""
     if is_torch(storage):
         return storage.view(getattr(sys.modules["torch"], dtype))
     if _is_array(storage):
-        return storage.view(NUMPY_DTYPES[dtype])
-    return Foreign().adopt(storage, Foreign().export(storage, "read", bytes_as=dtype))
+        return storage.view(STORED_DTYPES[dtype])
+    return Foreign().adopt(storage, Foreign().export(storage, "read").viewed(dtype))
 
 
 def filled(like: Tensor, shape: tuple[int, ...], number: float, dtype: str) -> Tensor:
@@ -57,12 +78,42 @@ def filled(like: Tensor, shape: tuple[int, ...], number: float, dtype: str) -> T
     if _is_cupy(like):
         cupy: Any = sys.modules["cupy"]
         with cupy.cuda.Device(like.device.id):
-            return cupy.full(shape, number, NUMPY_DTYPES[dtype])
-    array = np.full(shape, number, NUMPY_DTYPES[dtype])
+            return cupy.full(shape, number, STORED_DTYPES[dtype])
+    array = np.full(shape, number, STORED_DTYPES[dtype])
     if isinstance(like, np.ndarray):
         return array
     copy = Foreign().export(array, "read").copy(Foreign().export(like, "describe").gpu)
     return Foreign().adopt(like, copy)
+
+
+def is_abstract(tensor: Tensor) -> bool:
+    """Whether it is being traced by PyTorch, or has no memory."""
+    if not is_torch(tensor):
+        return False
+    torch = sys.modules["torch"]
+    return bool(torch.compiler.is_compiling() or tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+def aligned_zeros(like: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> Tensor:
+    """A new tensor on `like`'s device, in `size` bytes that start at a multiple of 128.
+
+    A bare DLPack producer gets a buffer of the engine's, since its framework may not take such strides.
+    """
+    width = STORED_DTYPES[dtype].itemsize
+    if is_torch(like):
+        torch = sys.modules["torch"]
+        memory = like.new_zeros(size + _ALIGNMENT, dtype=torch.uint8)
+        start = -memory.data_ptr() % _ALIGNMENT
+        return memory[start : start + size].view(getattr(torch, dtype)).as_strided(shape, strides).detach()
+    if not isinstance(like, np.ndarray) and not _is_cupy(like):
+        gpu = Foreign().export(like, "describe").gpu
+        return Buffer.empty([size // width], dtype, gpu).window(0, shape, strides)
+    memory = filled(like, (size + _ALIGNMENT,), 0, "uint8")
+    start = -(memory.data.ptr if _is_cupy(like) else memory.ctypes.data) % _ALIGNMENT
+    layout = {"shape": shape, "dtype": f"u{width}", "strides": tuple([stride * width for stride in strides])}
+    if _is_cupy(like):
+        return sys.modules["cupy"].ndarray(memptr=memory.data + start, **layout).view(STORED_DTYPES[dtype])
+    return np.ndarray(buffer=memory, offset=start, **layout).view(STORED_DTYPES[dtype])  # type: ignore[arg-type]
 
 
 def transposed(tensor: Tensor) -> Tensor:
@@ -90,11 +141,11 @@ def selected(tensor: Tensor, index: int | slice) -> Tensor:
     return Foreign().adopt(tensor, view)
 
 
-def moved(tensor: Tensor, device: Any) -> Tensor:
+def moved(owner: str, tensor: Tensor, device: Any) -> Tensor:
     """`tensor` on a device of its own framework. CuPy's tensors become NumPy's on "cpu"."""
     if is_torch(tensor):
         if not isinstance(device, (str, int, sys.modules["torch"].device)):
-            raise TypeError(f"Quantized.to: 'device' is {device!r}, but must be a device. For a type, use .dequantize.")
+            raise TypeError(f"{owner}.to: 'device' is {device!r}, but must be a device. For a type, use .dequantize.")
         return tensor.to(device=device)
     if _is_cupy(tensor):
         if device == "cpu":
@@ -110,8 +161,8 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
     elif hasattr(tensor, "to_device"):
         return tensor.to_device(device)
     raise ValueError(
-        f"Quantized.to: 'device' is {device!r}, where a tensor of type {type(tensor).__name__} cannot go. "
-        "Make the Quantized from PyTorch or CuPy tensors."
+        f"{owner}.to: 'device' is {device!r}, where a tensor of type {type(tensor).__name__} cannot go. "
+        f"Make the {owner} from PyTorch or CuPy tensors."
     )
 
 

@@ -26,16 +26,28 @@ struct DLPackType {
   std::uint8_t code, bits;
 };
 
-constexpr DLPackType dlpack_types[] = {
-    {DType::bfloat16, kDLBfloat, 16},       {DType::float16, kDLFloat, 16}, {DType::float32, kDLFloat, 32},
-    {DType::float64, kDLFloat, 64},         {DType::int32, kDLInt, 32},     {DType::int64, kDLInt, 64},
-    {DType::boolean, kDLBool, 8},           {DType::int8, kDLInt, 8},       {DType::float8_e4m3fn, kDLFloat8_e4m3fn, 8},
-    {DType::float8_e5m2, kDLFloat8_e5m2, 8}};
+constexpr DLPackType dlpack_types[] = {{DType::bfloat16, kDLBfloat, 16},
+                                       {DType::float16, kDLFloat, 16},
+                                       {DType::float32, kDLFloat, 32},
+                                       {DType::float64, kDLFloat, 64},
+                                       {DType::int32, kDLInt, 32},
+                                       {DType::int64, kDLInt, 64},
+                                       {DType::boolean, kDLBool, 8},
+                                       {DType::int8, kDLInt, 8},
+                                       {DType::float8_e4m3fn, kDLFloat8_e4m3fn, 8},
+                                       {DType::float8_e5m2, kDLFloat8_e5m2, 8},
+                                       {DType::uint8, kDLUInt, 8},
+                                       {DType::float8_e8m0fnu, kDLFloat8_e8m0fnu, 8}};
 
-DLPackType dlpack_type(DType dtype) { return *std::ranges::find(dlpack_types, dtype, &DLPackType::dtype); }
+DLPackType dlpack_type(DType dtype) { return *std::ranges::find(dlpack_types, stored_type(dtype), &DLPackType::dtype); }
 
 Buffer with_view(Buffer buffer, const TensorView& view) {
   buffer.view = view;
+  return buffer;
+}
+
+Buffer viewed(Buffer buffer, std::string_view dtype) {
+  buffer.view.dtype = parse_dtype(dtype);
   return buffer;
 }
 
@@ -49,7 +61,7 @@ Buffer window(const Buffer& buffer, std::int64_t offset, const Integers& shape, 
 Buffer owning(const Tensor& tensor) { return {.view = tensor.view(), .memory = tensor}; }
 
 /// The capsule is kept rather than consumed, so its own destructor releases the tensor.
-Buffer from_dlpack(nb::handle capsule, std::optional<std::string_view> bytes_as) {
+Buffer from_dlpack(nb::handle capsule) {
   Buffer buffer{.view = {}, .owner = nb::borrow(capsule)};
   const DLTensor* tensor = nullptr;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
@@ -65,10 +77,7 @@ Buffer from_dlpack(nb::handle capsule, std::optional<std::string_view> bytes_as)
   } else {
     throw InvalidType("has a __dlpack__ that did not return an unused DLPack capsule.");
   }
-  DLTensor typed = *tensor;
-  buffer.was_bytes = bytes_as && typed.dtype.code == kDLUInt && typed.dtype.bits == 8;
-  if (buffer.was_bytes) typed.dtype.code = dlpack_type(parse_dtype(*bytes_as)).code;
-  if (!read_dlpack(typed, buffer.view)) {
+  if (!read_dlpack(*tensor, buffer.view)) {
     throw InvalidType("has DLPack type code " + std::to_string(tensor->dtype.code) + " of " +
                       std::to_string(tensor->dtype.bits) + " bits, device type " +
                       std::to_string(tensor->device.device_type) + " and " + std::to_string(tensor->ndim) +
@@ -142,7 +151,7 @@ void bind_buffer(nb::module_& module) {
             return Buffer{.view = view, .owner = std::move(owner)};
           },
           "owner"_a.none(), "address"_a, "dtype"_a, "shape"_a, "strides"_a, "gpu"_a.none())
-      .def_static("from_dlpack", from_dlpack, "capsule"_a, "bytes_as"_a = nb::none())
+      .def_static("from_dlpack", from_dlpack, "capsule"_a)
       .def_static(
           "empty",
           [](const Integers& shape, std::string_view dtype, std::optional<int> gpu) {
@@ -153,13 +162,13 @@ void bind_buffer(nb::module_& module) {
       .def_prop_ro("strides", [](const Buffer& self) { return to_tuple(self.view.strides); })
       .def_prop_ro("gpu", [](const Buffer& self) { return gpu_of(self.view.device); })
       .def_ro("is_read_only", &Buffer::is_read_only)
-      .def_ro("was_bytes", &Buffer::was_bytes)
       .def_prop_ro("dtype", [](const Buffer& self) { return to_string(self.view.dtype); })
       .def(
           "copy",
           [](const Buffer& self, std::optional<int> gpu) { return owning(Tensor::copy_of(self.view, device_of(gpu))); },
           "gpu"_a.none())
       .def("transposed", [](const Buffer& self) { return with_view(self, self.view.transposed()); })
+      .def("viewed", viewed)
       .def("window", window)
       .def("share", share)
       .def("to_bytes", to_bytes);

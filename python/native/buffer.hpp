@@ -15,9 +15,12 @@ struct Buffer {
   nb::object owner = {};
   std::optional<Tensor> memory = {};
   bool is_read_only = false;
-  /// Whether its producer calls it uint8, and `view` has the type that was asked for in its place.
-  bool was_bytes = false;
 };
+
+/// Python keeps the scales of an MX tensor and its 4-bit values as uint8, which every framework has.
+constexpr DType stored_type(DType dtype) {
+  return dtype == DType::float8_e8m0fnu || dtype == DType::float4_e2m1fn_x2 ? DType::uint8 : dtype;
+}
 
 /// Sets `view`, unless the engine lacks the tensor's type, rank or kind of device.
 bool read_dlpack(const DLTensor& tensor, TensorView& view);

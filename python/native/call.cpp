@@ -17,7 +17,17 @@ namespace gemmsmith::python {
 namespace {
 
 /// The fields of `gemmsmith._options.Options`, in order.
-enum class Option : std::uint8_t { precision, max_sms, config, offsets, k_offsets, gather, zero_unused_rows, count };
+enum class Option : std::uint8_t {
+  precision,
+  max_sms,
+  config,
+  offsets,
+  k_offsets,
+  gather,
+  zero_unused_rows,
+  batch_invariant,
+  count
+};
 
 bool is_sequence(nb::handle object) { return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr()); }
 
@@ -26,6 +36,17 @@ bool is_empty(const TensorView& tensor) { return std::ranges::find(tensor.shape,
 /// The canonical text has a seed as the last argument of its cast.
 bool is_seed(const Epilogue& epilogue, std::string_view input) {
   return epilogue.text().find(" seed=" + std::string(input) + ")") != std::string::npos;
+}
+
+/// What a uint8 tensor holds as that output, if it is part of an MX result.
+std::optional<DType> bytes_of(const Epilogue& epilogue, std::size_t index) {
+  for (const QuantizedOutput& output : epilogue.quantized_outputs()) {
+    if (!is_mx(output.format)) continue;
+    const auto values = static_cast<std::size_t>(output.values);
+    if (index == values + 1) return DType::float8_e8m0fnu;
+    if (index == values && output.format == Format::mxfp4) return DType::float4_e2m1fn_x2;
+  }
+  return std::nullopt;
 }
 
 nb::tuple repeated(nb::handle value, std::size_t count) {
@@ -79,6 +100,7 @@ void Call::read_options() {
   }
   const auto get = [&](Option name) { return nb::handle(PyTuple_GET_ITEM(options, static_cast<Py_ssize_t>(name))); };
   options_ = python::read_options(tensors_, get(Option::precision), get(Option::max_sms), get(Option::config));
+  options_.batch_invariant = get(Option::batch_invariant).ptr() == Py_True;
   const auto read_indices = [&](Option option, std::string_view name, std::optional<TensorView>& view) {
     if (!get(option).is_none()) view = tensors_.read(get(option), name);
   };
@@ -153,11 +175,12 @@ void Call::read_outputs() {
     };
     const std::string name = count == 1 ? "out" : "out[" + std::to_string(i) + "]";
     const nb::object dtype = dtypes ? nb::object((*dtypes)[i]) : nb::object(nb::none());
-    arguments_.outputs.push_back(tensors_.output(given[i], name, dtype, default_spec));
+    arguments_.outputs.push_back(
+        tensors_.output(given[i], name, dtype, default_spec, bytes_of(request_.epilogue.epilogue, i)));
   }
   for (const QuantizedOutput& output : request_.epilogue.epilogue.quantized_outputs()) {
     const Dims& shape = arguments_.outputs[static_cast<std::size_t>(output.values)].shape;
-    if (!output.block || shape.size() >= 2) continue;
+    if (!output.block || is_mx(output.format) || shape.size() >= 2) continue;
     throw InvalidArgument(tensors_.message("block", "is given for a result of " + to_string(shape) +
                                                         ", but blocks need two axes. Pass the vector as a matrix."));
   }

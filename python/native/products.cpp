@@ -42,7 +42,7 @@ nb::list infer_output_specs(const NamedEpilogue& epilogue, nb::handle a, nb::han
   const Call call(request, /*describe_only=*/true);
   nb::list specs;
   for (const TensorView& output : call.arguments().outputs) {
-    specs.append(nb::make_tuple(to_tuple(output.shape), to_string(output.dtype)));
+    specs.append(nb::make_tuple(to_tuple(output.shape), to_string(stored_type(output.dtype))));
   }
   return specs;
 }

@@ -27,6 +27,11 @@ bool is_instance(nb::handle object, nb::handle& type, const char* module, const 
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr()));
 }
 
+bool is_packed(nb::handle object) {
+  static nb::handle type;
+  return is_instance(object, type, "gemmsmith._packed", "Packed");
+}
+
 }  // namespace
 
 bool is_quantized(nb::handle object) {
@@ -57,7 +62,7 @@ std::string Tensors::message(std::string_view name, const std::string& predicate
   return std::string(call_) + ": '" + std::string(name) + "' " + predicate;
 }
 
-TensorView Tensors::read(nb::handle tensor, std::string_view name, Use use) {
+TensorView Tensors::read(nb::handle tensor, std::string_view name, Use use, std::optional<DType> bytes_as) {
   const Framework* framework = Framework::of(tensor);
   if (!framework) {
     throw InvalidType(message(name, "is of type " + kind_of(tensor) +
@@ -75,6 +80,13 @@ TensorView Tensors::read(nb::handle tensor, std::string_view name, Use use) {
       throw;
     }
     view = nb::cast<const Buffer&>(kept_.back()).view;
+  }
+  if (stored_type(view.dtype) == DType::uint8) {
+    if (!bytes_as) {
+      throw InvalidType(message(name, "is " + std::string(to_string(view.dtype)) +
+                                          ", which only holds the parts of a gs.Quantized. Make one, or convert it."));
+    }
+    view.dtype = *bytes_as;
   }
   if (!framework_) {
     first_ = tensor;
@@ -100,8 +112,9 @@ Quantized Tensors::read_quantized(nb::handle object, std::string_view name, Use 
                           block = PyUnicode_InternFromString("block"),
                           zero_point = PyUnicode_InternFromString("zero_point");
   const std::string prefix(name);
-  Quantized result{read(held(object, values), prefix + ".values", use),
-                   read(held(object, scales), prefix + ".scales", use), read_block(object.attr(block))};
+  Quantized result{read(held(object, values), prefix + ".values", use, DType::float4_e2m1fn_x2),
+                   read(held(object, scales), prefix + ".scales", use, DType::float8_e8m0fnu),
+                   read_block(object.attr(block))};
   if (const nb::handle tensor = held(object, zero_point); !tensor.is_none()) {
     result.zero_point = read(tensor, prefix + ".zero_point", use);
   }
@@ -113,6 +126,8 @@ Operand Tensors::read_operand(nb::handle object, std::string_view name) {
 }
 
 Operand Tensors::read_weight(nb::handle object, std::string_view name) {
+  static const nb::handle operand = PyUnicode_InternFromString("_operand");
+  if (is_packed(object)) object = held(object, operand);
   if (!is_concat(object)) return read_operand(object, name);
   const nb::tuple parts(object.attr("parts"));
   keep(parts);  // Another thread could replace them while the call runs.
@@ -129,23 +144,25 @@ Operand Tensors::read_weight(nb::handle object, std::string_view name) {
 }
 
 TensorView Tensors::new_output(OutputSpec spec, nb::handle dtype) {
-  if (!dtype.is_none()) spec.dtype = dtype_named(dtype);
+  if (!dtype.is_none() && dtype_named(dtype) != stored_type(spec.dtype)) spec.dtype = dtype_named(dtype);
   if (describe_only_) {
     return spec.strides.empty() ? TensorView(nullptr, spec.dtype, spec.shape, device_)
                                 : TensorView(nullptr, spec.dtype, spec.shape, spec.strides, device_);
   }
+  const DType own = std::exchange(spec.dtype, stored_type(spec.dtype));
   outputs_.push_back({framework_->empty(first_, spec, device_), true});
-  return read(outputs_.back().tensor, "out", Use::write);
+  return read(outputs_.back().tensor, "out", Use::write, own);
 }
 
-TensorView Tensors::given_output(nb::handle tensor, std::string_view name, nb::handle dtype) {
+TensorView Tensors::given_output(nb::handle tensor, std::string_view name, nb::handle dtype,
+                                 std::optional<DType> bytes_as) {
   if (is_quantized(tensor)) {
     throw InvalidType(message(name,
                               "is a Quantized, but that output has no scales. Pass a tensor, or return "
                               "gs.quantize(...) from a function under gs.fuse."));
   }
-  const TensorView view = read(tensor, name, Use::write);
-  if (!dtype.is_none() && view.dtype != dtype_named(dtype)) {
+  const TensorView view = read(tensor, name, Use::write, bytes_as);
+  if (!dtype.is_none() && stored_type(view.dtype) != dtype_named(dtype)) {
     throw InvalidType(message(name, "is " + std::string(to_string(view.dtype)) + ", but 'out_dtype' asks for " +
                                         std::string(to_string(dtype_named(dtype))) + ". Leave 'out_dtype' out."));
   }

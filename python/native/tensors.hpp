@@ -34,7 +34,8 @@ class Tensors {
   /// `call` is kept for messages. With `describe_only`, nothing is copied or allocated.
   explicit Tensors(std::string_view call, bool describe_only = false) : call_(call), describe_only_(describe_only) {}
 
-  TensorView read(nb::handle tensor, std::string_view name, Use use = Use::read);
+  /// A uint8 tensor is refused, unless `bytes_as` gives the type that it holds.
+  TensorView read(nb::handle tensor, std::string_view name, Use use = Use::read, std::optional<DType> bytes_as = {});
   std::optional<TensorView> read_optional(nb::handle tensor, std::string_view name) {
     return tensor.is_none() ? std::nullopt : std::optional(read(tensor, name));
   }
@@ -42,16 +43,17 @@ class Tensors {
   Quantized read_quantized(nb::handle object, std::string_view name, Use use = Use::read);
   /// A tensor or a `gs.Quantized`.
   Operand read_operand(nb::handle object, std::string_view name);
-  /// The same, or a `gs.concat` of two.
+  /// The same, a `gs.concat` of two, or what `gs.pack` made of any of them.
   Operand read_weight(nb::handle object, std::string_view name);
   /// Holds `object` until the call ends.
   void keep(nb::object object) { kept_.push_back(std::move(object)); }
 
   /// Adds an output: the caller's tensor, or if `given` is None a new one as `default_spec()` says. `dtype` is None or
-  /// the name that `out_dtype` gave.
+  /// the name that `out_dtype` gave, and `bytes_as` is as for `read`.
   template <std::invocable Spec>
-  TensorView output(nb::handle given, std::string_view name, nb::handle dtype, const Spec& default_spec) {
-    return given.is_none() ? new_output(default_spec(), dtype) : given_output(given, name, dtype);
+  TensorView output(nb::handle given, std::string_view name, nb::handle dtype, const Spec& default_spec,
+                    std::optional<DType> bytes_as = {}) {
+    return given.is_none() ? new_output(default_spec(), dtype) : given_output(given, name, dtype, bytes_as);
   }
   TensorView new_output(OutputSpec spec, nb::handle dtype = nb::none());
 
@@ -75,7 +77,7 @@ class Tensors {
 
   /// An attribute of `object`, held until the call ends, since another thread could replace it.
   nb::handle held(nb::handle object, nb::handle attribute);
-  TensorView given_output(nb::handle tensor, std::string_view name, nb::handle dtype);
+  TensorView given_output(nb::handle tensor, std::string_view name, nb::handle dtype, std::optional<DType> bytes_as);
 
   std::string_view call_;
   bool describe_only_;

@@ -8,7 +8,9 @@ import torch
 
 from gemmsmith._concat import Concat
 from gemmsmith._frameworks import as_number
+from gemmsmith._mx import implied_format
 from gemmsmith._options import Options
+from gemmsmith._packed import Packed, unpacked
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Block, Quantized, assembled, tensors_of
 
@@ -17,6 +19,7 @@ DTypeNames: TypeAlias = str | tuple[str | None, ...] | None
 
 def parts_of(argument: Any) -> tuple[Any, ...]:
     """The tensors or `Quantized`s that an operand or an input is made of, or the number that it is."""
+    argument = unpacked(argument)
     if isinstance(argument, Concat):
         return tuple(argument.parts)
     return (argument.tensor,) if isinstance(argument, PerGroup) else (argument,)
@@ -38,6 +41,13 @@ def values_of(part: Any) -> Any:
 def constant_block(block: Block | None) -> list[int]:
     """Dynamo may have made the sizes symbolic."""
     return [] if block is None else [operator.index(size) for size in block]
+
+
+def quantized_of(values: Any, scales: Any, block: Sequence[int], zero_point: Any) -> Quantized:
+    """A `Quantized` from an operator's arguments, whose types tell its format."""
+    values_type, scales_type = (str(tensor.dtype).removeprefix("torch.") for tensor in (values, scales))
+    format = implied_format(values_type, scales_type) or values_type
+    return assembled(values, scales, (block[0], block[1]) if block else None, zero_point, format)
 
 
 def without_scales(parts: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor], str]:
@@ -65,13 +75,13 @@ def with_scales(values: Sequence[Any], others: Iterable[torch.Tensor], text: str
         if entry:
             count, *block = map(int, entry.split(":"))
             scales, zero_point = next(rest), next(rest) if count == 2 else None
-            format = str(part.dtype).removeprefix("torch.")
-            part = assembled(part, scales, (block[0], block[1]) if block else None, zero_point, format)
+            part = quantized_of(part, scales, block, zero_point)
         parts.append(part)
     return parts
 
 
 def axis_of(operand: Any) -> int:
+    operand = unpacked(operand)
     return operand.axis if isinstance(operand, Concat) else -1
 
 
@@ -87,7 +97,7 @@ def marked(inputs: Iterable[Any], per_group: Iterable[bool]) -> tuple[Any, ...]:
 
 def has_only_torch(a: Any, b: Any, inputs: tuple[Any, ...], options: Options) -> bool:
     """Whether every argument is made of PyTorch tensors and numbers, in a way that the operators can carry."""
-    if isinstance(a, (Concat, PerGroup)) or isinstance(b, PerGroup):
+    if isinstance(a, (Concat, Packed, PerGroup)) or isinstance(b, PerGroup):
         return False
     tensors = [*leaves_of(a, b), *[x for x in options.indices() if x is not None]]
     tensors += [x.tensor for x in inputs if isinstance(x, PerGroup)]

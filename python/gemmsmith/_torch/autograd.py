@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from gemmsmith import _native, _storage
+from gemmsmith import _native
 from gemmsmith._options import DEFAULTS, Options
 from gemmsmith._per_group import PerGroup
-from gemmsmith._quantized import Quantized, mapped
+from gemmsmith._quantized import Quantized
 from gemmsmith._torch import frozen, operators, ragged
 from gemmsmith._torch.arguments import (
     DTypeNames,
@@ -198,7 +198,7 @@ class _Product(torch.autograd.Function):
 
 def _promoted(operand: Any, axis: int) -> Any:
     if isinstance(operand, Quantized):  # Only a weight is still one here.
-        return mapped(operand, _storage.transposed, None) if len(operand.shape) == 1 else operand
+        return operand._transposed() if len(operand.shape) == 1 else operand
     return operand.unsqueeze(axis) if operand.dim() == 1 else operand
 
 

@@ -25,7 +25,10 @@ _CALL = (
     "float[] reals, str precision, int? max_sms, str? config"
 )
 # These come last, with defaults, so that a graph that was saved without them still loads.
-_LATER_OPTIONS = "Tensor? offsets=None, Tensor? k_offsets=None, Tensor? gather=None, bool zero_unused_rows=True"
+_LATER_OPTIONS = (
+    "Tensor? offsets=None, Tensor? k_offsets=None, Tensor? gather=None, bool zero_unused_rows=True, "
+    "bool batch_invariant=False"
+)
 _FIRST_OPTION_COUNT = 3
 LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 LIBRARY.define(f"fused({_CALL}, str dtypes, {_LATER_OPTIONS}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from gemmsmith import _native
-from gemmsmith._quantized import Block, Quantized, assembled, tensors_of
-from gemmsmith._torch.arguments import constant_block
+from gemmsmith._dtypes import MX_FORMATS
+from gemmsmith._mx import stored_shape
+from gemmsmith._quantized import Block, Quantized, block_counts, tensors_of
+from gemmsmith._torch.arguments import constant_block, quantized_of
 from gemmsmith._torch.operators import LIBRARY
-from gemmsmith._torch.shapes import scale_layout, type_name
+from gemmsmith._torch.shapes import scale_layout
 
 # `block` is empty if there is none. The results are the values and, unless `scale` is given, scales and zero points.
 _CALL = "Tensor x, str format, int[] block, Tensor? scale, bool power_of_two"
@@ -46,21 +48,27 @@ def _quantize_out(x: Any, format: str, block: Sequence[int], scale: Any, power_o
     _native.quantize(x, format, _block(block), scale, power_of_two, tuple(out))
 
 
+def _quantized(tensors: Sequence[Any], block: Sequence[int]) -> Quantized:
+    return quantized_of(tensors[0], tensors[1], block, tensors[2] if len(tensors) == 3 else None)
+
+
 def _dequantize(tensors: Sequence[Any], block: Sequence[int], dtype: str) -> Any:
-    values, scales, zero_point = *tensors[:2], tensors[2] if len(tensors) == 3 else None
-    return _native.dequantize(assembled(values, scales, _block(block), zero_point, type_name(values)), dtype)
+    return _native.dequantize(_quantized(tensors, block), dtype)
 
 
 def _fake_quantize(x: Any, format: str, block: Sequence[int], scale: Any, power_of_two: bool, count: int) -> list[Any]:
-    if block and x.dim() < 2:
+    if block and format not in MX_FORMATS and x.dim() < 2:
         raise ValueError(f"quantize: 'x' is {tuple(x.shape)}, but a 'block' needs two axes. Leave 'block' out.")
+    if format in MX_FORMATS:
+        values = x.new_empty(stored_shape(x.shape, format), dtype=getattr(torch, MX_FORMATS[format]))
+        return [values, x.new_empty(block_counts(tuple(x.shape), _block(block)), dtype=torch.uint8)]
     layout = scale_layout(x.shape, _block(block))
     scales = [x.new_empty_strided(*layout, dtype=dtype) for dtype in (torch.float32, torch.int32)[: count - 1]]
     return [x.new_empty(x.shape, dtype=getattr(torch, format)), *scales]
 
 
 def _fake_dequantize(tensors: Sequence[Any], block: Sequence[int], dtype: str) -> Any:
-    return tensors[0].new_empty(tensors[0].shape, dtype=getattr(torch, dtype))
+    return tensors[0].new_empty(_quantized(tensors, block).shape, dtype=getattr(torch, dtype))
 
 
 LIBRARY.impl("quantize", _quantize, "CompositeExplicitAutograd")

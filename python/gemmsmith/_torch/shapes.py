@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from gemmsmith import _native
+from gemmsmith._dtypes import MX_FORMATS
+from gemmsmith._mx import stored_shape
 from gemmsmith._options import Options, per_output
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Block, Quantized, assembled, block_counts, mapped
@@ -69,6 +71,12 @@ def type_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _sketch_type(operand: Any) -> str:
+    """MX values act on a result's shape and type as fp8 with one scale does."""
+    is_mx = isinstance(operand, Quantized) and operand.format in MX_FORMATS
+    return "float8_e4m3fn" if is_mx else type_name(values_of(operand))
+
+
 def shape_of(operand: Any) -> list[Size]:
     first, *others = parts_of(operand)
     shape = list(first.shape)
@@ -94,6 +102,7 @@ def scale_layout(shape: Sequence[Size], block: Block | None) -> tuple[list[Size]
 def _without_blocks(epilogue: _native.Epilogue) -> str:
     """Its text with one scale for each quantized output that had blocks, which a sketch could not count."""
     text = re.sub(r", block=\([^)]*\)", "", epilogue.text)
+    text = re.sub(r"(quantize\(.*, )mxfp\w+\)", r"\1float8_e4m3fn)", text)
     for _, block, _, _, source, _ in epilogue.packings:
         if block is not None and source is not None:
             text = re.sub(rf"\bscale={epilogue.inputs[source]}\b", "scale=1.0", text)
@@ -149,8 +158,8 @@ class Shapes:
         try:
             self._sketch(epilogue, a, b, inputs, options)
             self._outputs = _infer(epilogue, self.sketch)
-            for _, block, first, _, _, _ in self.packings:
-                if block is not None and len(self._outputs[first][0]) < 2:
+            for format, block, first, _, _, _ in self.packings:
+                if block is not None and len(self._outputs[first][0]) < (1 if format in MX_FORMATS else 2):
                     raise ValueError(f"{epilogue.name}: blocks need two axes.")
         except (IndexError, TypeError, ValueError):
             _raise_with_real_sizes(epilogue, a, b, inputs, options)
@@ -193,8 +202,8 @@ class Shapes:
         specs = [self._sketch_input(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
         self.sketch = Sketch(
             len(self.leading),
-            ((*rows, _DEPTH) if self.has_rows else (_DEPTH,), type_name(values_of(a))),
-            ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), type_name(values_of(first))),
+            ((*rows, _DEPTH) if self.has_rows else (_DEPTH,), _sketch_type(a)),
+            ((*batch, _DEPTH, COLUMNS) if self.has_columns else (_DEPTH,), _sketch_type(first)),
             tuple([self._in_groups(x, groups, shapes[i] or ()) if per_group[i] else x for i, x in enumerate(specs)]),
             per_group,
             (isinstance(a, Quantized), isinstance(first, Quantized)),
@@ -235,13 +244,21 @@ class Shapes:
     def output_layouts(self) -> list[tuple[list[Size], list[Size] | None]]:
         """Shapes, with the strides of any that may not be row-major."""
         layouts: list[Any] = [([self.real_size(size) for size in shape], None) for shape, _ in self._outputs]
-        for _, block, first, count, _, _ in self.packings:
-            layouts[first + 1 : first + count] = [scale_layout(layouts[first][0], block)] * (count - 1)
+        for format, block, first, count, _, _ in self.packings:
+            shape = tuple(layouts[first][0])
+            if format in MX_FORMATS:
+                layouts[first : first + 2] = (stored_shape(shape, format), None), (block_counts(shape, block), None)
+            else:
+                layouts[first + 1 : first + count] = [scale_layout(shape, block)] * (count - 1)
         return layouts
 
     def output_types(self, name: str, dtypes: DTypeNames) -> tuple[str, ...]:
         given = per_output(name, "out_dtype", dtypes, len(self._outputs))
-        return tuple(dtype or default for dtype, (_, default) in zip(given, self._outputs, strict=True))
+        defaults = [dtype for _, dtype in self._outputs]
+        for format, _, first, _, _, _ in self.packings:
+            if format in MX_FORMATS:
+                defaults[first : first + 2] = MX_FORMATS[format], "uint8"
+        return tuple(dtype or default for dtype, default in zip(given, defaults, strict=True))
 
 
 def _raise_with_real_sizes(epilogue: _native.Epilogue, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> None:

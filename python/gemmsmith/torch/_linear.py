@@ -4,6 +4,7 @@ import torch
 
 from gemmsmith._matmul import Activation, matmul, matmul_text
 from gemmsmith._options import DEFAULTS
+from gemmsmith._packed import Packed
 from gemmsmith._quantized import Quantized
 from gemmsmith._torch import autograd, operators
 from gemmsmith._torch.arguments import autocast
@@ -25,7 +26,7 @@ operators.LIBRARY.impl("linear", _accumulating, "CompositeImplicitAutograd")
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor | Quantized,
+    weight: torch.Tensor | Quantized | Packed,
     bias: torch.Tensor | None = None,
     *,
     activation: Activation | None = None,
@@ -35,7 +36,7 @@ def linear(
 
     Args:
         x: (..., in_features).
-        weight: (out_features, in_features). A `gs.Quantized` is frozen, and passes gradients on to `x`.
+        weight: (out_features, in_features). A `gs.Quantized` or `gs.pack(w.T).T` is frozen, and passes gradients on.
         bias: (out_features,).
         activation: As for `gs.matmul`. A gated one takes the first half of the features as the gate.
         main_grad: The backward pass adds the weight's gradient into `weight.main_grad`, and gives `.grad` nothing.

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from gemmsmith._concat import Concat
 from gemmsmith._matmul import Activation, matmul_epilogue
 from gemmsmith._options import DEFAULTS
+from gemmsmith._packed import Packed, unpacked
 from gemmsmith._quantized import Quantized, refuse_gradient
 from gemmsmith._torch import autograd, operators
 from gemmsmith._torch.arguments import autocast_one, joined, needs_gradient, with_scales, without_scales
@@ -118,6 +120,8 @@ operators.LIBRARY.impl("mlp", _operator, "CompositeImplicitAutograd")
 def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]) -> None:
     gate, up, _ = weights
     for name, weight, bias in zip(("gate", "up", "down"), weights, biases, strict=True):
+        if isinstance(weight, Concat):
+            raise TypeError(f"mlp: '{name}_weight' is a concat, but must be one matrix. Pass gate and up apart.")
         if weight is not None and len(weight.shape) != 2:
             raise ValueError(f"mlp: '{name}_weight' is {tuple(weight.shape)}, but must be a matrix, as in nn.Linear.")
         if bias is not None and (weight is None or bias.shape != weight.shape[:1]):
@@ -134,9 +138,9 @@ def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
 
 def mlp(
     x: torch.Tensor,
-    gate_weight: torch.Tensor | Quantized | None,
-    up_weight: torch.Tensor | Quantized,
-    down_weight: torch.Tensor | Quantized,
+    gate_weight: torch.Tensor | Quantized | Packed | None,
+    up_weight: torch.Tensor | Quantized | Packed,
+    down_weight: torch.Tensor | Quantized | Packed,
     *,
     activation: Activation = "silu",
     gate_bias: torch.Tensor | None = None,
@@ -147,14 +151,15 @@ def mlp(
     """Computes `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))` if `gate_weight` is None.
 
     Weights are (out_features, in_features), as in `nn.Linear`. Beside them, only `x` and the pre-activation are saved.
-    A `gs.Quantized` weight is frozen, and passes gradients on.
+    A `gs.Quantized` or `gs.pack(w.T).T` is frozen, and passes gradients on.
 
     Args:
         activation: A name or a function, as for `gs.matmul`. A gated one, such as "swiglu", takes `gate(x)` and
             `up(x)`; with no `gate_weight`, it takes the two halves of `up(x)`.
         main_grad: The backward pass adds each weight's gradient into its `.main_grad`, and gives `.grad` nothing.
     """
-    weights, biases = (gate_weight, up_weight, down_weight), (gate_bias, up_bias, down_bias)
+    weights = unpacked(gate_weight), unpacked(up_weight), unpacked(down_weight)
+    biases = gate_bias, up_bias, down_bias
     _check_shapes(x, weights, biases)
     main_grads = [
         main_grad_of("mlp", name, weight) if main_grad else None
