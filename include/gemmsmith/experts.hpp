@@ -92,7 +92,7 @@ struct MoeArguments {
   TensorView x;
   /// From `route` or any other router. A slot whose id is outside [0, E) adds nothing.
   Routing routing;
-  /// (E, H, 2I), or (E, H, I) with an activation that is not gated. Either weight has x's type or 8 bits.
+  /// (E, H, 2I), or (E, H, I) with an activation that is not gated. Either weight has x's type, 8 bits or an MX format.
   Operand w_in;
   /// (E, I, H).
   Operand w_out;
@@ -108,9 +108,11 @@ struct MoeOptions {
   std::optional<TensorView> bias_out = {};
   Precision precision = Precision::standard;
   std::optional<int> max_sms = {};
-  /// For 8-bit weights: quantizes x, per row or in blocks of (1, 128) if `w_in`'s scales vary along H, and the
-  /// activation in such blocks, so that both products multiply in 8 bits.
+  /// For 8-bit or MX weights: quantizes x, per row or in blocks of (1, 128) if `w_in`'s scales vary along H, and the
+  /// activation in such blocks. MXFP8 has its own blocks for both.
   std::optional<Format> quantize_activations = {};
+  /// A token's bits depend on nothing but its own features and routing.
+  bool batch_invariant = false;
 };
 
 /// Computes `out[t] = Σ_j weights[t, j] · (activation(x[t] · w_in[e] + bias_in[e]) · w_out[e] + bias_out[e])`, where
@@ -125,7 +127,7 @@ GEMMSMITH_API std::size_t moe_workspace_bytes(const MoeArguments& arguments, con
 namespace detail {
 
 /// How a layer's activation is quantized.
-constexpr Block activation_block{1, 128};
+constexpr Block activation_block(Format format) { return {1, is_mx(format) ? 32 : 128}; }
 
 /// Refuses what `moe` would of these types and shapes, with no need of their device.
 GEMMSMITH_API void check_moe(const MoeArguments& arguments, const MoeOptions& options);

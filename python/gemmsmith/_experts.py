@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith import _dispatch, _native
-from gemmsmith._dtypes import FORMATS, DType, dtype_name, format_name
+from gemmsmith._dtypes import FORMATS, MX_FORMATS, DType, dtype_name, format_name
 from gemmsmith._frameworks import Tensor
 from gemmsmith._layer import Layer, traced_activation
 from gemmsmith._matmul import Activation
@@ -62,9 +62,8 @@ def _format_name(format: DType, call: str, argument: str) -> str:
     try:
         return format_name(format, call)
     except (TypeError, ValueError) as error:
-        raise type(error)(
-            f"{call}: '{argument}' is {format!r}, but must be None or one of {', '.join(FORMATS)}."
-        ) from None
+        names = ", ".join(name for name in (*FORMATS, *MX_FORMATS) if name != "mxfp4")
+        raise type(error)(f"{call}: '{argument}' is {format!r}, but must be None or one of {names}.") from None
 
 
 def route(
@@ -152,6 +151,7 @@ def moe(
     bias_out: Tensor | None = None,
     quantize_activations: DType | None = None,
     precision: Literal["default", "fast"] = "default",
+    batch_invariant: bool = False,
     max_sms: int | None = None,
     out: Tensor | None = None,
     out_dtype: DType | None = None,
@@ -174,20 +174,22 @@ def moe(
         gate_layout: Whether gate and up are the left and right halves of `w_in`, or its even and odd columns.
         bias_in: A value per column of `w_in`, for each expert or for all: (E, 2I) or (2I).
         bias_out: Likewise, (E, H) or (H).
-        quantize_activations: For 8-bit weights, a format for x and the activation, so that both products multiply in
-            8 bits. Gradients pass straight through the quantizers.
+        quantize_activations: For 8-bit or MX weights, an 8-bit format for x and the activation, such as
+            "float8_e4m3fn" or "mxfp8". Gradients pass straight through the quantizers.
         precision: "fast" allows the GPU's coarser tanh, and fp8 sums that are not promoted.
+        batch_invariant: A token's bits depend on nothing but its own features and routing.
         max_sms: A speed hint: the products use at most this many of the GPU's SMs.
         out: Where to write the result, (..., H). It is also returned.
         out_dtype: The result's type, by default x's.
     """
     if not isinstance(gate_layout, str) or gate_layout not in ("halves", "pairs"):
         raise ValueError(f"moe: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"moe: 'batch_invariant' is {batch_invariant!r}, but must be True or False.")
     dtype = _name(dtype_name, out_dtype, x, "moe", "out_dtype")
     format = _name(_format_name, quantize_activations, x, "moe", "quantize_activations")
-    layer = Layer(
-        x, ids, weights, w_in, w_out, bias_in, bias_out, gate_layout == "pairs", precision, max_sms, dtype, format
-    )
+    options = gate_layout == "pairs", precision, max_sms, dtype, format, batch_invariant
+    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, *options)
     is_plain = _is_plain(x)
     result = layer.run(traced_activation(activation), out) if is_plain else None
     if result is not None:

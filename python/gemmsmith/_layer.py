@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     out_dtype: str | None
     format: str | None
     """Of the activations, if they are quantized."""
+    batch_invariant: bool
 
     def run(self, activation: _native.Activation, out: Tensor | None, check_only: bool = False) -> Tensor | None:
         """The result; or None, with the call checked and nothing computed, if PyTorch wants a gradient."""

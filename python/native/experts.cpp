@@ -82,8 +82,8 @@ nb::object run_combine(nb::handle y_rows, nb::handle rows, nb::handle weights, n
 
 nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, nb::handle w_in, nb::handle w_out,
                    nb::handle bias_in, nb::handle bias_out, bool in_pairs, nb::handle precision, nb::handle max_sms,
-                   nb::handle out_dtype, nb::handle format, const Activation& activation, nb::handle out,
-                   bool check_only) {
+                   nb::handle out_dtype, nb::handle format, bool batch_invariant, const Activation& activation,
+                   nb::handle out, bool check_only) {
   Tensors tensors("moe", check_only);
   MoeArguments arguments{tensors.read(x, "x"),
                          {tensors.read(ids, "ids"), tensors.read(weights, "weights")},
@@ -98,7 +98,8 @@ nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, nb::handle 
       tensors.read_optional(bias_out, "bias_out"),
       common.precision,
       common.max_sms,
-      format.is_none() ? std::nullopt : std::optional(parse_format(nb::cast<std::string_view>(format)))};
+      format.is_none() ? std::nullopt : std::optional(parse_format(nb::cast<std::string_view>(format))),
+      batch_invariant};
   const OutputSpec spec{arguments.x.shape, arguments.x.dtype};
   if (out.is_none() && (tensors.needs_gradient() || check_only)) {
     const DType dtype = out_dtype.is_none() ? spec.dtype : parse_dtype(nb::cast<std::string_view>(out_dtype));
@@ -131,7 +132,8 @@ void bind_experts(nb::module_& module) {
              "out_dtype"_a.none(), "max_sms"_a.none());
   module.def("moe", run_moe, "x"_a.none(), "ids"_a.none(), "weights"_a.none(), "w_in"_a.none(), "w_out"_a.none(),
              "bias_in"_a.none(), "bias_out"_a.none(), "in_pairs"_a, "precision"_a.none(), "max_sms"_a.none(),
-             "out_dtype"_a.none(), "format"_a.none(), "activation"_a, "out"_a.none(), "check_only"_a);
+             "out_dtype"_a.none(), "format"_a.none(), "batch_invariant"_a, "activation"_a, "out"_a.none(),
+             "check_only"_a);
 }
 
 }  // namespace gemmsmith::python

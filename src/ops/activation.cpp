@@ -79,7 +79,8 @@ const Epilogue& Activation::epilogue(bool has_bias, GateLayout layout, std::opti
   if (const auto found = traces_->epilogues.find(key); found != traces_->epilogues.end()) return found->second;
   const Value& result = traces_->results.at({has_bias, layout});
   const Epilogue made(has_bias ? std::vector{traces_->bias} : std::vector<Value>(),
-                      format ? quantize(result, *format, {detail::activation_block}) : std::vector{result}, "moe");
+                      format ? quantize(result, *format, {detail::activation_block(*format)}) : std::vector{result},
+                      "moe");
   return traces_->epilogues.emplace(key, made).first->second;
 }
 

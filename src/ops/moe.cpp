@@ -45,6 +45,10 @@ class Arena {
   Quantized take_quantized(Format format, std::int64_t rows, std::int64_t columns, Block block) {
     Quantized matrix{take_matrix(dtype_of(format), rows, columns), {}, block};
     const ScaleLayout layout = scale_layout(matrix.values.shape, block);
+    if (is_mx(format)) {
+      matrix.scales = take_matrix(DType::float8_e8m0fnu, rows, layout.shape[1]);
+      return matrix;
+    }
     matrix.scales = take(DType::float32, layout.shape);
     matrix.scales.strides = layout.strides;
     return matrix;
@@ -91,7 +95,8 @@ class Layer {
         std::span<std::byte> workspace)
       : ids_(arguments.routing.ids),
         out_(ops::as_token_rows(arguments.out).value_or(TensorView())),
-        options_{.precision = options.precision, .max_sms = options.max_sms} {
+        options_{
+            .precision = options.precision, .max_sms = options.max_sms, .batch_invariant = options.batch_invariant} {
     if (is_empty()) return;
     const DType dtype = arguments.x.dtype;
     const std::int64_t slots = sizes.tokens * sizes.top_k;
@@ -102,7 +107,7 @@ class Layer {
     weights_ = token_rows(arguments.routing.weights, DType::float32, dtype, kept);
     const std::optional<Format> format = options.quantize_activations;
     const Operand activations =
-        format ? Operand(kept.take_quantized(*format, slots, sizes.inner, detail::activation_block))
+        format ? Operand(kept.take_quantized(*format, slots, sizes.inner, detail::activation_block(*format)))
                : Operand(kept.take_matrix(dtype, slots, sizes.inner));
 
     // What only the first product needs lies where the second one writes.

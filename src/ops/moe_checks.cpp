@@ -37,21 +37,27 @@ bool has_scales_along_k(const Operand& weight) {
   });
 }
 
+bool is_narrow(DType dtype) { return epilogue::is_quantized_type(dtype) || dtype == DType::float4_e2m1fn_x2; }
+
 void check_quantized_activations(const MoeArguments& arguments, Format format) {
+  if (format == Format::mxfp4) {
+    fail("moe: 'quantize_activations' is mxfp4, but activations need 8 bits. Use mxfp8.");
+  }
   for (const auto& [name, weight] : {std::pair("w_in", &arguments.w_in), std::pair("w_out", &arguments.w_out)}) {
-    if (!epilogue::is_quantized_type(weight->values().dtype)) {
+    if (!is_narrow(weight->values().dtype)) {
       fail<InvalidType>(
-          "moe: 'quantize_activations' is {} and '{}' is {}, but only 8-bit weights gain from it. Quantize the "
-          "weights, "
-          "or leave it out.",
+          "moe: 'quantize_activations' is {} and '{}' is {}, but only 8-bit and MX weights gain from it. "
+          "Quantize the weights, or leave it out.",
           to_string(format), name, to_string(weight->values().dtype));
     }
-  }
-  if (zero_point_of(arguments.w_out, 0) != nullptr || zero_point_of(arguments.w_out, 1) != nullptr) {
-    fail(
-        "moe: 'quantize_activations' is {} and 'w_out' has zero points, but those cannot meet an activation with block "
-        "scales. Quantize 'w_out' symmetrically, or leave the option out.",
-        to_string(format));
+    const bool meets_blocks = weight == &arguments.w_out || is_mx(format);
+    if (meets_blocks && (zero_point_of(*weight, 0) != nullptr || zero_point_of(*weight, 1) != nullptr)) {
+      fail(
+          "moe: 'quantize_activations' is {0} and '{1}' has zero points, but those cannot meet an activation with "
+          "block "
+          "scales. Quantize '{1}' symmetrically, or leave the option out.",
+          to_string(format), name);
+    }
   }
 }
 
@@ -107,16 +113,16 @@ void CheckedMoe::check_routing(const MoeArguments& arguments) {
 }
 
 Dims CheckedMoe::shape_of(const Operand& weight, std::string_view name, DType dtype) const {
-  Dims shape = weight.values().shape;
+  Dims shape = weight.shape();
   if (shape.size() != 3) {
     fail("moe: '{}' is {}, but it must have three axes, of which the first is the expert. Stack the experts' weights.",
          name, to_string(shape));
   }
   for (const TensorView* part : {&weight.values(), second_part(weight)}) {
-    if (part == nullptr || part->dtype == dtype || epilogue::is_quantized_type(part->dtype)) continue;
+    if (part == nullptr || part->dtype == dtype || is_narrow(part->dtype)) continue;
     fail<InvalidType>(
-        "moe: 'x' is {} and '{}' is {}, but they must have one type, unless the weight has 8 bits. Convert one of "
-        "them.",
+        "moe: 'x' is {} and '{}' is {}, but they must have one type, unless the weight has 8 bits or an MX "
+        "format. Convert one of them.",
         to_string(dtype), name, to_string(part->dtype));
   }
   for (const Quantized* part : quantized_parts(weight)) {
@@ -130,9 +136,13 @@ Dims CheckedMoe::shape_of(const Operand& weight, std::string_view name, DType dt
     if (axis != 1 && axis != 2) {
       fail("moe: '{}' is a concat along axis {}, but it must join along one of the last two.", name, rest->axis);
     }
+    const Dims second = rest->shape();
     Dims expected = shape;
-    if (rest->values.shape.size() == 3) expected[axis] = rest->values.shape[axis];
-    checks_.require_shape(rest->values, expected, "the first part's sizes on the axes that are not joined");
+    if (second.size() == 3) expected[axis] = second[axis];
+    if (second != expected) {
+      fail("moe: {} is {}, but it needs the first part's sizes on the axes that are not joined. Pass one of {}.",
+           checks_.name_of(rest->values), to_string(second), to_string(expected));
+    }
     shape[axis] += expected[axis];
   }
   return shape;
@@ -165,8 +175,10 @@ void CheckedMoe::check_weights(const MoeArguments& arguments, const MoeOptions& 
   }
   check_bias(options.bias_in, first[2]);
   check_bias(options.bias_out, hidden);
-  if (options.quantize_activations) check_quantized_activations(arguments, *options.quantize_activations);
-  x_block = has_scales_along_k(arguments.w_in) ? detail::activation_block : Block{1, -1};
+  if (!options.quantize_activations) return;
+  const Format format = *options.quantize_activations;
+  check_quantized_activations(arguments, format);
+  x_block = is_mx(format) || has_scales_along_k(arguments.w_in) ? detail::activation_block(format) : Block{1, -1};
 }
 
 void CheckedMoe::check_bias(const std::optional<TensorView>& bias, std::int64_t columns) const {

@@ -51,13 +51,14 @@ def run_checked(layer: Layer, activation: Activation) -> Any:
 
 
 def run(layer: Layer, activation: Activation, out: Any) -> Any:
-    x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format = layer
+    x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format, invariant = layer
     if not takes_operator("moe", _tensors_of(layer), out) or not _has_usual_kinds(layer):
         return computed("moe", layer.run(traced_activation(activation), out))
     if out is None:
         x, (_, w_in), (_, w_out) = autocast_one(x), autocast(None, w_in), autocast(None, w_out)
     dtype = dtype_for("moe", out, dtype)
-    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format)
+    options = in_pairs, precision, max_sms, dtype, format
+    layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, *options, invariant)
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = is_compiling or operators.is_traced()
     if not is_traced and not any(map(needs_gradient, _tensors_of(layer))):
@@ -73,7 +74,7 @@ def run(layer: Layer, activation: Activation, out: Any) -> Any:
         return _apply(layer, is_gated, texts)
     operands = *without_scales(parts_of(w_in)), axis_of(w_in), *without_scales(parts_of(w_out)), axis_of(w_out)
     result = torch.ops.gemmsmith.moe.default(
-        x, ids, weights, *operands, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format, is_gated, texts
+        x, ids, weights, *operands, bias_in, bias_out, *options, is_gated, texts, invariant
     )
     return stored("moe", result, out)
 
@@ -124,14 +125,17 @@ def _weight(values: Sequence[Any], scales: Sequence[Any], scaling: str, axis: in
 
 
 def _operator(x: Any, ids: Any, weights: Any, *rest: Any) -> Any:
-    *others, is_gated, texts = rest[8:]
-    return _apply(Layer(x, ids, weights, _weight(*rest[:4]), _weight(*rest[4:8]), *others), is_gated, texts)
+    # The dispatcher leaves out a last argument that has its default.
+    *others, is_gated, texts, invariant = (*rest, False)[8:18]
+    layer = Layer._make((x, ids, weights, _weight(*rest[:4]), _weight(*rest[4:8]), *others, invariant))
+    return _apply(layer, is_gated, texts)
 
 
 # Dynamo sees only this operator, which the next stage of the compiler takes apart.
 operators.LIBRARY.define(
     "moe(Tensor x, Tensor ids, Tensor weights, Tensor[] w_in, Tensor[] in_scales, str in_scaling, int in_axis, "
     "Tensor[] w_out, Tensor[] out_scales, str out_scaling, int out_axis, Tensor? bias_in, Tensor? bias_out, "
-    "bool in_pairs, str precision, int? max_sms, str? dtype, str? format, bool is_gated, str[] epilogues) -> Tensor"
+    "bool in_pairs, str precision, int? max_sms, str? dtype, str? format, bool is_gated, str[] epilogues, "
+    "bool batch_invariant=False) -> Tensor"
 )
 operators.LIBRARY.impl("moe", _operator, "CompositeImplicitAutograd")

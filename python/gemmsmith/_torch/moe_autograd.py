@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gemmsmith._dtypes import MX_FORMATS
 from gemmsmith._layer import Layer
 from gemmsmith._matmul import matmul_text
 from gemmsmith._options import Options
@@ -14,7 +15,7 @@ from gemmsmith._quantized import Quantized, assembled, refuse_gradient
 from gemmsmith._torch import autograd, operators
 from gemmsmith._torch.arguments import axis_of, joined, parts_of, values_of, with_scales, without_scales
 from gemmsmith._torch.experts import launch_combine, launch_sort
-from gemmsmith._torch.moe_epilogues import ACTIVATION_BLOCK, with_outputs
+from gemmsmith._torch.moe_epilogues import activation_block, with_outputs
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import type_name
 
@@ -23,10 +24,10 @@ def _as_inputs(bias: torch.Tensor | None) -> tuple[Any, ...]:
     return () if bias is None else (PerGroup(bias) if bias.dim() == 2 else bias,)
 
 
-def _quantized_x(layer: Layer) -> Any:
+def _quantized_x(layer: Layer, format: str) -> Any:
     scales = [part.scales for part in parts_of(layer.w_in) if isinstance(part, Quantized)]
-    vary_along_k = any(x.dim() > 1 and x.shape[-2] > 1 for x in scales)
-    return quantize(layer.x, layer.format, block=ACTIVATION_BLOCK if vary_along_k else (1, -1))
+    in_blocks = format in MX_FORMATS or any(x.dim() > 1 and x.shape[-2] > 1 for x in scales)
+    return quantize(layer.x, format, block=activation_block(format) if in_blocks else (1, -1))
 
 
 class _Started(NamedTuple):
@@ -40,14 +41,17 @@ class _Started(NamedTuple):
     @staticmethod
     def of(layer: Layer, epilogue: str) -> "_Started":
         order = offsets, tokens, _, _ = launch_sort(layer.ids, parts_of(layer.w_in)[0].shape[0])
-        options = Options(layer.precision, layer.max_sms, None, offsets, None, tokens, False)
+        options = Options(layer.precision, layer.max_sms, None, offsets, None, tokens, False, layer.batch_invariant)
         first, inputs = operators.parse(epilogue, "moe"), _as_inputs(layer.bias_in)
         if layer.format is None:
             results = operators.launch(first, layer.x, layer.w_in, inputs, None, type_name(layer.x), options)
             return _Started(order, options, list(results))
         dtypes = (None, None, type_name(layer.x))[: first.output_count]
-        values, scales, *z = operators.launch(first, _quantized_x(layer), layer.w_in, inputs, None, dtypes, options)
-        return _Started(order, options, [assembled(values, scales, ACTIVATION_BLOCK, None, layer.format), *z])
+        x = _quantized_x(layer, layer.format)
+        values, scales, *z = operators.launch(first, x, layer.w_in, inputs, None, dtypes, options)
+        return _Started(
+            order, options, [assembled(values, scales, activation_block(layer.format), None, layer.format), *z]
+        )
 
     def finish(self, layer: Layer) -> torch.Tensor:
         """The layer's result. It frees the activation."""

@@ -6,13 +6,16 @@ import itertools
 
 from gemmsmith import _functions as gs
 from gemmsmith import _native
+from gemmsmith._dtypes import MX_BLOCK, MX_FORMATS
 from gemmsmith._fuse import fuse
 from gemmsmith._layer import function_of, traced_activation
 from gemmsmith._matmul import Activation
 from gemmsmith._quantize import quantize
 from gemmsmith._value import Value
 
-ACTIVATION_BLOCK = (1, 128)
+
+def activation_block(format: str) -> tuple[int, int]:
+    return MX_BLOCK if format in MX_FORMATS else (1, 128)
 
 
 def epilogue_texts(
@@ -42,7 +45,7 @@ def _texts(
     def training(acc: Value, bias_in: Value | None) -> tuple[Value, Value]:
         z = acc if bias_in is None else acc + bias_in
         h = function(*parts(z))
-        return h if format is None else quantize(h, format, block=ACTIVATION_BLOCK), z
+        return h if format is None else quantize(h, format, block=activation_block(format)), z
 
     def backward(acc: Value, z: Value, s: Value) -> tuple[Value, ...]:
         h, pullback = gs.vjp(function, *parts(z))
