@@ -34,7 +34,7 @@ class Ranking {
         experts_(parameters.experts),
         lane_(lane) {
 #pragma unroll
-    for (int i = 0; i < Config::held; ++i) sources_[i] = logits_ + held_expert(i) * step_;
+    for (int i = 0; i < Config::held; ++i) prepare_access(sources_[i] = logits_ + held_expert(i) * step_);
   }
 
   GEMMSMITH_DEVICE void load() {
@@ -115,6 +115,8 @@ GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
   Ranking<Config> ranking(parameters, token, lane);
   int* const ids = line_of<Config, int>(parameters.ids, token);
   float* const weights = line_of<Config, float>(parameters.weights, token);
+  prepare_access(ids);
+  prepare_access(weights);
 
   await_previous_kernel();
   ranking.load();

@@ -9,14 +9,23 @@
 
 namespace gemmsmith::device {
 
+/// The compiler would shift each bit down before it tests it, which doubles the instructions.
+GEMMSMITH_DEVICE u32 lanes_with_any(u32 value, u32 bits) {
+  u32 lanes;
+  asm volatile("{ .reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0; vote.sync.ballot.b32 %0, p, -1; }"
+               : "=r"(lanes)
+               : "r"(value), "r"(bits));
+  return lanes;
+}
+
 /// The lanes whose `expert` is less than this lane's `bound`, and those of `ties` whose is equal.
 template <int bits>
 GEMMSMITH_DEVICE u32 lanes_before(u32 expert, u32 bound, u32 ties) {
   u32 before = ties;
 #pragma unroll
   for (int bit = 0; bit < bits; ++bit) {
-    const u32 clear = ~__ballot_sync(~0U, (expert >> bit & 1) != 0);
-    const u32 bound_is_set = 0 - (bound >> bit & 1);
+    const u32 clear = ~lanes_with_any(expert, 1U << bit);
+    const u32 bound_is_set = static_cast<int>(bound << (31 - bit)) >> 31;
     before = (before & clear) | (bound_is_set & (before | clear));
   }
   return before;
@@ -35,7 +44,11 @@ GEMMSMITH_DEVICE void sort_few_slots_kernel(const SortParameters& parameters) {
   const auto slot_of = [&](u32 run) { return run < runs ? run * warp_size + threadIdx.x % warp_size : job; };
   const Index* sources[runs + 1];
 #pragma unroll
-  for (u32 run = 0; run <= runs; ++run) sources[run] = line_of<Config, Index>(parameters.ids, min(slot_of(run), count));
+  for (u32 run = 0; run <= runs; ++run) {
+    sources[run] = line_of<Config, Index>(parameters.ids, slot_of(run));
+    if (slot_of(run) < count) prepare_access(sources[run]);
+  }
+  if (has_slot) prepare_access(line_of<Config, int>(parameters.tokens, token));
 
   await_previous_kernel();
   Index ids[runs + 1];
