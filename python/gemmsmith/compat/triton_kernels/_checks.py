@@ -19,3 +19,10 @@ def require_count(call: str, name: str, value: Any, least: int, most: int = 2**3
     if not least <= int(value) <= most:
         raise ValueError(f"{call}: '{name}' is {value}, but must be from {least} to {most}.")
     return int(value)
+
+
+def require_axis(call: str, name: str, value: Any, axes: int) -> int:
+    """The axis, counted from the first."""
+    if not axes:
+        raise ValueError(f"{call}: the tensor has no axes, so '{name}' names none. Pass at least a vector.")
+    return require_count(call, name, value, -axes, axes - 1) % axes

@@ -10,7 +10,9 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import Value
+from gemmsmith.compat.triton_kernels import _mx
 from gemmsmith.compat.triton_kernels._flexpoint import Output, add_checksum, fitting_scale, scaled_down
+from gemmsmith.compat.triton_kernels._layout import CALL
 
 Function: TypeAlias = Callable[..., Value]
 Product: TypeAlias = Callable[..., Any]
@@ -112,21 +114,39 @@ def _product(activation: Function | None, count: int, epilogue: Function | None,
     return lambda a, b, *inputs, **options: matmul_ogs(a, b, *names, *inputs, **options)
 
 
+def _require_width(result: Tensor, width: int) -> None:
+    if result.shape[-1] != width:
+        raise ValueError(
+            f"{CALL}: 'fused_activation' and 'epilogue' make {result.shape[-1]} columns, but N / reduction_n is "
+            f"{width}. An activation splits its columns with gs.pairs(z, reduction_n), and an epilogue keeps them."
+        )
+
+
 def multiply(
-    x: Tensor,
-    w: Tensor,
+    x: Tensor | gs.Quantized,
+    w: Tensor | gs.Quantized,
     terms: Terms,
     activation: Step,
     output: Output,
     epilogue: Step = NO_STEP,
     *,
+    width: int | None = None,
     out: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """Runs the formula of a row, updates the scales that `output` reports, and gives the result in its stored type."""
+    """Runs the formula of a row, updates the scales that `output` reports, and gives the result in its stored type.
+
+    Nothing of the caller's changes unless the result has `width` columns. An MX result needs `out`.
+    """
     fused = _product(activation.function, len(activation.values), epilogue.function, output.dtype)
-    reports = [] if output.actual is None else [output.actual]
     has_checksum, is_reinterpreted = output.checksum is not None, output.stored != output.dtype
+    target: Any = out.view(output.dtype) if is_reinterpreted and out is not None else out
+    if output.mx_scales is not None:
+        target = _mx.quantized(CALL, ("y", "precision_config.out_scale"), target, output.mx_scales, -1)
+    # The engine checks the width of `out` first. Without one, the width is known only from the result.
+    has_function = activation.function is not None or epilogue.function is not None
+    reports_later = has_function and width is not None and out is None
+    reports = [] if output.actual is None else [None if reports_later else output.actual]
     results = fused(
         x,
         w,
@@ -134,10 +154,17 @@ def multiply(
         *(output.expected, output.actual, output.saturates, has_checksum),
         *activation.values,
         *epilogue.values,
-        out=(out.view(output.dtype) if is_reinterpreted and out is not None else out, *reports, *[None] * has_checksum),
-        out_dtype=(output.dtype, *[torch.float32] * (len(reports) + has_checksum)),
+        out=(target, *reports, *[None] * has_checksum),
+        out_dtype=(
+            output.dtype if output.mx_scales is None else None,
+            *[torch.float32] * (len(reports) + has_checksum),
+        ),
         **options,
     )
+    if width is not None:
+        _require_width(results[0], width)
+    if output.actual is not None and reports_later:
+        output.actual.copy_(results[1])
     if output.checksum is not None:
         add_checksum(output.checksum, results[-1])
     if out is not None:
@@ -153,10 +180,10 @@ def apply_to(
     output: Output,
     epilogue: Step = NO_STEP,
     *,
-    out: Tensor | None = None,
     offsets: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """`multiply` with `scale * matrix` as the bias of an empty product."""
     a = matrix.new_empty((matrix.shape[0], 0), dtype=torch.bfloat16)
     b = a.new_empty((0, matrix.shape[1]) if offsets is None else (offsets.shape[0] - 1, 0, matrix.shape[1]))
-    return multiply(a, b, Terms(bias=matrix, betas=scale), activation, output, epilogue, out=out, offsets=offsets)
+    return multiply(a, b, Terms(bias=matrix, betas=scale), activation, output, epilogue, offsets=offsets, **options)

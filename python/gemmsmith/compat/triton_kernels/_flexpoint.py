@@ -1,7 +1,7 @@
 """Flexpoint: tensors whose real values are the stored ones times one float32 scale."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,14 +29,14 @@ def _real_type(call: str, name: str, data: BaseFlexData, stored: torch.dtype) ->
     return data.dtype
 
 
-def operand(call: str, name: str, tensor: Tensor, data_name: str, data: InFlexData) -> Tensor:
-    """`tensor` in the type that its bytes really have."""
+def operand(call: str, name: str, tensor: Tensor, data_name: str, data: InFlexData, may_be_fp4: bool = False) -> Tensor:
+    """`tensor` in the type that its bytes really have, where uint8 is pairs of e2m1."""
     shape_of(call, name, tensor)
     dtype = _real_type(call, data_name, require_instance(call, f"flex_ctx.{data_name}", data, InFlexData), tensor.dtype)
-    if dtype == torch.uint8:
-        raise NotImplementedError(
-            f"{call}: '{name}' is torch.uint8, but MX tensors are not supported. Dequantise it to bfloat16, or if its "
-            f"bytes are fp8, say so in 'flex_ctx.{data_name}.dtype'."
+    if dtype == torch.uint8 and not may_be_fp4:
+        raise TypeError(
+            f"{call}: '{name}' is torch.uint8, but only a weight with a 'precision_config.weight_scale' may be MXFP4. "
+            f"If its bytes are fp8, say so in 'flex_ctx.{data_name}.dtype'."
         )
     return tensor if dtype == tensor.dtype else tensor.view(dtype)
 
@@ -54,7 +54,7 @@ def scalar(call: str, name: str, scale: Tensor | None, *types: torch.dtype) -> T
 
 
 class Output(NamedTuple):
-    """How a result is stored. Each scale is None, or has no axes."""
+    """How a result is stored. Each flexpoint scale is None, or has no axes."""
 
     stored: torch.dtype
     dtype: torch.dtype
@@ -63,6 +63,8 @@ class Output(NamedTuple):
     actual: Tensor | None = None
     checksum: Tensor | None = None
     saturates: bool = False
+    mx_scales: Any = None
+    """Where the scales of an MXFP8 result go."""
 
     @classmethod
     def of(cls, call: str, data: OutFlexData, stored: torch.dtype, saturate_inf: bool) -> "Output":

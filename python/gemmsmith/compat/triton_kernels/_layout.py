@@ -7,6 +7,7 @@ from torch import Tensor
 import gemmsmith as gs
 from gemmsmith.compat._calls import Shape, index_count, require_shape, shape_of
 from gemmsmith.compat.triton_kernels._checks import require_count, require_instance
+from gemmsmith.compat.triton_kernels._mx import real_shape
 from gemmsmith.compat.triton_kernels._tables import Slots
 from gemmsmith.compat.triton_kernels.routing import GatherIndx, RoutingData, ScatterIndx, offsets_of
 
@@ -55,7 +56,7 @@ class Layout(NamedTuple):
     def of(
         cls, x: Tensor, w: Tensor, data: RoutingData | None, gather: GatherIndx | None, scatter: ScatterIndx | None
     ) -> "Layout":
-        x_shape, w_shape = shape_of(CALL, "x", x), shape_of(CALL, "w", w)
+        x_shape, w_shape = tuple(x.shape), real_shape(w, -2)
         if len(x_shape) == 3:
             for name, value in {"routing_data": data, "gather_indx": gather, "scatter_indx": scatter}.items():
                 if value is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.compat.triton_kernels import tensor as wrappers
 from gemmsmith.compat.triton_kernels._checks import require_count, require_instance
 from gemmsmith.compat.triton_kernels._defaults import FILLED_IN, fill_in
 from gemmsmith.compat.triton_kernels._epilogues import NO_STEP, Function, Step
@@ -83,11 +84,13 @@ class FlexCtx:
 
 @dataclass
 class PrecisionConfig:
-    """`out_dtype` is the result's type, and `flex_ctx` has the scales.
+    """`out_dtype` is the result's type, and `flex_ctx` has the scales of whole tensors.
+
+    `act_scale` and `weight_scale` make x and w MX tensors, with blocks along K. `out_scale` receives the scales of an
+    MXFP8 result. Under `enforce_bitwise_invariance` a row's bits depend on no other row, nor on their number.
 
     `max_num_imprecise_acc` is how many fp8 products a GPU may add up before it moves their sum to float32. None is all.
-    `allow_tf32` and `report_quantization_err_fn` are not used. The MX scales, `acc_scale` and
-    `enforce_bitwise_invariance` must keep their defaults.
+    `allow_tf32` and `report_quantization_err_fn` are not used, and `acc_scale` must be 1.
     """
 
     max_num_imprecise_acc: int | None = None
@@ -96,9 +99,9 @@ class PrecisionConfig:
     acc_scale: float = 1.0
     flexpoint_saturate_inf: bool = False
     report_quantization_err_fn: Callable[..., Any] | None = None
-    act_scale: Tensor | None = None
-    weight_scale: Tensor | None = None
-    out_scale: Tensor | None = None
+    act_scale: Tensor | wrappers.Tensor | None = None
+    weight_scale: Tensor | wrappers.Tensor | None = None
+    out_scale: Tensor | wrappers.Tensor | None = None
     out_dtype: torch.dtype | None = None
     enforce_bitwise_invariance: bool = False
 
@@ -115,23 +118,12 @@ def checked_config(config: PrecisionConfig | None) -> PrecisionConfig:
         return _DEFAULT_CONFIG
     require_instance(CALL, "precision_config", config, PrecisionConfig)
     require_instance(CALL, "precision_config.flex_ctx", config.flex_ctx, FlexCtx)
-    for name in ("act_scale", "weight_scale", "out_scale"):
-        if getattr(config, name) is not None:
-            raise NotImplementedError(
-                f"{CALL}: 'precision_config.{name}' is set, but MX formats are not supported. "
-                "Leave it None, and pass tensors that hold their real values or have a scale in 'flex_ctx'."
-            )
     if config.max_num_imprecise_acc is not None:
         require_count(CALL, "precision_config.max_num_imprecise_acc", config.max_num_imprecise_acc, 0)
     if config.acc_scale != 1:
         raise ValueError(
             f"{CALL}: 'precision_config.acc_scale' is {config.acc_scale}, but must be 1, since triton_kernels does "
             "not apply it. To scale the result, pass 'out_alpha'."
-        )
-    if config.enforce_bitwise_invariance:
-        raise NotImplementedError(
-            f"{CALL}: 'precision_config.enforce_bitwise_invariance' is set, but a row's bits are not promised to be "
-            "the same at every M. Leave it False: a call with the same sizes is still repeatable."
         )
     if not isinstance(config.out_dtype, torch.dtype | None):
         raise TypeError(f"{CALL}: 'precision_config.out_dtype' is {config.out_dtype!r}, but must be a torch.dtype.")

@@ -1,0 +1,5 @@
+"""Conversions between number formats."""
+
+from gemmsmith.compat.triton_kernels.numerics_details import mxfp
+
+__all__ = ["mxfp"]
