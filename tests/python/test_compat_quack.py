@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from support.compat import assert_near, assert_rounded, maker, on_both, poisoned, sweep, wide  # noqa: E402
 from support.quack_formulas import ACTIVATIONS, GATED, activated, backward, logical  # noqa: E402
 
+import gemmsmith as gs  # noqa: E402
 from gemmsmith.compat import quack  # noqa: E402
 from gemmsmith.compat.quack import RoundingMode, lowlevel  # noqa: E402
 
@@ -357,6 +358,21 @@ def test_hints_change_nothing(make):
     hints = {"dynamic_scheduler": True, "tuned": False, "split_k": 4, "split_k_mode": quack.SplitKMode.PARALLEL}
     assert_rounded(quack.gemm(A, B, batch_idx_permute=torch.tensor([2, 0, 1]), **hints), wide(A) @ wide(B))
     assert_rounded(quack.gemm_act(A, B, config=object(), **hints)[1], wide(A) @ wide(B))
+
+
+@sweep("split_k", [None, 0, 1, 3, 1000], on_gpu=[3])
+def test_split_k_runs_the_epilogue_once(make, split_k, monkeypatch):
+    configs, call = [], gs.Fused.__call__
+    monkeypatch.setattr(gs.Fused, "__call__", lambda *args, **kw: configs.append(kw["config"]) or call(*args, **kw))
+    A, B, C, bias = make(M, 512), make(512, N), make(M, N), make(N)
+    z = wide(A) @ wide(B)
+    for mode in quack.SplitKMode:
+        out = C.clone()
+        quack.gemm_add_inplace(A, B, out, bias, split_k=split_k, split_k_mode=mode)
+        assert_rounded(out, z + wide(C) + wide(bias))
+    offsets = torch.tensor([0, M], device=A.device)
+    assert_rounded(quack.gemm_act(A, B, activation="relu", cu_seqlens_m=offsets, split_k=split_k)[1], z.relu())
+    assert set(configs) == {{3: "split3", 1000: "split256"}.get(split_k)}
 
 
 def test_no_gradients_are_recorded(make):

@@ -11,6 +11,7 @@ from gemmsmith.compat.quack._epilogues import GATED, PLAIN
 from gemmsmith.compat.quack._varlen import Varlen
 
 Scalar: TypeAlias = float | Tensor
+_MOST_SPLITS = 256
 
 
 def is_gated(call: str, activation: str | None) -> bool:
@@ -35,6 +36,12 @@ def factor(call: str, name: str, value: Scalar) -> Scalar | None:
     return None if value == 1 else float(value)
 
 
+def _split_config(split_k: int | None) -> str | None:
+    """QuACK's default of 1 leaves the choice to the planner, as None does."""
+    is_asked = isinstance(split_k, numbers.Integral) and split_k > 1
+    return f"split{min(int(split_k or 1), _MOST_SPLITS)}" if is_asked else None
+
+
 def _operand_rule(varlen: Varlen, groups: int | None, b_axes: str) -> str:
     if varlen.axis is None:
         return f"they must be (L, M, K) and (L, {b_axes}), where either may leave out L"
@@ -55,9 +62,12 @@ class Product(NamedTuple):
     varlen: Varlen
     groups: int | None
     """L, if the lengths vary."""
+    config: str | None
 
     @classmethod
-    def of(cls, call: str, A: Tensor, B: Tensor, varlen: Varlen, *, b_is_nk: bool = False) -> "Product":
+    def of(
+        cls, call: str, A: Tensor, B: Tensor, varlen: Varlen, *, b_is_nk: bool = False, split_k: int | None = 1
+    ) -> "Product":
         a, b = shape_of(call, "A", A), shape_of(call, "B", B)
         groups = varlen.count_groups(call, A)
         if len(a) in (2, 3) and len(b) in (2, 3):
@@ -72,7 +82,7 @@ class Product(NamedTuple):
             else:
                 batch, fits = (groups,), len(a) == len(b) == 2
             if fits and a_depth == b_depth:
-                return cls(call, batch, m, n, varlen, groups)
+                return cls(call, batch, m, n, varlen, groups, _split_config(split_k))
         rule = _operand_rule(varlen, groups, "N, K" if b_is_nk else "K, N")
         raise ValueError(f"{call}: 'A' is {a} and 'B' is {b}, but {rule}.")
 

@@ -3,8 +3,8 @@
 Under `cu_seqlens_m`, A and the outputs are matrices whose rows are divided among the L matrices of B. Under
 `cu_seqlens_k`, A and B are matrices whose K is divided among L outputs. `A_idx` gathers A along the divided axis.
 
-`batch_idx_permute`, `dynamic_scheduler`, `tuned`, `config`, `split_k` and `split_k_mode` tell QuACK only how to
-schedule the work. They are accepted as hints, and the planner chooses for itself.
+A `split_k` above 1 divides K into that many parts on a GPU. `batch_idx_permute`, `dynamic_scheduler`, `tuned` and
+`config` tell QuACK only how to schedule the work. They are accepted as hints, and the planner chooses for itself.
 """
 
 import enum
@@ -28,7 +28,7 @@ class RoundingMode(enum.IntEnum):
 
 
 class SplitKMode(enum.IntEnum):
-    """The values of the hint `split_k_mode`. Results are repeatable under all of them."""
+    """The values of `split_k_mode`. Under each, float32 parts are added in order, and the epilogue runs once."""
 
     SERIAL = 0
     PARALLEL = 1
@@ -78,7 +78,7 @@ def gemm(
             "gemm: 'out_quant_dim', 'out_transposed' and 'out_per_tensor_scale' describe a block-scaled output, "
             "which is not supported. Leave them at -1, False and None."
         )
-    product = Product.of("gemm", A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx))
+    product = Product.of("gemm", A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx), split_k=split_k)
     out = product.output("out", out, product.shape, out_dtype, A)
     tensors = Tensors(A, B, None, product.row_vector("bias", bias), out)
     seed = _seed(rounding_mode, sr_seed, out.dtype)
@@ -107,7 +107,7 @@ def gemm_add(
 ) -> Tensor:
     """Returns `alpha * A @ B + beta * C + bias`. C is not read if `beta` is the number 0, and may be `out`."""
     call = "gemm_add"
-    product = Product.of(call, A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx))
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx), split_k=split_k)
     out = product.output("out", out, product.shape, out_dtype, A)
     require_shape(call, "C", C, product.shape)
     tensors = Tensors(A, B, C, product.row_vector("bias", bias), out)
@@ -134,7 +134,7 @@ def gemm_add_inplace(
 ) -> None:
     """Sets `out` to `alpha * A @ B + beta * out + bias`, rounded once."""
     call = "gemm_add_inplace"
-    product = Product.of(call, A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx))
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, cu_seqlens_k, A_idx), split_k=split_k)
     require_shape(call, "out", out, product.shape)
     tensors = Tensors(A, B, out, product.row_vector("bias", bias), out)
     linear(product, tensors, concat_layout, factor(call, "alpha", alpha), factor(call, "beta", beta))
@@ -168,7 +168,7 @@ def gemm_act(
     `store_preact` is False and there is no `preact_out`.
     """
     call = "gemm_act"
-    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx))
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx), split_k=split_k)
     postact = product.output("postact_out", postact_out, product.postact_shape(activation), postact_dtype, A)
     preact = None
     if store_preact or preact_out is not None:
@@ -205,7 +205,7 @@ def gemm_dact(
     call = "gemm_dact"
     if isinstance(colvec_reduce, Tensor):
         raise TypeError(f"{call}: 'colvec_reduce' is a tensor, but must be a bool. lowlevel.gemm_dact takes a buffer.")
-    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx))
+    product = Product.of(call, A, B, Varlen(cu_seqlens_m, None, A_idx), split_k=split_k)
     require_shape(call, "PreAct", PreAct, *product.preact_shapes(activation))
     m_major = has_row_pairs(product, PreAct)
     dx = product.output("dx_out", dx_out, tuple(PreAct.shape), out_dtype, A, m_major=m_major)

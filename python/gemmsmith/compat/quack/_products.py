@@ -21,7 +21,7 @@ def _run(
     if product.groups == 0:
         return tuple(torch.zeros_like(x, device=A.device) if x.is_meta else x for x in out)
     if offsets is None:
-        fused(A, B, *inputs, out=out, k_offsets=k_offsets, gather=gather)
+        fused(A, B, *inputs, out=out, k_offsets=k_offsets, gather=gather, config=product.config)
         return out
     results: tuple[Tensor, ...] = fused(
         A,
@@ -31,6 +31,7 @@ def _run(
         out_dtype=tuple(x.dtype for x in out),
         offsets=offsets,
         gather=gather,
+        config=product.config,
     )
     return results
 
