@@ -453,3 +453,110 @@ def test_explain_of_eight_bit_products(succeeds, arch, options):
 
 def test_explain_for_the_cpu(succeeds):
     assert json.loads(succeeds("explain -m 8 -n 8 -k 8 --bias --arch cpu --json"))["target"] == "cpu"
+
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def mx_values(values, scales):
+    """Of blocks along the last axis."""
+    if values.dtype == np.uint8:
+        values = E2M1[np.stack([values % 16, values // 16], -1)].reshape(*scales.shape[:-1], -1)
+    return values.astype(np.float64) * (2.0 ** (scales - 127.0)).repeat(32, -1)[..., : values.shape[-1]]
+
+
+@pytest.fixture
+def mx_files():
+    """Saves x and an MXFP4 checkpoint of two experts, and returns their real values."""
+    rng = np.random.default_rng(0)
+    x, blocks = rng.integers(-2, 3, (6, 64)).astype(np.float32), rng.integers(0, 256, (2, 40, 2, 16), np.uint8)
+    scales = rng.integers(126, 129, (2, 40, 2), np.uint8)
+    np.save("x", x)
+    save_file({"blocks": blocks, "scales": scales}, "mx.safetensors")
+    return x, mx_values(blocks, scales)
+
+
+@ON_EACH_DEVICE
+def test_run_reads_an_mxfp4_checkpoint(succeeds, mx_files, device):
+    x, w = mx_files
+    succeeds(
+        "run x.npy mx.safetensors:blocks --scale-b mx.safetensors:scales --transpose-b --dtype bfloat16 "
+        f"--offsets 0,2,6 --batch-invariant --out-dtype float32 --device {device} -o y.npy"
+    )
+    assert_array_equal(np.load("y.npy"), np.vstack([x[:2] @ w[0].T, x[2:] @ w[1].T]))
+
+
+def test_run_reads_the_mx_types_of_safetensors(succeeds, mx_files):
+    x, w = mx_files
+    parts = load_file("mx.safetensors")
+    header = {
+        "w": {"dtype": "F4", "shape": [2, 40, 64], "data_offsets": [0, 2560]},
+        "s": {"dtype": "F8_E8M0", "shape": [2, 40, 2], "data_offsets": [2560, 2720]},
+    }
+    text = json.dumps(header).encode()
+    contents = len(text).to_bytes(8, "little") + text + parts["blocks"].tobytes() + parts["scales"].tobytes()
+    pathlib.Path("typed.safetensors").write_bytes(contents)
+    succeeds("run x.npy typed.safetensors:w --scale-b typed.safetensors:s --transpose-b -o y.npy")
+    assert_array_equal(np.load("y.npy"), x @ w.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "mxfp8_e5m2"])
+@pytest.mark.parametrize("transposes", [False, True])
+def test_run_quantizes_to_mx_along_k(succeeds, mx_files, format, transposes):
+    x, w = mx_files
+    w = w[0] * 2.0 ** (np.arange(40)[:, None] % 2 * 40)  # Blocks along N would lose every other column.
+    np.save("w", w if transposes else w.T)
+    options = f"{'--transpose-b' * transposes} --dtype-a mxfp8 --dtype-b {format} --out-dtype float32 --device cpu"
+    succeeds(f"run x.npy w.npy {options} -o y.npy")
+    assert_array_equal(np.load("y.npy"), x @ w.T)
+
+
+def test_run_writes_mx_results_that_it_reads_back(succeeds, mx_files):
+    x, w = mx_files
+    np.save("w", w[0].T)
+    np.save("eye", np.eye(40, dtype=np.float32))
+    succeeds("run x.npy w.npy --dtype float32 --out-dtype mxfp8 -o h.npy")
+    stored = mx_values(np.load("h.npy").view(ml_dtypes.float8_e4m3fn), np.load("h_scale.npy"))
+    np.testing.assert_allclose(stored, x @ w[0].T, rtol=2**-4)
+    succeeds("run h.npy eye.npy --dtype-a mxfp8 --scale-a h_scale.npy --out-dtype float32 -o y.npy")
+    assert_array_equal(np.load("y.npy"), stored)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--dtype-b mxfp4 --groups 2 --bias --batch-invariant",
+        "--dtype-b mxfp4 --layout-b row --dtype-a mxfp4",
+        "--dtype mxfp8 --out-dtype mxfp8 --activation relu",
+        "--dtype-b mxfp8_e5m2 --dtype-a float16 --batch 2 --out-dtype mxfp4",
+    ],
+)
+def test_bench_and_explain_with_mx(succeeds, options, monkeypatch):
+    monkeypatch.setattr(_cli.bench._native, "measure", lambda *_: 1.0)
+    report = json.loads(succeeds(f"bench -m 9 -n 40 -k 70 {options} --device cpu --json"))
+    assert report["batch_invariant"] == ("--batch-invariant" in options)
+    assert succeeds(f"explain -m 9 -n 40 -k 70 {options} --arch cpu")
+
+
+@pytest.mark.gpu
+def test_bench_with_mx_on_a_gpu(succeeds):
+    assert "bfloat16 times mxfp4" in succeeds("bench -m 16 -n 512 -k 2880 --dtype-b mxfp4 --device cuda")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run x.npy mx.safetensors:blocks --dtype-b mxfp4 -o y.npy", "--scale-b must name a file"),
+        ("run x.npy mx.safetensors:blocks --dtype-b mxfp4 --scale-b 2 -o y.npy", "--scale-b must name a file"),
+        ("run x.npy x.npy --scale-b mx.safetensors:scales -o y.npy", "holds float32, and no MX values"),
+        ("run x.npy x.npy --dtype-b mxfp8 --block-b row -o y.npy", "1x32 or 32x1"),
+        ("run x.npy x.npy --dtype-b mxfp8 --zero-point-b 1 -o y.npy", "no zero points"),
+        ("run a.npy b.npy --out-dtype mxfp8 --epilogue acc -o y.npy", "Write quantize(value, mxfp8)"),
+        ("run a.npy b.npy --out-dtype mxfp8 --block-out row -o y.npy", "blocks of 1x32"),
+        ("run a.npy b.npy --k-offsets 0,7 --batch-invariant -o y.npy", "batch_invariant"),
+        ("explain -m 1 -n 1 -k 3 --dtype-b mxfp4", "-k is 3"),
+        ("bench -m 1 -n 1 -k 32 --dtype-b mxfp4 --block-b 1x32", "blocks of 32x1"),
+    ],
+)
+def test_mx_errors(fails, mx_files, line, message):
+    assert message in fails(line)

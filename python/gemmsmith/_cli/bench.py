@@ -12,7 +12,7 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._cli import options, quantized, ragged
 from gemmsmith._cli.buffers import Array, download, placeholder, upload, upload_operand
-from gemmsmith._dtypes import NUMPY_DTYPES
+from gemmsmith._dtypes import MX_FORMATS, NUMPY_DTYPES, STORED_DTYPES
 from gemmsmith._matmul import matmul
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Quantized, assembled, tensors_of
@@ -24,6 +24,7 @@ _SAMPLED_ROWS = 8
 _COLUMNS_AT_ONCE = 2048
 _SCALED_DEVIATION = 64  # The values then fill int8.
 _INTEGER_DEVIATION = 4
+_E2M1_DEVIATION = 3  # Of all codes alike.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,13 +55,21 @@ def _random_operand(
 ) -> Any:
     """An operand whose real values have about this deviation, unless they are integers."""
 
+    def values(shape: tuple[int, ...], dtype: str, layout: str) -> Array:
+        is_fp4 = dtype == "uint8"
+        drawn = generator.integers(0, 256, shape, np.uint8) if is_fp4 else _random(shape, stored, dtype, generator)
+        return _in_layout(drawn, layout)
+
     def companion(shape: tuple[int, ...], dtype: str, layout: str) -> Array:
+        if dtype == "uint8":
+            exponent = 127 + round(math.log2(scale))
+            return _in_layout(generator.integers(exponent - 1, exponent + 2, shape, np.uint8), layout)
         drawn = generator.integers(-16, 17, shape) if dtype == "int32" else generator.uniform(0.5, 1.5, shape) * scale
         return _in_layout(np.asarray(drawn, dtype), layout)
 
     stored = _SCALED_DEVIATION if kind.block_text else _INTEGER_DEVIATION if kind.dtype == "int8" else deviation
-    scale = deviation / stored
-    return kind.operand(_in_layout(_random(shape, stored, kind.dtype, generator), layout), companion)
+    scale = deviation / (_E2M1_DEVIATION if kind.dtype == "mxfp4" else stored)
+    return kind.operand(shape, layout, values, companion)
 
 
 def _summing_error(args: argparse.Namespace, kinds: list[quantized.Described], gpu: int | None) -> float:
@@ -71,7 +80,8 @@ def _summing_error(args: argparse.Namespace, kinds: list[quantized.Described], g
     if all(kind.dtype.startswith("float8") for kind in kinds):  # The tensor cores keep about 14 bits of a sum.
         return error + (2.0**-8 if args.precision == "fast" else 2.0**-10)
     # Scales that cover fewer than 128 k are applied first, and the operand is rounded to 16 bits.
-    depths = [kind.block[axis] for kind, axis in zip(kinds, (1, 0), strict=True) if kind.block]
+    # That is exact for an MX format.
+    depths = [x.block[axis] for x, axis in zip(kinds, (1, 0), strict=True) if x.block and x.dtype not in MX_FORMATS]
     return error + 2.0**-8 * any(depth > 0 and depth % 128 for depth in depths)
 
 
@@ -129,6 +139,8 @@ def _samples(
 def _rounding(result: Array | Quantized, real: Array) -> tuple[float, float, tuple[float, float]]:
     """The relative and the absolute error of storing a result, and the range that it saturates to."""
     dtype = (result.values if isinstance(result, Quantized) else result).dtype
+    if dtype == np.uint8:
+        dtype = np.dtype(ml_dtypes.float4_e2m1fn)
     if dtype.kind == "i":
         relative, absolute, least, most = 0.0, 1.0, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
     else:
@@ -168,7 +180,8 @@ def _check(
 
 
 def _unwritten(shape: tuple[int, ...], dtype: str, layout: str) -> Array:
-    return _in_layout(np.full(shape, -128 if dtype.startswith("int") else np.nan, NUMPY_DTYPES[dtype]), layout)
+    poison = 255 if dtype == "uint8" else -128 if dtype.startswith("int") else np.nan
+    return _in_layout(np.full(shape, poison, STORED_DTYPES[dtype]), layout)
 
 
 def _measure(args: argparse.Namespace) -> dict[str, Any]:
@@ -178,14 +191,14 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     indices = ragged.Indices.for_sizes(args)
     shapes, layouts = indices.operand_shapes(args), (args.layout_a, args.layout_b)
     described = (
-        kind.operand(placeholder(shape, kind.dtype, gpu), lambda shape, dtype, _: placeholder(shape, dtype, gpu))
+        kind.operand(shape, "row", lambda shape, dtype, _: placeholder(shape, dtype, gpu))
         for kind, shape in zip(kinds, shapes, strict=True)
     )
     numbers = (0.0,) * len(epilogue.inputs)
     planned = quantized.planned_outputs(
         epilogue, next(described), next(described), numbers, indices.described_options(args, gpu), args
     )
-    out_dtype = planned[0][1]
+    out_dtype, out_block = epilogue.packings[0][:2] if epilogue.packings else (planned[0][1], None)
 
     generator = np.random.default_rng(0)
     a, b = (_random_operand(*each, generator) for each in zip(kinds, shapes, layouts, (1, args.k**-0.5), strict=True))
@@ -204,7 +217,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     first = one_copy()
     _native.run(epilogue, *first, None, call)
     values, *scales = map(download, first[-1])
-    result = assembled(values, scales[0], quantized.block_of(args.block_out), None, out_dtype) if scales else values
+    result = assembled(values, scales[0], out_block, None, out_dtype) if scales else values
     error = _check(args, indices, [a, b], bias, result, _summing_error(args, kinds, gpu))
 
     parts = [part for x in (a, b) for part in (tensors_of(x) if isinstance(x, Quantized) else [x])]
@@ -221,6 +234,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         "groups": indices.groups,
         "ragged": None if indices.groups is None else "k" if indices.offsets is None else "m",
         "bias": bias is not None,
+        "batch_invariant": args.batch_invariant,
         "out_dtype": out_dtype,
         "configs": [step.config for step in _native.explain(epilogue, *first, None, call, "").steps],
         "error_over_bound": error,

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gemmsmith._dtypes import NUMPY_DTYPES
+from gemmsmith._dtypes import STORED_DTYPES
 from gemmsmith._frameworks import NumPy
 from gemmsmith._native import Buffer
 from gemmsmith._quantized import Quantized, mapped
@@ -30,7 +30,7 @@ def download(buffer: Buffer) -> Array:
     """The elements of a buffer of row-major or column-major matrices."""
     if len(buffer.shape) >= 2 and min(buffer.shape[-2:]) > 1 and buffer.strides[-2] < buffer.strides[-1]:
         return download(buffer.transposed()).swapaxes(-1, -2)
-    return np.frombuffer(buffer.to_bytes(), NUMPY_DTYPES[buffer.dtype]).reshape(buffer.shape)
+    return np.frombuffer(buffer.to_bytes(), STORED_DTYPES[buffer.dtype]).reshape(buffer.shape)
 
 
 def placeholder(shape: Sequence[int], dtype: str, gpu: int | None, layout: str = "row") -> Buffer:

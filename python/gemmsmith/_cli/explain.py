@@ -49,7 +49,7 @@ def execute(args: argparse.Namespace) -> None:
 
     indices = ragged.Indices.for_sizes(args)
     a, b = (
-        kind.operand(described(shape, kind.dtype, layout), described)
+        kind.operand(shape, layout, described)
         for kind, shape, layout in zip(kinds, indices.operand_shapes(args), (args.layout_a, args.layout_b), strict=True)
     )
     per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)

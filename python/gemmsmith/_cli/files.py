@@ -19,7 +19,8 @@ from gemmsmith._cli.buffers import Array
 from gemmsmith._dtypes import NUMPY_DTYPES
 
 _BFLOAT16, _E4M3, _E5M2 = (NUMPY_DTYPES[name] for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"))
-_FP8_TYPES = {"F8_E4M3": _E4M3, "F8_E5M2": _E5M2}
+# The scales of MX formats, and pairs of e2m1, are read as their bytes.
+_BYTE_TYPES = {"F8_E4M3": _E4M3, "F8_E5M2": _E5M2, "F8_E8M0": np.dtype(np.uint8), "F4": np.dtype(np.uint8)}
 # NumPy stores these types of ml_dtypes as opaque bytes.
 _OPAQUE_TYPES = {np.dtype("V2"): _BFLOAT16, np.dtype("V1"): _E4M3}
 _NPY_HEADER_BYTES = 4096
@@ -51,15 +52,18 @@ def _some_of(keys: Sequence[str]) -> str:
     return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "") or "nothing"
 
 
-def _map_fp8(path: Path, key: str) -> Array:
+def _map_bytes(path: Path, key: str) -> Array:
     """A tensor of a file that the library has checked, but cannot give to NumPy."""
     with path.open("rb") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
     entry = json.loads(header)[key]
     start, stop = (8 + len(header) + offset for offset in entry["data_offsets"])
-    return (
-        np.asarray(np.memmap(path, np.uint8, "r"))[start:stop].view(_FP8_TYPES[entry["dtype"]]).reshape(entry["shape"])
-    )
+    shape = entry["shape"]
+    if entry["dtype"] == "F4":
+        if shape[-1] % 2:
+            raise ValueError(f"{path}:{key} is {tuple(shape)} of F4, but its rows must be whole bytes. Pad them.")
+        shape[-1] //= 2
+    return np.asarray(np.memmap(path, np.uint8, "r"))[start:stop].view(_BYTE_TYPES[entry["dtype"]]).reshape(shape)
 
 
 def _read_safetensors(path: Path, key: str | None) -> Array:
@@ -71,11 +75,12 @@ def _read_safetensors(path: Path, key: str | None) -> Array:
             wanted = "Choose a tensor with FILE:KEY." if key is None else f"It has no {key!r}."
             raise ValueError(f"{path} holds {_some_of(keys)}. {wanted}")
         stored = file.get_slice(key).get_dtype()
-        if stored in _FP8_TYPES:
-            return _map_fp8(path, str(key))
+        if stored in _BYTE_TYPES:
+            return _map_bytes(path, str(key))
         if not re.fullmatch(r"BOOL|BF16|F(16|32|64)|[IU](8|16|32|64)", stored):
             raise TypeError(
-                f"{path}:{key} has the type {stored}, but only e4m3, e5m2, wider floats, integers and bools are read."
+                f"{path}:{key} has the type {stored}, but only e2m1, e4m3, e5m2, e8m0, wider floats, integers and "
+                "bools are read."
             )
         array: Array = file.get_tensor(key)
         return array
@@ -188,7 +193,7 @@ def for_npy(array: Array) -> Array:
     """.npy has no name for bfloat16 or fp8. float32 holds every value of the first, and the second keeps its bytes."""
     if array.dtype == _BFLOAT16:
         return array.astype(np.float32)
-    return array.view(np.uint8) if array.dtype in _FP8_TYPES.values() else array
+    return array.view(np.uint8) if array.dtype in (_E4M3, _E5M2) else array
 
 
 def _save(file: BinaryIO, arrays: dict[str | None, Array]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from gemmsmith._cli import files, options
 from gemmsmith._cli.buffers import Array
 from gemmsmith._cli.quantized import block_of
-from gemmsmith._dtypes import FORMATS, NAMES, NUMPY_DTYPES
+from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS, NAMES, NUMPY_DTYPES
 from gemmsmith._quantize import quantize
 from gemmsmith._quantized import Quantized
 
@@ -54,12 +54,48 @@ def _read_scales(text: str | None, axis: int) -> Any:
     return value[:, None] if isinstance(value, np.ndarray) and value.ndim == 1 and axis == -2 else value
 
 
+def _holds_bytes(text: str | None) -> bool:
+    return text is not None and options.as_number(text) is None and files.read(text).dtype == np.uint8
+
+
+def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -> Quantized:
+    """An MX operand. Without a `format`, the type of the values says which."""
+    text, scale, block_text = (getattr(args, name) for name in (x, f"scale_{x}", f"block_{x}"))
+    if getattr(args, f"zero_point_{x}") is not None:
+        raise ValueError(f"--zero-point-{x} was given, but MX formats have no zero points. Leave it out.")
+    if block_text not in (None, "1x32", "32x1"):
+        raise ValueError(f"--block-{x} is {block_text}, but that of an MX format is 1x32 or 32x1. Leave it out.")
+    if array.itemsize == 1 and not _holds_bytes(scale):
+        raise ValueError(f"{text} holds MX values, so --scale-{x} must name a file of their scales, in uint8 or e8m0.")
+    if array.itemsize > 1 and scale is not None:
+        raise ValueError(
+            f"--scale-{x} was given, but {text} holds {array.dtype}, and no MX values. "
+            f"Leave it out, and choose a format to quantize to with --dtype-{x}."
+        )
+    if array.ndim < 2:
+        raise ValueError(f"{text} has the shape {array.shape}, but MX formats need two axes. Save it as a matrix.")
+    is_k_last = (x == "a") != getattr(args, f"transpose_{x}")
+    block = block_of(block_text) or (MX_BLOCK if is_k_last or scale is not None else MX_BLOCK[::-1])
+    try:
+        if scale is not None:
+            return Quantized(array, files.read(scale), block=block, format=format)
+        real = _widened(text, array, "float32")
+        result: Quantized = quantize(real if block == MX_BLOCK else real.swapaxes(-1, -2), format)
+        return result if block == MX_BLOCK else result.mT
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{text} does not fit --dtype-{x}, --scale-{x} and --block-{x}. {error}") from None
+
+
 def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
     """An operand with the axes of its file, to which its scales and blocks refer too."""
     text, flags = getattr(args, x), {name: getattr(args, f"{name}_{x}") for name in ("scale", "block", "zero_point")}
     array = files.read(text)
     given = [f"--{name.replace('_', '-')}-{x}" for name, value in flags.items() if value is not None]
     dtype = getattr(args, f"dtype_{x}") or args.dtype or NAMES.get(array.dtype)
+    if dtype in MX_FORMATS:
+        return _as_mx(args, x, array, dtype)
+    if getattr(args, f"dtype_{x}") is None and _holds_bytes(flags["scale"]):
+        return _as_mx(args, x, array, None)
     if given and NAMES.get(array.dtype) in FORMATS:
         dtype = getattr(args, f"dtype_{x}") or NAMES[array.dtype]
     if given and dtype not in FORMATS:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gemmsmith import _native
-from gemmsmith._dtypes import FORMATS
+from gemmsmith._dtypes import FORMATS, MX_FORMATS
 from gemmsmith._functions import ACTIVATION_NAMES
 from gemmsmith._matmul import matmul_epilogue
 
-OPERAND_TYPES = ("bfloat16", "float16", "float32", *FORMATS)
+OPERAND_TYPES = ("bfloat16", "float16", "float32", *FORMATS, *MX_FORMATS)
 _MAX_SIZE = 2**31 - 1
 _MAX_TEXT_BYTES = 64 * 1024
 
 
 def _type_among(text: str, names: Sequence[str]) -> str:
     try:
-        name = _native.dtype_name(text)
+        name = text if text in MX_FORMATS else _native.dtype_name(text)
     except (TypeError, ValueError):
         name = None
     if name is None or name not in names:
@@ -79,6 +79,9 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gate-layout", choices=("halves", "pairs"), help="where a gated activation finds gate and up")
     parser.add_argument("--out-dtype", type=_result_type, metavar="DTYPE", help="type of the results")
     parser.add_argument("--precision", choices=("default", "fast"), default="default", help="fast is less exact")
+    parser.add_argument(
+        "--batch-invariant", action="store_true", help="a row's bits depend on no other row, nor on their number"
+    )
     parser.add_argument("--max-sms", type=size_from(1), metavar="COUNT", help="use at most this many of the GPU's SMs")
     parser.add_argument("--config", metavar="NAME", help="force a config, by the name that explain prints")
 

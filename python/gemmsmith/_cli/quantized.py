@@ -3,19 +3,24 @@
 import argparse
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._cli import options
 from gemmsmith._cli.buffers import Array
-from gemmsmith._dtypes import FORMATS
+from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS
 from gemmsmith._options import Options
 from gemmsmith._quantized import Block, Quantized, assembled, block_counts
 
 _NAMED_BLOCKS: dict[str, Block | None] = {"tensor": None, "matrix": (-1, -1), "row": (1, -1), "column": (-1, 1)}
 _ENDINGS = ("", "_scale", "_zero_point")
+_E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+
+_Maker: TypeAlias = Callable[[tuple[int, ...], str, str], Any]
+"""Gives a tensor of a shape, a type and a layout."""
 
 
 def _block_text(text: str) -> str:
@@ -34,7 +39,9 @@ def block_of(text: str | None) -> Block | None:
 def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
     """A command that works `from_sizes` makes up the scales and the zero points."""
     group = parser.add_argument_group(
-        "8-bit tensors", f"A BLOCK is what shares a scale: {', '.join(_NAMED_BLOCKS)}, or a size such as 1x128."
+        "quantized tensors",
+        f"A BLOCK is what shares a scale: {', '.join(_NAMED_BLOCKS)}, or a size such as 1x128. "
+        f"The types {', '.join(MX_FORMATS)} need none.",
     )
     for x in "ab":
         group.add_argument(f"--dtype-{x}", type=options.operand_type, metavar="DTYPE", help=f"--dtype for {x} alone")
@@ -63,7 +70,14 @@ class Described(NamedTuple):
     def of(cls, args: argparse.Namespace, x: str) -> "Described":
         dtype, block, has_zero_point = (getattr(args, f"{name}_{x}") for name in ("dtype", "block", "zero_point"))
         dtype = dtype or args.dtype
-        if block is not None and dtype not in FORMATS:
+        if dtype in MX_FORMATS:
+            along_k = "1x32" if x == "a" else "32x1"
+            if block not in (None, along_k):
+                raise ValueError(f"--block-{x} is {block}, but {dtype} has blocks of {along_k}. Leave it out.")
+            if dtype == "mxfp4" and args.k % 2:
+                raise ValueError(f"-k is {args.k}, but mxfp4 holds two elements in a byte. Choose an even size.")
+            block = along_k
+        elif block is not None and dtype not in FORMATS:
             raise ValueError(f"--block-{x} is {block}, but {x} is {dtype}. Choose an 8-bit type with --dtype-{x}.")
         if has_zero_point and (dtype != "int8" or block is None):
             raise ValueError(f"--zero-point-{x} needs an int8 {x} with scales. Pass --dtype-{x} int8 and --block-{x}.")
@@ -73,27 +87,35 @@ class Described(NamedTuple):
     def block(self) -> Block | None:
         return block_of(self.block_text)
 
-    def operand(self, values: Any, make: Callable[[tuple[int, ...], str, str], Any]) -> Any:
-        """`values`, with the scales and zero points that `make` gives for a shape, a type and a layout."""
+    def operand(self, shape: tuple[int, ...], layout: str, make: _Maker, make_scales: _Maker | None = None) -> Any:
+        """An operand of what `make` gives, with its scales and zero points from `make_scales` if there is one."""
+        stored = block_counts(shape, (1, 2) if self.block == MX_BLOCK else (2, 1)) if self.dtype == "mxfp4" else shape
+        values, make = make(stored, MX_FORMATS.get(self.dtype, self.dtype), layout), make_scales or make
         if self.block_text is None:
             return values
-        shape = () if self.block is None else block_counts(values.shape, self.block)
-        zero_point = make(shape, "int32", _scale_layout(self.block)) if self.has_zero_point else None
-        return assembled(values, make(shape, "float32", _scale_layout(self.block)), self.block, zero_point, self.dtype)
+        counts, layout = (
+            () if self.block is None else block_counts(shape, self.block),
+            _scale_layout(self.dtype, self.block),
+        )
+        zero_point = make(counts, "int32", layout) if self.has_zero_point else None
+        scales = make(counts, "uint8" if self.dtype in MX_FORMATS else "float32", layout)
+        return assembled(values, scales, self.block, zero_point, self.dtype)
 
     def __str__(self) -> str:
-        scales = "" if self.block_text is None else f" by {self.block_text}"
+        scales = "" if self.block_text is None or self.dtype in MX_FORMATS else f" by {self.block_text}"
         return f"{self.dtype}{scales}{' with zero points' * self.has_zero_point}"
 
 
-def _scale_layout(block: Block | None) -> str:
+def _scale_layout(format: str, block: Block | None) -> str:
     """The layout that `gs.quantize` gives scales."""
+    if format in MX_FORMATS:
+        return "row" if block == MX_BLOCK else "column"
     return "column" if block is not None and block[0] == 1 else "row"
 
 
 def wide_type(*operands: Described) -> str:
     """The type of a bias, or of another input, that goes with these operands."""
-    return next((x.dtype for x in operands if x.dtype not in FORMATS), "bfloat16")
+    return next((x.dtype for x in operands if x.dtype not in (*FORMATS, *MX_FORMATS)), "bfloat16")
 
 
 def real_values(tensor: Array | Quantized) -> Array:
@@ -107,37 +129,51 @@ def real_values(tensor: Array | Quantized) -> Array:
                 part = part.take(np.arange(tensor.shape[axis]) // size, axis)
         return part.astype(np.float32)
 
-    real: Array = tensor.values.astype(np.float32)
+    if tensor.format == "mxfp4":
+        codes = np.stack([tensor.values & 15, tensor.values >> 4], -1 if tensor.block == MX_BLOCK else -2)
+        real: Array = _E2M1_VALUES[codes].reshape(tensor.shape)
+    else:
+        real = tensor.values.astype(np.float32)
     if tensor.zero_point is not None:
         real -= spread(tensor.zero_point)
-    real *= spread(tensor.scales)
+    real *= spread(tensor.scales.view(ml_dtypes.float8_e8m0fnu) if tensor.format in MX_FORMATS else tensor.scales)
     return real
 
 
 def with_quantized_result(epilogue: _native.Epilogue, args: argparse.Namespace) -> _native.Epilogue:
-    """The epilogue, followed by what --block-out asks for."""
-    if args.block_out is None:
+    """The epilogue, followed by what --block-out or an MX --out-dtype asks for."""
+    is_mx = args.out_dtype in MX_FORMATS
+    if args.block_out is None and not is_mx:
         return epilogue
     if getattr(args, "epilogue", None) is not None or getattr(args, "epilogue_file", None) is not None:
-        raise ValueError("--block-out cannot join an epilogue. Write quantize(value, format, block=...) in its text.")
-    if args.out_dtype not in FORMATS:
+        flag, rest = (
+            (f"--out-dtype {args.out_dtype}", args.out_dtype) if is_mx else ("--block-out", "format, block=...")
+        )
+        raise ValueError(f"{flag} cannot join an epilogue. Write quantize(value, {rest}) in its text.")
+    if is_mx and args.block_out not in (None, "1x32"):
+        raise ValueError(f"--block-out is {args.block_out}, but {args.out_dtype} has blocks of 1x32. Leave it out.")
+    if not is_mx and args.out_dtype not in FORMATS:
         raise ValueError(f"--block-out is {args.block_out}, so --out-dtype must be one of {', '.join(FORMATS)}.")
     statements, _, result = epilogue.text.strip().rpartition("return ")
     block = block_of(args.block_out)
-    keyword = "" if block is None else f", block={block}"
+    keyword = "" if block is None or is_mx else f", block={block}"
     text = f"{statements}return quantize({result}, {args.out_dtype}{keyword})"
     return _native.Epilogue.parse(text.encode(), epilogue.name)
 
 
-def _scale_blocks(epilogue: _native.Epilogue) -> dict[int, Block | None]:
-    """The block of each output that holds scales or zero points, by its position."""
-    return {first + part: block for _, block, first, count, _, _ in epilogue.packings for part in range(1, count)}
+def _scale_layouts(epilogue: _native.Epilogue) -> dict[int, str]:
+    """The layout of each output that holds scales or zero points, by its position."""
+    return {
+        first + part: _scale_layout(format, block)
+        for format, block, first, count, _, _ in epilogue.packings
+        for part in range(1, count)
+    }
 
 
 def output_parts(epilogue: _native.Epilogue) -> list[Sequence[str]]:
     """For each result, what the names of its tensors end in. Checkpoints use the same endings."""
     counts = {first: count for _, _, first, count, _, _ in epilogue.packings}
-    followers = _scale_blocks(epilogue)
+    followers = _scale_layouts(epilogue)
     return [
         _ENDINGS[: counts.get(position, 1)] for position in range(epilogue.output_count) if position not in followers
     ]
@@ -153,8 +189,8 @@ def planned_outputs(
     epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], call: Options, args: argparse.Namespace
 ) -> list[tuple[tuple[int, ...], str, str]]:
     """The shape, type and layout of each output, for a command that works from sizes."""
-    blocks, asked = _scale_blocks(epilogue), output_types(epilogue, args.out_dtype)
+    layouts, asked = _scale_layouts(epilogue), output_types(epilogue, args.out_dtype)
     return [
-        (shape, asked[position] or dtype, _scale_layout(blocks[position]) if position in blocks else args.layout_out)
+        (shape, asked[position] or dtype, layouts.get(position, args.layout_out))
         for position, (shape, dtype) in enumerate(_native.infer_outputs(epilogue, a, b, inputs, call))
     ]

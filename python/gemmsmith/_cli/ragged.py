@@ -77,7 +77,9 @@ def _dealt(total: int, groups: int | None) -> Array | None:
 def _options(
     args: argparse.Namespace, offsets: Buffer | None, k_offsets: Buffer | None, gather: Buffer | None
 ) -> Options:
-    return Options(args.precision, args.max_sms, args.config, offsets, k_offsets, gather)
+    return Options(
+        args.precision, args.max_sms, args.config, offsets, k_offsets, gather, batch_invariant=args.batch_invariant
+    )
 
 
 class Indices(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._cli import files, operands, options, quantized, ragged
 from gemmsmith._cli.buffers import download, upload, upload_operand
-from gemmsmith._dtypes import FORMATS
+from gemmsmith._dtypes import FORMATS, MX_FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def execute(args: argparse.Namespace) -> None:
     locations = files.destinations(args.out, quantized.output_parts(epilogue))
     a, b = operands.read_operand(args, "a"), operands.read_operand(args, "b")
     a_type, b_type = operands.type_of(a), operands.type_of(b)
-    if a_type != b_type and a_type not in FORMATS and b_type not in FORMATS:
+    if a_type != b_type and {a_type, b_type}.isdisjoint([*FORMATS, *MX_FORMATS]):
         raise TypeError(f"{args.a} holds {a_type} and {args.b} holds {b_type}. Choose one type with --dtype.")
     gpu = options.chosen_gpu(args.device, a_type, b_type)
     indices = ragged.Indices.for_operand(args, a.shape)
