@@ -4,9 +4,10 @@ Weights are (E, H, 2I) and (E, I, H), as gemmsmith takes them.
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,12 @@ from torch.nn import functional
 
 # The constants of gpt-oss's SwiGLU, which is the one that triton_kernels has.
 ALPHA, LIMIT = 1.702, 7.0
+
+Constraints = Mapping[str, int]
+TRITON_CHOICES: dict[str, Constraints] = {
+    "triton_kernels": {},
+    "triton_kernels, not persistent": {"is_persistent": False},
+}
 
 
 def swiglu(z: Tensor) -> Tensor:
@@ -54,17 +61,33 @@ def routed_grouped_mm_layer(x: Tensor, logits: Tensor, top_k: int, w_in: Tensor,
     return grouped_mm_layer(x, *route(logits, top_k), w_in, w_out)
 
 
-def triton_kernels_layers() -> dict[str, Callable[..., Tensor]]:
-    """The routed layer in each of triton_kernels' two kernels, or nothing if that package is not installed."""
-    for name in ("triton_kernels", "gpt_oss_triton_kernels"):
-        try:
-            modules = [importlib.import_module(f"{name}.{part}") for part in ("routing", "matmul_ogs", "swiglu")]
-            flags = importlib.import_module(f"{name}.matmul_ogs_details.opt_flags")
-        except ImportError:
-            continue
-        choices = {"triton_kernels": {}, "triton_kernels, not persistent": {"is_persistent": False}}
-        return {key: partial(_triton_layer, *modules, flags, constraints) for key, constraints in choices.items()}
-    return {}
+def _triton_kernels(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"triton_kernels.{module}")
+    except ImportError:
+        return importlib.import_module(f"gpt_oss_triton_kernels.{module}")
+
+
+def triton_kernels_layers(choices: Mapping[str, Constraints]) -> dict[str, Callable[..., Tensor]]:
+    """The routed layer under each choice of triton_kernels' kernels, or nothing if that package is not installed."""
+    try:
+        modules = [
+            _triton_kernels(part) for part in ("routing", "matmul_ogs", "swiglu", "matmul_ogs_details.opt_flags")
+        ]
+    except ImportError:
+        return {}
+    return {name: partial(_triton_layer, *modules, constraints) for name, constraints in choices.items()}
+
+
+def triton_mxfp4(values: Tensor, scales: Tensor) -> tuple[Any, Any]:
+    """A checkpoint's (E, N, K/2) and (E, N, K/32), in the layouts that triton_kernels is fastest with."""
+    tensor, layout = _triton_kernels("tensor"), _triton_kernels("tensor_details.layout")
+    value_layout, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
+    scale_layout, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+    return (
+        tensor.convert_layout(tensor.wrap_torch_tensor(values.mT, tensor.FP4), value_layout, **value_options),
+        tensor.convert_layout(tensor.wrap_torch_tensor(scales.mT), scale_layout, **scale_options),
+    )
 
 
 def _triton_layer(
@@ -72,16 +95,24 @@ def _triton_layer(
     ogs: ModuleType,
     gates: ModuleType,
     flags: ModuleType,
-    constraints: dict[str, bool],
+    constraints: Constraints,
     x: Tensor,
     logits: Tensor,
     top_k: int,
-    w_in: Tensor,
-    w_out: Tensor,
+    w_in: Any,
+    w_out: Any,
 ) -> Tensor:
+    """Each weight is a tensor, or a result of `triton_mxfp4`."""
+
+    def product(x: Tensor, weight: Any, **options: Any) -> Tensor:
+        values, scales = weight if isinstance(weight, tuple) else (weight, None)
+        precision = ogs.PrecisionConfig(weight_scale=scales)
+        result: Tensor = ogs.matmul_ogs(x, values, None, routes, precision_config=precision, **options)
+        return result
+
     flags.reset_opt_flags_constraints()
     flags.update_opt_flags_constraints(constraints)
     activation = ogs.FusedActivation(ogs.FnSpecs("swiglu", gates.swiglu_fn, ("alpha", "limit")), (ALPHA, LIMIT), 2)
     routes, gather, scatter = routing.routing(logits, top_k)
-    h = ogs.matmul_ogs(x, w_in, None, routes, gather_indx=gather, fused_activation=activation)
-    return ogs.matmul_ogs(h, w_out, None, routes, scatter_indx=scatter, gammas=routes.gate_scal)
+    h = product(x, w_in, gather_indx=gather, fused_activation=activation)
+    return product(h, w_out, scatter_indx=scatter, gammas=routes.gate_scal)

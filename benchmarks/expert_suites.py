@@ -77,20 +77,20 @@ def _clamped_swiglu(gate: Any, up: Any) -> Any:
     return gs.swiglu_oai(gate, up, limit=expert_peers.LIMIT, alpha=expert_peers.ALPHA)
 
 
-def _routed_layer(x: Tensor, logits: Tensor, top_k: int, w_in: Tensor, w_out: Tensor, **activation: Any) -> Any:
+CLAMPED_PAIRS: dict[str, Any] = {"activation": _clamped_swiglu, "gate_layout": "pairs"}
+
+
+def routed_layer(x: Tensor, logits: Tensor, top_k: int, w_in: Any, w_out: Any, **activation: Any) -> Any:
     return gs.moe(x, *gs.route(logits, top_k), w_in, w_out, **activation)
 
 
 def _prefill_row(model: Model, options: Options, name: str) -> Row:
     """Both sides use the form of SwiGLU that suits the peer."""
-    if peers := expert_peers.triton_kernels_layers():
-        gated, activation = (
-            expert_peers.clamped_swiglu_of_pairs,
-            {"activation": _clamped_swiglu, "gate_layout": "pairs"},
-        )
+    if peers := expert_peers.triton_kernels_layers(expert_peers.TRITON_CHOICES):
+        gated, activation = expert_peers.clamped_swiglu_of_pairs, CLAMPED_PAIRS
     else:
         peers, gated, activation = compiled(expert_peers.routed_grouped_mm_layer, options), expert_peers.swiglu, {}
-    contenders: dict[str, timing.Contender] = {OURS: partial(_routed_layer, **activation), **peers}
+    contenders: dict[str, timing.Contender] = {OURS: partial(routed_layer, **activation), **peers}
     weights = model.weights()
     sets = [(normal(TOKENS, model.hidden), model.logits(TOKENS), model.top_k, *weights) for _ in range(2)]
     x, logits, *_ = sets[0]

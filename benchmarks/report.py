@@ -1,17 +1,20 @@
-"""Merges runs into the committed results, and rewrites the tables and the chart in docs/ from them."""
+"""Merges runs into the committed results, and rewrites the tables and the charts in docs/ from them."""
 
 import re
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import SUITE_NAMES, TARGETS, SuiteResult, load, save
+from results import OURS, SUITE_NAMES, TARGETS, SuiteResult, load, save
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/results.json")
 PAGE = Path("docs/performance.md")
 CHART = Path("docs/performance.svg")
+ROWS_CHART = Path("docs/rows.svg")
 # The suites whose tables are elsewhere.
 OTHER_PAGES = {"error": Path("docs/quantization.md")}
 
@@ -33,9 +36,12 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
         page = root / OTHER_PAGES.get(suite, PAGE)
         if suite in known or f"<!-- {suite} -->" in page.read_text(encoding="utf-8"):
             _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
-    if compared := [result for result in results if result.suite in TARGETS]:
-        _draw(compared, root / CHART)
+    if compared := [result for result in results if result.suite in TARGETS and result.suite != "rows"]:
+        _save(partial(_ratios, compared), root / CHART)
         _fill(root / PAGE, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
+    if "rows" in known:
+        _save(partial(_times_by_height, known["rows"]), root / ROWS_CHART)
+        _fill(root / PAGE, "rows-chart", f"![Time against the number of rows, beside cuBLAS]({ROWS_CHART.name})")
 
 
 def _fill(path: Path, name: str, text: str) -> None:
@@ -58,22 +64,44 @@ def _section(result: SuiteResult) -> str:
     return "\n".join([*table, "", result.verdict(), "", source])
 
 
-def _draw(results: list[SuiteResult], path: Path) -> None:
-    counts = [len(result.rows) for result in results]
-    widest = max(row.ratio for result in results for row in result.rows)
+def _save(draw: Callable[[], Figure], path: Path) -> None:
     # A fixed salt and no date make the file depend on the results alone.
     with matplotlib.rc_context({"svg.hashsalt": "gemmsmith", "svg.fonttype": "none", "font.size": 9}):
-        figure = Figure(figsize=(8, 0.24 * sum(counts) + 0.45 * len(counts) + 0.5), layout="constrained")
-        panels = figure.subplots(len(results), sharex=True, height_ratios=counts, squeeze=False)[:, 0]
-        for panel, result in zip(panels, results, strict=True):
-            ratios = [row.ratio for row in result.rows]
-            colors = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios]
-            bars = panel.barh([row.name for row in result.rows], ratios, height=0.7, color=colors)
-            panel.bar_label(bars, fmt="%.2f", padding=-26, color="white")
-            panel.axvline(1, color=INK, linewidth=0.8)
-            panel.set(xlim=(0, max(widest, 1) * 1.05), ylim=(len(ratios) - 0.5, -0.5))
-            panel.set_title(f"{result.suite}, against {result.peer}", loc="left", fontweight="bold")
-            panel.tick_params(axis="y", length=0)
-            panel.spines[["top", "right"]].set_visible(False)
-        panels[-1].set_xlabel("the peer's time over gemmsmith's (above 1, gemmsmith is faster)")
-        figure.savefig(path, metadata={"Date": None})
+        draw().savefig(path, metadata={"Date": None})
+
+
+def _ratios(results: list[SuiteResult]) -> Figure:
+    counts = [len(result.rows) for result in results]
+    widest = max(row.ratio for result in results for row in result.rows)
+    figure = Figure(figsize=(8, 0.24 * sum(counts) + 0.45 * len(counts) + 0.5), layout="constrained")
+    panels = figure.subplots(len(results), sharex=True, height_ratios=counts, squeeze=False)[:, 0]
+    for panel, result in zip(panels, results, strict=True):
+        ratios = [row.ratio for row in result.rows]
+        colors = [AHEAD if ratio >= 1 else BEHIND for ratio in ratios]
+        bars = panel.barh([row.name for row in result.rows], ratios, height=0.7, color=colors)
+        panel.bar_label(bars, fmt="%.2f", padding=-26, color="white")
+        panel.axvline(1, color=INK, linewidth=0.8)
+        panel.set(xlim=(0, max(widest, 1) * 1.05), ylim=(len(ratios) - 0.5, -0.5))
+        panel.set_title(f"{result.suite}, against {result.peer}", loc="left", fontweight="bold")
+        panel.tick_params(axis="y", length=0)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("the peer's time over gemmsmith's (above 1, gemmsmith is faster)")
+    return figure
+
+
+def _times_by_height(result: SuiteResult) -> Figure:
+    heights = [int(row.name.split("×")[0]) for row in result.rows]
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    times, ratios = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    times.loglog(heights, [row.peer for row in result.rows], ".-", color=BEHIND, label=result.peer, base=2)
+    times.loglog(heights, [row.ours for row in result.rows], ".-", color=AHEAD, label=OURS, base=2)
+    times.set_ylabel("µs")
+    times.legend(frameon=False)
+    ratios.plot(heights, [row.ratio for row in result.rows], ".-", color=AHEAD)
+    ratios.axhline(1, color=INK, linewidth=0.8)
+    ratios.set(xlabel="M", ylabel=f"{result.peer}'s time over {OURS}'s")
+    for axis in (times.yaxis, ratios.xaxis):
+        axis.set_major_formatter("{x:.0f}")
+    for panel in (times, ratios):
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure

@@ -13,6 +13,10 @@ DYNAMIC = "dynamic"
 OUR_BF16 = f"{OURS} in bf16"
 COPY = "copy"
 SEPARATE = "separate"
+VARIANT = "not invariant"
+# Times that are shown beside a peer's.
+READING = "only reading"
+UNPACKED = "without gs.pack"
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Target:
     """Ratios of the peer's time to ours: a suite's geometric mean and its lowest row."""
 
     peer: str
-    required_mean: float
+    required_mean: float | None
     required_worst: float | None = None
     goal_mean: float | None = None
     goal_worst: float | None = None
@@ -49,11 +53,29 @@ TARGETS = {
     "fp8-block": Target("torch._scaled_mm", 1.08, 1.03, 1.15),
     "int8-row": Target("torch.compile", 2.00, 1.60, 2.30),
     "grouped-fp8": Target("torch._grouped_mm in bf16", 1.6),
+    "decode": Target("cuBLAS", 1.10, 0.98, 1.22),
+    "decode-fp8": Target("torch._scaled_mm per tensor", 1.05, 0.97, 1.25),
+    "moe-decode": Target(
+        "triton_kernels",
+        1.20,
+        1.02,
+        1.45,
+        stand_in="torch.compile",
+        required_of_stand_in={
+            f"{layer}, T={tokens}": ratio
+            for layer, ratio in {"Qwen3-30B": 1.16, "gpt-oss-20b": 1.16, "gpt-oss-20b, MXFP4": 2.6}.items()
+            for tokens in (1, 32)
+        },
+    ),
+    "mxfp4-prefill": Target(
+        "triton_kernels", 1.10, goal_mean=1.30, stand_in=OUR_BF16, required_of_stand_in={"gpt-oss-20b": 0.88}
+    ),
+    "rows": Target("cuBLAS", None, 0.92),
     "host": Target("torch.mm", 1.0, 1.0, 2.0),
     "cpu": Target("PyTorch", 0.8, 0.7, 1.1),
 }
 FIRST_CALL_LIMIT_SECONDS = 1.5
-SUITE_NAMES = (*TARGETS, "moe-scaling", "moe-fp8", "quantize", "error", "busy", "first-call")
+SUITE_NAMES = (*TARGETS, "moe-scaling", "moe-fp8", "invariance", "quantize", "error", "busy", "first-call")
 
 
 @dataclass(frozen=True)
@@ -107,6 +129,14 @@ def _layer_summary(rows: list[Row]) -> str:
     return f"The fp8 layer has {', and '.join(speeds)}."
 
 
+def _invariance_summary(rows: list[Row]) -> str:
+    costs = [row.ours / row.context[VARIANT] for row in rows]
+    mean = statistics.geometric_mean(costs)
+    return (
+        f"An invariant call takes from {min(costs):.2f} to {max(costs):.2f} times as long, with a mean of {mean:.2f}."
+    )
+
+
 def _quantize_summary(rows: list[Row]) -> str:
     sentences = {
         COPY: "`gs.quantize` has from {:.2f} to {:.2f} of a copy's speed.",
@@ -127,6 +157,7 @@ def _error_summary(_: list[Row]) -> str:
 SUMMARIES = {
     "moe-scaling": _scaling_summary,
     "moe-fp8": _layer_summary,
+    "invariance": _invariance_summary,
     "quantize": _quantize_summary,
     "error": _error_summary,
     "busy": _busy_summary,
@@ -202,6 +233,8 @@ class SuiteResult:
         if any(row.moved_bytes for row in self.rows):
             columns["GB/s"] = [f"{x.moved_bytes / x.ours / 1e3:.0f}" if x.moved_bytes else "" for x in self.rows]
         columns |= _by_contender([row.peers | row.context for row in self.rows], "µs", lambda us: f"{us:.1f}")
+        if any(READING in row.context for row in self.rows):
+            columns["share of reading"] = [f"{row.context[READING] / row.ours:.2f}" for row in self.rows]
         if self.suite in TARGETS:
             columns["ratio"] = [f"{row.ratio:.3f}" for row in self.rows]
         return columns

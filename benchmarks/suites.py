@@ -13,16 +13,18 @@ from typing import Any
 
 import torch
 from busy_suite import busy
+from decode_suites import decode, decode_fp8, invariance, rows
 from eight_bit_suites import fp8_block, fp8_row, grouped_fp8, int8_row, moe_fp8
 from expert_suites import moe_prefill, moe_scaling, moe_train
 from grouped_suites import grouped, grouped_k
 from quantize_suites import error, quantize
 from results import OURS, Row
+from serving_suites import moe_decode, mxfp4_prefill
 from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
 from torch import Tensor
 from torch.nn import functional
 from verify import verify
-from workloads import GPU, Options, Workloads, compiled, configs, label, normal, row
+from workloads import CUBLAS, GPU, Options, Workloads, compiled, configs, label, normal, row
 
 import gemmsmith as gs
 
@@ -52,15 +54,6 @@ def dense(_: Options) -> Workloads:
     yield f"{label(square)}, fp16", partial(_dense_row, square, "KK", torch.float16)
 
 
-def _torch_mm(library: str, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    previous = torch.backends.cuda.preferred_blas_library()
-    torch.backends.cuda.preferred_blas_library(library)
-    try:
-        return torch.mm(a, b, out=out)
-    finally:
-        torch.backends.cuda.preferred_blas_library(previous)
-
-
 def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str) -> Row:
     m, n, k = shape
 
@@ -69,11 +62,7 @@ def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str) -> Row:
         b = normal(n, k, dtype=dtype).T if majors[1] == "K" else normal(k, n, dtype=dtype)
         return a, b, torch.empty(m, n, dtype=dtype, device=GPU)
 
-    contenders: dict[str, Contender] = {
-        OURS: lambda a, b, out: gs.matmul(a, b, out=out),
-        "cuBLAS": partial(_torch_mm, "cublas"),
-        "cuBLASLt": partial(_torch_mm, "cublaslt"),
-    }
+    contenders: dict[str, Contender] = {OURS: lambda a, b, out: gs.matmul(a, b, out=out), **CUBLAS}
     sets = rotation(make)
     a, b, out = sets[0]
     verify(contenders, sets[0], a.float() @ b.float(), out)
@@ -226,10 +215,16 @@ SUITES: dict[str, Callable[[Options], Workloads]] = {
     "fp8-block": fp8_block,
     "int8-row": int8_row,
     "grouped-fp8": grouped_fp8,
+    "decode": decode,
+    "decode-fp8": decode_fp8,
+    "moe-decode": moe_decode,
+    "mxfp4-prefill": mxfp4_prefill,
+    "rows": rows,
     "host": host,
     "cpu": cpu,
     "moe-scaling": moe_scaling,
     "moe-fp8": moe_fp8,
+    "invariance": invariance,
     "quantize": quantize,
     "error": error,
     "busy": busy,

@@ -65,6 +65,11 @@ def time_on_gpu(
         return _medians(list(contenders), replay, rounds)
 
 
+def time_briefly(contenders: Mapping[str, Contender], argument_sets: Sequence[ArgumentSet]) -> dict[str, float]:
+    """`time_on_gpu` with replays and rests a quarter as long, for suites of many small calls."""
+    return time_on_gpu(contenders, argument_sets, rounds=7, replay_seconds=0.001, rest_seconds=REST_SECONDS / 4)
+
+
 def time_eagerly(contenders: Mapping[str, Contender], arguments: ArgumentSet, *, rounds: int = 9) -> dict[str, float]:
     """Like `time_on_gpu` with no graph, so that any time in which the GPU waits for the host counts."""
 

@@ -1,11 +1,14 @@
 """What the suites are built from."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from results import OURS, Row
+from timing import Contender, rotation
 from torch import Tensor
 
 GPU = "cuda"
@@ -27,6 +30,29 @@ def label(shape: tuple[int, ...]) -> str:
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, scale: float = 1.0, device: str | None = None) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device or GPU).normal_(std=scale)
+
+
+def _torch_mm(library: str, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    previous = torch.backends.cuda.preferred_blas_library()
+    torch.backends.cuda.preferred_blas_library(library)
+    try:
+        return torch.mm(a, b, out=out)
+    finally:
+        torch.backends.cuda.preferred_blas_library(previous)
+
+
+CUBLAS: dict[str, Contender] = {"cuBLAS": partial(_torch_mm, "cublas"), "cuBLASLt": partial(_torch_mm, "cublaslt")}
+
+
+def reading(size: int) -> Contender:
+    """A contender that ignores its arguments and reads `size` bytes, from buffers that rotate."""
+    from reader import read  # It needs Triton, which the other suites do not.
+
+    # Whole lines of 64 bytes let Triton use its widest loads.
+    buffers = itertools.cycle(
+        rotation(lambda: (torch.empty(size // 64 * 16, dtype=torch.int32, device=GPU).random_(),))
+    )
+    return lambda *_: read(*next(buffers))
 
 
 def configs(explanation: Any) -> str:

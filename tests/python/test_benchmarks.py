@@ -2,7 +2,9 @@
 
 import importlib
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -107,6 +109,7 @@ def tiny_suites(load, monkeypatch):
 
     def scaled_mm(a, b, a_scales, b_scales, *, out_dtype, use_fast_accum):
         def real(x, scales):
+            scales = torch.atleast_2d(scales)
             rows, columns = (size // count for size, count in zip(x.shape, scales.shape, strict=True))
             return x.float() * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
 
@@ -121,8 +124,9 @@ def tiny_suites(load, monkeypatch):
     monkeypatch.setattr(load("workloads"), "GPU", "cpu")
     monkeypatch.setattr(load("grouped_suites"), "SHAPES", [(4, 16, 32, 48)])
     monkeypatch.setattr(load("busy_suite"), "SIZES", [32])
-    monkeypatch.setattr(load("expert_peers"), "triton_kernels_layers", dict)
-    monkeypatch.setattr(experts, "MODELS", {"Qwen3-30B": experts.Model(64, 32, 8, 2)})
+    monkeypatch.setattr(load("expert_peers"), "triton_kernels_layers", lambda _: {})
+    for name in experts.MODELS:
+        monkeypatch.setitem(experts.MODELS, name, experts.Model(64, 32, 8, 2))
     monkeypatch.setattr(experts, "TOKENS", 24)
     sizes = {"SHAPES": [(32, 128, 256)], "DEEPSEEK": experts.Model(128, 128, 4, 2), "TOKENS": 24}
     for name, value in sizes.items():
@@ -130,6 +134,13 @@ def tiny_suites(load, monkeypatch):
     sizes = {"MATRIX": (16, 256), "PRODUCT": (16, 256, 256), "ERROR_SIDE": 16, "ERROR_DEPTHS": [256]}
     for name, value in sizes.items():
         monkeypatch.setattr(load("quantize_suites"), name, value)
+    sizes = {name: [(2, 128, 256)] for name in ("SHAPES", "FP8_SHAPES", "INVARIANT_SHAPES")}
+    for name, value in (sizes | {"SIDE": 64, "HEIGHTS": [1, 9], "INVARIANT_TOKENS": [3]}).items():
+        monkeypatch.setattr(load("decode_suites"), name, value)
+    monkeypatch.setattr(load("serving_suites"), "PREFILL_TOKENS", 24)
+    monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
+    monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda *_: None)
     return load("suites").SUITES
 
 
@@ -146,6 +157,12 @@ def tiny_suites(load, monkeypatch):
         ("int8-row", "worst 1.500 (required 1.60: missed"),
         ("grouped-fp8", "Mean 1.500 (required 1.60: missed), worst 1.500."),
         ("moe-fp8", "1.50 times the speed of gemmsmith in bf16"),
+        ("decode", "| only reading µs | share of reading | ratio |"),
+        ("decode-fp8", "Mean 1.500 (required 1.05: met"),
+        ("moe-decode", "gpt-oss-20b, MXFP4, T=32 1.500 (required 2.60: missed)"),
+        ("mxfp4-prefill", "Against gemmsmith in bf16"),
+        ("rows", "(rows.svg)"),
+        ("invariance", "from 0.67 to 0.67 times as long"),
         ("quantize", "| GB/s | copy µs | separate µs |"),
         ("error", "| quantizing, K=256 | sums, K=256 |"),
         ("busy", "from 0.67 to 0.67 times"),
@@ -156,7 +173,8 @@ def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suit
     results = load("results")
     rows = [measure(name) for name, measure in tiny_suites[suite](load("workloads").Options())]
     results.save([results.SuiteResult(suite, SETTING, rows)], checkout / "run.json")
-    (checkout / report.PAGE).write_text("".join(f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", suite)))
+    markers = (f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", "rows-chart", suite))
+    (checkout / report.PAGE).write_text("".join(markers))
     report.publish([checkout / "run.json"], checkout)
     assert expected in (checkout / report.OTHER_PAGES.get(suite, report.PAGE)).read_text()
     assert tuple(tiny_suites) == results.SUITE_NAMES
