@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,17 @@ def install_and_use(requirement, folder):
     return [finding for finding in report["findings"] if finding["found"]]
 
 
+def test_the_sdist_holds_every_file_that_is_not_hidden(checkout):
+    pytest.importorskip("build")
+    names = run("git", "ls-files", cwd=checkout).splitlines()
+    run(sys.executable, "-m", "build", "--sdist", cwd=checkout)
+    [sdist] = checkout.glob("dist/*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        held = {name.split("/", 1)[1] for name in archive.getnames()}
+    assert held == {"PKG-INFO", *(name for name in names if "/." not in f"/{name}")}
+
+
+@pytest.mark.long
 def test_pip_installs_a_wheel_built_from_the_sdist(checkout, tmp_path):
     pytest.importorskip("build")
     run(sys.executable, "-m", "build", cwd=checkout)
