@@ -2,12 +2,13 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
-from support.backends import explain_for_hopper
+from support.backends import explain_for_hopper, quantized
 from support.case import BF16, COLUMN_MAJOR, FP32, ROW_MAJOR, SHIFTED, SHIFTED_COLUMNS, Case, Data, Output, Tensor
-from support.late_fill import LATE_FILL
+from support.late_fill import assert_waits_for
 from support.parameters import on_every_backend
 from support.ranges import E4M3, E5M2, FP8, INT8, largest, numpy_dtype
 from support.table import CASES, eight_bit_outputs
@@ -212,25 +213,15 @@ def test_explain_says_that_an_8bit_operand_is_transposed():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["8bit-scales-row-column", "8bit-block", "8bit-zero-both", "8bit-weights-block"])
 def test_dependent_launch_waits_for_scales_and_zero_points(backend, name):
-    cupy, torch = pytest.importorskip("cupy"), backend.torch
-    late_fill, stream = cupy.RawKernel(LATE_FILL, "late_fill"), cupy.cuda.Stream(non_blocking=True)
     (problem,) = [case for case in CASES if case.name == name]
     data = Data(problem)
-    tensor_of = data.with_scales(lambda guarded: backend.upload(guarded)[0], gs.Quantized)
+    tensor_of = data.with_scales(lambda guarded: backend.upload(guarded)[0], quantized)
     options = {"out_dtype": problem.outputs[0].dtype, **backend.options(problem)}
     for side, part in itertools.product(range(2), ("scales", "zero_point")):
         operands = tensor_of(data.a), tensor_of(data.weights[0])
-        if (late := getattr(operands[side], part, None)) is None:
-            continue
-        early = gs.matmul(*operands, **options)
-        torch.cuda.synchronize()
-        target = (np.uint64(late.data_ptr()), np.int32(late.nbytes // 2), np.int32(0x4000 * (part == "scales")))
-        with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
-            late_fill((1,), (256,), target)
-            result = gs.matmul(*operands, **options)
-        stream.synchronize()
-        assert not torch.equal(result, early)
-        assert torch.equal(result, gs.matmul(*operands, **options)), f"{part} of operand {side} were read early"
+        if (late := getattr(operands[side], part, None)) is not None:
+            call = partial(gs.matmul, *operands, **options)
+            assert_waits_for(late, 0x4000 * (part == "scales"), call, f"the {part} of operand {side}")
 
 
 def ones(*shape, dtype=E4M3):

@@ -62,6 +62,12 @@ FAMILIES = [
     "8bit-size-block-n-major",
     "8bit-default-scaled-int8",
     "8bit-fused-plain-halves-experts",
+    "thin-reduce",
+    "thin-group-pairs-bf16-mxfp4",
+    "thin-halves-fp8-block",
+    "split-ragged-rows",
+    "mx-layer-coop-256x128-c1x2-pairs",
+    "mx-fp16-mxfp4",
 ]
 
 # The layers that speed is claimed for. Each config of their menus is compiled.
@@ -112,7 +118,8 @@ def test_every_config_of_the_menu_compiles_cleanly(name):
     for config in menu:
         explanation = fused.explain(*arguments, arch="sm_90", config=config)
         assert explanation.steps[0].config == config
-        assert (len(explanation.steps) > 1) == (explanation.workspace_bytes > 0) == ("sum(" in source)
+        is_folded = "sum(" in source or "split" in config
+        assert (len(explanation.steps) > 1) == (explanation.workspace_bytes > 0) == is_folded
         assert_compiles_cleanly(explanation)
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from support.generator import FIRST_8BIT_SEED, FIRST_RAGGED_SEED, FIRST_TRAINING_SEED, random_case
+from support.generator import FIRST_8BIT_SEED, FIRST_RAGGED_SEED, FIRST_SERVING_SEED, FIRST_TRAINING_SEED, random_case
 from support.parameters import on_every_backend
 
 QUICK_SEEDS = range(40)
@@ -10,6 +10,7 @@ LONG_SEEDS = range(40, 600)
 TRAINING_SEEDS = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 400)
 RAGGED_SEEDS = range(FIRST_RAGGED_SEED, FIRST_RAGGED_SEED + 600)
 EIGHT_BIT_SEEDS = range(FIRST_8BIT_SEED, FIRST_8BIT_SEED + 600)
+SERVING_SEEDS = range(FIRST_SERVING_SEED, FIRST_SERVING_SEED + 400)
 
 
 @on_every_backend(map(random_case, QUICK_SEEDS), map(random_case, LONG_SEEDS))
@@ -38,4 +39,12 @@ def test_random_ragged_case(case, check):
     map(random_case, EIGHT_BIT_SEEDS[16:]),
 )
 def test_random_8bit_case(case, check):
+    check(case)
+
+
+@on_every_backend(
+    [replace(random_case(seed), long_on_gpu=seed not in SERVING_SEEDS[:4]) for seed in SERVING_SEEDS[:16]],
+    map(random_case, SERVING_SEEDS[16:]),
+)
+def test_random_serving_case(case, check):
     check(case)

@@ -16,6 +16,7 @@ from support import reference
 from support.case import FP32, ROW_MAJOR, Data
 from support.checker import assert_within
 from support.memory import POISON, Guarded
+from support.microscaling import BLOCKS, BYTE
 from support.quantized import QuantizedOutput
 from support.ranges import anything_where, numpy_dtype
 
@@ -121,8 +122,17 @@ def _fused(source, input_names):
     return gs.fuse(reference.python_function(source, input_names, {n: getattr(gs, n) for n in gs.__all__}))
 
 
+def quantized(values, scales, *, block, zero_point, format):
+    """A gs.Quantized, whose MX blocks may lie along either axis."""
+    if not format:
+        return gs.Quantized(values, scales, block=block, zero_point=zero_point)
+    if block == BLOCKS[-1]:
+        return gs.Quantized(values, scales, format=format)
+    return gs.Quantized(values.swapaxes(-1, -2), scales.swapaxes(-1, -2), format=format).mT
+
+
 def _call(data, outputs, tensor_of, options, *, explain=False):
-    case, tensor_of = data.case, data.with_scales(tensor_of, gs.Quantized)
+    case, tensor_of = data.case, data.with_scales(tensor_of, quantized)
     a, b = tensor_of(data.a), data.b(tensor_of, gs.concat)
     # gs.matmul knows a bias for each group by its shape.
     inputs = data.arguments(tensor_of, lambda x: x if isinstance(case.call, dict) else gs.per_group(x))
@@ -130,6 +140,7 @@ def _call(data, outputs, tensor_of, options, *, explain=False):
         out = tuple(output and tensor_of(output) for output in outputs)
         options = {**options, "out": out if len(out) > 1 else out[0]}
     options = {**options, "precision": case.precision, **{name: tensor_of(x) for name, x in data.indices.items()}}
+    options |= {"batch_invariant": True} if case.batch_invariant else {}
     if isinstance(case.call, dict):
         return (gs.explain if explain else gs.matmul)(a, b, bias=inputs.get("bias"), **case.call, **options)
     fused = gs.fuse(case.epilogue) if case.call == "text" else _fused(case.epilogue, tuple(inputs))
@@ -197,6 +208,8 @@ def run_and_check(backend, case, expected):
     def check(guarded, tensor, allowed, dtype, label):
         __tracebackhide__ = True
         result = guarded.view() if guarded else backend.to_numpy(tensor)
+        if result.dtype.name == "float8_e8m0fnu":
+            result = result.view(BYTE)
         assert result.dtype.name == dtype
         assert_within(result, anything_where(allowed.unused, allowed) if guarded else allowed, label)
         written[guarded] = ~allowed.unused
@@ -207,7 +220,8 @@ def run_and_check(backend, case, expected):
         if isinstance(allowed, QuantizedOutput):
             given, zeros = data.scalings.get(output), None
             assert tensor.block == allowed.rule.block
-            scales = check(given and given.scales, tensor.scales, allowed.scales, FP32, f"{label}'s scales")
+            scale_type = BYTE if allowed.rule.format else FP32
+            scales = check(given and given.scales, tensor.scales, allowed.scales, scale_type, f"{label}'s scales")
             if not allowed.rule.symmetric:
                 allowed_zeros, name = allowed.zero_points(scales), f"{label}'s zero points"
                 zeros = check(given and given.zero_point, tensor.zero_point, allowed_zeros, "int32", name)

@@ -7,7 +7,8 @@ import numpy as np
 
 from support import reference
 from support.grouping import Grouping, PerGroup
-from support.memory import Guarded, Layout
+from support.memory import POISON, Guarded, Layout
+from support.microscaling import BLOCKS, BYTE, MXFP4, SCALE_OF_ONE, STORED_TYPES
 from support.quantized import WHOLE_AXIS, Operand, QuantizedOutput
 from support.ranges import INT8, numpy_dtype
 
@@ -39,6 +40,8 @@ class Tensor:
     scales: "Tensor | float | None" = None
     block: tuple | None = None
     zero_point: "Tensor | None" = None
+    # An MX format, under which the other fields describe the stored bytes.
+    format: str | None = None
 
     def scaled(self, shape, dtype=FP32, layout=ROW_MAJOR, values=None):
         return replace(self, scales=Tensor(shape, dtype, layout, values), block=None)
@@ -48,6 +51,13 @@ class Tensor:
         sizes = zip((rows, columns), block, strict=True)
         counts = ["1" if size == WHOLE_AXIS else f"({axis} + {size - 1}) // {size}" for axis, size in sizes]
         return replace(self, scales=Tensor(", ".join([*batch, *counts]), dtype, layout, values), block=block)
+
+    def in_mx(self, format, axis, layout=None, values=None):
+        """With blocks along `axis`. By default their scales are adjacent and unpadded, as in a checkpoint."""
+        sizes = self.shape.split(", ")
+        sizes[axis] = f"({sizes[axis]}) // {2 if format == MXFP4 else 1}"
+        blocked = self.in_blocks(BLOCKS[axis], BYTE, layout or Layout(column_major=axis == -2), values)
+        return replace(blocked, shape=", ".join(sizes), dtype=STORED_TYPES[format], format=format)
 
     def shifted_by(self, shape, dtype="int32", layout=ROW_MAJOR, values=None):
         return replace(self, zero_point=Tensor(shape, dtype, layout, values))
@@ -85,6 +95,7 @@ class Scaling:
     scales: Guarded | float
     block: tuple | None
     zero_point: Guarded | None
+    format: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +120,7 @@ class Case:
     # How the library is called: "function" or "text" for gs.fuse, or else gs.matmul's keywords as a dict.
     call: object = "function"
     precision: str = "default"
+    batch_invariant: bool = False
     # These two apply on the GPU. The CPU back ends run the same problem without them.
     config: str | None = None
     max_sms: int | None = None
@@ -189,7 +201,8 @@ class Data:
                 return tensor_of(guarded) if isinstance(guarded, Guarded) else guarded
             scaling = self.scalings[guarded]
             scales, zero_point = extended(scaling.scales), extended(scaling.zero_point)
-            return quantized(tensor_of(guarded), scales, block=scaling.block, zero_point=zero_point)
+            options = {"block": scaling.block, "zero_point": zero_point, "format": scaling.format}
+            return quantized(tensor_of(guarded), scales, **options)
 
         return extended
 
@@ -211,8 +224,9 @@ class Data:
                 return None
             guarded = self.inputs[output.into] if output.into else Guarded(allowed.shape, output.dtype, output.layout)
             if isinstance(allowed, QuantizedOutput):
-                scales, zeros = (Guarded(allowed.scales.shape, x, output.scales_layout) for x in (FP32, "int32"))
-                self.scalings[guarded] = Scaling(scales, allowed.rule.block, None if allowed.rule.symmetric else zeros)
+                rule, types = allowed.rule, (BYTE if allowed.rule.format else FP32, "int32")
+                scales, zeros = (Guarded(allowed.scales.shape, x, output.scales_layout) for x in types)
+                self.scalings[guarded] = Scaling(scales, rule.block, None if rule.symmetric else zeros, rule.format)
             return guarded
 
         return [make(output, allowed) for output, allowed in zip(self.case.outputs, expected, strict=True)]
@@ -222,10 +236,11 @@ class Data:
             return self._fill(tensor, self._draw, scale)
         # The values use more of their type's range, and the scales bring them back.
         is_exact = self.case.data == "exact"
-        size = (4 if is_exact else 64) if tensor.dtype == INT8 else (1 if is_exact else 16)
+        size = {INT8: 4 if is_exact else 64, BYTE: 2}.get(tensor.dtype, 1 if is_exact else 16)
         guarded, scales = self._fill(tensor, self._draw, size), tensor.scales
         scales = self._fill(scales, self._draw_scales, scale / size) if isinstance(scales, Tensor) else scales
-        self.scalings[guarded] = Scaling(scales, tensor.block, tensor.zero_point and self._make(tensor.zero_point, 1))
+        zero_point = tensor.zero_point and self._make(tensor.zero_point, 1)
+        self.scalings[guarded] = Scaling(scales, tensor.block, zero_point, tensor.format)
         return guarded
 
     def _fill(self, tensor, draw, scale):
@@ -287,15 +302,17 @@ class Data:
         if is_own and scales.shape[axis] == len(is_unread) > 1:
             _poison(np.moveaxis(scales.view(), axis, 0), is_unread)
 
-    def _draw_scales(self, shape, _dtype, scale):
+    def _draw_scales(self, shape, dtype, scale):
+        if dtype == BYTE:
+            return SCALE_OF_ONE + np.rint(np.log2(scale)) + self._random.integers(-2, 2, shape)
         is_exact = self.case.data == "exact"
         return (self._random.choice(EXACT_SCALES, shape) if is_exact else self._random.uniform(0.5, 2, shape)) * scale
 
     def _draw(self, shape, dtype, scale):
         if dtype == INT8 and self.case.data == "normal":
             return self._random.integers(-128, 128, shape)
-        if dtype == "bool":
-            return self._random.integers(0, 2, shape)
+        if dtype in ("bool", BYTE):
+            return self._random.integers(0, 256 if dtype == BYTE else 2, shape)
         if dtype.startswith("int"):
             return self._random.integers(-9, 10, shape)
         if self.case.data == "normal":
@@ -304,5 +321,5 @@ class Data:
 
 
 def _poison(array, mask):
-    """int8 has no NaN, so it gets a value that would spoil any sum."""
-    array[mask] = 127 if array.dtype == INT8 else np.nan
+    """A type that has no NaN gets a value that would spoil any sum."""
+    array[mask] = {INT8: 127, BYTE: POISON}.get(array.dtype.name, np.nan)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor, offsets_of
 from support.memory import Layout
+from support.microscaling import MXFP4, MXFP8, MXFP8_E5M2, STORED_TYPES
 from support.ranges import E4M3, E5M2, FP8, INT8
 
 # Each step makes a real from the previous value x and any other value y. They stay away from poles and overflow,
@@ -53,6 +54,8 @@ FIRST_TRAINING_SEED = 1000
 FIRST_RAGGED_SEED = 2000
 # And from this one on, 8-bit tensors.
 FIRST_8BIT_SEED = 3000
+# And from this one on, the thin kernel, a split K and the MX formats.
+FIRST_SERVING_SEED = 4000
 PAIRINGS = (
     *[(E4M3, E4M3), (INT8, INT8)] * 4,
     *[(E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2), (E4M3, INT8), (INT8, E5M2)],
@@ -61,6 +64,8 @@ PAIRINGS = (
 
 
 def random_case(seed):
+    if seed >= FIRST_SERVING_SEED:
+        return _ServingDraw(seed).case()
     if seed >= FIRST_8BIT_SEED:
         return _EightBitDraw(seed).case()
     if seed >= FIRST_RAGGED_SEED:
@@ -367,3 +372,63 @@ class _EightBitDraw(_RaggedDraw):
             return super().config()
         tile = self.pick((*(f"128x{width}" for width in (64, 96, 128, 160, 192, 256, 256)), "256x128"))
         return f"hopper-coop-{tile}-{self.pick(('c1x1', 'c2x1', 'c1x2'))}"
+
+
+class _ServingDraw(_EightBitDraw):
+    depths = (32, 64, 96, 160, 288, 416, 1056)
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.kernel = self.pick(("thin", "thin", "split", "split", "mx"))
+        if self.axis == "k_offsets" and self.kernel != "split":
+            self.axis, self.batch = "offsets", []
+        self.format = None
+        if self.kernel == "mx" or (self.axis != "k_offsets" and self.chance(0.3)):
+            self.format = self.pick((MXFP4, *STORED_TYPES))
+            self.types = self.pick((BF16, BF16, BF16, FP16, FP16, E4M3, INT8)), E4M3
+        elif self.chance(0.5):
+            self.types = (self.pick((BF16, BF16, FP16)),) * 2
+
+    def case(self):
+        case = super().case()
+        if self.kernel == "thin":
+            weights = [self.k_major(x, column_major=True) for x in case.weights]
+            b = Concat(*weights, case.b.axis) if len(weights) > 1 else weights[0]
+            case = replace(case, a=self.k_major(case.a, column_major=False), b=b)
+        return replace(case, name=f"{self.kernel}-seed-{self.seed}")
+
+    def k_major(self, tensor, column_major):
+        return replace(tensor, layout=Layout(column_major, pitch=16, offset=self.pick((0, 16))))
+
+    def operand(self, tensor, side, is_plain, varies):
+        if not self.format:
+            return super().operand(tensor, side, is_plain, varies)
+        if side == 0 and self.types[0] == E4M3 and self.chance(0.5):
+            return tensor.in_mx(MXFP8, -1, self.layout())
+        if side == 0:
+            return replace(super().operand(tensor, side, is_plain, varies=False), zero_point=None)
+        # Parts of a weight, and an odd N, would end inside a byte or a block.
+        is_along_n = self.format != MXFP4 and tensor.shape.endswith("k, n") and self.chance(0.3)
+        return tensor.in_mx(self.format, -1 if is_along_n else -2, self.pick((None, self.layout())))
+
+    def in_two_parts(self, b, n, k):
+        parts = super().in_two_parts(b, n, k)
+        return b if parts.axis == -2 and (self.format or self.kernel == "thin") else parts
+
+    def output(self, value, width):
+        if self.chance(0.85):
+            return super().output(value, width)
+        format = self.pick((MXFP8, MXFP8_E5M2))
+        output = Output(STORED_TYPES[format], self.layout(), scales_layout=self.layout())
+        return f"quantize({value}, '{format}')", output
+
+    def with_suffixes(self, config):
+        if self.kernel == "thin":
+            return "thin-16x32" + self.pick(("", "-w1", "-w2", "-w4", "-w8"))
+        if self.kernel == "mx":
+            tiles = ("coop-256x128-c1x2", "coop-128x256-c1x1", "coop-128x128-c1x1", "pingpong-64x128-c1x1")
+            return super().with_suffixes(f"hopper-{self.pick(tiles)}")
+        split = f"split{self.pick((2, 2, 3, 4, 7, 40))}"
+        return super().with_suffixes(
+            f"{config.removesuffix('-rolled').removesuffix('-unrolled')}-{split}" if config else split
+        )

@@ -1,5 +1,7 @@
 """Turns cases into pytest parameters."""
 
+import zlib
+
 import pytest
 
 CPU_CONFIGS = ("cpu-eigen", "cpu-onednn")
@@ -7,11 +9,15 @@ EVERY_BACKEND = (*CPU_CONFIGS, pytest.param("gpu", marks=pytest.mark.gpu))
 
 
 def on_every_backend(cases, long_cases=()):
-    """Parametrize a test by `case` and `backend`, with each back end that can take the case."""
+    """Parametrize a test by `case` and `backend`, with each back end that can take the case.
+
+    Without --long, a case that is too rare for the GPU meets only one of the CPU's libraries.
+    """
 
     def marks(case, backend, is_long):
         on_gpu = backend == "gpu"
-        return [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * (is_long or (on_gpu and case.long_on_gpu))
+        is_spared = case.long_on_gpu and backend != CPU_CONFIGS[zlib.crc32(case.name.encode()) % len(CPU_CONFIGS)]
+        return [pytest.mark.gpu] * on_gpu + [pytest.mark.long] * (is_long or is_spared)
 
     parameters = [
         pytest.param(case, backend, id=f"{case.name}-{backend}", marks=marks(case, backend, is_long))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from support import ranges
+from support import microscaling, ranges
 from support.ranges import FP8, FP32_ROUNDING, INT8, INTEGER, REAL, Range, Stored
 
 WHOLE_AXIS = -1
@@ -34,8 +34,10 @@ class Operand:
     block: tuple = (WHOLE_AXIS, WHOLE_AXIS)
 
     @classmethod
-    def of(cls, values, scales, *, block=None, zero_point=None):
-        """Takes the arguments of gs.Quantized."""
+    def of(cls, values, scales, *, block=None, zero_point=None, format=None):
+        """Takes the arguments of gs.Quantized. An MX tensor is as good as the numbers that it stands for."""
+        if format:
+            return cls(microscaling.expanded(values, scales, block))
         scales = np.atleast_2d(np.asarray(scales).astype(np.float32))
         zeros = np.atleast_2d(0 if zero_point is None else zero_point)
         spread = (_spread(x, block, values.shape).astype(np.float64) for x in (scales, zeros))
@@ -140,6 +142,8 @@ class Quantizing:
     block: tuple | None
     power_of_two: bool
     symmetric: bool
+    # Of an MX output, whose scales are bytes.
+    format: str | None = None
 
     def finish(self, terms, unused):
         terms = ranges.real(terms).rearranged(lambda array: np.where(unused, False, array))
@@ -149,10 +153,14 @@ class Quantizing:
             least, most = ranges.negate(self._greatest(ranges.negate(terms))), self._greatest(terms)
             extent, limit = Range(REAL, most.low - least.high, most.high - least.low, most.may_be_nan), 255
         scales = _in_fp32(lambda x: self._scale(x, limit), extent)
+        if self.format:
+            scales = Range(REAL, scales.low, np.where(extent.may_be_nan, microscaling.SCALE_OF_NAN, scales.high), False)
         scales = Stored.without(scales, ~self._per_block(np.logical_or, ~unused))
         return QuantizedOutput(REAL, *terms.arrays, unused, self, scales, least)
 
     def _scale(self, extent, limit):
+        if self.format:
+            return microscaling.scale_bytes(extent / np.float32(limit))
         is_fp8_block = self.dtype in FP8 and self.block and WHOLE_AXIS not in self.block
         floor = LEAST_FP8_BLOCK_EXTENT if is_fp8_block else LEAST_EXTENT
         scale = np.maximum(extent, np.float32(floor)) / np.float32(limit)
@@ -187,10 +195,18 @@ class QuantizedOutput(Stored):
 
     def values(self, scales, zero_points):
         with np.errstate(all="ignore"):
-            return Stored.without(codes(self, self.rule.dtype, scales, self.rule.block, zero_points), self.unused)
+            if not self.rule.format:
+                return Stored.without(codes(self, self.rule.dtype, scales, self.rule.block, zero_points), self.unused)
+            # A block whose byte is 0 holds zeros, and one whose scale is NaN is NaN whatever it holds.
+            powers = np.where(scales == 0, np.inf, microscaling.powers(scales))
+            is_free = _spread(np.isnan(powers), self.rule.block, self.shape)
+            allowed = ranges.anything_where(is_free, codes(self, self.rule.dtype, powers, self.rule.block))
+            return Stored.without(allowed, self.unused)
 
 
 def quantize(x, dtype, *, block=None, scale=None, power_of_two=False, symmetric=True):
+    if dtype in microscaling.STORED_TYPES:
+        return Quantizing(x, microscaling.STORED_TYPES[dtype], microscaling.BLOCKS[-1], True, True, dtype)
     if scale is None:
         return Quantizing(x, dtype, block, power_of_two, symmetric)
     return codes(ranges.real(x), dtype, scale.low, block)

@@ -62,13 +62,15 @@ def compile_layers():
 
 
 def plan_every_height():
-    """Return the configs and the number of kernels that M from 1 to 16384 needs, and whether all of them exist."""
+    """Return the configs and the numbers of kernels that M from 1 to 16384 needs, and whether all of them exist."""
     x = np.empty((16384, 4096), numpy_dtype(BF16))
     heights = [*range(1, 300), *range(300, 16384, 31), 16384]
     plans = [gs.explain(x[:m], x[:4096].T, arch="sm_90") for m in heights]
     steps = [step for plan in plans for step in plan.steps]
+    products = [step for step in steps if step.config.startswith(("hopper-", "thin-"))]
     return {
-        "configs": sorted({step.config for step in steps}),
+        "configs": sorted({step.config for step in products}),
+        "product_kernels": len({step.source for step in products}),
         "menus": sorted({tuple(plan.menu) for plan in plans}),
         "kernels": len({step.source for step in steps}),
         "all_exist": all(step.compiler_log for step in steps),
@@ -145,8 +147,9 @@ def first_call_in_capture():
 def hash_repeated_calls(backend_name):
     backend, random = backends.named(backend_name), np.random.default_rng(0)
     a, weight = (backend.from_numpy(random.standard_normal((rows, 3584)), FP16) for rows in (16, 512))
-    results = [gs.matmul(a, weight.T, out_dtype="float32", **backend.options()) for _ in range(100)]
-    return sorted({hashlib.sha256(backend.to_numpy(result).tobytes()).hexdigest() for result in results})
+    choices = [{}, {"config": "split4"}] if backend_name == "gpu" else [backend.options()]
+    rounds = [[gs.matmul(a, weight.T, out_dtype="float32", **options) for options in choices] for _ in range(100)]
+    return sorted({hashlib.sha256(np.stack(list(map(backend.to_numpy, results)))).hexdigest() for results in rounds})
 
 
 def check_cases(*names):

@@ -8,11 +8,14 @@ from support.table import (
     eight_bit,
     eight_bit_outputs,
     epilogues,
+    mx,
     products,
     ragged,
     ragged_epilogues,
     reductions,
     schedules,
+    split,
+    thin,
 )
 
 GROUPS = (
@@ -57,5 +60,19 @@ GROUPS = (
     eight_bit_outputs.given_scales,
     eight_bit_outputs.fused_quantization,
     eight_bit_outputs.unfused_quantization,
+    thin.formats_and_sizes,
+    thin.warps_and_batches,
+    thin.groups_and_gathers,
+    thin.epilogues,
+    split.counts_and_tiles,
+    split.layouts_and_formats,
+    split.groups_and_gathers,
+    split.epilogues,
+    split.few_rows_unsplit,
+    mx.tiles,
+    mx.pairings,
+    mx.sizes_and_layouts,
+    mx.groups_and_gates,
+    mx.outputs,
 )
 CASES = [case for group in GROUPS for case in group()]

@@ -1,0 +1,198 @@
+"""Few rows, split K and batch invariance: faults that users have reported against other libraries, and refusals."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from support.backends import explain_for_hopper, quantized
+from support.case import BF16, FP32, PADDED, SHIFTED, SHIFTED_COLUMNS, Case, Data, Output, Tensor, offsets_of
+from support.late_fill import assert_waits_for
+from support.parameters import on_every_backend
+from support.table import CASES
+from support.table.common import SMALL_TILE, operands, ragged_k, stacked
+from support.table.eight_bit import IN_FP32
+from support.table.features import experts, formats
+from support.table.thin import THIN
+
+import gemmsmith as gs
+
+HEIGHTS = (1, 16, 32, 64, 128, 1024)
+
+
+def odd_sizes():
+    for (name, given), m in itertools.product(formats().items(), (1, 3, 5)):
+        fields = {"outputs": IN_FP32, "long_on_gpu": name not in ("fp8-block", "bf16-mxfp4"), "runs_on_cpu": m == 3}
+        yield Case(f"thin-odd-{name}-{m}", "the caller pads nothing", (m, 105, 2880), **given, **fields)
+        fields["long_on_gpu"] = True
+        yield Case(f"thin-odd-{name}-{m}-k", "nor K, which the thin kernel refuses", (m, 105, 106), **given, **fields)
+
+
+@on_every_backend(odd_sizes())
+def test_hard_case(case, check):
+    check(case)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        operands(majors="kn"),
+        operands(majors="mk"),
+        {"a": Tensor("m, k", layout=SHIFTED)},
+        {"b": Tensor("k, n", layout=SHIFTED_COLUMNS)},
+        {"mnk": (8, 64, 68)},
+        {"b": stacked(32)},
+        ragged_k((32, 32), majors="kk"),
+        {"batch_invariant": True},
+        {"batch_invariant": True, "config": f"{SMALL_TILE}-split2"},
+    ],
+    ids=[
+        "n-major",
+        "m-major",
+        "shifted-a",
+        "shifted-b",
+        "odd-k",
+        "concat-k",
+        "ragged-k",
+        "invariant",
+        "invariant-split",
+    ],
+)
+def test_a_thin_or_split_config_that_cannot_serve_is_refused(fields):
+    case = Case("refused", "", **{"mnk": (8, 64, 64), "config": THIN, **fields})
+    with pytest.raises(ValueError, match=case.config):
+        explain_for_hopper(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", ["c1x1", "c1x2", pytest.param("c2x1", marks=pytest.mark.long)])
+def test_no_split_hangs_even_beside_a_busy_stream(backend, cluster):
+    torch = backend.torch
+    ones, other = torch.ones(8192, 8192, dtype=torch.bfloat16, device=backend.device), torch.cuda.Stream()
+    for (m, n), splits, is_busy in itertools.product(((16, 2560), (8, 8192)), (1, 2, 3, 8, 33, 128, 256), (0, 1)):
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            for _ in range(is_busy):
+                torch.mm(ones, ones)
+        config = f"hopper-pingpong-64x128-{cluster}-split{splits}"
+        assert gs.matmul(ones[:m], ones[:n].T, out_dtype=FP32, config=config).unique().tolist() == [8192], config
+    other.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [f"{SMALL_TILE}-split3", f"{THIN}-w4"])
+def test_graph_replays_of_thin_and_split_products_equal_eager_calls(backend, config):
+    torch = backend.torch
+    x, w = (backend.from_numpy(np.ones(shape), BF16) for shape in ((256, 1024), (4, 136, 1024)))
+    offsets = backend.indices([0, 64, 128, 192, 256])
+
+    def products(x):
+        matmul = partial(gs.matmul, x, out_dtype=FP32, config=config)
+        return torch.stack([matmul(w[0].T), matmul(w.mT, offsets=offsets)])
+
+    products(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = products(x)
+    assert products(x.repeat(8, 1)).shape == (2, 2048, 136)
+    for lengths in ([64, 64, 64, 64], [256, 0, 0, 0], [0, 1, 0, 255]) * 4:
+        offsets.copy_(backend.indices(np.cumsum([0, *lengths])))
+        x.normal_()
+        w.normal_()
+        graph.replay()
+        assert torch.equal(replayed, products(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name",
+    [
+        "thin-bf16-normal",
+        "thin-fp8-block-normal",
+        "thin-bf16-mxfp4-normal",
+        "thin-ragged-bf16-gather",
+        "split-normal",
+        "split-fp8-block",
+        "split-ragged-rows-allocated",
+        "mx-bf16-mxfp4",
+    ],
+)
+def test_dependent_launch_waits_for_weights_scales_and_offsets(backend, name):
+    (case,) = [case for case in CASES if case.name == name]
+    data = Data(case)
+    tensor_of = data.with_scales(lambda guarded: backend.upload(guarded)[0], quantized)
+    tensors = {"a": data.a, "b": data.weights[0], **data.indices}
+    for late, part in itertools.product(tensors, ("values", "scales")):
+        given = {key: tensor_of(guarded) for key, guarded in tensors.items()}
+        tensor = getattr(given[late], part) if isinstance(given[late], gs.Quantized) else given[late]
+        if part == "scales" and tensor is given[late]:
+            continue
+        if late == "gather":
+            given["a"].nan_to_num_()
+        a, b = given.pop("a"), given.pop("b")
+        call = partial(gs.matmul, a, b, **given, out_dtype=case.outputs[0].dtype, **backend.options(case))
+        bits = 0 if late in data.indices else 0x7F7F if part == "scales" and tensor.itemsize == 1 else 0x4040
+        assert_waits_for(tensor, bits, call, f"the {part} of {late}")
+
+
+def invariance_problems():
+    """Their sizes are those at which the planner would otherwise take the thin kernel, or split K."""
+    m, n, k = mnk = max(HEIGHTS), 264, 1056
+    sums = {"epilogue": "return acc, sum(acc * acc, axis=-1), amax(acc, axis=-1)", "outputs": (Output(FP32),) * 3}
+    fields = {
+        "dense": formats()["bf16"],
+        "grouped": experts("bf16", (m // 8, 0, m // 2, m - m // 8 - m // 2), n, k, unused=0),
+        "fp8": formats()["fp8-block"] | {"mnk": (m, 72, 288)},
+        "mxfp4": formats()["bf16-mxfp4"],
+        "row-sums": sums,
+        "fp8-fast": formats()["fp8-line"] | {"mnk": (m, 72, 288), "precision": "fast"},
+        "grouped-mxfp4": experts("bf16-mxfp4", (1, m - 1), n, k, unused=0),
+        "int8-weights": formats()["fp16-int8"],
+        "gated": {"epilogue": "return swiglu(*halves(acc))", "outputs": (Output(BF16, PADDED),)},
+    }
+    for name, given in fields.items():
+        given = {"mnk": mnk, "outputs": IN_FP32, **given}
+        yield Case(f"invariant-{name}", "a row's bits are its own", data="normal", batch_invariant=True, **given)
+
+
+def with_rows(data, rows, suffix, **changes):
+    """The case of `data` with only some rows of a, and with the same values."""
+
+    def fixed(tensor, guarded, index):
+        scales = tensor.scales and replace(tensor.scales, values=data.scalings[guarded].scales.view()[index])
+        return replace(tensor, values=guarded.view()[index], scales=scales)
+
+    case = data.case
+    offsets = case.offsets and offsets_of(np.diff(np.searchsorted(rows, case.bounds)))
+    given = {"a": fixed(case.a, data.a, rows), "b": fixed(case.b, data.weights[0], ...), "offsets": offsets}
+    return case.variant(suffix, mnk=(len(rows), *case.mnk[1:]), **given, **changes)
+
+
+def assert_rows_keep_their_bits(check, parts):
+    """`parts` holds the rows of each case. The first case has them all."""
+    whole, *others = check(*parts) or pytest.skip("only compiled")
+    for (part, rows), results in zip(list(parts.items())[1:], others, strict=True):
+        assert all(x.tobytes() == y[rows].tobytes() for x, y in zip(results, whole, strict=True)), part.name
+
+
+def _problems(usual):
+    cases = enumerate(invariance_problems())
+    return [pytest.param(case, id=case.name, marks=[pytest.mark.long] * (index >= usual)) for index, case in cases]
+
+
+@pytest.mark.parametrize("problem", _problems(usual=5))
+def test_a_rows_bits_depend_on_neither_its_batch_nor_its_place(problem, check):
+    data, random = Data(problem), np.random.default_rng(0)
+    choices = [np.sort(random.choice(max(HEIGHTS), m, replace=False)) for m in reversed(HEIGHTS)]
+    assert_rows_keep_their_bits(check, {with_rows(data, rows, len(rows)): rows for rows in choices})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("problem", _problems(usual=1))
+def test_every_config_of_an_invariant_menu_gives_the_same_bits(problem, check):
+    data, rows = Data(problem), np.arange(0, max(HEIGHTS), 5)
+    configs = (None, *explain_for_hopper(problem).menu)
+    assert not any("thin" in config or "split" in config for config in configs[1:])
+    parts = {with_rows(data, rows, config, config=config): slice(None) for config in configs}
+    assert_rows_keep_their_bits(check, parts)
