@@ -126,7 +126,8 @@ def _weight(values: Sequence[Any], scales: Sequence[Any], scaling: str, axis: in
 
 def _operator(x: Any, ids: Any, weights: Any, *rest: Any) -> Any:
     # The dispatcher leaves out a last argument that has its default.
-    *others, is_gated, texts, invariant = (*rest, False)[8:18]
+    arguments: list[Any] = [*rest, False]
+    *others, is_gated, texts, invariant = arguments[8:18]
     layer = Layer._make((x, ids, weights, _weight(*rest[:4]), _weight(*rest[4:8]), *others, invariant))
     return _apply(layer, is_gated, texts)
 
