@@ -122,7 +122,7 @@ struct float4_e2m1fn_x2 {
 
   /// Nearest, with ties to even. It saturates, with 0 for NaN.
   static GEMMSMITH_DEVICE Stored from_word(u32 word) {
-    // The code is a concave function of the magnitude, in four straight pieces. Adding 2^23 rounds it into the low bits.
+    // The code is a concave function of the magnitude, in four straight pieces. Adding 2^23 rounds it.
     constexpr float lift = 0x1p23F;
     const float x = fmaxf(fabsf(__uint_as_float(word)), 0);
     const float code = fminf(fminf(fmaf(x, 2, lift), x + (lift + 2)), fminf(fmaf(x, 0.5F, lift + 4), lift + 7));
