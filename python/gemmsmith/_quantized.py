@@ -228,7 +228,10 @@ def _checked_bytes(owner: Quantized, scales: Any, dtype: str) -> Tensor:
     except ValueError as error:
         if owner.format != "mxfp4":
             raise
-        raise ValueError(f"{error} Each byte of mxfp4 counts as two values; for fp8 bytes, pass 'format'.") from None
+        raise ValueError(
+            f"{error} That counts two values in each of the {_storage.shape_of(owner.values)} bytes of mxfp4, whose "
+            "values of (..., K/32, 16) need scales of (..., K/32). If the bytes are fp8, pass 'format'."
+        ) from None
 
 
 def _checked(

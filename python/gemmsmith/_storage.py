@@ -97,7 +97,7 @@ def is_abstract(tensor: Tensor) -> bool:
 def aligned_zeros(like: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> Tensor:
     """A new tensor on `like`'s device, in `size` bytes that start at a multiple of 128.
 
-    A bare DLPack producer gets a buffer of the engine's, since its framework may not take such strides.
+    A bare DLPack producer gets an unfilled buffer of the engine's, since its framework may not take such strides.
     """
     width = STORED_DTYPES[dtype].itemsize
     if is_torch(like):

@@ -102,7 +102,7 @@ class Block(torch.nn.Module):
     def forward(self, x, w):
         h, y, h4 = narrowed(x, w.T, batch_invariant=True)
         experts, x4 = gs.Quantized(self.blocks, self.scales, format="mxfp4"), gs.quantize(x, "mxfp4")
-        y = y + gs.matmul(x, self.pair, activation="reglu") + gs.matmul(x, experts[1].T)
+        y = gs.matmul(x, experts[1].T, bias=y + gs.matmul(x, self.pair, activation="reglu"))
         y = linear(y, self.down) + mlp(x, w, self.up, self.down, activation="relu")
         return y, h, h4, x4, x4.dequantize(), gs.matmul(h4, self.down.T)
 
@@ -115,6 +115,7 @@ def assert_same_block(traced, block, rows):
     assert (ours - theirs).norm() <= 2**-7 * theirs.norm()  # Four terms, added in bfloat16 in either order.
 
 
+@pytest.mark.long
 def test_compile():
     block = Block()
     assert_same_block(torch.compile(block, fullgraph=True, backend="aot_eager"), block, M)
@@ -129,7 +130,6 @@ def test_compile_with_inductor_and_dynamic_sizes(device):
         assert_same_block(compiled, block, M + 5)
 
 
-@pytest.mark.long
 def test_compile_with_out_and_pack():
     x, w = integers(M, K), weight("mxfp4", N)[0]
 
@@ -143,6 +143,7 @@ def test_compile_with_out_and_pack():
     assert_identical(torch.compile(step, fullgraph=True, backend="aot_eager")(x, *fresh()), step(x, *fresh()))
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor found")
 @pytest.mark.parametrize("strict", [False, *long(True)])
 def test_export(strict):
     block, file = Block(), io.BytesIO()
