@@ -84,9 +84,10 @@ DAMAGES = {
     "last-bit": lambda content: flipped(content, len(content) - 1),
     "deleted": None,
 }
+RARE_DAMAGES = ("zeroed", "first-bit", "last-bit")
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", [pytest.param(x, marks=[pytest.mark.long] * (x in RARE_DAMAGES)) for x in DAMAGES])
 def test_a_damaged_entry_is_never_used_and_is_rebuilt(entry, tmp_path, damage):
     if DAMAGES[damage]:
         entry.write_bytes(DAMAGES[damage](entry.read_bytes()))
@@ -147,7 +148,7 @@ def test_threads_race(tmp_path):
 def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_none(tmp_path):
     first = run_scenario("plan_every_height", GEMMSMITH_CACHE_DIR=tmp_path)
     (menu,) = first["menus"]
-    kernels, offered = ({re.sub(r"-split\d+", "", name) for name in names} for names in (first["configs"], menu))
+    kernels, offered = ({re.sub(r"-(split|w)\d+", "", name) for name in names} for names in (first["configs"], menu))
     assert kernels <= offered
     assert first["all_exist"]
     stored = identities(tmp_path)

@@ -3,6 +3,7 @@
 `pytest --compile-only` does the same for every GPU case of every test file.
 """
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -73,10 +74,10 @@ FAMILIES = [
 # The layers that speed is claimed for. Each config of their menus is compiled.
 LAYERS = {
     "plain": ("return acc", 4096, []),
-    "gelu": ("z = acc + bias; return z, gelu_tanh(z)", 14336, [(14336,)]),
     "swiglu": ("gate, up = halves(acc); return acc, swiglu(gate, up)", 28672, []),
 }
 LONG_LAYERS = {
+    "gelu": ("z = acc + bias; return z, gelu_tanh(z)", 14336, [(14336,)]),
     "gelu-erf": ("z = acc + bias; return z, gelu(z)", 3072, [(3072,)]),
     "residual": ("return acc + bias + residual", 768, [(768,), (8192, 768)]),
     "statistics": ("return acc, sum(acc * acc, axis=-1), sum(acc, axis=-2), absmax(acc)", 4096, []),
@@ -117,7 +118,7 @@ def test_every_config_of_the_menu_compiles_cleanly(name):
     assert 1 <= len(menu) <= 12
     for config in menu:
         explanation = fused.explain(*arguments, arch="sm_90", config=config)
-        assert explanation.steps[0].config == config
+        assert re.sub(r"-w\d$", "", explanation.steps[0].config) == config
         is_folded = "sum(" in source or "split" in config
         assert (len(explanation.steps) > 1) == (explanation.workspace_bytes > 0) == is_folded
         assert_compiles_cleanly(explanation)

@@ -61,7 +61,7 @@ def test_hard_case(case, check):
 )
 def test_a_thin_or_split_config_that_cannot_serve_is_refused(fields):
     case = Case("refused", "", **{"mnk": (8, 64, 64), "config": THIN, **fields})
-    with pytest.raises(ValueError, match=case.config):
+    with pytest.raises(ValueError, match="'config'.*invariant" if case.batch_invariant else case.config):
         explain_for_hopper(case)
 
 

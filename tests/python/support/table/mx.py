@@ -24,7 +24,7 @@ from support.memory import Layout
 from support.microscaling import MXFP4, MXFP8, MXFP8_E5M2, STORED_TYPES
 from support.ranges import E4M3, E5M2, INT8
 from support.table.common import three_by_three_tiles
-from support.table.eight_bit import BYTE_COLUMNS, BYTE_ROWS, GROUPS, IN_FP32, TILE, WIDE_TILE, a_of, b_of, per_row
+from support.table.eight_bit import BYTE_COLUMNS, BYTE_ROWS, GROUPS, IN_FP32, TILE, a_of, b_of, per_row
 from support.table.features import (
     epilogue_kinds,
     experts,
@@ -57,7 +57,7 @@ def tiles():
     weights["along-n"] = {"b": along_n(MXFP4)}
     for (i, tile), (j, (name, given)) in itertools.product(enumerate(EXPANDING_TILES), enumerate(weights.items())):
         config = f"hopper-{tile}"
-        fields = {"config": config, "runs_on_cpu": False, "rare": j != 0 and i != j % 4}
+        fields = {"config": config, "runs_on_cpu": False, "rare": j != 0 and (i, j) not in ((0, 4), (1, 2), (3, 3))}
         yield case(f"{tile}-{name}", why, three_by_three_tiles(config, 1184), **given, **fields)
     for format in ("bf16-mxfp4", "fp16-mxfp8"):
         fields = {"config": "hopper-pingpong-128x192-c2x1", "runs_on_cpu": False, "rare": format != "bf16-mxfp4"}
@@ -91,7 +91,7 @@ def pairings():
         "along-n-fp16": (a_of(FP16), along_n(MXFP4)),
     }
     for name, (a, b) in pairs.items():
-        is_rare = name not in ("left-bf16", "along-n-mxfp4", "along-n-mxfp8")
+        is_rare = name not in ("left-bf16", "along-n-mxfp4")
         yield case(f"pair-{name}", "either operand, with blocks along either axis", a=a, b=b, rare=is_rare)
 
 
@@ -100,11 +100,11 @@ def sizes_and_layouts():
         base = case(f"size-{format}", "the caller pads nothing", **formats()[f"bf16-{format}"])
         shapes = [(1, 272, 2880), (5, 129, 258), (257, 1, 34), (40, 136, 2), (40, 136, 32), (40, 136, 96)]
         for mnk in shapes + [(40, 136, 33)] * (format == MXFP8):
-            yield base.variant("x".join(map(str, mnk)), mnk=mnk)
+            yield base.variant("x".join(map(str, mnk)), mnk=mnk, long_on_gpu=mnk[1] % 2 == 1 and format != MXFP4)
         yield base.variant("empty-k", mnk=(40, 136, 0), config=None, long_on_gpu=True)
         yield base.variant("empty-m", mnk=(0, 136, 64), config=None)
-        yield base.variant("along-n", mnk=(40, 34, 131), b=along_n(format))
-        yield base.variant("transposed", outputs=(Output(layout=COLUMN_MAJOR),), long_on_gpu=format != MXFP4)
+        yield base.variant("along-n", mnk=(40, 34, 131), b=along_n(format), long_on_gpu=True)
+        yield base.variant("transposed", outputs=(Output(layout=COLUMN_MAJOR),), long_on_gpu=True)
         layouts = {
             "unpadded": (COLUMN_MAJOR, COLUMN_MAJOR),
             "shifted-scales": (BYTE_COLUMNS, SHIFTED_COLUMNS),
@@ -140,7 +140,7 @@ def groups_and_gates():
         layer = (
             experts("bf16-mxfp4", (*GROUPS, 530), 400, 160, gather="int32") | grouped_epilogue_kinds()[f"group-{split}"]
         )
-        is_rare = (index, split) not in ((1, "pairs"), (2, "halves"))
+        is_rare = (index, split) not in ((1, "pairs"), (0, "halves"))
         yield case(f"layer-{tile}-{split}", "an expert layer's first product", **layer, **fields, rare=is_rare)
     for format, split in itertools.product((MXFP4, MXFP8), ("halves", "pairs")):
         why = "the second half starts inside a block, and at an odd element"
@@ -155,7 +155,7 @@ def groups_and_gates():
     yield case("concat-along-n", "each part's blocks start anew", b=parts, rare=True)
     for name, fields in epilogue_kinds((72, 296, 96)).items():
         fields = {"outputs": (Output(),), **formats()["bf16-mxfp4"], **fields}
-        yield case(f"epilogue-{name}", "beside a fourth warpgroup", **fields, rare=name not in ("linear", "reduce"))
+        yield case(f"epilogue-{name}", "beside a fourth warpgroup", **fields, rare=name != "linear")
 
 
 def outputs():
@@ -175,7 +175,7 @@ def outputs():
     fields = {**quantizing(f"'{MXFP8}'", value="acc + bias"), "inputs": {"bias": Tensor("n", values=bias)}}
     yield base.variant("nan", why="an infinity or a NaN spoils only its block", **fields)
     for split in ("halves", "pairs"):
-        fields = {**quantizing(f"'{MXFP8}'", value=f"swiglu(*{split}(acc))"), "config": WIDE_TILE}
+        fields = {**quantizing(f"'{MXFP8}'", value=f"swiglu(*{split}(acc))"), "config": f"{TILE}-static"}
         layer = base.variant(split, why="an expert layer's first product", **fields, long_on_gpu=split == "halves")
         layer = replace(layer, **experts("bf16-mxfp4", GROUPS, 400, 96, unused=140))
         yield layer

@@ -27,7 +27,7 @@ def counts_and_tiles():
     for index, tile in enumerate((*tiles, "coop-256x160-c1x1", "pingpong-64x128-c1x2", "pingpong-192x128-c1x1")):
         fields = {"tile": f"hopper-{tile}", "mnk": three_by_three_tiles(f"hopper-{tile}", 456)}
         why = "clusters lie half outside the matrix"
-        yield case(tile, why, **fields, rare=index > 2)
+        yield case(tile, why, **fields, rare=index > 1)
         yield case(f"{tile}-dynamic", why, **fields, splits=2, suffix="-dynamic", rare=index != 0)
     yield case("alone", "the planner picks the tile", config="split4", max_sms=None)
     yield case("planned", "few tiles and a long K", (100, 136, 8200), config=None, max_sms=None)
@@ -35,7 +35,7 @@ def counts_and_tiles():
 
 def layouts_and_formats():
     for majors in list(MAJORS)[1:]:
-        yield case(majors, "each pair of majors", **operands(majors=majors), rare=majors == "mk")
+        yield case(majors, "each pair of majors", **operands(majors=majors), rare=majors != "mn")
     batches = {"both": ("3, m, k", "3, k, n"), "crossed": ("2, 1, m, k", "3, k, n"), "a": ("5, m, k", "k, n")}
     batches["four"] = ("2, 1, 2, 1, m, k", "2, 1, 3, k, n")
     for name, shapes in batches.items():
@@ -81,7 +81,7 @@ def groups_and_gathers():
 
 
 def epilogues():
-    usual = ("linear", "transposed", "in-place", "halves", "pairs", "reduce", "rounding", "quantize-blocks")
+    usual = ("linear", "in-place", "halves", "reduce", "rounding", "quantize-blocks")
     for name, fields in epilogue_kinds((72, 296, 328)).items():
         base = case(name, "the epilogue runs once", **{"outputs": (Output(),), **fields}, rare=name not in usual)
         yield base
@@ -92,7 +92,7 @@ def epilogues():
         yield case(f"{name}-{axis}", "inputs and sums of each group", **given, **fields, rare=is_rare)
     for format in ("bf16", "fp8-block", "bf16-mxfp4"):
         fields = {"a": formats()[format]["a"], "b": side_by_side(format), **gated("halves"), "tile": TILE}
-        yield case(f"concat-n-{format}", "two weights", (72, 400, 544), **fields, rare=format != "bf16")
+        yield case(f"concat-n-{format}", "two weights", (72, 400, 544), **fields, rare=True)
 
 
 def few_rows_unsplit():

@@ -32,6 +32,8 @@ def formats_and_sizes():
         yield base.variant("planned", config=None, mnk=(2, 264, 1024), long_on_gpu=name not in ("bf16", "bf16-mxfp4"))
         sizes = [(m, 72, 288) for m in HEIGHTS] + [(3, 1, 32), (5, 33, 96), (16, 31, 2880), (1, 264, 4128)]
         is_main = name in ("bf16", "fp8-block", "bf16-mxfp4")
+        # With one row, a scale for each row is a scalar, and that is another kernel.
+        base = replace(base, long_on_gpu=base.long_on_gpu or name in ("int8", "fp16-int8"))
         for mnk in sizes if is_main else (sizes[0], sizes[5], sizes[9]):
             yield base.variant("x".join(map(str, mnk)), why="rows, columns and k end inside a tile", mnk=mnk)
     for name, depths in {"bf16": (8, 24, 72), "fp8-block": (16, 144), "bf16-mxfp8": (16, 304)}.items():
@@ -61,7 +63,7 @@ def warps_and_batches():
     yield case("wide", "more tiles than the GPU holds at once", (3, 140000, 32), **formats()["bf16"])
     batches = {"both": ("3, m, k", "3, k, n"), "crossed": ("2, 1, m, k", "3, k, n"), "a": ("5, m, k", "k, n")}
     for (name, shapes), format in itertools.product(batches.items(), ("bf16", "fp8-block", "bf16-mxfp4")):
-        is_rare = format != "bf16" and name != "both"
+        is_rare = format != "bf16" and (name, format) != ("both", "bf16-mxfp4")
         yield case(f"batch-{name}-{format}", "batch axes", (7, 72, 288), **formats(*shapes)[format], rare=is_rare)
 
 
@@ -85,14 +87,14 @@ def groups_and_gathers():
 
 
 def epilogues():
-    usual = ("linear", "in-place", "halves", "pairs", "quads", "backward-halves", "reduce", "reduce-others")
+    usual = ("linear", "in-place", "halves", "pairs", "quads", "backward-halves", "reduce")
     usual += ("rounding", "quantize-blocks", "quantize-mx", "transposed")
     for name, fields in epilogue_kinds((19, 296, 288)).items():
         fields = {"outputs": (Output(),), **fields}
         base = case(name, "each kind of epilogue", **fields, rare=name not in usual)
         yield base
         yield base.variant("one-warp", config=f"{THIN}-w1", long_on_gpu=True)
-        yield base.variant("ragged", **experts("bf16", (1, 0, 17, 0), 296, 288, unused=1), long_on_gpu=name != "reduce")
+        yield base.variant("ragged", **experts("bf16", (1, 0, 17, 0), 296, 288, unused=1), long_on_gpu=True)
     for name, fields in grouped_epilogue_kinds().items():
         for format in ("bf16", "bf16-mxfp4", "fp8-block"):
             given = experts(format, GROUPS, 272, 288, gather="int32" if name == "group-pairs" else None)
