@@ -119,6 +119,12 @@ def test_8bit_cases_of_small_integers_leave_no_tolerance():
             assert np.array_equal(result.low, result.high), case.name
 
 
+def test_zero_times_an_unknown_value_may_be_zero():
+    unknown = ranges.anything_where(np.array(True), ranges.exactly(1.0))
+    with np.errstate(invalid="ignore"):
+        assert ranges.multiply(unknown, ranges.exactly(0.0)).allows(np.array([0, np.nan])).all()
+
+
 def test_a_doubtful_comparison_allows_both_branches_and_a_clear_one_does_not():
     result = allowed("return where(acc > x, 1, 0)", x=(A @ B)[0])
     assert result.low[0].max() == 0

@@ -184,6 +184,10 @@ def anything_where(condition, x):
     return Range(REAL, low, high, condition | x.may_be_nan)
 
 
+def _holds_zero(x):
+    return (x.low <= 0) & (x.high >= 0)
+
+
 def _spans_zero(x):
     """Whether x may have either sign, counting the sign of zero."""
     return np.signbit(x.low) & ~np.signbit(x.high)
@@ -237,7 +241,7 @@ def multiply(a, b):
     if _are_integers(a, b):
         return discrete(np.multiply, a, b, kind=INTEGER)
     a, b = real(a), real(b)
-    zero_meets_infinity = (_spans_zero(a) & _is_unbounded(b)) | (_spans_zero(b) & _is_unbounded(a))
+    zero_meets_infinity = (_holds_zero(a) & _is_unbounded(b)) | (_holds_zero(b) & _is_unbounded(a))
     result = anything_where(zero_meets_infinity & ((a.low < a.high) | (b.low < b.high)), _corners(np.multiply, a, b))
     return _in_fp32(*result.arrays, may_stay_wide=True)
 
