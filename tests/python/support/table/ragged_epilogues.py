@@ -19,6 +19,7 @@ from support.table.common import (
     LINEAR,
     RAGGED_TILES,
     SEED,
+    SMALL_TILE,
     SWIGLU,
     SWIGLU_BACKWARD,
     linear_inputs,
@@ -86,7 +87,7 @@ def matrices_and_vectors():
         )
         yield per_group
         yield from _on_each_tile(per_group)
-        yield per_group.variant("edges", **make(EDGES, unused=70), runs_on_cpu=False)
+        yield per_group.variant("edges", **make(EDGES, unused=70), config=SMALL_TILE, runs_on_cpu=False)
         yield per_group.variant("one-group", why="the group axis has size 1", **make((200,)), long_on_gpu=True)
         yield per_group.variant("text", why="the same from text", call="text")
         nothing = make(FEW, k=0, unused=9) if is_rows else make((0, 0, 0))
@@ -99,7 +100,7 @@ def matrices_and_vectors():
             why = "no element is computed twice, where one group's tile covers the next group"
             inputs, outputs = {"c": Tensor(shape, FP32, layout)}, (Output(FP32, into="c"),)
             in_place = case(f"in-place-{name}", why, "return acc + 2 * c", inputs, outputs, **make(EDGES, unused=70))
-            yield replace(in_place, long_on_gpu=name != "staged")
+            yield replace(in_place, config=SMALL_TILE, long_on_gpu=name != "staged")
             if name == "staged":
                 yield from _on_each_tile(in_place)
 
