@@ -22,6 +22,7 @@ Schedule::Schedule(const problem::Product& product, const Tiling& tiling, const 
     : product_(product), tiling_(tiling), splits_(tiling.splits) {
   if (!product.groups) return;
   const std::vector<std::int64_t> offsets = read_offsets(*product.groups, bindings);
+  problem::check_group_depths(product, offsets);
   for (std::int64_t group = 0; group + 1 < std::ssize(offsets); ++group) {
     list_group(group, {offsets[group], offsets[group + 1] - offsets[group]});
   }

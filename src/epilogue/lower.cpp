@@ -91,25 +91,41 @@ class Lowering {
     return operands[0];
   }
 
+  int read(const Corrections::Ports& ports, int lane) {
+    return ports.size() > 1 ? builder_.input(ports[lane], 0) : builder_.input(ports[0], lane % ports[0].lanes);
+  }
+
   int product(int lane) {
     const Corrections& ports = types_.corrections;
-    const auto read = [&](const Corrections::Ports& some) {
-      return some.size() > 1 ? builder_.input(some[lane], 0) : builder_.input(some[0], lane % some[0].lanes);
-    };
-    const auto less = [&](int value, const Corrections::Ports& zero_point, int sums) {
-      return builder_.apply("-", {value, builder_.apply("*", {read(zero_point), sums})});
-    };
-    int value = builder_.add({.kind = Instruction::Kind::acc, .type = ports.type, .lane = lane});
-    if (!ports.a_zero_point.empty()) value = less(value, ports.a_zero_point, read(ports.b_sums));
-    if (!ports.b_zero_point.empty()) {
-      const int sums = read(ports.a_sums);
-      value = less(value, ports.b_zero_point,
-                   ports.depth.empty() ? sums : less(sums, ports.a_zero_point, read(ports.depth)));
+    int value = shifted_sums(lane, ports.type);
+    if (ports.type == Type::integer && !(ports.a_zero_point.empty() && ports.b_zero_point.empty())) {
+      // Zero points can take the sum past int32. It is exact unless it has wrapped, which an estimate shows.
+      const int estimate = shifted_sums(lane, Type::real);
+      const int fits = builder_.apply("<", {builder_.apply("abs", {estimate}), builder_.real(0x1p30F)});
+      value = builder_.apply("where", {fits, builder_.convert(value, Type::real), estimate});
     }
     for (const Corrections::Ports* scales : {&ports.b_scales, &ports.a_scales}) {
-      if (!scales->empty()) value = builder_.apply("*", {value, read(*scales)});
+      if (!scales->empty()) value = builder_.apply("*", {value, read(*scales, lane)});
     }
     return value;
+  }
+
+  /// The sums of the values less their zero points, computed in `type`.
+  int shifted_sums(int lane, Type type) {
+    const Corrections& ports = types_.corrections;
+    const auto term = [&](const Corrections::Ports& some) {
+      const int value = read(some, lane);
+      return type == ports.type ? value : builder_.convert(value, type);
+    };
+    const auto less = [&](int value, const Corrections::Ports& zero_point, int sums) {
+      return builder_.apply("-", {value, builder_.apply("*", {term(zero_point), sums})});
+    };
+    int value = builder_.add({.kind = Instruction::Kind::acc, .type = ports.type, .lane = lane});
+    if (!ports.a_zero_point.empty()) value = less(value, ports.a_zero_point, term(ports.b_sums));
+    if (ports.b_zero_point.empty()) return value;
+    const int sums = term(ports.a_sums);
+    return less(value, ports.b_zero_point,
+                ports.depth.empty() ? sums : less(sums, ports.a_zero_point, term(ports.depth)));
   }
 
   /// With a given scale.

@@ -21,4 +21,16 @@ void check_offsets(const Groups& groups, std::span<const std::int64_t> values) {
   }
 }
 
+void check_group_depths(const Product& product, std::span<const std::int64_t> offsets) {
+  if (!product.is_ragged(Groups::Axis::depth) || product.epilogue.acc_type != epilogue::Type::integer) return;
+  for (std::size_t group = 0; group + 1 < offsets.size(); ++group) {
+    const std::int64_t depth = offsets[group + 1] - offsets[group];
+    if (depth <= exact_int8_depth) continue;
+    fail(
+        "'a' and 'b' are int8 and group {} of 'k_offsets' has {} k, but above {} their sums could overflow int32. "
+        "Split the group, and add the results.",
+        group, depth, exact_int8_depth);
+  }
+}
+
 }  // namespace gemmsmith::problem

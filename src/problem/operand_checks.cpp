@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "epilogue/quantize.hpp"
+#include "problem/offsets.hpp"
 #include "problem/operand_scales.hpp"
 #include "problem/operands.hpp"
 #include "problem/scales.hpp"
@@ -19,8 +20,6 @@ using epilogue::Graph;
 
 /// Between two 8-bit operands, scales change only at multiples of this many k.
 constexpr std::int64_t scaled_depth = 128;
-/// The most products of two int8 whose sum always fits in int32.
-constexpr std::int64_t exact_int8_depth = 131'071;
 
 /// The size of its blocks along k, if `tensor` varies along k, and otherwise 0.
 std::int64_t depth_of_blocks(const Quantized& operand, const TensorView& tensor, int slot) {
@@ -105,16 +104,16 @@ void check_scales(const Graph& graph, const Arguments& arguments, Shapes& shapes
   const std::string name = slot_name(graph, arguments, slot);
   check_quantized(graph.name, name, operand, arguments.a.values().device, "'a'",
                   shapes.ragged ? std::optional(shapes.batch[0]) : std::nullopt);
-  if (operand.zero_point && depth_of_blocks(operand, *operand.zero_point, slot) != 0) {
-    fail("{}: the zero_point of {} is {}, but it cannot vary along K. Use one in all, or one per {}.", graph.name, name,
-         to_string(operand.zero_point->shape), slot == Slot::a ? "row" : "column");
-  }
   if (operand.is_mx()) {
     check_mx_operand(graph, arguments, slot);
     shapes.scales_along_k = true;
   } else if (const std::int64_t depth = depth_of_blocks(operand, operand.scales, slot); depth != 0) {
     check_scales_along_k(graph, arguments, shapes, slot, depth);
     shapes.scales_along_k = true;
+  }
+  if (operand.zero_point && depth_of_blocks(operand, *operand.zero_point, slot) != 0) {
+    fail("{}: the zero_point of {} is {}, but it cannot vary along K. Use one in all, or one per {}.", graph.name, name,
+         to_string(operand.zero_point->shape), slot == Slot::a ? "row" : "column");
   }
 }
 
