@@ -39,7 +39,8 @@ struct Call {
 
 void check_floats(const Argument& argument, bool takes_float64) {
   const DType dtype = argument.tensor->dtype;
-  if (epilogue::type_of(dtype) == epilogue::Type::real && (takes_float64 || dtype != DType::float64)) return;
+  const bool is_float = epilogue::type_of(dtype) == epilogue::Type::real && !epilogue::is_mx_storage(dtype);
+  if (is_float && (takes_float64 || dtype != DType::float64)) return;
   fail<InvalidType>("{}: {} is {}, but it must be bfloat16, float16{}. Convert it.", call_name, argument.name,
                     to_string(dtype), takes_float64 ? ", float32 or float64" : " or float32");
 }

@@ -205,6 +205,8 @@ LOGITS, IDS = np.zeros((3, 4), np.float32), np.zeros((3, 2), np.int32)
         (lambda: gs.sort_by_expert(np.broadcast_to(IDS[0], (2**30, 2)), 4), ValueError, r"fewer than 2\^31 slots"),
         (lambda: gs.combine(LOGITS, IDS[0, 0, ...]), ValueError, r"combine: 'rows' is \(\)"),
         (lambda: gs.combine(LOGITS, IDS, LOGITS), ValueError, r"combine: 'weights' is \(3, 4\)"),
+        (lambda: gs.combine(LOGITS.astype(np.uint8), IDS), TypeError, "combine: 'y_rows' is uint8"),
+        (lambda: gs.combine(LOGITS, IDS, IDS.astype(np.uint8)), TypeError, "combine: 'weights' is uint8"),
         (lambda: gs.combine(LOGITS, IDS, out=LOGITS), ValueError, "combine: 'out' shares memory"),
     ],
 )
