@@ -27,6 +27,11 @@ class Packed:
         return tuple(self._operand.shape)
 
     @property
+    def ndim(self) -> int:
+        """The number of axes of the real values."""
+        return len(self.shape)
+
+    @property
     def format(self) -> str:
         """That of a `Quantized`, or else the name of the elements' type."""
         first = _parts(self._operand)[0]

@@ -87,6 +87,11 @@ class Quantized:
         return _mx.real_shape(_storage.shape_of(self.values), self.format, self.block)
 
     @property
+    def ndim(self) -> int:
+        """The number of axes of the real values."""
+        return len(self.shape)
+
+    @property
     def mT(self) -> Quantized:
         """The same memory with the last two axes swapped."""
         if len(self.shape) < 2:
@@ -134,6 +139,9 @@ class Quantized:
         return {**{name: getattr(self, name) for name in self.__slots__}, "values": values}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # An epilogue's input may have become the scales, and there a vector is always a row.
+        if _fits_either_axis(_storage.shape_of(state["scales"]), _storage.shape_of(state["values"])):
+            state = {**state, "scales": state["scales"][None]}
         Quantized.__init__(self, **state)
 
 
@@ -262,6 +270,11 @@ def _checked(
     if not _fits(shape, counts, block is not None):
         rule = _misfit(shape, values_shape, block)
         raise ValueError(f"{call}: '{name}' is {shape} and '{owner}' is {values_shape}, but {rule}")
+    if block is None and _fits_either_axis(shape, values_shape):
+        raise ValueError(
+            f"{call}: '{name}' is {shape} and '{owner}' is {values_shape}, but beside square matrices a vector could "
+            f"be meant for either axis. Pass {name}[:, None] for one per row, or {name}[None] for one per column."
+        )
     return given
 
 
@@ -318,6 +331,10 @@ def _fits(shape: tuple[int, ...], counts: tuple[int, ...], has_block: bool) -> b
     if len(shape) > len(counts) or (has_block and shape[-2:] != counts[-2:]):
         return False
     return all(shape[axis] == counts[axis] or shape[axis] == 1 for axis in range(-len(shape), 0))
+
+
+def _fits_either_axis(shape: tuple[int, ...], values: tuple[int, ...]) -> bool:
+    return len(shape) == 1 and len(values) > 1 and shape[0] > 1 and values[-2] == values[-1]
 
 
 def _misfit(shape: tuple[int, ...], values: tuple[int, ...], block: Block | None) -> str:

@@ -394,6 +394,15 @@ def test_vectors_of_scales_and_zero_points_never_lie_along_k(succeeds, transpose
     assert_array_equal(np.load("y.npy"), Z.astype(np.int32), strict=True)
 
 
+def test_a_vector_of_scales_fits_a_square_weight(succeeds):
+    w, scales = np.arange(16, dtype=np.int8).reshape(4, 4), np.arange(1, 5) / 4
+    for name, array in {"x": np.eye(4, dtype=np.int8), "w": w, "s": scales}.items():
+        np.save(name, array)
+    for flag, b in (("", w), ("--transpose-b", w.T)):
+        succeeds(f"run x.npy w.npy {flag} --scale-b s.npy --out-dtype fp32 -o y.npy")
+        assert_array_equal(np.load("y.npy"), b * scales)
+
+
 def test_floats_are_quantized_to_an_eight_bit_type(succeeds):
     np.save("a", A * 1000)
     for flags in ("--dtype e4m3", "--dtype-a e5m2 --block-a row", "--dtype int8 --scale-a 500 --block-b column"):

@@ -330,3 +330,62 @@ def test_explain_takes_what_a_call_takes():
     out = gs.Quantized(np.zeros((M, N), np.int8), 1.0)
     assert gs.fuse(lambda acc: gs.quantize(acc, "int8")).explain(X, weight().T, out=out).steps
     assert gs.explain(gs.Quantized(V, 2.0), weight().T).steps
+
+
+@pytest.mark.parametrize(
+    ("k", "value", "zero_points"),
+    [
+        (40000, 127, (-128, -128)),
+        (4096, 100, (-20000, -20000)),
+        (4096, 100, (-20000, None)),
+        (4096, 100, (None, 20000)),
+    ],
+)
+def test_zero_points_may_take_sums_past_int32(k, value, zero_points):
+    a, b = (gs.Quantized(np.full((2, k), value, np.int8), 1.0, zero_point=z) for z in zero_points)
+    expected = k * (value - (zero_points[0] or 0)) * (value - (zero_points[1] or 0))
+    np.testing.assert_allclose(gs.matmul(a, b.T, out_dtype="float32"), np.full((2, 2), expected), rtol=2**-22)
+
+
+def test_small_sums_stay_exact_beside_large_corrections():
+    values = np.full((1, 100001), 127, np.int8)
+    a = gs.Quantized(values, 1.0, zero_point=126)
+    assert gs.matmul(a, a.T, out_dtype="float32").item() == 100001
+
+
+def test_a_group_too_long_for_int32_is_refused():
+    a = np.full((1, 131073), -128, np.int8)
+    assert gs.matmul(a, a.T, k_offsets=np.array([0, 2, 131073])).ravel().tolist() == [2 << 14, 131071 << 14]
+    with pytest.raises(ValueError, match=r"matmul: .*group 1 of 'k_offsets' has 131072 k, but above 131071"):
+        gs.matmul(a, a.T, k_offsets=np.array([0, 1, 131073]))
+
+
+def test_a_vector_beside_square_values_is_refused():
+    values, scales = integers(4, 4, dtype="int8"), powers(4)
+    for call in (
+        lambda: gs.Quantized(values, scales),
+        lambda: gs.Quantized(values[None], scales),
+        lambda: gs.Quantized(values, 1.0, zero_point=values[0]),
+        lambda: gs.quantize(integers(4, 4), "int8", scale=scales),
+    ):
+        with pytest.raises(ValueError, match=r"\[:, None\] for one per row, or \w+\[None\]"):
+            call()
+    for fitting in (scales[:, None], scales[None], scales[:1]):
+        assert np.array_equal(gs.Quantized(values, fitting).dequantize(), values * fitting)
+
+
+def test_a_square_result_with_a_vector_of_scales_can_be_pickled():
+    f = gs.fuse(lambda acc, s: gs.quantize(acc, "int8", scale=s))
+    result = f(integers(4, 8), integers(8, 4), powers(4))
+    assert np.array_equal(pickle.loads(pickle.dumps(result)).dequantize(), result.dequantize())
+
+
+def test_scales_along_k_are_blamed_for_refusing_a_zero_point():
+    w = gs.Quantized(integers(N, K, dtype="int8"), powers(N, 2), block=(1, 128), zero_point=3)
+    with pytest.raises(ValueError, match="change every 128 k, but then there can be no zero points"):
+        gs.matmul(integers(M, K), w.T)
+
+
+def test_ndim_counts_the_real_axes():
+    w = gs.Quantized(np.zeros((3, 8, 2, 16), np.uint8), np.zeros((3, 8, 2), np.uint8))
+    assert (w.ndim, w[0].ndim, gs.pack(w.mT).ndim) == (3, 2, 3)

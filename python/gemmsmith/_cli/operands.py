@@ -51,7 +51,9 @@ def _stored_values(text: str, array: Array, dtype: str) -> Array | None:
 def _read_scales(text: str | None, axis: int) -> Any:
     """Scales or zero points. A vector lies along `axis`."""
     value = None if text is None else read_value(text)
-    return value[:, None] if isinstance(value, np.ndarray) and value.ndim == 1 and axis == -2 else value
+    if not isinstance(value, np.ndarray) or value.ndim != 1 or value.size == 1:
+        return value
+    return value[:, None] if axis == -2 else value[None]
 
 
 def _holds_bytes(text: str | None) -> bool:

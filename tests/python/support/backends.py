@@ -125,6 +125,8 @@ def _fused(source, input_names):
 def quantized(values, scales, *, block, zero_point, format):
     """A gs.Quantized, whose MX blocks may lie along either axis."""
     if not format:
+        if len(values.shape) > 1 and values.shape[-2] == values.shape[-1]:  # Beside these a vector is refused.
+            scales, zero_point = (x[None] if getattr(x, "ndim", 0) == 1 else x for x in (scales, zero_point))
         return gs.Quantized(values, scales, block=block, zero_point=zero_point)
     if block == BLOCKS[-1]:
         return gs.Quantized(values, scales, format=format)
