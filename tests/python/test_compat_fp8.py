@@ -231,3 +231,10 @@ def test_bad_scales_are_refused_before_anything_is_written(make, flex, dtype, er
     with pytest.raises(error, match=f"matmul_ogs: .*{message}"):
         matmul_ogs(x, w, None, precision_config=PrecisionConfig(flex_ctx=flex), y=y)
     assert not wide(y).any()
+
+
+def test_one_matrix_takes_one_weight_scale():
+    x = torch.ones(4, 4).to(E4M3)
+    config = PrecisionConfig(flex_ctx=FlexCtx(rhs_data=InFlexData(scale=torch.ones(4))))
+    with pytest.raises(ValueError, match=r"is \(4,\), but must have one element, since 'w' is one matrix"):
+        matmul_ogs(x, x, None, precision_config=config)

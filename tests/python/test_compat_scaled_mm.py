@@ -79,6 +79,22 @@ def test_block_scales(operands, scales, integers, sizes):
     assert_stored(through_both(a, b, scale_a, scale_b, BF16, bias), by_blocks(a, b, scale_a, scale_b) + wide(bias))
 
 
+@pytest.mark.parametrize("dtype", [E4M3, INT8])
+def test_a_vector_scale_beside_a_block_scale(operands, scales, dtype):
+    (a, b), block_a, block_b = operands(M, N, K, dtype), scales(M, 4), scales(4, 3)
+    for scale_a in (scales(*shape) for shape in A_SCALES):
+        expected = by_vectors(by_blocks(a, b, torch.ones(M, 4), block_b), scale_a, torch.ones(1))
+        assert_stored(through_both(a, b, scale_a, block_b, BF16), expected)
+    for scale_b in (scales(*shape) for shape in B_SCALES):
+        expected = by_vectors(by_blocks(a, b, block_a, torch.ones(4, 3)), torch.ones(1), scale_b)
+        assert_stored(through_both(a, b, block_a, scale_b, BF16), expected)
+
+
+def test_vectors_of_scales_fit_square_operands(operands, scales):
+    (a, b), scale_a, scale_b = operands(8, 8, 8), scales(8), scales(8)
+    assert_stored(through_both(a, b, scale_a, scale_b, BF16), by_vectors(wide(a) @ wide(b), scale_a, scale_b))
+
+
 def test_a_column_of_weight_scales_that_looks_like_blocks_is_a_vector(operands, scales):
     (a, b), scale_a, scale_b = operands(2, 128, 128 * 128), scales(2, 1), scales(128, 1)
     assert_stored(through_both(a, b, scale_a, scale_b, BF16), by_vectors(wide(a) @ wide(b), scale_a, scale_b))
@@ -152,7 +168,8 @@ def test_the_calls_compile_whole_and_hide_from_autograd(operands, scales, intege
         ({"a": torch.zeros(M, K, dtype=E4M3)}, TypeError, "both to be int8"),
         ({"scale_a": 1.0}, TypeError, "'scale_a' is a float"),
         ({"scale_b": torch.ones(N, dtype=torch.int32)}, TypeError, "'scale_b' is torch.int32"),
-        ({"scale_b": torch.ones(4, 3)}, ValueError, r"1 or 37 and 1 or 272 .* \(37, 4\) and \(4, 3\)"),
+        ({"scale_b": torch.ones(4, 3)}, ValueError, "block scales, but zero points"),
+        ({"scale_b": torch.ones(4, 2)}, ValueError, r"1 or 37 and 1 or 272 .* \(37, 4\) and \(4, 3\)"),
         ({"scale_a": torch.ones(M, 4), "scale_b": torch.ones(3, 4)}, ValueError, r"'scale_b' is \(3, 4\), but"),
         ({"scale_a": torch.ones(M, 4), "scale_b": torch.ones(4, 3)}, ValueError, "block scales, but zero points"),
         ({"out_dtype": "bfloat16"}, TypeError, "'out_dtype' is 'bfloat16'"),

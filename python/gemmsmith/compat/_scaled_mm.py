@@ -32,15 +32,16 @@ def cutlass_scaled_mm(
 ) -> Value:
     if azp_adj is not None:
         acc = acc - (azp_adj if azp is None else azp * azp_adj)
-    if scale_a is not None and scale_b is not None:
-        acc = acc * scale_b * scale_a
+    for scale in (scale_b, scale_a):
+        acc = acc if scale is None else acc * scale
     return acc if bias is None else acc + bias
 
 
 class _Plan(NamedTuple):
     shape: Shape
     """Of the result."""
-    has_blocks: bool
+    has_blocks: tuple[bool, bool]
+    """Whether the scales of a, and those of b, cover blocks."""
     views: tuple[tuple[int, Shape], ...]
     """The arguments that need another shape, by position."""
 
@@ -94,7 +95,7 @@ def _vector_shape(call: str, name: str, tensor: Described | None, rows: Shape, n
 
 
 def _plan(names: Names, flattens: bool, dtype: torch.dtype, *tensors: Any) -> _Plan:
-    """Checks a call. The pair of scales decides the mode, because block scales of b alone may happen to number N."""
+    """Checks a call. Block scales of b may happen to number N, and then those of a decide what they are."""
     (call, a_name, b_name, result_name), (a, b, scale_a, scale_b, bias, azp_adj, azp) = names, tensors
     _check_operands(call, a, b, azp_adj is not None)
     if dtype not in _RESULT_TYPES:
@@ -102,13 +103,16 @@ def _plan(names: Names, flattens: bool, dtype: torch.dtype, *tensors: Any) -> _P
     (k, n), m = b[0], math.prod(a[0][:-1])
     rows = (m,) if flattens or len(a[0]) == 1 else tuple(a[0][:-1])
     a_count, b_count = _count(call, a_name, scale_a, is_real=True), _count(call, b_name, scale_b, is_real=True)
-    has_blocks = not (a_count in (1, m) and b_count in (1, n))
-    if has_blocks:
-        depth, width = (k + _BLOCK - 1) // _BLOCK, (n + _BLOCK - 1) // _BLOCK
-        fits = len(scale_a[0]) > 1 and scale_a[0][-1] == depth and a_count == m * depth and scale_b[0] == (depth, width)
+    depth, width = (k + _BLOCK - 1) // _BLOCK, (n + _BLOCK - 1) // _BLOCK
+    a_vector, b_vector = a_count in (1, m), b_count in (1, n)
+    a_blocks = b_blocks = False
+    if not (a_vector and b_vector):
+        a_blocks = bool(len(scale_a[0]) > 1 and scale_a[0][-1] == depth and a_count == m * depth)
+        b_blocks = bool(scale_b[0] == (depth, width))
+        fits = (a_blocks or a_vector) and (b_blocks or b_vector)
         if not fits or azp_adj is not None:
             rule = (
-                "which are block scales, but zero points need one scale for each whole row and column"
+                "which include block scales, but zero points need one scale for each whole row and column"
                 if fits
                 else f"but they must have 1 or {m} and 1 or {n} elements, or for blocks of {_BLOCK} be "
                 f"{(m, depth)} and {(depth, width)}. For other layouts, pass gs.Quantized operands to gs.matmul"
@@ -116,15 +120,13 @@ def _plan(names: Names, flattens: bool, dtype: torch.dtype, *tensors: Any) -> _P
             raise ValueError(
                 f"{call}: '{a_name}' is {tuple(scale_a[0])} and '{b_name}' is {tuple(scale_b[0])}, {rule}."
             )
-        scales = [(*rows, depth), None]
-    else:
-        scales = [_as_column(scale_a[0], rows), _as_row(scale_b[0])]
+    scales = [(*rows, depth) if a_blocks else _as_column(scale_a[0], rows), None if b_blocks else _as_row(scale_b[0])]
     vectors = [
         _vector_shape(call, name, x, rows, n) for name, x in (("bias", bias), ("azp_adj", azp_adj), ("azp", azp))
     ]
     shapes = enumerate([(*rows, k), None, *scales, *vectors])
     views = [(position, shape) for position, shape in shapes if shape is not None and shape != tensors[position][0]]
-    return _Plan((*a[0][:-1], n), has_blocks, tuple(views))
+    return _Plan((*a[0][:-1], n), (a_blocks, b_blocks), tuple(views))
 
 
 _remembered_plan = functools.lru_cache(maxsize=4096)(_plan)
@@ -140,10 +142,10 @@ def multiply(names: Names, tensors: list[Any], dtype: torch.dtype, c: Tensor | N
     plan = (_plan if torch.compiler.is_dynamo_compiling() else _remembered_plan)(names, c is None, dtype, *described)
     for position, shape in plan.views:
         tensors[position] = tensors[position].reshape(*shape)
-    if plan.has_blocks:
-        a, b, scale_a, scale_b = tensors[:4]
-        a = assembled(a, scale_a, (1, _BLOCK), None, _FORMATS[a.dtype])
-        tensors[:4] = a, assembled(b, scale_b, (_BLOCK, _BLOCK), None, _FORMATS[b.dtype]), None, None
+    for side, block in enumerate(((1, _BLOCK), (_BLOCK, _BLOCK))):
+        if plan.has_blocks[side]:
+            values, scales = tensors[side], tensors[side + 2]
+            tensors[side], tensors[side + 2] = assembled(values, scales, block, None, _FORMATS[values.dtype]), None
     if c is None:
         result: Tensor = cutlass_scaled_mm(*tensors, out_dtype=dtype)
         return result if len(plan.shape) == 2 else result.view(plan.shape)

@@ -14,7 +14,7 @@ def cutlass_scaled_mm(
 ) -> None:
     """Sets `c` to `(a_scale * a) @ (b_scale * b) + bias`, rounded once. a is (..., M, K) and b is (K, N), of 8 bits.
 
-    The scales have 1 or M and 1 or N elements. Otherwise they cover blocks, and are (M, ceil(K / 128)) and
+    The scales have 1 or M and 1 or N elements. Either or both may instead cover blocks, as (M, ceil(K / 128)) and
     (ceil(K / 128), ceil(N / 128)).
     """
     names = ("cutlass_scaled_mm", "a_scale", "b_scale", "c")

@@ -21,7 +21,7 @@ def cutlass_scaled_mm(
 ) -> Tensor:
     """Returns `(scale_a * a) @ (scale_b * b) + bias`, rounded once. a is (..., K) and b is (K, N), of 8 bits.
 
-    With M rows in all, the scales have 1 or M and 1 or N elements. Otherwise they cover blocks, and are
+    With M rows in all, the scales have 1 or M and 1 or N elements. Either or both may instead cover blocks, as
     (M, ceil(K / 128)) and (ceil(K / 128), ceil(N / 128)).
     """
     return _multiply("cutlass_scaled_mm", [a, b, scale_a, scale_b, bias, None, None], out_dtype)

@@ -106,9 +106,8 @@ class Layout(NamedTuple):
         if scale.numel() == 1:
             return scale.view(())
         if scale.numel() != count:
-            raise ValueError(
-                f"{CALL}: '{name}' is {shape}, but must have one element, or {count}: one for each of 'w'."
-            )
+            others = f", or {count}: one for each matrix of 'w'" if count > 1 else ", since 'w' is one matrix"
+            raise ValueError(f"{CALL}: '{name}' is {shape}, but must have one element{others}.")
         return scale.reshape(count, 1, 1) if self.offsets is None else gs.per_group(scale.reshape(count))
 
     def column(self, name: str, vector: Tensor | None) -> Tensor | None:
