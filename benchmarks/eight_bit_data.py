@@ -53,10 +53,3 @@ def real(quantized: gs.Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     if quantized.zero_point is not None:
         values -= _spread(quantized.zero_point, quantized)
     return values.mul_(_spread(quantized.scales, quantized))
-
-
-def through_strips(x: Tensor) -> Tensor:
-    """What is left of x after e4m3 in blocks of 1×128."""
-    strips = x.float().unflatten(-1, (-1, STRIP[1]))
-    scales = strips.abs().amax(-1, keepdim=True).clamp(min=1e-4) / torch.finfo(FP8).max
-    return ((strips * scales.reciprocal()).to(FP8).float() * scales).flatten(-2)

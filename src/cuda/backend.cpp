@@ -1,7 +1,9 @@
 #include "cuda/backend.hpp"
 
 #include "cuda/plan/hopper_step.hpp"
+#include "cuda/plan/operand_formats.hpp"
 #include "cuda/plan/planner.hpp"
+#include "cuda/plan/thin_step.hpp"
 #include "cuda/runtime/checks.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/launch.hpp"
@@ -60,8 +62,15 @@ std::unique_ptr<problem::Executable> prepare(const problem::Product& product, co
 }
 
 bool quantizes_in_tile(const problem::Product& product, const Options& options) {
-  return product.has_positions() && product.depth != 0 &&
-         can_quantize(options.config.empty() ? Config() : parse_config(options.config), product);
+  if (!product.has_positions() || product.depth == 0) return false;
+  const Config asked = options.config.empty() ? Config() : parse_config(options.config);
+  // A tile that is wide enough would leave most SMs idle.
+  const bool is_thin = has_few_rows(product) || (!product.groups && product.rows <= device::thin_rows);
+  const bool is_decode =
+      asked == Config() && !product.batch_invariant && is_thin && product.depth * sizes_of(product).columns >= 1 << 20;
+  // Likewise, narrow weights would have to be widened by a copy.
+  const bool is_too_wide = product.epilogue.acc_lanes > 1 && widens_b(product);
+  return !is_decode && !is_too_wide && !asked.thin && !(asked.strategy.splits > 1) && can_quantize(asked, product);
 }
 
 std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups, int device) {

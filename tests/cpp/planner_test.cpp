@@ -4,8 +4,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
+#include "cuda/device/ragged.hpp"
 #include "cuda/plan/hopper_step.hpp"
 #include "cuda/plan/shared_layout.hpp"
 #include "gemmsmith/gemmsmith.hpp"
@@ -42,14 +44,18 @@ problem::Product experts_of(std::int64_t groups, std::int64_t m, std::int64_t n,
 
 const Config& config_of(const Step& step) { return std::get<HopperKernel>(step.kernel).config; }
 
+/// The step that multiplies.
 Step plan(const problem::Product& product, const Options& options = {}, int most_accumulators = 256) {
   const auto spills = [&](const Step& step) { return config_of(step).accumulators() > most_accumulators; };
-  return plan_steps(product, options, typical_target("sm_90"), spills).steps.back();
+  const Steps planned = plan_steps(product, options, typical_target("sm_90"), spills);
+  return *std::ranges::find_if(planned.steps,
+                               [](const Step& step) { return std::holds_alternative<HopperKernel>(step.kernel); });
 }
 
 TEST(ConfigNames, ReadBackOrAreRefused) {
-  for (const char* name : {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
-                           "hopper-pingpong-192x128-c1x1-static-loadgather"}) {
+  for (const char* name :
+       {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
+        "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7", "thin-16x32-w4"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
   for (const char* name : {"hopper", "hopper-coop-128x256", "hopper-coop-128x256-c2x1-", "hopper-coop-64x64-c1x1",
@@ -132,6 +138,27 @@ TEST(Planner, NeedsNoScheduleForDenseProductsOrFewRaggedTiles) {
   EXPECT_FALSE(plan(product_of("acc", 8192, 8192, 8192)).schedule);
   EXPECT_FALSE(plan(experts_of(128, 8, 1536, 2048)).schedule);
   EXPECT_TRUE(plan(product_of("acc", 8192, 8192, 8192), {.config = "dynamic"}).schedule);
+}
+
+TEST(Planner, SplitsKOnlyWhereTilesAreTooFew) {
+  EXPECT_GT(plan(product_of("acc", 256, 256, 65536)).geometry.splits.value, 4);
+  EXPECT_EQ(plan(product_of("acc", 4096, 4096, 65536)).geometry.splits.value, 1);
+  EXPECT_EQ(plan(product_of("acc", 256, 256, 65536), {.config = "split3"}).geometry.splits.value, 3);
+}
+
+TEST(SplitK, PartsOfAGroupCoverItInWholeSteps) {
+  for (const device::u32 size : {0, 1, 64, 65, 1000, 4096}) {
+    for (const device::u32 parts : {1, 2, 7, 100}) {
+      device::u32 next = 13;
+      for (device::u32 index = 0; index < parts; ++index) {
+        const device::Span part = device::part_of({13, 13 + size}, index, parts);
+        EXPECT_EQ(part.begin, next);
+        EXPECT_TRUE(part.size() % device::stage_depth == 0 || part.end == 13 + size);
+        next = part.end;
+      }
+      EXPECT_EQ(next, 13 + size);
+    }
+  }
 }
 
 TEST(Planner, StaysWithinMaxSms) {

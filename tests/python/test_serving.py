@@ -196,3 +196,23 @@ def test_every_config_of_an_invariant_menu_gives_the_same_bits(problem, check):
     assert not any("thin" in config or "split" in config for config in configs[1:])
     parts = {with_rows(data, rows, config, config=config): slice(None) for config in configs}
     assert_rows_keep_their_bits(check, parts)
+
+
+@pytest.mark.parametrize("a_format", ["mxfp8", "int8"])
+def test_a_gated_quantized_output_is_planned_when_both_operands_are_widened(a_format):
+    gated = gs.fuse(lambda acc: gs.quantize(gs.swiglu(*gs.halves(acc)), "mxfp8"))
+    a = gs.quantize(np.ones((64, 256), np.float32), a_format)
+    weight = gs.quantize(np.ones((512, 256), np.float32), "float8_e4m3fn", block=(128, 128))
+    assert gated.explain(a, weight.T, arch="sm_90").steps[-1].purpose == "quantize"
+
+
+def test_an_invariant_row_sum_beside_a_quantized_output_has_one_tile_width_for_every_m():
+    @gs.fuse
+    def gated(acc):
+        hidden = gs.swiglu(*gs.halves(acc))
+        return gs.quantize(hidden, "float8_e4m3fn", block=(1, 128)), gs.sum(hidden * hidden, axis=-1)
+
+    weight = np.empty((1024, 1024), np.float16)
+    for m in (1, 64):
+        explanation = gated.explain(np.empty((m, 1024), np.float16), weight.T, arch="sm_90", batch_invariant=True)
+        assert "x256-" in explanation.steps[0].config

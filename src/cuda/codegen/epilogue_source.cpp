@@ -6,6 +6,8 @@
 #include <bit>
 #include <span>
 
+#include "cuda/plan/operand_formats.hpp"
+
 namespace gemmsmith::cuda {
 namespace {
 
@@ -32,10 +34,12 @@ std::string_view name_of(Access access) {
 
 std::string_view name_of(Type type) { return type == Type::real ? "float" : type == Type::integer ? "int" : "bool"; }
 
-/// Writes a struct for each of a step's tensors that is not an operand, and a list of each kind.
+/// Writes a struct for each of a step's tensors, and a list of each kind.
 class PortDeclarations {
  public:
-  PortDeclarations(const Step& step, std::size_t first) : step_(step), next_(first) {}
+  explicit PortDeclarations(const Step& step) : step_(step) {}
+
+  void skip(std::size_t count) { next_ += count; }
 
   /// Declares the next `count` tensors. `members(i)` are those that only the i-th has.
   template <class Members>
@@ -67,7 +71,7 @@ class PortDeclarations {
 
  private:
   const Step& step_;
-  std::size_t next_;
+  std::size_t next_ = 0;
   std::string structs_;
   std::string lists_;
 };
@@ -82,9 +86,10 @@ std::string output_members(const epilogue::Store& store, int& scales) {
   std::string text = fmt::format("  static constexpr bool quantizes = {};\n", store.quantizing.has_value());
   if (store.quantizing) {
     text += fmt::format(
-        "  using Scales = OutputScale{};\n  static constexpr float floor = {:a}F;\n  static constexpr bool "
+        "  using Scales = OutputScale{};\n  static constexpr int block_columns = {};\n  static constexpr float floor = "
+        "{:a}F;\n  static constexpr bool "
         "power_of_two = {};\n",
-        scales++, store.quantizing->floor, store.quantizing->power_of_two);
+        scales++, store.quantizing->columns, store.quantizing->floor, store.quantizing->power_of_two);
   }
   if (store.port.fold == epilogue::Fold::none) return text;
   return text + fmt::format("  static constexpr bool takes_maximum = {}, across_rows = {}, across_columns = {};\n",
@@ -94,11 +99,16 @@ std::string output_members(const epilogue::Store& store, int& scales) {
 PortDeclarations declare_ports(const Step& step) {
   const problem::Product& product = step.product;
   const epilogue::Program& program = product.epilogue;
-  const bool multiplies = std::holds_alternative<HopperKernel>(step.kernel);
-  PortDeclarations ports(step, multiplies ? (product.rest ? 2 : 1) * (1 + product.b.size()) : 0);
+  const bool multiplies =
+      std::holds_alternative<HopperKernel>(step.kernel) || std::holds_alternative<ThinKernel>(step.kernel);
+  PortDeclarations ports(step);
   if (multiplies) {
+    ports.add("Activation", 1);
+    ports.add("Weight", product.b.size());
+    if (product.rest) ports.skip(1 + product.b.size());
     ports.add("RowScale", product.a_scales ? 1 : 0);
-    ports.add("ColumnScale", product.b_scales.size());
+    ports.add("ColumnScale", is_microscaled(product) ? 0 : product.b_scales.size());
+    ports.add("Microscale", is_microscaled(product) ? product.b_scales.size() : 0);
     ports.add("OutputScale", std::ranges::count_if(program.stores, [](const epilogue::Store& store) {
                 return store.quantizing.has_value();
               }));

@@ -6,6 +6,7 @@
 #include <concepts>
 
 #include "cuda/codegen/epilogue_source.hpp"
+#include "cuda/plan/operand_formats.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -17,6 +18,8 @@ struct Skeleton {
   std::string members = {};
   /// For the kernel's name.
   std::string variant = {};
+  /// How many blocks an SM must have the registers for.
+  int blocks_per_sm = 1;
 
   template <std::integral T>
   void define(std::string_view constant, T value) {
@@ -39,6 +42,7 @@ std::string_view ptx_type(DType dtype) {
     case DType::float8_e4m3fn: return "e4m3";
     case DType::float8_e5m2: return "e5m2";
     case DType::int8: return "s8";
+    case DType::float4_e2m1fn_x2: return "e2m1";
     default: return dtype == DType::bfloat16 ? "bf16" : "f16";
   }
 }
@@ -66,16 +70,58 @@ std::string wgmma_function(int columns, DType a, DType b, bool a_k_major, bool b
       count, count + 2, shape, registers, count + 1, modifiers, constraints);
 }
 
-void define_summation(const Summation& summation, const problem::Product& product, Skeleton& skeleton) {
-  skeleton.define("operand_bytes", size_of(product.a.dtype));
-  skeleton.define("stage_depth", stage_depth_of(product));
-  skeleton.define("promotes", summation.promotes);
-  skeleton.define("wgmma_columns", summation.wgmma_columns);
-  skeleton.define("scales_rows", product.a_scales.has_value());
-  skeleton.define("granule", summation.granule);
-  skeleton.members +=
-      fmt::format("  using Partial = {};\n  using Sum = {};\n", product.a.dtype == DType::int8 ? "int" : "float",
-                  product.epilogue.acc_type == epilogue::Type::integer ? "int" : "float");
+std::string mma_function(DType dtype) {
+  const bool is_integer = dtype == DType::int8;
+  return fmt::format(
+      "\n  static GEMMSMITH_DEVICE void mma(Partial (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {{\n"
+      "    asm(\"mma.sync.aligned.m16n8k{0}.row.col.{1}.{2}.{2}.{1} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, "
+      "%9}}, {{%0, %1, %2, %3}};\"\n"
+      "        : \"+{3}\"(d[0]), \"+{3}\"(d[1]), \"+{3}\"(d[2]), \"+{3}\"(d[3])\n"
+      "        : \"r\"(a[0]), \"r\"(a[1]), \"r\"(a[2]), \"r\"(a[3]), \"r\"(b[0]), \"r\"(b[1]));\n  }}\n",
+      device::part_bytes / size_of(dtype), is_integer ? "s32" : "f32", ptx_type(dtype), is_integer ? 'r' : 'f');
+}
+
+/// The types in which the tensor cores get A and B.
+std::pair<DType, DType> multiplied_types(const problem::Product& product) {
+  if (is_microscaled(product)) return {DType::bfloat16, DType::bfloat16};
+  return {product.a.dtype, expands(product) ? product.a.dtype : product.b.front().dtype};
+}
+
+/// What both kernels that multiply know of their operands, and of their sums.
+void define_operands(const problem::Product& product, int stage_depth, Skeleton& skeleton) {
+  const int panels = static_cast<int>(product.b.size());
+  const DType a = product.a.dtype;
+  const DType b = product.b.front().dtype;
+  skeleton.define("panels", panels);
+  skeleton.define("interleave", product.epilogue.acc_lanes / panels);
+  skeleton.define("operand_bytes", size_of(a));
+  skeleton.define("stage_depth", stage_depth);
+  skeleton.members += fmt::format(
+      "  using Activation = {};\n  using Weight = {};\n  using Wide = {};\n  using Partial = {};\n  using Sum = {};\n",
+      to_string(a), to_string(b), to_string(multiplied_types(product).second), a == DType::int8 ? "int" : "float",
+      product.epilogue.acc_type == epilogue::Type::integer ? "int" : "float");
+  skeleton.variant = a == b ? std::string(ptx_type(a))
+                            : fmt::format("{}_{}{}", ptx_type(a), is_microscaled(product) ? "mx" : "", ptx_type(b));
+}
+
+void define_runs(const MapKernel& kernel, Skeleton& skeleton) {
+  skeleton.define("tile_rows", kernel.tile_rows);
+  skeleton.define("tile_width", kernel.tile_width);
+  skeleton.define("run", kernel.run);
+  skeleton.define("rows_per_thread", kernel.rows_per_thread);
+  skeleton.define("rows_in_flight", kernel.rows_in_flight);
+}
+
+/// How the groups of warps share the registers.
+void define_registers(const HopperKernel& kernel, const Step& step, bool has_scheduler, Skeleton& skeleton) {
+  const bool copies_by_thread = gathers(step.product) || kernel.shared.scale_bytes > 0;
+  const int accumulators =
+      kernel.config.accumulators() + (kernel.summation.promotes ? kernel.summation.wgmma_columns / 2 : 0);
+  // The loader group spills in 24 registers if it copies by thread, or has a scheduler and no peer to share boxes with.
+  const bool tight = accumulators > 160 && !copies_by_thread && !(has_scheduler && kernel.config.cluster_size() == 1);
+  skeleton.define("loader_registers", tight ? 24 : 40);
+  skeleton.define("math_registers", expands(step.product) ? 184 : tight ? 240 : 232);
+  skeleton.define("expander_registers", expands(step.product) ? 104 : 0);
 }
 
 void define_shared_layout(const SharedLayout& shared, Skeleton& skeleton) {
@@ -102,15 +148,9 @@ int map_count(const Step& step) {
 Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   const Config& config = kernel.config;
   const bool a_k_major = step.tensors[0].access == Access::staged;
-  const Box b = step.tensors[1].box.value_or(Box());
-  const int panels = static_cast<int>(step.product.b.size());
+  const bool b_k_major = step.tensors[1].access == Access::staged;
   const int lanes = step.product.epilogue.acc_lanes;
-  const bool copies_by_thread = gathers(step.product) || kernel.shared.scale_bytes > 0;
-  const int accumulators = config.accumulators() + (kernel.summation.promotes ? kernel.summation.wgmma_columns / 2 : 0);
   const bool has_scheduler = step.product.groups || step.geometry.takes_tickets != 0;
-  // The loader group spills in 24 registers if it copies by thread, or if it has a scheduler and no peer to share its
-  // boxes with.
-  const bool tight = accumulators > 160 && !copies_by_thread && !(has_scheduler && config.cluster_size() == 1);
   Skeleton skeleton{"hopper"};
   skeleton.define("ping_pong", config.ping_pong);
   skeleton.define("tile_rows", config.tile_rows);
@@ -119,41 +159,59 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("cluster_rows", config.cluster_rows);
   skeleton.define("cluster_columns", config.cluster_columns);
   skeleton.define("stages", kernel.stages);
-  skeleton.define("loader_registers", tight ? 24 : 40);
-  skeleton.define("math_registers", tight ? 240 : 232);
+  define_registers(kernel, step, has_scheduler, skeleton);
+  skeleton.define("splits", kernel.splits);
+  skeleton.define("expands", expands(step.product));
   skeleton.define("has_scheduler", has_scheduler);
   skeleton.define("gathers", gathers(step.product));
   skeleton.define("a_k_major", a_k_major);
-  skeleton.define("b_k_major", !b.transposed);
-  skeleton.define("b_swizzle", b.line_bytes);
+  skeleton.define("b_k_major", b_k_major);
+  skeleton.define("b_swizzle", step.tensors[1].box.value_or(Box{.line_bytes = device::line_bytes}).line_bytes);
   skeleton.define("segments", step.product.rest ? 2 : 1);
-  skeleton.define("panels", panels);
-  skeleton.define("interleave", lanes / panels);
   skeleton.define("first_edge_map", map_count(step));
   skeleton.define("unrolled", kernel.unrolled);
   skeleton.define("chunk_width", kernel.staging.chunk_width);
   skeleton.define("input_buffers", kernel.staging.input_buffers);
   skeleton.define("output_buffers", kernel.staging.output_buffers);
   define_shared_layout(kernel.shared, skeleton);
-  define_summation(kernel.summation, step.product, skeleton);
-  skeleton.members += wgmma_function(kernel.summation.wgmma_columns, step.product.a.dtype, step.product.b.front().dtype,
-                                     a_k_major, !b.transposed);
-  skeleton.variant = fmt::format("{}_{}{}_{}_{}x{}_c{}x{}", ptx_type(step.product.a.dtype), a_k_major ? 'k' : 'm',
-                                 b.transposed ? 'n' : 'k', config.ping_pong ? "pingpong" : "coop", config.tile_rows,
-                                 config.tile_columns, config.cluster_rows, config.cluster_columns);
+  skeleton.define("promotes", kernel.summation.promotes);
+  skeleton.define("wgmma_columns", kernel.summation.wgmma_columns);
+  skeleton.define("scales_rows", step.product.a_scales.has_value());
+  skeleton.define("granule", kernel.summation.granule);
+  define_operands(step.product, stage_depth_of(step.product), skeleton);
+  const auto [a, b] = multiplied_types(step.product);
+  skeleton.members += wgmma_function(kernel.summation.wgmma_columns, a, b, a_k_major, b_k_major);
+  skeleton.variant += fmt::format("_{}{}_{}_{}x{}_c{}x{}", a_k_major ? 'k' : 'm', b_k_major ? 'k' : 'n',
+                                  config.ping_pong ? "pingpong" : "coop", config.tile_rows, config.tile_columns,
+                                  config.cluster_rows, config.cluster_columns);
+  if (kernel.splits) skeleton.variant += "_split";
   if (kernel.summation.promotes) skeleton.variant += kernel.shared.scale_bytes > 0 ? "_block_scaled" : "_promoted";
   if (is_quantizing(step.product)) skeleton.variant += "_quantize";
   skeleton.define_axes(step.product);
   return skeleton;
 }
 
+Skeleton skeleton_of(const ThinKernel& kernel, const Step& step) {
+  // Promotion takes a few more registers, which the largest block cannot have without running alone.
+  const int warps_per_sm = promotes(step.product) && kernel.warps < 8 ? 12 : 16;
+  Skeleton skeleton{.name = "thin", .blocks_per_sm = warps_per_sm / kernel.warps};
+  skeleton.define("warps", kernel.warps);
+  skeleton.define("lanes", step.product.epilogue.acc_lanes);
+  define_runs(kernel.finish, skeleton);
+  define_operands(step.product, 8 * device::line_bytes / bits_of(step.product.b.front().dtype), skeleton);
+  const DType type = multiplied_types(step.product).first;
+  skeleton.members += mma_function(size_of(type) == 1 && type != DType::int8 ? DType::float16 : type);
+  skeleton.variant += fmt::format("_w{}", kernel.warps);
+  skeleton.define_axes(step.product);
+  return skeleton;
+}
+
 Skeleton skeleton_of(const MapKernel& kernel, const Step& step) {
-  Skeleton skeleton{.name = "map", .variant = fmt::format("{}x{}", kernel.tile_rows, kernel.tile_width)};
-  skeleton.define("tile_rows", kernel.tile_rows);
-  skeleton.define("tile_width", kernel.tile_width);
-  skeleton.define("run", kernel.run);
-  skeleton.define("rows_per_thread", kernel.rows_per_thread);
-  skeleton.define("rows_in_flight", kernel.rows_in_flight);
+  Skeleton skeleton{
+      .name = "map",
+      .variant = fmt::format("{}x{}{}", kernel.tile_rows, kernel.tile_width, kernel.adds_partials ? "_split" : "")};
+  define_runs(kernel, skeleton);
+  skeleton.define("splits", kernel.adds_partials);
   skeleton.define("terms_in_flight", kernel.terms_in_flight);
   skeleton.define_axes(step.product);
   return skeleton;
@@ -178,7 +236,7 @@ struct Config {{
 {members}}};
 
 {epilogue}
-extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(
+extern "C" __global__ void __launch_bounds__({threads}, {blocks}) {name}(
     const __grid_constant__ Geometry geometry, const __grid_constant__ Array<Strided, {tensors}> tensors,
     const __grid_constant__ Array<TensorMap, {maps}> maps) {{
   {skeleton}_kernel<Config, Epilogue>({{geometry, tensors.items, maps.items}});
@@ -187,8 +245,8 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}(
 }}  // namespace gemmsmith::device
 )",
       fmt::arg("skeleton", skeleton.name), fmt::arg("members", skeleton.members),
-      fmt::arg("epilogue", epilogue_source(step)), fmt::arg("threads", step.shape.threads), fmt::arg("name", name),
-      fmt::arg("tensors", step.tensors.size()),
+      fmt::arg("epilogue", epilogue_source(step)), fmt::arg("threads", step.shape.threads),
+      fmt::arg("blocks", skeleton.blocks_per_sm), fmt::arg("name", name), fmt::arg("tensors", step.tensors.size()),
       fmt::arg("maps", map_count(step) + std::ranges::count_if(
                                              step.tensors, [](const KernelTensor& t) { return t.edge.has_value(); })));
   return {std::move(name), std::move(text)};

@@ -7,19 +7,28 @@
 
 namespace gemmsmith::device {
 
+template <bool early = false>
 GEMMSMITH_DEVICE u32 offset_at(const Geometry& geometry, u32 index) {
-  const Index offset = Index::load(geometry.offsets, index);
+  const Index offset = Index::load<early>(geometry.offsets, index);
   return offset.is_within(geometry.offsets) ? offset.low : geometry.offsets.limit;
 }
 
 /// It lies within the ragged axis, whatever the offsets are.
+template <bool early = false>
 GEMMSMITH_DEVICE Span span_of(const Geometry& geometry, u32 group) {
-  const u32 begin = offset_at(geometry, group);
-  return {begin, max(begin, offset_at(geometry, group + 1))};
+  const u32 begin = offset_at<early>(geometry, group);
+  return {begin, max(begin, offset_at<early>(geometry, group + 1))};
+}
+
+/// Has a warp bring the first 256 offsets into the L1 cache at once, so that a `LineFinder` waits for memory only once.
+GEMMSMITH_DEVICE void touch_offsets(const Geometry& geometry) {
+  const u32 index = min(threadIdx.x % warp_size * 8 + 8, geometry.groups);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(geometry.offsets.data + index * geometry.offsets.row_bytes));
 }
 
 /// Finds the group of each line of tiles, for a whole warp that asks in rising order. It looks at 32 groups at a time.
-template <class Shares>
+/// An `early` one runs before the previous kernel has finished, so what it finds is only a guess, good for a prefetch.
+template <class Shares, bool early = false>
 class LineFinder {
  public:
   struct Found {
@@ -44,7 +53,7 @@ class LineFinder {
  private:
   GEMMSMITH_DEVICE void look_further(const Geometry& geometry, u32 lines_before) {
     const u32 thread = threadIdx.x % warp_size;
-    rows_ = end_group_ + thread < geometry.groups ? span_of(geometry, end_group_ + thread) : Span();
+    rows_ = end_group_ + thread < geometry.groups ? span_of<early>(geometry, end_group_ + thread) : Span();
     end_group_ += warp_size;
     end_line_ = Shares{rows_}.lines();
 #pragma unroll
@@ -99,7 +108,8 @@ GEMMSMITH_DEVICE void zero_unused_rows(const Parameters& parameters, u32 warp, u
   Outputs::for_each([&]<class Port>() {
     if (Port::access == Access::reduced || parameters.tensors[Port::tensor].number == 0) return;
     constexpr u32 per_vector = 16 / sizeof(typename Port::Element::Stored);
-    constexpr u32 step = Port::blocked ? quantized_columns : 1;
+    // Scales have blocks of a multiple of this.
+    constexpr u32 step = Port::blocked ? 32 : 1;
     const u32 columns = geometry.width * Port::lanes;
     const int vectors = Port::access == Access::direct ? 0 : columns / per_vector;
     const u32 thread = threadIdx.x % warp_size;

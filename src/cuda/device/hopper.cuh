@@ -1,8 +1,10 @@
 #pragma once
 
 // The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
+// A fourth expands narrow weights.
 
 #include "hopper_epilogue.cuh"
+#include "hopper_expand.cuh"
 #include "hopper_loader.cuh"
 #include "hopper_multiply.cuh"
 #include "hopper_schedule.cuh"
@@ -59,14 +61,23 @@ GEMMSMITH_DEVICE void supply_tiles(const Parameters& parameters, u32 warp) {
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
   // Asking for more registers than the block was launched with compiles, and then waits for ever.
-  static_assert(Config::loader_registers + 2 * Config::math_registers <= 3 * 168);
+  static_assert(Config::loader_registers + 2 * Config::math_registers + Config::expander_registers <=
+                (Config::expands ? 4 * 128 : 3 * 168));
   const u32 warp = warp_in_block();
   prepare_block<Config, Epilogue>(parameters, warp);
 
   if (warp < warps_per_group) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::loader_registers));
+    if (warp == 1 && elect_one()) prefetch_weights<Config>(parameters);
+    __syncwarp();
     await_previous_kernel();
     supply_tiles<Config, Epilogue>(parameters, warp);
+  } else if (Config::expands && warp >= warps_per_group + math_warps) {
+    if constexpr (Config::expands) {
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::expander_registers));
+      await_previous_kernel();
+      expand_weights<Config, Epilogue>(parameters);
+    }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::math_registers));
     await_previous_kernel();

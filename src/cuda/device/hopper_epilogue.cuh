@@ -127,7 +127,11 @@ class TileFinisher {
     }
     Outputs::for_each([&]<class Port>() {
       if constexpr (Port::quantizes) {
-        quantize_chunk<Config, Port>(parameters_, chunk.in_result, outputs);
+        Tile origin = chunk.in_result;
+#pragma unroll
+        for (int patch = 0; patch < patches;
+             patch += Port::block_columns / patch_size, origin.column += Port::block_columns)
+          quantize_blocks<Config, Port>(parameters_, origin, outputs + patch);
 #pragma unroll
         for (int patch = 0; patch < patches; ++patch) write<Port>(chunk, patch, outputs[patch], reduction);
       }

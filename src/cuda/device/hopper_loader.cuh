@@ -9,7 +9,7 @@
 
 namespace gemmsmith::device {
 
-/// Has TMA load this block's share of one step, but for an A that is gathered.
+/// Has TMA load this block's share of one step, but for an A that is gathered and a B that is expanded.
 template <class Config>
 class StepLoader {
   using Layout = Stage<Config>;
@@ -22,7 +22,9 @@ class StepLoader {
   GEMMSMITH_DEVICE void load(u32 step) const {
     const Geometry& geometry = parameters_.geometry;
     const TileWork<Config> work{geometry, tile_};
-    const u32 bytes = (Config::gathers ? 0 : work.slabs() * slab_bytes) + Config::panels * Layout::Panel::bytes;
+    const u32 a_bytes =
+        Layout::by_slab ? work.slabs() * slab_bytes : Layout::A::loaded_bytes({tile_.row, geometry.rows});
+    const u32 bytes = (Config::gathers ? 0 : a_bytes) + (Config::expands ? 0 : Config::panels * Layout::Panel::bytes);
     // The whole stage, whichever blocks send its parts.
     ring_.full().arrive_expecting(bytes / stage_parts * work.parts(step));
     if constexpr (Config::ragged == Ragged::depth) {
@@ -40,7 +42,9 @@ class StepLoader {
   }
 
  private:
-  static GEMMSMITH_DEVICE int map_of(int tensor) { return tensor - (Config::gathers ? 1 : 0); }
+  static GEMMSMITH_DEVICE int map_of(int tensor) {
+    return Config::expands ? tensor / (1 + Config::panels) : tensor - (Config::gathers ? 1 : 0);
+  }
   GEMMSMITH_DEVICE Matrix edge_of(int tensor, int number) const {
     return {parameters_, tensor, Config::first_edge_map + number, tile_};
   }
@@ -67,7 +71,7 @@ class StepLoader {
       }
     }
 #pragma unroll
-    for (int panel = 0; panel < Config::panels; ++panel) {
+    for (int panel = 0; panel < (Config::expands ? 0 : Config::panels); ++panel) {
       visit(typename Layout::Panel(), a + 1 + panel,
             {tile_.column * Config::interleave, geometry.width * Config::interleave},
             {Layout::b(ring_.slot()) + panel * Layout::Panel::bytes, ring_.full(), place.row, place.same_column()});
@@ -79,6 +83,27 @@ class StepLoader {
   const StageRing<Config>& ring_;
 };
 
+/// While the previous kernel still runs, one thread brings the start of the block's first weights into the L2 cache.
+template <class Config>
+GEMMSMITH_DEVICE void prefetch_weights(const Parameters& parameters) {
+  if constexpr (!Config::has_scheduler && !Config::expands && Config::segments == 1) {
+    const Geometry& geometry = parameters.geometry;
+    Tile tile;
+    if (!TileSchedule<Config>(geometry).next(tile)) return;
+    const Span steps = TileWork<Config>{geometry, tile}.step_span();
+    const Extent columns{tile.column * Config::interleave, geometry.width * Config::interleave};
+#pragma unroll 1
+    for (u32 step = steps.begin; step < min(steps.end, steps.begin + geometry.early_bytes / line_bytes); ++step) {
+#pragma unroll
+      for (int tensor = 1; tensor <= Config::panels; ++tensor) {
+        const TmaMatrix<Config::batch_rank> b(parameters, tensor, tensor - (Config::gathers ? 1 : 0), tile);
+        Stage<Config>::Panel::for_each_box(columns, step * Config::stage_depth, ClusterPlace<Config>::own().row,
+                                           [&](u32 inner, u32 outer, u32) { b.prefetch_to_l2(inner, outer); });
+      }
+    }
+  }
+}
+
 /// Run by one thread, or by all of the warps that copy by thread.
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
@@ -89,9 +114,9 @@ GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
     const StepLoader<Config> boxes(parameters, tile, ring);
     Gatherer<Config> lines(parameters, tile);
     const ScaleLoader<Config, Epilogue> scales(parameters, tile);
-    const u32 steps = TileWork<Config>{parameters.geometry, tile}.steps();
+    const Span steps = TileWork<Config>{parameters.geometry, tile}.step_span();
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, ring.advance()) {
+    for (u32 step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
       if (!by_thread || (warp == 0 && elect_one())) boxes.load(step);
       if constexpr (Config::gathers) lines.copy(step, Stage<Config>::a(ring.slot()));

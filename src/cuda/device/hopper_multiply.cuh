@@ -33,8 +33,9 @@ class Multiplier {
   /// A stage is free once every warp has left it in each block to which this block's loader sends a part of it.
   static GEMMSMITH_DEVICE void initialise_barriers() {
     using Group = LoaderGroup<Config>;
-    StageRing<Config>::initialise(1 + (Group::copies_by_thread ? Group::operand_warps * warp_size : 0),
-                                  MathWarp<Config>::per_tile * (Config::cluster_rows + Config::cluster_columns - 1));
+    StageRing<Config>::initialise(
+        1 + expander_warps<Config> + (Group::copies_by_thread ? Group::operand_warps * warp_size : 0),
+        MathWarp<Config>::per_tile * (Config::cluster_rows + Config::cluster_columns - 1));
   }
 
   GEMMSMITH_DEVICE Multiplier(const Geometry& geometry, MathWarp<Config> warp) : geometry_(geometry), warp_(warp) {
@@ -67,7 +68,7 @@ class Multiplier {
 
   GEMMSMITH_DEVICE void wait_for_stage() const {
     ring_.wait_until_full();
-    if constexpr (Config::gathers) publish_to_tma();
+    if constexpr (Config::gathers || Config::expands) publish_to_tma();
   }
 
   /// The sums stay in the tensor cores' hands throughout. Each step releases the stage before it.

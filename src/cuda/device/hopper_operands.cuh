@@ -36,23 +36,34 @@ struct OperandTile {
   static constexpr u32 box_extent = k_major ? extent : swizzle / Config::operand_bytes;
   static constexpr u32 box_lines = k_major ? extent : stage_depth;
   static constexpr u32 box_bytes = box_lines * swizzle;
+  static constexpr u32 shared_lines = box_lines / sharers;
 
-  /// Loads this block's share of each box's lines. `edge` is a map of low boxes, for one that is partly outside.
-  static GEMMSMITH_DEVICE void load(const Matrix& matrix, const Matrix& edge, Extent at, u32 k, const Destination& to) {
-    constexpr u32 lines = box_lines / sharers;
-    const u32 line = to.share * lines;
-    const auto copy_from = [&](const Matrix& from, u32 first, u32 place) {
-      const u32 inside = first < at.end ? first : 0;
-      copy(from, k_major ? k : inside, k_major ? inside : k + line, place + line * swizzle, to);
-    };
-    if (has_edge && at.start + line < at.end && at.start + line + lines - edge_lines >= at.end) {
-#pragma unroll 1
-      for (u32 piece = 0; piece < lines; piece += edge_lines) copy_from(edge, at.start + line + piece, piece * swizzle);
-      return;
-    }
+  /// Calls `visit(inner, outer, place)` for a share of each box's lines.
+  template <class Visit>
+  static GEMMSMITH_DEVICE void for_each_box(Extent at, u32 k, u32 share, const Visit& visit) {
+    const u32 line = share * shared_lines;
 #pragma unroll
-    for (u32 box = 0; box < extent / box_extent; ++box)
-      copy_from(matrix, at.start + (k_major ? line : box * box_extent), box * box_bytes);
+    for (u32 box = 0; box < extent / box_extent; ++box) {
+      const u32 first = at.start + (k_major ? line : box * box_extent);
+      const u32 inside = first < at.end ? first : 0;
+      visit(k_major ? k : inside, k_major ? inside : k + line, box * box_bytes + line * swizzle);
+    }
+  }
+
+  /// If the tile `has_edge`, only its lines inside are loaded: the map `edge` has boxes as high as the matrix's last
+  /// share.
+  static GEMMSMITH_DEVICE void load(const Matrix& matrix, const Matrix& edge, Extent at, u32 k, const Destination& to) {
+    const u32 first = at.start + to.share * shared_lines;
+    if (has_edge && first >= at.end) return;
+    for_each_box(at, k, to.share, [&](u32 inner, u32 outer, u32 place) {
+      has_edge&& first + shared_lines > at.end ? copy(edge, inner, outer, place, to)
+                                               : copy(matrix, inner, outer, place, to);
+    });
+  }
+
+  /// What all sharers together load.
+  static GEMMSMITH_DEVICE u32 loaded_bytes(Extent at) {
+    return has_edge ? min(at.end - min(at.start, at.end), extent) * line_bytes : bytes;
   }
 
   /// Loads this block's share of `parts` parts: `zeros` lines of zeros, and then the lines from `k` on.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Quantizes a chunk of an output, whose every row is one block. A quad of threads holds a row.
+// Quantizes 16 rows of an output, each of which is one block. A quad of threads holds a row.
 
 #include "block_scale.cuh"
 #include "fragment.hpp"
@@ -8,10 +8,11 @@
 
 namespace gemmsmith::device {
 
-/// Stores the scales of the chunk at `origin`, and turns `Port`'s words into the ones to store.
-template <class Config, class Port, class List, int patches>
-GEMMSMITH_DEVICE void quantize_chunk(const Parameters& parameters, const Tile& origin,
-                                     Words<List> (&words)[patches][patch_positions]) {
+/// Stores the scales of the blocks at `origin`, and turns `Port`'s words in their patches into the ones to store.
+template <class Config, class Port, class List>
+GEMMSMITH_DEVICE void quantize_blocks(const Parameters& parameters, const Tile& origin,
+                                      Words<List> (*words)[patch_positions]) {
+  constexpr int patches = Port::block_columns / patch_size;
   using Map = FragmentMap<Config::interleave>;
   using Scale = BlockScale<typename Port::Element>;
   static_assert(Config::chunk_width == quantized_columns && Port::lanes == 1 && Map::rows == 2);
@@ -25,7 +26,7 @@ GEMMSMITH_DEVICE void quantize_chunk(const Parameters& parameters, const Tile& o
   };
 
   const u32 width = parameters.geometry.width;
-  if (origin.column + Config::chunk_width > width) {
+  if (origin.column + Port::block_columns > width) {
     for_each_word([&](u32& word, int, u32 column) { word = origin.column + column < width ? word : 0; });
   }
   float greatest[Map::rows] = {};
@@ -40,7 +41,7 @@ GEMMSMITH_DEVICE void quantize_chunk(const Parameters& parameters, const Tile& o
     scales[i] = Scale::fitting(greatest[i], Port::floor, Port::power_of_two);
     const u32 row = origin.row + Map::row(thread_in_warp(), i * Map::run);
     if (thread_in_warp() % 4 == 0 && matrix.contains(row, origin.column))
-      *matrix.at(row, origin.column) = __float_as_uint(scales[i].value());
+      *matrix.at(row, origin.column) = Port::Scales::Element::from_word(__float_as_uint(scales[i].value()));
   }
   for_each_word([&](u32& word, int row, u32) { word = scales[row].word_of(__uint_as_float(word)); });
 }

@@ -39,6 +39,9 @@ struct LoaderGroup {
   static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
 };
 
+template <class Config>
+constexpr u32 expander_warps = Config::expands ? warps_per_group : 0;
+
 /// How much of a tile there is to multiply.
 template <class Config>
 struct TileWork {
@@ -49,9 +52,14 @@ struct TileWork {
     return Config::ragged == Ragged::rows ? divide_up(tile.row_end - tile.row, slab_rows)
                                           : Config::tile_rows / slab_rows;
   }
-  GEMMSMITH_DEVICE u32 steps() const {
-    return Config::ragged == Ragged::depth ? DepthSteps{tile.terms}.count() : geometry.k_steps;
+  /// Those of a ragged K count from the tile's own first k.
+  GEMMSMITH_DEVICE Span step_span() const {
+    if constexpr (Config::ragged == Ragged::depth) return {0, DepthSteps{tile.terms}.count()};
+    if constexpr (!Config::splits) return {0, geometry.k_steps};
+    const u32 first = tile.split * geometry.split_steps;
+    return {first, min(first + geometry.split_steps, geometry.k_steps)};
   }
+  GEMMSMITH_DEVICE u32 steps() const { return step_span().size(); }
   /// Whether the step is one with zeros, and perhaps fewer parts.
   GEMMSMITH_DEVICE bool is_short(u32 step) const { return Config::ragged == Ragged::depth && step + 1 == steps(); }
   GEMMSMITH_DEVICE u32 parts(u32 step) const {

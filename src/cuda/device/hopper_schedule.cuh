@@ -22,6 +22,11 @@ class TileFinder {
   /// False if there are not that many tiles.
   GEMMSMITH_DEVICE bool find(const Geometry& geometry, u32 index, Place place, Tile& tile) {
     if (index >= geometry.order.count) return false;
+    u32 split = 0;
+    if constexpr (Config::splits) {
+      split = index;
+      index = geometry.splits.divide(split);
+    }
     if constexpr (Config::ragged == Ragged::rows) {
       if (!find_in_groups(geometry, index, place, tile)) return false;
     } else {
@@ -32,8 +37,9 @@ class TileFinder {
     if constexpr (Config::ragged == Ragged::depth) {
       const Schedule::Group group = geometry.schedule->longest_first[tile.batch[0]];
       tile.batch[0] = group.index;
-      tile.terms = group.span;
+      tile.terms = Config::splits ? part_of(group.span, split, geometry.splits.value) : group.span;
     }
+    tile.split = split;
     tile.column = (tile.column * Config::cluster_columns + place.column) * Config::tile_width;
     return true;
   }
@@ -66,24 +72,28 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
 
  public:
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    constexpr u32 readers = LoaderGroup<Config>::operand_warps + LoaderGroup<Config>::vector_warps + math_warps;
+    constexpr u32 readers =
+        LoaderGroup<Config>::operand_warps + LoaderGroup<Config>::vector_warps + math_warps + expander_warps<Config>;
     TileRing::initialise(1, Place::size * readers);
   }
 
   /// One thread sends to each block.
   GEMMSMITH_DEVICE void send(u32 rank, const Tile& tile, bool exists) const {
-    const uint4 halves[] = {{exists ? tile.row : no_tile, tile.column, tile.batch[0], tile.row_end},
-                            {tile.batch[1], tile.batch[2], tile.terms.begin, tile.terms.end}};
-    static_assert(sizeof halves == scheduled_tile_bytes);
-    if constexpr (Place::size == 1) {
-      shared_at<uint4>(offset(0)) = halves[0];
-      shared_at<uint4>(offset(4)) = halves[1];
-      this->full().arrive();
-    } else {
-      this->full().expect_in(rank, sizeof halves);
-      this->full().send(rank, shared_address(offset(0)), halves[0]);
-      this->full().send(rank, shared_address(offset(4)), halves[1]);
+    const uint4 words[] = {{exists ? tile.row : no_tile, tile.column, tile.batch[0], tile.row_end},
+                           {tile.batch[1], tile.batch[2], tile.terms.begin, tile.terms.end},
+                           {tile.split}};
+    static_assert(sizeof words == scheduled_tile_bytes);
+    constexpr u32 count = Config::splits ? 3 : 2;
+    if constexpr (Place::size > 1) this->full().expect_in(rank, count * sizeof(uint4));
+#pragma unroll
+    for (u32 i = 0; i < count; ++i) {
+      if constexpr (Place::size > 1) {
+        this->full().send(rank, shared_address(offset(4 * i)), words[i]);
+      } else {
+        shared_at<uint4>(offset(4 * i)) = words[i];
+      }
     }
+    if constexpr (Place::size == 1) this->full().arrive();
   }
 
   /// A whole warp receives, or else one thread for it.
@@ -91,7 +101,7 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
   GEMMSMITH_DEVICE bool receive(const Geometry& geometry, Tile& tile) {
     this->wait_until_full();
     // Shuffles tell the compiler that all threads agree, without which it serialises the wgmmas.
-    const u32 own = whole_warp ? shared_at<u32>(offset(thread_in_warp() % 8)) : 0;
+    const u32 own = whole_warp ? shared_at<u32>(offset(min(thread_in_warp(), Config::splits ? 8 : 7))) : 0;
     const auto word = [&](u32 i) { return whole_warp ? __shfl_sync(~0U, own, i) : shared_at<u32>(offset(i)); };
     tile = {word(0), word(1)};
     if constexpr (Config::batch_rank > 0) tile.batch[0] = word(2);
@@ -101,6 +111,7 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
       tile.batch[2] = word(5);
     }
     if constexpr (Config::ragged == Ragged::depth) tile.terms = {word(6), word(7)};
+    if constexpr (Config::splits) tile.split = word(8);
     if (!whole_warp || elect_one()) Place::size == 1 ? this->empty().arrive() : this->empty().arrive_in(0);
     this->advance();
     return tile.row != no_tile;

@@ -239,6 +239,7 @@ class OutputStaging {
       if (chunk.row < chunk.row_end && chunk.column < parameters_.geometry.width) {
         for_each_staged_box<Config, Outputs>(
             parameters_, buffer(), chunk, [&](const auto& matrix, u32 inner, u32 outer, u32 from) {
+              if constexpr (Config::splits) inner += chunk.split * parameters_.geometry.split_width;
               if constexpr (Config::ragged == Ragged::rows) {
                 static_assert(window_lines == patch_size);
                 const u32 rows = min(chunk.row_end - chunk.row, window_lines);

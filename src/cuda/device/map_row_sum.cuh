@@ -2,19 +2,9 @@
 
 // The product of a `map` kernel that has one: a weighted sum of the rows that a row of indices names.
 
-#include "groups.cuh"
+#include "map_runs.cuh"
 
 namespace gemmsmith::device {
-
-/// A thread's runs in the rows that it has in flight.
-template <class Config>
-using RunSums = float[Config::rows_in_flight][Config::run];
-
-/// Whether none of those runs crosses an edge, so that they can be moved 16 bytes at a time.
-template <class Config>
-GEMMSMITH_DEVICE bool is_interior(const Geometry& geometry, const Tile& at) {
-  return at.row + Config::rows_in_flight <= at.row_end && at.column + Config::run <= geometry.width;
-}
 
 template <class Config, class Sources>
 class RowSum;
@@ -108,7 +98,7 @@ class RowSum<Config, PortList<Source, Weights...>> {
         for (int j = 0; j < Config::run; ++j) {
           const u32 word = words[j].at[0];
           const float term = Source::Element::is_integer ? static_cast<int>(word) : __uint_as_float(word);
-          sums[i / terms][j] = fmaf(exists(i) ? weights[i] : 0, term, sums[i / terms][j]);
+          sums[i / terms][j][0] = fmaf(exists(i) ? weights[i] : 0, term, sums[i / terms][j][0]);
         }
       }
     }

@@ -51,6 +51,13 @@ struct Geometry {
   Indices indices = {};
   Schedule* schedule = nullptr;
   u32 takes_tickets = 0;
+  /// For a split K: its parts, the steps of each, and the columns from one's sums to the next one's.
+  Divisor splits = {};
+  u32 split_steps = 0;
+  u32 split_width = 0;
+  /// Before the previous kernel has finished, the first blocks prefetch this much of each column of their weights.
+  u32 early_blocks = 0;
+  u32 early_bytes = 0;
 };
 
 /// Strides count elements, and batch axes come innermost first.
@@ -94,20 +101,21 @@ constexpr int slab_bytes = slab_rows * line_bytes;
 constexpr int part_depth = part_bytes / 2;
 constexpr int stage_depth = stage_parts * part_depth;
 
-/// The width of the blocks that `hopper` quantizes.
+/// A tile of `thin`.
+constexpr int thin_rows = 16;
+constexpr int thin_columns = 32;
+
+/// The chunk in which `hopper` quantizes, which is a whole number of blocks.
 constexpr int quantized_columns = 128;
 
 /// The size of the ring in which a scheduler passes tiles on.
 constexpr int scheduled_tiles = 2;
-constexpr int scheduled_tile_bytes = 32;
+constexpr int scheduled_tile_bytes = 48;
 
 /// TMA clips a box only at the edge of a matrix, and a group may end anywhere. So a map of *windows* shows a tensor as
 /// a batch of overlapping matrices of this many lines, one for each line. A load that starts above its window gets
 /// zeros first. A store cannot start outside, so its windows end at their line, and it starts part of the way down.
 constexpr int window_lines = 16;
-
-/// A K-major A has a second tensor map, after all others, with boxes of this many rows for the matrix's last tile.
-constexpr int edge_lines = 32;
 
 /// A reduction across rows leaves a partial result for every this many.
 constexpr int piece_rows = 16;
@@ -123,9 +131,9 @@ enum class Access : u8 {
   /// The two stages of a reduction: an output that takes partial results, and an input that folds them.
   reduced,
   folded,
-  /// `map` only: each thread's run of columns at once, 16 bytes at a time.
+  /// `map` and `thin` only: each thread's run of columns at once, 16 bytes at a time.
   vector,
-  /// `map` only: an input that has one value for all of a run.
+  /// `map` and `thin` only: an input that has one value for all of a run.
   per_run,
   /// From here on, ports take shared memory.
   /// `hopper` only: one value per column, or per row, that spare warps put in shared memory.

@@ -65,11 +65,13 @@ struct Index {
   u32 low = ~0U;
   u32 high = 0;
 
+  /// An `early` load may see an old value, and so keeps it out of the L1 cache.
+  template <bool early = false>
   static GEMMSMITH_DEVICE Index load(const Indices& indices, u32 row, u32 column = 0) {
     const auto* words =
         reinterpret_cast<const u32*>(indices.data + row * indices.row_bytes + column * indices.column_bytes);
-    Index index{words[0]};
-    if (indices.wide != 0) index.high = words[1];
+    Index index{early ? __ldcg(words) : words[0]};
+    if (indices.wide != 0) index.high = early ? __ldcg(words + 1) : words[1];
     return index;
   }
   GEMMSMITH_DEVICE bool is_within(const Indices& indices) const { return high == 0 && low < indices.limit; }

@@ -45,6 +45,13 @@ struct DepthSteps {
   GEMMSMITH_SHARED u32 parts() const { return terms.size() == 0 ? 1 : divide_up(terms.size(), part_depth); }
 };
 
+/// One of the parts into which a group's k is split, in whole steps. It may be empty.
+GEMMSMITH_SHARED Span part_of(Span terms, u32 part, u32 parts) {
+  const u32 size = divide_up(divide_up(terms.size(), stage_depth), parts) * stage_depth;
+  const auto start = [&](u32 index) { return index * size < terms.size() ? terms.begin + index * size : terms.end; };
+  return {start(part), start(part + 1)};
+}
+
 /// The numbers of the pieces of `height` rows that a group has. See `problem::Groups::Axis::pieces`.
 GEMMSMITH_SHARED Span pieces_of(Span rows, u32 group, u32 height) {
   const u32 first = rows.begin / height + group;

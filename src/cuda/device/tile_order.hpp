@@ -60,6 +60,8 @@ struct Tile {
   u32 row_end = 0;
   /// What its group sums over, if that is ragged: k, or pieces of a reduction.
   Span terms = {};
+  /// Which part of a split K it sums.
+  u32 split = 0;
 };
 
 /// Numbers the tiles of a matrix so that those in work at one time share operands in the L2 cache.

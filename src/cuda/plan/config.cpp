@@ -1,5 +1,6 @@
 #include "cuda/plan/config.hpp"
 
+#include <bit>
 #include <charconv>
 #include <initializer_list>
 
@@ -33,12 +34,19 @@ std::optional<bool> take_either(std::string_view& rest, std::string_view yes, st
 }
 
 Strategy take_strategy(std::string_view& rest) {
-  return {.dynamic = take_either(rest, "-dynamic", "-static"),
+  int splits = 0;
+  return {.splits = take(rest, "-split", {&splits}) ? std::optional(splits) : std::nullopt,
+          .dynamic = take_either(rest, "-dynamic", "-static"),
           .copies_gather = take_either(rest, "-copygather", "-loadgather")};
 }
 
 std::optional<Config> read(std::string_view rest) {
   Config config;
+  config.thin = take(rest, "thin-16x32");
+  if (config.thin) {
+    if (int warps = 0; take(rest, "-w", {&warps})) config.warps = warps;
+    return rest.empty() ? std::optional(config) : std::nullopt;
+  }
   if (!rest.starts_with("hopper")) {
     const std::string suffixes = "-" + std::string(rest);
     rest = suffixes;
@@ -64,6 +72,9 @@ std::optional<Config> read(std::string_view rest) {
 
 /// The rule of the hardware or the kernel that `config` breaks, if any.
 std::string_view broken_rule(const Config& config) {
+  if (config.warps && (*config.warps > 8 || !std::has_single_bit(static_cast<unsigned>(*config.warps))))
+    return "1, 2, 4 or 8 warps share K";
+  if (config.strategy.splits > 256) return "K has at most 256 parts";
   if (!config.has_tile()) return {};
   if (config.tile_rows % (config.ping_pong ? 64 : 128) != 0 || config.tile_rows > (config.ping_pong ? 192 : 256)) {
     return "a tile has 128 or 256 rows in coop, and 64, 128 or 192 in pingpong";
@@ -83,6 +94,7 @@ std::string_view broken_rule(const Config& config) {
 }  // namespace
 
 std::string to_string(const Config& config) {
+  if (config.thin) return config.warps ? fmt::format("thin-16x32-w{}", *config.warps) : "thin-16x32";
   std::string name = fmt::format("hopper-{}-{}x{}-c{}x{}", config.ping_pong ? "pingpong" : "coop", config.tile_rows,
                                  config.tile_columns, config.cluster_rows, config.cluster_columns);
   if (config.stages) name += fmt::format("-s{}", *config.stages);
@@ -92,6 +104,7 @@ std::string to_string(const Config& config) {
   if (config.unrolled) name += *config.unrolled ? "-unrolled" : "-rolled";
   if (config.bands)
     name += fmt::format("-{}{}", config.bands->of_columns ? "columns" : "rows", config.bands->thickness);
+  if (config.strategy.splits) name += fmt::format("-split{}", *config.strategy.splits);
   if (config.strategy.dynamic) name += *config.strategy.dynamic ? "-dynamic" : "-static";
   if (config.strategy.copies_gather) name += *config.strategy.copies_gather ? "-copygather" : "-loadgather";
   return name;
@@ -101,8 +114,8 @@ Config parse_config(std::string_view name) {
   const std::optional<Config> config = read(name);
   if (!config) {
     fail(
-        "'config' is {}, which names no config of a GPU. They look like 'hopper-coop-128x256-c2x1'; explain lists "
-        "some.",
+        "'config' is {}, which names no config of a GPU. They look like 'hopper-coop-128x256-c2x1', 'thin-16x32' or "
+        "'split4'; explain lists some.",
         quoted_text(name));
   }
   if (const std::string_view rule = broken_rule(*config); !rule.empty()) {

@@ -27,6 +27,8 @@ struct Bands {
 
 /// Choices that go with any tile.
 struct Strategy {
+  /// The parts of K.
+  std::optional<int> splits = {};
   /// Whether clusters claim tiles as they become free, and not in turn.
   std::optional<bool> dynamic = {};
   /// Whether a `map` step gathers A into the workspace, and not the kernel's loader.
@@ -47,6 +49,9 @@ struct Config {
   std::optional<bool> unrolled = {};
   std::optional<Bands> bands = {};
   Strategy strategy = {};
+  /// It names the `thin` kernel, whose only choice is how many warps share K.
+  bool thin = false;
+  std::optional<int> warps = {};
 
   /// A name may give the strategy alone.
   bool has_tile() const { return tile_rows != 0; }
@@ -58,7 +63,7 @@ struct Config {
 };
 
 /// Such as "hopper-coop-128x256-c2x1", and after that whatever else is fixed: "-s4-e64x2x1-unrolled-rows8",
-/// and last the strategy: "-dynamic-copygather".
+/// and last the strategy: "-split4-dynamic-copygather". Or "thin-16x32-w8".
 std::string to_string(const Config& config);
 /// Refuses a name that is malformed, or that no problem could run.
 Config parse_config(std::string_view name);

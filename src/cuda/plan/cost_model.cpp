@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/operand_formats.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -15,12 +17,16 @@ constexpr double tensor_per_element = 1.54e-5;  // Of a tile, per k step.
 constexpr double shared_per_element = 1.33e-5;  // Likewise, where reading A and B from shared memory is the limit.
 constexpr double shared_columns_of_a = 26;
 constexpr double throttle_at_full_load = 0.194;
-constexpr double step_latency = 0.106;
+constexpr double step_latency = 0.12;
+constexpr double promoted_step_latency = 0.16;
+constexpr double scaled_step_latency = 0.24;
 constexpr double sm_per_line = 5.17e-4;
 constexpr double l2_per_line = 8.46e-6;
 constexpr double gather_per_line = 7e-4;
 constexpr double ragged_in_three_stages = 1.05;  // Its lower tiles take less time than a load does.
-constexpr double one_promotion_per_step = 1.05;  // A step's own costs are then not shared between two.
+constexpr double one_promotion_per_step = 1.15;  // A step's own costs are then not shared between two.
+constexpr double expand_per_column = 3e-3;
+constexpr double split_launch = 3;
 constexpr double partial_tile_factor = 1.17;
 constexpr double per_instruction = 7.0e-4;
 constexpr double store_per_byte = 2.43e-5;
@@ -31,6 +37,9 @@ constexpr double unhidden_store_per_byte = 1.27e-5;
 constexpr double unhidden_load_per_byte = 2.34e-5;
 constexpr double short_line_per_byte = 1e-5;  // More, for the requests of a staged line of 32 bytes.
 constexpr double memory_bytes_per_microsecond = 3.33e6;
+// It takes nearly all SMs to keep memory busy. These scale the share that is idle.
+constexpr double idle_in_only_wave = 0.1;
+constexpr double idle_in_last_wave = 0.4;
 constexpr double copied_bytes_per_microsecond = 2.3e6;
 constexpr double reread_share = 0.24;  // Of an operand that many clusters read, what L2 fetches more than once.
 constexpr double launch = 1.5;
@@ -54,8 +63,8 @@ double request_factor(const KernelTensor& operand) {
 
 }  // namespace
 
-double copy_microseconds(std::int64_t bytes) {
-  return 2 * launch + static_cast<double>(bytes) / copied_bytes_per_microsecond;
+double copy_microseconds(std::size_t steps, std::int64_t bytes) {
+  return 2 * launch * static_cast<double>(steps) + static_cast<double>(bytes) / copied_bytes_per_microsecond;
 }
 
 CostModel::CostModel(const Fitted& fitted, const problem::Product& product, const Target& target)
@@ -63,17 +72,23 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
       summation_(fitted.kernel.summation),
       ragged_(ragged_axis(product)),
       operand_bytes_(size_of(product.a.dtype)),
+      weight_bytes_(bits_of(product.b.front().dtype) / 8.0),
+      splits_(fitted.kernel.splits),
       clusters_(target.clusters_of(config_.cluster_size())),
       gather_(gathers(product) ? gather_per_line : 0),
       stalls_(ragged_ == device::Ragged::rows && fitted.kernel.stages <= 3 ? ragged_in_three_stages : 1),
+      latency_(product.a_scales || summation_.granule > 0 ? scaled_step_latency
+               : summation_.promotes                      ? promoted_step_latency
+                                                          : step_latency),
       per_row_of_a_(request_factor(fitted.tensors[0])),
       b_lines_(config_.tile_columns * request_factor(fitted.tensors[1])),
       instructions_(fitted.epilogue_instructions) {
-  for (std::size_t i = fitted.tensors.size() - product.inputs.size() - product.outputs.size();
+  const std::size_t outputs = splits_ ? product.epilogue.acc_lanes : product.outputs.size();
+  for (std::size_t i = fitted.tensors.size() - outputs - (splits_ ? 0 : product.inputs.size());
        i < fitted.tensors.size(); ++i) {
     const KernelTensor& port = fitted.tensors[i];
     if (port.access != Access::direct && !port.box) continue;
-    const bool is_output = i >= fitted.tensors.size() - product.outputs.size();
+    const bool is_output = i >= fitted.tensors.size() - outputs;
     const double bytes = 1.0 * size_of(port.matrix.dtype) * port.lanes / product.epilogue.acc_lanes;
     (is_output ? output_bytes_ : input_bytes_) += bytes;
     if (port.box && port.box->line_bytes <= 32) short_line_bytes_ += bytes;
@@ -100,7 +115,10 @@ double CostModel::k_step(double height, double load, bool has_partial_tiles) con
   const double multiply = per_row * height * (1 + throttle_at_full_load * load * load);
   const double requested = a_lines / config_.cluster_columns + b_lines_ / config_.cluster_rows;
   const double l2 = l2_per_line * reference_sms * load * requested * (has_partial_tiles ? partial_tile_factor : 1);
-  return stalls_ * soft_maximum(multiply, step_latency, sm_per_line * (a_lines + b_lines_), l2) + gather_ * height;
+  return stalls_ * soft_maximum(multiply, latency_,
+                                weight_bytes_ < operand_bytes_ ? expand_per_column * config_.tile_columns : 0,
+                                sm_per_line * (a_lines + b_lines_), l2) +
+         gather_ * height;
 }
 
 double CostModel::all_tiles(double multiply, double waves, double load, double height, double live_area) const {
@@ -117,12 +135,32 @@ double CostModel::all_tiles(double multiply, double waves, double load, double h
   return multiply + epilogue + (waves - 1) * (period + unhidden);
 }
 
-double CostModel::microseconds(const Sizes& sizes) const {
+CostModel::Split CostModel::best_split(const Sizes& sizes) const {
+  if (!splits_) return {1, one_launch(sizes)};
+  // As many parts as fill one wave, or two, if each keeps a few steps.
+  const double tiles =
+      static_cast<double>(sizes.batch * ceil_div(sizes.columns, config_.tile_columns * config_.cluster_columns)) *
+      lines_of(sizes.rows).count;
+  const double most =
+      std::clamp(static_cast<double>(sizes.depth * operand_bytes_) / (4 * device::line_bytes), 2.0, 256.0);
+  Split best{2, std::numeric_limits<double>::infinity()};
+  for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
+    const auto parts = static_cast<int>(std::clamp(waves * clusters_ / tiles, 2.0, most));
+    const auto sums = static_cast<double>(sizes.batch * parts * sizes.rows * sizes.columns);
+    const double time = one_launch({sizes.batch * parts, sizes.rows, sizes.columns, ceil_div(sizes.depth, parts)}) +
+                        split_launch + 0.02 * parts + 4 * sums / memory_bytes_per_microsecond;
+    if (time < best.microseconds) best = {parts, time};
+  }
+  return best;
+}
+
+double CostModel::one_launch(const Sizes& sizes) const {
   const auto [down, height] = lines_of(sizes.rows);
   const auto across = static_cast<double>(ceil_div(sizes.columns, config_.tile_columns * config_.cluster_columns));
   const double tiles = static_cast<double>(sizes.batch) * down * across;
-  const bool is_ragged = ragged_ != device::Ragged::none;
-  const double waves = is_ragged && tiles > clusters_ ? tiles / clusters_ + 0.5 : std::ceil(tiles / clusters_);
+  // Groups of a few rows have one tile each, and those take the same time.
+  const bool tiles_differ = ragged_ == device::Ragged::depth || (ragged_ == device::Ragged::rows && sizes.rows > 32);
+  const double waves = tiles_differ && tiles > clusters_ ? tiles / clusters_ + 0.5 : std::ceil(tiles / clusters_);
   const double load = tiles * config_.cluster_size() / waves / reference_sms;
   const bool has_partial_rows =
       ragged_ != device::Ragged::rows && sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0;
@@ -133,13 +171,17 @@ double CostModel::microseconds(const Sizes& sizes) const {
   const auto columns = static_cast<double>(sizes.columns);
   const double live_area = std::min(rows, height) * config_.tile_columns;
   const auto reads = [](double readers) { return 1 + reread_share * (1 - 1 / readers); };
-  const double lines = rows * reads(across) + columns * reads(down);
-  const double bytes =
-      static_cast<double>(sizes.depth * operand_bytes_) * lines + (input_bytes_ + output_bytes_) * rows * columns;
+  const double per_k = operand_bytes_ * rows * reads(across) + weight_bytes_ * columns * reads(down);
+  const double bytes = static_cast<double>(sizes.depth) * per_k + (input_bytes_ + output_bytes_) * rows * columns;
   const double memory = static_cast<double>(sizes.batch) * bytes / memory_bytes_per_microsecond;
   const double start = launch + (config_.cluster_size() > 1 ? cluster_launch : 0) +
                        fill_per_line * (config_.tile_rows + config_.tile_columns);
-  return start + soft_maximum(all_tiles(multiply, waves, load, height, live_area), memory);
+  const double compute = all_tiles(multiply, waves, load, height, live_area);
+  if (sizes.rows > 128) return start + soft_maximum(compute, memory);
+  // Few rows leave the tensor cores time to catch up with a stream of weights.
+  const double idle = 1 - load / (sizes.rows <= device::slab_rows ? config_.cluster_rows : 1);
+  return start + std::max(compute, memory * (1 + (waves > 1 ? idle_in_last_wave : idle_in_only_wave) * idle)) +
+         0.03 * compute;
 }
 
 }  // namespace gemmsmith::cuda

@@ -6,16 +6,24 @@
 
 namespace gemmsmith::cuda {
 
-/// The time of a `map` step that writes this much of an operand.
-double copy_microseconds(std::int64_t bytes);
+/// The time of `map` steps that write this much of the operands.
+double copy_microseconds(std::size_t steps, std::int64_t bytes);
 
 /// The time of one fitted kernel as a function of the problem's sizes. It is meant to rank configs, not to predict.
 class CostModel {
  public:
   CostModel(const Fitted& fitted, const problem::Product& product, const Target& target);
-  double microseconds(const Sizes& sizes) const;
+  double microseconds(const Sizes& sizes) const { return best_split(sizes).microseconds; }
+
+  struct Split {
+    int parts;
+    double microseconds;
+  };
+  /// Of a kernel that splits K, with the step that adds the parts. Any other has one part.
+  Split best_split(const Sizes& sizes) const;
 
  private:
+  double one_launch(const Sizes& sizes) const;
   /// The lines of cluster tiles in one matrix, and the rows that each block multiplies: for ragged rows, their means.
   struct Lines {
     double count;
@@ -30,11 +38,15 @@ class CostModel {
   Summation summation_;
   device::Ragged ragged_;
   int operand_bytes_;
+  double weight_bytes_;
+  bool splits_;
   int clusters_;
   /// Per row of a tile and k step.
   double gather_;
   /// A factor on each k step.
   double stalls_;
+  /// The least that a k step takes.
+  double latency_;
   /// What one k step asks for of a row of A, and of all of B, in lines of an aligned, K-major operand.
   double per_row_of_a_;
   double b_lines_;

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "core/fail.hpp"
 #include "cuda/plan/operand_formats.hpp"
 #include "cuda/plan/shared_layout.hpp"
 
@@ -35,7 +36,8 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
   bool b_k_major = true;
   for (const auto& [a, b] : segments) {
     a_k_major = a_k_major && has_aligned_rows(a);
-    for (const Matrix& panel : b) b_k_major = b_k_major && has_aligned_rows(panel.transposed());
+    for (const Matrix& panel : b)
+      b_k_major = b_k_major && (expands(product) ? has_whole_pieces : has_aligned_rows)(panel.transposed());
   }
   // TMA can start at any line, but not anywhere within one, so lines never run along a ragged axis.
   const bool ragged_rows = product.is_ragged(Axis::rows);
@@ -50,10 +52,13 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
     if (gathers(product)) {
       left.box.reset();
     } else if (a_k_major && !ragged_rows) {
-      left.edge = Box{false, 128, device::edge_lines};
+      const int share = config.tile_rows / config.cluster_columns;
+      left.edge = Box{false, device::line_bytes, static_cast<int>((product.rows - 1) % share + 1)};
     }
-    for (const Matrix& panel : b)
+    for (const Matrix& panel : b) {
       tensors.push_back(operand_tensor(panel.transposed(), b_k_major, extent, config.cluster_rows));
+      if (expands(product)) tensors.back().box.reset();
+    }
   }
   for (KernelTensor& tensor : tensors) {
     if (ragged_depth && tensor.box)
@@ -62,19 +67,11 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
   return tensors;
 }
 
-void add_scale_tensors(const Product& product, std::vector<KernelTensor>& tensors) {
-  if (product.a_scales) tensors.push_back({*product.a_scales});
-  for (const Matrix& scales : product.b_scales) tensors.push_back({scales.transposed()});
-  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
-    if (product.epilogue.stores[i].quantizing) tensors.push_back({product.output_scales[i]});
-  }
-}
-
 Summation choose_summation(const Config& config, const Product& product) {
   Summation summation{.promotes = promotes(product), .wgmma_columns = config.tile_columns};
   // Promotion takes a second set of accumulators, for one wgmma.
   if (summation.promotes && config.tile_columns == 256) summation.wgmma_columns = 128;
-  if (product.b_scales.empty()) return summation;
+  if (product.b_scales.empty() || is_microscaled(product)) return summation;
   std::int64_t granule = std::gcd<std::int64_t>(summation.wgmma_columns, config.tile_columns / std::ssize(product.b));
   for (const Matrix& scales : product.b_scales) {
     if (scales.column_stride != 0)
@@ -91,9 +88,17 @@ int scale_bytes(const Config& config, const Product& product, const Summation& s
   return static_cast<int>(round_up(4 * words, 16));
 }
 
+/// The order of a sum along a row follows from the width of a tile.
+bool is_invariant(const Config& config, const Product& product) {
+  const int columns = 128 * (is_quantizing(product) ? product.epilogue.acc_lanes : 1);
+  return config.tile_columns == columns ||
+         std::ranges::none_of(product.epilogue.stores, &epilogue::Store::across_columns);
+}
+
 bool can_stage(const Matrix& matrix) {
   const int size = size_of(matrix.dtype);
-  return size <= 4 && is_plain(matrix) && has_aligned_rows(matrix) && matrix.columns * size % 16 == 0;
+  return size <= 4 && matrix.dtype != DType::float8_e8m0fnu && is_plain(matrix) && has_aligned_rows(matrix) &&
+         matrix.columns * size % 16 == 0;
 }
 
 Access best_access(const KernelTensor& tensor, bool is_input, const Product& product) {
@@ -127,7 +132,7 @@ int epilogue_cost(const epilogue::Program& program, std::span<const KernelTensor
 int widest_chunk(const Config& config, const Product& product, bool unrolled, std::span<const KernelTensor> ports) {
   if (is_quantizing(product)) return device::quantized_columns;
   const auto has = [&](Access access) { return std::ranges::count(ports, access, &KernelTensor::access) != 0; };
-  const bool tight = config.accumulators() > 128;
+  const bool tight = config.accumulators() > (expands(product) ? 96 : 128);
   if (unrolled) return tight && has(Access::staged_transposed) ? 32 : 64;
   // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
   return tight || product.epilogue.acc_lanes > 1 || has(Access::direct) ? 16 : 32;
@@ -181,6 +186,15 @@ Sizes sizes_of(const Product& product) {
   return sizes;
 }
 
+bool can_expand(const Config& config, const Product& product) {
+  const Matrix& b = product.b.front();
+  const int per_panel = config.tile_columns / static_cast<int>(product.b.size());
+  const int accumulators = config.accumulators() + (promotes(product) ? config.tile_columns / 2 : 0);
+  // A block of four groups is launched with 128 registers a thread, and ptxas holds every wgmma to that.
+  return config.cluster_rows == 1 && accumulators <= 128 && config.tile_columns <= 128 &&
+         (has_whole_pieces(b.transposed()) || per_panel % device::stage_depth == 0);
+}
+
 bool can_quantize(const Config& config, const Product& product) {
   constexpr int longest_code = 64;
   const int lanes = product.epilogue.acc_lanes;
@@ -204,6 +218,11 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
   if (summation.promotes && config.accumulators() + summation.wgmma_columns / 2 > 192) {
     return refuse(
         "sums that are promoted or scaled along K leave room for tiles of up to 128x192, 128x256 and 256x128");
+  }
+  if (expands(product) && !can_expand(config, product)) return refuse("it leaves no room for the warps that expand B");
+  if (product.batch_invariant && !is_invariant(config, product)) {
+    return refuse(
+        "a reduction along rows is batch invariant only with tiles of 128 columns, or 128 that are quantized");
   }
   if (is_quantizing(product) && !can_quantize(config, product))
     return refuse("its chunks are not the blocks to quantize");
@@ -241,17 +260,25 @@ std::optional<Fitted> fit(const Config& config, const Product& product, std::str
   }
 }
 
-Step hopper_step(const Fitted& fitted, const Product& product, const Target& target) {
-  const Config& config = fitted.kernel.config;
+Step hopper_step(const Fitted& fitted, const Product& product, const Target& target, int splits) {
+  Config config = fitted.kernel.config;
+  if (fitted.kernel.splits) config.strategy.splits = splits;
   const int clusters = target.clusters_of(config.cluster_size());
   const int width = config.tile_columns / product.epilogue.acc_lanes;
   const int height = config.tile_rows * config.cluster_rows;
   device::Geometry geometry = make_geometry(product, height, width * config.cluster_columns,
-                                            config.bands.value_or(choose_bands(config, product, clusters)), height - 1);
+                                            config.bands.value_or(choose_bands(config, product, clusters)),
+                                            sizes_of(product).batch * (height - 1));
   geometry.takes_tickets = config.strategy.dynamic.value_or(false) ? 1 : 0;
-  const int depth = stage_depth_of(product);
-  geometry.first_k_steps = ceil_div(product.a.columns, depth);
-  geometry.k_steps = geometry.first_k_steps + (product.rest ? ceil_div(product.rest->a.columns, depth) : 0);
+  geometry.first_k_steps = ceil_div(product.a.columns, stage_depth_of(product));
+  geometry.k_steps = step_count(product);
+  constexpr std::int64_t few_rows = 512, early_bytes = 32 * 1024;
+  if (product.rows <= few_rows) geometry.early_bytes = early_bytes / config.tile_columns;
+  geometry.splits = device::Divisor::of(splits);
+  geometry.split_steps = ceil_div(geometry.k_steps, splits);
+  if (std::int64_t{geometry.order.count} * splits > INT32_MAX)
+    fail("'config' splits K in {}, which makes more than 2^31 tiles. Take fewer.", splits);
+  geometry.order.count *= splits;
   // The fewest clusters that need no more rounds leave power, and SMs, to others.
   const bool equal_rounds = !product.groups && geometry.takes_tickets == 0;
   const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));
@@ -259,7 +286,9 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
           .kernel = fitted.kernel,
           .product = product,
           .tensors = fitted.tensors,
-          .shape = {.threads = 384, .shared_bytes = fitted.kernel.shared.total, .cluster = config.cluster_size()},
+          .shape = {.threads = expands(product) ? 512 : 384,
+                    .shared_bytes = fitted.kernel.shared.total,
+                    .cluster = config.cluster_size()},
           .geometry = geometry,
           .clusters = equal_rounds ? needed : clusters};
 }

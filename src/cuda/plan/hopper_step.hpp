@@ -21,13 +21,16 @@ struct Sizes {
 
 Sizes sizes_of(const problem::Product& product);
 
-/// A config made to fit one product, whose operands TMA can address. It does not depend on the product's sizes.
+/// A config made to fit one product, whose operands TMA can address. Its kernel does not depend on the product's sizes.
 struct Fitted {
   HopperKernel kernel;
   std::vector<KernelTensor> tensors;
   /// About how many instructions a thread spends on the epilogue of one tile.
   int epilogue_instructions = 0;
 };
+
+/// Whether a kernel of this config has the registers to expand `product`'s weights, which no cluster can share.
+bool can_expand(const Config& config, const problem::Product& product);
 
 /// Whether a kernel of this config, or of some config if it has no tile, can serve `product`'s quantizing stores. It
 /// takes whole blocks as chunks, in an epilogue that is short enough to unroll.
@@ -36,6 +39,6 @@ bool can_quantize(const Config& config, const problem::Product& product);
 /// None if the config does not fit, and then `misfit`, if given, says why.
 std::optional<Fitted> fit(const Config& config, const problem::Product& product, std::string_view* misfit = nullptr);
 
-Step hopper_step(const Fitted& fitted, const problem::Product& product, const Target& target);
+Step hopper_step(const Fitted& fitted, const problem::Product& product, const Target& target, int splits = 1);
 
 }  // namespace gemmsmith::cuda

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <span>
 
 namespace gemmsmith::cuda {
 namespace {
@@ -23,22 +22,25 @@ int rows_in_flight(const problem::Product& product) {
 
 /// A warp takes a piece of one row. Where rows are short or some tensor is column-major it takes pieces of 16 rows,
 /// which fills whole sectors in either major.
-MapKernel choose_tile(const problem::Product& product, const std::vector<KernelTensor>& tensors) {
+MapKernel choose_tile(const problem::Product& product, const std::vector<KernelTensor>& tensors, bool adds_partials) {
   const bool crosswise = std::ranges::any_of(tensors, &problem::Matrix::is_column_major, &KernelTensor::matrix);
-  const auto across_rows = [](const epilogue::Store& store) { return store.across_rows; };
-  const int rows_per_thread =
-      std::ranges::any_of(product.epilogue.stores, across_rows) ? device::piece_rows : rows_in_flight(product);
+  const int rows = adds_partials ? 1 : rows_in_flight(product);
+  const int rows_per_thread = reduces_rows(product) ? device::piece_rows : rows;
   // Folding is a chain of loads for each element, so it wants all the threads that it can get.
   const auto is_bytes = [](const KernelTensor& tensor) { return size_of(tensor.matrix.dtype) == 1; };
-  const int run = product.epilogue.folds_inputs() ? 1 : std::ranges::all_of(tensors, is_bytes) ? 16 : 8;
+  const int run = product.epilogue.folds_inputs()          ? 1
+                  : adds_partials                          ? 4
+                  : std::ranges::all_of(tensors, is_bytes) ? 16
+                                                           : 8;
   const int threads_per_row = crosswise || product.width <= 8 * std::int64_t{run} ? 2 : 32;
   const int terms_in_flight = product.row_sum && product.row_sum->indices.columns > 1 ? 4 : 1;
   return {run,
           rows_per_thread,
           MapKernel::threads / threads_per_row * rows_per_thread,
           threads_per_row * run,
-          rows_in_flight(product),
-          terms_in_flight};
+          rows,
+          terms_in_flight,
+          adds_partials};
 }
 
 /// Rows are taken in order, unless a row sum reads its source several times over. Then it takes a band of columns at
@@ -54,25 +56,40 @@ Bands choose_bands(const problem::Product& product, const MapKernel& kernel) {
 
 }  // namespace
 
-Step map_step(problem::Product product, const Target& target) {
+std::vector<KernelTensor> run_tensors(const problem::Product& product, int run) {
+  std::vector<KernelTensor> tensors = port_tensors(product);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const problem::Matrix& matrix = tensors[i].matrix;
+    if (tensors[i].access != Access::direct || matrix.dtype == DType::float4_e2m1fn_x2) continue;
+    const bool is_level =
+        matrix.column_stride == 0 || (matrix.blocks.columns % run == 0 && matrix.blocks.first_column % run == 0);
+    if (is_plain(matrix) && has_aligned_rows(matrix) && matrix.dtype != DType::float8_e8m0fnu) {
+      tensors[i].access = Access::vector;
+    } else if (i < product.inputs.size() && tensors[i].lanes == 1 && is_level) {
+      tensors[i].access = Access::per_run;
+    }
+  }
+  return tensors;
+}
+
+Step map_step(problem::Product product, const Target& target, const std::vector<problem::Matrix>& partials) {
+  product.a.gathered = false;
   product.b.clear();
+  if (product.is_ragged(problem::Groups::Axis::depth)) product.groups.reset();
   // On a GPU a group's terms end where its last piece does.
   if (product.is_ragged(problem::Groups::Axis::pieces)) product.inputs.front().terms_end = 0;
-  std::vector<KernelTensor> tensors = port_tensors(product);
-  if (product.row_sum) tensors.insert(tensors.begin(), {product.row_sum->source});
-  for (KernelTensor& tensor : tensors) {
-    if (tensor.access == Access::direct && is_plain(tensor.matrix) && has_aligned_rows(tensor.matrix))
-      tensor.access = Access::vector;
-  }
-  const MapKernel kernel = choose_tile(product, tensors);
-  for (KernelTensor& input : std::span(tensors).subspan(product.row_sum ? 1 : 0, product.inputs.size())) {
-    const problem::Blocks& blocks = input.matrix.blocks;
-    const bool is_level =
-        input.matrix.column_stride == 0 || (blocks.columns % kernel.run == 0 && blocks.first_column % kernel.run == 0);
-    if (input.access == Access::direct && input.lanes == 1 && is_level) input.access = Access::per_run;
-  }
-  if (product.row_sum && product.row_sum->weights) tensors.insert(tensors.begin() + 1, {*product.row_sum->weights});
-  const int padding = kernel.rows_per_thread > 1 ? kernel.rows_per_thread : 0;
+  std::vector<KernelTensor> tensors;
+  if (const auto& sum = product.row_sum)
+    tensors.push_back({sum->source, has_aligned_rows(sum->source) ? Access::vector : Access::direct});
+  std::vector<KernelTensor> streamed = port_tensors(product);
+  streamed.insert(streamed.end(), tensors.begin(), tensors.end());
+  const MapKernel kernel = choose_tile(product, streamed, !partials.empty());
+
+  if (product.row_sum && product.row_sum->weights) tensors.push_back({*product.row_sum->weights});
+  for (const problem::Matrix& lane : partials) tensors.push_back({lane});
+  for (const KernelTensor& port : run_tensors(product, kernel.run)) tensors.push_back(port);
+  const std::int64_t padding =
+      kernel.rows_per_thread > 1 && product.groups ? kernel.rows_per_thread * product.batch[0] : 0;
   const device::Geometry geometry =
       make_geometry(product, kernel.tile_rows, kernel.tile_width, choose_bands(product, kernel), padding);
   // Enough blocks to fill the GPU. Under `max_sms` it takes one block per SM to be sure of using no more SMs.

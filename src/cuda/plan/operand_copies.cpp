@@ -104,7 +104,8 @@ std::vector<Step> copy_unaddressable_operands(Product& product, const Target& ta
   copy_operand(parts_of_a(product),
                product.groups || gathers(product) || is_narrow ? std::optional(along_k) : std::nullopt, product, target,
                steps);
-  copy_operand(b, along_k || is_narrow ? std::optional(is_narrow) : std::nullopt, product, target, steps);
+  if (!expands(product))
+    copy_operand(b, along_k || is_narrow ? std::optional(is_narrow) : std::nullopt, product, target, steps);
   return steps;
 }
 

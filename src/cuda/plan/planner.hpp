@@ -15,6 +15,8 @@ struct Steps {
   std::vector<Step> steps;
   std::size_t workspace_bytes = 0;
   std::vector<std::string> menu;
+  /// What the cost model expects of the product and its copies.
+  double microseconds = 0;
 };
 
 /// The steps that compute `product`. `spills` compiles a step: one that does gives way to a smaller tile.

@@ -15,6 +15,15 @@ device::Ragged ragged_axis(const problem::Product& product) {
   return product.is_ragged(Axis::depth) ? device::Ragged::depth : device::Ragged::pieces;
 }
 
+std::int64_t step_count(const problem::Product& product) {
+  const int depth = stage_depth_of(product);
+  return ceil_div(product.a.columns, depth) + (product.rest ? ceil_div(product.rest->a.columns, depth) : 0);
+}
+
+bool reduces_rows(const problem::Product& product) {
+  return std::ranges::any_of(product.epilogue.stores, &epilogue::Store::across_rows);
+}
+
 bool is_quantizing(const problem::Product& product) {
   return std::ranges::any_of(product.epilogue.stores,
                              [](const epilogue::Store& store) { return store.quantizing.has_value(); });
@@ -25,10 +34,11 @@ int batch_rank(const problem::Product& product) {
   return product.batch.empty() ? 0 : device::batch_axes;
 }
 
-device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands, int padding) {
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands,
+                               std::int64_t padding) {
   const std::int64_t groups = product.groups ? product.batch[0] : 0;
   const bool has_ragged_rows = product.is_ragged(Axis::rows);
-  const std::int64_t down = ceil_div(product.rows + (has_ragged_rows ? groups * padding : 0), rows);
+  const std::int64_t down = ceil_div(product.rows + (has_ragged_rows ? padding : 0), rows);
   const std::int64_t across = ceil_div(product.width, width);
   std::int64_t count = down * across;
   device::u32 sizes[device::batch_axes];
@@ -42,6 +52,14 @@ device::Geometry make_geometry(const problem::Product& product, int rows, int wi
           .depth = static_cast<device::u32>(product.row_sum ? product.row_sum->indices.columns : product.depth),
           .order = device::TileOrder::of(down, across, sizes, bands.thickness, bands.of_columns),
           .groups = static_cast<device::u32>(groups)};
+}
+
+void add_scale_tensors(const problem::Product& product, std::vector<KernelTensor>& tensors) {
+  if (product.a_scales) tensors.push_back({*product.a_scales});
+  for (const problem::Matrix& scales : product.b_scales) tensors.push_back({scales.transposed()});
+  for (std::size_t i = 0; i < product.outputs.size(); ++i) {
+    if (product.epilogue.stores[i].quantizing) tensors.push_back({product.output_scales[i]});
+  }
 }
 
 std::vector<KernelTensor> port_tensors(const problem::Product& product) {

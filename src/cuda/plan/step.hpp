@@ -46,6 +46,8 @@ struct LaunchShape {
   int cluster = 1;
   /// Whether its blocks may take their SMs while the previous kernel still runs.
   bool dependent = true;
+  /// Whether it has no more blocks than the GPU runs at once.
+  bool persistent = true;
 };
 
 /// The offsets and sizes, in bytes, of what a `hopper` block keeps in shared memory. The stages come first.
@@ -88,6 +90,8 @@ struct HopperKernel {
   bool unrolled = false;
   SharedLayout shared;
   Summation summation = {};
+  /// Whether it stores the partial sums of a split K.
+  bool splits = false;
 };
 
 struct MapKernel {
@@ -100,6 +104,14 @@ struct MapKernel {
   /// How many rows, and terms of a row sum, it loads at once.
   int rows_in_flight = 1;
   int terms_in_flight = 1;
+  /// Whether its product is the sum of the parts of a split K.
+  bool adds_partials = false;
+};
+
+struct ThinKernel {
+  int warps = 0;
+  /// How its threads share the epilogue.
+  MapKernel finish;
 };
 
 struct ScheduleKernel {
@@ -110,7 +122,7 @@ struct ScheduleKernel {
 struct Step {
   std::string purpose = {};
   std::string config;
-  std::variant<HopperKernel, MapKernel, ScheduleKernel> kernel;
+  std::variant<HopperKernel, ThinKernel, MapKernel, ScheduleKernel> kernel;
   /// A `map` step has no operands.
   problem::Product product;
   std::vector<KernelTensor> tensors;
@@ -127,13 +139,24 @@ device::Ragged ragged_axis(const problem::Product& product);
 inline bool gathers(const problem::Product& product) { return product.a.gathered; }
 /// The k of one stage.
 inline int stage_depth_of(const problem::Product& product) { return device::line_bytes / size_of(product.a.dtype); }
+/// The stages that all of K takes.
+std::int64_t step_count(const problem::Product& product);
+/// Whether a kernel must expand B's elements to A's width.
+inline bool expands(const problem::Product& product) {
+  return size_of(product.b.front().dtype) < size_of(product.a.dtype);
+}
+bool reduces_rows(const problem::Product& product);
 bool is_quantizing(const problem::Product& product);
 /// How many batch axes its kernel is compiled for.
 int batch_rank(const problem::Product& product);
 
-/// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes. Each group of
+/// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes. The groups of
 /// ragged rows may add up to `padding` rows.
-device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands, int padding);
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands,
+                               std::int64_t padding);
+
+/// Appends the scales that vary along k, with k as their columns, and those of the quantizing stores.
+void add_scale_tensors(const problem::Product& product, std::vector<KernelTensor>& tensors);
 
 /// The tensors of `product`'s input and output ports, reached directly wherever there is a choice.
 std::vector<KernelTensor> port_tensors(const problem::Product& product);

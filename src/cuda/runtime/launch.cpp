@@ -36,7 +36,7 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
       geometry_(step.geometry),
       schedule_(step.schedule),
       tensors_(step.tensors) {
-  const int clusters = std::clamp(kernel.resident_clusters, 1, step.clusters);
+  const int clusters = shape_.persistent ? std::clamp(kernel.resident_clusters, 1, step.clusters) : step.clusters;
   blocks_ = std::min<unsigned>(clusters, geometry_.order.count) * shape_.cluster;
 
   const problem::Product& product = step.product;
@@ -44,9 +44,9 @@ Launch::Launch(const Step& step, LoadedKernel kernel)
     geometry_.offsets = describe_indices(offsets_.emplace(product.groups->offsets), product.groups->extent);
   if (product.row_sum) {
     geometry_.indices = describe_indices(indices_.emplace(product.row_sum->indices), product.row_sum->source.rows);
-  } else if (product.gather) {
-    const problem::Matrix& source =
-        std::ranges::find_if(tensors_, &problem::Matrix::gathered, &KernelTensor::matrix)->matrix;
+  } else if (const auto gathered = std::ranges::find_if(tensors_, &problem::Matrix::gathered, &KernelTensor::matrix);
+             product.gather && gathered != tensors_.end()) {
+    const problem::Matrix& source = gathered->matrix;
     geometry_.indices =
         describe_indices(indices_.emplace(*product.gather),
                          product.is_ragged(problem::Groups::Axis::depth) ? source.columns : source.rows);

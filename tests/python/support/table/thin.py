@@ -47,7 +47,8 @@ def formats_and_sizes():
     for name in ("fp8-block", "bf16-mxfp4"):
         a, b = formats()[name].values()
         b = replace(b, scales=replace(b.scales, layout=Layout(step=3, offset=1)))
-        yield case(f"{name}-strided-scales", "scales in any order", a=a, b=b, rare=name == "fp8-block")
+        strided = case(f"{name}-strided-scales", "scales in any order", a=a, b=b, rare=name == "fp8-block")
+        yield strided if name == "fp8-block" else replace(strided, config=None)
 
 
 def warps_and_batches():

@@ -1,0 +1,145 @@
+#pragma once
+
+// Runs an epilogue over one thread's run of adjacent base columns, in a few rows or in `piece_rows` to reduce across
+// them. It loads several rows before it waits for any.
+
+#include "groups.cuh"
+#include "reductions.cuh"
+
+namespace gemmsmith::device {
+
+/// The product's lanes along a thread's runs, in the rows that it has in flight.
+template <class Config>
+using RunSums = float[Config::rows_in_flight][Config::run][4];
+
+/// Whether none of those runs crosses an edge, so that they can be moved 16 bytes at a time.
+template <class Config>
+GEMMSMITH_DEVICE bool is_interior(const Geometry& geometry, const Tile& at) {
+  return at.row + Config::rows_in_flight <= at.row_end && at.column + Config::run <= geometry.width;
+}
+
+/// Calls `whole` for each piece of an `interior` run if the port allows it, or else `single` for each position.
+template <class Config, class Port, bool interior, class Whole, class Single>
+GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, const Whole& whole, const Single& single) {
+  const GlobalMatrix<Port> matrix(parameters, at);
+  if constexpr (Port::access == Access::vector && interior) {
+    using PortRun = Run<Port, Config::run>;
+    auto* pieces = reinterpret_cast<typename PortRun::Piece*>(matrix.at(at.row, at.column * Port::lanes));
+#pragma unroll
+    for (int index = 0; index < PortRun::pieces; ++index) whole(pieces[index], index);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Config::run; ++i) single(matrix, i);
+  }
+}
+
+template <class Config, class Inputs, bool interior>
+GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
+                                Words<Inputs> (&rows)[Config::rows_in_flight][Config::run]) {
+#pragma unroll
+  for (auto& inputs : rows) {
+    Inputs::for_each([&]<class Port>() {
+      if constexpr (Port::access == Access::host_number) {
+#pragma unroll
+        for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
+      } else if constexpr (Port::access == Access::per_run) {
+        GlobalMatrix<Port>(parameters, at).read(at.row, at.column, inputs[0].at);
+#pragma unroll
+        for (auto& words : inputs) words.at[Port::word] = inputs[0].at[Port::word];
+      } else {
+        for_run<Config, Port, interior>(
+            parameters, at, [&](const auto& piece, int index) { Run<Port, Config::run>::unpack(piece, index, inputs); },
+            [&](const auto& matrix, int i) { matrix.read(at.row, at.column + i, inputs[i].at); });
+      }
+    });
+    ++at.row;
+  }
+}
+
+template <class Config, class Port, bool interior, class Outputs>
+GEMMSMITH_DEVICE void write_run(const Parameters& parameters, const Tile& at, Words<Outputs> (&outputs)[Config::run]) {
+  for_run<Config, Port, interior>(
+      parameters, at, [&](auto& piece, int index) { piece = Run<Port, Config::run>::pack(index, outputs); },
+      [&](const auto& matrix, int i) { matrix.write(at.row, at.column + i, outputs[i].at); });
+}
+
+/// Reduces a thread's runs, and across the threads of a row.
+template <class Config, class Outputs>
+class RunReduction {
+ public:
+  template <class Port>
+  GEMMSMITH_DEVICE void add(const Parameters& parameters, const Tile& at, const Words<Outputs> (&words)[Config::run]) {
+    const Partials<Config, Port> partials(parameters, at);
+#pragma unroll
+    for (int i = 0; i < Config::run * Port::lanes; ++i) {
+      const int position = i / Port::lanes;
+      const u32 term = partials.term(at.row, at.column + position, words[position].at[Port::word + i % Port::lanes]);
+      totals_.template add<Port>(Port::across_columns ? 0 : position, i % Port::lanes, term);
+    }
+    if constexpr (!Port::across_rows) write<Port>(parameters, at);
+  }
+
+  /// After the thread's last row. `at` is its first.
+  GEMMSMITH_DEVICE void finish(const Parameters& parameters, const Tile& at) {
+    Outputs::template for_each_with<Access::reduced>([&]<class Port>() {
+      if constexpr (Port::across_rows) write<Port>(parameters, at);
+    });
+  }
+
+ private:
+  template <class Port>
+  GEMMSMITH_DEVICE void write(const Parameters& parameters, const Tile& at) {
+    constexpr u32 threads = Port::across_columns ? Config::tile_width / Config::run - 1 : 0;
+    const Partials<Config, Port> partials(parameters, at);
+#pragma unroll
+    for (int i = 0; i < (Port::across_columns ? 1 : Config::run * Port::lanes); ++i) {
+      const int position = i / Port::lanes;
+      const int lane = i % Port::lanes;
+      partials.template write<threads>(at.row, at.column + position, lane, totals_.template take<Port>(position, lane));
+    }
+  }
+
+  Totals<Outputs, Config::run> totals_;
+};
+
+template <class Config, class Epilogue, class Add>
+GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add& add,
+                               RunReduction<Config, typename Epilogue::Outputs>& reduction) {
+  using Inputs = typename Epilogue::Inputs;
+  const bool interior = is_interior<Config>(parameters.geometry, at);
+  Words<Inputs> inputs[Config::rows_in_flight][Config::run];
+  interior ? read_runs<Config, Inputs, true>(parameters, at, inputs)
+           : read_runs<Config, Inputs, false>(parameters, at, inputs);
+  RunSums<Config> sums = {};
+  add(at, sums);
+#pragma unroll
+  for (int row = 0; row < Config::rows_in_flight; ++row, ++at.row) {
+    Words<typename Epilogue::Outputs> outputs[Config::run];
+#pragma unroll
+    for (int i = 0; i < Config::run; ++i) {
+      Epilogue::apply({at.row, at.column + i, parameters.geometry.width}, sums[row][i], inputs[row][i].at,
+                      outputs[i].at);
+    }
+    Epilogue::Outputs::for_each([&]<class Port>() {
+      if constexpr (Port::access == Access::reduced) {
+        reduction.template add<Port>(parameters, at, outputs);
+      } else {
+        interior ? write_run<Config, Port, true>(parameters, at, outputs)
+                 : write_run<Config, Port, false>(parameters, at, outputs);
+      }
+    });
+  }
+}
+
+/// All of a thread's rows from `at` on. `add(at, sums)` gives their product.
+template <class Config, class Epilogue, class Add>
+GEMMSMITH_DEVICE void map_rows(const Parameters& parameters, const Tile& at, const Add& add) {
+  RunReduction<Config, typename Epilogue::Outputs> reduction;
+  Tile run = at;
+#pragma unroll 1
+  for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight)
+    map_runs<Config, Epilogue>(parameters, run, add, reduction);
+  reduction.finish(parameters, at);
+}
+
+}  // namespace gemmsmith::device
