@@ -53,9 +53,9 @@ Step plan(const problem::Product& product, const Options& options = {}, int most
 }
 
 TEST(ConfigNames, ReadBackOrAreRefused) {
-  for (const char* name :
-       {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
-        "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7", "thin-16x32-w4"}) {
+  for (const char* name : {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
+                           "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7",
+                           "thin-16x32-w4", "hopper-coop-128x208-c2x1-swapped-s4"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
   for (const char* name : {"hopper", "hopper-coop-128x256", "hopper-coop-128x256-c2x1-", "hopper-coop-64x64-c1x1",
@@ -92,7 +92,11 @@ TEST(SharedMemory, EveryTileFitsWithItsBuffersAligned) {
 TEST(Planner, UsesAtMostTwelveConfigsOverAllM) {
   for (const std::int64_t n : {768, 4096, 14336}) {
     std::set<std::string> configs;
-    for (std::int64_t m = 2; m <= 16384; m += 1 + m / 50) configs.insert(plan(product_of("acc", m, n, 4096)).config);
+    for (std::int64_t m = 2; m <= 16384; m += 1 + m / 50) {
+      // The number of parts of K is an argument of the kernel.
+      const std::string name = plan(product_of("acc", m, n, 4096)).config;
+      configs.insert(name.find("-split") == std::string::npos ? name : name.substr(0, name.find("-split")) + "-split");
+    }
     EXPECT_LE(configs.size(), 12);
     EXPECT_GE(configs.size(), 5);
   }

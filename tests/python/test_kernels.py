@@ -67,6 +67,7 @@ FAMILIES = [
     "thin-group-pairs-bf16-mxfp4",
     "thin-halves-fp8-block",
     "split-ragged-rows",
+    "swapped-linear",
     "mx-layer-coop-256x128-c1x2-pairs",
     "mx-fp16-mxfp4",
 ]

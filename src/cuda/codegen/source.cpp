@@ -169,6 +169,8 @@ Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   skeleton.define("b_swizzle", step.tensors[1].box.value_or(Box{.line_bytes = device::line_bytes}).line_bytes);
   skeleton.define("segments", step.product.rest ? 2 : 1);
   skeleton.define("first_edge_map", map_count(step));
+  skeleton.define("a_has_edge", step.tensors[0].edge && step.tensors[0].access == Access::staged);
+  skeleton.define("b_has_edge", step.tensors[1].edge && step.tensors[1].access == Access::staged);
   skeleton.define("unrolled", kernel.unrolled);
   skeleton.define("chunk_width", kernel.staging.chunk_width);
   skeleton.define("input_buffers", kernel.staging.input_buffers);

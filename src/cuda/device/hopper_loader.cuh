@@ -24,7 +24,8 @@ class StepLoader {
     const TileWork<Config> work{geometry, tile_};
     const u32 a_bytes =
         Layout::by_slab ? work.slabs() * slab_bytes : Layout::A::loaded_bytes({tile_.row, geometry.rows});
-    const u32 bytes = (Config::gathers ? 0 : a_bytes) + (Config::expands ? 0 : Config::panels * Layout::Panel::bytes);
+    const u32 b_bytes = Config::panels * Layout::Panel::loaded_bytes(columns());
+    const u32 bytes = (Config::gathers ? 0 : a_bytes) + (Config::expands ? 0 : b_bytes);
     // The whole stage, whichever blocks send its parts.
     ring_.full().arrive_expecting(bytes / stage_parts * work.parts(step));
     if constexpr (Config::ragged == Ragged::depth) {
@@ -45,13 +46,17 @@ class StepLoader {
   static GEMMSMITH_DEVICE int map_of(int tensor) {
     return Config::expands ? tensor / (1 + Config::panels) : tensor - (Config::gathers ? 1 : 0);
   }
+  GEMMSMITH_DEVICE Extent columns() const {
+    return {tile_.column * Config::interleave, parameters_.geometry.width * Config::interleave};
+  }
   GEMMSMITH_DEVICE Matrix edge_of(int tensor, int number) const {
     return {parameters_, tensor, Config::first_edge_map + number, tile_};
   }
 
   GEMMSMITH_DEVICE void load_whole(int segment, u32 k) const {
     for_each_operand(segment, [&]<class Operand>(Operand, int tensor, const Extent& extent, const Destination& to) {
-      Operand::load({parameters_, tensor, map_of(tensor), tile_}, edge_of(tensor, segment), extent, k, to);
+      const int edge = Config::a_has_edge && Config::b_has_edge ? tensor : segment;
+      Operand::load({parameters_, tensor, map_of(tensor), tile_}, edge_of(tensor, edge), extent, k, to);
     });
   }
 
@@ -72,8 +77,7 @@ class StepLoader {
     }
 #pragma unroll
     for (int panel = 0; panel < (Config::expands ? 0 : Config::panels); ++panel) {
-      visit(typename Layout::Panel(), a + 1 + panel,
-            {tile_.column * Config::interleave, geometry.width * Config::interleave},
+      visit(typename Layout::Panel(), a + 1 + panel, columns(),
             {Layout::b(ring_.slot()) + panel * Layout::Panel::bytes, ring_.full(), place.row, place.same_column()});
     }
   }

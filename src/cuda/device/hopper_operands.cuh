@@ -108,9 +108,9 @@ struct Stage {
   /// Ragged rows are loaded slab by slab, as many as a tile has.
   static constexpr bool by_slab = Config::ragged == Ragged::rows;
   using A = OperandTile<Config, Config::a_k_major, by_slab ? slab_rows : Config::tile_rows, 128,
-                        Config::cluster_columns, Config::a_k_major && !by_slab>;
+                        Config::cluster_columns, Config::a_has_edge>;
   using Panel = OperandTile<Config, Config::b_k_major, Config::tile_columns / Config::panels, Config::b_swizzle,
-                            Config::cluster_rows, false>;
+                            Config::cluster_rows, Config::b_has_edge>;
   static constexpr u32 a_bytes = Config::tile_rows / slab_rows * slab_bytes;
   static constexpr u32 bytes = a_bytes + Config::panels * Panel::bytes;
 

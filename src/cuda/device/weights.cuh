@@ -37,7 +37,6 @@ template <class Element, class Wide, Microscale scale_kind>
 class WeightDecoder {
  public:
   static constexpr int pairs = 2;
-  static constexpr bool in_order = true;
 
   GEMMSMITH_DEVICE explicit WeightDecoder(u32 scale) : scale_(__uint_as_float(float8_e8m0fnu::to_word(scale))) {}
 
@@ -49,6 +48,7 @@ class WeightDecoder {
       return Wide::pack(real(Element::low_word(codes)), real(Element::high_word(codes)));
     }
   }
+  GEMMSMITH_DEVICE u32 neighbours(u32 word, int index) const { return pair(word, index); }
 
  private:
   GEMMSMITH_DEVICE u32 real(u32 word) const {
@@ -64,7 +64,6 @@ template <Microscale scale_kind>
 class WeightDecoder<float4_e2m1fn_x2, bfloat16, scale_kind> {
  public:
   static constexpr int pairs = 4;
-  static constexpr bool in_order = false;
 
   /// With its bits in a bfloat16's places an element is 2^126 times too small. That and a large scale take two factors.
   GEMMSMITH_DEVICE explicit WeightDecoder(u32 scale)
@@ -72,14 +71,26 @@ class WeightDecoder<float4_e2m1fn_x2, bfloat16, scale_kind> {
         second_(scale == 255 ? ~0U : twice(max(scale, greatest_small_scale) - 1)) {}
 
   GEMMSMITH_DEVICE u32 pair(u32 word, int index) const {
-    // One multiplication shifts a nibble both to the sign's place and to the magnitude's.
     const int place = index % 2 * 4;
-    const u32 nibbles = word >> index / 2 * 8 & 0x000F000F << place;
+    return expand(word >> index / 2 * 8 & 0x000F000F << place, place);
+  }
+
+  /// The elements 2i and 2i + 1, for a little more work. Selector 8 spreads a sign bit, which is zero.
+  GEMMSMITH_DEVICE u32 neighbours(u32 word, int index) const {
+    u32 nibbles;
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(nibbles)
+        : "r"(word & 0x0F0F0F0F), "r"(word >> 4 & 0x0F0F0F0F), "r"(0x8480 + 0x0101 * index));
+    return expand(nibbles, 0);
+  }
+
+ private:
+  /// One multiplication shifts each half's nibble from `place` both to the sign's place and to the magnitude's.
+  GEMMSMITH_DEVICE u32 expand(u32 nibbles, int place) const {
     const u32 scaled = times(nibbles * (0x1040 >> place) & 0x81C081C0, first_);
     return scale_kind == Microscale::any ? times(scaled, second_) : scaled;
   }
 
- private:
   static GEMMSMITH_DEVICE u32 twice(u32 exponent) { return exponent * 0x00800080; }
   static GEMMSMITH_DEVICE u32 times(u32 a, u32 b) {
     asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -58,6 +58,7 @@ std::optional<Config> read(std::string_view rest) {
       !take(rest, "-c", {&config.cluster_rows, &config.cluster_columns})) {
     return std::nullopt;
   }
+  config.swapped = take(rest, "-swapped");
   if (int stages = 0; take(rest, "-s", {&stages})) config.stages = stages;
   if (Staging e; take(rest, "-e", {&e.chunk_width, &e.output_buffers, &e.input_buffers})) config.staging = e;
   config.unrolled = take_either(rest, "-unrolled", "-rolled");
@@ -97,6 +98,7 @@ std::string to_string(const Config& config) {
   if (config.thin) return config.warps ? fmt::format("thin-16x32-w{}", *config.warps) : "thin-16x32";
   std::string name = fmt::format("hopper-{}-{}x{}-c{}x{}", config.ping_pong ? "pingpong" : "coop", config.tile_rows,
                                  config.tile_columns, config.cluster_rows, config.cluster_columns);
+  if (config.swapped) name += "-swapped";
   if (config.stages) name += fmt::format("-s{}", *config.stages);
   if (const auto& staging = config.staging) {
     name += fmt::format("-e{}x{}x{}", staging->chunk_width, staging->output_buffers, staging->input_buffers);

@@ -26,6 +26,7 @@ constexpr double gather_per_line = 7e-4;
 constexpr double ragged_in_three_stages = 1.05;  // Its lower tiles take less time than a load does.
 constexpr double one_promotion_per_step = 1.15;  // A step's own costs are then not shared between two.
 constexpr double expand_per_column = 3e-3;
+constexpr double unfitted_swap = 1.2;  // Swapped tiles are fitted only where they fill one wave.
 constexpr double split_launch = 3;
 constexpr double partial_tile_factor = 1.17;
 constexpr double per_instruction = 7.0e-4;
@@ -164,8 +165,9 @@ double CostModel::one_launch(const Sizes& sizes) const {
   const double load = tiles * config_.cluster_size() / waves / reference_sms;
   const bool has_partial_rows =
       ragged_ != device::Ragged::rows && sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0;
-  const double multiply = static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) *
-                          k_step(height, load, has_partial_rows || sizes.columns % config_.tile_columns != 0);
+  const double multiply =
+      static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) *
+      k_step(height, load, has_partial_rows || (!config_.swapped && sizes.columns % config_.tile_columns != 0));
 
   const auto rows = static_cast<double>(sizes.rows);
   const auto columns = static_cast<double>(sizes.columns);
@@ -177,6 +179,8 @@ double CostModel::one_launch(const Sizes& sizes) const {
   const double start = launch + (config_.cluster_size() > 1 ? cluster_launch : 0) +
                        fill_per_line * (config_.tile_rows + config_.tile_columns);
   const double compute = all_tiles(multiply, waves, load, height, live_area);
+  if (config_.swapped && (waves > 1 || sizes.columns <= 128))
+    return unfitted_swap * (start + soft_maximum(compute, memory));
   if (sizes.rows > 128) return start + soft_maximum(compute, memory);
   // Few rows leave the tensor cores time to catch up with a stream of weights.
   const double idle = 1 - load / (sizes.rows <= device::slab_rows ? config_.cluster_rows : 1);

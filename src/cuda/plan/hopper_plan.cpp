@@ -17,10 +17,17 @@ namespace {
 
 using problem::Product;
 
+double microseconds_of(const Fitted& fitted, const Product& product, const Target& target) {
+  const auto of = [&](const Product& oriented) {
+    return CostModel(fitted, oriented, target).microseconds(sizes_of(oriented));
+  };
+  return fitted.kernel.config.swapped ? of(problem::transposed(product)) : of(product);
+}
+
 double least_microseconds(const Product& product, const Target& target) {
   double least = std::numeric_limits<double>::infinity();
   for (const Fitted& fitted : make_menu(product, false, target)) {
-    least = std::min(least, CostModel(fitted, product, target).microseconds(sizes_of(product)));
+    least = std::min(least, microseconds_of(fitted, product, target));
   }
   return least;
 }
@@ -59,9 +66,10 @@ Fitted forced_fit(const Config& asked, const Strategy& strategy, const Product& 
   Config config = asked;
   config.strategy = strategy;
   const bool splits = config.strategy.splits > 1;
+  if (config.swapped && !can_swap(product)) refuse_config(asked, "its rows and columns cannot be exchanged");
   std::string_view misfit = "its cluster has more blocks than 'max_sms' allows";
   auto fitted = target.clusters_of(config.cluster_size()) > 0
-                    ? fit(config, splits ? partial_product(product) : product, &misfit)
+                    ? fit(config, computed_by(config, splits, product), &misfit)
                     : std::nullopt;
   if (!fitted) refuse_config(asked, misfit);
   fitted->kernel.splits = splits;
@@ -74,8 +82,7 @@ Fitted fastest_fit(const std::vector<Fitted>& menu, const Product& product, cons
   if (menu.empty()) fail("no tile fits this problem on the GPU. Split the epilogue, or use the CPU.");
   std::vector<std::pair<double, const Fitted*>> ranking;
   ranking.reserve(menu.size());
-  for (const Fitted& fitted : menu)
-    ranking.emplace_back(CostModel(fitted, product, target).microseconds(sizes_of(product)), &fitted);
+  for (const Fitted& fitted : menu) ranking.emplace_back(microseconds_of(fitted, product, target), &fitted);
   std::ranges::sort(ranking);
 
   const Fitted* best = ranking.front().second;
@@ -83,7 +90,8 @@ Fitted fastest_fit(const std::vector<Fitted>& menu, const Product& product, cons
   for (const auto& [time, fitted] : ranking) {
     if (fitted->kernel.config.accumulators() >= too_many) continue;
     best = fitted;
-    if (!spills(hopper_step(*fitted, fitted->kernel.splits ? partial_product(product) : product, target))) break;
+    if (!spills(hopper_step(*fitted, computed_by(fitted->kernel.config, fitted->kernel.splits, product), target)))
+      break;
     too_many = fitted->kernel.config.accumulators();
   }
   return *best;
@@ -108,8 +116,7 @@ void refuse_config(const Config& config, std::string_view misfit) {
 }
 
 bool orient(Product& product) {
-  const bool transposes = problem::can_transpose(product) && problem::outputs_are_column_major(product) &&
-                          !product.batch_invariant && !expands(product);
+  const bool transposes = can_swap(product) && problem::outputs_are_column_major(product);
   if (transposes) product = problem::transposed(product);
   return transposes;
 }
@@ -140,8 +147,9 @@ Steps plan_hopper(Product& product, const Config& asked, const Target& target,
   }
   const Fitted fitted =
       asked.has_tile() ? forced_fit(asked, strategy, product, target) : fastest_fit(menu, product, target, spills);
-  plan.microseconds = CostModel(fitted, product, target).microseconds(sizes_of(product)) +
-                      copy_microseconds(plan.steps.size(), product.workspace_bytes);
+  plan.microseconds =
+      microseconds_of(fitted, product, target) + copy_microseconds(plan.steps.size(), product.workspace_bytes);
+  if (fitted.kernel.config.swapped) product = problem::transposed(product);
 
   std::vector<Step> steps =
       fitted.kernel.splits

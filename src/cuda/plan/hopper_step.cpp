@@ -29,6 +29,11 @@ KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int
           .box = Box{!k_major, line_bytes, (k_major ? extent : stage_depth) / sharers}};
 }
 
+/// Of a K-major operand: a box of the lines that its last share has.
+Box last_box(std::int64_t lines, int share) {
+  return {false, device::line_bytes, static_cast<int>((lines - 1) % share + 1)};
+}
+
 std::vector<KernelTensor> operand_tensors(const Config& config, const Product& product) {
   std::vector<problem::Segment> segments = {{product.a, product.b}};
   if (product.rest) segments.push_back(*product.rest);
@@ -52,11 +57,11 @@ std::vector<KernelTensor> operand_tensors(const Config& config, const Product& p
     if (gathers(product)) {
       left.box.reset();
     } else if (a_k_major && !ragged_rows) {
-      const int share = config.tile_rows / config.cluster_columns;
-      left.edge = Box{false, device::line_bytes, static_cast<int>((product.rows - 1) % share + 1)};
+      left.edge = last_box(product.rows, config.tile_rows / config.cluster_columns);
     }
     for (const Matrix& panel : b) {
       tensors.push_back(operand_tensor(panel.transposed(), b_k_major, extent, config.cluster_rows));
+      if (config.swapped && b_k_major) tensors.back().edge = last_box(product.width, extent / config.cluster_rows);
       if (expands(product)) tensors.back().box.reset();
     }
   }

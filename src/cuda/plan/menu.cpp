@@ -46,6 +46,9 @@ constexpr Config promoting_candidates[] = {
 constexpr Config expanding_candidates[] = {
     {coop, 256, 128, 1, 2}, {coop, 256, 128, 1, 1}, {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1}, {coop, 128, 64, 1, 2},
     {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
+// For the values of M that tiles of 64 or 128 rows cannot spread over one wave.
+constexpr Config swapped_candidates[] = {
+    {coop, 128, 96, 1, 2}, {coop, 128, 144, 1, 2}, {coop, 128, 160, 1, 2}, {coop, 128, 208, 1, 2}};
 constexpr Config splitting_candidates[] = {
     {coop, 128, 256, 1, 1}, {coop, 128, 128, 1, 1}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
 // clang-format on
@@ -58,8 +61,9 @@ std::span<const Config> candidates_for(const problem::Product& product) {
 }
 
 /// The values of M that a menu should serve well.
-constexpr std::int64_t ladder[] = {32,   64,   128,  192,  256,  384,  512,  640,  768,   1024,  1280,
-                                   1536, 2048, 2560, 3072, 4096, 5120, 6144, 8192, 12288, 16384, 65536};
+constexpr std::int64_t ladder[] = {1,    16,   32,   64,   128,  192,   256,   384,  512,  544,
+                                   576,  608,  640,  768,  832,  1024,  1280,  1536, 2048, 2560,
+                                   3072, 4096, 5120, 6144, 8192, 12288, 16384, 65536};
 
 /// Logarithms, so that their sum is that of a geometric mean.
 using Times = std::array<double, std::size(ladder)>;
@@ -67,8 +71,9 @@ using Times = std::array<double, std::size(ladder)>;
 Times times_on_ladder(const CostModel& model, const problem::Product& product, bool transposed) {
   Times times{};
   Sizes sizes = sizes_of(product);
-  sizes.batch = product.groups ? product.batch[0] : 1;
   for (std::size_t rung = 0; rung < times.size(); ++rung) {
+    // The lowest rung stands for one token, which reaches only a few experts.
+    sizes.batch = product.groups ? std::min<std::int64_t>(product.batch[0], rung == 0 ? 4 : INT64_MAX) : 1;
     (transposed ? sizes.columns : sizes.rows) = ladder[rung];
     times[rung] = std::log(model.microseconds(sizes));
   }
@@ -81,35 +86,75 @@ double gain(const Times& best, const Times& times) {
   return sum;
 }
 
+struct Entry {
+  Fitted fitted;
+  Times times;
+};
+
+/// The least times of `entries`, with one of them left out.
+Times best_of(const std::vector<const Entry*>& entries, const Entry* left_out) {
+  Times best = entries.front()->times;
+  for (const Entry* entry : entries) {
+    if (entry == left_out) continue;
+    std::ranges::transform(best, entry->times, best.begin(), [](double a, double b) { return std::min(a, b); });
+  }
+  return best;
+}
+
+/// Starts with the last, which always stays, and keeps adding whichever helps most. As later ones may make an earlier
+/// one needless, it then drops those that are missed least.
+std::vector<Fitted> choose(const std::vector<Entry>& pool, int most) {
+  std::vector<const Entry*> chosen = {&pool.back()};
+  while (std::ssize(chosen) < most + most / 2) {
+    const Times best = best_of(chosen, nullptr);
+    const Entry& next =
+        *std::ranges::max_element(pool, {}, [&](const Entry& entry) { return gain(best, entry.times); });
+    if (gain(best, next.times) == 0) break;
+    chosen.push_back(&next);
+  }
+  while (std::ssize(chosen) > most) {
+    const auto loss = [&](const Entry* entry) { return gain(best_of(chosen, entry), entry->times); };
+    chosen.erase(std::ranges::min_element(chosen.begin() + 1, chosen.end(), {}, loss));
+  }
+  std::vector<Fitted> menu;
+  menu.reserve(chosen.size());
+  for (const Entry* entry : chosen) menu.push_back(entry->fitted);
+  return menu;
+}
+
 }  // namespace
+
+bool can_swap(const problem::Product& product) {
+  return problem::can_transpose(product) && !product.batch_invariant && !expands(product);
+}
+
+problem::Product computed_by(const Config& config, bool splits, const problem::Product& product) {
+  const problem::Product whole = config.swapped ? problem::transposed(product) : product;
+  return splits ? partial_product(whole) : whole;
+}
 
 std::vector<Fitted> make_menu(const problem::Product& product, bool transposed, const Target& target,
                               std::optional<bool> splits) {
-  std::vector<std::pair<Fitted, Times>> pool;
-  const auto add = [&](std::span<const Config> configs, const problem::Product& computed, bool is_partial) {
-    for (const Config& config : configs) {
+  std::vector<Entry> pool;
+  const auto add = [&](std::span<const Config> configs, bool swapped, bool is_partial) {
+    const problem::Product computed = computed_by({.swapped = swapped}, is_partial, product);
+    for (Config config : configs) {
+      config.swapped = swapped;
       std::optional<Fitted> fitted =
           target.clusters_of(config.cluster_size()) > 0 ? fit(config, computed) : std::nullopt;
       if (!fitted) continue;
       fitted->kernel.splits = is_partial;
-      pool.emplace_back(*fitted, times_on_ladder(CostModel(*fitted, computed, target), computed, transposed));
+      pool.push_back({*fitted, times_on_ladder(CostModel(*fitted, computed, target), computed, transposed != swapped)});
     }
   };
   if (splits.value_or(!product.batch_invariant && !is_quantizing(product) && step_count(product) >= 8))
-    add(splitting_candidates, partial_product(product), true);
-  if (splits != true) add(candidates_for(product), product, false);
-  if (pool.empty()) return {};
-  // Start with the smallest, then keep adding whichever helps most.
-  std::vector<Fitted> menu = {pool.back().first};
-  Times best = pool.back().second;
-  while (std::ssize(menu) < menu_size) {
-    const auto& [fitted, times] =
-        *std::ranges::max_element(pool, {}, [&](const auto& entry) { return gain(best, entry.second); });
-    if (gain(best, times) == 0) break;
-    menu.push_back(fitted);
-    std::ranges::transform(best, times, best.begin(), [](double a, double b) { return std::min(a, b); });
+    add(splitting_candidates, false, true);
+  if (splits != true) {
+    if (can_swap(product) && !transposed && !product.groups && !promotes(product)) add(swapped_candidates, true, false);
+    add(candidates_for(product), false, false);
   }
-  return menu;
+  // Narrow weights leave a place to the `thin` kernel.
+  return pool.empty() ? std::vector<Fitted>() : choose(pool, menu_size - (expands(product) ? 1 : 0));
 }
 
 }  // namespace gemmsmith::cuda

@@ -7,8 +7,12 @@
 
 namespace gemmsmith::cuda {
 
-/// With the `thin` kernel, that makes 12.
-constexpr int menu_size = 11;
+constexpr int menu_size = 12;
+
+/// Whether Bᵀ·Aᵀ may be computed in its place.
+bool can_swap(const problem::Product& product);
+/// What the kernel of `config` computes for `product`.
+problem::Product computed_by(const Config& config, bool splits, const problem::Product& product);
 
 /// The kernels to choose among for `product` at any M, so that a model compiles only a few per layer. M is the
 /// product's rows, or its columns if it has been `transposed`. `splits` says whether they all split K, or none does.

@@ -187,7 +187,11 @@ bool is_expandable(const Product& product) {
   const bool k_major = has_whole_pieces(product.b.front().transposed());
   const auto lines_of = [&](const Matrix& matrix) { return k_major ? matrix.transposed() : matrix; };
   if (!std::ranges::all_of(product.b, has_whole_pieces, lines_of)) return false;
-  return is_microscaled(product) ? std::ranges::all_of(product.b_scales, has_readable_microscales, lines_of)
+  // Each step must find its scales one stride after the last one's.
+  const auto suits = [&](const Matrix& scales) {
+    return has_readable_microscales(lines_of(scales)) && (k_major || scales.row_stride == 0 || scales.blocks.rows == 1);
+  };
+  return is_microscaled(product) ? std::ranges::all_of(product.b_scales, suits)
                                  : depth_of(product.b_scales) % device::stage_depth == 0;
 }
 

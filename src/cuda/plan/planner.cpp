@@ -26,6 +26,7 @@ Steps plan_product(Product& product, const Config& asked, const Target& target,
                    const std::function<bool(const Step&)>& spills) {
   std::vector<Step> steps = convert_a(product, target);
   const std::string_view misfit = thin_misfit(product);
+  const bool is_narrow = expands(product);
   if (asked.thin && !misfit.empty()) refuse_config(asked, misfit);
   Steps plan;
   if (misfit.empty() && (asked.thin || has_few_rows(product)) && takes_thin(product, asked, target, plan.menu)) {
@@ -35,7 +36,7 @@ Steps plan_product(Product& product, const Config& asked, const Target& target,
   } else {
     plan = plan_hopper(product, asked, target, spills);
   }
-  if (misfit.empty()) plan.menu.push_back(to_string(Config{.thin = true}));
+  if (misfit.empty() && is_narrow) plan.menu.push_back(to_string(Config{.thin = true}));
   plan.steps.insert(plan.steps.begin(), steps.begin(), steps.end());
   return plan;
 }

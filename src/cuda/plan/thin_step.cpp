@@ -31,7 +31,7 @@ int choose_warps(const Product& product, const Target& target) {
   const std::int64_t lines = ceil_div(row_bytes(product), device::line_bytes);
   const auto room =
       static_cast<std::int64_t>(target.limited ? most_warps : warps_per_sm * target.sms / tile_count(product));
-  const std::int64_t few_lines = room > 1 || sizes_of(product).rows > device::thin_rows / 2 ? 6 : 3;
+  constexpr std::int64_t few_lines = 6;
   const std::int64_t wanted = std::max(std::min(room, lines / 2), lines / few_lines);
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most_warps)));
 }

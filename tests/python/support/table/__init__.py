@@ -15,6 +15,7 @@ from support.table import (
     reductions,
     schedules,
     split,
+    swapped,
     thin,
 )
 
@@ -69,6 +70,8 @@ GROUPS = (
     split.groups_and_gathers,
     split.epilogues,
     split.few_rows_unsplit,
+    swapped.sizes_and_layouts,
+    swapped.epilogues,
     mx.tiles,
     mx.pairings,
     mx.sizes_and_layouts,

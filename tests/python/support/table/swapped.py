@@ -1,0 +1,34 @@
+"""Cases in which M is cut into a tile's columns."""
+
+from support.case import Case, Output
+from support.table.common import MAJORS, operands
+from support.table.eight_bit import IN_FP32
+from support.table.features import epilogue_kinds, formats
+
+TILE = "hopper-coop-128x96-c1x2-swapped"
+
+
+def case(name, why, mnk=(200, 296, 328), *, rare=False, **fields):
+    defaults = {"config": TILE, "long_on_gpu": rare, "runs_on_cpu": False, "max_sms": 4}
+    return Case(f"swapped-{name}", why, mnk, **defaults | fields)
+
+
+def sizes_and_layouts():
+    for m in (1, 95, 96, 97, 192, 193, 500):
+        yield case(f"m{m}", "only the rows that exist are loaded", (m, 296, 328))
+        shared = "hopper-pingpong-64x48-c2x1-swapped"
+        yield case(f"shared-m{m}", "and a block's share may be empty", (m, 136, 200), config=shared)
+    for majors in list(MAJORS)[1:]:
+        yield case(majors, "each pair of majors", **operands(majors=majors))
+    yield case("batch", "each matrix has an edge", **operands("3, m, k", "3, k, n"))
+    yield case("split", "parts of K", config=f"{TILE}-split3")
+    for name in ("fp8-line", "fp8-block", "int8"):
+        yield case(name, "the scales change places too", **formats()[name], outputs=IN_FP32, rare=name == "int8")
+    yield case("planned", "a height that no other tile spreads well", (520, 4096, 512), config=None, max_sms=None)
+
+
+def epilogues():
+    kinds = epilogue_kinds((200, 296, 328))
+    names = ("linear", "transposed", "direct", "in-place", "reduce", "reduce-others", "reduce-running", "rounding")
+    for name in (*names, "quantize-given"):
+        yield case(name, "rows past the edge hold anything", **{"outputs": (Output(),), **kinds[name]})
