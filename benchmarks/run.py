@@ -1,6 +1,7 @@
 """Runs one suite, and records what it ran on."""
 
 import datetime
+import gc
 import platform
 import re
 import subprocess
@@ -25,6 +26,9 @@ def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
         if not re.search(only, name.replace("×", "x")):
             result.partial = True
             continue
+        # The pools of earlier rows' graphs stay reserved, and a capture cannot free them.
+        gc.collect()
+        torch.cuda.empty_cache()
         torch.manual_seed(0)
         try:
             result.rows.append(measure(name))
