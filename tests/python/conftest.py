@@ -114,6 +114,19 @@ def backend(request):
     return backends.named(request.param)
 
 
+@pytest.fixture
+def device():
+    """Of a test that names none."""
+    return "cpu"
+
+
+@pytest.fixture
+def make(device):
+    from support.compat import maker  # It needs PyTorch.
+
+    return maker(device)
+
+
 @functools.lru_cache(maxsize=1)
 def _expected_on_cpu(case):
     return Data(case).expected(on_tensor_cores=False)

@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.compat import NAN, assert_near, assert_stored, maker, on_both, sweep, wide  # noqa: E402
+from support.compat import NAN, assert_near, assert_stored, on_both, sweep, wide  # noqa: E402
 
 import gemmsmith as gs  # noqa: E402
 from gemmsmith.compat import quack  # noqa: E402
@@ -26,16 +26,6 @@ from gemmsmith.compat.triton_kernels.routing import routing  # noqa: E402
 E4M3, E5M2, BF16, F16, F32 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16, torch.float32
 LARGEST = {E4M3: 448, E5M2: 57344, F16: 65472}
 M, N, K, E, TOP_K = 70, 80, 48, 4, 2
-
-
-@pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
-def make(device):
-    return maker(device)
 
 
 @sweep("types", [(E4M3, E4M3, None), (E5M2, E4M3, BF16), (E4M3, E5M2, E5M2)], on_gpu=[(E4M3, E4M3, None)])

@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.compat import assert_near, assert_rounded, maker, on_both, poisoned, sweep, wide  # noqa: E402
+from support.compat import assert_near, assert_rounded, on_both, poisoned, sweep, wide  # noqa: E402
 from support.quack_formulas import ACTIVATIONS, GATED, activated, backward, logical  # noqa: E402
 
 import gemmsmith as gs  # noqa: E402
@@ -17,16 +17,6 @@ from gemmsmith.compat.quack import RoundingMode, lowlevel  # noqa: E402
 F = torch.nn.functional
 L, M, N, K = 3, 48, 80, 32
 TILES = (128, 32, 2, 1)
-
-
-@pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
-def make(device):
-    return maker(device)
 
 
 @pytest.mark.parametrize(

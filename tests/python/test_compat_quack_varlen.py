@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.compat import NAN, assert_near, assert_rounded, maker, on_both, poisoned, sweep, wide  # noqa: E402
+from support.compat import NAN, assert_near, assert_rounded, on_both, poisoned, sweep, wide  # noqa: E402
 from support.quack_formulas import GATED, activated, backward, logical  # noqa: E402
 
 from gemmsmith.compat import quack  # noqa: E402
@@ -17,16 +17,6 @@ CU = [0, 0, 37, 37, 38, 170, 170]
 L, LIVE, TOTAL = len(CU) - 1, CU[-1], 184
 M, N, K, SOURCE = 48, 80, 32, 56
 TILES = (128, 32, 2, 1)
-
-
-@pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
-def make(device):
-    return maker(device)
 
 
 def varlen(name, device, gather):

@@ -15,11 +15,6 @@ M, N, K = 37, 272, 400
 
 
 @pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
 def integers(device):
     generator = torch.Generator().manual_seed(0)
     return lambda *shape, dtype, low=-3, high=3: torch.randint(low, high + 1, shape, generator=generator).to(

@@ -12,7 +12,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from support.compat import NAN, assert_near, assert_rounded, maker, on_both, poisoned, sweep, wide  # noqa: E402
+from support.compat import NAN, assert_near, assert_rounded, on_both, poisoned, sweep, wide  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import gemmsmith as gs  # noqa: E402
@@ -40,16 +40,6 @@ T, E, TOP_K, K, N = 70, 8, 4, 32, 80
 R = T * TOP_K
 FLOAT32 = PrecisionConfig(out_dtype=torch.float32)
 SWIGLU = FnSpecs("swiglu", swiglu.swiglu_fn, ("alpha", "limit"))
-
-
-@pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture
-def make(device):
-    return maker(device)
 
 
 @pytest.fixture
