@@ -30,7 +30,7 @@ constexpr std::array constants = {GEMMSMITH_COST(tensor_per_element),    GEMMSMI
                                   GEMMSMITH_COST(cluster_launch),        GEMMSMITH_COST(fill_per_line),
                                   GEMMSMITH_COST(swap_of_few_rows),      GEMMSMITH_COST(swap_in_waves),
                                   GEMMSMITH_COST(idle_in_only_wave),     GEMMSMITH_COST(idle_in_last_wave),
-                                  GEMMSMITH_COST(unhidden_compute)};
+                                  GEMMSMITH_COST(unhidden_compute), GEMMSMITH_COST(multicast_per_line)};
 #undef GEMMSMITH_COST
 
 /// Predictions that are this close count as a tie, which makes the loss smooth.

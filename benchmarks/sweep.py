@@ -19,7 +19,6 @@ from torch import Tensor
 from workloads import normal
 
 import gemmsmith as gs
-from gemmsmith._tuning import TuningResult
 
 WIDTHS = (512, 768, 1024, 1280, 1536, 2048, 2304, 2880, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 14336)
 KINDS = ("linear", "gelu", "dx", "dw")
@@ -87,31 +86,26 @@ def measure(problem: Problem, kernels: int) -> Outcome:
         if not (out[-64:] - expected).norm() < 4e-3 * expected.norm():
             raise SystemExit(f"{problem} is wrong")
 
-    def tuned(**options: Any) -> TuningResult:
-        with gs.tuning(retune=True, progress=False, seconds=60, **options) as results:
-            ours(a, b, bias, out.fill_(math.nan))
-        check()
-        (result,) = results
-        if result.rejected or result.note:
-            raise SystemExit(f"{problem}: {result.rejected or result.note}")
-        return result
-
     ratio = None
     if problem.kind != "gelu":
         times = time_briefly({"ours": ours, "cuBLAS": lambda a, b, _, out: torch.mm(a, b, out=out)}, sets)
         ratio = times["cuBLAS"] / times["ours"]
-    menu, best = tuned(allow=plan.menu), tuned(max_kernels=kernels)
-    # The default ran in both, and so shows how far the card's clock drifted between them.
-    drift = menu.default_seconds / best.default_seconds
-    seconds = {config: drift * time for config, time in best.times.items()} | menu.times
-    regret = menu.times[default] / min(menu.times.values())
-    return Outcome(default, seconds, regret, best.default_seconds / best.seconds, ratio)
+    # All times come from one run, in turns, since the card's clock drifts between runs.
+    with gs.tuning(retune=True, progress=False, seconds=60, max_kernels=kernels) as results:
+        ours(a, b, bias, out.fill_(math.nan))
+    check()
+    (result,) = results
+    if result.rejected or result.note:
+        raise SystemExit(f"{problem}: {result.rejected or result.note}")
+    on_menu = min(time for config, time in result.times.items() if config in (default, *plan.menu))
+    regret = result.times[default] / on_menu
+    return Outcome(default, result.times, regret, result.default_seconds / result.seconds, ratio)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", type=int, default=100)
-    parser.add_argument("--kernels", type=int, default=32, help="how many to tune beside the menu")
+    parser.add_argument("--kernels", type=int, default=32, help="how many of the cost model's best to time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, metavar="FILE", help="a file to add the times to")
     arguments = parser.parse_args()

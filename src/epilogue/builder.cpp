@@ -132,11 +132,26 @@ std::optional<int> Builder::shortcut(std::string_view name, const std::vector<in
   }
   if (operands.size() != 2) return std::nullopt;
   if (name == "*" && real_constant(operands[0]) == 1.0F) return operands[1];
+  if (const std::optional<int> exponent = name == "/" ? exponent_in_one_plus_exp(operands[1]) : std::nullopt)
+    return apply("*", {operands[0], apply("over_one_plus_exp", {*exponent})});
   const std::optional<float> right = real_constant(operands[1]);
   if (!right) return std::nullopt;
   if (name == "*" && *right == 1) return operands[0];
   if (name == "/" && has_exact_reciprocal(*right)) return apply("*", {operands[0], real(1 / *right)});
   return name == "**" ? power(operands[0], *right) : std::nullopt;
+}
+
+/// A sigmoid that is written out, as PyTorch's decompositions have it, needs neither a division nor all of `exp`.
+std::optional<int> Builder::exponent_in_one_plus_exp(int value) const {
+  const auto is = [&](int at, std::string_view name) {
+    return program_.code[at].primitive != nullptr && program_.code[at].primitive->name == name;
+  };
+  if (!is(value, "+")) return std::nullopt;
+  const std::array<int, 3>& terms = program_.code[value].operands;
+  for (const int side : {0, 1}) {
+    if (is(terms[side], "exp") && real_constant(terms[1 - side]) == 1.0F) return program_.code[terms[side]].operands[0];
+  }
+  return std::nullopt;
 }
 
 std::optional<int> Builder::power(int base, float exponent) {

@@ -34,6 +34,7 @@ class Builder {
   std::optional<int> beyond_int32(std::string_view name, std::int64_t a, std::int64_t b);
   std::optional<float> real_constant(int value) const;
   std::optional<int> shortcut(std::string_view name, const std::vector<int>& operands);
+  std::optional<int> exponent_in_one_plus_exp(int value) const;
   std::optional<int> power(int base, float exponent);
 
   Program program_;

@@ -68,6 +68,8 @@ struct Exponential {
   return (x < 0 ? small : 1) / (1 + small);
 }
 
+[[gnu::always_inline]] inline float over_one_plus_exp(float x) { return 1 / (1 + exponential(x)); }
+
 [[gnu::always_inline]] inline float hyperbolic_tangent(float x) {
   const float grown = exponential_minus_one(2 * at_most(std::abs(x), 10));
   return std::copysign(grown / (grown + 2), x);
@@ -104,6 +106,9 @@ void cpu_tanh(void* result, const void* const* operands, int count) {
   each<hyperbolic_tangent>(result, operands, count);
 }
 void cpu_erf(void* result, const void* const* operands, int count) { each<error_function>(result, operands, count); }
+void cpu_over_one_plus_exp(void* result, const void* const* operands, int count) {
+  each<over_one_plus_exp>(result, operands, count);
+}
 void cpu_sigmoid(void* result, const void* const* operands, int count) { each<logistic>(result, operands, count); }
 
 }  // namespace gemmsmith::epilogue

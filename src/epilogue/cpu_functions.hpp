@@ -66,6 +66,7 @@ void cpu_exp(void* result, const void* const* operands, int count);
 void cpu_log(void* result, const void* const* operands, int count);
 void cpu_tanh(void* result, const void* const* operands, int count);
 void cpu_erf(void* result, const void* const* operands, int count);
+void cpu_over_one_plus_exp(void* result, const void* const* operands, int count);
 void cpu_sigmoid(void* result, const void* const* operands, int count);
 
 }  // namespace gemmsmith::epilogue

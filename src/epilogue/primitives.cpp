@@ -96,6 +96,7 @@ constexpr Primitive primitive_table[] = {
     {"from_bits", "i>r", each<+[](Int a) { return a; }>, "__int_as_float({0})", 0},
     {"scramble", "i>i", each<scramble>, "scramble({0})", 8},
     {"fma", "rrr>r", each<+[](float a, float b, float c) { return a * b + c; }>, "fmaf({0}, {1}, {2})"},
+    {"over_one_plus_exp", "r>r", cpu_over_one_plus_exp, "over_one_plus_exp({0})", 5},
     {"coarse_tanh", "r>r", cpu_tanh, "coarse_tanh({0})", 4},
     {"coarse_sigmoid", "r>r", cpu_sigmoid, "fmaf(0.5F, coarse_tanh(0.5F * {0}), 0.5F)", 4},
 };

@@ -34,6 +34,7 @@ def function_cases():
         yield through(f"{name}-16", results, BF16)
         yield through(f"{name}-fast", results, precision="fast")
     yield through("arithmetic", ["x + y", "x - y", "x * y", "x / y", "-x", "1 / x", "x / 3"])
+    yield through("written-sigmoids", ["x / (exp(-x) + 1)", "1 / (1 + exp(x))", "y / (exp(x) + 1)"])
     yield through("powers", ["x**y", "x**2", "x**0.5", "x**-1", "x**0", "x**3", "2**x"])
     yield through(
         "extremes", ["minimum(x, y)", "maximum(x, y)", "clamp(x, -1, y)", "clamp(1, x, y)", "where(x > 0, x, y)"]

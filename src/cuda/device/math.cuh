@@ -220,6 +220,15 @@ GEMMSMITH_DEVICE float sigmoid(float x) {
   return fabsf(x) < 0.4F ? series : quotient;
 }
 
+/// The quarters keep the reciprocal clear of the subnormals, which its short form would flush.
+GEMMSMITH_DEVICE float over_one_plus_exp(float x) {
+  x *= 1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  x = fmaf(x, 0.25F, 0.25F);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return 0.25F * x;
+}
+
 GEMMSMITH_DEVICE float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -134,9 +134,11 @@ double CostModel::k_step(double height, double load, bool has_partial_tiles) con
   const double requested = a_lines / config_.cluster_columns + b_lines_ / config_.cluster_rows;
   const double l2 =
       costs_->l2_per_line * reference_sms * load * requested * (has_partial_tiles ? costs_->partial_tile_factor : 1);
-  return stalls_ * soft_maximum(multiply, latency_, expands_ ? expand_per_column * config_.tile_columns : 0,
-                                costs_->sm_per_line * (a_lines + b_lines_), l2) +
-         gather_ * height;
+  const double step = soft_maximum(multiply, latency_, expands_ ? expand_per_column * config_.tile_columns : 0,
+                                   costs_->sm_per_line * (a_lines + b_lines_), l2);
+  const double shared_lines =
+      (config_.cluster_columns > 1 ? height * density_ : 0) + (config_.cluster_rows > 1 ? config_.tile_columns : 0);
+  return stalls_ * std::max(step, costs_->multicast_per_line * shared_lines * load) + gather_ * height;
 }
 
 double CostModel::all_tiles(double multiply, double waves, double load, double height, double live_area) const {

@@ -11,6 +11,7 @@ struct Costs {
   double throttle_at_full_load = 0.194;
   double step_latency = 0.12;
   double sm_per_line = 5.17e-4;
+  double multicast_per_line = 1.9e-3;  // A block receives a shared operand no faster than this.
   double l2_per_line = 8.46e-6;
   double partial_tile_factor = 1.17;
   double per_instruction = 7.0e-4;

@@ -25,7 +25,7 @@ constexpr Config candidates[] = {
     {coop, 128, 64, 2, 1}, {coop, 128, 48, 1, 1},
     {ping_pong, 128, 192, 2, 1}, {ping_pong, 128, 192, 1, 2}, {ping_pong, 128, 192, 1, 1},
     {ping_pong, 128, 160, 2, 1}, {ping_pong, 128, 128, 2, 1},
-    {ping_pong, 64, 32, 1, 2}, {ping_pong, 64, 64, 2, 1}, {ping_pong, 64, 128, 2, 1}, {coop, 128, 160, 1, 2},
+    {ping_pong, 64, 32, 1, 2}, {ping_pong, 64, 64, 2, 1}, {ping_pong, 64, 128, 1, 2}, {coop, 128, 160, 1, 2},
     {ping_pong, 64, 112, 1, 1}, {ping_pong, 64, 112, 2, 1}, {ping_pong, 192, 64, 2, 1}, {ping_pong, 192, 96, 1, 1},
     {ping_pong, 64, 256, 1, 1}, {ping_pong, 64, 192, 1, 1}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
 // Groups are padded to the height of a cluster, so most of these have theirs along N. Tall tiles keep a group's last

@@ -159,6 +159,7 @@ def functions():
         "powers": ["acc**2", "x**3", "(abs(acc) + 0.5) ** x", "2**acc", "(abs(x) + 1) ** -0.5"],
         "exponentials": ["exp(acc + x)", "log(abs(acc) + 0.25)", "sqrt(abs(x))", "rsqrt(x * x + 0.125)"],
         "steps": ["tanh(acc + x)", "erf(acc + x)", "sigmoid(acc)", "sigmoid(8 * x)", "30 * tanh(acc / 30)"],
+        "written-sigmoids": ["x / (exp(-x) + 1)", "1 / (1 + exp(14.7 * x))", "acc / (exp(x) + 2)"],
         "extremes": ["minimum(acc, x)", "maximum(acc, 0.25)", "clamp(acc, -0.5, abs(x))", "where(acc > x, acc, -1)"],
         "rounding": ["cast(acc + x, 'bfloat16') + 0.5", "cast(x, 'float16') - x", "cast(x * 9, 'int32') + 0.5"],
         "activations": [f"{name}(acc + x)" for name in ACTIVATIONS],
