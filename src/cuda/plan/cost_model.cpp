@@ -90,7 +90,9 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
       narrower_(fitted.kernel.narrower),
       clusters_(target.clusters_of(config_.cluster_size())),
       gather_(gathers(product) ? gather_per_line : 0),
-      stalls_(ragged_ == device::Ragged::rows && fitted.kernel.stages <= 3 ? ragged_in_three_stages : 1),
+      stalls_(fitted.kernel.stages > 3          ? 1
+              : ragged_ == device::Ragged::rows ? ragged_in_three_stages
+                                                : costs.in_three_stages),
       latency_(product.is_sparse()                          ? sparse_step_latency
                : product.a_scales || summation_.granule > 0 ? scaled_step_latency
                : summation_.promotes                        ? promoted_step_latency
@@ -121,7 +123,7 @@ CostModel::Lines CostModel::lines_of(std::int64_t rows) const {
   return {count, layers / count * device::slab_rows};
 }
 
-double CostModel::k_step(double height, double load, bool has_partial_tiles) const {
+double CostModel::k_step(double height, double load) const {
   const double a_lines = height * per_row_of_a_;
   const double wgmmas = 1.0 * config_.tile_columns / summation_.wgmma_columns;
   const double per_row =
@@ -132,8 +134,7 @@ double CostModel::k_step(double height, double load, bool has_partial_tiles) con
       (density_ < 1 && config_.tile_rows <= 128 ? one_sparse_slab : 1);
   const double multiply = per_row * height * (1 + costs_->throttle_at_full_load * load * load);
   const double requested = a_lines / config_.cluster_columns + b_lines_ / config_.cluster_rows;
-  const double l2 =
-      costs_->l2_per_line * reference_sms * load * requested * (has_partial_tiles ? costs_->partial_tile_factor : 1);
+  const double l2 = costs_->l2_per_line * reference_sms * load * requested;
   const double step = soft_maximum(multiply, latency_, expands_ ? expand_per_column * config_.tile_columns : 0,
                                    costs_->sm_per_line * (a_lines + b_lines_), l2);
   const double shared_lines =
@@ -145,13 +146,13 @@ double CostModel::all_tiles(double multiply, double waves, double load, double h
   const double arithmetic =
       costs_->per_instruction * instructions_ * (config_.ping_pong ? height / config_.tile_rows : 1);
   const double epilogue =
-      arithmetic + (costs_->store_per_byte * output_bytes_ * load + costs_->load_per_byte * input_bytes_) * live_area;
+      arithmetic + (costs_->store_per_byte * output_bytes_ * load + costs_->load_per_byte * input_bytes_ +
+                    (config_.ping_pong ? costs_->short_line_per_byte * short_line_bytes_ : 0)) *
+                       live_area;
   if (!config_.ping_pong) return waves * (multiply + epilogue);
   const double unhidden =
       costs_->unhidden_instructions * arithmetic / 2 +
-      (costs_->unhidden_store_per_byte * output_bytes_ + costs_->unhidden_load_per_byte * input_bytes_ +
-       costs_->short_line_per_byte * short_line_bytes_) *
-          live_area;
+      (costs_->unhidden_store_per_byte * output_bytes_ + costs_->unhidden_load_per_byte * input_bytes_) * live_area;
   // A group's next turn cannot come before its epilogue has ended.
   const double period = std::sqrt(soft_maximum(std::pow(multiply, 2), std::pow((multiply + epilogue) / 2, 2)));
   return multiply + epilogue + (waves - 1) * (period + unhidden);
@@ -185,11 +186,8 @@ double CostModel::one_launch(const Sizes& sizes) const {
   const bool tiles_differ = ragged_ == device::Ragged::depth || (ragged_ == device::Ragged::rows && sizes.rows > 32);
   const double waves = tiles_differ && tiles > clusters_ ? tiles / clusters_ + 0.5 : std::ceil(tiles / clusters_);
   const double load = tiles * config_.cluster_size() / waves / reference_sms;
-  const bool has_partial_rows =
-      ragged_ != device::Ragged::rows && sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0;
   const double multiply =
-      static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) *
-      k_step(height, load, has_partial_rows || (!config_.swapped && sizes.columns % config_.tile_columns != 0));
+      static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) * k_step(height, load);
 
   const auto rows = static_cast<double>(sizes.rows);
   const auto columns = static_cast<double>(sizes.columns);
