@@ -66,6 +66,25 @@ def _format_name(format: DType, call: str, argument: str) -> str:
         raise type(error)(f"{call}: '{argument}' is {format!r}, but must be None or one of {names}.") from None
 
 
+def layer_options(
+    x: Tensor,
+    gate_layout: str,
+    precision: str,
+    max_sms: int | None,
+    out_dtype: DType | None,
+    format: DType | None,
+    batch_invariant: bool,
+) -> tuple[bool, str, int | None, str | None, str | None, bool]:
+    """The last fields of a `Layer`."""
+    if not isinstance(gate_layout, str) or gate_layout not in ("halves", "pairs"):
+        raise ValueError(f"moe: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"moe: 'batch_invariant' is {batch_invariant!r}, but must be True or False.")
+    dtype = _name(dtype_name, out_dtype, x, "moe", "out_dtype")
+    format = _name(_format_name, format, x, "moe", "quantize_activations")
+    return gate_layout == "pairs", precision, max_sms, dtype, format, batch_invariant
+
+
 def route(
     logits: Tensor, top_k: int, *, softmax: Literal["after", "before"] | None = "after", renormalize: bool = False
 ) -> Routing:
@@ -183,13 +202,7 @@ def moe(
         out: Where to write the result, (..., H). It is also returned.
         out_dtype: The result's type, by default x's.
     """
-    if not isinstance(gate_layout, str) or gate_layout not in ("halves", "pairs"):
-        raise ValueError(f"moe: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
-    if not isinstance(batch_invariant, bool):
-        raise TypeError(f"moe: 'batch_invariant' is {batch_invariant!r}, but must be True or False.")
-    dtype = _name(dtype_name, out_dtype, x, "moe", "out_dtype")
-    format = _name(_format_name, quantize_activations, x, "moe", "quantize_activations")
-    options = gate_layout == "pairs", precision, max_sms, dtype, format, batch_invariant
+    options = layer_options(x, gate_layout, precision, max_sms, out_dtype, quantize_activations, batch_invariant)
     layer = Layer(x, ids, weights, w_in, w_out, bias_in, bias_out, *options)
     is_plain = _is_plain(x)
     result = layer.run(traced_activation(activation), out) if is_plain else None

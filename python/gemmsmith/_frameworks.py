@@ -119,6 +119,8 @@ class Torch(Adapter):
             raise ValueError(f"is on the device '{tensor.device}', but must be on the CPU or a CUDA device.")
         if isinstance(tensor, self._torch.sparse.SparseSemiStructuredTensor):
             raise TypeError("is a SparseSemiStructuredTensor, which is read only by gs.sparse24. Pass what that gives.")
+        if type(tensor).__name__ == "AsyncCollectiveTensor":
+            tensor = tensor.wait()
         if not self._has_own_memory(type(tensor)) or not self._torch._C._has_storage(tensor):
             raise TypeError(
                 f"is a {type(tensor).__name__} with no memory of its own, as under vmap or tracing. "
@@ -130,10 +132,14 @@ class Torch(Adapter):
             return tensor.detach().clone()
         if tensor.numel() and not tensor.untyped_storage().data_ptr():
             raise ValueError("has no memory: its storage has been freed.")
+        if use == "read" and tensor.data_ptr() % tensor.element_size():  # As one that is mapped from a file may be.
+            return tensor.detach().clone()
         return tensor
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...] = ()) -> Tensor:
         strides = strides or dense_strides(shape)
+        if type(like).__name__ == "AsyncCollectiveTensor":
+            like = like.elem
         if type(like) is self._tensor_type:
             gpu = like.get_device()
             if gpu < 0 and self._empty_on_cpu:

@@ -64,7 +64,7 @@ def matmul_text(activation: Activation | None, has_bias: bool, gate_layout: str,
     return matmul_epilogue(has_bias, activation, gate_layout, accumulate).text
 
 
-def _ragged_bias(bias: Any) -> Any:
+def ragged_bias(bias: Any) -> Any:
     """With ragged rows, a matrix has a row for each group."""
     is_opaque = not hasattr(bias, "shape") and hasattr(bias, "__dlpack__")
     described = Foreign().export(bias, "describe") if is_opaque else bias
@@ -126,7 +126,7 @@ def matmul(
         config: A speed hint: force a config, by the name that `explain` prints.
     """
     options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
-    inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
+    inputs = () if bias is None else (bias if offsets is None else ragged_bias(bias),)
     if _dispatch.is_compiling(a):
         from gemmsmith._torch import dynamo
 
@@ -165,7 +165,7 @@ def explain(
     """
     epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
     options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
-    inputs = () if bias is None else (bias if offsets is None else _ragged_bias(bias),)
+    inputs = () if bias is None else (bias if offsets is None else ragged_bias(bias),)
     if accumulate:
         inputs = _accumulating(inputs, out)
     return _dispatch.explain(epilogue, a, b, inputs, out, out_dtype, options, arch)

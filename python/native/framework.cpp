@@ -71,6 +71,7 @@ bool Framework::read_directly(nb::handle tensor, TensorView& view) const {
       address == nb::cast<std::uintptr_t>(tensor.attr("storage_offset")()) * size_of(view.dtype)) {
     view.data = nullptr;
   }
+  if (address % size_of(view.dtype) != 0) return false;  // The adapter copies it.
   // PyTorch keeps some tensors of zeros without memory, and some negations as a flag. DLPack shows neither.
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   const bool is_empty = std::ranges::find(view.shape, 0) != view.shape.end();

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gemmsmith._torch.aten_functions import bound_arguments
 from gemmsmith._torch.shapes import Size
 
 aten: Any = torch.ops.aten
@@ -43,10 +44,7 @@ def is_row_major(tensor: torch.Tensor) -> bool:
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
-    """By the names in the operator's schema, with the defaults."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
-    positional = dict(zip([argument.name for argument in schema], node.args, strict=False))
-    return {**{argument.name: argument.default_value for argument in schema}, **positional, **node.kwargs}
+    return bound_arguments(node.target, node.args, node.kwargs)
 
 
 def name_of(node: Node) -> str:

@@ -3,28 +3,14 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from gemmsmith._sparse import sparse_tensors, stored_shapes
 from gemmsmith._sparsify import sparse24
 from gemmsmith._torch.operators import _CALL, _LATER_OPTIONS, LIBRARY, _fake_fused, _fused
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
-
-
-def _compiled(*arguments: Any) -> list[torch.Tensor]:
-    """`gemmsmith::fused` for any tensor that PyTorch takes. One that is mapped from a file may start at any byte."""
-    try:
-        return _fused(*arguments)
-    except ValueError:
-        aligned = tree_map_only(torch.Tensor, _aligned, arguments)
-    return _fused(*aligned)
-
-
 def _from_cutlass(packed: torch.Tensor, meta: torch.Tensor) -> list[torch.Tensor]:
-    return list(sparse_tensors(sparse24((_aligned(packed.detach()), meta))))
+    return list(sparse_tensors(sparse24((packed.detach(), meta))))
 
 
 def _fake_from_cutlass(packed: torch.Tensor, meta: torch.Tensor) -> list[torch.Tensor]:
@@ -39,7 +25,7 @@ def _define(schema: str, compute: Any, fake: Any, *tags: torch.Tag) -> Any:
     return getattr(torch.ops.gemmsmith, name).default
 
 
-COMPILED = _define(f"compiled({_CALL}, str dtypes, {_LATER_OPTIONS}) -> Tensor[]", _compiled, _fake_fused)
+COMPILED = _define(f"compiled({_CALL}, str dtypes, {_LATER_OPTIONS}) -> Tensor[]", _fused, _fake_fused)
 # The conversion waits for its check of the metadata, so a CUDA graph cannot hold it.
 FROM_CUTLASS = _define(
     "sparse24_from_cutlass(Tensor packed, Tensor meta) -> Tensor[]",

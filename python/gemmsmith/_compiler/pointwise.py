@@ -1,6 +1,5 @@
 """PyTorch's pointwise operators as steps of an epilogue, where the two mean the same."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,65 +9,11 @@ from torch.fx import Node
 
 import gemmsmith as gs
 from gemmsmith._compiler.nodes import CONVERT, FLOATS, Unfit, arguments_of, aten, fake, name_of
+from gemmsmith._torch.aten_functions import COMPARISONS, LOGIC, POWERS, REAL, RING
 from gemmsmith._torch.shapes import type_name
 from gemmsmith._value import Value, node_of
 
 _READABLE = (*FLOATS, torch.bool, torch.int8, torch.int32)
-_POWERS: dict[float, Callable[[Value], Value]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    -1: lambda x: 1.0 / x,
-    -2: lambda x: 1.0 / (x * x),
-    0.5: gs.sqrt,
-    -0.5: gs.rsqrt,
-}
-
-
-def _overloads(**functions: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
-    packets = {getattr(aten, name): function for name, function in functions.items()}
-    return {
-        getattr(packet, overload): function
-        for packet, function in packets.items()
-        for overload in ("default", "Tensor", "Scalar")
-        if overload in packet.overloads() and torch.Tag.pointwise in getattr(packet, overload).tags
-    }
-
-
-def _times(alpha: Any, x: Any) -> Any:
-    return x if alpha == 1 else alpha * x
-
-
-_RING = _overloads(
-    add=lambda x, y, alpha: x + _times(alpha, y),
-    sub=lambda x, y, alpha: x - _times(alpha, y),
-    mul=operator.mul,
-    neg=operator.neg,
-)
-_REAL = {
-    **_RING,
-    **_overloads(
-        div=operator.truediv,
-        reciprocal=_POWERS[-1],
-        clamp=gs.clamp,
-        clamp_min=gs.maximum,
-        clamp_max=gs.minimum,
-        **{
-            name: getattr(gs, name)
-            for name in ("abs", "erf", "exp", "log", "maximum", "minimum", "relu", "rsqrt", "sigmoid", "sqrt", "tanh")
-        },
-    ),
-    aten.pow.Tensor_Scalar: lambda x, exponent: _POWERS[exponent](x),
-}
-_COMPARISONS = _overloads(**{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
-_LOGIC = _overloads(
-    logical_and=operator.and_,
-    logical_or=operator.or_,
-    logical_not=operator.invert,
-    bitwise_and=operator.and_,
-    bitwise_or=operator.or_,
-    bitwise_not=operator.invert,
-)
 _FILLS = {aten.full.default: "fill_value", aten.scalar_tensor.default: "s"}
 
 
@@ -90,7 +35,7 @@ def _rounded(value: Any, dtype: torch.dtype) -> Value:
 def check(node: Node) -> None:
     """Raises `Unfit` unless `step` takes it."""
     target, result = node.target, fake(node)
-    if not any(target in table for table in (_REAL, _COMPARISONS, _LOGIC, (CONVERT, aten.where.self))):
+    if not any(target in table for table in (REAL, COMPARISONS, LOGIC, (CONVERT, aten.where.self))):
         raise Unfit(f"{name_of(node)} is no step of an epilogue")
     operands = [fake(x) for x in node.all_input_nodes]
     if not all(isinstance(x, torch.Tensor) for x in (result, *operands)):
@@ -103,14 +48,14 @@ def check(node: Node) -> None:
     numbers = [x for x in arguments_of(node).values() if isinstance(x, int | float | complex)]
     if any(isinstance(x, complex) or (isinstance(x, int) and abs(x) >= 2**31) for x in numbers):
         raise Unfit("it takes a constant that is complex, or an integer past 32 bits")
-    if target == aten.pow.Tensor_Scalar and node.args[1] not in _POWERS:
+    if target == aten.pow.Tensor_Scalar and node.args[1] not in POWERS:
         raise Unfit(f"its exponent is {node.args[1]}")
-    if target in _LOGIC:
+    if target in LOGIC:
         is_fit = all(x.dtype == torch.bool for x in operands) and not numbers
-    elif target in _COMPARISONS:
+    elif target in COMPARISONS:
         is_fit = _common_type(node) in (*FLOATS, torch.int32)
     else:
-        is_fit = result.dtype in FLOATS or (result.dtype == torch.int32 and target in _RING)
+        is_fit = result.dtype in FLOATS or (result.dtype == torch.int32 and target in RING)
     if not is_fit:
         raise Unfit(f"its rules for {type_name(result if target == CONVERT else operands[0])} are not an epilogue's")
 
@@ -135,14 +80,14 @@ def step(node: Node, read: Callable[[Node], Value]) -> Value:
 
     if target == CONVERT:
         return gs.cast(read(given[0]), dtype)
-    if target in _LOGIC:
-        value: Value = _LOGIC[target](*map(read, given))
-    elif target in _COMPARISONS:
+    if target in LOGIC:
+        value: Value = LOGIC[target](*map(read, given))
+    elif target in COMPARISONS:
         common = _common_type(node)
         sides = [converted(x, common) for x in given]
-        value = _COMPARISONS[target](*[_rounded(x, common) if common in FLOATS else x for x in sides])
+        value = COMPARISONS[target](*[_rounded(x, common) if common in FLOATS else x for x in sides])
     elif target == aten.where.self:
         value = gs.where(read(given[0]), converted(given[1], dtype), converted(given[2], dtype))
     else:
-        value = _REAL[target](*[converted(x, dtype) for x in given])
+        value = REAL[target](*[converted(x, dtype) for x in given])
     return gs.cast(value, dtype) if config.emulate_precision_casts and dtype in FLOATS else value

@@ -140,6 +140,11 @@ def has_only_torch(a: Any, b: Any, inputs: tuple[Any, ...], options: Options) ->
     )
 
 
+def is_distributed(value: Any) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return type(value).__name__ == "DTensor"
+
+
 def needs_gradient(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
 

@@ -8,6 +8,7 @@ import torch
 from gemmsmith import _native
 from gemmsmith._layer import Layer, traced_activation
 from gemmsmith._matmul import Activation
+from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
 from gemmsmith._torch import moe_autograd, operators
@@ -24,7 +25,6 @@ from gemmsmith._torch.arguments import (
     without_scales,
 )
 from gemmsmith._torch.calls import computed, dtype_for, stored, takes_operator
-from gemmsmith._torch.moe_epilogues import epilogue_texts
 
 _TENSOR_COUNT = 7
 """The leading fields of a `Layer` that hold tensors."""

@@ -8,6 +8,7 @@ import torch
 from gemmsmith._dtypes import MX_FORMATS
 from gemmsmith._layer import Layer
 from gemmsmith._matmul import matmul_text
+from gemmsmith._moe_epilogues import activation_block, with_outputs
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantize import quantize
@@ -24,7 +25,6 @@ from gemmsmith._torch.arguments import (
     without_scales,
 )
 from gemmsmith._torch.experts import launch_combine, launch_sort
-from gemmsmith._torch.moe_epilogues import activation_block, with_outputs
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import type_name
 

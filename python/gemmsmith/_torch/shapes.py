@@ -13,6 +13,7 @@ import torch
 
 from gemmsmith import _native
 from gemmsmith._dtypes import MX_FORMATS
+from gemmsmith._epilogue_text import read_elementwise, without_blocks
 from gemmsmith._mx import stored_shape
 from gemmsmith._options import Options, per_output
 from gemmsmith._per_group import PerGroup
@@ -110,24 +111,6 @@ def scale_layout(shape: Sequence[Size], block: Block | None) -> tuple[list[Size]
     return counts, strides
 
 
-def _without_blocks(epilogue: _native.Epilogue) -> str:
-    """Its text with one scale for each quantized output that had blocks, which a sketch could not count."""
-    text = re.sub(r", block=\([^)]*\)", "", epilogue.text)
-    text = re.sub(r"(quantize\(.*, )mxfp\w+\)", r"\1float8_e4m3fn)", text)
-    for _, block, _, _, source, _ in epilogue.packings:
-        if block is not None and source is not None:
-            text = re.sub(rf"\bscale={epilogue.inputs[source]}\b", "scale=1.0", text)
-    return text
-
-
-@functools.lru_cache(maxsize=1024)
-def _read_elementwise(epilogue: _native.Epilogue) -> tuple[bool, ...]:
-    """Which inputs are read other than as a seed, an initial value or blocks' scales, which have axes of their own."""
-    body = re.sub(r"(?m)^(version|inputs) .*$|\b(initial|seed)=\w+", "", _without_blocks(epilogue))
-    names = set(re.findall(r"\b\w+\b(?![(=])", body))
-    return tuple(name in names for name in epilogue.inputs)
-
-
 @functools.lru_cache(maxsize=1024)
 def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
     def describe(spec: Spec | int | float | None) -> Any:
@@ -136,7 +119,7 @@ def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
         )
 
     # Initial values have no say in any shape, and a sketch of one would not fit the reduced shape.
-    text = re.sub(r", initial=[^,)]*", "", _without_blocks(epilogue))
+    text = re.sub(r", initial=[^,)]*", "", without_blocks(epilogue))
     epilogue = _native.Epilogue.parse(text.encode(), epilogue.name)
     a, b = (
         assembled(describe(spec), describe(((), "float32")), None, None, spec[1]) if is_scaled else describe(spec)
@@ -183,7 +166,7 @@ class Shapes:
         self.n: Size = b_shape[-1] if self.has_columns else 1
         if _holds(a_shape[-1] != b_shape[-1 - self.has_columns]):
             raise ValueError(f"{epilogue.name}: a's columns must equal b's rows.")
-        is_read = _read_elementwise(epilogue)
+        is_read = read_elementwise(epilogue)
         per_group = tuple([read and isinstance(x, PerGroup) for x, read in zip(inputs, is_read, strict=True)])
         inputs = leaves_of(*inputs)
         shapes = [
