@@ -8,7 +8,7 @@ from gemmsmith._packed import Packed
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import autocast
+from gemmsmith._torch.arguments import autocast, is_distributed
 from gemmsmith.torch._main_grad import main_grad_of
 
 
@@ -49,6 +49,11 @@ def linear(
         raise ValueError(f"linear: 'x' is {tuple(x.shape)}, but must end in the {weight.shape[1]} columns of 'weight'.")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"linear: 'bias' is {tuple(bias.shape)}, but needs one value for each row of 'weight'.")
+    if is_distributed(x) or is_distributed(weight) or is_distributed(bias):
+        from gemmsmith.torch import _sharded
+
+        _sharded.refuse_main_grad("linear", main_grad)
+        return _sharded.linear(linear, x, weight, bias, activation)  # type: ignore[no-any-return]
     buffer = main_grad_of("linear", "weight", weight) if main_grad else None
     result: torch.Tensor
     if buffer is None:

@@ -12,7 +12,15 @@ from gemmsmith._packed import Packed, unpacked
 from gemmsmith._quantized import Quantized, refuse_gradient
 from gemmsmith._sparse import Sparse24
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import autocast_one, dense, joined, needs_gradient, with_scales, without_scales
+from gemmsmith._torch.arguments import (
+    autocast_one,
+    dense,
+    is_distributed,
+    joined,
+    needs_gradient,
+    with_scales,
+    without_scales,
+)
 from gemmsmith._torch.operands import Layout, summed_product
 from gemmsmith.torch._main_grad import main_grad_of
 from gemmsmith.torch._mlp_epilogues import epilogue_texts
@@ -162,6 +170,11 @@ def mlp(
     weights = unpacked(gate_weight), unpacked(up_weight), unpacked(down_weight)
     biases = gate_bias, up_bias, down_bias
     _check_shapes(x, weights, biases)
+    if any(is_distributed(tensor) for tensor in (x, *weights, *biases)):
+        from gemmsmith.torch import _sharded
+
+        _sharded.refuse_main_grad("mlp", main_grad)
+        return _sharded.mlp(mlp, x, weights, biases, activation)  # type: ignore[no-any-return]
     main_grads = [
         main_grad_of("mlp", name, weight) if main_grad else None
         for name, weight in zip(_WEIGHT_NAMES, weights, strict=True)

@@ -15,7 +15,10 @@ def _shown(activation: Activation | None) -> str:
 
 
 def _only_holds_parameters(layer: torch.nn.Module) -> bool:
-    return type(layer).forward is torch.nn.Linear.forward and not (layer._forward_pre_hooks or layer._forward_hooks)
+    """The hooks of `parallelize_module` change no value, and only say how it is laid out over the ranks."""
+    hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
+    only_layouts = all(getattr(hook, "__module__", "") == "torch.distributed.tensor._api" for hook in hooks)
+    return type(layer).forward is torch.nn.Linear.forward and only_layouts
 
 
 class Linear(torch.nn.Linear):
@@ -51,6 +54,7 @@ class MLP(torch.nn.Module):
     """`mlp` with the parameters `gate_proj` (if `gated`), `up_proj` and `down_proj`. The defaults are Llama's.
 
     The three layers only hold parameters: they are never called, so one with hooks or its own `forward` is refused.
+    Those of `parallelize_module` count only for the input of `up_proj` and the output of `down_proj`.
     With a gated activation and no `gate_proj`, `up_proj` is twice as wide, and holds the gate first.
     """
 
@@ -82,7 +86,9 @@ class MLP(torch.nn.Module):
                     f"MLP: '{name}' has hooks or a forward of its own, which the fused block would leave out. "
                     "Use torch.nn.utils.parametrize, or build the block from gemmsmith.torch.Linear."
                 )
-        return mlp(
+        for lay_out in up._forward_pre_hooks.values():
+            x = lay_out(up, (x,))
+        y = mlp(
             x,
             None if gate is None else gate.weight,
             up.weight,
@@ -93,6 +99,9 @@ class MLP(torch.nn.Module):
             down_bias=down.bias,
             main_grad=self.main_grad,
         )
+        for lay_out in down._forward_hooks.values():
+            y = lay_out(down, (), y)
+        return y
 
     def extra_repr(self) -> str:
         return f"activation={_shown(self.activation)}"

@@ -16,6 +16,10 @@ NO_NVRTC = {"GEMMSMITH_NVRTC": "/nonexistent/libnvrtc.so"}
 
 
 def start_scenario(name, *arguments, **variables):
+    return start_module("support.scenarios", name, *arguments, **variables)
+
+
+def start_module(module, *arguments, **variables):
     """`variables` change the child's environment. None removes one."""
     path = [str(Path(__file__).parents[1]), str(Path(gs.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     changed = {
@@ -25,7 +29,7 @@ def start_scenario(name, *arguments, **variables):
         **variables,
     }
     return subprocess.Popen(
-        [sys.executable, "-X", "faulthandler", "-m", "support.scenarios", name, *arguments],
+        [sys.executable, "-X", "faulthandler", "-m", module, *map(str, arguments)],
         env={key: str(value) for key, value in changed.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
