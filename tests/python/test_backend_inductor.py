@@ -10,6 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from support.compiler import assert_close, assert_same_results  # noqa: E402
+from support.models import SMALL_LLAMA, pretrained  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
 from torch._inductor.utils import fresh_cache  # noqa: E402
 
@@ -17,7 +18,6 @@ from gemmsmith import _tuning  # noqa: E402
 from gemmsmith._compiler import backend as gemmsmith_backend  # noqa: E402
 
 F = torch.nn.functional
-SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -112,12 +112,9 @@ def test_a_fusion_competes_with_inductor(monkeypatch, device):
     [("openai-community/gpt2", 12), (SMALL_LLAMA, 3), pytest.param(SMALL_LLAMA, 30, marks=pytest.mark.long)],
 )
 def test_a_pretrained_model_gives_the_same_greedy_tokens(name, layers):
-    transformers = pytest.importorskip("transformers")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=layers)
-        prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is", return_tensors="pt")
-    except OSError:
-        pytest.skip(f"needs {name} from the Hugging Face hub")
+    pytest.importorskip("transformers")
+    model, tokenizer = pretrained(name, num_hidden_layers=layers)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
 
     def next_logits(tokens):
         return model(tokens, use_cache=False, logits_to_keep=1).logits

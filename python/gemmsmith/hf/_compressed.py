@@ -1,0 +1,121 @@
+"""Modules whose weights stay as narrow as their checkpoint has them. The weights are frozen, and pass gradients on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import gemmsmith as gs
+from gemmsmith._packed import unpacked
+from gemmsmith._quantized import assembled
+from gemmsmith._torch.arguments import autocast_one, needs_gradient
+from gemmsmith.hf._schemes import Inputs, Scheme
+
+_SAME_SIZE = {1: torch.uint8, 4: torch.int32}
+_SHIFTED = gs.fuse("cast(acc + x / scale + zero_point, int8)")
+
+
+def real_scales(scales: torch.Tensor) -> torch.Tensor:
+    """In float32. Bytes are exponents."""
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+
+
+class Compressed(torch.nn.Module):
+    """A weight of (..., N, K). Its buffers follow `.to` to a device, but never to another type."""
+
+    weight: Any
+    scales: torch.Tensor
+
+    def __init__(self, scheme: Scheme, elements: int) -> None:
+        """Until `fill`, `weight` only has the weight's size, by which transformers chooses its device."""
+        torch.nn.Module.__init__(self)
+        self.format, self.block = scheme.format, scheme.block
+        size = elements * 17 // 32 if scheme.format == "mxfp4" else elements
+        self.register_buffer("weight", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        self._is_hf_initialized = True
+
+    def fill(self, weight: gs.Quantized) -> None:
+        packed = unpacked(gs.pack(weight.mT)).mT
+        self.register_buffer("weight", packed.values)
+        self.register_buffer("scales", packed.scales)
+
+    def quantized(self) -> gs.Quantized:
+        return assembled(self.weight, self.scales, self.block, None, self.format)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        own, device = {id(buffer) for buffer in self.buffers(recurse=False)}, self.weight.device
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            return fn(tensor.view(_SAME_SIZE[tensor.itemsize])).view(tensor.dtype) if id(tensor) in own else fn(tensor)
+
+        super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
+        # A move closes the gaps between packed lines.
+        if self.weight.device != device and hasattr(self, "scales") and not self.weight.is_meta:
+            self.fill(self.quantized())
+        return self
+
+    def extra_repr(self) -> str:
+        shape = self.quantized().shape if hasattr(self, "scales") else None
+        return f"shape={shape}, format={self.format!r}, block={self.block}"
+
+
+class CompressedStack(torch.nn.ModuleList):
+    """One projection of all the experts. Gate and up stay two parts if they come so, as each has its own blocks."""
+
+    def __init__(self, scheme: Scheme, parts: int, elements: int) -> None:
+        super().__init__(Compressed(scheme, elements // parts) for _ in range(parts))
+        self.activation_format = scheme.inputs and scheme.format
+
+    def operand(self) -> Any:
+        """As (E, K, N)."""
+        parts = [part.quantized().mT for part in self]  # type: ignore[operator]
+        return parts[0] if len(parts) == 1 else gs.concat((parts[0], parts[1]), axis=-1)
+
+
+class CompressedLinear(Compressed, torch.nn.Linear):
+    """A linear layer that, with `inputs`, quantizes its input too and multiplies in 8 bits."""
+
+    input_scale: torch.Tensor
+    input_zero_point: torch.Tensor
+
+    def __init__(self, layer: torch.nn.Linear, scheme: Scheme) -> None:
+        super().__init__(scheme, layer.weight.numel())
+        self.in_features, self.out_features, self.inputs = layer.in_features, layer.out_features, scheme.inputs
+        self.register_parameter("bias", layer.bias)
+
+    def _quantized_input(self, x: torch.Tensor, inputs: Inputs) -> Any:
+        if not inputs.is_static:
+            options = {"power_of_two": inputs.power_of_two, "symmetric": inputs.is_symmetric}
+            return gs.quantize(x, self.format, block=inputs.block, **options)
+        if inputs.is_symmetric:
+            return gs.quantize(x, self.format, scale=self.input_scale)
+        values = _SHIFTED(x[:, :0], x.new_empty(0, x.shape[1]), x, self.input_scale, self.input_zero_point)
+        return assembled(values, self.input_scale, None, self.input_zero_point, self.format)
+
+    def product_in_8_bits(self, x: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        assert self.inputs is not None
+        return gs.matmul(self._quantized_input(x, self.inputs), self.quantized().mT, bias=bias, out_dtype=x.dtype)
+
+    def forward(self, input: torch.Tensor) -> Any:
+        if self.inputs is None:
+            return gs.matmul(input, self.quantized().mT, bias=self.bias)
+        x = autocast_one(input).reshape(-1, self.in_features)
+        if needs_gradient(x) or needs_gradient(self.bias):
+            y = _StraightThrough.apply(x, self.bias, self)  # type: ignore[no-untyped-call]
+        else:
+            y = self.product_in_8_bits(x, self.bias)
+        return y.view(*input.shape[:-1], self.out_features)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The gradient of the product, as if its input had not been rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: CompressedLinear) -> Any:
+        ctx.layer = layer
+        return layer.product_in_8_bits(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
+        dx = gs.matmul(dy, ctx.layer.quantized()) if ctx.needs_input_grad[0] else None
+        return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None
