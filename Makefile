@@ -25,9 +25,9 @@ NVRTC := $(if $(filter 12,$(DRIVER_CUDA)),nvidia-cuda-nvrtc-cu12,'nvidia-cuda-nv
 build_packages := 'cmake>=3.24' ninja 'cmeel-eigen==3.4.*' 'cmeel-fmt==12.*' 'nanobind==3.*' 'apache-tvm-ffi==0.1.*' \
   $(if $(filter x86_64,$(shell uname -m)),onednn-cpu-gomp) $(if $(DRIVER_CUDA),$(NVRTC))
 test_packages := numpy ml_dtypes safetensors pytest pytest-xdist pytest-timeout hypothesis matplotlib build \
-  'torch==2.11.*' 'transformers==5.*'
+  'torch==2.11.*' 'transformers==5.*' accelerate compressed-tensors jax
 lint_packages := clang-format==21.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0 numpy ml_dtypes safetensors \
-  'torch==2.11.*'
+  'torch==2.11.*' jax
 
 # Packages are installed without bytecode, so Python has to keep what it compiles, or each import of PyTorch is slow.
 unexport PYTHONDONTWRITEBYTECODE
@@ -102,6 +102,8 @@ lint: $(call installed,lint) $(BUILD)/cmake/build.ninja
 	"$(BIN)/cmake" --build $(BUILD)/cmake --target generated/device_headers.inc
 	sed -n '/site-packages/!s/^ *"file": \(".*"\),*$$/\1/p' $(BUILD)/cmake/compile_commands.json \
 	  | xargs -P $(JOBS) -n 1 "$(BIN)/clang-tidy" --quiet --config-file .clang-tidy -p $(BUILD)/cmake
+	"$(BIN)/clang-tidy" --quiet python/gemmsmith/jax/handlers.cpp -- -std=c++17 -Iinclude \
+	  -isystem "$$("$(BIN)/python" -c 'import jax; print(jax.ffi.include_dir())')"
 	@# This check sees nothing in a file that a folder's unit includes.
 	@find $(BUILD)/cmake -name 'unity_*.cxx' -exec sed -n 's/^#include //p' {} + \
 	  | xargs -r grep -lZE '^ *using [[:alnum:]_:]+;' \

@@ -13,6 +13,9 @@ install(FILES ${PROJECT_BINARY_DIR}/gemmsmith-config-version.cmake DESTINATION $
 
 if(GEMMSMITH_PYTHON)
   install(TARGETS gemmsmith _native LIBRARY DESTINATION gemmsmith COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)
+  # gemmsmith.jax compiles its handlers against these.
+  install(FILES include/gemmsmith/gemmsmith.h include/gemmsmith/export.hpp DESTINATION gemmsmith/jax/include/gemmsmith
+          COMPONENT python EXCLUDE_FROM_ALL)
   install(DIRECTORY python/gemmsmith DESTINATION . COMPONENT stage EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
   get_directory_property(folders SUBDIRECTORIES)
   list(FILTER folders INCLUDE REGEX "/(examples|tests/cpp)$")
