@@ -242,6 +242,8 @@ class Foreign(Adapter):
         return buffer
 
     def _capsule(self, tensor: Tensor) -> object:
+        if not hasattr(tensor, "__dlpack_device__"):
+            raise TypeError("has no memory, as under jax.jit. There, use gemmsmith.jax.")
         # DLPack's number for CUDA's default stream is 1. The producer makes that stream wait for the tensor.
         stream = {"stream": 1} if tensor.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES else {}
         try:

@@ -69,6 +69,11 @@ def test_bfloat16_is_no_further_from_float32_than_the_models_own(architecture, d
         assert error_of(ours[i], exact) <= 1.5 * error_of(theirs[i], exact)
 
 
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.relu())
+    backward = staticmethod(lambda ctx, dy: dy)
+
+
 FUSED_GATES = {
     "up-first": lambda self, z: z[..., :160] * F.gelu(z[..., 160:], approximate="tanh"),
     "pairs": lambda self, z: F.leaky_relu(z[:, 1::2], 0.2) * (1 - z[:, ::2]).square(),
@@ -79,6 +84,9 @@ UNFUSED_GATES = {
     "norm": lambda self, z: (h := z[..., :160] * z[..., 160:]) / h.norm(dim=-1, keepdim=True),
     "parameter": lambda self, z: z[..., :160] * z[..., 160:] * self.down_proj[0, 0],
     "shifted": lambda self, z: z[..., 1:161] * z[..., 160:],
+    "no-gradient": lambda self, z: z[..., :160] * torch.no_grad()(torch.sigmoid)(z[..., 160:]),
+    "detached": lambda self, z: z[..., :160] * z[..., 160:].detach(),
+    "own-gradient": lambda self, z: StraightThrough.apply(z[..., :160]) * z[..., 160:],
     "in-place": lambda self, z: z[..., :160].clone().relu_() * z[..., 160:],
 }
 
@@ -105,6 +113,28 @@ def test_a_changed_number_is_traced_again():
     experts.limit = 0.5
     assert_same(run("gemmsmith"), run("eager"))
     assert error_of(before[0], run("eager")[0]) > 0.1
+
+
+def test_a_hook_on_the_activation_runs():
+    experts, run, _, _ = experts_of("mixtral")
+    run("gemmsmith")
+    experts.act_fn.register_forward_hook(lambda module, arguments, y: 2 * y)
+    assert_same(run("gemmsmith"), run("eager"))
+
+
+def test_a_swapped_mlp_follows_its_activation_and_its_mode():
+    activation = torch.nn.Sequential(torch.nn.LeakyReLU(), torch.nn.Dropout(1.0))
+    block, x = torch.nn.Sequential(torch.nn.Linear(8, 16), activation, torch.nn.Linear(16, 8)).eval(), torch.randn(4, 8)
+    assert hf.swap_mlps(block) == [""]
+    activation[0].negative_slope = 0.5
+    torch.testing.assert_close(block(x), block[2](F.leaky_relu(block[0](x), 0.5)))
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"), torch.no_grad():
+        torch.jit.trace(block, x)
+    torch.compiler.reset()
+    for run in torch.compile(block.train(), backend="eager"), block:
+        torch.testing.assert_close(run(x), block[2].bias.expand(4, -1))
+    replica = block._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica
 
 
 def test_experts_with_no_gate_or_with_a_norm_after_them(layers):

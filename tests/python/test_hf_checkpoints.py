@@ -90,6 +90,10 @@ def test_a_loaded_model_survives_casts_copies_and_the_compiler(tmp_path):
     torch.compiler.reset()
     model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
     assert_same(results_of(model), expected)
+    weight = model.model.layers[0].self_attn.q_proj.weight
+    assert (weight.shape, weight.dtype) == ((128, 128), torch.float32)
+    with pytest.raises(TypeError, match="without calling the layer"):
+        torch.nn.functional.linear(torch.ones(128), weight)
     with pytest.raises(ValueError, match="serializ"):
         model.save_pretrained(tmp_path / "saved")
 
@@ -97,7 +101,7 @@ def test_a_loaded_model_survives_casts_copies_and_the_compiler(tmp_path):
 def test_a_plain_checkpoint_loads_as_usual(tmp_path):
     (original := tiny_model("deepseek_v3")).save_pretrained(tmp_path)
     model = hf.load_model(tmp_path)
-    assert model.config._experts_implementation == "gemmsmith" and "forward" in vars(model.model.layers[0].mlp)
+    assert model.config._experts_implementation == "gemmsmith" and hasattr(model.model.layers[0].mlp, "own_forward")
     assert_same(results_of(model), results_of(original))
 
 

@@ -12,6 +12,7 @@ import pytest
 import gemmsmith as gs
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 jax = pytest.importorskip("jax")
 gj = pytest.importorskip("gemmsmith.jax", exc_type=ModuleNotFoundError)
 jnp = jax.numpy
@@ -225,6 +226,7 @@ def test_refusals_name_their_cause():
     weight = gs.Quantized(b.astype("int8"), jnp.ones(()))
     for call, error, words in [
         (lambda: jax.jit(gj.matmul)(a, a), ValueError, r"matmul: .*\(10, 16\)"),
+        (lambda: jax.jit(gs.matmul)(a, b), TypeError, r"gemmsmith\.jax"),
         (lambda: gj.matmul(a, b, out=a), TypeError, "'out' is not an option"),
         (lambda: gj.matmul(a, gs.concat((b, b), -1)), TypeError, "of type Concat"),
         (lambda: gj.matmul(a, b, precision="best"), ValueError, "'precision'"),
@@ -237,24 +239,33 @@ def test_refusals_name_their_cause():
             call()
 
 
-def test_shard_map(platform):
-    mesh, rows = jax.make_mesh((1,), ("rows",), devices=jax.devices(platform)[:1]), jax.P("rows")
-    a, b = arrays((M, K), (K, N))
-    sharded = jax.shard_map(gj.matmul, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows, check_vma=False)
-    assert_close(jax.jit(sharded)(jax.device_put(a, jax.NamedSharding(mesh, rows)), b), a @ b)
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_sums_the_gradients_of_what_devices_share(platform, check_vma):
+    mesh, rows = jax.sharding.Mesh(jax.devices(platform)[:2], ("rows",)), jax.P("rows")
+
+    def sharded(function, *split):
+        def call(*arguments):
+            specs = tuple(rows if i in split else jax.P() for i in range(len(arguments)))
+            return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=check_vma)(*arguments)
+
+        return call
+
+    ours, theirs, shapes = PRODUCTS["bias-gelu"]
+    check(sharded(ours, 0), theirs, *arrays(*shapes))
+    check(lambda *x: sharded(our_moe, 0, 1, 6)(*x, IDS), plain_moe, *arrays(*MOE_SHAPES))
 
 
 def test_the_handlers_come_from_the_cache_unless_they_are_damaged(tmp_path, platform):
     if platform == "gpu":
         pytest.skip("the same on any platform")
-    kept = max(gj._handlers._cache_folder().glob("*.so"), key=os.path.getmtime)
     (tmp_path / "jax").mkdir()
     environment = {**os.environ, "GEMMSMITH_CACHE_DIR": str(tmp_path), "CXX": "/nonexistent/c++"}
 
-    def imported(content):
-        (tmp_path / "jax" / kept.name).write_bytes(content)
+    def imported(length):
+        for kept in gj._handlers._cache_folder().glob("*.so"):
+            (tmp_path / "jax" / kept.name).write_bytes(kept.read_bytes()[:length])
         command = [sys.executable, "-c", "import gemmsmith.jax, sys; assert 'torch' not in sys.modules"]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
-    assert imported(kept.read_bytes()).returncode == 0
-    assert "Install g++" in imported(kept.read_bytes()[:5000]).stderr
+    assert imported(None).returncode == 0
+    assert "Install g++" in imported(5000).stderr

@@ -13,13 +13,8 @@ from gemmsmith._torch.arguments import DTypeNames, autocast, has_only_torch, lea
 __all__ = ["is_traced", "run"]
 
 
-def _refuse_jit(name: str) -> None:
-    if torch._C._get_tracing_state():
-        raise RuntimeError(f"{name}: torch.jit.trace cannot record this call. Use torch.export.")
-
-
 def is_traced(x: Any, name: str) -> bool:
-    _refuse_jit(name)
+    operators.refuse_jit(name)
     return isinstance(x, torch.Tensor) and operators.is_traced()
 
 
@@ -33,7 +28,7 @@ def run(
     options: Options,
 ) -> tuple[Any, ...]:
     """A front end's call, made where PyTorch has some say in it."""
-    _refuse_jit(epilogue.name)
+    operators.refuse_jit(epilogue.name)
     arguments = leaves_of(a, b, *inputs)
     autograd.refuse_tangents(epilogue.name, (*arguments, *(out if isinstance(out, tuple | list) else [out])))
     if out is not None:

@@ -12,8 +12,7 @@ from gemmsmith._torch.shapes import type_name
 def takes_operator(name: str, tensors: Sequence[Any], out: Any = None) -> bool:
     """Whether a call's tensors are all PyTorch's. It refuses what PyTorch could not follow."""
     if not torch.compiler.is_dynamo_compiling():
-        if torch._C._get_tracing_state():
-            raise RuntimeError(f"{name}: torch.jit.trace cannot record this call. Use torch.export.")
+        operators.refuse_jit(name)
         autograd.refuse_tangents(name, (*tensors, out))
     if out is not None:
         autograd.refuse_out(name, tensors, out)

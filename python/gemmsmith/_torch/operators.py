@@ -115,6 +115,11 @@ def is_traced() -> bool:
     return before_dispatch or torch._C._len_torch_dispatch_stack() > 0
 
 
+def refuse_jit(name: str) -> None:
+    if torch._C._get_tracing_state():
+        raise RuntimeError(f"{name}: torch.jit.trace cannot record this call. Use torch.export.")
+
+
 def launch(
     epilogue: _native.Epilogue,
     a: Any,
@@ -125,6 +130,7 @@ def launch(
     options: Options,
 ) -> tuple[torch.Tensor, ...]:
     """Makes a call, past the dispatcher unless it is traced. Only a traced one may need a gradient."""
+    refuse_jit(epilogue.name)
     if is_traced():
         packed = pack(epilogue.name, epilogue.text, a, b, inputs, options)
         return call(packed, epilogue.output_count, out, dtypes, options)

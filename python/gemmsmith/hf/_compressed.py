@@ -1,7 +1,7 @@
 """Modules whose weights stay as narrow as their checkpoint has them. The weights are frozen, and pass gradients on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,6 +12,10 @@ from gemmsmith._torch.arguments import autocast_one, needs_gradient
 from gemmsmith.hf._schemes import Inputs, Scheme
 
 _SAME_SIZE = {1: torch.uint8, 4: torch.int32}
+_NOT_A_TENSOR = (
+    "gemmsmith keeps this layer's weight compressed, but the model reads it without calling the layer. "
+    "Load the checkpoint with transformers' from_pretrained."
+)
 _SHIFTED = gs.fuse("cast(acc + x / scale + zero_point, int8)")
 
 
@@ -23,34 +27,34 @@ def real_scales(scales: torch.Tensor) -> torch.Tensor:
 class Compressed(torch.nn.Module):
     """A weight of (..., N, K). Its buffers follow `.to` to a device, but never to another type."""
 
-    weight: Any
+    values: torch.Tensor
     scales: torch.Tensor
 
     def __init__(self, scheme: Scheme, elements: int) -> None:
-        """Until `fill`, `weight` only has the weight's size, by which transformers chooses its device."""
+        """Until `fill`, `values` only has the weight's size, by which transformers chooses its device."""
         torch.nn.Module.__init__(self)
         self.format, self.block = scheme.format, scheme.block
         size = elements * 17 // 32 if scheme.format == "mxfp4" else elements
-        self.register_buffer("weight", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        self.register_buffer("values", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
         self._is_hf_initialized = True
 
     def fill(self, weight: gs.Quantized) -> None:
         packed = unpacked(gs.pack(weight.mT)).mT
-        self.register_buffer("weight", packed.values)
+        self.register_buffer("values", packed.values)
         self.register_buffer("scales", packed.scales)
 
     def quantized(self) -> gs.Quantized:
-        return assembled(self.weight, self.scales, self.block, None, self.format)
+        return assembled(self.values, self.scales, self.block, None, self.format)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        own, device = {id(buffer) for buffer in self.buffers(recurse=False)}, self.weight.device
+        own, device = {id(buffer) for buffer in self.buffers(recurse=False)}, self.values.device
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
             return fn(tensor.view(_SAME_SIZE[tensor.itemsize])).view(tensor.dtype) if id(tensor) in own else fn(tensor)
 
         super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
         # A move closes the gaps between packed lines.
-        if self.weight.device != device and hasattr(self, "scales") and not self.weight.is_meta:
+        if self.values.device != device and hasattr(self, "scales") and not self.values.is_meta:
             self.fill(self.quantized())
         return self
 
@@ -72,6 +76,24 @@ class CompressedStack(torch.nn.ModuleList):
         return parts[0] if len(parts) == 1 else gs.concat((parts[0], parts[1]), axis=-1)
 
 
+class _Described:
+    """What a model's code may ask of a layer's `weight`. Computing with it is an error, as it would miss the scales."""
+
+    _is_hf_initialized = True
+    requires_grad = False
+
+    def __init__(self, layer: "CompressedLinear") -> None:
+        self.shape = torch.Size((layer.out_features, layer.in_features))
+        self.dtype, self.device = layer.like.dtype, layer.values.device
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"'.{name}': {_NOT_A_TENSOR}")
+
+
 class CompressedLinear(Compressed, torch.nn.Linear):
     """A linear layer that, with `inputs`, quantizes its input too and multiplies in 8 bits."""
 
@@ -82,6 +104,15 @@ class CompressedLinear(Compressed, torch.nn.Linear):
         super().__init__(scheme, layer.weight.numel())
         self.in_features, self.out_features, self.inputs = layer.in_features, layer.out_features, scheme.inputs
         self.register_parameter("bias", layer.bias)
+        self.like = torch.empty(0, dtype=layer.weight.dtype, device="cpu")
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        return _Described(self)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.like = fn(self.like)
+        return super()._apply(fn, recurse)
 
     def _quantized_input(self, x: torch.Tensor, inputs: Inputs) -> Any:
         if not inputs.is_static:

@@ -8,7 +8,8 @@ from transformers.utils import logging
 
 import gemmsmith as gs
 from gemmsmith.hf._compressed import CompressedStack, real_scales
-from gemmsmith.hf._formulas import Recorder, activation_of, traced
+from gemmsmith.hf._formulas import Recorder, activation_of
+from gemmsmith.hf._modules import traced
 
 NAME = "gemmsmith"
 

@@ -58,7 +58,7 @@ class Recorder(TorchDispatchMode):
             return torch.zeros(shape, dtype=self._dtype, device="cpu")
 
     def argument(self, *shape: int) -> torch.Tensor:
-        tensor = self.blank(*shape)
+        tensor = self.blank(*shape).requires_grad_()
         self._arguments.append(tensor)
         self._known[id(tensor)] = tensor, "whole" if len(self._arguments) == 1 else "up"
         return tensor
@@ -80,6 +80,10 @@ class Recorder(TorchDispatchMode):
         self._known[id(part)] = part, places[step, int(start)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.detach.default:  # Autograd saves results so. No step may read one.
+            return func(*args)
+        if not torch.is_grad_enabled():
+            raise Unfit("it has a derivative of its own, or steps with none")
         given = list(bound_arguments(func, args, kwargs or {}).values())
         sources = [self._source(x) for x in given if isinstance(x, torch.Tensor)]
         if func not in _OPERATORS and func not in (*_SPLITS, *_UNCHANGED):
@@ -104,7 +108,14 @@ class Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Whatever modes the caller is in, it sees the operators that plain eager mode would run."""
-        with _disable_current_modes(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), self:
+        with (
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.autocast("cpu", enabled=False),
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: self.blank()),
+            self,
+        ):
             yield
 
     def formula(self, result: torch.Tensor) -> tuple[str, bool]:
@@ -150,21 +161,3 @@ _shared_activation = functools.lru_cache(maxsize=256)(_activation)
 def activation_of(formula: str, is_gated: bool) -> Callable[..., Value]:
     """One function for each formula, since calls keep their epilogues by its identity."""
     return (_activation if torch.compiler.is_dynamo_compiling() else _shared_activation)(formula, is_gated)
-
-
-def _state_of(module: torch.nn.Module, dtype: torch.dtype) -> tuple[Any, ...]:
-    own = [x for x in vars(module).values() if x is None or isinstance(x, (int, float, str)) or callable(x)]
-    return dtype, *(id(x) if callable(x) else x for x in (*own, *module._modules.values()))
-
-
-def traced(module: torch.nn.Module, trace: Callable[[Any, torch.dtype], Any], dtype: torch.dtype) -> Any:
-    """`trace(module, dtype)`, which the module keeps until one of its numbers, functions or children changes."""
-    kept = getattr(module, "_gemmsmith_trace", None)
-    if torch.compiler.is_dynamo_compiling():
-        from gemmsmith._torch import dynamo
-
-        return dynamo.evaluate(trace, module, dtype) if kept is None else kept[1]
-    state = _state_of(module, dtype)
-    if kept is None or kept[0] != state:
-        kept = vars(module)["_gemmsmith_trace"] = state, trace(module, dtype)
-    return kept[1]

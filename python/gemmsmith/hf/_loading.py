@@ -17,6 +17,7 @@ from gemmsmith.hf._checkpoint import Checkpoint, Place, Places, Stored
 from gemmsmith.hf._compressed import CompressedLinear, CompressedStack
 from gemmsmith.hf._experts import NAME, experts_forward
 from gemmsmith.hf._mlps import swap_mlps
+from gemmsmith.hf._modules import set_forward
 from gemmsmith.hf._schemes import Scheme, read_schemes, refuse, scheme_for
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -36,7 +37,7 @@ def _check_shape(stored: Stored, shape: tuple[int, ...], wanted: tuple[int, ...]
 
 
 def _fill_linear(layer: CompressedLinear, files: Checkpoint, stored: Stored, scheme: Scheme) -> None:
-    device, weight = layer.weight.device, files.read(stored, scheme)
+    device, weight = layer.values.device, files.read(stored, scheme)
     _check_shape(stored, weight.shape, (layer.out_features, layer.in_features))
     layer.fill(weight.to(device))
     if scheme.inputs and scheme.inputs.is_static:
@@ -50,8 +51,8 @@ def _fill_stack(
     part: Any, files: Checkpoint, pieces: list[Stored], scheme: Scheme, shape: tuple[int, ...], turn: bool
 ) -> None:
     """`pieces` is the whole stack, or has one for each expert."""
-    device, weights = part.weight.device, [files.read(stored, scheme) for stored in pieces]
-    part.weight = part.weight.new_empty(0)
+    device, weights = part.values.device, [files.read(stored, scheme) for stored in pieces]
+    part.values = part.values.new_empty(0)
     if weights[0].ndim == 3:
         weight = weights[0].mT if turn else weights[0]
         _check_shape(pieces[0], weight.shape, shape)
@@ -71,6 +72,9 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = is_compileable = True
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
+        transformers.logging.get_logger("transformers.gemmsmith").warning(
+            "gemmsmith cannot save compressed weights. Keep their checkpoint, and save trained parameters apart."
+        )
         return False
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
@@ -115,7 +119,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         module.add_module(name, stack)
         module._is_hf_initialized = True
         # No other implementation could read these weights.
-        module.forward = functools.partial(experts_forward, module)
+        set_forward(module, experts_forward)
         for index, part in enumerate(stack):
             wanted = [
                 first._replace(part=index, expert=e) for e in ([None] if first.expert is None else range(experts))

@@ -8,7 +8,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from gemmsmith.hf._compressed import CompressedLinear
-from gemmsmith.hf._formulas import Recorder, Unfit, activation_of, traced
+from gemmsmith.hf._formulas import Recorder, Unfit, activation_of
+from gemmsmith.hf._modules import is_observed, set_forward, traced
 from gemmsmith.torch import mlp
 
 _FORWARDS = (torch.nn.Linear.forward, Conv1D.forward, CompressedLinear.forward)
@@ -24,11 +25,6 @@ def _weight(layer: Any) -> Any:
 
 def _is_linear(layer: Any) -> bool:
     return type(layer).forward in _FORWARDS and getattr(layer, "inputs", None) is None
-
-
-def _is_unobserved(layer: Any) -> bool:
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-    return not any(len(kind) for kind in hooks) and "forward" not in layer.__dict__
 
 
 class _Probe:
@@ -67,16 +63,15 @@ class _Probe:
             if name in self.shapes or type(child) is torch.nn.Dropout:
                 children[name] = copy.copy(child)
                 children[name].forward = functools.partial(self.linear if name in self.shapes else self.dropout, name)
-        stand_in.training = True  # So that a dropout in its own code shows.
         self.x = self.recorder.blank(*_TOKENS, width)
         with self.recorder.watching():
-            return type(stand_in).forward(stand_in, self.x)
+            return getattr(stand_in, "own_forward", stand_in.forward)(self.x)
 
 
 def _trace(module: Any, dtype: torch.dtype) -> tuple[str, bool, tuple[str, ...], tuple[str, ...]] | tuple[()]:
     """The activation's formula, whether it is gated, and the children before and after it. Nothing if it is no MLP."""
     probe = _Probe(module, dtype)
-    if len(probe.shapes) not in (2, 3) or not all(map(_is_unobserved, module.children())):
+    if len(probe.shapes) not in (2, 3):
         return ()
     try:
         result = probe.run(next(iter(probe.shapes.values()))[1])
@@ -90,10 +85,10 @@ def _trace(module: Any, dtype: torch.dtype) -> tuple[str, bool, tuple[str, ...],
 
 
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    is_plain = len(arguments) == 1 and not keywords and all(_is_unobserved(child) for child in module.children())
+    is_plain = len(arguments) == 1 and not keywords
     found = traced(module, _trace, arguments[0].dtype) if is_plain else ()
     if not found:
-        return type(module).forward(module, *arguments, **keywords)
+        return module.own_forward(*arguments, **keywords)
     formula, is_gated, first, last = found
     gate = getattr(module, first[0]) if len(first) == 2 else None
     up, down = getattr(module, first[-1]), getattr(module, last[0])
@@ -131,9 +126,8 @@ def swap_mlps(model: torch.nn.Module) -> list[str]:
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
     names = []
     for name, module in model.named_modules():
-        own = vars(module).get("forward")
-        if (own is None or getattr(own, "func", None) is _forward) and _trace(module, dtype):
-            module.forward = functools.partial(_forward, module)
+        if "forward" not in vars(module) and not is_observed(module) and _trace(module, dtype):
+            set_forward(module, _forward)
             traced(module, _trace, dtype)
             _align(module)
             names.append(name)

@@ -81,6 +81,11 @@ class Call(abc.ABC):
 
     def __call__(self, arguments: Any) -> list[jax.Array]:
         arrays, tree = jax.tree.flatten(arguments)
+        # Under shard_map, the gradient of an array that all devices share is the sum of theirs.
+        own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+        varying = frozenset().union(*own)
+        pairs = zip(arrays, own, strict=True)
+        arrays = [x if axes == varying else jax.lax.pcast(x, tuple(varying - axes), to="varying") for x, axes in pairs]
         return list(self.primitive.bind(*arrays, call=self, tree=tree))
 
     @abc.abstractmethod
@@ -105,7 +110,8 @@ class Call(abc.ABC):
 
 
 def _abstract(*arrays: Any, call: Call, tree: Any) -> list[Any]:
-    return [jax.core.ShapedArray(shape, dtype) for shape, dtype in call.results(tree.unflatten(arrays))]
+    like = arrays[0].update(weak_type=False, sharding=arrays[0].sharding.update(spec=jax.P()))
+    return [like.update(shape=shape, dtype=dtype) for shape, dtype in call.results(tree.unflatten(arrays))]
 
 
 @functools.partial(jax.jit, static_argnames=("call", "tree"))

@@ -192,5 +192,5 @@ def expert_parallel_moe(
     else:  # Nothing arrives, but this rank must still take part in the backward pass.
         trained = filter(needs_gradient, leaves_of(w_in, w_out, options.get("bias_in"), options.get("bias_out")))
         dtype = getattr(torch, dtype_name(options.get("out_dtype") or rows.dtype, _CALL, "out_dtype"))
-        rows = (rows * sum((tensor.sum() * 0 for tensor in trained), scales)).to(dtype)
+        rows = (rows * sum(((tensor * 0).sum() for tensor in trained), scales)).to(dtype)
     return Dispatched(_Collect.apply(routes, rows).view(x.shape), dropped)  # type: ignore[no-untyped-call]

@@ -97,7 +97,8 @@ def overflow_is_dropped_and_counted():
 
 @check
 def experts_as_dtensors():
-    check_experts([4, 6, 1, 3], 7, as_dtensors=True)
+    for experts in 7, 1:
+        check_experts([4, 6, 1, 3], experts, as_dtensors=True)
 
 
 @check
