@@ -97,6 +97,7 @@ class TileFinisher {
       outputs_.release(chunk.in_result, index);
       inputs_.release(tile, index);
     }
+    if constexpr (has_vectors) __syncwarp();
     if (has_vectors && elect_one()) vectors_.empty().arrive();
     vectors_.advance(warp_.tile_stride);
   }

@@ -58,6 +58,7 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
     }
     if constexpr (Config::ragged == Ragged::depth) tile.terms = {word(6), word(7)};
     if constexpr (Config::splits) tile.split = word(8);
+    if constexpr (whole_warp) __syncwarp();  // Neither a shuffle nor an election orders the other threads' reads.
     if (!whole_warp || elect_one()) Place::size == 1 ? this->empty().arrive() : this->empty().arrive_in(0);
     this->advance();
     return tile.row != no_tile;
