@@ -203,3 +203,10 @@ def test_older_tracers_record_the_call_or_are_refused():
     with warnings.catch_warnings(), pytest.raises(RuntimeError, match="cannot record"):
         warnings.simplefilter("ignore", DeprecationWarning)
         torch.jit.trace(layer, ones)
+
+
+def test_no_argument_in_a_graph_has_a_line_break():
+    """Inductor prints the nodes around a Triton kernel in a comment."""
+    graph = torch.fx.experimental.proxy_tensor.make_fx(lambda a, b: gs.matmul(a, b, bias=1.0, activation="gelu"))
+    nodes = graph(torch.ones(4, 4), torch.ones(4, 4)).graph.nodes
+    assert [x.format_node().count("\n") for x in nodes if "gemmsmith" in str(x.target)] == [0]

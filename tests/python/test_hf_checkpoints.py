@@ -51,11 +51,15 @@ def test_each_layer_in_bfloat16_with_its_activations_quantized(architecture, for
         x = torch.randn(40, getattr(theirs, "in_features", 128), device=device).bfloat16()
         routing = (torch.rand(40, 4).argsort()[:, :2].to(device), torch.rand(40, 2, device=device))
         results = []
-        for module, given in (ours, x.clone().requires_grad_()), (theirs, x.float().requires_grad_()):
+        for module, given in (ours, x), (copy.deepcopy(theirs).bfloat16(), x), (theirs, x.float()):
+            given = given.clone().requires_grad_()
             y = module(given, *routing * name.endswith(".experts"))
             results.append((y.detach(), *torch.autograd.grad(y, given, torch.ones_like(y))))
-        errors = [error_of(*pair) for pair in zip(*results, strict=True)]
-        assert max(errors) < (0.06 if "fp8" in format else 0.03), name
+        errors, of_bfloat16 = (list(map(error_of, own, results[2])) for own in results[:2])
+        if format == "mxfp4":  # Its clamps make a gradient jump where bfloat16 rounds across them.
+            assert all(error <= 1.5 * own for error, own in zip(errors, of_bfloat16, strict=True)), name
+        else:
+            assert max(errors) < (0.06 if "fp8" in format else 0.03), name
         assert errors[0] > 0.004 or format == "mxfp4", f"{name} did not quantize its input"
     assert model.generate(TOKENS.to(device), min_new_tokens=3, max_new_tokens=3).shape == (2, 14)
 

@@ -55,6 +55,7 @@ def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], options: O
     first_options = tuple(options)[:_FIRST_OPTION_COUNT]
     (a, *parts), scales, scaling = without_scales([a, *parts_of(b)])
     kinds += f"|{scaling}" if scaling else ""
+    text = text.replace("\n", ";")  # Inductor may print an argument in a comment, which a line break would end.
     return name, text, a, parts, axis_of(b), kinds, lists["t"] + scales, lists["i"], lists["r"], *first_options
 
 

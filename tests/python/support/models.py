@@ -5,7 +5,7 @@ import torch
 
 SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-TOKENS = torch.randint(3, 96, (2, 11), generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(3, 96, (2, 11), generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def results_of(model):
