@@ -4,6 +4,8 @@
 # make gpu-test  run the GPU tests, then the benchmark suites named in SUITES, with no network;
 #                PYTEST_ARGS=--architectures=all has a Hopper emulate the other GPUs over the whole table of cases
 # make lint      check formatting, clang-tidy, ruff and mypy; `make format` rewrites the files instead
+# make sanitize  run the C++ tests and random problems under SANITIZERS: address,undefined or thread
+# make fuzz      fuzz each parser for SECONDS with libFuzzer, which needs CLANG 16 or later
 
 BUILD ?= build
 PYTHON ?= python3
@@ -11,6 +13,9 @@ JOBS ?= $(shell nproc)
 SUITES ?=
 PYTEST_ARGS ?=
 CMAKE_ARGS ?=
+SANITIZERS ?= address,undefined
+SECONDS ?= 60
+CLANG ?= clang++
 
 BIN := $(CURDIR)/.venv/bin
 STAGE := $(BUILD)/stage
@@ -45,7 +50,7 @@ define run_cpp_tests
 	else echo "SKIPPED: the C++ tests, because GoogleTest is not installed (Debian and Ubuntu: libgtest-dev)"; fi
 endef
 
-.PHONY: demo configure packages build test gpu-test lint format clean
+.PHONY: demo configure packages build test gpu-test sanitize fuzz lint format clean
 .NOTPARALLEL:
 
 demo: $(call installed,build) $(BUILD)/cmake/build.ninja
@@ -93,6 +98,26 @@ gpu-test: $(if $(wildcard $(BUILD)/cmake/build.ninja),build)
 	$(run_cpp_tests)
 	OMP_NUM_THREADS=1 $(STAGED) $(RUN_PYTHON) -m pytest -m gpu -n $$(($(JOBS) < 12 ? $(JOBS) : 12)) $(PYTEST_ARGS)
 	$(if $(SUITES),$(STAGED) $(RUN_PYTHON) benchmarks/compare.py $(SUITES))
+
+comma := ,
+SANITIZED = $(BUILD)/$(firstword $(subst $(comma), ,$(SANITIZERS)))
+CHECKED_FLAGS = -O1 -g1 -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS
+# Python is not built with the sanitizer, so its library is preloaded, and the C++ one with it for exceptions' sake.
+PRELOADED = $(foreach name,lib$(if $(filter thread,$(SANITIZERS)),tsan,asan).so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
+
+sanitize: $(call installed,test)
+	CXXFLAGS="$(CHECKED_FLAGS) -fsanitize=$(SANITIZERS)" $(MAKE) build BUILD=$(SANITIZED) CMAKE_ARGS=-DCMAKE_BUILD_TYPE=None
+	$(SANITIZED)/stage/bin/gemmsmith_tests --gtest_brief=1
+	LD_PRELOAD="$(PRELOADED)" ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(SANITIZED)/stage:tests/python" \
+	  $(RUN_PYTHON) -m support.combinations threads 500
+
+fuzz: $(call installed,build)
+	CXX=$(CLANG) CXXFLAGS="$(CHECKED_FLAGS) -fsanitize=fuzzer-no-link,address,undefined" $(MAKE) $(BUILD)/fuzz/cmake/build.ninja \
+	  BUILD=$(BUILD)/fuzz CMAKE_ARGS=-DCMAKE_BUILD_TYPE=None
+	"$(BIN)/cmake" --build $(BUILD)/fuzz/cmake --parallel $(JOBS) --target fuzz_parsers
+	printf "%s\n" epilogue config problem record kernel | xargs -P $(JOBS) -I{} sh -c 'mkdir -p $(BUILD)/fuzz/{} && GEMMSMITH_FUZZ={} \
+	  $(BUILD)/fuzz/cmake/fuzz_parsers -max_total_time=$(SECONDS) -timeout=5 -malloc_limit_mb=128 -verbosity=0 \
+	  -print_final_stats=1 -artifact_prefix=$(BUILD)/fuzz/{}- $(BUILD)/fuzz/{} tests/formats/{}'
 
 lint: $(call installed,lint) $(BUILD)/cmake/build.ninja
 	"$(BIN)/ruff" format --check .

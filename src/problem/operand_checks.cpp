@@ -130,8 +130,7 @@ void check_operands(std::string_view call, const Operand& a, const Operand& b) {
     if (epilogue::is_mx_storage(dtype) && operand->quantized() != nullptr) continue;
     if (!epilogue::is_narrow_float(dtype) && dtype != DType::float32 && dtype != DType::int8) {
       fail<InvalidType>(
-          "{}: {} is {}, but operands are bfloat16 or float16, fp8 or int8, or float32 on the CPU. {}", call, name,
-          to_string(dtype),
+          "{}: {} is {}, but operands are float32, bfloat16, float16, fp8 or int8. {}", call, name, to_string(dtype),
           epilogue::is_mx_storage(dtype) ? "Convert it, or give it its MX scales in a Quantized." : "Convert it.");
     }
   }

@@ -77,7 +77,17 @@ def test_the_sdist_holds_every_file_that_is_not_hidden(checkout):
     assert held == {"PKG-INFO", *(name for name in names if "/." not in f"/{name}")}
 
 
+USE_WITH_TORCH = """
+import torch, gemmsmith as gs, gemmsmith.torch
+x = torch.ones(3, 8, requires_grad=True)
+torch.compile(lambda x: gs.matmul(x, x.T, activation="relu"), backend="aot_eager", fullgraph=True)(x).sum().backward()
+gemmsmith.torch.MLP(8, 16)(x.detach()).sum().backward()
+print(torch.__version__, x.grad.sum().item(), "gemmsmith" in torch.compiler.list_backends())
+"""
+
+
 @pytest.mark.long
+@pytest.mark.timeout(1800)
 def test_pip_installs_a_wheel_built_from_the_sdist(checkout, tmp_path):
     pytest.importorskip("build")
     run(sys.executable, "-m", "build", cwd=checkout)
@@ -85,6 +95,15 @@ def test_pip_installs_a_wheel_built_from_the_sdist(checkout, tmp_path):
     found = install_and_use(f"{wheel}[cpu,cuda]", tmp_path)
     for library in ["NVRTC"] + ["oneDNN"] * (platform.machine() == "x86_64"):
         assert any(library in finding["subject"] and str(tmp_path) in finding["detail"] for finding in found), found
+
+    programs = tmp_path / "environment" / "bin"
+    run(programs / "pip", "install", "--no-compile", "jax", cwd=tmp_path)
+    use_with_jax = "import numpy, gemmsmith.jax as gj; print(gj.matmul(*[numpy.ones((2, 2), 'float32')] * 2).sum())"
+    assert run(programs / "python", "-c", use_with_jax, cwd=tmp_path) == "8.0\n"
+    for version in ("2.10", "2.11"):
+        run(programs / "pip", "install", "--no-compile", f"torch=={version}.*", cwd=tmp_path)
+        shown, *results = run(programs / "python", "-c", USE_WITH_TORCH, cwd=tmp_path).split()
+        assert shown.startswith(version) and results == ["144.0", "True"]
 
 
 @pytest.mark.long

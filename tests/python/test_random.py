@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from support.generator import FIRST_8BIT_SEED, FIRST_RAGGED_SEED, FIRST_SERVING_SEED, FIRST_TRAINING_SEED, random_case
+import pytest
+from support.combinations import outcome_of
+from support.generator import (
+    FIRST_8BIT_SEED,
+    FIRST_MIXED_SEED,
+    FIRST_RAGGED_SEED,
+    FIRST_SERVING_SEED,
+    FIRST_TRAINING_SEED,
+    random_case,
+)
 from support.parameters import on_every_backend
 
 QUICK_SEEDS = range(40)
@@ -48,3 +57,10 @@ def test_random_8bit_case(case, check):
 )
 def test_random_serving_case(case, check):
     check(case)
+
+
+@pytest.mark.parametrize("first", range(FIRST_MIXED_SEED, FIRST_MIXED_SEED + 40, 5))
+def test_mixed_cases_are_right_or_refused_as_the_manual_says(first, backend):
+    """support/combinations.py runs any number of these."""
+    refusals = [outcome_of(backend, random_case(seed, seed % 3))[0] for seed in range(first, first + 5)]
+    assert None in refusals

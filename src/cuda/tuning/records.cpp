@@ -24,6 +24,7 @@ using problem::Matrix;
 constexpr std::string_view format_line = "gemmsmith tuning record 1\n";
 constexpr std::string_view config_label = "config: ";
 constexpr std::string_view default_name = "default";
+constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
 constexpr std::size_t largest_file = 16 << 10;
 
 std::string describe(const Matrix& matrix) {
@@ -69,6 +70,7 @@ std::optional<std::string> read_config(const fs::path& file, const Key& key) {
   std::ifstream stream(file, std::ios::binary);
   text.resize(stream.read(text.data(), largest_file).gcount());
   std::erase(text, '\r');
+  if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
   const std::string start = fmt::format("{}{}{}", format_line, key.text(), config_label);
   const std::size_t end = text.find('\n', start.size());
   if (!text.starts_with(start) || end == std::string::npos || end == start.size()) return std::nullopt;

@@ -59,7 +59,7 @@ def configs_to_try(case, architecture):
 def first_accepted(case, architecture, explain):
     """The first of `configs_to_try` that `explain`, a function of a config, does not refuse, and its explanation."""
     *others, last = configs_to_try(case, architecture)
-    for config in others:
+    for config in filter(None, others):
         try:
             return config, explain(config)
         except ValueError as refusal:

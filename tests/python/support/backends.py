@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import mmap
 import re
+import zlib
 from unittest import mock
 
 import numpy as np
@@ -234,6 +235,7 @@ class Trial:
         self._before = {guarded: guarded.bytes.copy() for guarded in labels}
         self._uploads = {guarded: backend.upload(guarded) for guarded in labels}
         self._has_run = False
+        self.kernels = set()
 
     def run(self, options):
         """Compare the results with the expected ones, and return them as NumPy arrays that the next run overwrites."""
@@ -266,6 +268,7 @@ class Trial:
         config, explanation = architectures.first_accepted(self.case, name, explain)
         print(f"steps as {name}:", *(step.config for step in explanation.steps))
         assert explanation.target == name
+        self.kernels |= {zlib.crc32(step.source.encode()) for step in explanation.steps}
         return self.run(options | {"config": config})
 
     def assert_inputs_unchanged(self):
@@ -273,6 +276,11 @@ class Trial:
         inputs = [guarded for guarded in self._labels if guarded not in self._targets]
         self._download(inputs)
         self._assert_unchanged(inputs, {})
+
+    def assert_nothing_changed(self):
+        __tracebackhide__ = True
+        self._download(self._labels)
+        self._assert_unchanged(self._labels, {})
 
     def _tensor_of(self, guarded):
         return self._uploads[guarded][0]

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from support.architectures import TILES, as_portable
 from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor, offsets_of
 from support.memory import Layout
 from support.microscaling import MXFP4, MXFP8, MXFP8_E5M2, STORED_TYPES
@@ -56,6 +57,8 @@ FIRST_RAGGED_SEED = 2000
 FIRST_8BIT_SEED = 3000
 # And from this one on, the thin kernel, a split K and the MX formats.
 FIRST_SERVING_SEED = 4000
+# And from this one on, any of those together with float32, sparse operands, batch invariance and every kind of tile.
+FIRST_MIXED_SEED = 5000
 PAIRINGS = (
     *[(E4M3, E4M3), (INT8, INT8)] * 4,
     *[(E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2), (E4M3, INT8), (INT8, E5M2)],
@@ -63,7 +66,10 @@ PAIRINGS = (
 )
 
 
-def random_case(seed):
+def random_case(seed, variation=0):
+    """The variations of a mixed case have other sizes and data, and mostly the same kernels."""
+    if seed >= FIRST_MIXED_SEED:
+        return _MIXED_DRAWS[seed % len(_MIXED_DRAWS)](seed, variation).case()
     if seed >= FIRST_SERVING_SEED:
         return _ServingDraw(seed).case()
     if seed >= FIRST_8BIT_SEED:
@@ -90,8 +96,7 @@ class _Draw:
 
     def case(self):
         multiple = self.graph()
-        sizes = SIZES[:10] if len(self.batch) > 1 else SIZES
-        mnk = self.pick(sizes), self.pick(sizes) * multiple, self.pick(self.depths)
+        mnk = self.sizes(SIZES[:10] if len(self.batch) > 1 else SIZES, multiple)
         a, b = self.operands(self.pick((BF16, BF16, FP16)))
         values, outputs = zip(*(self.output(*result) for result in self.results), strict=True)
         return Case(
@@ -109,6 +114,9 @@ class _Draw:
             config_is_optional=True,
             max_sms=self.pick((None, 4, 4, 5, 8)),
         )
+
+    def sizes(self, choices, multiple):
+        return self.pick(choices), self.pick(choices) * multiple, self.pick(self.depths)
 
     def operands(self, dtype):
         whole, partial = self.random.sample([self.batch, self.some_batch_axes()], 2)
@@ -432,3 +440,53 @@ class _ServingDraw(_EightBitDraw):
         return super().with_suffixes(
             f"{config.removesuffix('-rolled').removesuffix('-unrolled')}-{split}" if config else split
         )
+
+
+class _Mixed:
+    """Changes what another draw gives with no regard for the rules, so the library refuses some of its cases."""
+
+    def __init__(self, seed, variation):
+        super().__init__(seed)
+        self.variation, self.own = variation, random.Random(-seed)
+        self.sparse_side = self.own.choice(("a", "b", "b", *[None] * 11))
+
+    def sizes(self, choices, multiple):
+        m, n, k = super().sizes(choices, multiple)
+        if self.variation:
+            other = random.Random(f"{self.seed} {self.variation}")
+            m, n, k = other.randint(1, choices[-1]), n + 16 * multiple * other.randrange(4), k + 32 * other.randrange(4)
+        return m, n, -(-k // 4) * 4 if self.sparse_side else k
+
+    def case(self):
+        case, pick = super().case(), self.own.choice
+        a, weights = case.a, list(case.weights)
+        if a.dtype in (BF16, FP16) and self.own.random() < 0.15:
+            a, weights = replace(a, dtype=FP32), [replace(x, dtype=FP32) if x.dtype == a.dtype else x for x in weights]
+        if self.sparse_side == "a" and not a.format and not (case.k_offsets and case.gather):
+            a = replace(a, is_sparse=True)
+        elif self.sparse_side and getattr(case.b, "axis", -1) == -1 and not weights[0].format:
+            weights = [replace(x, is_sparse=True) for x in weights]
+        config, kind = case.config or "", pick(("portable", "portable", "swapped", "elastic", "order", *[None] * 5))
+        if kind == "portable":
+            config = as_portable(config, pick((None, *TILES)))
+        elif kind == "swapped":
+            config = (
+                f"hopper-{pick(('coop-128x96', 'pingpong-64x48', 'coop-256x144'))}-{pick(('c1x1', 'c1x2'))}-swapped"
+            )
+        elif kind == "elastic":
+            config = f"hopper-{pick(('coop-128x256', 'coop-256x208'))}-c1x2-swapped-elastic"
+        elif kind == "order":
+            config = f"{_Draw.config(self)}-s3-{pick(('rows', 'columns'))}{pick((1, 2, 8))}"
+        return replace(
+            case,
+            name=f"mixed-seed-{self.seed}-{self.variation}",
+            a=a,
+            b=Concat(*weights, case.b.axis) if len(weights) > 1 else weights[0],
+            config=config or None,
+            batch_invariant=self.own.random() < 0.1,
+        )
+
+
+_MIXED_DRAWS = [
+    type("Mixed", (_Mixed, draw), {}) for draw in (_Draw, _TrainingDraw, _RaggedDraw, _EightBitDraw, _ServingDraw)
+]

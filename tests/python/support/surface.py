@@ -1,0 +1,71 @@
+"""Lists the public names and signatures. `python -m support.surface` adds the new ones to tests/surface.txt."""
+
+import argparse
+import importlib
+import inspect
+import pkgutil
+import re
+import subprocess
+from pathlib import Path
+
+import gemmsmith
+from gemmsmith import _cli
+
+RELEASED = Path(__file__).parents[2] / "surface.txt"
+
+
+def _parameters(name, function):
+    """One line each, so that a parameter may be added. A required one is listed as such, and may never be added."""
+    try:
+        parameters = [x for x in inspect.signature(function).parameters.values() if x.name != "self"]
+    except (TypeError, ValueError):
+        return
+    for place, x in enumerate(parameters):
+        where = {x.KEYWORD_ONLY: x.name, x.VAR_KEYWORD: "**", x.VAR_POSITIONAL: "*", x.POSITIONAL_ONLY: place}
+        is_required = x.default is x.empty and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
+        default = "" if x.default is x.empty else re.sub(r" at 0x\w+", "", f"={x.default!r}")
+        yield f"{name}({where.get(x.kind, f'{place}:{x.name}')}{default}){' required' * is_required}"
+
+
+def _described(name, value):
+    yield name
+    if callable(value) and not inspect.ismodule(value):
+        yield from _parameters(name, value)
+    if inspect.isclass(value):
+        for owner in (x for x in value.__mro__ if x.__module__.startswith("gemmsmith")):
+            for member in [x for x in vars(owner) if x[0] != "_" or x in ("__call__", "__getitem__")]:
+                yield f"{name}.{member}"
+                if inspect.isfunction(vars(owner)[member]):
+                    yield from _parameters(f"{name}.{member}", vars(owner)[member])
+
+
+def public_objects():
+    found = pkgutil.walk_packages(gemmsmith.__path__, "gemmsmith.")
+    for name in ["gemmsmith", *(module.name for module in found if "._" not in module.name)]:
+        module = importlib.import_module(name)
+        own = [x for x, value in vars(module).items() if x[0] != "_" and getattr(value, "__module__", "") == name]
+        for member in getattr(module, "__all__", own):
+            yield f"{name}.{member}", getattr(module, member)
+
+
+def _commands():
+    (commands,) = (x for x in _cli._parser()._actions if isinstance(x, argparse._SubParsersAction))
+    for name, parser in commands.choices.items():
+        for action in parser._actions:
+            yield from (f"$ gemmsmith {name} {flag}" for flag in action.option_strings or [action.dest])
+
+
+def _cpp():
+    """Names alone, since programs are compiled again for each release. tests/c/abi.txt has the C ABI."""
+    library = min(Path(gemmsmith._native.__file__).parent.glob("libgemmsmith.so*"))
+    symbols = subprocess.run(["nm", "-DC", "--defined-only", library], capture_output=True, text=True, check=True)
+    names = re.findall(r" T (gemmsmith::[^(\[]+)", symbols.stdout)
+    return [name for name in names if "::detail::" not in name]
+
+
+def surface():
+    return {*(line for name, value in public_objects() for line in _described(name, value)), *_commands(), *_cpp()}
+
+
+if __name__ == "__main__":
+    RELEASED.write_text("".join(sorted({f"{line}\n" for line in surface()} | {*RELEASED.read_text().splitlines(True)})))

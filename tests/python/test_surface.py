@@ -1,0 +1,39 @@
+"""What a release made public stays: tests/surface.txt only ever gains lines."""
+
+import ast
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+from support.surface import RELEASED, public_objects, surface
+
+import gemmsmith
+from gemmsmith import _native
+
+for framework in ("torch", "transformers", "jax"):
+    pytest.importorskip(framework)
+
+
+def test_no_public_name_or_signature_disappears_and_each_new_one_is_listed():
+    released, present = set(RELEASED.read_text().splitlines()), surface()
+    assert sorted(released - present) == []
+    newly_required = [x for x in present - released if x.endswith(" required") and x.partition("(")[0] in released]
+    assert newly_required == []
+    assert sorted(present - released) == [], "If these are meant to be public, run: python -m support.surface"
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    own = [(name, x) for name, x in public_objects() if ".compat." not in name and callable(x)]
+    assert len(own) > 50 and [name for name, x in own if not inspect.getdoc(x)] == []
+
+
+def test_the_reference_has_every_name():
+    text = (RELEASED.parents[1] / "docs/reference.md").read_text()
+    assert set(re.findall(r"`gs\.(\w+)`", text)) == set(gemmsmith.__all__)
+
+
+def test_the_stub_declares_what_the_native_module_has():
+    stub = ast.parse(Path(_native.__file__).with_name("_native.pyi").read_text())
+    declared = {node.name for node in stub.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    assert declared == {name for name in vars(_native) if not name.startswith("__")}
