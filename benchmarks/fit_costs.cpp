@@ -20,28 +20,17 @@ namespace gemmsmith::cuda {
 namespace {
 
 #define GEMMSMITH_COST(name) std::pair(#name, &Costs::name)
-constexpr std::array constants = {GEMMSMITH_COST(tensor_per_element),
-                                  GEMMSMITH_COST(shared_per_element),
-                                  GEMMSMITH_COST(shared_columns_of_a),
-                                  GEMMSMITH_COST(throttle_at_full_load),
-                                  GEMMSMITH_COST(step_latency),
-                                  GEMMSMITH_COST(sm_per_line),
-                                  GEMMSMITH_COST(l2_per_line),
-                                  GEMMSMITH_COST(per_instruction),
-                                  GEMMSMITH_COST(store_per_byte),
-                                  GEMMSMITH_COST(unhidden_instructions),
-                                  GEMMSMITH_COST(unhidden_store_per_byte),
-                                  GEMMSMITH_COST(short_line_per_byte),
-                                  GEMMSMITH_COST(reread_share),
-                                  GEMMSMITH_COST(cluster_launch),
-                                  GEMMSMITH_COST(fill_per_line),
-                                  GEMMSMITH_COST(swap_of_few_rows),
-                                  GEMMSMITH_COST(swap_in_waves),
-                                  GEMMSMITH_COST(idle_in_only_wave),
-                                  GEMMSMITH_COST(idle_in_last_wave),
-                                  GEMMSMITH_COST(unhidden_compute),
-                                  GEMMSMITH_COST(multicast_per_line),
-                                  GEMMSMITH_COST(in_three_stages)};
+constexpr std::array constants = {GEMMSMITH_COST(tensor_per_element),    GEMMSMITH_COST(shared_per_element),
+                                  GEMMSMITH_COST(shared_columns_of_a),   GEMMSMITH_COST(throttle_at_full_load),
+                                  GEMMSMITH_COST(step_latency),          GEMMSMITH_COST(sm_per_line),
+                                  GEMMSMITH_COST(l2_per_line),           GEMMSMITH_COST(partial_tile_factor),
+                                  GEMMSMITH_COST(per_instruction),       GEMMSMITH_COST(store_per_byte),
+                                  GEMMSMITH_COST(unhidden_instructions), GEMMSMITH_COST(unhidden_store_per_byte),
+                                  GEMMSMITH_COST(short_line_per_byte),   GEMMSMITH_COST(reread_share),
+                                  GEMMSMITH_COST(cluster_launch),        GEMMSMITH_COST(fill_per_line),
+                                  GEMMSMITH_COST(swap_of_few_rows),      GEMMSMITH_COST(swap_in_waves),
+                                  GEMMSMITH_COST(idle_in_only_wave),     GEMMSMITH_COST(idle_in_last_wave),
+                                  GEMMSMITH_COST(unhidden_compute),      GEMMSMITH_COST(multicast_per_line)};
 #undef GEMMSMITH_COST
 
 /// Predictions that are this close count as a tie, which makes the loss smooth.

@@ -37,3 +37,12 @@ def test_the_stub_declares_what_the_native_module_has():
     stub = ast.parse(Path(_native.__file__).with_name("_native.pyi").read_text())
     declared = {node.name for node in stub.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     assert declared == {name for name in vars(_native) if not name.startswith("__")}
+
+
+def test_jax_numbers_types_and_formats_as_the_c_header_does():
+    from gemmsmith.jax import _calls, _experts
+
+    header = (RELEASED.parents[1] / "include/gemmsmith/gemmsmith.h").read_text()
+    for prefix, names in ("", _calls._C_TYPES), ("FORMAT_", _experts._C_FORMATS):
+        for number, name in enumerate(names[1:], 1):
+            assert re.search(rf"GEMMSMITH_{prefix}{name.upper()} = {number}\b", header)

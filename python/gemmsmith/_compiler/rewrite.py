@@ -32,7 +32,7 @@ class Rewrite:
     def __init__(self, region: Region) -> None:
         self.region = region
         self._inputs: dict[tuple[Node, Form], Value] = {}
-        self._first = first = region.products[0].node
+        first = region.products[0].node
         self._graph: Graph = first.graph
         self.added: list[Node] = []
         self.results: list[Node] = []

@@ -90,9 +90,7 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
       narrower_(fitted.kernel.narrower),
       clusters_(target.clusters_of(config_.cluster_size())),
       gather_(gathers(product) ? gather_per_line : 0),
-      stalls_(fitted.kernel.stages > 3          ? 1
-              : ragged_ == device::Ragged::rows ? ragged_in_three_stages
-                                                : costs.in_three_stages),
+      stalls_(ragged_ == device::Ragged::rows && fitted.kernel.stages <= 3 ? ragged_in_three_stages : 1),
       latency_(product.is_sparse()                          ? sparse_step_latency
                : product.a_scales || summation_.granule > 0 ? scaled_step_latency
                : summation_.promotes                        ? promoted_step_latency
@@ -123,7 +121,7 @@ CostModel::Lines CostModel::lines_of(std::int64_t rows) const {
   return {count, layers / count * device::slab_rows};
 }
 
-double CostModel::k_step(double height, double load) const {
+double CostModel::k_step(double height, double load, bool has_partial_tiles) const {
   const double a_lines = height * per_row_of_a_;
   const double wgmmas = 1.0 * config_.tile_columns / summation_.wgmma_columns;
   const double per_row =
@@ -134,7 +132,8 @@ double CostModel::k_step(double height, double load) const {
       (density_ < 1 && config_.tile_rows <= 128 ? one_sparse_slab : 1);
   const double multiply = per_row * height * (1 + costs_->throttle_at_full_load * load * load);
   const double requested = a_lines / config_.cluster_columns + b_lines_ / config_.cluster_rows;
-  const double l2 = costs_->l2_per_line * reference_sms * load * requested;
+  const double l2 =
+      costs_->l2_per_line * reference_sms * load * requested * (has_partial_tiles ? costs_->partial_tile_factor : 1);
   const double step = soft_maximum(multiply, latency_, expands_ ? expand_per_column * config_.tile_columns : 0,
                                    costs_->sm_per_line * (a_lines + b_lines_), l2);
   const double shared_lines =
@@ -186,8 +185,11 @@ double CostModel::one_launch(const Sizes& sizes) const {
   const bool tiles_differ = ragged_ == device::Ragged::depth || (ragged_ == device::Ragged::rows && sizes.rows > 32);
   const double waves = tiles_differ && tiles > clusters_ ? tiles / clusters_ + 0.5 : std::ceil(tiles / clusters_);
   const double load = tiles * config_.cluster_size() / waves / reference_sms;
+  const bool has_partial_rows =
+      ragged_ != device::Ragged::rows && sizes.rows > config_.tile_rows && sizes.rows % config_.tile_rows != 0;
   const double multiply =
-      static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) * k_step(height, load);
+      static_cast<double>(ceil_div(sizes.depth * operand_bytes_, device::line_bytes)) *
+      k_step(height, load, has_partial_rows || (!config_.swapped && sizes.columns % config_.tile_columns != 0));
 
   const auto rows = static_cast<double>(sizes.rows);
   const auto columns = static_cast<double>(sizes.columns);

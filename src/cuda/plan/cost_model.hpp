@@ -53,7 +53,7 @@ class CostModel {
   };
   Lines lines_of(std::int64_t rows) const;
   /// `load` is the share of an H100's SMs at work.
-  double k_step(double height, double load) const;
+  double k_step(double height, double load, bool has_partial_tiles) const;
   double all_tiles(double multiply, double waves, double load, double height, double live_area) const;
 
   const Costs* costs_;

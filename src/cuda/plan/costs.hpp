@@ -7,20 +7,20 @@ namespace gemmsmith::cuda {
 struct Costs {
   double tensor_per_element = 1.54e-5;  // Of a tile, per k step.
   double shared_per_element = 1.33e-5;  // Likewise, where reading A and B from shared memory is the limit.
-  double shared_columns_of_a = 28;
+  double shared_columns_of_a = 26;
   double throttle_at_full_load = 0.194;
   double step_latency = 0.12;
   double sm_per_line = 5.17e-4;
   double multicast_per_line = 1.9e-3;  // A block receives a shared operand no faster than this.
-  double l2_per_line = 7.7e-6;
-  double in_three_stages = 1.03;  // They do not cover the busy spells of memory.
+  double l2_per_line = 8.46e-6;
+  double partial_tile_factor = 1.17;
   double per_instruction = 7.0e-4;
-  double store_per_byte = 3.08e-5;
+  double store_per_byte = 2.43e-5;
   double load_per_byte = 3.33e-5;
   double short_line_per_byte = 2e-5;  // More, for the requests of a staged line of 32 bytes.
   /// What ping-pong cannot hide of an epilogue, which shares power, issue slots and memory with the other product.
-  double unhidden_instructions = 0.61;
-  double unhidden_store_per_byte = 1.1e-5;
+  double unhidden_instructions = 0.65;
+  double unhidden_store_per_byte = 1.27e-5;
   double unhidden_load_per_byte = 2.34e-5;
   double reread_share = 0.24;  // Of an operand that many clusters read, what L2 fetches more than once.
   double cluster_launch = 0.4;
