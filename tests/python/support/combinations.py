@@ -92,7 +92,8 @@ def main():
             counts.update(outcomes)
             kernels |= own
             if done % max(options.seeds // 20, 1) == 0 or done == options.seeds:
-                print(f"{counts.total()} problems, {len(kernels)} kernels: {dict(counts)}", flush=True)
+                print(f"{counts.total()} problems, {len(kernels)} kernels, {counts['FAILED']} failures", flush=True)
+    print(*(f"{count:6} {outcome}" for outcome, count in counts.most_common()), sep="\n")
     raise SystemExit(bool(counts["FAILED"]))
 
 
