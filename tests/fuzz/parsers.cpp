@@ -11,7 +11,6 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/plan/candidates.hpp"
 #include "cuda/plan/planner.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/tuning/records.hpp"

@@ -111,7 +111,7 @@ class Recorder(TorchDispatchMode):
         with (
             _disable_current_modes(),
             torch.inference_mode(False),
-            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
             torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: self.blank()),
             self,

@@ -57,7 +57,7 @@ def _blank(original: type, forward: Callable[..., Any]) -> Any:
     return object.__new__(_subclass(original, forward))
 
 
-def set_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+def set_forward(module: Any, forward: Callable[..., Any]) -> None:
     """By its class, so that copies and `DataParallel`'s replicas call it on themselves. The old is `own_forward`."""
     if type(module).forward is not forward:
-        module.__class__ = _subclass(type(module), forward)
+        module.__class__ = _subclass(module.__class__, forward)
