@@ -12,7 +12,7 @@ from support.generator import (
     FIRST_TRAINING_SEED,
     random_case,
 )
-from support.parameters import on_every_backend
+from support.parameters import CPU_CONFIGS, on_every_backend
 
 QUICK_SEEDS = range(40)
 LONG_SEEDS = range(40, 600)
@@ -64,3 +64,9 @@ def test_mixed_cases_are_right_or_refused_as_the_manual_says(first, backend):
     """support/combinations.py runs any number of these."""
     refusals = [outcome_of(backend, random_case(seed, seed % 3))[0] for seed in range(first, first + 5)]
     assert None in refusals
+
+
+@pytest.mark.parametrize("backend", CPU_CONFIGS, indirect=True)
+@pytest.mark.parametrize("seed", [9249, 13554, 13909])
+def test_squares_of_almost_nothing_in_mx_blocks(seed, backend):
+    assert outcome_of(backend, random_case(seed))[0] is None

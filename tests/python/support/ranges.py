@@ -282,7 +282,9 @@ def divide(a, b):
 
 def power(a, b):
     a, b = real(a), real(b)
-    not_monotonic = (_spans_zero(a) & (a.low < a.high)) | ((a.low < 0) & (b.low < b.high))
+    is_square = bool(np.all((b.low == 2) & (b.high == 2)))
+    a = absolute(a) if is_square else a
+    not_monotonic = (_spans_zero(a) & (a.low < a.high) & (not is_square)) | ((a.low < 0) & (b.low < b.high))
     result = anything_where(not_monotonic, _corners(np.power, a, b))
     # pow(NaN, 0) and pow(1, NaN) are 1.
     is_one = ((b.low == 0) & (b.high == 0)) | ((a.low == 1) & (a.high == 1))
