@@ -107,8 +107,10 @@ PRELOADED = $(foreach name,lib$(if $(filter thread,$(SANITIZERS)),tsan,asan).so 
 
 sanitize: $(call installed,test)
 	CXXFLAGS="$(CHECKED_FLAGS) -fsanitize=$(SANITIZERS)" $(MAKE) build BUILD=$(SANITIZED) CMAKE_ARGS=-DCMAKE_BUILD_TYPE=None
-	$(SANITIZED)/stage/bin/gemmsmith_tests --gtest_brief=1
-	LD_PRELOAD="$(PRELOADED)" ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(SANITIZED)/stage:tests/python" \
+	@# ThreadSanitizer supports no new thread in the child of a fork.
+	$(SANITIZED)/stage/bin/gemmsmith_tests --gtest_brief=1 $(if $(filter thread,$(SANITIZERS)),--gtest_filter='-*Fork*')
+	@# NumPy's BLAS, which the reference uses, hands work to its threads in a way that ThreadSanitizer cannot see.
+	LD_PRELOAD="$(PRELOADED)" ASAN_OPTIONS=detect_leaks=0 OPENBLAS_NUM_THREADS=1 PYTHONPATH="$(SANITIZED)/stage:tests/python" \
 	  $(RUN_PYTHON) -m support.combinations threads 500
 
 fuzz: $(call installed,build)
