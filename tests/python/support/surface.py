@@ -1,6 +1,7 @@
 """Lists the public names and signatures. `python -m support.surface` adds the new ones to tests/surface.txt."""
 
 import argparse
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -29,7 +30,8 @@ def _parameters(name, function):
 
 def _described(name, value):
     yield name
-    if callable(value) and not inspect.ismodule(value):
+    # An enumeration's signature is Python's own, and differs between its versions.
+    if callable(value) and not isinstance(value, enum.EnumMeta):
         yield from _parameters(name, value)
     if inspect.isclass(value):
         for owner in (x for x in value.__mro__ if x.__module__.startswith("gemmsmith")):
