@@ -285,7 +285,9 @@ def power(a, b):
     is_square = bool(np.all((b.low == 2) & (b.high == 2)))
     a = absolute(a) if is_square else a
     not_monotonic = (_spans_zero(a) & (a.low < a.high) & (not is_square)) | ((a.low < 0) & (b.low < b.high))
-    result = anything_where(not_monotonic, _corners(np.power, a, b))
+    # A constant exponent of 0.5 is a square root, as in PyTorch: NaN at -inf, where C's pow gives inf.
+    is_root = np.ndim(b.low) == 0 and b.low == b.high == 0.5
+    result = anything_where(not_monotonic, _corners(np.sqrt, a) if is_root else _corners(np.power, a, b))
     # pow(NaN, 0) and pow(1, NaN) are 1.
     is_one = ((b.low == 0) & (b.high == 0)) | ((a.low == 1) & (a.high == 1))
     return _with_error(Range(REAL, result.low, result.high, result.may_be_nan & ~is_one), FUNCTION_ERROR)
