@@ -66,7 +66,7 @@ class TileFinisher {
 
  public:
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    if constexpr (has_vectors) VectorRing<Config>::initialise(vector_threads<Config>, MathWarp<Config>::per_tile);
+    if constexpr (has_vectors) VectorRing<Config>::initialise(vector_threads<Config>, MathWarp<Config>::per_tile * warp_size);
     InputStaging<Config, Inputs>::initialise_barriers();
   }
 
@@ -97,8 +97,7 @@ class TileFinisher {
       outputs_.release(chunk.in_result, index);
       inputs_.release(tile, index);
     }
-    if constexpr (has_vectors) __syncwarp();
-    if (has_vectors && elect_one()) vectors_.empty().arrive();
+    if constexpr (has_vectors) vectors_.empty().arrive();
     vectors_.advance(warp_.tile_stride);
   }
 

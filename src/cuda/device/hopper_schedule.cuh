@@ -18,9 +18,10 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
 
  public:
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    constexpr u32 readers =
-        LoaderGroup<Config>::operand_warps + LoaderGroup<Config>::vector_warps + math_warps + expander_warps<Config>;
-    TileRing::initialise(1, Place::size * readers);
+    using Group = LoaderGroup<Config>;
+    constexpr u32 lone_threads = Group::first_copy_warp;
+    constexpr u32 warps = Group::copy_warps + Group::vector_warps + math_warps + expander_warps<Config>;
+    TileRing::initialise(1, Place::size * (lone_threads + warps * (Place::size == 1 ? warp_size : 1)));
   }
 
   /// One thread sends to each block.
@@ -58,13 +59,23 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
     }
     if constexpr (Config::ragged == Ragged::depth) tile.terms = {word(6), word(7)};
     if constexpr (Config::splits) tile.split = word(8);
-    if constexpr (whole_warp) __syncwarp();  // Neither a shuffle nor an election orders the other threads' reads.
-    if (!whole_warp || elect_one()) Place::size == 1 ? this->empty().arrive() : this->empty().arrive_in(0);
+    release<whole_warp>();
     this->advance();
     return tile.row != no_tile;
   }
 
  private:
+  /// Each thread releases what it read, which racecheck can follow. Between blocks, one does so for its warp.
+  template <bool whole_warp>
+  GEMMSMITH_DEVICE void release() const {
+    if constexpr (Place::size == 1) {
+      this->empty().arrive();
+    } else {
+      if constexpr (whole_warp) __syncwarp();  // Neither a shuffle nor an election orders the other threads' reads.
+      if (!whole_warp || elect_one()) this->empty().arrive_in(0);
+    }
+  }
+
   GEMMSMITH_DEVICE u32 offset(u32 word) const { return Config::tiles + this->slot() * scheduled_tile_bytes + 4 * word; }
 };
 
