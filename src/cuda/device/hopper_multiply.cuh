@@ -29,12 +29,14 @@ class Multiplier {
   using Layout = Stage<Config>;
   using Place = ClusterPlace<Config>;
   static constexpr u32 whole_parts = TileWork<Config>::whole_parts;
+  static constexpr bool threads_read_stage = Config::scale_bytes > 0 || Config::sparse_a;
 
  public:
   /// A stage is free once every warp has left it in each block to which this block's loader sends a part of it.
   static GEMMSMITH_DEVICE void initialise_barriers() {
+    constexpr u32 peers = Config::cluster_rows + Config::cluster_columns - 2;
     StageRing<Config>::initialise(1 + expander_warps<Config> + LoaderGroup<Config>::copy_warps * warp_size,
-                                  MathWarp<Config>::per_tile * (Config::cluster_rows + Config::cluster_columns - 1));
+                                  MathWarp<Config>::per_tile * (peers + (threads_read_stage ? warp_size : 1)));
   }
 
   GEMMSMITH_DEVICE Multiplier(const Geometry& geometry, MathWarp<Config> warp)
@@ -244,16 +246,14 @@ class Multiplier {
             : "memory");
   }
 
-  /// Thread r tells block r, if that one writes into this block's stages.
+  /// Thread r tells block r, if that one writes into this block's stages. Threads that read scales or positions each
+  /// tell their own block, which racecheck can follow, and which costs no more than a `__syncwarp`.
   static GEMMSMITH_DEVICE void release(Barrier empty) {
-    // All of the warp's threads must have read their scales and positions.
-    if constexpr (Config::scale_bytes > 0 || Config::sparse_a) __syncwarp();
     const u32 rank = thread_in_warp();
-    if constexpr (Place::size == 1) {
-      if (rank == 0) empty.arrive();
-    } else {
-      const u32 writers = Place::own().same_row() | Place::own().same_column();
-      if ((writers >> rank & 1) != 0) empty.arrive_in(rank);
+    if (threads_read_stage || (Place::size == 1 && rank == 0)) empty.arrive();
+    if constexpr (Place::size > 1) {
+      const u32 row = Place::own().same_row(), column = Place::own().same_column();
+      if (((threads_read_stage ? row ^ column : row | column) >> rank & 1) != 0) empty.arrive_in(rank);
     }
   }
 
