@@ -135,6 +135,17 @@ void store(const Block& block, void* from, std::int64_t stride) {
   }
 }
 
+void prefetch(const Block& block) {
+  constexpr std::int64_t cache_line = 64;
+  const Block lines = block.column_major() ? block.transposed() : block;
+  const std::int64_t size = size_of(lines.dtype);
+  if (lines.column_stride != 1) return;
+  for (std::int64_t line = 0; line < lines.rows; ++line) {
+    for (std::int64_t byte = 0; byte < lines.columns * size; byte += cache_line)
+      __builtin_prefetch(lines.data + line * lines.row_stride * size + byte);
+  }
+}
+
 void clear(const Block& block) {
   std::vector<float> zeros(block.columns);
   store(block, zeros.data(), 0);

@@ -46,6 +46,9 @@ constexpr std::int32_t saturated(std::int64_t value) {
   return static_cast<std::int32_t>(std::clamp<std::int64_t>(value, INT32_MIN, INT32_MAX));
 }
 
+/// Starts to bring a block into the cache, if its lines have no gaps.
+void prefetch(const Block& block);
+
 /// Reads `block` into rows that are `stride` elements apart: floats as float, integers and booleans as int32.
 void load(const Block& block, void* to, std::int64_t stride);
 /// The same for a block of floats or int8, all as float.

@@ -18,6 +18,7 @@ using epilogue::Instruction;
 /// Long enough to hide the cost of interpreting, and short enough for a dozen registers to stay in the L1 cache.
 constexpr std::int64_t strip_elements = 512;
 constexpr std::int64_t tall_strip_columns = 32;
+constexpr std::int64_t strips_ahead = 2;
 constexpr std::int64_t register_stride = Scratch::stride_for(strip_elements);
 
 /// A register holds a strip's rows one after another, with no gaps.
@@ -36,6 +37,19 @@ class Interpreter {
     for (const epilogue::Store& store : product.epilogue.stores) {
       if (store.port.fold != epilogue::Fold::none) reductions_.emplace_back(store, tile);
     }
+  }
+
+  /// A tile's rows are too short for the CPU to foresee, so each strip would wait for memory.
+  void prefetch_matrices(const Strip& strip) const {
+    const auto ask_for = [&](const problem::Matrix& matrix, const epilogue::Port& port) {
+      if (port.fold != epilogue::Fold::none || port.role == epilogue::Port::Role::row_counter) return;
+      if (matrix.row_stride == 0 || matrix.gathered || matrix.blocks != problem::Blocks()) return;
+      const Range columns{strip.columns.first * port.lanes, strip.columns.size * port.lanes};
+      prefetch(block_of(matrix, bindings_, product_.batch, tile_.batch).part(strip.rows, columns));
+    };
+    for (std::size_t i = 0; i < product_.inputs.size(); ++i) ask_for(product_.inputs[i], product_.epilogue.inputs[i]);
+    for (std::size_t i = 0; i < product_.outputs.size(); ++i)
+      ask_for(product_.outputs[i], product_.epilogue.stores[i].port);
   }
 
   void evaluate(const std::vector<int>& values, const Strip& strip) const {
@@ -177,6 +191,8 @@ void finish_tile(const problem::Product& product, const problem::Bindings& bindi
     interpreter.evaluate(strips.hoisted, {tile.rows.piece(tile.rows.first, height), columns});
     for (std::int64_t row = tile.rows.first; row < tile.rows.end(); row += height) {
       const Strip strip{tile.rows.piece(row, height), columns};
+      if (const std::int64_t later = row + strips_ahead * height; later < tile.rows.end())
+        interpreter.prefetch_matrices({tile.rows.piece(later, height), columns});
       interpreter.evaluate(strips.repeated, strip);
       interpreter.store_outputs(strip);
     }
