@@ -137,6 +137,15 @@ def test_a_swapped_mlp_follows_its_activation_and_its_mode():
     assert replica.forward.__self__ is replica
 
 
+def test_an_mlp_is_traced_once(monkeypatch):
+    seen, trace = [], hf._mlps._trace
+    monkeypatch.setattr(hf._mlps, "_trace", lambda module, dtype: seen.append(module) or trace(module, dtype))
+    block = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
+    assert hf.swap_mlps(block) == [""]
+    block(torch.ones(2, 8))
+    assert seen.count(block) == 1
+
+
 def test_experts_with_no_gate_or_with_a_norm_after_them(layers):
     experts, run, _, _ = experts_of("mixtral")
     experts.has_gate, experts.up_proj = False, torch.nn.Parameter(experts.gate_up_proj[:, :192].detach())

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gemmsmith.hf._compressed import CompressedLinear
 from gemmsmith.hf._formulas import Recorder, Unfit, activation_of
-from gemmsmith.hf._modules import is_observed, set_forward, traced
+from gemmsmith.hf._modules import is_observed, keep_trace, set_forward, traced
 from gemmsmith.torch import mlp
 
 _FORWARDS = (torch.nn.Linear.forward, Conv1D.forward, CompressedLinear.forward)
@@ -126,9 +126,9 @@ def swap_mlps(model: torch.nn.Module) -> list[str]:
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
     names = []
     for name, module in model.named_modules():
-        if "forward" not in vars(module) and not is_observed(module) and _trace(module, dtype):
+        if "forward" not in vars(module) and not is_observed(module) and (found := _trace(module, dtype)):
             set_forward(module, _forward)
-            traced(module, _trace, dtype)
+            keep_trace(module, found, dtype)
             _align(module)
             names.append(name)
     return names

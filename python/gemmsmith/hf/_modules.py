@@ -26,6 +26,12 @@ def _state_of(module: Any) -> list[Any]:
     return state + [_state_of(child) for child in module.children() if not child._parameters and not child._buffers]
 
 
+def keep_trace(module: torch.nn.Module, found: Any, dtype: torch.dtype) -> Any:
+    """Gives `found`, and so will `traced` while the module stays as it is."""
+    vars(module)["_gemmsmith_trace"] = module.training, found, (dtype, _state_of(module))
+    return found
+
+
 def traced(module: torch.nn.Module, trace: Callable[[Any, torch.dtype], Any], dtype: torch.dtype) -> Any:
     """`trace(module, dtype)`, which the module keeps until its state changes. Nothing while it is observed."""
     if is_observed(module):
@@ -36,9 +42,8 @@ def traced(module: torch.nn.Module, trace: Callable[[Any, torch.dtype], Any], dt
 
         is_usable = kept is not None and kept[0] == module.training
         return kept[1] if is_usable else dynamo.evaluate(trace, module, dtype)  # type: ignore[index]
-    state = dtype, _state_of(module)
-    if kept is None or kept[2] != state:
-        kept = vars(module)["_gemmsmith_trace"] = module.training, trace(module, dtype), state
+    if kept is None or kept[2] != (dtype, _state_of(module)):
+        return keep_trace(module, trace(module, dtype), dtype)
     return kept[1]
 
 
