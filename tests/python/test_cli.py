@@ -1,6 +1,7 @@
 """`gemmsmith bench`, `explain` and `doctor`, and the options that commands share."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +30,9 @@ def test_doctor():
     ("line", "words"),
     [
         ("", "required"),
+        ("explain -m 8 -n 8 -k 8 --epilogue acc+c --input c=1e300", "too large for float32"),
+        ("explain -m 8 -n 8 -k 8 --activation swiglu_oai", "needs limit=... as well. Call it in --epilogue"),
+        ("bench -m 8 -n 8 -k 8 --activation swish", "swiglu. Write any other in the --epilogue of run"),
         ("bench -m 8 -n 8 -k 8 --offsets 0,9", "at most 8"),
         ("bench -m 8 -n 8 -k 8 --groups 2 --batch 2", "--batch"),
         ("explain -m 8 -n 8 -k 8 --k-groups 40000", "32768"),
@@ -48,6 +52,29 @@ def test_doctor():
 )
 def test_a_mistake_is_one_line(line, words):
     assert words in fails(line)
+
+
+def test_every_activation_that_help_lists_works():
+    names = re.search(r"NAME\s+one of (.*?)--", succeeds("explain --help"), re.DOTALL)[1].replace(",", " ").split()
+    assert {"relu", "swiglu"} <= set(names)
+    line = "explain -m 8 -n 8 -k 8 --arch cpu"
+    for name in names:
+        succeeds(f"{line} --activation {name}")
+    succeeds(f"{line} --epilogue 'gate, up = halves(acc); return swiglu_oai(gate, up, limit=7)'")
+
+
+def test_help_says_what_fast_allows():
+    assert all(word in succeeds("bench --help") for word in ("tanh,", "tf32", "promoted"))
+
+
+@pytest.mark.parametrize(
+    ("text", "prefix"),
+    [("gs.relu(acc)", "gs."), ("cast(acc, torch.float16)", "torch."), ("acc.T", None), ("acc + # gs.relu", None)],
+)
+def test_an_epilogue_with_a_modules_prefix(text, prefix):
+    message = fails(f"explain -m 8 -n 8 -k 8 --epilogue '{text}'")
+    assert message.count("epilogue") == 1
+    assert f"leave out '{prefix}'" in message if prefix else "leave out" not in message
 
 
 @ON_EACH_DEVICE

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pathlib
+import resource
 import shlex
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
-from support.cli import ON_EACH_DEVICE, fails, succeeds
+from support.cli import ON_EACH_DEVICE, fails, outcome, succeeds
 
 import gemmsmith as gs
 from gemmsmith import _cli
@@ -156,6 +157,122 @@ def test_a_failure_at_the_second_result_takes_back_the_first(monkeypatch, step, 
     assert "second.npy: No space left" in fails(f"run a.npy b.npy {TWO_OUTPUTS} -o {first} -o second.npy")
 
 
+@pytest.mark.parametrize("out", ["y.npy", "y.safetensors"])
+def test_a_write_that_runs_out_of_room_gives_the_cause(out):
+    np.save("a", np.tile(A, (400, 1)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        message = fails(f"run a.npy b.npy -o {out} --device cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"{out}: {os.strerror(errno.EFBIG)}" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "argument"),
+    [
+        ("k_scale.npy b.npy", "a"),
+        ("a.npy b.npy --dtype-b int8 --scale-b k_scale.npy", "--scale-b"),
+        ("a.npy b.npy --dtype-a int8 --zero-point-a ./k_scale.npy", "--zero-point-a"),
+        ("a.npy b.npy --bias link.npy", "--bias"),
+        ("a.npy b.npy --gather here/k_scale.npy", "--gather"),
+    ],
+)
+def test_a_results_scales_never_replace_an_input(arguments, argument):
+    np.save("k_scale", BIAS)
+    os.symlink("k_scale.npy", "link.npy")
+    os.symlink("k_scale.npy", "other_scale.npy")
+    os.symlink(".", "here")
+    for out in ("k.npy", "other.npy"):
+        assert f"({argument}). Choose another" in fails(f"run {arguments} --out-dtype int8 --block-out row -o {out}")
+
+
+def test_nor_do_its_zero_points_or_a_key():
+    np.save("k_zero_point", BIAS)
+    save_file({"k_scale": BIAS}, "k.safetensors")
+    line = "run a.npy b.npy --epilogue 'quantize(acc + c, int8, block=(1, -1), symmetric=False)'"
+    assert "zero points would go to 'k_zero_point.npy'" in fails(f"{line} --input c=k_zero_point.npy -o k.npy")
+    for source in ("k.safetensors", "k.safetensors:k_scale"):
+        assert "(--input c)" in fails(f"{line} --input c={source} -o k.safetensors:k")
+    save_file({"k": BIAS}, "k.safetensors")
+    succeeds(f"{line} --input c=k.safetensors -o k.safetensors:k")
+
+
+def test_parts_of_an_earlier_result_are_kept_and_pointed_out():
+    for _ in range(2):
+        succeeds("run a.npy b.npy --epilogue 'quantize(acc, int8, symmetric=False)' -o y.npy")
+    for flags, left in (("--out-dtype int8 --block-out row", ["zero_point"]), ("", ["scale", "zero_point"])):
+        status, _, err = outcome(f"run a.npy b.npy {flags} -o y.npy")
+        named = [line.removeprefix("gemmsmith run: note: ").split()[0] for line in err.splitlines()]
+        assert (status, named) == (0, [f"y_{part}.npy" for part in left])
+        assert all(map(os.path.exists, named))
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b"0,2,7",
+        b"[0, 2, 7]\n",
+        b"(0, 2, 7,)",
+        b"[0 2\n 7]",
+        b"\xef\xbb\xbf# offsets, of 2 groups\r\n\r\n0,\r\n\t2  # the first\r\n7\r\n",
+        b"# old\r0\r2\r7",
+        "0\r\n2\r\n7\r\n".encode("utf-16"),
+        b"0.000000000000000000e+00\n2.000000000000000000e+00\n7.000000000000000000e+00\n",
+    ],
+)
+def test_lists_as_people_save_them(contents):
+    pathlib.Path("list.txt").write_bytes(contents)
+    succeeds("run a.npy b.npy --k-offsets list.txt -o y.npy")
+    assert_array_equal(np.load("y.npy"), [A[:, :2] @ B[:2], A[:, 2:] @ B[2:]])
+
+
+def test_a_list_from_a_pipe_or_from_a_tensor_of_any_name():
+    source, sink = os.pipe()
+    os.write(sink, b"4\n1\n")
+    os.close(sink)
+    save_file({"rows": np.array([4, 1])}, "rows.st")
+    with open("rows", "wb") as file, open(source, "rb"):
+        np.save(file, np.array([4, 1]))
+        file.flush()
+        for rows in (f"/dev/fd/{source}", "rows.st", "rows", "'[4, 1]'"):
+            succeeds(f"run a.npy b.npy --gather {rows} -o y.npy")
+            assert_array_equal(np.load("y.npy"), Z[[4, 1]])
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"# none\n", "--gather is list.txt, which has nothing at position 0"),
+        (b"0,,2", "nothing at position 1"),
+        (b"0 2.5", "'2.5' at position 1"),
+        (b"[[0, 1], [2, 3]]", "'[0' at position 0"),
+        (b"[0, 1", "'[0' at position 0"),
+        (b"\x80\x04", "is not text"),
+        pytest.param(b"0 " * 2**23 + b"0", "limit of 16777216 bytes. Save it as .npy", id="too long"),
+    ],
+)
+def test_a_bad_list_is_refused_with_the_cause(contents, cause):
+    pathlib.Path("list.txt").write_bytes(contents)
+    assert cause in fails("run a.npy b.npy --gather list.txt -o y.npy")
+
+
+@pytest.mark.parametrize("number", ["-1e-3", "-.5E+2", "-5.", "-inf", "3.4028235e38"])
+def test_numbers_in_every_form(number):
+    succeeds(f"run a.npy b.npy --bias {number} --gather -1,0 -o y.npy")
+    assert_array_equal(np.load("y.npy"), np.stack([0 * Z[0], Z[0]]) + np.float32(number))
+
+
+@pytest.mark.parametrize("name", ["ep.txt", "formula", "missing.txt"])
+def test_a_file_given_as_an_epilogues_text(name):
+    for existing in ("ep.txt", "formula"):
+        pathlib.Path(existing).write_text("gs.relu(acc)")
+    assert "use --epilogue-file" in fails(f"run a.npy b.npy --epilogue {name} -o y.npy")
+    message = fails("run a.npy b.npy --epilogue-file ep.txt -o y.npy")
+    assert message.startswith("gemmsmith run: ep.txt: ") and "leave out 'gs.'" in message
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
@@ -179,7 +296,28 @@ def test_files_that_are_not_arrays_of_numbers():
 def test_conversions_are_asked_for_and_never_overflow():
     np.save("b", B.astype(np.float64) * 1e6)
     assert "--dtype" in fails("run a.npy b.npy -o y.npy")
-    assert "too large for float16" in fails("run a.npy b.npy -o y.npy --dtype float16")
+    assert "float16. Choose --dtype float32" in fails("run a.npy b.npy -o y.npy --dtype float16")
+    assert "float16. Choose --dtype-b float32" in fails("run a.npy b.npy -o y.npy --dtype-b float16")
+    for dtype in ("float16", "float32", "e4m3", "mxfp8"):
+        np.save("b", B.astype(np.float64) * 1e300)
+        message = fails(f"run a.npy b.npy -o y.npy --dtype {dtype}")
+        assert message.startswith("gemmsmith run: b is b.npy") and "Scale them down" in message
+
+
+@pytest.mark.parametrize("value", ["big.npy", "long.npy", "1e300", "-1e999"])
+@pytest.mark.parametrize("flags", ["--bias ", "--epilogue acc+c --input c=", "--dtype-b int8 --scale-b "])
+def test_inputs_and_scales_never_overflow(flags, value):
+    np.save("big", np.full(8, 1e300))
+    np.save("long", np.full(8, np.finfo(np.longdouble).max))
+    message = fails(f"run a.npy b.npy -o y.npy {flags}{value}")
+    assert f" is {value}, which" in message and "too large for float32" in message
+
+
+def test_infinities_and_nans_are_taken_as_they_are():
+    bias = np.array([np.inf, -np.inf, np.nan, 0] * 2)
+    np.save("bias", bias)
+    succeeds("run a.npy b.npy --bias bias.npy -o y.npy")
+    assert_array_equal(np.load("y.npy"), Z + bias)
 
 
 @pytest.mark.parametrize(
@@ -235,10 +373,22 @@ def test_eight_bit_files(dtype):
     np.save("bytes", B.astype(dtype).view(np.uint8) if dtype != np.int8 else B.astype(np.int64))
     save_file({"other": BIAS, "w": B.astype(dtype)}, "w.safetensors")
     for b in ("b.npy", "w.safetensors:w", f"bytes.npy --dtype-b {np.dtype(dtype)}", "b.npy --dtype float32"):
-        succeeds(f"run a.npy {b} -o y.npy")
+        status, _, err = outcome(f"run a.npy {b} -o y.npy")
+        assert (status, bool(err)) == (0, dtype == E4M3 and b.startswith("b.npy"))
         assert_array_equal(np.load("y.npy"), Z, strict=True)
     pathlib.Path("cut.npy").write_bytes(pathlib.Path("b.npy").read_bytes()[:-4])
     assert _cli.main(["run", "a.npy", "cut.npy", "-o", "y.npy"]) == 1
+
+
+def test_the_type_of_opaque_bytes_is_stated_or_pointed_out():
+    np.save("w", B.astype(ml_dtypes.float8_e4m3fnuz))
+    np.save("c", BIAS.astype(E4M3))
+    for arguments, argument in (("w.npy", "b is w.npy"), ("b.npy --bias c.npy", "--bias is c.npy")):
+        status, _, err = outcome(f"run a.npy {arguments} -o y.npy")
+        assert (status, err.count("\n")) == (0, 1)
+        assert f"note: {argument}" in err and "read as float8_e4m3fn" in err
+    for flag in ("--dtype", "--dtype-b"):
+        succeeds(f"run a.npy w.npy {flag} e4m3 -o y.npy")
 
 
 @ON_EACH_DEVICE

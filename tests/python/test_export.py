@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.cli import succeeds
 from support.mock import TESTS, mock_gpu
 
 from gemmsmith._cli import main
@@ -108,6 +109,9 @@ def test_a_users_text_stays_in_comments(tmp_path):
     ("arguments", "cause"),
     [
         ("--batch 2", "--batch cannot be exported"),
+        ("--per-group c", "--per-group cannot be exported"),
+        ("--epilogue 'acc * s' --input s=1e300", "too large for float32"),
+        ("--name gemm", "two or more"),
         ("--groups 4", "--groups cannot be exported"),
         ("--gather 4", "--gather cannot be exported"),
         ("--block-a row", "--block-a cannot be exported"),
@@ -126,3 +130,8 @@ def test_what_cannot_be_exported_is_refused_by_name(arguments, cause, tmp_path, 
     assert export(f"{SMALL} {arguments}", tmp_path / "kernel.cu") == 1
     assert cause in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_help_offers_nothing_that_is_refused():
+    text = succeeds("export --help").replace("--batch-invariant", "")
+    assert [word for word in ("batch", "group", "gather", "offsets", "block") if word in text] == []

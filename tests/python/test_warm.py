@@ -10,7 +10,9 @@ import sys
 import pytest
 from support.mock import mock_gpu
 
-from gemmsmith._cli import main
+import gemmsmith as gs
+from gemmsmith._cli import main, warm_model
+from gemmsmith._matmul import matmul_text
 
 HEADER = "gemmsmith problems 1"
 ROUTE = "route logits=bfloat16[8,4] ids=int32[8,2] weights=float32[8,2]"
@@ -174,12 +176,34 @@ def test_an_oversized_list_is_refused(tmp_path, capsys):
         ({"hidden_size": True}, "'hidden_size' is true"),
         ({"vocab_size": None}, "'vocab_size' is missing"),
         ({"hidden_act": ["silu"]}, "'hidden_act' is"),
+        ({"model_type": "llama", "hidden_act": None}, "'hidden_act' is missing"),
+        ({"model_type": "gemma2", "hidden_act": None}, "'hidden_activation' is missing"),
+        ({"model_type": "gpt2", "hidden_act": None}, "'activation_function' is missing"),
+        ({"model_type": "gpt2", "hidden_size": None}, "'n_embd' is missing"),
+        ({"model_type": "qwen3_moe", "num_local_experts": None}, "'num_experts' is missing"),
     ],
 )
 def test_a_bad_config_is_refused_with_the_cause(change, cause, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(MIXTRAL | change))
     assert main(["warm", "--model", str(tmp_path), "--arch", "sm_90"]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("gelu", lambda gate, up: gs.gelu(gate) * up),
+        *((name, "geglu") for name in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")),
+        ("silu", "swiglu"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("kind", "layer"), [("llama", "up with its activation"), ("mixtral", "the experts' gate and up")]
+)
+def test_a_gated_layer_has_the_models_activation(name, activation, kind, layer, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MIXTRAL | {"model_type": kind, "hidden_act": name}))
+    text = warm_model.layers_of(tmp_path, None)[layer](1).partition("epilogue=")[2]
+    assert text.replace("\\n", "\n") == matmul_text(activation, False, "halves", False)
 
 
 @pytest.mark.long

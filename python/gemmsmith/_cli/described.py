@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, least_size: int) -> None:
 def input_of(
     text: str, args: argparse.Namespace, groups: int | None, default_type: str, gpu: int | None
 ) -> _native.Buffer | float:
-    number = options.as_number(text)
+    number = options.checked_number("--input", text)
     if number is not None:
         return number
     axes, _, dtype = text.partition(":")

@@ -12,26 +12,28 @@ _TAKEN = re.compile(r"\w+_(t|cast|eq)|co_(await|return|yield)|static_assert|thre
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_problem(parser, least_size=1)
+    options.add_problem(parser, least_size=1, is_single=True)
     # The options of explain's that cannot be exported are taken too, so that they can be refused by name.
     others = argparse.ArgumentParser(add_help=False)
     ragged.add_arguments(others, from_sizes=True)
     quantized.add_arguments(others, from_sizes=True)
-    unsupported = [f"--{name.replace('_', '-')}" for name in vars(others.parse_args([]))]
+    unsupported = [f"--{name.replace('_', '-')}" for name in ("batch", "per_group", *vars(others.parse_args([])))]
     for flag in unsupported:
         parser.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
-    parser.set_defaults(unsupported=[*unsupported, "--batch", "--per-group"])
+    parser.set_defaults(unsupported=unsupported)
     options.add_call(parser)
-    options.add_epilogue(parser, described.INPUT_HELP)
+    options.add_epilogue(parser, described.INPUT_HELP, has_groups=False)
     problem_list.add_target(parser)
-    parser.add_argument("--name", default="exported_gemm", help="the entry's name (default: exported_gemm)")
+    parser.add_argument(
+        "--name", default="exported_gemm", help="the entry's name: two or more words, as in exported_gemm (the default)"
+    )
     parser.add_argument("--main", action="store_true", help="add a main that checks and times it")
     parser.add_argument("-o", "--out", metavar="FILE", type=Path, required=True, help="the .cu file to write")
 
 
 def execute(args: argparse.Namespace) -> None:
     for flag in args.unsupported:
-        if getattr(args, flag[2:].replace("-", "_")) not in (None, []):
+        if getattr(args, flag[2:].replace("-", "_")) is not None:
             raise ValueError(f"{flag} cannot be exported: only one dense product of matrices can. Use the library.")
     if (
         not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)+", args.name)

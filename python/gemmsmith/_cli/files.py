@@ -1,5 +1,6 @@
-"""Reads and writes .npy and .safetensors files. Nothing is ever unpickled."""
+"""Reads and writes .npy and .safetensors files, and reads text. Nothing is ever unpickled."""
 
+import codecs
 import contextlib
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import re
 import secrets
 import shutil
+import types
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -24,11 +26,18 @@ _BYTE_TYPES = {"F8_E4M3": _E4M3, "F8_E5M2": _E5M2, "F8_E8M0": np.dtype(np.uint8)
 # NumPy stores these types of ml_dtypes as opaque bytes.
 _OPAQUE_TYPES = {np.dtype("V2"): _BFLOAT16, np.dtype("V1"): _E4M3}
 _NPY_HEADER_BYTES = 4096
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
+_SUFFIXES = (".npy", ".safetensors")
+PART_ENDINGS = ("", "_scale", "_zero_point")
+"""What the names of a quantized result's tensors end in. Checkpoints use the same endings."""
 
 
 class Location(NamedTuple):
     path: Path
     key: str | None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.key is None else f"{self.path}:{self.key}"
 
 
 def parse_location(text: str) -> Location:
@@ -112,14 +121,45 @@ def _read_npy(path: Path) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
+
+
 def read(text: str) -> Array:
     """The array at FILE or FILE:KEY, in this machine's byte order."""
     path, key = parse_location(text)
-    with path.open("rb") as file:
-        magic = file.read(6)
-    if magic.startswith(b"PK\x03\x04"):
+    start = _first_bytes(path)
+    if start.startswith(_ZIP_MAGIC):
         raise ValueError(f"{path} is a zip archive, as .npz and .pt files are. Save it as .npy or .safetensors.")
-    return _read_npy(path) if magic == b"\x93NUMPY" and key is None else _read_safetensors(path, key)
+    return _read_npy(path) if start.startswith(_NPY_MAGIC) and key is None else _read_safetensors(path, key)
+
+
+def holds_opaque_bytes(text: str) -> bool:
+    """Whether `read` has only assumed that this array is float8_e4m3fn."""
+    path = parse_location(text).path
+    return _first_bytes(path).startswith(_NPY_MAGIC) and _map_npy(path).dtype == np.dtype("V1")
+
+
+def is_tensor_file(text: str) -> bool:
+    """Whether the name or the first bytes say that it is no text. A pipe is left unread."""
+    path = parse_location(text).path
+    start = _first_bytes(path) if path.is_file() else b""
+    has_safetensors_header = start[4:9] == b"\0\0\0\0{"
+    return path.name.lower().endswith(_SUFFIXES) or start.startswith((_NPY_MAGIC, _ZIP_MAGIC)) or has_safetensors_header
+
+
+def read_text(path: Path, most_bytes: int, remedy: str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, with LF for every line's end. `remedy` is for too long a file."""
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise ValueError(f"{path} is longer than the limit of {most_bytes} bytes. {remedy}")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not text: byte {error.start} cannot be decoded. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_npy(path: Path) -> bool:
@@ -133,12 +173,12 @@ def _with_ending(location: Location, ending: str) -> Location:
     return Location(path, key + ending)
 
 
-def destinations(texts: Sequence[str], parts: Sequence[Sequence[str]]) -> list[Location]:
-    """Where each tensor goes. A result has one for each of its `parts`, whose name ends in that.
+def destinations(texts: Sequence[str], part_counts: Sequence[int], inputs: dict[str, str]) -> list[list[Location]]:
+    """For each result, where its values go, and then any scales and zero points.
 
-    Faults are found here, before the product is computed.
+    Faults are found here, before the product is computed. `inputs` has the files that are read, by their arguments.
     """
-    count = len(parts)
+    count = len(part_counts)
     locations = [parse_location(text) for text in texts]
     if len(locations) == 1 and locations[0].key is None and not _is_npy(locations[0].path):
         locations *= count
@@ -148,15 +188,19 @@ def destinations(texts: Sequence[str], parts: Sequence[Sequence[str]]) -> list[L
             "Give --out once for each, or name one .safetensors file for all."
         )
     for index, (path, key) in enumerate(locations):
-        if not path.name.lower().endswith((".npy", ".safetensors")):
+        if not path.name.lower().endswith(_SUFFIXES):
             raise ValueError(f"--out is '{path}', but must end in .npy, .safetensors or .safetensors:KEY.")
         if not path.parent.is_dir():
             raise ValueError(f"--out is '{path}', but there is no folder '{path.parent}'.")
         if key is None and not _is_npy(path):
             locations[index] = Location(path, "out" if count == 1 else f"out{index}")
-    locations = [
-        _with_ending(place, ending) for place, endings in zip(locations, parts, strict=True) for ending in endings
+    results = [
+        [_with_ending(place, ending) for ending in PART_ENDINGS[:parts]]
+        for place, parts in zip(locations, part_counts, strict=True)
     ]
+    for result in results:
+        _require_no_input_replaced(result, inputs)
+    locations = [place for result in results for place in result]
     for path, _ in locations:
         if path.exists() and not path.is_file():
             raise ValueError(f"--out is '{path}', which exists and is not a regular file.")
@@ -166,7 +210,38 @@ def destinations(texts: Sequence[str], parts: Sequence[Sequence[str]]) -> list[L
     for path, keys in keys_by_file.items():
         if None not in keys and path.exists():
             _require_nothing_lost(path, list(keys))
-    return locations
+    return results
+
+
+def _replaces(written: Location, source: Location) -> bool:
+    if not (written.path.is_file() and source.path.is_file() and written.path.samefile(source.path)):
+        return False
+    if written.key is None:
+        return True
+    if source.key is not None:
+        return written.key == source.key
+    with _open_safetensors(source.path) as file:
+        return written.key in set(file.keys())
+
+
+def _require_no_input_replaced(result: Sequence[Location], inputs: dict[str, str]) -> None:
+    """The values may replace an input, since --out names their place. It does not name those of the other parts."""
+    for place, part in zip(result[1:], ("scales", "zero points"), strict=False):
+        for argument, text in inputs.items():
+            if _replaces(place, parse_location(text)):
+                raise ValueError(
+                    f"--out is '{result[0]}', so its {part} would go to '{place}' and replace the input '{text}' "
+                    f"({argument}). Choose another name for --out."
+                )
+
+
+def left_beside(results: Sequence[Sequence[Location]]) -> Iterator[tuple[Location, Location]]:
+    """Each .npy result's file, with a file that is named like its scales or zero points but was not written."""
+    written = _by_file([place for result in results for place in result])
+    for values in (result[0] for result in results if result[0].key is None):
+        for other in (_with_ending(values, ending) for ending in PART_ENDINGS[1:]):
+            if os.path.isfile(other.path) and Path(os.path.realpath(other.path)) not in written:
+                yield values, other
 
 
 def _by_file(locations: Sequence[Location]) -> dict[Path, dict[str | None, int]]:
@@ -198,7 +273,9 @@ def for_npy(array: Array) -> Array:
 
 def _save(file: BinaryIO, arrays: dict[str | None, Array]) -> None:
     if None in arrays:
-        np.save(file, for_npy(arrays[None]), allow_pickle=False)
+        # Given a real file, NumPy writes through C's stdio, and does not say why that failed.
+        stream: Any = types.SimpleNamespace(write=file.write)
+        np.save(stream, for_npy(arrays[None]), allow_pickle=False)
     else:
         file.write(safetensors.numpy.save({str(key): np.asarray(x, order="C") for key, x in arrays.items()}))
     file.flush()

@@ -13,9 +13,22 @@ from gemmsmith._quantize import quantize
 from gemmsmith._quantized import Quantized
 
 
-def read_value(text: str) -> Array | float:
+def _overflows(array: Array, dtype: str) -> bool:
+    """Whether converting it would turn a finite value into infinity."""
+    if array.itemsize == 1 or array.dtype == NUMPY_DTYPES[dtype]:
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.any(np.isinf(array.astype(NUMPY_DTYPES[dtype])) & np.isfinite(array)))
+
+
+def _require_float32_range(argument: str, text: str, array: Array) -> None:
+    if _overflows(array, "float32"):
+        raise ValueError(f"{argument} is {text}, which holds values {options.FLOAT32_LIMIT}. Scale them down.")
+
+
+def read_value(argument: str, text: str) -> Array | float:
     """A number, or an array of a type that the engine has."""
-    number = options.as_number(text)
+    number = options.checked_number(argument, text)
     if number is not None:
         return number
     array = files.read(text)
@@ -24,15 +37,18 @@ def read_value(text: str) -> Array | float:
         if not np.array_equal(narrow, array):
             raise ValueError(f"{text} holds integers that do not fit in 32 bits. Save it as floats.")
         return narrow
+    _require_float32_range(argument, text, array)
     return array if array.dtype in NAMES else array.astype(np.float64)
 
 
-def _widened(text: str, array: Array, dtype: str) -> Array:
+def _converted(args: argparse.Namespace, x: str, array: Array, dtype: str) -> Array:
+    text = getattr(args, x)
+    if _overflows(array, dtype):
+        _require_float32_range(x, text, array)
+        flag = f"--dtype-{x}" if getattr(args, f"dtype_{x}") else "--dtype"
+        raise ValueError(f"{x} is {text}, which holds values too large for {dtype}. Choose {flag} float32.")
     with np.errstate(all="ignore"):
-        converted = (array.astype(np.float32) if array.itemsize == 1 else array).astype(NUMPY_DTYPES[dtype])
-        if np.any(np.isinf(converted) & np.isfinite(array)):
-            raise ValueError(f"{text} holds values too large for {dtype}. Choose a wider --dtype.")
-    return converted
+        return (array.astype(np.float32) if array.itemsize == 1 else array).astype(NUMPY_DTYPES[dtype])
 
 
 def _stored_values(text: str, array: Array, dtype: str) -> Array | None:
@@ -48,9 +64,9 @@ def _stored_values(text: str, array: Array, dtype: str) -> Array | None:
     return None
 
 
-def _read_scales(text: str | None, axis: int) -> Any:
+def _read_scales(argument: str, text: str | None, axis: int) -> Any:
     """Scales or zero points. A vector lies along `axis`."""
-    value = None if text is None else read_value(text)
+    value = None if text is None else read_value(argument, text)
     if not isinstance(value, np.ndarray) or value.ndim != 1 or value.size == 1:
         return value
     return value[:, None] if axis == -2 else value[None]
@@ -78,10 +94,10 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -
         raise ValueError(f"{text} has the shape {array.shape}, but MX formats need two axes. Save it as a matrix.")
     is_k_last = (x == "a") != getattr(args, f"transpose_{x}")
     block = block_of(block_text) or (MX_BLOCK if is_k_last or scale is not None else MX_BLOCK[::-1])
+    real = _converted(args, x, array, "float32") if scale is None else None
     try:
-        if scale is not None:
+        if real is None:
             return Quantized(array, files.read(scale), block=block, format=format)
-        real = _widened(text, array, "float32")
         result: Quantized = quantize(real if block == MX_BLOCK else real.swapaxes(-1, -2), format)
         return result if block == MX_BLOCK else result.mT
     except (TypeError, ValueError) as error:
@@ -107,7 +123,7 @@ def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
     if dtype not in options.OPERAND_TYPES:
         raise TypeError(f"{text} holds {array.dtype}. Choose a type to convert it to, such as --dtype float32.")
     if dtype not in FORMATS:
-        return array if array.dtype == NUMPY_DTYPES[dtype] else _widened(text, array, dtype)
+        return array if array.dtype == NUMPY_DTYPES[dtype] else _converted(args, x, array, dtype)
 
     values = array if array.dtype == NUMPY_DTYPES[dtype] else _stored_values(text, array, dtype)
     if values is not None and not given:
@@ -119,8 +135,9 @@ def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
             f"--zero-point-{x} was given, but {text} holds {array.dtype}, and no int8 values. Leave it out."
         )
     outer_axis = -2 if (x == "a") != getattr(args, f"transpose_{x}") else -1
-    scale, zero_point = _read_scales(flags["scale"], outer_axis), _read_scales(flags["zero_point"], outer_axis)
-    real = _widened(text, array, "float32") if values is None else None
+    scale = _read_scales(f"--scale-{x}", flags["scale"], outer_axis)
+    zero_point = _read_scales(f"--zero-point-{x}", flags["zero_point"], outer_axis)
+    real = _converted(args, x, array, "float32") if values is None else None
     try:
         if values is None:
             result: Quantized = quantize(real, dtype, block=block_of(flags["block"]), scale=scale)

@@ -2,18 +2,29 @@
 
 import argparse
 import codecs
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from gemmsmith import _native
 from gemmsmith._dtypes import FORMATS, MX_FORMATS
-from gemmsmith._functions import ACTIVATION_NAMES
 from gemmsmith._matmul import matmul_epilogue
 
 OPERAND_TYPES = ("bfloat16", "float16", "float32", *FORMATS, *MX_FORMATS)
 _MAX_SIZE = 2**31 - 1
 _MAX_TEXT_BYTES = 64 * 1024
+_REQUIRED_KEYWORDS = {
+    info.name: [key for key, default in info.parameters[info.positional :] if default is None]
+    for info in _native.functions()
+    if info.is_activation
+}
+_ACTIVATIONS = [name for name, keywords in _REQUIRED_KEYWORDS.items() if not keywords]
+"""Those that a name alone can ask for."""
+_MODULE_PREFIX = re.compile(r"\b(?:(?:gs|gemmsmith|np|numpy|jnp|jax|torch|nn|functional|F|math|ml_dtypes)\.)+")
+FLOAT32_LIMIT = "too large for float32, the widest type that is computed in, which ends at 3.4e38"
 
 
 def _type_among(text: str, names: Sequence[str]) -> str:
@@ -52,13 +63,24 @@ def as_number(text: str) -> int | float | None:
     return None
 
 
-def add_problem(parser: argparse.ArgumentParser, *, least_size: int) -> None:
-    """Adds what describes a product without giving its values."""
+def checked_number(argument: str, text: str) -> int | float | None:
+    """`as_number`, for a value that the engine will round to float32."""
+    number = as_number(text)
+    with np.errstate(over="ignore"):
+        if number is not None and "inf" not in text.lower() and np.isinf(np.float32(float(text))):
+            raise ValueError(f"{argument} is {text}, which is {FLOAT32_LIMIT}. Scale it down, or write inf.")
+    return number
+
+
+def add_problem(parser: argparse.ArgumentParser, *, least_size: int, is_single: bool = False) -> None:
+    """Adds what describes a product without giving its values. One that `is_single` has no batch and no groups."""
     size = size_from(least_size)
-    parser.add_argument("-m", type=size, required=True, help="rows of the product, in all groups together")
+    in_groups, own_bias = ("", "") if is_single else (", in all groups together", "; groups have their own")
+    parser.add_argument("-m", type=size, required=True, help=f"rows of the product{in_groups}")
     parser.add_argument("-n", type=size, required=True, help="columns of b")
     parser.add_argument("-k", type=size, required=True, help="columns of a, and rows of b")
-    parser.add_argument("--batch", type=size, help="how many products, each with its own a and b")
+    if not is_single:
+        parser.add_argument("--batch", type=size, help="how many products, each with its own a and b")
     parser.add_argument("--dtype", type=operand_type, default="bfloat16", help="type of a and b (default: bfloat16)")
     for tensor, default in (("a", "row"), ("b", "column"), ("out", "row")):
         parser.add_argument(
@@ -68,17 +90,21 @@ def add_problem(parser: argparse.ArgumentParser, *, least_size: int) -> None:
             help=f"whether {tensor} is row-major or column-major (default: {default})",
         )
     parser.add_argument(
-        "--bias", action="store_const", const="n", help="add a vector of N values to each row; groups have their own"
+        "--bias", action="store_const", const="n", help=f"add a vector of N values to each row{own_bias}"
     )
 
 
 def add_call(parser: argparse.ArgumentParser) -> None:
     """Adds the options of `gs.matmul`."""
-    names = ", ".join(ACTIVATION_NAMES.values())
-    parser.add_argument("--activation", metavar="NAME", help=f"one of {names}")
+    parser.add_argument("--activation", metavar="NAME", help=f"one of {', '.join(_ACTIVATIONS)}")
     parser.add_argument("--gate-layout", choices=("halves", "pairs"), help="where a gated activation finds gate and up")
     parser.add_argument("--out-dtype", type=_result_type, metavar="DTYPE", help="type of the results")
-    parser.add_argument("--precision", choices=("default", "fast"), default="default", help="fast is less exact")
+    parser.add_argument(
+        "--precision",
+        choices=("default", "fast"),
+        default="default",
+        help="fast allows a GPU a coarser tanh, tf32 for float32 operands, and fp8 sums that are not promoted",
+    )
     parser.add_argument(
         "--batch-invariant", action="store_true", help="a row's bits depend on no other row, nor on their number"
     )
@@ -86,14 +112,15 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="NAME", help="force a config, by the name that explain prints")
 
 
-def add_epilogue(parser: argparse.ArgumentParser, input_help: str) -> None:
+def add_epilogue(parser: argparse.ArgumentParser, input_help: str, *, has_groups: bool = True) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--epilogue", metavar="TEXT", help="such as 'z = acc + bias; return z, gelu(z)'")
     source.add_argument("--epilogue-file", metavar="FILE", type=Path, help="a file that holds such text")
     parser.add_argument("--input", metavar="NAME=VALUE", action="append", default=[], help=input_help)
-    parser.add_argument(
-        "--per-group", metavar="NAME", action="append", default=[], help="this input's first axis is the group"
-    )
+    if has_groups:
+        parser.add_argument(
+            "--per-group", metavar="NAME", action="append", default=[], help="this input's first axis is the group"
+        )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -115,6 +142,15 @@ def device_name(gpu: int | None) -> str:
 
 def linear_epilogue(args: argparse.Namespace) -> _native.Epilogue:
     """The epilogue of --bias and --activation."""
+    name = args.activation
+    if name and name not in _ACTIVATIONS:
+        option = "--epilogue" if "epilogue" in args else "the --epilogue of run, explain or tune"
+        if name in _REQUIRED_KEYWORDS:
+            keywords = ", ".join(f"{key}=..." for key in _REQUIRED_KEYWORDS[name])
+            raise ValueError(f"--activation is {name!r}, which needs {keywords} as well. Call it in {option}.")
+        raise ValueError(
+            f"--activation is {name!r}, but must be one of {', '.join(_ACTIVATIONS)}. Write any other in {option}."
+        )
     return matmul_epilogue(args.bias is not None, args.activation, args.gate_layout or "halves", False)
 
 
@@ -137,8 +173,31 @@ def chosen_epilogue(
             raise ValueError(f"{args.epilogue_file} is longer than the {_MAX_TEXT_BYTES} bytes of an epilogue's text.")
         if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes files.
             text = text.decode("utf-16", errors="replace").encode()
-    epilogue = _native.Epilogue.parse(text, "epilogue")
-    return epilogue, _input_values(epilogue.inputs, args.input, default_input)
+    try:
+        epilogue = _native.Epilogue.parse(text, "epilogue")
+    except (TypeError, ValueError) as error:
+        place = "" if args.epilogue_file is None else f"{args.epilogue_file}: "
+        hint = _file_hint(args.epilogue) or _prefix_hint(text.decode(errors="replace"))
+        raise type(error)(f"{place}{str(error).removeprefix('epilogue: ')}{hint}") from None
+    try:
+        return epilogue, _input_values(epilogue.inputs, args.input, default_input)
+    except ValueError as error:  # A file's name with no suffix parses, as an input.
+        raise ValueError(f"{error}{_file_hint(args.epilogue)}") from None
+
+
+def _file_hint(text: str | None) -> str:
+    is_name = text is not None and (os.path.isfile(text) or re.fullmatch(r"[\w./~-]+\.(txt|py)", text))
+    return f" --epilogue takes the text itself. To read the file {text!r}, use --epilogue-file." if is_name else ""
+
+
+def _prefix_hint(text: str) -> str:
+    prefix = _MODULE_PREFIX.search(re.sub(r"#.*", "", text))
+    return f" Functions and types have no prefix here: leave out {prefix[0]!r}." if prefix else ""
+
+
+def input_arguments(epilogue: _native.Epilogue, args: argparse.Namespace) -> list[str]:
+    """What the command line calls each of the epilogue's inputs."""
+    return ["--bias"] if args.bias is not None else [f"--input {name}" for name in epilogue.inputs]
 
 
 def _input_values(names: list[str], assignments: list[str], default: Callable[[str], str] | None) -> list[str]:

@@ -1,12 +1,11 @@
 """Lists of problems: reads their files, and writes their lines. The engine reads the lines."""
 
 import argparse
-import codecs
 from collections.abc import Sequence
 from pathlib import Path
 
 from gemmsmith import _native
-from gemmsmith._cli import options
+from gemmsmith._cli import files, options
 
 _FORMAT, _VERSION = "gemmsmith problems", "1"
 _MAX_LIST_BYTES = 64 * 2**20
@@ -25,23 +24,11 @@ def check_target(args: argparse.Namespace) -> None:
     _native.warm(empty, args.arch, args.sms)
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes."""
-    with path.open("rb") as file:
-        data = file.read(most_bytes + 1)
-    if len(data) > most_bytes:
-        raise ValueError(f"{path} is longer than the limit of {most_bytes} bytes. Check its name, or split it.")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not text: byte {error.start} cannot be decoded. Save it as UTF-8.") from None
-
-
 def read(path: Path) -> dict[str, int]:
     """Each distinct problem, with the number of its first line."""
     lines: dict[str, int] = {}
     has_header = False
-    text = read_text(path, _MAX_LIST_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    text = files.read_text(path, _MAX_LIST_BYTES, "Check its name, or split it.")
     for number, whole in enumerate(text.split("\n"), start=1):
         line = whole.removeprefix("\ufeff").strip()  # Lists that were joined keep their marks and headers.
         if not line or line.startswith("#"):

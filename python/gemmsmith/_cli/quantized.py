@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -16,7 +16,6 @@ from gemmsmith._options import Options
 from gemmsmith._quantized import Block, Quantized, assembled, block_counts
 
 _NAMED_BLOCKS: dict[str, Block | None] = {"tensor": None, "matrix": (-1, -1), "row": (1, -1), "column": (-1, 1)}
-_ENDINGS = ("", "_scale", "_zero_point")
 _E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 
 _Maker: TypeAlias = Callable[[tuple[int, ...], str, str], Any]
@@ -170,13 +169,11 @@ def _scale_layouts(epilogue: _native.Epilogue) -> dict[int, str]:
     }
 
 
-def output_parts(epilogue: _native.Epilogue) -> list[Sequence[str]]:
-    """For each result, what the names of its tensors end in. Checkpoints use the same endings."""
+def part_counts(epilogue: _native.Epilogue) -> list[int]:
+    """For each result, how many tensors it has: its values, and any scales and zero points."""
     counts = {first: count for _, _, first, count, _, _ in epilogue.packings}
     followers = _scale_layouts(epilogue)
-    return [
-        _ENDINGS[: counts.get(position, 1)] for position in range(epilogue.output_count) if position not in followers
-    ]
+    return [counts.get(position, 1) for position in range(epilogue.output_count) if position not in followers]
 
 
 def output_types(epilogue: _native.Epilogue, out_dtype: str | None) -> tuple[str | None, ...]:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
 
 _MAX_GROUPS = 32768
+_MAX_LIST_BYTES = 16 * 2**20
+# np.savetxt writes integers as 2.000000000000000000e+00.
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
@@ -32,24 +36,48 @@ def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
         parser.add_argument("--gather", metavar="LIST", help="indices into a's rows, or with --k-offsets its columns")
 
 
-def read_integers(flag: str, text: str | None) -> Array | None:
-    """A vector from a file, or from a list with commas."""
-    if text is None:
-        return None
-    if re.fullmatch(r"[-+0-9,\s]*", text):
-        words = text.split(",")
-        if not all(re.fullmatch(r"\s*[-+]?[0-9]{1,18}\s*", word) for word in words):
-            raise ValueError(f"{flag} is {text!r}, but must be a file, or integers with commas such as 0,16,40.")
-        array = np.array([int(word) for word in words])
-    else:
-        array = files.read(text)
+def _parsed(text: str, subject: str) -> Array:
+    """The integers of a list, as float64. An error starts with `subject`."""
+    body = re.sub(r"#.*", "", text).strip()
+    if body[:1] + body[-1:] in ("[]", "()"):
+        body = body[1:-1].strip()
+    words = re.split(r"\s*,\s*|\s+", body.removesuffix(",").rstrip())
+    for position, word in enumerate(words):
+        if not _NUMBER.fullmatch(word) or not float(word).is_integer():
+            raise ValueError(
+                f"{subject}, which has {repr(word[:40]) if word else 'nothing'} at position {position}, but must be "
+                "integers with commas or white space between them, such as 0,16,40."
+            )
+    return np.fromiter(map(float, words), np.float64)
+
+
+def _read_vector(flag: str, text: str) -> Array:
+    array = files.read(text)
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise TypeError(
             f"{flag} is {text}, which holds {array.shape} {array.dtype}, but must hold a vector of integers."
         )
+    return array.astype(np.float64)
+
+
+def is_written_out(text: str) -> bool:
+    """Whether a LIST is the integers themselves, and no file's name."""
+    return re.fullmatch(r"[-+0-9,\s\[\]]*", text) is not None
+
+
+def read_integers(flag: str, text: str | None) -> Array | None:
+    """A vector from the command line, from a tensor's file or from a text file."""
+    if text is None:
+        return None
+    if is_written_out(text):
+        array = _parsed(text, f"{flag} is {text!r}")
+    elif files.is_tensor_file(text):
+        array = _read_vector(flag, text)
+    else:
+        array = _parsed(files.read_text(Path(text), _MAX_LIST_BYTES, "Save it as .npy."), f"{flag} is {text}")
     # An index that saturates is still out of range.
     limits = np.iinfo(np.int32)
-    return np.asarray(np.clip(array.astype(np.float64), limits.min, limits.max), np.int32)
+    return np.asarray(np.clip(array, limits.min, limits.max), np.int32)
 
 
 def _checked_offsets(flag: str, text: str | None, end: int) -> Array | None:

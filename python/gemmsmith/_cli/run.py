@@ -1,6 +1,8 @@
 """Multiply arrays from .npy or .safetensors files, and write the results to files."""
 
 import argparse
+import sys
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -27,17 +29,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_device(parser)
 
 
+def _tensor_files(args: argparse.Namespace, inputs: dict[str, str]) -> dict[str, str]:
+    """The files of the operands, their scales and the epilogue's `inputs`, by their arguments."""
+    values = {
+        f"--{name}-{x}": getattr(args, f"{name.replace('-', '_')}_{x}")
+        for name in ("scale", "zero-point")
+        for x in "ab"
+    }
+    named = {argument: text for argument, text in (values | inputs).items() if text and options.as_number(text) is None}
+    return {"a": args.a, "b": args.b, **named}
+
+
+def _other_files(args: argparse.Namespace) -> dict[str, str]:
+    lists = {"--offsets": args.offsets, "--k-offsets": args.k_offsets, "--gather": args.gather}
+    named = {flag: text for flag, text in lists.items() if text and not ragged.is_written_out(text)}
+    return named if args.epilogue_file is None else named | {"--epilogue-file": str(args.epilogue_file)}
+
+
+def _assumed_types(args: argparse.Namespace, tensor_files: dict[str, str]) -> Iterator[str]:
+    """A notice for each file whose type neither it nor the command line states."""
+    for argument, text in tensor_files.items():
+        is_operand = argument in ("a", "b")
+        is_stated = is_operand and (getattr(args, f"dtype_{argument}") or args.dtype) in ("float8_e4m3fn", "mxfp8")
+        if not is_stated and files.holds_opaque_bytes(text):
+            confirm = f" If it is right, say so with --dtype-{argument} e4m3." if is_operand else ""
+            yield (
+                f"{argument} is {text}, whose one-byte elements name no type, and were read as float8_e4m3fn."
+                f"{confirm} Save any other type, such as float8_e4m3fnuz, as float32."
+            )
+
+
 def execute(args: argparse.Namespace) -> None:
     epilogue, input_texts = options.chosen_epilogue(args)
     epilogue = quantized.with_quantized_result(epilogue, args)
-    locations = files.destinations(args.out, quantized.output_parts(epilogue))
+    given = dict(zip(options.input_arguments(epilogue, args), input_texts, strict=True))
+    tensor_files = _tensor_files(args, given)
+    places = files.destinations(args.out, quantized.part_counts(epilogue), tensor_files | _other_files(args))
+    locations = [location for result in places for location in result]
     a, b = operands.read_operand(args, "a"), operands.read_operand(args, "b")
     a_type, b_type = operands.type_of(a), operands.type_of(b)
     if a_type != b_type and {a_type, b_type}.isdisjoint([*FORMATS, *MX_FORMATS]):
         raise TypeError(f"{args.a} holds {a_type} and {args.b} holds {b_type}. Choose one type with --dtype.")
     gpu = options.chosen_gpu(args.device)
     indices = ragged.Indices.for_operand(args, a.shape)
-    values = [upload(x, gpu) if isinstance(x, np.ndarray) else x for x in map(operands.read_value, input_texts)]
+    read = (operands.read_value(argument, text) for argument, text in given.items())
+    values = [upload(x, gpu) if isinstance(x, np.ndarray) else x for x in read]
+    notices = list(_assumed_types(args, tensor_files))
     per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)
     if args.bias is not None and indices.offsets is not None and len(getattr(values[0], "shape", ())) == 2:
         per_group = [True]  # As in gs.matmul.
@@ -47,8 +84,13 @@ def execute(args: argparse.Namespace) -> None:
     results = _native.run(epilogue, upload_operand(a, gpu), upload_operand(b, gpu), inputs, None, types, call)
     arrays = [download(result) for result in results or ()]
     files.write(locations, arrays)
-    for (path, key), array in zip(locations, arrays, strict=True):
-        place = f"{path}" if key is None else f"{path}:{key}"
-        stored = files.for_npy(np.empty(0, array.dtype)).dtype if key is None else array.dtype
+    notices += [
+        f"{other} was left as it is, and is no part of the new {result}. Delete it if it belonged to an earlier one."
+        for result, other in files.left_beside(places)
+    ]
+    for notice in notices:
+        print(f"gemmsmith run: note: {notice}", file=sys.stderr)
+    for place, array in zip(locations, arrays, strict=True):
+        stored = files.for_npy(np.empty(0, array.dtype)).dtype if place.key is None else array.dtype
         changed = "" if stored == array.dtype else f", stored as {stored}"
         print(f"{place}  {array.shape} {array.dtype}{changed}, computed on {options.device_name(gpu)}")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gemmsmith._cli.problem_list import call, product, read_text, tensor
+from gemmsmith._cli.files import read_text
+from gemmsmith._cli.problem_list import call, product, tensor
 from gemmsmith._functions import TABLE
 from gemmsmith._matmul import Activation, matmul_text
 
@@ -18,20 +19,25 @@ _RECORD = "Record a run of the model with GEMMSMITH_RECORD instead."
 # The plain activation and the gated one, by the names that configs use.
 _ACTIVATIONS: dict[str, tuple[str, Activation]] = {
     **dict.fromkeys(("silu", "swish"), ("silu", "swiglu")),
-    "gelu": ("gelu", "geglu"),
-    **dict.fromkeys(
-        ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), ("gelu_tanh", lambda gate, up: TABLE["gelu_tanh"](gate) * up)
-    ),
+    "gelu": ("gelu", lambda gate, up: TABLE["gelu"](gate) * up),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), ("gelu_tanh", "geglu")),
     "relu": ("relu", "reglu"),
 }
 _GATED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "phi3")
 _PLAIN = ("gpt2", "gpt_neox", "bert")
+# Where a setting has several keys, these are the ones that a model's own config uses.
+_USUAL_KEYS = ("hidden_act",)
+_OWN_KEYS = {
+    "gpt2": ("activation_function", "n_embd", "n_head", "n_inner"),
+    "qwen3_moe": ("hidden_act", "num_experts"),
+    **dict.fromkeys(("gemma2", "gemma3_text"), ("hidden_activation",)),
+}
 
 
 class _Config:
     def __init__(self, path: Path) -> None:
         self.path = path / "config.json" if path.is_dir() else path
-        text = read_text(self.path, _MAX_BYTES)
+        text = read_text(self.path, _MAX_BYTES, "Check that it is the model's config.json.")
         try:
             values = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -42,7 +48,10 @@ class _Config:
         self.values: dict[str, Any] = values | inner if isinstance(inner, dict) else values
 
     def _key(self, keys: tuple[str, ...]) -> str:
-        return next((key for key in keys if self.values.get(key) is not None), keys[0])
+        """The first that has a value, or else the one that this kind of model should have had."""
+        own = _OWN_KEYS.get(str(self.values.get("model_type")), _USUAL_KEYS)
+        present = [key for key in keys if self.values.get(key) is not None]
+        return (present or [key for key in keys if key in own] or keys)[0]
 
     def size(self, *keys: str, default: int | None = None) -> int:
         key = self._key(keys)
