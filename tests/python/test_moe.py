@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from support import backends
 from support.case import BF16, FP32
+from support.memory import poisoned_allocations
+from support.parameters import with_each_poison
 
 import gemmsmith as gs
 
@@ -63,8 +65,8 @@ def check_layer(backend, layer, activate=swiglu, **changes):
             h = activate(x[slot[:-1]] @ w_in[e] + bias_in[e])
             expected[slot[:-1]] += weights[slot] * (h @ w_out[e] + bias_out[e])
             sizes[slot[:-1]] += abs(weights[slot]) * (abs(h) @ abs(w_out[e]) + abs(bias_out[e]))
-    backend.poison_allocator([2**16, 2**20, 2**22])
-    actual = backend.to_numpy(gs.moe(**{**layer, **changes}))
+    with poisoned_allocations():
+        actual = backend.to_numpy(gs.moe(**{**layer, **changes}))
     assert actual.shape == expected.shape
     # The activation, an expert's result and the sum are each rounded by up to 2^-8 of the terms' sizes.
     assert (abs(actual.astype(np.float64) - expected) <= 3 * 2**-8 * sizes).all()
@@ -115,13 +117,15 @@ def test_leading_axes_that_do_not_merge_and_out(backend):
 
 
 @on_each_device
-def test_skipped_slots(backend):
+@with_each_poison
+def test_skipped_slots(backend, poison):
     x, weights = backend.from_numpy(np.ones((5, 64)), BF16), backend.from_numpy(np.ones((5, 2)), FP32)
     w_in = backend.from_numpy(np.arange(1, 5)[:, None, None] * np.ones((64, 64)), BF16).swapaxes(1, 2)
     w_out = backend.from_numpy(np.tile(np.eye(64), (4, 1, 1)), BF16).swapaxes(1, 2)
     ids = backend.indices([[0, -1], [-1, -1], [3, 4], [2, 2], [1, 2147483647]])
-    backend.poison_allocator([2**9, 2**12, 2**16, 2**20])
-    y = backend.to_numpy(gs.moe(x, ids, weights, w_in, w_out, activation="relu"))
+    with poisoned_allocations(poison) as allocated:
+        y = backend.to_numpy(gs.moe(x, ids, weights, w_in, w_out, activation="relu"))
+    assert len(allocated) == 2, "the result and the workspace"
     assert y.tolist() == [[value] * 64 for value in (64, 0, 256, 384, 128)]
 
 

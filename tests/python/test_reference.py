@@ -6,12 +6,13 @@ from support import backends, ranges, reference
 from support.case import BF16, FP32, PADDED, Case, Data, Output
 from support.checker import assert_within, sharp_share
 from support.generator import random_case
-from support.memory import POISON, Guarded
+from support.memory import POISON, Guarded, poisoned_allocations
+from support.parameters import with_each_poison
 from support.table import CASES
 from support.table.common import ragged_k, ragged_rows
 
 import gemmsmith as gs
-from gemmsmith._frameworks import Adapter
+from gemmsmith._frameworks import Adapter, adapter_for
 
 bfloat16 = ranges.numpy_dtype(BF16)
 RANDOM = np.random.default_rng(0)
@@ -214,6 +215,16 @@ def test_the_workspace_is_poisoned_and_a_write_past_it_is_seen(monkeypatch):
     monkeypatch.setattr(backends, "_call", overrun)
     with pytest.raises(AssertionError, match=r"the workspace.*1 stray writes.*: 16$"):
         backends.run_and_check(backends.Cpu("cpu-eigen"), case, Data(case).expected())
+
+
+@with_each_poison
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_what_an_adapter_allocates_is_poisoned(framework, poison):
+    like = pytest.importorskip(framework).ones(1)
+    adapter = adapter_for(type(like))
+    with poisoned_allocations(poison):
+        tensors = [adapter.workspace(like, 64), adapter.empty_strided(like, (3, 5), (1, 3), FP32)]
+    assert [set(np.asarray(tensor).tobytes()) for tensor in tensors] == [{poison}] * 2
 
 
 def test_the_reference_has_every_function_of_the_library():

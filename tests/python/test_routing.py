@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from support.case import BF16, FP16, FP32
+from support.memory import INDEX_POISON, POISON, poisoned_allocations
 from support.ranges import numpy_dtype
 
 import gemmsmith as gs
@@ -29,11 +30,13 @@ def expected_routing(logits, top_k, softmax, renormalize):
 
 
 def check_routing(backend, logits, top_k, softmax="after", renormalize=False):
-    ids, weights = map(backend.to_numpy, gs.route(logits, top_k, softmax=softmax, renormalize=renormalize))
     expected = expected_routing(backend.to_numpy(logits), top_k, softmax, renormalize)
-    assert (ids.dtype, weights.dtype) == (np.int32, np.float32)
-    np.testing.assert_array_equal(ids, expected[0])
-    np.testing.assert_allclose(weights, expected[1], rtol=4e-6, atol=1e-30)
+    for poison in (POISON, INDEX_POISON):
+        with poisoned_allocations(poison):
+            ids, weights = map(backend.to_numpy, gs.route(logits, top_k, softmax=softmax, renormalize=renormalize))
+        assert (ids.dtype, weights.dtype) == (np.int32, np.float32)
+        np.testing.assert_array_equal(ids, expected[0])
+        np.testing.assert_allclose(weights, expected[1], rtol=4e-6, atol=1e-30)
 
 
 def scores(backend, *shape, dtype=BF16):
@@ -102,11 +105,12 @@ def expected_order(ids, experts):
 
 
 def check_sort(backend, ids, experts):
-    backend.poison_allocator([2**16, 2**20])
-    for actual, expected in zip(
-        gs.sort_by_expert(ids, experts), expected_order(backend.to_numpy(ids), experts), strict=True
-    ):
-        np.testing.assert_array_equal(backend.to_numpy(actual), expected.astype(np.int32), strict=True)
+    order = expected_order(backend.to_numpy(ids), experts)
+    for poison in (POISON, INDEX_POISON):
+        with poisoned_allocations(poison):
+            results = gs.sort_by_expert(ids, experts)
+        for actual, expected in zip(results, order, strict=True):
+            np.testing.assert_array_equal(backend.to_numpy(actual), expected.astype(np.int32), strict=True)
 
 
 @on_each_device

@@ -17,7 +17,7 @@ from support import architectures, reference
 from support.architectures import HOPPER
 from support.case import FP32, ROW_MAJOR, Data
 from support.checker import assert_within
-from support.memory import POISON, Guarded
+from support.memory import POISON, Guarded, poisoned_allocations
 from support.microscaling import BLOCKS, BYTE
 from support.quantized import QuantizedOutput
 from support.ranges import anything_where, numpy_dtype
@@ -48,9 +48,6 @@ class Cpu:
     def sparse_buffer(self, count):
         """Memory for `count` bf16 elements, of which only the pages that are touched need exist."""
         return np.frombuffer(mmap.mmap(-1, 2 * count), numpy_dtype("bfloat16"))
-
-    def poison_allocator(self, sizes):
-        """NumPy's allocator keeps no blocks that a test could reach."""
 
 
 class Gpu:
@@ -86,11 +83,6 @@ class Gpu:
             bits = tensor.view(self.torch.int16 if tensor.itemsize == 2 else self.torch.int8)
             return bits.cpu().numpy().view(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
         return tensor.cpu().numpy()
-
-    def poison_allocator(self, sizes):
-        """Leave poison in the blocks that PyTorch will hand out next for these sizes in bytes."""
-        blocks = [self.torch.full((size,), POISON, dtype=self.torch.uint8, device=self.device) for size in sizes]
-        blocks.clear()
 
 
 def named(name):
@@ -245,11 +237,8 @@ class Trial:
                 guarded.bytes[...] = self._before[guarded]
                 self._uploads[guarded] = self.backend.upload(guarded)
         self._has_run = True
-        forms = zip(self.outputs, self.case.outputs, self.expected, strict=True)
-        sizes = [allowed.low.size * numpy_dtype(form.dtype).itemsize for given, form, allowed in forms if not given]
-        self.backend.poison_allocator(sizes)
 
-        with _guarded_workspace(self.backend):
+        with poisoned_allocations(), _guarded_workspace(self.backend):
             returned = _call(self.data, self.outputs, self._tensor_of, options)
 
         self._download(self._targets)

@@ -1,19 +1,47 @@
 """Strided tensors inside poisoned buffers, so that a stray read spoils a result and a stray write is seen."""
 
+import contextlib
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
+from gemmsmith._frameworks import NumPy, Torch
 from support.checker import runs
 from support.ranges import numpy_dtype
 
 POISON = 0xFF  # NaN in every float type.
+INDEX_POISON = 0x7F  # As an index, the other is -1, which is legal and means "skipped".
 ALIGNMENT = 256
 GUARD_BYTES = 4096
 
 
 def round_up(value, multiple):
     return -(-value // multiple) * multiple
+
+
+@contextlib.contextmanager
+def poisoned_allocations(poison=POISON):
+    """Fills every result and workspace that calls within it get from NumPy or PyTorch, and yields a list of them."""
+    allocated = []
+
+    def poisoning(empty):
+        def poisoned(*arguments):
+            tensor = empty(*arguments)
+            if isinstance(tensor, np.ndarray):
+                tensor.reshape(-1).view(np.uint8).fill(poison)
+            elif tensor.numel():
+                tensor.untyped_storage().fill_(poison)
+            allocated.append(tensor)
+            return tensor
+
+        return poisoned
+
+    with (
+        mock.patch.object(NumPy, "empty", poisoning(NumPy.empty)),
+        mock.patch.object(Torch, "empty", poisoning(Torch.empty)),
+    ):
+        yield allocated
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,12 @@ import zlib
 
 import pytest
 
+from support.memory import INDEX_POISON, POISON
+
 CPU_CONFIGS = ("cpu-eigen", "cpu-onednn")
 EVERY_BACKEND = (*CPU_CONFIGS, pytest.param("gpu", marks=pytest.mark.gpu))
+
+with_each_poison = pytest.mark.parametrize("poison", [POISON, INDEX_POISON], ids=hex)
 
 
 def on_every_backend(cases, long_cases=()):
