@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import gemmsmith as gs
 from support.case import (
     BF16,
     FP32,
@@ -19,8 +20,19 @@ RAGGED = (200, 136, 72)
 ODD = (131, 77, 45)
 SMALL = (40, 48, 24)
 
-ACTIVATIONS = ("relu", "relu_sq", "gelu", "gelu_tanh", "silu")
-GATED_ACTIVATIONS = ("glu", "reglu", "geglu", "swiglu")
+
+def _activations(operand_count):
+    """The library's own, but for those with an option that has no default: these need cases that give it."""
+    return tuple(
+        function.name
+        for function in gs._native.functions()
+        if function.is_activation
+        and function.positional == operand_count
+        and all(default is not None for _, default in function.parameters[operand_count:])
+    )
+
+
+ACTIVATIONS, GATED_ACTIVATIONS = _activations(1), _activations(2)
 LINEAR = "z = alpha * acc + beta * c + bias + shift\nreturn z, gelu_tanh(z)"
 SWIGLU = "z = acc + bias\nreturn z, swiglu(*{split}(z))"
 SWIGLU_BACKWARD = """\
