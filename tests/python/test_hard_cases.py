@@ -1,6 +1,6 @@
 """Kinds of fault that users have reported against other GEMM libraries, each with a small input and its right result.
 
-Those about the kernel cache, processes and streams have files of their own.
+Those about arguments, the kernel cache, processes and streams have files of their own.
 """
 
 import re
@@ -122,6 +122,7 @@ def test_the_gated_variants_are_held_to_their_known_values(case):
     "problem",
     [
         ONES,
+        ONES.variant("portable", config="portable"),
         replace(ONES, name="large", mnk=(264, 2048, 1024), **operands()),
         Case("gated", "", (264, 2048, 256), SWIGLU.format(split="halves"), {"bias": Tensor("n")}, (Output(),) * 2),
         Case("portable", "", (264, 2048, 256), config="portable"),
@@ -133,6 +134,14 @@ def test_every_config_of_the_menu(problem, check):
     menu = menu_of(problem)
     assert 1 <= len(menu) <= 12
     check(*(problem.variant(config, why="the planner may return this config", config=config) for config in menu))
+
+
+def test_an_output_alone_may_reach_past_32_bits(backend):
+    out = backend.sparse_buffer(5 * 2**30).reshape(5, -1)[:, :64]
+    out[...] = float("nan")
+    ones = backend.from_numpy(np.ones((64, 64)), BF16)
+    gs.matmul(ones[:5], ones.T, out=out, **backend.options())
+    assert backend.to_numpy(out).astype(float).tolist() == [[64] * 64] * 5
 
 
 @pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "shifted"])
@@ -188,34 +197,6 @@ def test_a_cached_plan_takes_new_numbers_addresses_and_alignments(backend):
         scaled(a, b, scale, c, out=out, **backend.options())
         a, b, c, _ = (values[i, start : start + 4096].reshape(64, 64) for i in range(4))
         assert np.array_equal(backend.to_numpy(out), (a @ b * scale + c).astype(backend.to_numpy(out).dtype))
-
-
-@pytest.mark.parametrize(
-    ("base", "extra"),
-    [
-        ({}, {"bias": np.ones(8, np.float32)}),
-        ({}, {"activation": "relu"}),
-        ({}, {"gate_layout": "pairs"}),
-        ({"activation": "relu"}, {"gate_layout": "pairs"}),
-        ({"activation": "swiglu"}, {"gate_layout": "pairs"}),
-        ({}, {"accumulate": True}),
-        ({}, {"out_dtype": "float16"}),
-        ({"out": np.empty((8, 8), np.float32)}, {"out_dtype": "float16"}),
-        ({}, {"precision": "exact"}),
-        ({}, {"config": "hopper-coop-128x256-c2x1"}),
-        ({}, {"max_sms": 0}),
-    ],
-    ids=lambda options: "+".join(options) or "plain",
-)
-def test_an_argument_changes_the_result_or_is_refused(base, extra):
-    a, b = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
-    without = gs.matmul(a, b, **base).tobytes()
-    try:
-        result = gs.matmul(a, b, **base, **extra).tobytes()
-    except (TypeError, ValueError) as refusal:
-        assert next(iter(extra)) in str(refusal)
-    else:
-        assert result != without
 
 
 def test_nothing_links_to_pytorch():
