@@ -9,7 +9,7 @@ import pytest
 from support.backends import explain_for_hopper, menu_of, quantized
 from support.case import BF16, COLUMN_MAJOR, FP32, ROW_MAJOR, SHIFTED, SHIFTED_COLUMNS, Case, Data, Output, Tensor
 from support.late_fill import assert_waits_for
-from support.parameters import on_every_backend
+from support.parameters import CPU_CONFIGS, on_every_backend
 from support.ranges import E4M3, E5M2, FP8, INT8, largest, numpy_dtype
 from support.table import CASES, eight_bit_outputs
 from support.table.common import SWIGLU
@@ -73,6 +73,13 @@ KNOWN_RESULTS = dict(known_results())
 def test_known_result(case, outputs_of):
     (result,) = outputs_of(case)
     assert np.unique(result.astype(np.float64)).tolist() == [KNOWN_RESULTS[case]]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", CPU_CONFIGS, indirect=True)
+@pytest.mark.parametrize("case", [case for case in KNOWN_RESULTS if not case.runs_on_cpu], ids=lambda case: case.name)
+def test_known_result_that_is_slow_on_the_cpu(case, outputs_of):
+    test_known_result(case, outputs_of)
 
 
 def odd_sizes():

@@ -19,8 +19,8 @@ def start_scenario(name, *arguments, **variables):
     return start_module("support.scenarios", name, *arguments, **variables)
 
 
-def start_module(module, *arguments, **variables):
-    """`variables` change the child's environment. None removes one."""
+def environment_with(**variables):
+    """For a child that imports this package and the library. A value of None removes a variable."""
     path = [str(Path(__file__).parents[1]), str(Path(gs.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     changed = {
         **os.environ,
@@ -28,9 +28,13 @@ def start_module(module, *arguments, **variables):
         "OPENBLAS_NUM_THREADS": "1",
         **variables,
     }
+    return {key: str(value) for key, value in changed.items() if value is not None}
+
+
+def start_module(module, *arguments, **variables):
     return subprocess.Popen(
         [sys.executable, "-X", "faulthandler", "-m", module, *map(str, arguments)],
-        env={key: str(value) for key, value in changed.items() if value is not None},
+        env=environment_with(**variables),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -5,7 +5,6 @@ python -m support.sanitized [memcheck synccheck racecheck] [--shards N]
 
 import argparse
 import math
-import os
 import re
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import tempfile
 import gemmsmith as gs
 from support import backends
 from support.case import Data
+from support.processes import environment_with
 from support.table import CASES
 
 TOOLS = ("memcheck", "synccheck", "racecheck")
@@ -25,9 +25,14 @@ def traits(case):
     words = re.findall(r"swapped|elastic|split|dynamic|gather", case.config or "")
     b = case.weights[0]
     is_narrow = case.a.dtype in ("bfloat16", "float16") and b.dtype != case.a.dtype
-    loader = [*case.indices, case.a.is_sparse or b.is_sparse, is_narrow and (b.format or True), bool(case.a.block)]
+    is_sparse = case.a.is_sparse or b.is_sparse
+    cluster = re.findall(r"-c(2x.|.x2)", case.config or "")
+    loader = [*case.indices, is_sparse, is_narrow and (b.format or True), bool(case.a.block)]
     yield "loader", kernel, *loader
-    yield "schedule", kernel, *words, bool(re.search(r"-c(2x.|.x2)", case.config or ""))
+    yield "schedule", kernel, *words, bool(cluster)
+    if cluster and (b.block or is_sparse):
+        # Scales and positions lie in a stage that another block of the cluster refills.
+        yield "cluster", kernel, *cluster, "swapped" in words, bool(case.a.block), is_sparse
     yield "types", kernel.partition("-")[0], case.a.dtype
     yield (
         "epilogue",
@@ -39,7 +44,7 @@ def traits(case):
 def covering_cases():
     """The smallest case with each trait, among those that go more than once round a ring of stages if there are any."""
     chosen = {}
-    cases = [case for case in CASES if case.runs_on_gpu and all(case.mnk) and math.prod(case.mnk) < 1e8]
+    cases = [case for case in CASES if case.runs_on_gpu and all(case.mnk) and math.prod(case.mnk) < 2e8]
     for case in sorted(cases, key=lambda case: (case.mnk[2] < 256, math.prod(case.mnk))):
         for trait in traits(case):
             chosen.setdefault(trait, case)
@@ -80,6 +85,25 @@ def run_shard(index, count):
     print(len(kernels), "kernels")
 
 
+def start(tool, shard, shards, seconds):
+    """Return a process that runs one shard under `tool`, and the file that it writes to."""
+    # A barrier's timeout would fire under a tool, and a caching allocator hides the ends of tensors.
+    environment = environment_with(GEMMSMITH_CHECK=0, PYTORCH_NO_CUDA_MEMORY_CACHING=1, OMP_NUM_THREADS=1)
+    command = ["timeout", str(seconds), "compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    command += ["--kernel-name", "kns=gemmsmith", "--show-backtrace", "device", "--print-limit", "20"]
+    command += [sys.executable, "-m", "support.sanitized", f"--shard={shard}", f"--shards={shards}"]
+    log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    return subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT), log
+
+
+def finish(process, log):
+    """Return the exit status and the output."""
+    with log:
+        status = process.wait()
+        log.seek(0)
+        return status, log.read()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", nargs="*", default=TOOLS)
@@ -89,22 +113,13 @@ def main():
     options = parser.parse_args()
     if options.shard is not None:
         return run_shard(options.shard, options.shards)
-    # A barrier's timeout would fire under a tool, and a caching allocator hides the ends of tensors.
-    environment = {**os.environ, "GEMMSMITH_CHECK": "0", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
-    runs = []
-    for tool in options.tools:
-        for shard in range(options.shards):
-            command = ["timeout", str(options.seconds), "compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
-            command += ["--kernel-name", "kns=gemmsmith", "--show-backtrace", "device", "--print-limit", "20"]
-            command += [sys.executable, "-m", "support.sanitized", f"--shard={shard}", f"--shards={options.shards}"]
-            log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-            runs.append((tool, log, subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)))
-    for tool, log, process in runs:
-        status = process.wait()
-        log.seek(0)
-        lines = log.read().splitlines()
+    shards = range(options.shards)
+    runs = [(tool, *start(tool, shard, options.shards, options.seconds)) for tool in options.tools for shard in shards]
+    for tool, process, log in runs:
+        status, output = finish(process, log)
+        lines = output.splitlines()
         print(f"{tool}: status {status}", *(lines if status else lines[-2:]), sep="\n  ", flush=True)
-    raise SystemExit(any(process.returncode for _, _, process in runs))
+    raise SystemExit(any(process.returncode for _, process, _ in runs))
 
 
 if __name__ == "__main__":
