@@ -1,4 +1,4 @@
-"""The disk cache of kernels, under races, kills and damage. `explain` fills it, so none of this needs a GPU.
+"""The disk cache of kernels, under races, kills and damage. `explain` fills it, so little of this needs a GPU.
 
 A process with no NVRTC has only the cache to go by, which shows whether an entry is there and sound.
 """
@@ -8,9 +8,11 @@ import re
 import time
 
 import pytest
-from support.processes import NO_NVRTC, result_of, run_scenario, start_scenario
+from support.processes import NO_NVRTC, result_of, results_of_all, run_scenario, start_scenario
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
+
+NO_TOOLKIT = {"PATH": "", "CUDA_HOME": None, "CUDA_PATH": None, "CONDA_PREFIX": None}
 
 
 def compiles(cache, **variables):
@@ -37,14 +39,17 @@ def sound_entry(tmp_path_factory):
     return path.relative_to(cache), path.read_bytes()
 
 
-@pytest.fixture
-def entry(sound_entry, tmp_path):
-    """The one entry of a warm cache in `tmp_path`."""
-    name, content = sound_entry
-    path = tmp_path / name
+def store(cache, name, content):
+    path = cache / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
+
+
+@pytest.fixture
+def entry(sound_entry, tmp_path):
+    """The one entry of a warm cache in `tmp_path`."""
+    return store(tmp_path, *sound_entry)
 
 
 def test_a_warm_cache_needs_no_compiler(entry, tmp_path):
@@ -57,7 +62,7 @@ def test_a_cold_cache_with_no_compiler_stores_nothing(tmp_path):
 
 
 def test_no_toolkit_is_needed(tmp_path):
-    assert compiles(tmp_path, PATH="", CUDA_HOME=None, CUDA_PATH=None, CONDA_PREFIX=None)
+    assert compiles(tmp_path, **NO_TOOLKIT)
 
 
 def test_kernels_with_and_without_timeouts_are_kept_apart(entry, tmp_path):
@@ -87,12 +92,16 @@ DAMAGES = {
 RARE_DAMAGES = ("zeroed", "first-bit", "last-bit")
 
 
-@pytest.mark.parametrize("damage", [pytest.param(x, marks=[pytest.mark.long] * (x in RARE_DAMAGES)) for x in DAMAGES])
-def test_a_damaged_entry_is_never_used_and_is_rebuilt(entry, tmp_path, damage):
+def spoil(entry, damage):
     if DAMAGES[damage]:
         entry.write_bytes(DAMAGES[damage](entry.read_bytes()))
     else:
         entry.unlink()
+
+
+@pytest.mark.parametrize("damage", [pytest.param(x, marks=[pytest.mark.long] * (x in RARE_DAMAGES)) for x in DAMAGES])
+def test_a_damaged_entry_is_never_used_and_is_rebuilt(entry, tmp_path, damage):
+    spoil(entry, damage)
     assert not is_cached(tmp_path)
     assert compiles(tmp_path)
     assert is_cached(tmp_path)
@@ -118,9 +127,44 @@ def test_a_full_disk_is_bypassed_and_keeps_no_partial_file(tmp_path):
     assert files(tmp_path) == []
 
 
-def test_processes_race_and_one_is_killed(tmp_path):
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.timeout(150)
+def test_results_are_right_whatever_the_state_of_the_cache_and_the_toolchain(sound_entry, tmp_path):
+    """These are one test so that they start together. The warm one shows that the damage is to the kernel in use."""
+    damages = [damage for damage in DAMAGES if damage not in RARE_DAMAGES]
+    entries = {name: store(tmp_path / name, *sound_entry) for name in (*damages, "read-only", "warm")}
+    for damage in damages:
+        spoil(entries[damage], damage)
+    spoil(entries["read-only"], "halved")
+    entries["read-only"].parent.chmod(0o555)
+    (tmp_path / "not-a-folder").touch()
+
+    def start(name, scenario="check_small_kernel", **variables):
+        return start_scenario(scenario, GEMMSMITH_CACHE_DIR=tmp_path / name, **variables)
+
+    processes = {name: start(name) for name in (*damages, "read-only", "not-a-folder")}
+    processes["full"] = start("full", "check_on_a_full_disk", CUDA_CACHE_DISABLE=1)
+    processes["no toolkit"] = start("cold", **NO_TOOLKIT)
+    processes["no toolkit or NVRTC"] = start("warm", **NO_TOOLKIT, **NO_NVRTC)
+    results = results_of_all(processes, 120)
+    entries["read-only"].parent.chmod(0o755)
+    assert results == dict.fromkeys(processes, True)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "compile_small_kernel",
+        pytest.param(
+            "check_small_kernel",
+            marks=[pytest.mark.gpu, pytest.mark.hopper, pytest.mark.long, pytest.mark.timeout(300)],
+        ),
+    ],
+)
+def test_processes_race_and_one_is_killed(tmp_path, scenario):
     variables = {"GEMMSMITH_CACHE_DIR": tmp_path, "CUDA_CACHE_DISABLE": 1}
-    victim, *others = (start_scenario("compile_small_kernel", **variables) for _ in range(16))
+    victim, *others = (start_scenario(scenario, **variables) for _ in range(16))
     assert victim.stdout.readline() == "starting\n"
     time.sleep(0.1)
     victim.kill()
@@ -145,8 +189,9 @@ def test_threads_race(tmp_path):
     assert [path.suffix for path in files(tmp_path)] == [".kernel"]
 
 
-def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_none(tmp_path):
-    first = run_scenario("plan_every_height", GEMMSMITH_CACHE_DIR=tmp_path)
+@pytest.mark.parametrize("stride", [31, pytest.param(1, marks=pytest.mark.long)])
+def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_none(tmp_path, stride):
+    first = run_scenario("plan_every_height", stride, GEMMSMITH_CACHE_DIR=tmp_path)
     (menu,) = first["menus"]
     kernels, offered = ({re.sub(r"-(split|w)\d+", "", name) for name in names} for names in (first["configs"], menu))
     assert kernels <= offered
@@ -154,5 +199,5 @@ def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_non
     stored = identities(tmp_path)
     assert len(stored) == first["kernels"] <= first["product_kernels"] + 1
     assert first["product_kernels"] <= 12
-    assert run_scenario("plan_every_height", GEMMSMITH_CACHE_DIR=tmp_path) == first
+    assert run_scenario("plan_every_height", stride, GEMMSMITH_CACHE_DIR=tmp_path) == first
     assert identities(tmp_path) == stored

@@ -9,8 +9,10 @@ import time
 
 import numpy as np
 import pytest
+from support.case import BF16, FP32
 from support.mock import TESTS, mock_gpu
 from support.processes import run_scenario
+from support.scenarios import SIZE
 
 import gemmsmith as gs
 from gemmsmith import _cli, _tuning
@@ -124,21 +126,25 @@ def integers(torch, *shape):
     return torch.randint(-2, 3, shape, device="cuda").bfloat16()
 
 
-@pytest.mark.gpu
-def test_tuning_has_no_side_effects(torch):
-    @gs.fuse
-    def accumulate(acc, c, total):
-        return acc + c, gs.sum(acc, initial=total)
+@gs.fuse
+def accumulate(acc, c, total, peak, column_peaks):
+    """Each extra run would raise c, and with it the maxima."""
+    z = acc + c
+    return z, gs.sum(acc, initial=total), gs.absmax(z, initial=peak), gs.amax(z, axis=-2, initial=column_peaks)
 
-    a = torch.ones(256, 64, device="cuda", dtype=torch.bfloat16)
-    c, total = torch.ones(256, 256, device="cuda"), torch.zeros((), device="cuda")
+
+def test_tuning_has_no_side_effects(backend):
+    a = backend.from_numpy(np.ones((256, 64)), BF16)
+    state = tuple(backend.from_numpy(start, FP32) for start in (np.ones((256, 256)), 0, 100, np.arange(256)))
     with gs.tuning(max_kernels=3) as results:
-        for calls in (1, 2):
-            accumulate(a, a.T, c, total, out=(c, total))
-            assert (c == 1 + 64 * calls).all()
-            assert total.item() == calls * 64 * 256 * 256
-    (result,) = results
-    assert (bool(result.times), result.rejected, result.note) == (True, [], "")
+        for calls, value in (1, 65), (2, 129):
+            accumulate(a, a.T, *state, out=state, **backend.options())
+            c, total, peak, column_peaks = map(backend.to_numpy, state)
+            assert (c == value).all()
+            assert (total.item(), peak.item()) == (calls * 64 * 256 * 256, max(value, 100))
+            assert np.array_equal(column_peaks, np.maximum(np.arange(256), value))
+    outcomes = [(bool(result.times), result.rejected, result.note) for result in results]
+    assert outcomes == [(True, [], "")] * (backend.name == "gpu")
 
 
 @pytest.mark.gpu
@@ -168,6 +174,17 @@ def test_a_first_call_in_a_graph_capture_is_not_tuned(torch, folder):
     graph.replay()
     assert torch.equal(y, (a.double() @ w.double().T).bfloat16())
     assert (results, list(folder.iterdir())) == ([], [])
+
+
+@pytest.mark.gpu
+def test_a_process_may_begin_with_a_capture_while_tuning(tmp_path_factory):
+    cold = tmp_path_factory.mktemp("cache")
+    assert run_scenario("first_call_in_capture_while_tuning", GEMMSMITH_CACHE_DIR=cold) == {
+        "replayed": [[4 * (SIZE - 2)], [4 * SIZE]],
+        "recorded": [],
+        "eager": [SIZE],
+        "tuned": [0, 1],
+    }
 
 
 @pytest.mark.gpu

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import multiprocessing
+import os
 import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 import gemmsmith as gs
+from gemmsmith._cli.buffers import download, upload
 from support import backends
 from support.bad_offsets import cases_with_bad_offsets
 from support.case import BF16, FP16, Data
@@ -43,9 +46,27 @@ def compile_small_kernel():
     return bool(gs.explain(ones, ones, arch="sm_90", config=SMALL_KERNEL).steps[0].compiler_log)
 
 
-def compile_on_a_full_disk():
+def _fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+
+
+def compile_on_a_full_disk():
+    _fill_the_disk()
     return compile_small_kernel()
+
+
+def check_small_kernel(prepare=lambda: None):
+    """Return whether that kernel's result is right. With no framework to import, the process starts quickly."""
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, SIZE, SIZE)).astype(np.float32)
+    on_gpu = [upload(x.astype(numpy_dtype(BF16)), 0) for x in (a, b, np.full_like(a, np.nan))]
+    prepare()
+    print("starting", flush=True)
+    gs.matmul(*on_gpu[:2], out=on_gpu[2], config=SMALL_KERNEL)
+    return np.array_equal(download(on_gpu[2]), (a @ b).astype(numpy_dtype(BF16)))
+
+
+def check_on_a_full_disk():
+    return check_small_kernel(_fill_the_disk)
 
 
 def compile_from_threads():
@@ -62,19 +83,21 @@ def compile_layers():
     return [complaint for plan in plans for complaint in backends.compiler_complaints(plan)]
 
 
-def plan_every_height():
+def plan_every_height(stride):
     """Return the configs and the numbers of kernels that M from 1 to 16384 needs, and whether all of them exist."""
     x = np.empty((16384, 4096), numpy_dtype(BF16))
-    heights = [*range(1, 300), *range(300, 16384, 31), 16384]
-    plans = [gs.explain(x[:m], x[:4096].T, arch="sm_90") for m in heights]
-    steps = [step for plan in plans for step in plan.steps]
-    products = [step for step in steps if step.config.startswith(("hopper-", "thin-"))]
+    steps, menus = set(), set()
+    for m in [*range(1, 300), *range(300, 16384, int(stride)), 16384]:
+        plan = gs.explain(x[:m], x[:4096].T, arch="sm_90")
+        steps |= {(step.config, step.source, bool(step.compiler_log)) for step in plan.steps}
+        menus.add(tuple(plan.menu))
+    products = [(config, source) for config, source, _ in steps if config.startswith(("hopper-", "thin-"))]
     return {
-        "configs": sorted({step.config for step in products}),
-        "product_kernels": len({step.source for step in products}),
-        "menus": sorted({tuple(plan.menu) for plan in plans}),
-        "kernels": len({step.source for step in steps}),
-        "all_exist": all(step.compiler_log for step in steps),
+        "configs": sorted({config for config, _ in products}),
+        "product_kernels": len({source for _, source in products}),
+        "menus": sorted(menus),
+        "kernels": len({source for _, source, _ in steps}),
+        "all_exist": all(exists for _, _, exists in steps),
     }
 
 
@@ -147,6 +170,16 @@ def first_call_in_capture():
     ones.fill_(2)
     graph.replay()
     return [_values(backend, result) for result in results]
+
+
+def first_call_in_capture_while_tuning():
+    """One of the captured products is then called eagerly, which must find it still to be tuned."""
+    with gs.tuning(max_kernels=2) as in_capture:
+        replayed = first_call_in_capture()
+    recorded = [path.name for path in Path(os.environ["GEMMSMITH_TUNING_DIR"]).iterdir()]
+    with gs.tuning(max_kernels=2) as afterwards:
+        eager = _product_of_ones("gpu")
+    return {"replayed": replayed, "recorded": recorded, "eager": eager, "tuned": [len(in_capture), len(afterwards)]}
 
 
 def hash_repeated_calls(backend_name):
