@@ -1,6 +1,7 @@
 """Few rows, split K and batch invariance: faults that users have reported against other libraries, and refusals."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,9 @@ import pytest
 from support.backends import explain_for_hopper, for_this_gpu, menu_of, quantized
 from support.case import BF16, FP32, PADDED, SHIFTED, SHIFTED_COLUMNS, Case, Data, Output, Tensor, offsets_of
 from support.late_fill import assert_waits_for
-from support.parameters import on_every_backend
+from support.memory import poisoned_allocations
+from support.parameters import CPU_CONFIGS, on_every_backend
+from support.ranges import numpy_dtype
 from support.table import CASES
 from support.table.common import SMALL_TILE, operands, ragged_k, stacked
 from support.table.eight_bit import IN_FP32
@@ -65,19 +68,54 @@ def test_a_thin_or_split_config_that_cannot_serve_is_refused(fields):
         explain_for_hopper(case)
 
 
+def splits_of(tile):
+    return [f"{tile}-split{splits}" for splits in (1, 2, 3, 8, 33, 128, 256)]
+
+
+# M and N, beside a K of 8192.
+FEW_TILES = ((16, 2560), (8, 8192))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("cluster", ["c1x1", "c1x2", pytest.param("c2x1", marks=pytest.mark.long)])
-def test_no_split_hangs_even_beside_a_busy_stream(backend, cluster):
+@pytest.mark.parametrize(
+    "configs",
+    [
+        pytest.param([None, *splits_of(SMALL_TILE)], id="planned"),
+        pytest.param(splits_of("hopper-pingpong-64x128-c1x1"), id="c1x1"),
+        pytest.param(splits_of("hopper-pingpong-64x128-c1x2"), id="c1x2"),
+        pytest.param(splits_of("hopper-pingpong-64x128-c2x1"), id="c2x1", marks=pytest.mark.long),
+        pytest.param(splits_of("portable"), id="portable"),
+        pytest.param([f"{THIN}-w{warps}" for warps in (1, 2, 4, 8)], id="thin"),
+    ],
+)
+def test_no_split_hangs_even_beside_a_busy_stream(backend, configs):
     torch = backend.torch
     ones, other = torch.ones(8192, 8192, dtype=torch.bfloat16, device=backend.device), torch.cuda.Stream()
-    for (m, n), splits, is_busy in itertools.product(((16, 2560), (8, 8192)), (1, 2, 3, 8, 33, 128, 256), (0, 1)):
+    for (m, n), config, is_busy in itertools.product(FEW_TILES, configs, (0, 1)):
         other.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(other):
             for _ in range(is_busy):
                 torch.mm(ones, ones)
-        config = for_this_gpu(f"hopper-pingpong-64x128-{cluster}-split{splits}")
-        assert gs.matmul(ones[:m], ones[:n].T, out_dtype=FP32, config=config).unique().tolist() == [8192], config
+        with poisoned_allocations():
+            result = gs.matmul(ones[:m], ones[:n].T, out_dtype=FP32, config=config and for_this_gpu(config))
+        assert result.unique().tolist() == [8192], config
     other.synchronize()
+
+
+@pytest.mark.parametrize("backend", CPU_CONFIGS, indirect=True)
+def test_no_split_hangs_on_the_cpu_even_beside_other_calls(backend):
+    """The CPU splits K only where there are fewer tiles still, as in the last shape."""
+    ones, shapes = np.ones((8192, 8192), numpy_dtype(BF16)), [*FEW_TILES, (16, 256)]
+    options = {"out_dtype": FP32, **backend.options()}
+    assert "with K in" in str(gs.explain(ones[:16], ones[:256].T, **options))
+
+    def values(m, n):
+        return np.unique(gs.matmul(ones[:m], ones[:n].T, **options)).tolist()
+
+    with poisoned_allocations(), ThreadPoolExecutor(len(shapes)) as pool:
+        alone = [values(*shape) for shape in shapes]
+        together = [pool.submit(values, *shape) for shape in shapes]
+    assert alone == [call.result() for call in together] == [[8192]] * 3
 
 
 @pytest.mark.gpu
