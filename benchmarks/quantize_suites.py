@@ -124,5 +124,5 @@ def _error_row(a_rule: Rule | None, w_rule: Rule | None, precision: Any, positiv
             raise WrongResultError(f"the sums are off by {sums:.1e} at K = {depth}")
         of_sums[f"sums, K={depth}"] = sums
         of_operands[f"quantizing, K={depth}"] = distance(exact, x.double() @ w.double().T)
-    config = gs.explain(a, b.T, out_dtype="float32", precision=precision).steps[-1].config
+    config = configs(gs.explain(a, b.T, out_dtype="float32", precision=precision))
     return Row(name, config, 0, errors=of_operands | of_sums)

@@ -3,16 +3,12 @@
 // A mixture-of-experts layer, and the parts around its ragged products. Choice j of token t is slot `t * k + j`.
 // On a GPU none of these calls synchronises, and a captured CUDA graph serves any routing.
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <memory>
 #include <optional>
 #include <span>
-#include <string_view>
 
-#include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/activation.hpp"
 #include "gemmsmith/export.hpp"
 #include "gemmsmith/matmul.hpp"
 #include "gemmsmith/problem.hpp"
@@ -57,34 +53,14 @@ GEMMSMITH_API void sort_by_expert(const TensorView& ids, const SortedSlots& out,
                                   Stream stream);
 GEMMSMITH_API std::size_t sort_by_expert_workspace_bytes(const TensorView& ids, std::int64_t experts);
 
+struct CombineOptions {
+  std::optional<int> max_sms = {};
+};
+
 /// Computes `out[t] = Σ_j weights[t, j] · y_rows[rows[t, j]]` in fp32, with j ascending. `rows` is (…, k), and an entry
 /// outside `y_rows`, such as -1, adds nothing.
 GEMMSMITH_API void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                           const TensorView& out, std::optional<int> max_sms = {}, Stream stream = nullptr);
-
-/// The activation of an expert layer. It is traced when it is made, and is cheap to copy.
-class GEMMSMITH_API Activation {
- public:
-  /// A built-in one, such as "swiglu".
-  template <std::convertible_to<std::string_view> Name>
-  Activation(const Name& name) : Activation(named(name)) {}
-  /// A function of (x), or of (gate, up).
-  template <std::invocable<Value> Function>
-  Activation(const Function& function) : Activation(1, [&](std::span<const Value> v) { return function(v[0]); }) {}
-  template <std::invocable<Value, Value> Function>
-  Activation(const Function& function)
-      : Activation(2, [&](std::span<const Value> v) { return function(v[0], v[1]); }) {}
-
-  bool is_gated() const;
-  /// For the library's own use: the epilogue of the layer's first product, which quantizes if it has a `format`.
-  const Epilogue& epilogue(bool has_bias, GateLayout layout, std::optional<Format> format) const;
-
- private:
-  Activation(int arity, const std::function<Value(std::span<const Value>)>& function);
-  static Activation named(std::string_view name);
-  struct Traces;
-  std::shared_ptr<const Traces> traces_;
-};
+                           const TensorView& out, const CombineOptions& options = {}, Stream stream = nullptr);
 
 /// The tensors of an expert layer. All may have any strides, but the leading axes of `out` must be viewable as one.
 struct MoeArguments {
@@ -125,9 +101,6 @@ GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options,
 GEMMSMITH_API std::size_t moe_workspace_bytes(const MoeArguments& arguments, const MoeOptions& options = {});
 
 namespace detail {
-
-/// How a layer's activation is quantized.
-constexpr Block activation_block(Format format) { return {1, is_mx(format) ? 32 : 128}; }
 
 /// Refuses what `moe` would of these types and shapes, with no need of their device.
 GEMMSMITH_API void check_moe(const MoeArguments& arguments, const MoeOptions& options);

@@ -2,6 +2,7 @@
 
 /// The whole public API: fused matrix multiplication, `outputs = epilogue(A·B, inputs)`, on a GPU or the CPU.
 
+#include "gemmsmith/activation.hpp"
 #include "gemmsmith/epilogue.hpp"
 #include "gemmsmith/error.hpp"
 #include "gemmsmith/experts.hpp"

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <cstdint>
 #include <optional>
-#include <string>
 
+#include "gemmsmith/activation.hpp"
 #include "gemmsmith/epilogue.hpp"
 #include "gemmsmith/export.hpp"
 #include "gemmsmith/problem.hpp"
@@ -15,13 +14,10 @@ namespace gemmsmith {
 GEMMSMITH_API void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& options = {},
                          Stream stream = nullptr);
 
-/// Where a gated activation finds gate and up: in the left and right halves, or in even and odd columns.
-enum class GateLayout : std::uint8_t { halves, pairs };
-
 struct MatmulOptions {
   std::optional<Input> bias = {};
-  /// The name of a built-in activation, or empty. A gated one halves the width.
-  std::string activation = {};
+  /// A gated one halves the width.
+  std::optional<Activation> activation = {};
   GateLayout gate_layout = GateLayout::halves;
   /// Adds the result into `out`.
   bool accumulate = false;

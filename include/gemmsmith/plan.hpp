@@ -26,7 +26,7 @@ struct Explanation {
     std::string compiler_log = {};
   };
   /// "cpu", or a GPU architecture such as "sm_90".
-  std::string target;
+  std::string arch;
   std::vector<Step> steps = {};
   std::size_t workspace_bytes = 0;
   /// The configs that the planner chooses among for this N, K, these types and this epilogue, at any M.
@@ -36,9 +36,9 @@ struct Explanation {
 /// A few lines for people to read, without the sources.
 GEMMSMITH_API std::string to_string(const Explanation& explanation);
 
-/// Describes the plan for `problem` on its own device, or on a named `architecture` ("sm_90", "cpu") whatever device
+/// Describes the plan for `problem` on its own device, or on a named `arch` ("sm_90", "cpu") whatever device
 /// its tensors are on. A named architecture needs no GPU. Kernels are compiled, and cached, if NVRTC is there.
-GEMMSMITH_API Explanation explain(const Problem& problem, std::string_view architecture = {});
+GEMMSMITH_API Explanation explain(const Problem& problem, std::string_view arch = {});
 
 /// The steps for one problem, compiled and loaded. It is immutable, cheap to copy, and may run on any number of
 /// threads and streams at once.

@@ -132,8 +132,9 @@ struct Arguments {
 };
 
 enum class Precision : std::uint8_t {
+  /// What the other interfaces call "default".
   standard,
-  /// Allows the GPU's coarser tanh, good to about 5e-4, in every tanh and sigmoid.
+  /// Allows tf32, fp8 sums that are not promoted to fp32, and the GPU's coarser tanh, good to about 5e-4.
   fast
 };
 

@@ -27,13 +27,13 @@ from gemmsmith._fuse import Fused, fuse
 from gemmsmith._matmul import explain, matmul
 from gemmsmith._native import Explanation
 from gemmsmith._packed import Packed, pack
-from gemmsmith._per_group import per_group
+from gemmsmith._per_group import PerGroup, per_group
 from gemmsmith._quantize import quantize
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
 from gemmsmith._sparsify import sparse24
 from gemmsmith._threads import get_num_threads, set_num_threads
-from gemmsmith._tuning import tuning
+from gemmsmith._tuning import TuningResult, tuning
 from gemmsmith._value import Value
 
 __version__ = _native.version()
@@ -42,10 +42,12 @@ __all__ = [
     "Explanation",
     "Fused",
     "Packed",
+    "PerGroup",
     "Quantized",
     "Routing",
     "SortedSlots",
     "Sparse24",
+    "TuningResult",
     "Value",
     "absmax",
     "amax",

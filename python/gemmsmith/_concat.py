@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from gemmsmith import _storage
 from gemmsmith._frameworks import Tensor
-from gemmsmith._quantized import Quantized
+from gemmsmith._quantized import Quantized, matrix_selector
 from gemmsmith._sparse import Sparse24
-from gemmsmith._storage import transposed
 
 
 class Concat:
@@ -28,12 +29,19 @@ class Concat:
         return tuple(sizes)
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def device(self) -> Any:
+        """As the framework of the parts names it."""
+        return _storage.device_of(self.parts[0])
+
+    @property
     def mT(self) -> Concat:
         """The same weights with their last two axes swapped."""
-        first, second = [
-            part.mT if isinstance(part, (Quantized, Sparse24)) else transposed(part) for part in self.parts
-        ]
-        return Concat((first, second), -3 - self.axis)
+        return self._mapped(lambda part: part.mT, _storage.transposed, -3 - self.axis)
 
     @property
     def T(self) -> Concat:
@@ -42,8 +50,29 @@ class Concat:
             raise ValueError(f"concat: .T needs a matrix, but the shape is {self.shape}. Use .mT.")
         return self.mT
 
+    def __getitem__(self, index: int | slice) -> Concat:
+        """One matrix or a range of them, such as an expert's, along the first axis of a stack."""
+        return self._mapped(lambda part: part[index], matrix_selector("Concat", self.shape, index), self.axis)
+
+    def to(self, device: Any) -> Concat:
+        """The same on another device, as the tensors' framework names it."""
+        return self._mapped(lambda part: part.to(device), lambda x: _storage.moved("Concat", x, device), self.axis)
+
+    def _mapped(self, of_operand: Callable[[Any], Any], of_tensor: Callable[[Tensor], Tensor], axis: int) -> Concat:
+        first, second = [(of_operand if isinstance(x, (Quantized, Sparse24)) else of_tensor)(x) for x in self.parts]
+        return Concat((first, second), axis)
+
     def __repr__(self) -> str:
         return f"gemmsmith.concat({self.parts!r}, axis={self.axis})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"parts": self.parts, "axis": self.axis}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.parts, self.axis = tuple(state["parts"]), state["axis"]
+
+
+Concat.__module__ = "gemmsmith"
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Concat:

@@ -49,7 +49,8 @@ def dtype_name(dtype: DType, call: str, argument: str) -> str:
         pass
     # A misspelt name is a wrong value of the right type.
     error = ValueError if isinstance(dtype, str) else TypeError
-    raise error(f"{call}: '{argument}' is {dtype!r}, but must be one of {', '.join(NUMPY_DTYPES)}, or a name of one.")
+    allowed = [name for name in NUMPY_DTYPES if argument != "out_dtype" or not name.endswith("64")]
+    raise error(f"{call}: '{argument}' is {dtype!r}, but must be one of {', '.join(allowed)}, or a name of one.")
 
 
 def format_name(format: DType, call: str) -> str:

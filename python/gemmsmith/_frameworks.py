@@ -138,14 +138,14 @@ class Torch(Adapter):
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...] = ()) -> Tensor:
         strides = strides or dense_strides(shape)
-        if type(like).__name__ == "AsyncCollectiveTensor":
-            like = like.elem
         if type(like) is self._tensor_type:
             gpu = like.get_device()
             if gpu < 0 and self._empty_on_cpu:
                 return self._empty_on_cpu(shape, strides, self._dtypes[dtype])
             if gpu >= 0 and self._empty_on_gpu and gpu == self._current_gpu():
                 return self._empty_on_gpu(shape, strides, self._dtypes[dtype])
+        elif type(like).__name__ == "AsyncCollectiveTensor":
+            return self.empty(like.elem, shape, dtype, strides)
         # PyTorch parses a size about twice as fast when it comes by keyword.
         return like.new_empty_strided(size=shape, stride=strides, dtype=self._dtypes[dtype])
 
@@ -243,7 +243,7 @@ class Foreign(Adapter):
 
     def _capsule(self, tensor: Tensor) -> object:
         if not hasattr(tensor, "__dlpack_device__"):
-            raise TypeError("has no memory, as under jax.jit. There, use gemmsmith.jax.")
+            raise TypeError("has no memory, as under jax.jit. There, only the calls of gemmsmith.jax work.")
         # DLPack's number for CUDA's default stream is 1. The producer makes that stream wait for the tensor.
         stream = {"stream": 1} if tensor.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES else {}
         try:

@@ -2,15 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, TypeAlias
 
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
+from gemmsmith._epilogue_text import quantizing
 from gemmsmith._frameworks import Foreign, Tensor
 from gemmsmith._functions import ACTIVATION_NAMES, halves, pairs
-from gemmsmith._options import options_of
+from gemmsmith._options import Options, options_of
 from gemmsmith._per_group import PerGroup
+from gemmsmith._quantized import Quantized
+from gemmsmith._quantized_outputs import Packing, flattened
 from gemmsmith._tracing import required_count
 from gemmsmith._value import Value, node_of
 
@@ -41,23 +44,34 @@ def _trace(has_bias: bool, activation: Callable[..., Value], gate_layout: str, a
     return _native.Epilogue.build([bias] * has_bias + [out] * accumulate, [result], "matmul")
 
 
-# Bounded, because a lambda written in the call is a new activation each time.
-@functools.lru_cache(maxsize=256)
 def matmul_epilogue(
     has_bias: bool, activation: Activation | None, gate_layout: str, accumulate: bool
 ) -> _native.Epilogue:
     """The epilogue that `matmul` runs. Its inputs are the bias if there is one, then `out` if it accumulates."""
+    try:
+        return _cached_epilogue(has_bias, activation, gate_layout, accumulate)
+    except TypeError:
+        if all(isinstance(argument, Hashable) for argument in (activation, gate_layout, accumulate)):
+            raise
+    return _epilogue(has_bias, activation, gate_layout, accumulate)
+
+
+def _epilogue(has_bias: bool, activation: Activation | None, gate_layout: str, accumulate: bool) -> _native.Epilogue:
     if gate_layout not in ("halves", "pairs"):
         raise ValueError(f"matmul: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
     if accumulate not in (False, True):
         raise TypeError(f"matmul: 'accumulate' is {accumulate!r}, but must be True or False.")
     if callable(activation):
-        if activation not in ACTIVATION_NAMES:
+        if not isinstance(activation, Hashable) or activation not in ACTIVATION_NAMES:
             return _trace(has_bias, activation, gate_layout, bool(accumulate))
         activation = ACTIVATION_NAMES[activation]
     if not isinstance(activation, str | None):
         raise TypeError(f"matmul: 'activation' is {activation!r}, but must be a name, a function or None.")
-    return _native.Epilogue.for_matmul(has_bias, activation or "", gate_layout == "pairs", bool(accumulate))
+    return _native.Epilogue.for_matmul(has_bias, activation or None, gate_layout == "pairs", bool(accumulate))
+
+
+# Bounded, because a lambda written in the call is a new activation each time.
+_cached_epilogue = functools.lru_cache(maxsize=256)(_epilogue)
 
 
 def matmul_text(activation: Activation | None, has_bias: bool, gate_layout: str, accumulate: bool) -> str:
@@ -77,6 +91,31 @@ def _accumulating(inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
     if out is None:
         raise ValueError("matmul: 'accumulate' is True, but there is no 'out' to add into. Pass one.")
     return (*inputs, out)
+
+
+def _quantizing(
+    activation: Activation | None,
+    has_bias: bool,
+    gate_layout: str,
+    format: str,
+    rows: int,
+    columns: int,
+    symmetric: bool,
+) -> tuple[str, int, tuple[Packing, ...]]:
+    text = quantizing(matmul_text(activation, has_bias, gate_layout, False), format, (rows, columns), symmetric)
+    epilogue = _dispatch.parse(text, "matmul")
+    return text, epilogue.output_count, epilogue.packings
+
+
+def _form_of(out: Quantized, accumulate: bool) -> tuple[str, int, int, bool]:
+    if accumulate:
+        raise TypeError("matmul: 'out' is a Quantized, but 'accumulate' needs a plain tensor. Use gs.fuse.")
+    if out.block is None:
+        raise TypeError(
+            "matmul: 'out' is a Quantized with no block, whose scales could be meant as given or as found. Give it a "
+            "block, such as (1, -1), to have them found, or return gs.quantize(...) from a function under gs.fuse."
+        )
+    return out.format, out.block[0], out.block[1], out.zero_point is None
 
 
 def matmul(
@@ -112,7 +151,7 @@ def matmul(
             A function is traced once, as under `fuse`.
         gate_layout: Whether gate and up are the left and right halves, or the even and odd columns.
         accumulate: Adds the result into `out`.
-        out: Where to write the result. It is also returned.
+        out: Where to write the result. It is also returned. A `gs.Quantized` with a block gets its scales found.
         out_dtype: The result's type, by default `a`'s. For an 8-bit `a` it is bfloat16, but for plain int8 it is
             int32, or float32 once the value has met a float.
         offsets: Ragged rows: E + 1 integers from 0, on the operands' device. Rows from `offsets[e]` up to
@@ -127,6 +166,9 @@ def matmul(
     """
     options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
     inputs = () if bias is None else (bias if offsets is None else ragged_bias(bias),)
+    if isinstance(out, Quantized):
+        form = activation, bias is not None, gate_layout, *_form_of(out, accumulate)
+        return _run_quantizing(form, a, b, inputs, out, out_dtype, options)
     if _dispatch.is_compiling(a):
         from gemmsmith._torch import dynamo
 
@@ -137,6 +179,27 @@ def matmul(
     if accumulate:
         inputs = _accumulating(inputs, out)
     return _dispatch.run(epilogue, a, b, inputs, out, out_dtype, options)[0]
+
+
+def _run_quantizing(
+    form: tuple[Any, ...],
+    a: Tensor,
+    b: Tensor,
+    inputs: tuple[Any, ...],
+    out: Quantized,
+    out_dtype: Any,
+    options: Options,
+) -> Quantized:
+    if _dispatch.is_compiling(a):
+        from gemmsmith._torch import dynamo
+
+        text, count, packings = dynamo.evaluate(_quantizing, *form)
+        run = functools.partial(dynamo.run, "matmul", text, count)
+    else:
+        text, count, packings = _quantizing(*form)
+        run = functools.partial(_dispatch.run, _dispatch.parse(text, "matmul"))
+    run(a, b, inputs, *flattened("matmul", packings, count, inputs, out, out_dtype), options)
+    return out
 
 
 def explain(
@@ -166,6 +229,10 @@ def explain(
     epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
     options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
     inputs = () if bias is None else (bias if offsets is None else ragged_bias(bias),)
-    if accumulate:
+    if isinstance(out, Quantized):
+        text, count, packings = _quantizing(activation, bias is not None, gate_layout, *_form_of(out, accumulate))
+        epilogue = _dispatch.parse(text, "matmul")
+        out, out_dtype = flattened("matmul", packings, count, inputs, out, out_dtype)
+    elif accumulate:
         inputs = _accumulating(inputs, out)
     return _dispatch.explain(epilogue, a, b, inputs, out, out_dtype, options, arch)

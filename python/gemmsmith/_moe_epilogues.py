@@ -1,11 +1,8 @@
 """The epilogues of an expert layer's first product, and of the product that starts its backward pass."""
 
-import ast
 import functools
-import itertools
 
 from gemmsmith import _functions as gs
-from gemmsmith import _native
 from gemmsmith._dtypes import MX_BLOCK, MX_FORMATS
 from gemmsmith._fuse import fuse
 from gemmsmith._layer import function_of, traced_activation
@@ -56,16 +53,3 @@ def _texts(
     bias = 0.0 if has_bias else None
     inference = fuse(lambda acc, bias_in: training(acc, bias_in)[0])
     return inference.text(bias), fuse(training).text(bias), fuse(backward).text()
-
-
-@functools.lru_cache(maxsize=256)
-def with_outputs(text: str, wanted: tuple[bool, ...]) -> _native.Epilogue:
-    """The epilogue of a canonical text, with only some of its outputs.
-
-    An exported graph holds text and not the activation, and learns which gradients are wanted only when it is trained.
-    """
-    body, results = text.rsplit("return ", 1)
-    outputs = ast.parse(results, mode="eval").body
-    assert isinstance(outputs, ast.Tuple)
-    kept = [results[x.col_offset : x.end_col_offset] for x in itertools.compress(outputs.elts, wanted)]
-    return _native.Epilogue.parse(f"{body}return {', '.join(kept)}".encode(), "moe")

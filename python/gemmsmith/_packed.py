@@ -62,9 +62,9 @@ class Packed:
 
     def to(self, device: Any) -> Packed:
         """The same on another device, where it is packed again."""
-        moved = _each(
-            self._operand, lambda x: x.to(device) if isinstance(x, Quantized) else _storage.moved("Packed", x, device)
-        )
+        operand = self._operand
+        is_tensor = not isinstance(operand, (Quantized, Concat))
+        moved = _storage.moved("Packed", operand, device) if is_tensor else operand.to(device)
         return self if _tensors(moved)[0] is _tensors(self._operand)[0] else _repacked(moved, self._is_transposed)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:

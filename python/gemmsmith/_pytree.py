@@ -79,4 +79,4 @@ fx_pytree.register_pytree_flatten_spec(Quantized, lambda quantized, _: list(tens
 fx_pytree.register_pytree_flatten_spec(Packed, lambda packed, _: [packed._operand])
 fx_pytree.register_pytree_flatten_spec(Concat, lambda concat, _: list(concat.parts))
 fx_pytree.register_pytree_flatten_spec(Sparse24, lambda sparse, _: list(sparse_tensors(sparse)))
-torch.serialization.add_safe_globals([Quantized, Packed, Sparse24])
+torch.serialization.add_safe_globals([Quantized, Packed, Sparse24, Concat])

@@ -18,7 +18,7 @@ _ZERO_POINT_TYPES = ("int32", "int8", "int64")
 
 
 class Quantized:
-    """A narrow tensor whose real values are `(values - zero_point) * scales`. It goes wherever a tensor goes.
+    """A narrow tensor whose real values are `(values - zero_point) * scales`. It can be an operand, input or `out`.
 
         w = gs.Quantized(checkpoint["weight"], checkpoint["weight_scale_inv"], block=(128, 128))
         y = gs.matmul(x, w.T)
@@ -89,6 +89,11 @@ class Quantized:
     def ndim(self) -> int:
         """The number of axes of the real values."""
         return len(self.shape)
+
+    @property
+    def device(self) -> Any:
+        """As the framework of the values names it."""
+        return _storage.device_of(self.values)
 
     @property
     def mT(self) -> Quantized:

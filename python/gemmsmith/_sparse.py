@@ -50,6 +50,11 @@ class Sparse24:
         return self._values.dtype
 
     @property
+    def format(self) -> str:
+        """The name of that type."""
+        return _storage.type_of(self._values)
+
+    @property
     def device(self) -> Any:
         """As the framework of the values names it."""
         return _storage.device_of(self._values)
@@ -84,14 +89,14 @@ class Sparse24:
         raise TypeError("Sparse24: it is not an array, and only products read it. Use .to_dense().")
 
     def __repr__(self) -> str:
-        fields = [f"shape={self.shape}", f"dtype={_storage.type_of(self._values)}"]
+        fields = [f"shape={self.shape}", f"dtype={self.format}"]
         fields += [f"sparse_axis={-1 if self._is_transposed else -2}"]
         fields += [] if self._scales is None else ["with scales"]
         return f"<gemmsmith.Sparse24 {', '.join(fields)}, device='{self.device}'>"
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name[1:]: getattr(self, name) for name in self.__slots__}
-        dtype = _storage.type_of(self._values)
+        dtype = self.format
         if _storage.is_torch(self._values):  # PyTorch cannot unpickle fp8 tensors outside torch.load.
             state["values"] = _storage.reinterpreted(self._values, "uint8" if dtype.startswith("float8") else dtype)
         return {**state, "dtype": dtype}

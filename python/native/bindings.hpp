@@ -4,7 +4,9 @@
 
 #include <string>
 
+#include "gemmsmith/activation.hpp"
 #include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/error.hpp"
 
 namespace gemmsmith::python {
 
@@ -15,6 +17,18 @@ struct NamedEpilogue {
   Epilogue epilogue;
   std::string name;
 };
+
+/// The activation with that name or function, which is an argument of `call`.
+template <class Definition>
+Activation activation_for(const std::string& call, const Definition& definition) {
+  try {
+    return definition;
+  } catch (const InvalidType& error) {
+    throw InvalidType(call + ": " + error.what());
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(call + ": " + error.what());
+  }
+}
 
 void bind_buffer(nb::module_& module);
 void bind_deployment(nb::module_& module);

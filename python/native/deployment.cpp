@@ -13,6 +13,7 @@ namespace gemmsmith::python {
 
 void bind_deployment(nb::module_& module) {
   using namespace nb::literals;
+  using namespace detail;
   nb::class_<ExportedLaunch>(module, "ExportedLaunch")
       .def_ro("kernel", &ExportedLaunch::kernel)
       .def_ro("purpose", &ExportedLaunch::purpose)

@@ -91,12 +91,14 @@ void bind_functions(nb::module_& module) {
   module.def("functions", functions, nb::rv_policy::copy);
 }
 
-NamedEpilogue for_matmul(bool has_bias, const std::string& activation, bool gate_in_pairs, bool accumulate) {
-  return {matmul_epilogue({.bias = has_bias ? std::optional<Input>(0.0) : std::nullopt,
-                           .activation = activation,
-                           .gate_layout = gate_in_pairs ? GateLayout::pairs : GateLayout::halves,
-                           .accumulate = accumulate}),
-          "matmul"};
+NamedEpilogue for_matmul(bool has_bias, std::optional<std::string_view> activation, bool gate_in_pairs,
+                         bool accumulate) {
+  return {
+      matmul_epilogue({.bias = has_bias ? std::optional<Input>(0.0) : std::nullopt,
+                       .activation = activation ? std::optional(activation_for("matmul", *activation)) : std::nullopt,
+                       .gate_layout = gate_in_pairs ? GateLayout::pairs : GateLayout::halves,
+                       .accumulate = accumulate}),
+      "matmul"};
 }
 
 }  // namespace
@@ -111,7 +113,7 @@ void bind_epilogue(nb::module_& module) {
                   [](const nb::bytes& text, const std::string& name) {
                     return NamedEpilogue{Epilogue::parse(std::string_view(text.c_str(), text.size()), name), name};
                   })
-      .def_static("for_matmul", for_matmul)
+      .def_static("for_matmul", for_matmul, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def_ro("name", &NamedEpilogue::name)
       .def_prop_ro("text", [](const NamedEpilogue& self) { return self.epilogue.text(); })
       .def_prop_ro("inputs", [](const NamedEpilogue& self) { return self.epilogue.inputs(); })

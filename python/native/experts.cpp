@@ -76,7 +76,7 @@ nb::object run_combine(nb::handle y_rows, nb::handle rows, nb::handle weights, n
   });
   if (tensors.needs_gradient()) return nb::none();
   Stream stream = tensors.stream();
-  without_gil([&] { combine(terms, indices, factors, result, options.max_sms, stream); });
+  without_gil([&] { combine(terms, indices, factors, result, {options.max_sms}, stream); });
   return tensors.finish();
 }
 
@@ -122,9 +122,10 @@ nb::object run_moe(nb::handle x, nb::handle ids, nb::handle weights, nb::handle 
 
 void bind_experts(nb::module_& module) {
   nb::class_<Activation>(module, "Activation")
-      .def_static("named", [](std::string_view name) { return Activation(name); })
-      .def_static("plain", [](const std::function<Value(Value)>& function) { return Activation(function); })
-      .def_static("gated", [](const std::function<Value(Value, Value)>& function) { return Activation(function); })
+      .def_static("named", [](std::string_view name) { return activation_for("moe", name); })
+      .def_static("plain", [](const std::function<Value(Value)>& function) { return activation_for("moe", function); })
+      .def_static("gated",
+                  [](const std::function<Value(Value, Value)>& function) { return activation_for("moe", function); })
       .def_prop_ro("is_gated", &Activation::is_gated);
   module.def("route", run_route, "logits"_a.none(), "top_k"_a, "softmax"_a, "renormalize"_a);
   module.def("sort_by_expert", run_sort, "ids"_a.none(), "num_experts"_a);

@@ -1,5 +1,6 @@
 // gemmsmith._native: the public C++ API as the Python package needs it. `_native.pyi` describes it.
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
@@ -35,7 +36,8 @@ void translate_error(const std::exception_ptr& pointer, void* /*payload*/) {
 void bind_system(nb::module_& module) {
   module.def("version", version);
   module.def("default_gpu", [] { return gpu_of(default_device()); });
-  module.def("_emulate", emulate);
+  module.def("_emulate", detail::emulate);
+  module.def("cache_folder", detail::cache_folder);
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
   module.def("add_library_path",

@@ -83,7 +83,7 @@ void bind_explanation(nb::module_& module) {
       .def_ro("compiler_log", &Step::compiler_log, "Registers and spills, if the kernel could be compiled.")
       .def("__repr__", [](const Step& step) { return "<Step " + step.config + ": " + step.purpose + ">"; });
   const auto summary = [](const Explanation& self) { return to_string(self); };
-  explanation.def_ro("target", &Explanation::target, "'cpu', or a GPU architecture such as 'sm_90'.")
+  explanation.def_ro("arch", &Explanation::arch, "'cpu', or a GPU architecture such as 'sm_90'.")
       .def_ro("steps", &Explanation::steps, "The steps, in the order in which they run.")
       .def_ro("workspace_bytes", &Explanation::workspace_bytes, "Scratch memory that a call needs.")
       .def_ro("menu", &Explanation::menu, "The configs that the planner chooses among, at any number of rows.")

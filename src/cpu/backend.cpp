@@ -61,7 +61,7 @@ std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups
 
 Explanation explain(const problem::Product& product, const Options& options) {
   const Config config = choose_config(product, options.config);
-  Explanation explanation{.target = "cpu", .menu = config_names()};
+  Explanation explanation{.arch = "cpu", .menu = config_names()};
   if (product.batch_invariant) explanation.menu = {std::string(config.name)};
   for (const TiledProduct& step : plan_steps(product, config)) {
     explanation.steps.push_back({.purpose = step.describe(), .config = std::string(config.name)});

@@ -231,7 +231,7 @@ std::unique_ptr<problem::Executable> prepare(const problem::Quantization& quanti
 }
 
 Explanation explain(const problem::Quantization& quantization) {
-  return {.target = "cpu",
+  return {.arch = "cpu",
           .steps = {{.purpose = "quantize", .config = "quantize"}},
           .workspace_bytes = static_cast<std::size_t>(quantization.workspace_bytes)};
 }

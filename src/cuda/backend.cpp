@@ -45,7 +45,7 @@ Steps plan_on(const problem::Product& product, const Options& options, int devic
 }
 
 Explanation explain_steps(const Steps& plan, const Target& target) {
-  Explanation explanation{.target = target.name(), .workspace_bytes = plan.workspace_bytes, .menu = plan.menu};
+  Explanation explanation{.arch = target.name(), .workspace_bytes = plan.workspace_bytes, .menu = plan.menu};
   for (const Step& step : plan.steps) {
     const KernelSource source = generate(step);
     const Cubin* cubin = Kernel::get(source, target).cubin(false);

@@ -45,7 +45,7 @@ std::string purpose_of(QuantizePhase phase) {
 
 Explanation explain_for(const problem::Quantization& quantization, const Options& options, const Target& target) {
   const QuantizePlan plan = plan_for(quantization, options, target);
-  Explanation explanation{.target = target.name(), .workspace_bytes = static_cast<std::size_t>(plan.workspace_bytes())};
+  Explanation explanation{.arch = target.name(), .workspace_bytes = static_cast<std::size_t>(plan.workspace_bytes())};
   for (const QuantizePhase phase : plan.phases()) {
     const KernelSource source = plan.source(phase);
     const Cubin* cubin = Kernel::get(source, target).cubin(false);

@@ -131,8 +131,13 @@ const Function* find_function(std::string_view name, int arity) {
 
 const Function& require_function(std::string_view name, int arity) {
   if (const Function* function = find_function(name, arity)) return *function;
+  refuse_function(name, {});
+}
+
+void refuse_function(std::string_view name, std::span<const std::string_view> others) {
   std::vector<std::string_view> names;
   for (const FunctionInfo& info : functions()) names.push_back(info.name);
+  names.insert(names.end(), others.begin(), others.end());
   fail("there is no function {}. The functions are {}.", quoted_text(name), fmt::join(names, ", "));
 }
 

@@ -28,5 +28,7 @@ struct Function {
 const Function* find_function(std::string_view name, int arity);
 /// The same, or an error that lists the functions there are.
 const Function& require_function(std::string_view name, int arity);
+/// Says that there is no such function, and lists those that there are, with `others`.
+[[noreturn]] void refuse_function(std::string_view name, std::span<const std::string_view> others);
 
 }  // namespace gemmsmith::epilogue

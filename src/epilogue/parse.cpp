@@ -66,6 +66,8 @@ class Parser {
   [[noreturn]] void unexpected(std::string_view wanted) {
     const bool ended = at_statement_end();
     const Token& found = take();
+    if (found.kind == Token::Kind::stray && static_cast<unsigned char>(found.text.front()) > 127)
+      fail("expected {}, but found a character that is not ASCII, such as a pasted dash. Type it again.", wanted);
     fail("expected {}, but found {}.", wanted, ended ? "the end of the line" : quoted_text(found.text));
   }
   void expect(std::string_view symbol) {

@@ -170,7 +170,11 @@ bool takes_word(std::string_view function, std::size_t position, std::string_vie
 Tuple apply_call(std::string_view function, const std::vector<TextArgument>& arguments) {
   const auto form = std::ranges::find(forms(), function, &Form::name);
   if (form != forms().end()) return form->apply(Bound(function, form->parameters, arguments));
-  return {apply_function(require_function(function, static_cast<int>(arguments.size())).info, arguments)};
+  if (const Function* found = find_function(function, static_cast<int>(arguments.size())))
+    return {apply_function(found->info, arguments)};
+  std::vector<std::string_view> others;
+  for (const Form& other : forms()) others.push_back(other.name);
+  refuse_function(function, others);
 }
 
 const Value& single(const Tuple& tuple) {

@@ -29,9 +29,8 @@ std::pair<Token::Kind, std::size_t> scan(std::string_view text) {
   for (const std::string_view symbol : {"**", "//", "<=", ">=", "==", "!="}) {
     if (text.starts_with(symbol)) return {Token::Kind::symbol, 2};
   }
-  return {std::string_view("+-*/%&|^~<>=,()[]").find(first) != std::string_view::npos ? Token::Kind::symbol
-                                                                                      : Token::Kind::stray,
-          1};
+  const bool is_symbol = std::string_view("+-*/%&|^~<>=,()[]").find(first) != std::string_view::npos;
+  return {is_symbol ? Token::Kind::symbol : Token::Kind::stray, 1};
 }
 
 }  // namespace

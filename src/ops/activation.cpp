@@ -1,13 +1,13 @@
+#include "ops/activation.hpp"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <tuple>
 
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
-#include "gemmsmith/experts.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -27,7 +27,7 @@ const FunctionInfo& require_complete_activation(std::string_view name) {
     if (info.name == name) return info;
     names.push_back(info.name);
   }
-  fail("moe: 'activation' is {}, but the named ones are {}. Write any other, or one that needs a limit, as a function.",
+  fail("'activation' is {}, but the named ones are {}. Write any other, or one that needs a limit, as a function.",
        quoted_text(name), fmt::join(names, ", "));
 }
 
@@ -40,48 +40,43 @@ std::vector<Value> split(const Value& value, int arity, GateLayout layout) {
 
 }  // namespace
 
-struct Activation::Traces {
-  bool is_gated = false;
-  /// By whether there is a bias, and by layout.
-  std::map<std::pair<bool, GateLayout>, Value> results;
-  Value bias = input("bias_in");
-  mutable Mutex mutex;
-  /// Those that have been asked for.
-  mutable std::map<std::tuple<bool, GateLayout, std::optional<Format>>, Epilogue> epilogues;
-};
-
-Activation::Activation(int arity, const std::function<Value(std::span<const Value>)>& function) {
-  const auto traces = std::make_shared<Traces>();
-  traces->is_gated = arity == 2;
-  for (const GateLayout layout : {GateLayout::halves, GateLayout::pairs}) {
-    traces->results.emplace(std::pair(false, layout), function(split(acc(), arity, layout)));
-    traces->results.emplace(std::pair(true, layout), function(split(acc() + traces->bias, arity, layout)));
+detail::TracedActivation::TracedActivation(int arity, const std::function<Value(std::span<const Value>)>& function)
+    : is_gated_(arity == 2) {
+  for (const std::string_view bias : {"", "bias", "bias_in"}) {
+    std::vector<Value> inputs;
+    const Value value = bias.empty() ? acc() : acc() + inputs.emplace_back(input(bias));
+    for (const GateLayout layout : {GateLayout::halves, GateLayout::pairs})
+      traces_.emplace(std::pair(bias, layout), Trace{inputs, function(split(value, arity, layout))});
   }
-  traces_ = traces;
-  epilogue(false, GateLayout::halves, {});  // What no epilogue can hold is refused now.
+  // What no epilogue can hold is refused now.
+  Epilogue({}, {traces_.at({"", GateLayout::halves}).result}, "'activation'");
 }
 
-Activation Activation::named(std::string_view name) {
+const Epilogue& detail::TracedActivation::epilogue(const Use& use) const {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = epilogues_.find(use); found != epilogues_.end()) return found->second;
+  const bool is_moe = use.call == Call::moe;
+  auto [inputs, result] = traces_.at({!use.has_bias ? "" : is_moe ? "bias_in" : "bias", use.layout});
+  if (use.accumulates) result = result + inputs.emplace_back(input("out"));
+  const Epilogue made(inputs,
+                      use.format ? quantize(result, *use.format, {activation_block(*use.format)}) : std::vector{result},
+                      is_moe ? "moe" : "matmul");
+  return epilogues_.emplace(use, made).first->second;
+}
+
+Activation::Activation(int arity, const std::function<Value(std::span<const Value>)>& function)
+    : traced_(std::make_shared<detail::TracedActivation>(arity, function)) {}
+
+std::shared_ptr<const detail::TracedActivation> Activation::named(std::string_view name) {
   static Mutex mutex;
   static auto& known = *new std::map<std::string_view, Activation>;
   const std::lock_guard lock(mutex);
-  if (const auto found = known.find(name); found != known.end()) return found->second;
+  if (const auto found = known.find(name); found != known.end()) return found->second.traced_;
   const FunctionInfo& info = require_complete_activation(name);
   const auto function = [&](std::span<const Value> values) { return call(info.name, {values.begin(), values.end()}); };
-  return known.emplace(info.name, Activation(info.positional, function)).first->second;
+  return known.emplace(info.name, Activation(info.positional, function)).first->second.traced_;
 }
 
-bool Activation::is_gated() const { return traces_->is_gated; }
-
-const Epilogue& Activation::epilogue(bool has_bias, GateLayout layout, std::optional<Format> format) const {
-  const std::lock_guard lock(traces_->mutex);
-  const std::tuple key(has_bias, layout, format);
-  if (const auto found = traces_->epilogues.find(key); found != traces_->epilogues.end()) return found->second;
-  const Value& result = traces_->results.at({has_bias, layout});
-  const Epilogue made(has_bias ? std::vector{traces_->bias} : std::vector<Value>(),
-                      format ? quantize(result, *format, {detail::activation_block(*format)}) : std::vector{result},
-                      "moe");
-  return traces_->epilogues.emplace(key, made).first->second;
-}
+bool Activation::is_gated() const { return traced_->is_gated(); }
 
 }  // namespace gemmsmith

@@ -144,17 +144,17 @@ problem::Product ops::combine_job(const TensorView& y_rows, const TensorView& ro
 }
 
 void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-             const TensorView& out, std::optional<int> max_sms, Stream stream) {
+             const TensorView& out, const CombineOptions& options, Stream stream) {
   static auto& cache = *new LayoutCache<std::shared_ptr<const problem::Executable>>;
   const Call call = call_of(y_rows, rows, weights, out);
-  const Options used{.max_sms = max_sms};
+  const Options used{.max_sms = options.max_sms};
   const auto executable =
       cache.get({&y_rows, &rows, call.weights.tensor, &out}, {}, used, [&] { return prepare(call, used); });
   const problem::Bindings bindings = bind_addresses(call);
   if (executable != nullptr) return executable->run(bindings, stream);
   for (std::int64_t i = 0; element_count(out.shape) > 0 && i < out.shape[0]; ++i) {
     const auto factors = weights ? std::optional(entry_of(*weights, i)) : std::nullopt;
-    combine(y_rows, entry_of(rows, i), factors, entry_of(out, i), max_sms, stream);
+    combine(y_rows, entry_of(rows, i), factors, entry_of(out, i), options, stream);
   }
 }
 

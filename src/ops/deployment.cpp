@@ -18,7 +18,7 @@
 #include "problem/problem_list.hpp"
 #include "problem/ragged.hpp"
 
-namespace gemmsmith {
+namespace gemmsmith::detail {
 namespace {
 
 using problem::Fields;
@@ -218,4 +218,4 @@ std::string_view device_header(std::string_view name) {
   fail("kernels have no header {}.", quoted_text(name));
 }
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::detail

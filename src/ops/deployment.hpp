@@ -10,7 +10,7 @@
 
 #include "gemmsmith/export.hpp"
 
-namespace gemmsmith {
+namespace gemmsmith::detail {
 
 /// Puts the line's kernels in the disk cache, and returns a hash of each. `sms` is by default the architecture's usual.
 GEMMSMITH_API std::vector<std::size_t> warm(std::string_view line, std::string_view architecture,
@@ -39,4 +39,4 @@ GEMMSMITH_API Exported export_launches(std::string_view line, std::string_view a
 /// The text of a header that kernels include.
 GEMMSMITH_API std::string_view device_header(std::string_view name);
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::detail

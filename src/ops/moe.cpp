@@ -7,6 +7,7 @@
 #include "gemmsmith/experts.hpp"
 #include "gemmsmith/plan.hpp"
 #include "gemmsmith/quantize.hpp"
+#include "ops/activation.hpp"
 #include "ops/moe_checks.hpp"
 #include "ops/quantize.hpp"
 #include "ops/scratch.hpp"
@@ -114,7 +115,9 @@ class Layer {
     const Operand x = format ? Operand(quantized_rows(arguments.x, *format, sizes, early))
                              : Operand(token_rows(arguments.x, dtype, dtype, early));
     sort_workspace_ = scratch(early, sort_by_expert_workspace_bytes(ids_, sizes.experts));
-    add(options.activation.epilogue(options.bias_in.has_value(), options.gate_layout, format),
+    using detail::TracedActivation;
+    add(TracedActivation::of(options.activation)
+            .epilogue({TracedActivation::Call::moe, options.bias_in.has_value(), options.gate_layout, false, format}),
         {x, arguments.w_in, inputs_of(options.bias_in), tensors_of(activations), sorted_.offsets, {}, sorted_.tokens},
         early);
     y_rows_ = kept.take_matrix(dtype, slots, sizes.hidden);
@@ -130,7 +133,7 @@ class Layer {
     sort_by_expert(ids_, sorted_, sort_workspace_, stream);
     for (const Product& product : products_) product.plan.run(product.arguments, product.workspace, stream);
     const TensorView rows(sorted_.rows.data, DType::int32, weights_.shape, out_.device);
-    combine(y_rows_, rows, weights_, out_, options_.max_sms, stream);
+    combine(y_rows_, rows, weights_, out_, {options_.max_sms}, stream);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "epilogue/quantize.hpp"
+#include "ops/activation.hpp"
 #include "problem/scales.hpp"
 #include "problem/sparse_checks.hpp"
 #include "problem/tensor_checks.hpp"

@@ -52,7 +52,7 @@ Explanation explain_all(const problem::Validated& problem, std::string_view arch
   };
   const problem::Work& work = work_for(problem, on_cpu, architecture);
   const Explanation own = explain_product(work.product, problem.options);
-  Explanation explanation{.target = own.target, .menu = own.menu};
+  Explanation explanation{.arch = own.arch, .menu = own.menu};
   for (const problem::Preparation& preparation : problem.preparations) {
     append(explanation, explain_product(preparation.product, options_for(preparation, problem.options)));
     explanation.steps.back().purpose = preparation.purpose;
@@ -109,15 +109,15 @@ void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Strea
   in_call(name_of(validated), [&] { state_->steps.run(bindings, stream); });
 }
 
-Explanation explain(const Problem& problem, std::string_view architecture) {
+Explanation explain(const Problem& problem, std::string_view arch) {
   const problem::Validated& validated = problem.validated();
-  Explanation explanation = in_call(name_of(validated), [&] { return explain_all(validated, architecture); });
+  Explanation explanation = in_call(name_of(validated), [&] { return explain_all(validated, arch); });
   explanation.workspace_bytes = ops::with_alignment_slack(explanation.workspace_bytes);
   return explanation;
 }
 
 std::string to_string(const Explanation& explanation) {
-  std::string text = fmt::format("{}: {} step(s), {} bytes of workspace", explanation.target, explanation.steps.size(),
+  std::string text = fmt::format("{}: {} step(s), {} bytes of workspace", explanation.arch, explanation.steps.size(),
                                  explanation.workspace_bytes);
   int number = 0;
   for (const Explanation::Step& step : explanation.steps) {

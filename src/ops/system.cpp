@@ -7,6 +7,7 @@
 #include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/runtime/diagnose.hpp"
+#include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/timing.hpp"
 #include "ops/system.hpp"
@@ -37,7 +38,12 @@ Device default_device() {
   return gpu ? Device::cuda(*gpu) : Device::cpu();
 }
 
-void emulate(std::string_view architecture) { cuda::emulate(architecture); }
+void detail::emulate(std::string_view architecture) { cuda::emulate(architecture); }
+
+std::optional<std::filesystem::path> detail::cache_folder() {
+  const std::optional<cuda::DiskCache> kernels = cuda::DiskCache::standard();
+  return kernels ? std::optional(kernels->folder().parent_path()) : std::nullopt;
+}
 
 void synchronize(Device device) {
   if (device.kind == Device::Kind::cuda) cuda::synchronize(device.index);

@@ -2,13 +2,18 @@
 
 // What the Python module takes from the library beyond its public API.
 
+#include <filesystem>
+#include <optional>
 #include <string_view>
 
 #include "gemmsmith/export.hpp"
 
-namespace gemmsmith {
+namespace gemmsmith::detail {
 
 /// For tests: does as GEMMSMITH_EMULATE would have, or stops that for "". No other thread may be in the library.
 GEMMSMITH_API void emulate(std::string_view architecture);
 
-}  // namespace gemmsmith
+/// The folder that holds the kernels' cache and the tuning records, if there is one.
+GEMMSMITH_API std::optional<std::filesystem::path> cache_folder();
+
+}  // namespace gemmsmith::detail

@@ -154,6 +154,7 @@ void Entry::add_part(const std::string& name, const TensorView& values, const Qu
 Fields::Fields(std::string_view line) {
   while (line.find_first_not_of(" \t") != std::string_view::npos) {
     line.remove_prefix(line.find_first_not_of(" \t"));
+    if (line.starts_with('#')) break;
     const std::string_view word = line.starts_with("epilogue=") ? line : line.substr(0, line.find_first_of(" \t"));
     line.remove_prefix(word.size());
     const std::size_t equals = word.find('=');

@@ -75,8 +75,9 @@ void check_per_group(std::string_view call, std::string_view name, const TensorV
   if (tensor.shape.empty() || tensor.shape.size() > 3 || tensor.shape[0] != shapes.batch[0]) {
     fail(
         "{}: '{}' is {}, but an input per group has a first axis of {}, the number of groups, and at most two more. "
-        "Reshape or expand it.",
-        call, name, to_string(tensor.shape), shapes.batch[0]);
+        "Reshape or expand it.{}",
+        call, name, to_string(tensor.shape), shapes.batch[0],
+        call == "matmul" ? " With 'offsets' a bias is (N), or (E, N) with a row for each group." : "");
   }
 }
 

@@ -23,6 +23,13 @@ TEST(Api, MatmulAddsABiasActivatesAndAccumulates) {
   EXPECT_EQ(out.to_floats(), std::vector<float>(120, 109));
 }
 
+TEST(Api, MatmulTakesAFunctionAsItsActivation) {
+  const Tensor out = filled({5, 12}, 0, DType::float32);
+  matmul(filled({5, 7}, 1), filled({7, 24}, 1), out,
+         {.bias = 1, .activation = [](const Value& gate, const Value& up) { return gate * up - 4; }});
+  EXPECT_EQ(out.to_floats(), std::vector<float>(60, 60));
+}
+
 TEST(Api, APlanRunsAgainWithOtherTensorsAndNumbers) {
   const Value alpha = input("alpha");
   const Epilogue scaled({alpha}, {cast(alpha * acc(), DType::float16)});

@@ -348,7 +348,7 @@ TEST(Combine, RefusesBadArguments) {
   EXPECT_REFUSED(combine(y, rows, filled_on_cpu({2, 2}), out), "'weights' is (2, 2)");
   EXPECT_REFUSED(combine(y, rows, rows, out), "'weights' is int64");
   EXPECT_REFUSED(combine(y, rows, {}, filled_on_cpu({3, 3})), "the result is (2, 3)");
-  EXPECT_REFUSED(combine(y, rows, {}, out, 0), "'max_sms' is 0");
+  EXPECT_REFUSED(combine(y, rows, {}, out, {.max_sms = 0}), "'max_sms' is 0");
 }
 
 }  // namespace

@@ -88,6 +88,10 @@ def test_a_dtype_is_an_object_or_a_name(dtype):
         ({"config": "best"}, ValueError, "best"),
         ({"activation": "swish"}, ValueError, "swish"),
         ({"activation": 3}, TypeError, "'activation' is 3"),
+        ({"activation": ["relu"]}, TypeError, "a name, a function or None"),
+        ({"gate_layout": ["pairs"]}, ValueError, "must be 'halves' or 'pairs'"),
+        ({"activation": "swiglu_oai"}, ValueError, "geglu, swiglu. Write any other, or one that needs a limit"),
+        ({"out_dtype": "mxfp8"}, ValueError, "float32, int8, int32, bool"),
         ({"activation": lambda x: (x, x)}, TypeError, "activation's result"),
         ({"gate_layout": "rows"}, ValueError, "'gate_layout' is 'rows'"),
         ({"gate_layout": "pairs", "activation": "relu"}, ValueError, "gate_layout"),
@@ -256,7 +260,7 @@ def test_a_fused_function_keeps_its_name_and_docstring():
 
 def test_explain_on_the_cpu_names_a_config_that_can_be_forced():
     plan = add_bias.explain(A, B, BIAS)
-    assert (plan.target, plan.steps[0].source) == ("cpu", "")
+    assert (plan.arch, plan.steps[0].source) == ("cpu", "")
     assert plan.steps[0].config in str(plan)
     assert_array_equal(add_bias(A, B, BIAS, config=plan.steps[0].config)[0], Z + BIAS)
 
@@ -264,7 +268,7 @@ def test_explain_on_the_cpu_names_a_config_that_can_be_forced():
 def test_explain_for_a_gpu_needs_none_and_allocates_no_output():
     tall = np.empty((2**20, 8), np.float16)  # The result would take 2 TiB.
     plan = gs.explain(tall, tall.T, activation="gelu", arch="sm_90")
-    assert plan.target == "sm_90"
+    assert plan.arch == "sm_90"
     assert plan.steps[-1].config in plan.menu
     assert plan.steps[-1].kernel in plan.steps[-1].source
     with pytest.raises(ValueError, match="sm_1"):

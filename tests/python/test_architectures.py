@@ -55,10 +55,10 @@ def kernels_of(explanation):
 
 def assert_compiles_cleanly(explanation):
     (found,) = [detail for subject, _, detail, _ in gs._native.diagnose() if subject == "NVRTC"]
-    if tuple(map(int, found.split()[0].split("."))) < FIRST_NVRTC.get(explanation.target, (12, 0)):
-        pytest.skip(f"this NVRTC makes only PTX for {explanation.target}")
+    if tuple(map(int, found.split()[0].split("."))) < FIRST_NVRTC.get(explanation.arch, (12, 0)):
+        pytest.skip(f"this NVRTC makes only PTX for {explanation.arch}")
     for step in explanation.steps:
-        assert f"for '{explanation.target}" in step.compiler_log
+        assert f"for '{explanation.arch}" in step.compiler_log
         assert "warning" not in step.compiler_log
     assert backends.compiler_complaints(explanation) == []
 
@@ -75,7 +75,7 @@ def test_family_compiles_cleanly(nvrtc, case, kernels, arch):
 @pytest.mark.parametrize("case", [PLAIN, CONVERTING], ids=lambda case: case.name)
 def test_every_architecture_is_compiled_for(nvrtc, case, arch):
     explanation = backends.explain_for(arch, case)
-    assert explanation.target == arch
+    assert explanation.arch == arch
     assert_compiles_cleanly(explanation)
 
 

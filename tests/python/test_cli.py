@@ -119,7 +119,7 @@ def test_bench_of_ragged_products(device, options, products):
 def test_explain_of_ragged_products(options, arch):
     line = f"explain -m 100000 -n 512 -k 512 --arch {arch} --json {options}"
     inputs = "--epilogue 's * acc + c' --per-group s --per-group c --input s=[e]:float32"
-    assert json.loads(succeeds(f"{line} {inputs if '--groups' in options else '--bias'}"))["target"] == arch
+    assert json.loads(succeeds(f"{line} {inputs if '--groups' in options else '--bias'}"))["arch"] == arch
 
 
 @pytest.mark.parametrize("options", ["", "--groups 3", "--k-groups 3"])
@@ -137,7 +137,7 @@ def test_explain_needs_no_gpu_and_no_memory():
     )
     report = json.loads(succeeds(f"{line} --json"))
     step = report["steps"][-1]
-    assert (report["target"], step["config"] in report["menu"]) == ("sm_90", True)
+    assert (report["arch"], step["config"] in report["menu"]) == ("sm_90", True)
     assert step["source"].rstrip() in succeeds(line)
     brief = succeeds(f"{line} --brief")
     assert step["config"] in brief
@@ -174,11 +174,11 @@ def test_bench_does_not_time_a_wrong_eight_bit_result(monkeypatch, options):
 @pytest.mark.parametrize(("arch", "options"), [*(("cpu", x) for x in EIGHT_BIT), ("sm_90", EIGHT_BIT[0])])
 def test_explain_of_eight_bit_products(arch, options):
     report = json.loads(succeeds(f"explain -m 4096 -n 4096 -k 4096 --arch {arch} --json {options}"))
-    assert (report["target"], "quantize(" in report["epilogue"]) == (arch, "--block-out" in options)
+    assert (report["arch"], "quantize(" in report["epilogue"]) == (arch, "--block-out" in options)
 
 
 def test_explain_for_the_cpu():
-    assert json.loads(succeeds("explain -m 8 -n 8 -k 8 --bias --arch cpu --json"))["target"] == "cpu"
+    assert json.loads(succeeds("explain -m 8 -n 8 -k 8 --bias --arch cpu --json"))["arch"] == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -210,3 +210,10 @@ def test_no_argument_in_a_graph_has_a_line_break():
     graph = torch.fx.experimental.proxy_tensor.make_fx(lambda a, b: gs.matmul(a, b, bias=1.0, activation="gelu"))
     nodes = graph(torch.ones(4, 4), torch.ones(4, 4)).graph.nodes
     assert [x.format_node().count("\n") for x in nodes if "gemmsmith" in str(x.target)] == [0]
+
+
+def test_an_error_survives_a_graph_break():
+    y, rows = torch.ones(4, 8), torch.zeros(2, 2, dtype=torch.int32)
+    compiled = torch.compile(lambda: gs.combine(y, rows, out=y[:2].clone(), out_dtype="float16"), backend="eager")
+    with pytest.raises(TypeError, match="'out_dtype' asks for float16"):
+        compiled()

@@ -105,3 +105,18 @@ def test_an_output_that_is_one_of_the_parts_is_refused(index):
     with pytest.raises(ValueError, match="'out'"):
         gs.matmul(np.ones((4, 8), np.float32), gs.concat(parts, -2), out=parts[index])
     assert (parts[index] == 1).all()
+
+
+@pytest.mark.parametrize(
+    "convert", [lambda x: x, lambda x: gs.Quantized(x.char(), 1.0), lambda x: gs.sparse24(x.half())]
+)
+def test_it_is_indexed_moved_and_saved_as_other_operands_are(convert, tmp_path):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("gemmsmith.torch")
+    first, second = (torch.arange(2 * 8 * 4.0).view(2, 8, 4) + shift for shift in (0, 9))
+    first[:, ::2] = second[:, 1::2] = 0
+    torch.save(gs.concat((convert(first), convert(second)), -1), tmp_path / "w.pt")
+    joined = torch.load(tmp_path / "w.pt").to("cpu")
+    assert (joined.ndim, joined.device, joined[1].shape) == (3, first.device, (8, 8))
+    eye = torch.eye(8, dtype=getattr(joined.parts[0], "dtype", torch.float16))
+    assert gs.matmul(eye, joined[1]).float().equal(torch.cat((first, second), -1)[1])

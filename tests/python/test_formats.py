@@ -51,11 +51,18 @@ def test_a_list_of_problems(capsys):
     assert f"of {len((FORMATS / 'problems.txt').read_text().splitlines()) - 1} problem(s)" in capsys.readouterr().out
 
 
+def test_a_comment_may_end_any_line_of_a_list(tmp_path, nvrtc):
+    lines = (FORMATS / "problems.txt").read_text().splitlines()
+    (tmp_path / "list").write_text("\n".join([lines[0], *(f"{x} # why" for x in lines if x.startswith("route"))]))
+    assert main(["warm", str(tmp_path / "list"), "--arch", "sm_90"]) == 0
+
+
 def test_saved_operands():
     torch = pytest.importorskip("torch")
     pytest.importorskip("gemmsmith.torch")
     saved = torch.load(FORMATS / "operands.pt")
-    for name in ("quantized", "packed", "sparse"):
+    saved["concat"] = torch.load(FORMATS / "concat.pt")
+    for name in ("quantized", "packed", "sparse", "concat"):
         assert gs.matmul(torch.eye(32, dtype=torch.bfloat16), saved[name]).float().equal(saved["real"].T)
 
 

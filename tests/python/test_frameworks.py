@@ -245,7 +245,7 @@ def test_out_with_a_gradient_is_refused(torch, name):
     with pytest.raises(RuntimeError, match=r"requires grad.*torch\.no_grad"):
         gs.matmul(**arguments)
     assert not arguments["out"].any()
-    assert gs.explain(**arguments).target == "cpu"
+    assert gs.explain(**arguments).arch == "cpu"
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert_array_equal(values(gs.matmul(**arguments)), Z)
@@ -278,7 +278,7 @@ def test_torch_inside_a_traced_function_is_explained(torch):
 
 def test_explain_takes_tensors_with_no_memory(torch):
     a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
-    assert gs.explain(a, a.T, bias=a[0], arch="sm_90").target == "sm_90"
+    assert gs.explain(a, a.T, bias=a[0], arch="sm_90").arch == "sm_90"
 
 
 @ON_EACH_DEVICE

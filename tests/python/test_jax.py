@@ -262,7 +262,7 @@ def test_the_handlers_come_from_the_cache_unless_they_are_damaged(tmp_path, plat
     environment = {**os.environ, "GEMMSMITH_CACHE_DIR": str(tmp_path), "CXX": "/nonexistent/c++"}
 
     def imported(length):
-        for kept in gj._handlers._cache_folder().glob("*.so"):
+        for kept in gs._native.cache_folder().glob("jax/*.so"):
             (tmp_path / "jax" / kept.name).write_bytes(kept.read_bytes()[:length])
         command = [sys.executable, "-c", "import gemmsmith.jax, sys; assert 'torch' not in sys.modules"]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

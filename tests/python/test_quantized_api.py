@@ -311,6 +311,32 @@ def test_a_given_scale(scale, block):
     assert f(X, V.T, scale, out=out.values).values is out.values
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": E4M3, "block": (1, 128)},
+        {"format": "int8", "block": (1, -1), "symmetric": False},
+        {"format": "mxfp4"},
+    ],
+)
+def test_matmul_quantizes_into_out(options):
+    plain = gs.matmul(X, V.T, bias=1, activation="relu", out_dtype="float32")
+    out = gs.quantize(plain * 0, **options)
+    assert gs.explain(X, V.T, bias=1, activation="relu", out=out).steps
+    assert gs.matmul(X, V.T, bias=1, activation="relu", out=out) is out
+    assert_identical(out, gs.quantize(plain, **options))
+    with pytest.raises(TypeError, match="'accumulate' needs a plain tensor"):
+        gs.matmul(X, V.T, out=out, accumulate=True)
+
+
+def test_matmul_quantizes_into_out_when_compiled():
+    torch = pytest.importorskip("torch")
+    a, b = torch.arange(32.0).view(4, 8), torch.ones(8, 64)
+    out = gs.quantize(torch.zeros(4, 64), E4M3, block=(1, 32))
+    torch.compile(lambda: gs.matmul(a, b, out=out), backend="aot_eager", fullgraph=True)()
+    torch.testing.assert_close(out.dequantize(), a @ b)
+
+
 def test_a_constant_scale_and_one_for_each_group():
     assert gs.fuse(lambda acc: gs.quantize(acc, E4M3, scale=4))(X, V.T).scales == 4
     f = gs.fuse(lambda acc, s: gs.quantize(acc, E4M3, scale=s))

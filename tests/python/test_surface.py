@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support.surface import RELEASED, public_objects, surface
+from support.surface import RELEASED, cpp_names, public_objects, surface
 
 import gemmsmith
 from gemmsmith import _native
@@ -46,3 +46,11 @@ def test_jax_numbers_types_and_formats_as_the_c_header_does():
     for prefix, names in ("", _calls._C_TYPES), ("FORMAT_", _experts._C_FORMATS):
         for number, name in enumerate(names[1:], 1):
             assert re.search(rf"GEMMSMITH_{prefix}{name.upper()} = {number}\b", header)
+
+
+def test_every_function_of_the_table_is_declared_for_type_checkers_and_in_cpp():
+    declared = ast.parse(Path(gemmsmith.__file__).read_text()).body
+    typed = {x.target.id for x in declared if isinstance(x, ast.AnnAssign)}
+    typed |= {name.name for x in declared if isinstance(x, ast.ImportFrom) for name in x.names}
+    names = {function.name for function in _native.functions()}
+    assert names <= typed and {f"gemmsmith::{name}" for name in names} <= cpp_names()

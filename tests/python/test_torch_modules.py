@@ -198,6 +198,7 @@ def test_main_grad_is_summed_in_float32():
         ({"gate_weight": None, "gate_bias": torch.ones(INNER)}, ValueError, "each row of 'gate_weight'"),
         ({"down_weight": torch.ones(2, HIDDEN, INNER)}, ValueError, "must be a matrix"),
         ({"down_weight": torch.ones(INNER, HIDDEN)}, ValueError, "a column for each of the activation's 64"),
+        ({"x": torch.ones(ROWS, HIDDEN).half()}, TypeError, "'x' is torch.float16 and 'gate_weight' is"),
         ({"x": torch.ones(ROWS, 8)}, ValueError, "must end in the 16 columns"),
     ],
 )

@@ -23,7 +23,7 @@ def execute(args: argparse.Namespace) -> None:
 
     if args.json:
         steps = [{field: getattr(step, field) for field in _STEP_FIELDS} for step in plan.steps]
-        summary = {"target": plan.target, "steps": steps, "workspace_bytes": plan.workspace_bytes, "menu": plan.menu}
+        summary = {"arch": plan.arch, "steps": steps, "workspace_bytes": plan.workspace_bytes, "menu": plan.menu}
         print(json.dumps({**summary, "epilogue": call.epilogue.text}, indent=2))
         return
     print(str(plan).rstrip())

@@ -145,10 +145,6 @@ def is_distributed(value: Any) -> bool:
     return type(value).__name__ == "DTensor"
 
 
-def needs_gradient(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
-
-
 def autocast_one(tensor: Any) -> Any:
     if isinstance(tensor, Sparse24):
         return sparse_mapped(tensor, autocast_one) if tensor._scales is None else tensor

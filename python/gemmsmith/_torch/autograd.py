@@ -15,6 +15,7 @@ from gemmsmith._options import DEFAULTS, Options
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
+from gemmsmith._storage import needs_gradient
 from gemmsmith._torch import frozen, operators, ragged
 from gemmsmith._torch.arguments import (
     DTypeNames,
@@ -23,7 +24,6 @@ from gemmsmith._torch.arguments import (
     joined,
     leaves_of,
     marked,
-    needs_gradient,
     parts_of,
     values_of,
     with_scales,
@@ -34,8 +34,8 @@ from gemmsmith._torch.derivative import FLOAT_TYPES, Derivative, differentiate
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import Shapes, type_name
 
-_PLAIN = _native.Epilogue.for_matmul(False, "", False, False)
-_ACCUMULATE = _native.Epilogue.for_matmul(False, "", False, True)
+_PLAIN = _native.Epilogue.for_matmul(False, None, False, False)
+_ACCUMULATE = _native.Epilogue.for_matmul(False, None, False, True)
 
 
 def refuse_out(name: str, arguments: Sequence[Any], out: Any) -> None:

@@ -11,6 +11,7 @@ from gemmsmith._matmul import Activation
 from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
+from gemmsmith._storage import needs_gradient
 from gemmsmith._torch import moe_autograd, operators
 from gemmsmith._torch.arguments import (
     autocast,
@@ -18,7 +19,6 @@ from gemmsmith._torch.arguments import (
     axis_of,
     joined,
     leaves_of,
-    needs_gradient,
     parts_of,
     with_each_tensor,
     with_scales,

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith._dtypes import MX_FORMATS
+from gemmsmith._epilogue_text import with_outputs
 from gemmsmith._layer import Layer
 from gemmsmith._matmul import matmul_text
-from gemmsmith._moe_epilogues import activation_block, with_outputs
+from gemmsmith._moe_epilogues import activation_block
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantize import quantize
@@ -208,7 +209,7 @@ def _first_product(
     text: str, dy: torch.Tensor, b: Any, z: torch.Tensor, s: torch.Tensor, wanted: tuple[bool, ...], options: Options
 ) -> list[Any]:
     """The four results of the backward epilogue, or None for each that is not wanted."""
-    epilogue = with_outputs(text, wanted)
+    epilogue = with_outputs(text, wanted, "moe")
     # The pre-activation is the largest tensor here, so its gradient takes its place where nothing will miss it.
     out = (z, *[None] * (epilogue.output_count - 1)) if wanted[0] and autograd.is_last_use() else None
 

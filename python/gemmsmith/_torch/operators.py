@@ -110,10 +110,15 @@ def call(
     return tuple([new if old is None else old.copy_(new) for old, new in zip(targets, results, strict=True)])
 
 
+# After a graph break Dynamo compiles any function that names `torch`, and it fails on a dispatch key.
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included  # type: ignore[attr-defined,unused-ignore]
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # type: ignore[attr-defined,unused-ignore]
+_mode_count = torch._C._len_torch_dispatch_stack
+
+
 def is_traced() -> bool:
     """Whether a dispatch mode, such as a tracer's, has to see each call as an operator."""
-    before_dispatch = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)  # type: ignore[attr-defined,unused-ignore]
-    return before_dispatch or torch._C._len_torch_dispatch_stack() > 0
+    return bool(_is_key_included(_PRE_DISPATCH) or _mode_count())
 
 
 def refuse_jit(name: str) -> None:

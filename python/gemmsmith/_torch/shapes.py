@@ -5,7 +5,6 @@ the engine's answer says which real size it stands for, and one answer serves ev
 """
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +12,7 @@ import torch
 
 from gemmsmith import _native
 from gemmsmith._dtypes import MX_FORMATS
-from gemmsmith._epilogue_text import read_elementwise, without_blocks
+from gemmsmith._epilogue_text import read_elementwise, without_blocks, without_initial_values
 from gemmsmith._mx import stored_shape
 from gemmsmith._options import Options, per_output
 from gemmsmith._per_group import PerGroup
@@ -119,7 +118,7 @@ def _infer(epilogue: _native.Epilogue, sketch: Sketch) -> list[Spec]:
         )
 
     # Initial values have no say in any shape, and a sketch of one would not fit the reduced shape.
-    text = re.sub(r", initial=[^,)]*", "", without_blocks(epilogue))
+    text = without_initial_values(without_blocks(epilogue))
     epilogue = _native.Epilogue.parse(text.encode(), epilogue.name)
     a, b = (
         assembled(describe(spec), describe(((), "float32")), None, None, spec[1]) if is_scaled else describe(spec)

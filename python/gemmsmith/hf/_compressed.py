@@ -8,7 +8,8 @@ import torch
 import gemmsmith as gs
 from gemmsmith._packed import unpacked
 from gemmsmith._quantized import assembled
-from gemmsmith._torch.arguments import autocast_one, needs_gradient
+from gemmsmith._storage import needs_gradient
+from gemmsmith._torch.arguments import autocast_one
 from gemmsmith.hf._schemes import Inputs, Scheme
 
 _SAME_SIZE = {1: torch.uint8, 4: torch.int32}

@@ -10,9 +10,10 @@ import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES
+from gemmsmith._epilogue_text import with_outputs
 from gemmsmith._layer import Layer, function_of, traced_activation
 from gemmsmith._matmul import Activation, is_gated, matmul_text, ragged_bias
-from gemmsmith._moe_epilogues import epilogue_texts, with_outputs
+from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._value import Value, node_of
 from gemmsmith.jax._calls import Call, Role, blocks_of, described, refuse_gradient, roles_of
 from gemmsmith.jax._operand_gradients import gathered
@@ -109,7 +110,7 @@ class Experts(Call):
         dy = cotangents[0].reshape(x.shape).astype(x.dtype)
         dy_rows, s = gathered(dy, tokens), gathered(weights.ravel(), slots).astype(jnp.float32)[:, None]
         has_bias = wanted.bias_in is True
-        epilogue = with_outputs(self._texts(arguments)[1], (True, True, True, has_bias))
+        epilogue = with_outputs(self._texts(arguments)[1], (True, True, True, has_bias), "moe")
         backward = self._product(epilogue.text, x.dtype, x.dtype, *[jnp.float32] * (1 + has_bias))
         dz, scaled_h, ds, *sums = backward(Arguments(dy_rows, w_out.mT, (z, s), offsets))
         multiply = backward.multiply

@@ -10,6 +10,7 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._dispatch import dtype_names
 from gemmsmith._dtypes import DType
+from gemmsmith._epilogue_text import sees_axes
 from gemmsmith._experts import layer_options
 from gemmsmith._fuse import Fused
 from gemmsmith._layer import traced_activation
@@ -19,7 +20,7 @@ from gemmsmith._quantized import Quantized
 from gemmsmith._quantized_outputs import flattened, regrouped
 from gemmsmith.jax._calls import described
 from gemmsmith.jax._experts import Experts, Tensors
-from gemmsmith.jax._products import Arguments, Product, array_of, sees_axes
+from gemmsmith.jax._products import Arguments, Product, array_of
 
 _OPTIONS = ("out_dtype", "offsets", "k_offsets", "gather", "precision", "batch_invariant", "max_sms", "config")
 

@@ -24,11 +24,6 @@ _SOURCE = Path(__file__).with_name("handlers.cpp")
 _PACKAGE = Path(_native.__file__).parent
 
 
-def _cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("GEMMSMITH_CACHE_DIR") or Path(caches, "gemmsmith")) / "jax"
-
-
 def _digest(*contents: bytes) -> str:
     return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
 
@@ -42,14 +37,13 @@ def _compile(library: Path, output: Path) -> None:
     except (OSError, subprocess.CalledProcessError) as error:
         raise ImportError(
             f"gemmsmith.jax: its handlers for jax {jax.__version__} could not be compiled by '{compiler[0]}'. Install "
-            f"g++, or name a C++ compiler in CXX, or copy {_cache_folder()} from a like machine that has one.\n"
+            f"g++, or name a C++ compiler in CXX, or copy the cache's jax folder from a like machine that has one.\n"
             f"{getattr(error, 'stderr', str(error))[-2000:]}"
         ) from None
 
 
-def _keep(built: Path, stem: str) -> None:
+def _keep(built: Path, folder: Path, stem: str) -> None:
     """Its name ends in the digest of its content. A cache that cannot be written is done without."""
-    folder = _cache_folder()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as own:
@@ -62,14 +56,16 @@ def _load() -> ctypes.CDLL:
     headers = sorted(Path(jax.ffi.include_dir(), "xla/ffi/api").glob("*.h"))
     system = f"{library.name} {platform.machine()} {platform.libc_ver()}".encode()
     stem = _digest(system, *(file.read_bytes() for file in (_SOURCE, *headers)))
+    cache = _native.cache_folder()
     with contextlib.suppress(OSError):
-        for kept in _cache_folder().glob(f"{stem}-*.so"):
+        for kept in cache.glob(f"jax/{stem}-*.so") if cache else ():
             if kept.stem == f"{stem}-{_digest(kept.read_bytes())}":
                 return ctypes.CDLL(str(kept.resolve()))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "handlers.so")
         _compile(library, built)
-        _keep(built, stem)
+        if cache:
+            _keep(built, cache / "jax", stem)
         return ctypes.CDLL(str(built))
 
 

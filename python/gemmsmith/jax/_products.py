@@ -1,7 +1,6 @@
 """A fused product as a `Call`. Its operands have at least two axes."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from gemmsmith import _native
 from gemmsmith._dispatch import parse
 from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES
-from gemmsmith._epilogue_text import read_elementwise
+from gemmsmith._epilogue_text import read_elementwise, sees_axes
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Quantized
@@ -37,11 +36,6 @@ class Arguments(NamedTuple):
 
 def array_of(value: Any) -> Any:
     return value.tensor if isinstance(value, PerGroup) else value
-
-
-def sees_axes(text: str) -> bool:
-    """Whether an epilogue's results would change with an axis more or less."""
-    return re.search(r"\b(sum|amax|absmax|quantize)\(|\bseed=", text) is not None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from gemmsmith._dtypes import dtype_name
 from gemmsmith._experts import moe, sort_by_expert
-from gemmsmith._torch.arguments import autocast_one, is_distributed, leaves_of, needs_gradient
+from gemmsmith._storage import needs_gradient
+from gemmsmith._torch.arguments import autocast_one, is_distributed, leaves_of
 from gemmsmith._torch.experts import launch_combine
 
 _CALL = "expert_parallel_moe"

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith._torch.arguments import needs_gradient
+from gemmsmith._storage import needs_gradient
 
 
 def main_grad_of(call: str, name: str, weight: Any) -> torch.Tensor | None:

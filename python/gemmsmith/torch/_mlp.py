@@ -11,13 +11,13 @@ from gemmsmith._options import DEFAULTS
 from gemmsmith._packed import Packed, unpacked
 from gemmsmith._quantized import Quantized, refuse_gradient
 from gemmsmith._sparse import Sparse24
+from gemmsmith._storage import needs_gradient
 from gemmsmith._torch import autograd, operators
 from gemmsmith._torch.arguments import (
     autocast_one,
     dense,
     is_distributed,
     joined,
-    needs_gradient,
     with_scales,
     without_scales,
 )
@@ -145,6 +145,15 @@ def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
         raise ValueError(f"mlp: 'x' is {tuple(x.shape)}, but must end in the {up.shape[1]} columns of 'up_weight'.")
 
 
+def _check_types(x: torch.Tensor, weights: Sequence[Any]) -> None:
+    for name, weight in zip(_WEIGHT_NAMES, weights, strict=False):
+        if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype and min(weight.itemsize, x.itemsize) > 1:
+            raise TypeError(
+                f"mlp: 'x' is {x.dtype} and '{name}' is {weight.dtype}, but they must have one type. "
+                "Convert one, or use autocast."
+            )
+
+
 def mlp(
     x: torch.Tensor,
     gate_weight: torch.Tensor | Quantized | Packed | Sparse24 | None,
@@ -183,6 +192,7 @@ def mlp(
     wanted = needs_gradient(down_weight), needs_gradient(gate_bias), needs_gradient(up_bias)
     rows = autocast_one(x).unsqueeze(0).flatten(0, -2)
     parameters = [*map(autocast_one, weights), *biases]
+    _check_types(rows, parameters)
     y: torch.Tensor
     if torch.compiler.is_dynamo_compiling():
         from gemmsmith._torch import dynamo

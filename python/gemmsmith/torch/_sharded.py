@@ -17,6 +17,16 @@ def _splits(placement: Placement, axis: int) -> bool:
     return type(placement) is Shard and placement.dim == axis
 
 
+def _splits_rows(placement: Placement, tensor: Any) -> bool:
+    return any(_splits(placement, axis) for axis in range(tensor.dim() - 1))
+
+
+def _with_rows_of(x: DTensor, local: torch.Tensor, columns: int, placements: Sequence[Placement]) -> DTensor:
+    """This rank's part of a result, whose whole has x's rows."""
+    like = torch.empty((*x.shape[:-1], columns), device="meta")
+    return DTensor.from_local(local, x.device_mesh, placements, shape=like.shape, stride=like.stride())
+
+
 def refuse_main_grad(name: str, main_grad: bool) -> None:
     if main_grad:
         raise ValueError(
@@ -34,8 +44,7 @@ class _Call:
         self.x = self.distributed(x)
         self.kinds = []
         for own, given in zip(weight.placements, self.x.placements, strict=True):
-            has_rows = any(_splits(given, axis) for axis in range(x.dim() - 1))
-            self.kinds.append(divides(own) or ("rows" if has_rows else "nothing"))
+            self.kinds.append(divides(own) or ("rows" if _splits_rows(given, x) else "nothing"))
 
     def distributed(self, tensor: Any) -> DTensor:
         """A plain tensor counts as the same on all ranks."""
@@ -62,9 +71,7 @@ class _Call:
         return self.distributed(tensor).redistribute(placements=placements).to_local(grad_placements=gradients)
 
     def result(self, local: torch.Tensor, columns: int, **by_kind: Placement | None) -> Any:
-        like = torch.empty((*self.x.shape[:-1], columns), device="meta")
-        placements = self._placements({"rows": None, **by_kind})
-        return DTensor.from_local(local, self.mesh, placements, shape=like.shape, stride=like.stride())
+        return _with_rows_of(self.x, local, columns, self._placements({"rows": None, **by_kind}))
 
     def returned(self, y: DTensor) -> torch.Tensor:
         """A plain x gets the whole result."""
@@ -73,11 +80,10 @@ class _Call:
 
 def _activated(z: DTensor, activation: Activation, gated: bool) -> DTensor:
     """A pass of its own, on whole rows."""
-    rows = [own if any(_splits(own, axis) for axis in range(z.dim() - 1)) else _WHOLE for own in z.placements]
+    rows = [own if _splits_rows(own, z) else _WHOLE for own in z.placements]
     local = z.redistribute(placements=rows).to_local()
     y = matmul(local.detach()[..., :0], local.new_empty(0, z.shape[-1]), bias=local, activation=activation)
-    like = torch.empty((*z.shape[:-1], z.shape[-1] // (1 + gated)), device="meta")
-    return DTensor.from_local(y, z.device_mesh, rows, shape=like.shape, stride=like.stride())
+    return _with_rows_of(z, y, z.shape[-1] // (1 + gated), rows)
 
 
 def linear(local_linear: Callable[..., Any], x: Any, weight: Any, bias: Any, activation: Activation | None) -> Any:

@@ -256,7 +256,7 @@ class Trial:
 
         config, explanation = architectures.first_accepted(self.case, name, explain)
         print(f"steps as {name}:", *(step.config for step in explanation.steps))
-        assert explanation.target == name
+        assert explanation.arch == name
         self.kernels |= {zlib.crc32(step.source.encode()) for step in explanation.steps}
         return self.run(options | {"config": config})
 
