@@ -31,7 +31,12 @@ GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Confi
   TileFinisher<Config, Epilogue> finisher(parameters, warp);
   TileSchedule<Config> tiles(parameters.geometry);
   Tile tile;
-  const auto pass_over = [&] { return tiles.next(tile) && (multiplier.pass_over(tile), true); };
+  // In ping-pong, every other tile is the other group's.
+  const auto pass_over = [&] {
+    if (!tiles.next(tile)) return false;
+    multiplier.pass_over(tile);
+    return true;
+  };
   for (bool more = warp.first_tile() == 0 || pass_over(); more && tiles.next(tile);
        more = !Config::ping_pong || pass_over()) {
     Sums<Config> sums;
@@ -69,19 +74,19 @@ GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
   prepare_block<Config, Epilogue>(parameters, warp);
 
   if (warp < warps_per_group) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::loader_registers));
+    shrink_registers<Config::loader_registers>();
     if (warp == 1) prefetch_weights<Config>(parameters);
     __syncwarp();
     await_previous_kernel();
     supply_tiles<Config, Epilogue>(parameters, warp);
   } else if (Config::expands && warp >= warps_per_group + math_warps) {
     if constexpr (Config::expands) {
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Config::expander_registers));
+      shrink_registers<Config::expander_registers>();
       await_previous_kernel();
       expand_weights<Config, Epilogue>(parameters);
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Config::math_registers));
+    grow_registers<Config::math_registers>();
     await_previous_kernel();
     compute_tiles<Config, Epilogue>(parameters, {warp - warps_per_group});
   }

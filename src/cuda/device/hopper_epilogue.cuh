@@ -66,7 +66,8 @@ class TileFinisher {
 
  public:
   static GEMMSMITH_DEVICE void initialise_barriers() {
-    if constexpr (has_vectors) VectorRing<Config>::initialise(vector_threads<Config>, MathWarp<Config>::per_tile * warp_size);
+    if constexpr (has_vectors)
+      VectorRing<Config>::initialise(vector_threads<Config>, MathWarp<Config>::per_tile * warp_size);
     InputStaging<Config, Inputs>::initialise_barriers();
   }
 

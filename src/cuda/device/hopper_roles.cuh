@@ -24,6 +24,16 @@ struct LoaderGroup {
   static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
 };
 
+/// A group gives up registers, or waits for those that others give up.
+template <int count>
+GEMMSMITH_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+template <int count>
+GEMMSMITH_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
 /// Numbers the threads of the two warps that copy.
 GEMMSMITH_DEVICE u32 copy_thread() { return threadIdx.x % slab_rows; }
 

@@ -105,47 +105,74 @@ class Ranking {
   Key last_ = 0;
 };
 
+/// One token's results. A lane has every 32nd choice, and its terms after the first wait in `weights` for their
+/// divisor.
+template <class Config>
+class Choices {
+ public:
+  GEMMSMITH_DEVICE Choices(const RouteParameters& parameters, u32 token, u32 lane)
+      : parameters_(parameters),
+        lane_(lane),
+        ids_(line_of<Config, int>(parameters.ids, token)),
+        weights_(line_of<Config, float>(parameters.weights, token)) {
+    prepare_access(ids_);
+    prepare_access(weights_);
+  }
+
+  /// Writes the ids, and returns what the terms are to be divided by.
+  GEMMSMITH_DEVICE float choose(Ranking<Config>& ranking) {
+    const u32 top_k = parameters_.top_k;
+    const u32 first_expert = ranking.next(min(top_k, u32{warp_size}));
+    const float first_logit = ranking.logit(first_expert);
+    const float greatest = __shfl_sync(~0U, first_logit, 0);
+    const auto term_of = [&](float logit) { return parameters_.exponentiates ? expf(logit - greatest) : logit; };
+    first_term_ = lane_ < top_k ? term_of(first_logit) : 0.0F;
+    if (lane_ < top_k) id(lane_) = static_cast<int>(first_expert);
+
+    float sum = first_term_;
+#pragma unroll 1
+    for (u32 done = warp_size; done < top_k; done += warp_size) {
+      const u32 expert = ranking.next(min(top_k - done, u32{warp_size}));
+      if (done + lane_ >= top_k) continue;
+      const float term = term_of(ranking.logit(expert));
+      id(done + lane_) = static_cast<int>(expert);
+      weight(done + lane_) = term;
+      sum += term;
+    }
+    if (parameters_.sum_over == SumOver::all) sum = ranking.own_sum(term_of);
+    return parameters_.sum_over == SumOver::none ? 1.0F : warp_sum(sum);
+  }
+
+  GEMMSMITH_DEVICE void write_weights(float divisor) const {
+    if (lane_ < parameters_.top_k) weight(lane_) = divide(first_term_, divisor);
+#pragma unroll 1
+    for (u32 choice = lane_ + warp_size; choice < parameters_.top_k; choice += warp_size)
+      weight(choice) = divide(weight(choice), divisor);
+  }
+
+ private:
+  GEMMSMITH_DEVICE int& id(u32 choice) const { return ids_[choice * parameters_.ids.step]; }
+  GEMMSMITH_DEVICE float& weight(u32 choice) const { return weights_[choice * parameters_.weights.step]; }
+
+  const RouteParameters& parameters_;
+  u32 lane_;
+  int* ids_;
+  float* weights_;
+  float first_term_ = 0;
+};
+
 template <class Config>
 GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
   const u32 lane = threadIdx.x % warp_size;
   const u32 token = blockIdx.x * (route_threads / warp_size) + threadIdx.x / warp_size;
-  const u32 top_k = parameters.top_k;
   release_next_kernel();
   if (token >= parameters.tokens) return;
   Ranking<Config> ranking(parameters, token, lane);
-  int* const ids = line_of<Config, int>(parameters.ids, token);
-  float* const weights = line_of<Config, float>(parameters.weights, token);
-  prepare_access(ids);
-  prepare_access(weights);
-
+  Choices<Config> choices(parameters, token, lane);
   await_previous_kernel();
   ranking.load();
-  const u32 first_expert = ranking.next(min(top_k, u32{warp_size}));
-  const float first_logit = ranking.logit(first_expert);
-  const float greatest = __shfl_sync(~0U, first_logit, 0);
-  const auto term_of = [&](float logit) { return parameters.exponentiates ? expf(logit - greatest) : logit; };
-  const float first_term = lane < top_k ? term_of(first_logit) : 0.0F;
-  if (lane < top_k) ids[lane * parameters.ids.step] = static_cast<int>(first_expert);
-
-  // Terms after a lane's first wait in `weights` for their divisor.
-  float sum = first_term;
-#pragma unroll 1
-  for (u32 done = warp_size; done < top_k; done += warp_size) {
-    const u32 expert = ranking.next(min(top_k - done, u32{warp_size}));
-    if (done + lane >= top_k) continue;
-    const float term = term_of(ranking.logit(expert));
-    ids[(done + lane) * parameters.ids.step] = static_cast<int>(expert);
-    weights[(done + lane) * parameters.weights.step] = term;
-    sum += term;
-  }
-  if (parameters.sum_over == SumOver::all) sum = ranking.own_sum(term_of);
-  const float divisor = parameters.sum_over == SumOver::none ? 1.0F : warp_sum(sum);
-  if (lane < top_k) weights[lane * parameters.weights.step] = divide(first_term, divisor);
-#pragma unroll 1
-  for (u32 choice = lane + warp_size; choice < top_k; choice += warp_size) {
-    float& weight = weights[choice * parameters.weights.step];
-    weight = divide(weight, divisor);
-  }
+  const float divisor = choices.choose(ranking);
+  choices.write_weights(divisor);
 }
 
 }  // namespace gemmsmith::device
