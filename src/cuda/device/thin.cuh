@@ -87,6 +87,11 @@ GEMMSMITH_DEVICE void thin_kernel(const Parameters& parameters) {
     tile.row_end - tile.row <= 8 ? multiply_thin_tile<Config, Epilogue, 1>(parameters, tile, shared)
                                  : multiply_thin_tile<Config, Epilogue, 2>(parameters, tile, shared);
     __syncthreads();
+    if constexpr (Config::ragged != Ragged::rows) {
+      // A dense tile is quickly found again, and holding it through the product would spill.
+      asm volatile("" : "+r"(index));
+      find_thin_tile<Config, false>(geometry, index, tile);
+    }
     map_tile<Config, Epilogue, Config::warps * warp_size>(
         parameters, tile, [&](u32 row, u32 first, int position, int lane) {
           return shared.total(row, product_column<Config>(first + position, lane));
