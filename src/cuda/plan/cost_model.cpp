@@ -16,10 +16,9 @@ constexpr double promoted_step_latency = 0.16;
 constexpr double scaled_step_latency = 0.17;
 constexpr double sparse_step_latency = 0.2;
 constexpr double gather_per_line = 7e-4;
-constexpr double gather_along_k_per_line = 1.4e-3;  // Each step has indices of its own.
-constexpr double ragged_in_three_stages = 1.05;     // Its lower tiles take less time than a load does.
-constexpr double one_promotion_per_step = 1.15;     // A step's own costs are then not shared between two.
-constexpr double one_sparse_slab = 1.05;            // Likewise.
+constexpr double ragged_in_three_stages = 1.05;  // Its lower tiles take less time than a load does.
+constexpr double one_promotion_per_step = 1.15;  // A step's own costs are then not shared between two.
+constexpr double one_sparse_slab = 1.05;         // Likewise.
 constexpr double expand_per_column = 3e-3;
 constexpr double split_launch = 3;
 /// See `Costs`.
@@ -90,9 +89,7 @@ CostModel::CostModel(const Fitted& fitted, const problem::Product& product, cons
       splits_(fitted.kernel.splits),
       narrower_(fitted.kernel.narrower),
       clusters_(target.clusters_of(config_.cluster_size())),
-      gather_(!gathers(product)                  ? 0
-              : ragged_ == device::Ragged::depth ? gather_along_k_per_line
-                                                 : gather_per_line),
+      gather_(gathers(product) ? gather_per_line : 0),
       stalls_(ragged_ == device::Ragged::rows && fitted.kernel.stages <= 3 ? ragged_in_three_stages : 1),
       latency_(product.is_sparse()                          ? sparse_step_latency
                : product.a_scales || summation_.granule > 0 ? scaled_step_latency
