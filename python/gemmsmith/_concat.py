@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from gemmsmith import _storage
 from gemmsmith._frameworks import Tensor
@@ -61,6 +61,9 @@ class Concat:
     def _mapped(self, of_operand: Callable[[Any], Any], of_tensor: Callable[[Tensor], Tensor], axis: int) -> Concat:
         first, second = [(of_operand if isinstance(x, (Quantized, Sparse24)) else of_tensor)(x) for x in self.parts]
         return Concat((first, second), axis)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("Concat: it is not an array, and only products read it. Use its .parts.")
 
     def __repr__(self) -> str:
         return f"gemmsmith.concat({self.parts!r}, axis={self.axis})"

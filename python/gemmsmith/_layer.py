@@ -1,13 +1,11 @@
 """The arguments of `gs.moe`, which travel together from the front end to the engine."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from gemmsmith import _native
 from gemmsmith._frameworks import Tensor
-from gemmsmith._functions import ACTIVATION_NAMES
-from gemmsmith._matmul import Activation, is_gated
+from gemmsmith._matmul import Activation, function_of, is_gated, name_of
+from gemmsmith._memo import remembered
 from gemmsmith._value import Value, node_of
 
 
@@ -39,10 +37,9 @@ def traced_activation(activation: Activation) -> _native.Activation:
     return _traced(activation)
 
 
-# Bounded, because a lambda written in the call is a new activation each time.
-@functools.lru_cache(maxsize=256)
+@remembered
 def _traced(activation: Activation) -> _native.Activation:
-    name = activation if isinstance(activation, str) else ACTIVATION_NAMES.get(activation)
+    name = activation if isinstance(activation, str) else name_of(activation)
     if name is not None:
         return _native.Activation.named(name)
     function = function_of(activation)
@@ -53,9 +50,3 @@ def _traced(activation: Activation) -> _native.Activation:
             f"moe: 'activation' is {activation!r}, but must take (x) or (gate, up). Give other parameters defaults."
         ) from None
     return build(lambda *nodes: node_of(function(*map(Value, nodes)), "moe: the activation's result"))
-
-
-def function_of(activation: Activation) -> Callable[..., Value]:
-    if callable(activation):
-        return activation
-    return next(function for function, name in ACTIVATION_NAMES.items() if name == activation)

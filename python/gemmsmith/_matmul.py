@@ -2,14 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from gemmsmith import _dispatch, _native
-from gemmsmith._dtypes import DType
+from gemmsmith._dtypes import MX_FORMATS, DType
 from gemmsmith._epilogue_text import quantizing
 from gemmsmith._frameworks import Foreign, Tensor
 from gemmsmith._functions import ACTIVATION_NAMES, halves, pairs
+from gemmsmith._memo import remembered
 from gemmsmith._options import Options, options_of
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Quantized
@@ -18,6 +20,18 @@ from gemmsmith._tracing import required_count
 from gemmsmith._value import Value, node_of
 
 Activation: TypeAlias = str | Callable[..., Value]
+
+
+def name_of(activation: Callable[..., Value]) -> str | None:
+    """That of a built-in one."""
+    return next((name for function, name in ACTIVATION_NAMES.items() if function is activation), None)
+
+
+def function_of(activation: Activation) -> Callable[..., Value]:
+    """A name must be a built-in one's."""
+    if callable(activation):
+        return activation
+    return next(function for function, name in ACTIVATION_NAMES.items() if name == activation)
 
 
 def is_gated(activation: Callable[..., Value]) -> bool:
@@ -44,34 +58,22 @@ def _trace(has_bias: bool, activation: Callable[..., Value], gate_layout: str, a
     return _native.Epilogue.build([bias] * has_bias + [out] * accumulate, [result], "matmul")
 
 
+@remembered
 def matmul_epilogue(
     has_bias: bool, activation: Activation | None, gate_layout: str, accumulate: bool
 ) -> _native.Epilogue:
     """The epilogue that `matmul` runs. Its inputs are the bias if there is one, then `out` if it accumulates."""
-    try:
-        return _cached_epilogue(has_bias, activation, gate_layout, accumulate)
-    except TypeError:
-        if all(isinstance(argument, Hashable) for argument in (activation, gate_layout, accumulate)):
-            raise
-    return _epilogue(has_bias, activation, gate_layout, accumulate)
-
-
-def _epilogue(has_bias: bool, activation: Activation | None, gate_layout: str, accumulate: bool) -> _native.Epilogue:
     if gate_layout not in ("halves", "pairs"):
         raise ValueError(f"matmul: 'gate_layout' is {gate_layout!r}, but must be 'halves' or 'pairs'.")
     if accumulate not in (False, True):
         raise TypeError(f"matmul: 'accumulate' is {accumulate!r}, but must be True or False.")
     if callable(activation):
-        if not isinstance(activation, Hashable) or activation not in ACTIVATION_NAMES:
+        if (name := name_of(activation)) is None:
             return _trace(has_bias, activation, gate_layout, bool(accumulate))
-        activation = ACTIVATION_NAMES[activation]
+        activation = name
     if not isinstance(activation, str | None):
         raise TypeError(f"matmul: 'activation' is {activation!r}, but must be a name, a function or None.")
     return _native.Epilogue.for_matmul(has_bias, activation or None, gate_layout == "pairs", bool(accumulate))
-
-
-# Bounded, because a lambda written in the call is a new activation each time.
-_cached_epilogue = functools.lru_cache(maxsize=256)(_epilogue)
 
 
 def matmul_text(activation: Activation | None, has_bias: bool, gate_layout: str, accumulate: bool) -> str:
@@ -115,7 +117,13 @@ def _form_of(out: Quantized, accumulate: bool) -> tuple[str, int, int, bool]:
             "matmul: 'out' is a Quantized with no block, whose scales could be meant as given or as found. Give it a "
             "block, such as (1, -1), to have them found, or return gs.quantize(...) from a function under gs.fuse."
         )
-    return out.format, out.block[0], out.block[1], out.zero_point is None
+    rows, columns = operator.index(out.block[0]), operator.index(out.block[1])  # Dynamo may have made them symbols.
+    if out.format in MX_FORMATS and rows != 1:
+        raise ValueError(
+            f"matmul: 'out' is a transposed {out.format}, but a result's MX blocks lie along its rows. "
+            "Pass out.mT, and swap the operands."
+        )
+    return out.format, rows, columns, out.zero_point is None
 
 
 def matmul(

@@ -1,12 +1,11 @@
 """The epilogues of an expert layer's first product, and of the product that starts its backward pass."""
 
-import functools
-
 from gemmsmith import _functions as gs
 from gemmsmith._dtypes import MX_BLOCK, MX_FORMATS
 from gemmsmith._fuse import fuse
-from gemmsmith._layer import function_of, traced_activation
-from gemmsmith._matmul import Activation
+from gemmsmith._layer import traced_activation
+from gemmsmith._matmul import Activation, function_of
+from gemmsmith._memo import remembered
 from gemmsmith._quantize import quantize
 from gemmsmith._value import Value
 
@@ -29,8 +28,7 @@ def epilogue_texts(
     return is_gated, *_texts(activation, is_gated, in_pairs, has_bias, format)
 
 
-# Bounded, because a lambda written in the call is a new activation each time.
-@functools.lru_cache(maxsize=256)
+@remembered
 def _texts(
     activation: Activation, is_gated: bool, in_pairs: bool, has_bias: bool, format: str | None
 ) -> tuple[str, str, str]:

@@ -171,8 +171,10 @@ def moved(owner: str, tensor: Tensor, device: Any) -> Tensor:
     """`tensor` on a device of its own framework. CuPy's tensors become NumPy's on "cpu"."""
     if is_torch(tensor):
         if not isinstance(device, (str, int, sys.modules["torch"].device)):
-            method = "to_dense" if owner == "Sparse24" else "dequantize"
-            raise TypeError(f"{owner}.to: 'device' is {device!r}, but must be a device. For a type, use .{method}.")
+            remedy = {"Sparse24": "use .to_dense", "Quantized": "use .dequantize"}.get(
+                owner, "convert its tensors first"
+            )
+            raise TypeError(f"{owner}.to: 'device' is {device!r}, but must be a device. For a type, {remedy}.")
         return tensor.to(device=device)
     if _is_cupy(tensor):
         if device == "cpu":

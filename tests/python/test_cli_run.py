@@ -207,6 +207,7 @@ def test_parts_of_an_earlier_result_are_kept_and_pointed_out():
         named = [line.removeprefix("gemmsmith run: note: ").split()[0] for line in err.splitlines()]
         assert (status, named) == (0, [f"y_{part}.npy" for part in left])
         assert all(map(os.path.exists, named))
+    assert "y_scale.npy" not in outcome("run a.npy b.npy --bias y_scale.npy -o y.npy")[2]
 
 
 @pytest.mark.parametrize(

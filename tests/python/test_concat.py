@@ -118,5 +118,7 @@ def test_it_is_indexed_moved_and_saved_as_other_operands_are(convert, tmp_path):
     torch.save(gs.concat((convert(first), convert(second)), -1), tmp_path / "w.pt")
     joined = torch.load(tmp_path / "w.pt").to("cpu")
     assert (joined.ndim, joined.device, joined[1].shape) == (3, first.device, (8, 8))
+    with pytest.raises(TypeError, match="not an array"):
+        np.asarray(joined)
     eye = torch.eye(8, dtype=getattr(joined.parts[0], "dtype", torch.float16))
     assert gs.matmul(eye, joined[1]).float().equal(torch.cat((first, second), -1)[1])

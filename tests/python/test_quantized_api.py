@@ -332,9 +332,13 @@ def test_matmul_quantizes_into_out(options):
 def test_matmul_quantizes_into_out_when_compiled():
     torch = pytest.importorskip("torch")
     a, b = torch.arange(32.0).view(4, 8), torch.ones(8, 64)
-    out = gs.quantize(torch.zeros(4, 64), E4M3, block=(1, 32))
-    torch.compile(lambda: gs.matmul(a, b, out=out), backend="aot_eager", fullgraph=True)()
-    torch.testing.assert_close(out.dequantize(), a @ b)
+    compiled = torch.compile(lambda out: gs.matmul(a, b, out=out), backend="aot_eager", fullgraph=True)
+    for columns in (32, 16):  # The second makes the block a symbol.
+        out = gs.quantize(torch.zeros(4, 64), E4M3, block=(1, columns))
+        compiled(out)
+        torch.testing.assert_close(out.dequantize(), a @ b)
+    with pytest.raises(ValueError, match="MX blocks lie along its rows"):
+        gs.matmul(a, b, out=gs.quantize(torch.zeros(64, 4), "mxfp8").T)
 
 
 def test_a_constant_scale_and_one_for_each_group():

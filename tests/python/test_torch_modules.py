@@ -1,6 +1,7 @@
 """`gemmsmith.torch`: linear layers and MLP blocks."""
 
 import copy
+import dataclasses
 import functools
 import runpy
 from pathlib import Path
@@ -199,6 +200,11 @@ def test_main_grad_is_summed_in_float32():
         ({"down_weight": torch.ones(2, HIDDEN, INNER)}, ValueError, "must be a matrix"),
         ({"down_weight": torch.ones(INNER, HIDDEN)}, ValueError, "a column for each of the activation's 64"),
         ({"x": torch.ones(ROWS, HIDDEN).half()}, TypeError, "'x' is torch.float16 and 'gate_weight' is"),
+        (
+            {"down_weight": gs.sparse24(torch.zeros(INNER, HIDDEN).half()).T},
+            TypeError,
+            "'down_weight' is torch.float16",
+        ),
         ({"x": torch.ones(ROWS, 8)}, ValueError, "must end in the 16 columns"),
     ],
 )
@@ -249,3 +255,18 @@ def test_a_gated_activation_without_a_gate_layer_packs_both_in_one():
     block, x = MLP(8, 16, activation="swiglu", gated=False), torch.randn(2, 8)
     gate, up = block.up_proj(x).chunk(2, -1)
     torch.testing.assert_close(block(x), block.down_proj(torch.nn.functional.silu(gate) * up))
+
+
+def test_an_activation_needs_no_hash():
+    @dataclasses.dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, z):
+            return z * self.factor
+
+    x, w = torch.ones(2, 4, requires_grad=True), torch.ones(4, 4)
+    ids, weights = torch.zeros(2, 1, dtype=torch.int32), torch.ones(2, 1)
+    assert (gs.matmul(x, w, activation=Scaled(2)) == 8).all()
+    assert (mlp(x, None, w, w, activation=Scaled(2)) == 32).all()
+    assert (gs.moe(x, ids, weights, w[None], w[None], activation=Scaled(2)) == 32).all()

@@ -235,12 +235,12 @@ def _require_no_input_replaced(result: Sequence[Location], inputs: dict[str, str
                 )
 
 
-def left_beside(results: Sequence[Sequence[Location]]) -> Iterator[tuple[Location, Location]]:
-    """Each .npy result's file, with a file that is named like its scales or zero points but was not written."""
-    written = _by_file([place for result in results for place in result])
+def left_beside(results: Sequence[Sequence[Location]], inputs: dict[str, str]) -> Iterator[tuple[Location, Location]]:
+    """Each .npy result's file, with a file that is named like its scales or zero points but was not used."""
+    used = _by_file([*(place for result in results for place in result), *map(parse_location, inputs.values())])
     for values in (result[0] for result in results if result[0].key is None):
         for other in (_with_ending(values, ending) for ending in PART_ENDINGS[1:]):
-            if os.path.isfile(other.path) and Path(os.path.realpath(other.path)) not in written:
+            if os.path.isfile(other.path) and Path(os.path.realpath(other.path)) not in used:
                 yield values, other
 
 

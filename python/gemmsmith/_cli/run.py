@@ -64,7 +64,8 @@ def execute(args: argparse.Namespace) -> None:
     epilogue = quantized.with_quantized_result(epilogue, args)
     given = dict(zip(options.input_arguments(epilogue, args), input_texts, strict=True))
     tensor_files = _tensor_files(args, given)
-    places = files.destinations(args.out, quantized.part_counts(epilogue), tensor_files | _other_files(args))
+    sources = tensor_files | _other_files(args)
+    places = files.destinations(args.out, quantized.part_counts(epilogue), sources)
     locations = [location for result in places for location in result]
     a, b = operands.read_operand(args, "a"), operands.read_operand(args, "b")
     a_type, b_type = operands.type_of(a), operands.type_of(b)
@@ -86,7 +87,7 @@ def execute(args: argparse.Namespace) -> None:
     files.write(locations, arrays)
     notices += [
         f"{other} was left as it is, and is no part of the new {result}. Delete it if it belonged to an earlier one."
-        for result, other in files.left_beside(places)
+        for result, other in files.left_beside(places, sources)
     ]
     for notice in notices:
         print(f"gemmsmith run: note: {notice}", file=sys.stderr)

@@ -11,8 +11,8 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES
 from gemmsmith._epilogue_text import with_outputs
-from gemmsmith._layer import Layer, function_of, traced_activation
-from gemmsmith._matmul import Activation, is_gated, matmul_text, ragged_bias
+from gemmsmith._layer import Layer, traced_activation
+from gemmsmith._matmul import Activation, function_of, is_gated, matmul_text, ragged_bias
 from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._value import Value, node_of
 from gemmsmith.jax._calls import Call, Role, blocks_of, described, refuse_gradient, roles_of

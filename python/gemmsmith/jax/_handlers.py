@@ -37,7 +37,8 @@ def _compile(library: Path, output: Path) -> None:
     except (OSError, subprocess.CalledProcessError) as error:
         raise ImportError(
             f"gemmsmith.jax: its handlers for jax {jax.__version__} could not be compiled by '{compiler[0]}'. Install "
-            f"g++, or name a C++ compiler in CXX, or copy the cache's jax folder from a like machine that has one.\n"
+            f"g++, or name a C++ compiler in CXX, or copy the folder jax of {_native.cache_folder()} from a like "
+            "machine that has one.\n"
             f"{getattr(error, 'stderr', str(error))[-2000:]}"
         ) from None
 

@@ -147,9 +147,10 @@ def _check_shapes(x: torch.Tensor, weights: Sequence[Any], biases: Sequence[Any]
 
 def _check_types(x: torch.Tensor, weights: Sequence[Any]) -> None:
     for name, weight in zip(_WEIGHT_NAMES, weights, strict=False):
-        if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype and min(weight.itemsize, x.itemsize) > 1:
+        dtype = weight.dtype if isinstance(weight, (torch.Tensor, Sparse24)) else x.dtype
+        if dtype != x.dtype and min(dtype.itemsize, x.dtype.itemsize) > 1:
             raise TypeError(
-                f"mlp: 'x' is {x.dtype} and '{name}' is {weight.dtype}, but they must have one type. "
+                f"mlp: 'x' is {x.dtype} and '{name}' is {dtype}, but they must have one type. "
                 "Convert one, or use autocast."
             )
 

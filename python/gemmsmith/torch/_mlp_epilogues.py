@@ -1,12 +1,12 @@
 """The epilogues of an MLP's first product, and of the product that starts its backward pass."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import gemmsmith as gs
-from gemmsmith._functions import ACTIVATION_NAMES
+from gemmsmith import _matmul
 from gemmsmith._matmul import Activation, is_gated, matmul_epilogue
+from gemmsmith._memo import remembered
 from gemmsmith._value import Value
 
 
@@ -16,13 +16,11 @@ def function_of(activation: Activation, has_gate: bool) -> Callable[..., Value]:
         if not isinstance(activation, str) or not activation:
             raise TypeError(f"mlp: 'activation' is {activation!r}, but must be a name or a function.")
         matmul_epilogue(False, activation, "halves", False)  # It explains what is wrong with a name.
-    function = {name: known for known, name in ACTIVATION_NAMES.items()}.get(activation, activation)  # type: ignore[arg-type]
-    assert callable(function)
+    function = _matmul.function_of(activation)
     return (lambda gate, up: function(gate) * up) if has_gate and not is_gated(function) else function
 
 
-# Bounded, because a lambda written in the call is a new activation each time.
-@functools.lru_cache(maxsize=256)
+@remembered
 def epilogue_texts(
     activation: Activation, has_gate: bool, has_bias: tuple[bool, bool], wanted: tuple[bool, bool, bool]
 ) -> tuple[str, str, str]:

@@ -68,13 +68,13 @@ def _declared(header):
         text = shorter
     scopes = [["", True]]  # Each has its name, and whether what follows in it is public.
     for statement, end in re.findall(r"([^;{}]*)([;{}])", text):
-        if access := re.search(r"(public|private):", statement):
+        if access := re.match(r"\s*(public|protected|private):", statement):
             scopes[-1][1] = access[1] == "public"
         scope = re.search(r"(namespace|enum class|struct|class) ([\w:]+)[^@]*$", statement)
         if scope:
             names = [scope[2]] if end == "{" and scope[1] != "namespace" else []
         elif end == "}":
-            names = re.findall(r"\w+", statement)
+            names = re.findall(r"(?:^|,)\s*(\w+)\s*(?=[,=]|$)", statement)
         else:
             names = re.findall(r"(operator ?[^@]+|~?\w+) *(?:@|=|$)", statement.strip())[:1]
         if all(is_public and name != "detail" for name, is_public in scopes):
