@@ -95,6 +95,7 @@ def _accumulating(inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
     return (*inputs, out)
 
 
+@remembered
 def _quantizing(
     activation: Activation | None,
     has_bias: bool,

@@ -3,10 +3,11 @@
 #include <nanobind/nanobind.h>
 
 #include <string>
+#include <string_view>
 
+#include "../../src/core/in_call.hpp"
 #include "gemmsmith/activation.hpp"
 #include "gemmsmith/epilogue.hpp"
-#include "gemmsmith/error.hpp"
 
 namespace gemmsmith::python {
 
@@ -20,14 +21,8 @@ struct NamedEpilogue {
 
 /// The activation with that name or function, which is an argument of `call`.
 template <class Definition>
-Activation activation_for(const std::string& call, const Definition& definition) {
-  try {
-    return definition;
-  } catch (const InvalidType& error) {
-    throw InvalidType(call + ": " + error.what());
-  } catch (const InvalidArgument& error) {
-    throw InvalidArgument(call + ": " + error.what());
-  }
+Activation activation_for(std::string_view call, const Definition& definition) {
+  return in_call(call, [&] { return Activation(definition); });
 }
 
 void bind_buffer(nb::module_& module);

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <optional>
-#include <tuple>
 
 #include "core/mutex.hpp"
 #include "gemmsmith/activation.hpp"

@@ -13,16 +13,16 @@ from gemmsmith._quantize import quantize
 from gemmsmith._quantized import Quantized
 
 
-def _overflows(array: Array, dtype: str) -> bool:
-    """Whether converting it would turn a finite value into infinity."""
-    if array.itemsize == 1 or array.dtype == NUMPY_DTYPES[dtype]:
-        return False
+def _cast(array: Array, dtype: str) -> Array | None:
+    """None if that would turn a finite value into infinity."""
     with np.errstate(all="ignore"):
-        return bool(np.any(np.isinf(array.astype(NUMPY_DTYPES[dtype])) & np.isfinite(array)))
+        converted = (array.astype(np.float32) if array.itemsize == 1 else array).astype(NUMPY_DTYPES[dtype])
+        can_overflow = array.itemsize > 1 and array.dtype != converted.dtype
+        return None if can_overflow and np.any(np.isinf(converted) & np.isfinite(array)) else converted
 
 
 def _require_float32_range(argument: str, text: str, array: Array) -> None:
-    if _overflows(array, "float32"):
+    if array.itemsize > 4 and _cast(array, "float32") is None:
         raise ValueError(f"{argument} is {text}, which holds values {options.FLOAT32_LIMIT}. Scale them down.")
 
 
@@ -43,12 +43,12 @@ def read_value(argument: str, text: str) -> Array | float:
 
 def _converted(args: argparse.Namespace, x: str, array: Array, dtype: str) -> Array:
     text = getattr(args, x)
-    if _overflows(array, dtype):
+    converted = _cast(array, dtype)
+    if converted is None:
         _require_float32_range(x, text, array)
         flag = f"--dtype-{x}" if getattr(args, f"dtype_{x}") else "--dtype"
         raise ValueError(f"{x} is {text}, which holds values too large for {dtype}. Choose {flag} float32.")
-    with np.errstate(all="ignore"):
-        return (array.astype(np.float32) if array.itemsize == 1 else array).astype(NUMPY_DTYPES[dtype])
+    return converted
 
 
 def _stored_values(text: str, array: Array, dtype: str) -> Array | None:

@@ -61,9 +61,7 @@ def _commands():
 
 def _declared(header):
     """The types, functions, fields and enumerators that are neither private nor in `detail`."""
-    text = re.sub(r'(?m)"[^"\n]*"|//.*|^#.*|GEMMSMITH_API |using [\w:]+;', "", header).replace(
-        "operator()", "operator_call"
-    )
+    text = re.sub(r'(?m)"[^"\n]*"|//.*|^#.*|GEMMSMITH_API |using [\w:]+;', "", header)
     while (shorter := re.sub(r"\([^()]*\)|(?<!operator)<[^<>;{}]*>", lambda x: "@" * (x[0][0] == "("), text)) != text:
         text = shorter
     scopes = [["", True]]  # Each has its name, and whether what follows in it is public.
