@@ -27,6 +27,20 @@ GEMMSMITH_API double measure(Device device, const std::function<void(int, Stream
 GEMMSMITH_API int get_num_threads();
 GEMMSMITH_API void set_num_threads(int count);
 
+/// Lets this thread's long calls on the CPU be interrupted. While it exists, such a call runs `check` on this thread
+/// about every 50 ms. If `check` throws, the call starts no more work, and passes the exception on with its outputs
+/// partly written. `check` may itself call the library.
+class GEMMSMITH_API InterruptCheck {
+ public:
+  explicit InterruptCheck(void (*check)());
+  ~InterruptCheck();
+  InterruptCheck(const InterruptCheck&) = delete;
+  InterruptCheck& operator=(const InterruptCheck&) = delete;
+
+ private:
+  void (*outer_)();
+};
+
 /// Adds a folder in which to look for NVRTC and oneDNN. It counts only before they are first used.
 GEMMSMITH_API void add_library_path(const std::filesystem::path& folder);
 

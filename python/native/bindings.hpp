@@ -8,10 +8,20 @@
 #include "../../src/core/in_call.hpp"
 #include "gemmsmith/activation.hpp"
 #include "gemmsmith/epilogue.hpp"
+#include "gemmsmith/system.hpp"
 
 namespace gemmsmith::python {
 
 namespace nb = nanobind;
+
+/// Runs Python's handlers of pending signals, and throws what they raise. Only the main thread has any.
+void handle_signals();
+
+/// Releases the GIL for a call of the engine, which Ctrl-C can still interrupt on the CPU.
+struct Unlocked {
+  nb::gil_scoped_release released;
+  InterruptCheck interrupts{handle_signals};
+};
 
 /// An epilogue, with the name that errors give to its calls.
 struct NamedEpilogue {

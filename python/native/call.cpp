@@ -191,12 +191,12 @@ void Call::launch() {
   Stream stream = tensors_.stream();
   std::optional<Plan> plan;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     plan = Plan::cached(epilogue, arguments_, options_);
     if (plan->workspace_bytes() == 0) return plan->run(arguments_, {}, stream);
   }
   const std::span<std::byte> workspace = tensors_.workspace(plan->workspace_bytes());
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   if (workspace.empty()) return fused(epilogue, arguments_, options_, stream);
   plan->run(arguments_, workspace, stream);
 }
@@ -209,7 +209,7 @@ nb::tuple Call::run() {
 }
 
 Explanation Call::explain(std::string_view architecture) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return gemmsmith::explain(Problem(request_.epilogue.epilogue, arguments_, options_), architecture);
 }
 

@@ -28,7 +28,7 @@ Dims with_last(Dims shape, std::int64_t size) {
 
 template <class Action>
 auto without_gil(const Action& action) {
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   return action();
 }
 

@@ -3,6 +3,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
+#include <unistd.h>
 
 #include <exception>
 #include <string>
@@ -53,6 +54,13 @@ void bind_system(nb::module_& module) {
 }
 
 }  // namespace
+
+void handle_signals() {
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 }  // namespace gemmsmith::python
 
 NB_MODULE(_native, module) {

@@ -61,7 +61,7 @@ double measure_product(const NamedEpilogue& epilogue, const std::vector<TensorSe
     plans.push_back(Plan::cached(epilogue.epilogue, call.arguments(), call.options()));
     bytes = std::max(bytes, plans.back().workspace_bytes());
   }
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   const Device device = arguments.at(0).a.values().device;
   const Tensor scratch({static_cast<std::int64_t>(bytes / 4 + 1)}, DType::int32, device);
   const std::span workspace(static_cast<std::byte*>(scratch.view().data), bytes);

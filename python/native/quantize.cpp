@@ -54,7 +54,7 @@ nb::tuple run_quantize(nb::handle x, std::string_view format_name, nb::handle bl
   const std::span<std::byte> workspace = tensors.workspace(quantize_workspace_bytes(source, result, scaling));
   Stream stream = tensors.stream();
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     workspace.empty() ? quantize(source, result, scaling, stream)
                       : quantize(source, result, scaling, workspace, stream);
   }
@@ -67,7 +67,7 @@ nb::object run_dequantize(nb::handle x, std::string_view dtype) {
   const TensorView result = tensors.new_output({source.shape(), parse_dtype(dtype)});
   Stream stream = tensors.stream();
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     dequantize(source, result, stream);
   }
   return tensors.finish()[0];
@@ -92,7 +92,7 @@ void run_pack(nb::handle b, nb::handle out) {
   const Operand source = tensors.read_operand(b, "b"), target = tensors.read_operand(out, "out");
   Stream stream = tensors.stream();
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     source.quantized() ? pack(*source.quantized(), *target.quantized(), stream)
                        : pack(source.values(), target.values(), stream);
   }

@@ -14,7 +14,7 @@ template <class Action>
 nb::tuple convert(Tensors& tensors, const Action& action) {
   Stream stream = tensors.stream();
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     action(stream);
   }
   return tensors.finish();

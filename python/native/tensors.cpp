@@ -210,7 +210,7 @@ std::span<std::byte> Tensors::workspace(std::size_t bytes) {
 nb::tuple Tensors::finish() {
   const bool is_foreign = framework_->is_foreign();
   if (is_foreign) {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     synchronize(device_);
   }
   nb::tuple_builder results(outputs_.size());

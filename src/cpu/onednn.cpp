@@ -1,8 +1,10 @@
 #include "cpu/onednn.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <array>
+#include <csignal>
 #include <vector>
 
 #include "core/fail.hpp"
@@ -57,15 +59,39 @@ class SingleThreaded {
   int previous_ = 1;
 };
 
+/// Holds back this thread's signals. Some of oneDNN's kernels point the stack at a heap buffer while they run, so a
+/// handler's frame would overwrite whatever lies below that buffer.
+class SignalsDeferred {
+ public:
+  SignalsDeferred() {
+    sigset_t deferred;
+    sigfillset(&deferred);
+    // A fault cannot wait, and would end the process without its handler.
+    for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&deferred, fault);
+    pthread_sigmask(SIG_BLOCK, &deferred, &previous_);
+  }
+  ~SignalsDeferred() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+  SignalsDeferred(const SignalsDeferred&) = delete;
+  SignalsDeferred& operator=(const SignalsDeferred&) = delete;
+
+ private:
+  sigset_t previous_{};
+};
+
+/// Every product of oneDNN's runs while one of these exists.
+struct InOneDnn {
+  SingleThreaded linked{functions.openmp[0]};
+  SingleThreaded global{functions.openmp[1]};
+  SignalsDeferred signals;
+};
+
 void multiply_bfloat16(const Factor& a, const Factor& b, const Sums& sums, bool add) {
-  const SingleThreaded linked(functions.openmp[0]);
-  const SingleThreaded global(functions.openmp[1]);
+  const InOneDnn guard;
   onednn_matmul(DType::bfloat16, a, b, sums, add);
 }
 
 void multiply_float32(const Factor& a, const Factor& b, const Sums& sums, bool add) {
-  const SingleThreaded linked(functions.openmp[0]);
-  const SingleThreaded global(functions.openmp[1]);
+  const InOneDnn guard;
   const int status =
       functions.float32(a.column_major ? 'T' : 'N', b.column_major ? 'T' : 'N', a.rows, b.columns, a.columns, 1, a.data,
                         a.stride, b.data, b.stride, add ? 1 : 0, sums.data, sums.stride);

@@ -5,16 +5,30 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace gemmsmith::cpu {
 namespace {
+
+thread_local Check interrupt_check = nullptr;
+
+void allow_interrupt() {
+  using Clock = std::chrono::steady_clock;
+  thread_local Clock::time_point due;
+  if (interrupt_check == nullptr) return;
+  const Clock::time_point now = Clock::now();
+  if (now < due) return;
+  due = now + std::chrono::milliseconds(50);
+  interrupt_check();
+}
 
 /// One call of `parallel_for`. It lives on the caller's stack.
 struct Job {
@@ -31,7 +45,10 @@ struct Job {
 
   void run_tasks() {
     try {
-      for (std::int64_t index = next++; index < count; index = next++) task(index);
+      for (std::int64_t index = next++; index < count; index = next++) {
+        task(index);
+        allow_interrupt();
+      }
     } catch (...) {
       next = count;
       if (!failed.exchange(true)) error = std::current_exception();
@@ -105,9 +122,14 @@ Pool& pool() {
 
 }  // namespace
 
+Check exchange_interrupt_check(Check check) { return std::exchange(interrupt_check, check); }
+
 void parallel_for(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task) {
   if (count <= 1 || threads <= 1) {
-    for (std::int64_t index = 0; index < count; ++index) task(index);
+    for (std::int64_t index = 0; index < count; ++index) {
+      if (index > 0) allow_interrupt();
+      task(index);
+    }
     return;
   }
   Job job{.task = task, .count = count, .vacancies = static_cast<int>(std::min<std::int64_t>(count, threads)) - 1};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "cpu/backend.hpp"
@@ -64,7 +65,9 @@ void TiledProduct::run_whole(const Schedule& schedule, const problem::Bindings& 
 
 /// Whichever thread completes a tile's last part adds the parts up, always in the order of k.
 void TiledProduct::run_split(const Schedule& schedule, const problem::Bindings& bindings, int threads) const {
-  thread_local Scratch scratch;
+  // It is taken out while in use, because an interrupt check may make another call on this thread.
+  thread_local Scratch kept;
+  Scratch scratch = std::exchange(kept, {});
   const std::int64_t splits = schedule.splits();
   float* parts = scratch.reserve(schedule.count() * splits * sums_size_);
   std::vector<std::atomic<int>> completed(schedule.count());
@@ -79,6 +82,7 @@ void TiledProduct::run_split(const Schedule& schedule, const problem::Bindings& 
     }
     finish_tile(product_, bindings, strips_, tiling_, tile, {total, sums_stride_});
   });
+  kept = std::move(scratch);
 }
 
 void TiledProduct::clear_rows(Range rows, const problem::Bindings& bindings, int threads) const {

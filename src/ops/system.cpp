@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/thread_pool.hpp"
 #include "cuda/runtime/diagnose.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
@@ -63,6 +64,10 @@ void set_num_threads(int count) {
   if (count < 1) fail("set_num_threads: 'count' is {}, but it must be at least 1.", count);
   cpu::set_thread_count(count);
 }
+
+InterruptCheck::InterruptCheck(void (*check)()) : outer_(cpu::exchange_interrupt_check(check)) {}
+
+InterruptCheck::~InterruptCheck() { cpu::exchange_interrupt_check(outer_); }
 
 void add_library_path(const std::filesystem::path& folder) { add_library_folder(folder); }
 
