@@ -7,19 +7,20 @@ import sys
 import time
 from pathlib import Path
 
-from results import SUITE_NAMES, SuiteResult, save
+from results import SuiteResult, save
+from suites import SUITES, summary_of, table_of
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITE_NAMES))
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the results as JSON")
     parser.add_argument("--only", default="", metavar="REGEX", help="time only matching rows, such as 'GELU|2048x768'")
     parser.add_argument("--max-autotune", action="store_true", help="also time torch.compile's slow max-autotune mode")
     parser.add_argument("--report", type=Path, nargs="*", metavar="FILE", help="publish saved results in the docs")
     arguments = parser.parse_args()
-    if unknown := [suite for suite in arguments.suites if suite not in SUITE_NAMES]:
-        parser.error(f"there is no suite {unknown[0]!r}. The suites are {', '.join(SUITE_NAMES)}.")
+    if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
+        parser.error(f"there is no suite {unknown[0]!r}. The suites are {', '.join(SUITES)}.")
     if bool(arguments.suites) == (arguments.report is not None):
         parser.error("name some suites to run, or else pass --report")
     return arguments
@@ -27,13 +28,13 @@ def parse_arguments() -> argparse.Namespace:
 
 def show(result: SuiteResult, seconds: float) -> None:
     print(f"\n{result.suite}: {result.setting['hardware']} (took {seconds:.0f} s)")
-    table = result.table()
+    table = table_of(result)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *numbers, config in table:
         print(name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), config, sep="  ")
     for name, reason in result.failures.items():
         print(f"{name}: FAILED: {reason}")
-    print(result.verdict(), flush=True)
+    print(summary_of(result), flush=True)
 
 
 def main() -> int:

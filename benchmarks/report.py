@@ -8,15 +8,13 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import OURS, SUITE_NAMES, TARGETS, SuiteResult, load, save
+from results import OURS, SuiteResult, load, save
+from suites import PAGE, SUITES, peer_of, summary_of, table_of
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/results.json")
-PAGE = Path("docs/performance.md")
 CHART = Path("docs/performance.svg")
 ROWS_CHART = Path("docs/rows.svg")
-# The suites whose tables are elsewhere.
-OTHER_PAGES = {"error": Path("docs/quantization.md")}
 
 AHEAD, BEHIND, INK = "#2a6fb0", "#d9822b", "#333333"
 
@@ -29,14 +27,14 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
             if result.partial or result.failures:
                 sys.exit(f"{path}: the {result.suite} suite lacks some rows. Only complete runs are published.")
             known[result.suite] = result
-    results = [known[suite] for suite in SUITE_NAMES if suite in known]
+    results = [known[suite] for suite in SUITES if suite in known]
     save(results, root / RESULTS)
 
-    for suite in SUITE_NAMES:
-        page = root / OTHER_PAGES.get(suite, PAGE)
-        if suite in known or f"<!-- {suite} -->" in page.read_text(encoding="utf-8"):
-            _fill(page, suite, _section(known[suite]) if suite in known else "Not measured yet.")
-    if compared := [result for result in results if result.suite in TARGETS and result.suite != "rows"]:
+    for name, suite in SUITES.items():
+        page = root / suite.page
+        if name in known or f"<!-- {name} -->" in page.read_text(encoding="utf-8"):
+            _fill(page, name, _section(known[name]) if name in known else "Not measured yet.")
+    if compared := [result for result in results if peer_of(result) and result.suite != "rows"]:
         _save(partial(_ratios, compared), root / CHART)
         _fill(root / PAGE, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
     if "rows" in known:
@@ -54,14 +52,14 @@ def _fill(path: Path, name: str, text: str) -> None:
 
 
 def _section(result: SuiteResult) -> str:
-    header, *rows = result.table()
+    header, *rows = table_of(result)
     rule = ["---", *["--:"] * (len(header) - 2), "---"]
     table = [f"| {' | '.join(cells)} |" for cells in (header, rule, *([*row[:-1], f"`{row[-1]}`"] for row in rows))]
     setting = dict(result.setting)
     hardware, date = setting.pop("hardware"), setting.pop("date")
     versions = ", ".join(f"{name} {version}" for name, version in setting.items())
     source = f"`python benchmarks/compare.py {result.suite}` on {hardware}, {date}. {versions}."
-    return "\n".join([*table, "", result.verdict(), "", source])
+    return "\n".join([*table, "", summary_of(result), "", source])
 
 
 def _save(draw: Callable[[], Figure], path: Path) -> None:
@@ -82,7 +80,7 @@ def _ratios(results: list[SuiteResult]) -> Figure:
         panel.bar_label(bars, fmt="%.2f", padding=-26, color="white")
         panel.axvline(1, color=INK, linewidth=0.8)
         panel.set(xlim=(0, max(widest, 1) * 1.05), ylim=(len(ratios) - 0.5, -0.5))
-        panel.set_title(f"{result.suite}, against {result.peer}", loc="left", fontweight="bold")
+        panel.set_title(f"{result.suite}, against {peer_of(result)}", loc="left", fontweight="bold")
         panel.tick_params(axis="y", length=0)
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("the peer's time over gemmsmith's (above 1, gemmsmith is faster)")
@@ -93,13 +91,13 @@ def _times_by_height(result: SuiteResult) -> Figure:
     heights = [int(row.name.split("×")[0]) for row in result.rows]
     figure = Figure(figsize=(8, 5), layout="constrained")
     times, ratios = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    times.loglog(heights, [row.peer for row in result.rows], ".-", color=BEHIND, label=result.peer, base=2)
+    times.loglog(heights, [row.peer for row in result.rows], ".-", color=BEHIND, label=peer_of(result), base=2)
     times.loglog(heights, [row.ours for row in result.rows], ".-", color=AHEAD, label=OURS, base=2)
     times.set_ylabel("µs")
     times.legend(frameon=False)
     ratios.plot(heights, [row.ratio for row in result.rows], ".-", color=AHEAD)
     ratios.axhline(1, color=INK, linewidth=0.8)
-    ratios.set(xlabel="M", ylabel=f"{result.peer}'s time over {OURS}'s")
+    ratios.set(xlabel="M", ylabel=f"{peer_of(result)}'s time over {OURS}'s")
     for axis in (times.yaxis, ratios.xaxis):
         axis.set_major_formatter("{x:.0f}")
     for panel in (times, ratios):

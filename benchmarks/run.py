@@ -10,8 +10,9 @@ import traceback
 from pathlib import Path
 
 import torch
+from dense_suites import CPU_THREADS
 from results import SuiteResult
-from suites import CPU_THREADS, SUITES
+from suites import SUITES
 from workloads import Options
 
 import gemmsmith as gs
@@ -22,7 +23,7 @@ def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
     if suite != "cpu" and not torch.cuda.is_available():
         sys.exit(f"The {suite} suite needs a GPU, and PyTorch finds none.")
     result = SuiteResult(suite, _setting(on_gpu=suite != "cpu"))
-    for name, measure in SUITES[suite](options):
+    for name, measure in SUITES[suite].workloads(options):
         if not re.search(only, name.replace("×", "x")):
             result.partial = True
             continue

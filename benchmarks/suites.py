@@ -1,226 +1,95 @@
-"""The suites of dense products, and the list of all suites."""
+"""Every suite: what measures it, and how its result is shown.
 
-import time
+A new suite takes a row in SUITES, and the markers `<!-- NAME -->` and `<!-- /NAME -->` on its page.
+"""
+
+import pkgutil
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-from busy_suite import busy
-from decode_suites import decode, decode_fp8, invariance, rows
-from eight_bit_suites import fp8_block, fp8_row, grouped_fp8, int8_row, moe_fp8
-from expert_suites import moe_prefill, moe_scaling, moe_train
-from export_suite import export
-from first_call_suites import first_call, tuning
-from fp32_suite import fp32
-from grouped_suites import grouped, grouped_k
-from quantize_suites import error, quantize
-from results import OURS, Row
-from serving_suites import moe_decode, mxfp4_prefill
-from sparse_suite import sparse
-from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
-from torch import Tensor
-from torch.nn import functional
-from verify import verify
-from workloads import CUBLAS, GPU, Options, Workloads, compiled, configs, label, normal, row
+import columns
+import summaries
+from columns import Columns
+from results import LIBRARY, OUR_BF16, Row, SuiteResult
 
-import gemmsmith as gs
+if TYPE_CHECKING:
+    from workloads import Options, Workloads
 
-CPU_THREADS = 2
-
-Shape = tuple[int, int, int]
-DENSE_SHAPES = [  # M, N, K
-    (4096, 4096, 4096),
-    (8192, 8192, 8192),
-    (8192, 6144, 4096),
-    (8192, 4096, 14336),
-    (2048, 2048, 2048),
-    (1000, 5000, 3000),
-    (512, 4096, 14336),
-    (16384, 2048, 768),
-]
-MLP_SHAPES = [(8192, 14336, 4096), (16384, 3072, 768), (16384, 768, 2048)]  # tokens, inner, hidden
+PAGE = Path("docs/performance.md")
 
 
-def dense(_: Options) -> Workloads:
-    for shape in DENSE_SHAPES:
-        yield label(shape), partial(_dense_row, shape, "KK", torch.bfloat16)
-    square = DENSE_SHAPES[0]
-    for majors in ("KN", "MK", "MN"):
-        name = f"{label(square)}, {majors[0]}-major A, {majors[1]}-major B"
-        yield name, partial(_dense_row, square, majors, torch.bfloat16)
-    yield f"{label(square)}, fp16", partial(_dense_row, square, "KK", torch.float16)
+@dataclass(frozen=True)
+class Suite:
+    # The function that yields the workloads, as MODULE:NAME. It is imported late, since a report needs no PyTorch.
+    source: str
+    # A suite with a peer is in the chart of ratios. One without needs a summary of its own.
+    peer: str = ""
+    # The peer where that one is not installed.
+    stand_in: str = ""
+    summary: Callable[[list[Row]], str] = summaries.mean_and_worst
+    figures: Callable[[list[Row]], Columns] = columns.measured
+    page: Path = PAGE
+
+    def workloads(self, options: "Options") -> "Workloads":
+        return pkgutil.resolve_name(self.source)(options)
 
 
-def portable(_: Options) -> Workloads:
-    for shape in DENSE_SHAPES:
-        yield label(shape), partial(_dense_row, shape, "KK", torch.bfloat16, config="portable")
-
-
-def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str, config: str | None = None) -> Row:
-    m, n, k = shape
-
-    def make() -> ArgumentSet:
-        a = normal(m, k, dtype=dtype) if majors[0] == "K" else normal(k, m, dtype=dtype).T
-        b = normal(n, k, dtype=dtype).T if majors[1] == "K" else normal(k, n, dtype=dtype)
-        return a, b, torch.empty(m, n, dtype=dtype, device=GPU)
-
-    contenders: dict[str, Contender] = {OURS: lambda a, b, out: gs.matmul(a, b, out=out, config=config), **CUBLAS}
-    sets = rotation(make)
-    a, b, out = sets[0]
-    verify(contenders, sets[0], a.float() @ b.float(), out)
-    return row(name, configs(gs.explain(a, b, out=out, config=config)), time_on_gpu(contenders, sets), 2 * m * n * k)
-
-
-@gs.fuse
-def _our_gelu(acc: Any, bias: Any) -> Any:
-    z = acc + bias
-    return z, gs.gelu_tanh(z)
-
-
-@gs.fuse
-def _our_swiglu(acc: Any) -> Any:
-    return acc, gs.swiglu(*gs.halves(acc))
-
-
-@gs.fuse
-def _our_dswiglu(acc: Any, z: Any) -> Any:
-    h, pullback = gs.vjp(gs.swiglu, *gs.halves(z))
-    return gs.join_halves(*pullback(acc)), h
-
-
-def _torch_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    z = functional.linear(x, weight, bias)
-    return z, functional.gelu(z, approximate="tanh")
-
-
-def _torch_swiglu(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    z = functional.linear(x, weight)
-    gate, up = z.chunk(2, dim=-1)
-    return z, functional.silu(gate) * up
-
-
-def _torch_dswiglu(dy: Tensor, weight: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-    dh = functional.linear(dy, weight).float()
-    gate, up = z.float().chunk(2, dim=-1)
-    opening = gate.sigmoid()
-    silu = gate * opening
-    dz = torch.cat([dh * up * (opening + silu * (1 - opening)), dh * silu], dim=-1)
-    return dz.to(z.dtype), (silu * up).to(z.dtype)
-
-
-# Each layer takes x, an (N, K) weight as `functional.linear` does, and then the inputs of its epilogue.
-def _gelu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
-    return normal(tokens, hidden), normal(inner, hidden, scale=0.02), normal(inner)
-
-
-def _swiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
-    return normal(tokens, hidden), normal(2 * inner, hidden, scale=0.02)
-
-
-def _dswiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
-    return normal(tokens, hidden), normal(hidden, inner, scale=0.02).T, normal(tokens, 2 * inner)
-
-
-def fused(options: Options) -> Workloads:
-    layers = {
-        "bias+GELU": (_our_gelu, _torch_gelu, _gelu_arguments),
-        "SwiGLU": (_our_swiglu, _torch_swiglu, _swiglu_arguments),
-        "dSwiGLU": (_our_dswiglu, _torch_dswiglu, _dswiglu_arguments),
-    }
-    for layer, (ours, theirs, make) in layers.items():
-        for shape in MLP_SHAPES:
-            yield f"{layer} {label(shape)}", partial(_fused_row, ours, theirs, partial(make, *shape), options)
-
-
-def _fused_row(ours: Any, theirs: Contender, make: Callable[[], ArgumentSet], options: Options, name: str) -> Row:
-    contenders: dict[str, Contender] = {
-        OURS: lambda x, weight, *inputs: ours(x, weight.T, *inputs),
-        **compiled(theirs, options),
-    }
-    sets = rotation(make)
-    x, weight, *inputs = sets[0]
-    verify(contenders, sets[0], theirs(*(tensor.float() for tensor in sets[0])))
-    contenders["bare product"] = lambda x, weight, *_: x @ weight.T
-    times = time_on_gpu(contenders, sets)
-    return row(name, configs(ours.explain(x, weight.T, *inputs)), times, 2 * len(x) * weight.numel(), ("bare product",))
-
-
-def host(_: Options) -> Workloads:
-    yield "64×256×256 with out=", _host_row
-
-
-def _host_row(name: str) -> Row:
-    a, b, out = arguments = normal(64, 256), normal(256, 256), normal(64, 256)
-    contenders: dict[str, Contender] = {
-        OURS: lambda a, b, out: gs.matmul(a, b, out=out),
-        "torch.mm": lambda a, b, out: torch.mm(a, b, out=out),
-    }
-    verify(contenders, arguments, a.float() @ b.float(), out)
-    # A burst is shorter than the driver's queue, so no call waits for the GPU.
-    times = time_on_host(contenders, [arguments], calls=500, rounds=15, settle=torch.cuda.synchronize)
-    return row(name, configs(gs.explain(a, b, out=out)), times)
-
-
-def cpu(_: Options) -> Workloads:
-    for kind, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        yield f"bias+GELU 2048×2048×2048, {kind}", partial(_cpu_row, 2048, dtype)
-
-
-def _our_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-    return gs.matmul(x, weight.T, bias=bias, activation="gelu_tanh")
-
-
-def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
-    torch.set_num_threads(CPU_THREADS)
-    gs.set_num_threads(CPU_THREADS)
-    draw = partial(normal, dtype=dtype, device="cpu")
-    sets = rotation(lambda: (draw(size, size), draw(size, size, scale=0.02), draw(size)))
-    x, weight, bias = sets[0]
-    explanation = gs.explain(x, weight.T, bias=bias, activation="gelu_tanh")
-    if "cpu-onednn" not in explanation.menu:
-        raise RuntimeError("this suite needs oneDNN: pip install 'gemmsmith[cpu]'")
-    contenders: dict[str, Contender] = {
-        OURS: _our_layer,
-        "PyTorch eager": lambda *arguments: _torch_gelu(*arguments)[1],
-    }
-    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        # The fused operator that Inductor lowers this layer to when it freezes a model.
-        contenders["PyTorch fused"] = lambda *given: torch.ops.mkldnn._linear_pointwise(*given, "gelu", [], "tanh")
-    verify(contenders, sets[0], _torch_gelu(x.double(), weight.double(), bias.double())[1])
-    # The pause lets one library's threads stop spinning before the other's start.
-    times = time_on_host(contenders, sets, calls=1, rounds=11, settle=partial(time.sleep, 0.05))
-    return row(name, configs(explanation), times, 2 * size**3)
-
-
-SUITES: dict[str, Callable[[Options], Workloads]] = {
-    "dense": dense,
-    "fused": fused,
-    "grouped": grouped,
-    "grouped-k": grouped_k,
-    "moe-prefill": moe_prefill,
-    "moe-train": moe_train,
-    "fp8-row": fp8_row,
-    "fp8-block": fp8_block,
-    "int8-row": int8_row,
-    "grouped-fp8": grouped_fp8,
-    "decode": decode,
-    "decode-fp8": decode_fp8,
-    "moe-decode": moe_decode,
-    "mxfp4-prefill": mxfp4_prefill,
-    "sparse": sparse,
-    "fp32": fp32,
-    "portable": portable,
-    "rows": rows,
-    "export": export,
-    "host": host,
-    "cpu": cpu,
-    "moe-scaling": moe_scaling,
-    "moe-fp8": moe_fp8,
-    "invariance": invariance,
-    "quantize": quantize,
-    "error": error,
-    "busy": busy,
-    "first-call": first_call,
-    "tuning": tuning,
+SUITES = {
+    "dense": Suite("dense_suites:dense", "cuBLAS"),
+    "fused": Suite("dense_suites:fused", "torch.compile"),
+    "grouped": Suite("grouped_suites:grouped", "torch._grouped_mm"),
+    "grouped-k": Suite("grouped_suites:grouped_k", "torch._grouped_mm"),
+    "moe-prefill": Suite("expert_suites:moe_prefill", "triton_kernels", stand_in="torch.compile"),
+    "moe-train": Suite("expert_suites:moe_train", "torch.compile"),
+    "fp8-row": Suite("eight_bit_suites:fp8_row", "torch._scaled_mm"),
+    "fp8-block": Suite("eight_bit_suites:fp8_block", "torch._scaled_mm"),
+    "int8-row": Suite("eight_bit_suites:int8_row", "torch.compile"),
+    "grouped-fp8": Suite("eight_bit_suites:grouped_fp8", "torch._grouped_mm in bf16"),
+    "decode": Suite("decode_suites:decode", "cuBLAS"),
+    "decode-fp8": Suite("decode_suites:decode_fp8", "torch._scaled_mm per tensor"),
+    "moe-decode": Suite("serving_suites:moe_decode", "triton_kernels", stand_in="torch.compile"),
+    "mxfp4-prefill": Suite("serving_suites:mxfp4_prefill", "triton_kernels", stand_in=OUR_BF16),
+    "sparse": Suite("sparse_suite:sparse", "cuSPARSELt"),
+    "fp32": Suite("fp32_suite:fp32", "cuBLAS"),
+    "portable": Suite("dense_suites:portable", "cuBLAS"),
+    "rows": Suite("decode_suites:rows", "cuBLAS"),
+    "export": Suite("export_suite:export", LIBRARY),
+    "host": Suite("dense_suites:host", "torch.mm"),
+    "cpu": Suite("dense_suites:cpu", "PyTorch"),
+    "moe-scaling": Suite("expert_suites:moe_scaling", summary=summaries.scaling, figures=columns.with_growth),
+    "moe-fp8": Suite("eight_bit_suites:moe_fp8", summary=summaries.fp8_layer),
+    "invariance": Suite("decode_suites:invariance", summary=summaries.invariance),
+    "quantize": Suite("quantize_suites:quantize", summary=summaries.quantize),
+    "error": Suite(
+        "quantize_suites:error", summary=summaries.error, figures=columns.errors, page=Path("docs/quantization.md")
+    ),
+    "busy": Suite("busy_suite:busy", summary=summaries.busy),
+    "first-call": Suite("first_call_suites:first_call", summary=summaries.slowest, figures=columns.seconds),
+    "tuning": Suite("first_call_suites:tuning", summary=summaries.slowest, figures=columns.seconds),
 }
+
+
+def peer_of(result: SuiteResult) -> str:
+    suite = SUITES[result.suite]
+    return suite.stand_in if any(suite.stand_in in row.peers for row in result.rows) else suite.peer
+
+
+def summary_of(result: SuiteResult) -> str:
+    if not result.rows:
+        return "Nothing was measured."
+    suite = SUITES[result.suite]
+    sentences = [suite.summary(result.rows)]
+    if peer_of(result) != suite.peer:
+        sentences.append(f"The peer is {suite.stand_in}, since {suite.peer} is not installed.")
+    if result.partial or result.failures:
+        sentences.append("Some rows are missing.")
+    return " ".join(sentences)
+
+
+def table_of(result: SuiteResult) -> list[list[str]]:
+    """The header and the rows, as text."""
+    rows, figures = result.rows, SUITES[result.suite].figures(result.rows)
+    table = {"workload": [row.name for row in rows], **figures, "config": [row.config for row in rows]}
+    return [list(table), *map(list, zip(*table.values(), strict=True))]

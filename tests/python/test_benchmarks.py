@@ -1,6 +1,8 @@
 """The parts of the benchmarks that decide what is published."""
 
 import importlib
+import inspect
+import pkgutil
 import shutil
 import sys
 from pathlib import Path
@@ -40,10 +42,17 @@ def dense_result(results, **fields):
     return results.SuiteResult("dense", SETTING, rows, **fields)
 
 
-def test_the_verdict_takes_the_fastest_peer_and_the_geometric_mean(load):
-    verdict = dense_result(load("results")).verdict()
-    assert "Mean 1.342 (required 0.99: met" in verdict
-    assert "worst 0.900 (required 0.92: missed" in verdict
+def test_the_summary_takes_the_fastest_peer_and_the_geometric_mean(load):
+    results, summary_of = load("results"), load("suites").summary_of
+    assert summary_of(dense_result(results)) == "Mean 1.342, worst 0.900."
+    assert summary_of(dense_result(results, partial=True)) == "Mean 1.342, worst 0.900. Some rows are missing."
+
+
+def test_every_suite_has_its_workloads_and_a_place_on_its_page(load):
+    pytest.importorskip("torch")
+    for name, suite in load("suites").SUITES.items():
+        assert inspect.isgeneratorfunction(pkgutil.resolve_name(suite.source)), name
+        assert f"<!-- {name} -->" in (ROOT / suite.page).read_text()
 
 
 def test_a_report_merges_runs_by_suite(load, report, checkout):
@@ -55,7 +64,7 @@ def test_a_report_merges_runs_by_suite(load, report, checkout):
     assert results.load(checkout / report.RESULTS) == [dense_result(results), first_call]
     page = (checkout / report.PAGE).read_text()
     assert "| two | 10.0 |  | 9.0 | 1.0 | 0.900 | `y` |" in page
-    assert "Slowest 1.60 s (required at most 1.5 s: missed)" in page
+    assert "Slowest 1.60 s." in page
     assert "0.90" in (checkout / report.CHART).read_text()
 
 
@@ -67,9 +76,9 @@ def test_an_incomplete_run_is_not_published(load, report, checkout, fields):
         report.publish([checkout / "run.json"], checkout)
 
 
-def test_the_published_page_follows_from_the_committed_results(report, checkout):
+def test_the_published_page_follows_from_the_committed_results(load, report, checkout):
     report.publish([path for path in [ROOT / report.RESULTS] if path.exists()], checkout)
-    for page in (report.PAGE, *report.OTHER_PAGES.values()):
+    for page in {suite.page for suite in load("suites").SUITES.values()}:
         assert (checkout / page).read_text() == (ROOT / page).read_text()
 
 
@@ -147,7 +156,6 @@ def tiny_suites(load, monkeypatch):
     monkeypatch.setattr(load("serving_suites"), "PREFILL_TOKENS", 24)
     monkeypatch.setattr(load("fp32_suite"), "SIDE", 64)
     monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
-    monkeypatch.setitem(load("results").TARGETS["sparse"].of_rows, "2×32×64", (1.6, 1.8))
     monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
     monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
     monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda *_: None)
@@ -157,21 +165,21 @@ def tiny_suites(load, monkeypatch):
 @pytest.mark.parametrize(
     ("suite", "expected"),
     [
-        ("grouped", "Mean 1.500 (required 1.05: met"),
-        ("grouped-k", "worst 1.500 (required 0.97: met"),
-        ("moe-prefill", "since triton_kernels is not installed: Qwen3-30B 1.500 (required 1.57: missed)"),
+        ("grouped", "Mean 1.500, worst 1.500."),
+        ("grouped-k", "| torch._grouped_mm µs | ratio |"),
+        ("moe-prefill", "worst 1.500. The peer is torch.compile, since triton_kernels is not installed."),
         ("moe-train", "| ratio | gemmsmith MiB | torch.compile MiB |"),
         ("moe-scaling", "| 1.5 | 1 | 1 | 0.67 | 0.10 |"),
         ("fp8-row", "| 32×128×256, fast | 10.0 |"),
-        ("fp8-block", "Mean 1.500 (required 1.08: met"),
-        ("int8-row", "worst 1.500 (required 1.60: missed"),
-        ("grouped-fp8", "Mean 1.500 (required 1.60: missed), worst 1.500."),
+        ("fp8-block", "| torch._scaled_mm µs | ratio |"),
+        ("int8-row", "| torch.compile µs | ratio |"),
+        ("grouped-fp8", "| torch._grouped_mm in bf16 µs | ratio |"),
         ("moe-fp8", "1.50 times the speed of gemmsmith in bf16"),
         ("decode", "| only reading µs | share of reading | ratio |"),
-        ("decode-fp8", "Mean 1.500 (required 1.05: met"),
-        ("moe-decode", "gpt-oss-20b, MXFP4, T=32 1.500 (required 2.60: missed)"),
-        ("mxfp4-prefill", "Against gemmsmith in bf16"),
-        ("sparse", "2×32×64 1.500 (required 1.60: missed; goal 1.80)."),
+        ("decode-fp8", "Mean 1.500, worst 1.500."),
+        ("moe-decode", "| gpt-oss-20b, MXFP4, T=32 | 10.0 |"),
+        ("mxfp4-prefill", "The peer is gemmsmith in bf16"),
+        ("sparse", "| gemmsmith dense µs | ratio |"),
         ("fp32", "| ratio | gemmsmith error | cuBLAS error |"),
         ("rows", "(rows.svg)"),
         ("invariance", "from 0.67 to 0.67 times as long"),
@@ -183,19 +191,12 @@ def tiny_suites(load, monkeypatch):
 )
 def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suite, expected):
     results = load("results")
-    rows = [measure(name) for name, measure in tiny_suites[suite](load("workloads").Options())]
+    rows = [measure(name) for name, measure in tiny_suites[suite].workloads(load("workloads").Options())]
     results.save([results.SuiteResult(suite, SETTING, rows)], checkout / "run.json")
     markers = (f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", "rows-chart", suite))
     (checkout / report.PAGE).write_text("".join(markers))
     report.publish([checkout / "run.json"], checkout)
-    assert expected in (checkout / report.OTHER_PAGES.get(suite, report.PAGE)).read_text()
-    assert tuple(tiny_suites) == results.SUITE_NAMES
-
-
-def test_each_sparse_row_has_a_target(load):
-    pytest.importorskip("torch")
-    rows = load("sparse_suite").sparse(load("workloads").Options())
-    assert [name for name, _ in rows] == list(load("results").TARGETS["sparse"].of_rows)
+    assert expected in (checkout / tiny_suites[suite].page).read_text()
 
 
 def test_a_skewed_routing_gives_a_tenth_of_the_experts_most_slots(load, monkeypatch):

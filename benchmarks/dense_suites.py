@@ -1,0 +1,182 @@
+"""The suites of dense products."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from results import OURS, Row
+from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
+from torch import Tensor
+from torch.nn import functional
+from verify import verify
+from workloads import CUBLAS, GPU, Options, Workloads, compiled, configs, label, normal, row
+
+import gemmsmith as gs
+
+CPU_THREADS = 2
+
+Shape = tuple[int, int, int]
+DENSE_SHAPES = [  # M, N, K
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (8192, 6144, 4096),
+    (8192, 4096, 14336),
+    (2048, 2048, 2048),
+    (1000, 5000, 3000),
+    (512, 4096, 14336),
+    (16384, 2048, 768),
+]
+MLP_SHAPES = [(8192, 14336, 4096), (16384, 3072, 768), (16384, 768, 2048)]  # tokens, inner, hidden
+
+
+def dense(_: Options) -> Workloads:
+    for shape in DENSE_SHAPES:
+        yield label(shape), partial(_dense_row, shape, "KK", torch.bfloat16)
+    square = DENSE_SHAPES[0]
+    for majors in ("KN", "MK", "MN"):
+        name = f"{label(square)}, {majors[0]}-major A, {majors[1]}-major B"
+        yield name, partial(_dense_row, square, majors, torch.bfloat16)
+    yield f"{label(square)}, fp16", partial(_dense_row, square, "KK", torch.float16)
+
+
+def portable(_: Options) -> Workloads:
+    for shape in DENSE_SHAPES:
+        yield label(shape), partial(_dense_row, shape, "KK", torch.bfloat16, config="portable")
+
+
+def _dense_row(shape: Shape, majors: str, dtype: torch.dtype, name: str, config: str | None = None) -> Row:
+    m, n, k = shape
+
+    def make() -> ArgumentSet:
+        a = normal(m, k, dtype=dtype) if majors[0] == "K" else normal(k, m, dtype=dtype).T
+        b = normal(n, k, dtype=dtype).T if majors[1] == "K" else normal(k, n, dtype=dtype)
+        return a, b, torch.empty(m, n, dtype=dtype, device=GPU)
+
+    contenders: dict[str, Contender] = {OURS: lambda a, b, out: gs.matmul(a, b, out=out, config=config), **CUBLAS}
+    sets = rotation(make)
+    a, b, out = sets[0]
+    verify(contenders, sets[0], a.float() @ b.float(), out)
+    return row(name, configs(gs.explain(a, b, out=out, config=config)), time_on_gpu(contenders, sets), 2 * m * n * k)
+
+
+@gs.fuse
+def _our_gelu(acc: Any, bias: Any) -> Any:
+    z = acc + bias
+    return z, gs.gelu_tanh(z)
+
+
+@gs.fuse
+def _our_swiglu(acc: Any) -> Any:
+    return acc, gs.swiglu(*gs.halves(acc))
+
+
+@gs.fuse
+def _our_dswiglu(acc: Any, z: Any) -> Any:
+    h, pullback = gs.vjp(gs.swiglu, *gs.halves(z))
+    return gs.join_halves(*pullback(acc)), h
+
+
+def _torch_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    z = functional.linear(x, weight, bias)
+    return z, functional.gelu(z, approximate="tanh")
+
+
+def _torch_swiglu(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    z = functional.linear(x, weight)
+    gate, up = z.chunk(2, dim=-1)
+    return z, functional.silu(gate) * up
+
+
+def _torch_dswiglu(dy: Tensor, weight: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    dh = functional.linear(dy, weight).float()
+    gate, up = z.float().chunk(2, dim=-1)
+    opening = gate.sigmoid()
+    silu = gate * opening
+    dz = torch.cat([dh * up * (opening + silu * (1 - opening)), dh * silu], dim=-1)
+    return dz.to(z.dtype), (silu * up).to(z.dtype)
+
+
+# Each layer takes x, an (N, K) weight as `functional.linear` does, and then the inputs of its epilogue.
+def _gelu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
+    return normal(tokens, hidden), normal(inner, hidden, scale=0.02), normal(inner)
+
+
+def _swiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
+    return normal(tokens, hidden), normal(2 * inner, hidden, scale=0.02)
+
+
+def _dswiglu_arguments(tokens: int, inner: int, hidden: int) -> ArgumentSet:
+    return normal(tokens, hidden), normal(hidden, inner, scale=0.02).T, normal(tokens, 2 * inner)
+
+
+def fused(options: Options) -> Workloads:
+    layers = {
+        "bias+GELU": (_our_gelu, _torch_gelu, _gelu_arguments),
+        "SwiGLU": (_our_swiglu, _torch_swiglu, _swiglu_arguments),
+        "dSwiGLU": (_our_dswiglu, _torch_dswiglu, _dswiglu_arguments),
+    }
+    for layer, (ours, theirs, make) in layers.items():
+        for shape in MLP_SHAPES:
+            yield f"{layer} {label(shape)}", partial(_fused_row, ours, theirs, partial(make, *shape), options)
+
+
+def _fused_row(ours: Any, theirs: Contender, make: Callable[[], ArgumentSet], options: Options, name: str) -> Row:
+    contenders: dict[str, Contender] = {
+        OURS: lambda x, weight, *inputs: ours(x, weight.T, *inputs),
+        **compiled(theirs, options),
+    }
+    sets = rotation(make)
+    x, weight, *inputs = sets[0]
+    verify(contenders, sets[0], theirs(*(tensor.float() for tensor in sets[0])))
+    contenders["bare product"] = lambda x, weight, *_: x @ weight.T
+    times = time_on_gpu(contenders, sets)
+    return row(name, configs(ours.explain(x, weight.T, *inputs)), times, 2 * len(x) * weight.numel(), ("bare product",))
+
+
+def host(_: Options) -> Workloads:
+    yield "64×256×256 with out=", _host_row
+
+
+def _host_row(name: str) -> Row:
+    a, b, out = arguments = normal(64, 256), normal(256, 256), normal(64, 256)
+    contenders: dict[str, Contender] = {
+        OURS: lambda a, b, out: gs.matmul(a, b, out=out),
+        "torch.mm": lambda a, b, out: torch.mm(a, b, out=out),
+    }
+    verify(contenders, arguments, a.float() @ b.float(), out)
+    # A burst is shorter than the driver's queue, so no call waits for the GPU.
+    times = time_on_host(contenders, [arguments], calls=500, rounds=15, settle=torch.cuda.synchronize)
+    return row(name, configs(gs.explain(a, b, out=out)), times)
+
+
+def cpu(_: Options) -> Workloads:
+    for kind, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        yield f"bias+GELU 2048×2048×2048, {kind}", partial(_cpu_row, 2048, dtype)
+
+
+def _our_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return gs.matmul(x, weight.T, bias=bias, activation="gelu_tanh")
+
+
+def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
+    torch.set_num_threads(CPU_THREADS)
+    gs.set_num_threads(CPU_THREADS)
+    draw = partial(normal, dtype=dtype, device="cpu")
+    sets = rotation(lambda: (draw(size, size), draw(size, size, scale=0.02), draw(size)))
+    x, weight, bias = sets[0]
+    explanation = gs.explain(x, weight.T, bias=bias, activation="gelu_tanh")
+    if "cpu-onednn" not in explanation.menu:
+        raise RuntimeError("this suite needs oneDNN: pip install 'gemmsmith[cpu]'")
+    contenders: dict[str, Contender] = {
+        OURS: _our_layer,
+        "PyTorch eager": lambda *arguments: _torch_gelu(*arguments)[1],
+    }
+    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # The fused operator that Inductor lowers this layer to when it freezes a model.
+        contenders["PyTorch fused"] = lambda *given: torch.ops.mkldnn._linear_pointwise(*given, "gelu", [], "tanh")
+    verify(contenders, sets[0], _torch_gelu(x.double(), weight.double(), bias.double())[1])
+    # The pause lets one library's threads stop spinning before the other's start.
+    times = time_on_host(contenders, sets, calls=1, rounds=11, settle=partial(time.sleep, 0.05))
+    return row(name, configs(explanation), times, 2 * size**3)

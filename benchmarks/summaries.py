@@ -1,0 +1,53 @@
+"""The sentences that sum up a suite's rows."""
+
+import statistics
+
+from results import COPY, DYNAMIC, SEPARATE, VARIANT, Row
+
+
+def mean_and_worst(rows: list[Row]) -> str:
+    ratios = [row.ratio for row in rows]
+    return f"Mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}."
+
+
+def slowest(rows: list[Row]) -> str:
+    return f"Slowest {max(row.ours for row in rows) / 1e6:.2f} s."
+
+
+def scaling(rows: list[Row]) -> str:
+    time, memory = map(max, zip(*(row.growth for row in rows), strict=True))
+    return f"Per unit of work, time is at most {time:.2f} of the baseline's, and memory at most {memory:.2f}."
+
+
+def busy(rows: list[Row]) -> str:
+    speeds = [row.ours / row.context[DYNAMIC] for row in rows]
+    return f"The dynamic schedule has from {min(speeds):.2f} to {max(speeds):.2f} times the default's speed."
+
+
+def fp8_layer(rows: list[Row]) -> str:
+    speeds = [f"{us / row.ours:.2f} times the speed of {name}" for row in rows for name, us in row.context.items()]
+    return f"The fp8 layer has {', and '.join(speeds)}."
+
+
+def invariance(rows: list[Row]) -> str:
+    costs = [row.ours / row.context[VARIANT] for row in rows]
+    mean = statistics.geometric_mean(costs)
+    return (
+        f"An invariant call takes from {min(costs):.2f} to {max(costs):.2f} times as long, with a mean of {mean:.2f}."
+    )
+
+
+def quantize(rows: list[Row]) -> str:
+    sentences = {
+        COPY: "`gs.quantize` has from {:.2f} to {:.2f} of a copy's speed.",
+        SEPARATE: "A fused output has from {:.2f} to {:.2f} times the speed of separate calls.",
+    }
+    speeds = {name: [row.context[name] / row.ours for row in rows if name in row.context] for name in sentences}
+    return " ".join(sentences[name].format(min(x), max(x)) for name, x in speeds.items() if x)
+
+
+def error(_: list[Row]) -> str:
+    return (
+        "Each figure is the norm of an error over the norm of the result, on normal data. Quantizing compares exact "
+        "products before and after the operands are rounded, and sums compares the float32 output with the latter."
+    )
