@@ -104,9 +104,10 @@ def test_bfloat16_goes_into_npy_as_float32():
     assert_array_equal(np.load("y.npy"), Z, strict=True)
 
 
-def test_an_epilogue_file_with_inputs_and_two_outputs():
-    text = "\ufeff# größer\r\nz = alpha * acc + bias\r\n\r\nreturn z, cast(relu(z), float16)\r\n"
-    pathlib.Path("f.txt").write_bytes(text.encode())
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_an_epilogue_file_with_inputs_and_two_outputs(encoding):
+    text = "# größer\r\nz = alpha * acc + bias\r\n\r\nreturn z, cast(relu(z), float16)\r\n"
+    pathlib.Path("f.txt").write_bytes(text.encode(encoding))
     line = "run a.npy b.npy --epilogue-file f.txt --input bias=bias.npy --input alpha=-0.5"
     succeeds(f"{line} -o z.npy -o y.safetensors")
     succeeds(f"{line} -o both.safetensors")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith._cli import files, options
+from gemmsmith._cli import options, reading
 from gemmsmith._cli.buffers import Array
 from gemmsmith._cli.quantized import block_of
 from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS, NAMES, NUMPY_DTYPES
@@ -31,7 +31,7 @@ def read_value(argument: str, text: str) -> Array | float:
     number = options.checked_number(argument, text)
     if number is not None:
         return number
-    array = files.read(text)
+    array = reading.read(text)
     if array.dtype.kind in "iu":
         narrow = array.astype(np.int32)
         if not np.array_equal(narrow, array):
@@ -73,7 +73,7 @@ def _read_scales(argument: str, text: str | None, axis: int) -> Any:
 
 
 def _holds_bytes(text: str | None) -> bool:
-    return text is not None and options.as_number(text) is None and files.read(text).dtype == np.uint8
+    return text is not None and options.as_number(text) is None and reading.read(text).dtype == np.uint8
 
 
 def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -> Quantized:
@@ -97,7 +97,7 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -
     real = _converted(args, x, array, "float32") if scale is None else None
     try:
         if real is None:
-            return Quantized(array, files.read(scale), block=block, format=format)
+            return Quantized(array, reading.read(scale), block=block, format=format)
         result: Quantized = quantize(real if block == MX_BLOCK else real.swapaxes(-1, -2), format)
         return result if block == MX_BLOCK else result.mT
     except (TypeError, ValueError) as error:
@@ -107,7 +107,7 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -
 def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
     """An operand with the axes of its file, to which its scales and blocks refer too."""
     text, flags = getattr(args, x), {name: getattr(args, f"{name}_{x}") for name in ("scale", "block", "zero_point")}
-    array = files.read(text)
+    array = reading.read(text)
     given = [f"--{name.replace('_', '-')}-{x}" for name, value in flags.items() if value is not None]
     dtype = getattr(args, f"dtype_{x}") or args.dtype or NAMES.get(array.dtype)
     if dtype in MX_FORMATS:

@@ -1,7 +1,6 @@
 """The options that several commands share."""
 
 import argparse
-import codecs
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gemmsmith import _native
+from gemmsmith._cli.files import read_text
 from gemmsmith._dtypes import FORMATS, MX_FORMATS
 from gemmsmith._matmul import matmul_epilogue
 
@@ -164,20 +164,14 @@ def chosen_epilogue(
         return linear_epilogue(args), [] if args.bias is None else [args.bias]
     if (args.bias, args.activation, args.gate_layout) != (None, None, None):
         raise ValueError("--bias, --activation and --gate-layout cannot join an epilogue. Write them in its text.")
-    if args.epilogue_file is None:
-        text = args.epilogue.encode(errors="surrogateescape")
-    else:
-        with args.epilogue_file.open("rb") as file:
-            text = file.read(_MAX_TEXT_BYTES + 1)
-        if len(text) > _MAX_TEXT_BYTES:
-            raise ValueError(f"{args.epilogue_file} is longer than the {_MAX_TEXT_BYTES} bytes of an epilogue's text.")
-        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As PowerShell writes files.
-            text = text.decode("utf-16", errors="replace").encode()
+    text = args.epilogue
+    if text is None:  # The parser takes only ASCII outside comments, so bytes that are replaced change no result.
+        text = read_text(args.epilogue_file, _MAX_TEXT_BYTES, "Check that it holds an epilogue's text.", "replace")
     try:
-        epilogue = _native.Epilogue.parse(text, "epilogue")
+        epilogue = _native.Epilogue.parse(text.encode(errors="surrogateescape"), "epilogue")
     except (TypeError, ValueError) as error:
         place = "" if args.epilogue_file is None else f"{args.epilogue_file}: "
-        hint = _file_hint(args.epilogue) or _prefix_hint(text.decode(errors="replace"))
+        hint = _file_hint(args.epilogue) or _prefix_hint(text)
         raise type(error)(f"{place}{str(error).removeprefix('epilogue: ')}{hint}") from None
     try:
         return epilogue, _input_values(epilogue.inputs, args.input, default_input)

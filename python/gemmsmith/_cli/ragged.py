@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith._cli import files
+from gemmsmith._cli import files, reading
 from gemmsmith._cli.buffers import Array, placeholder, upload
 from gemmsmith._cli.options import size_from
 from gemmsmith._native import Buffer
@@ -52,7 +52,7 @@ def _parsed(text: str, subject: str) -> Array:
 
 
 def _read_vector(flag: str, text: str) -> Array:
-    array = files.read(text)
+    array = reading.read(text)
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise TypeError(
             f"{flag} is {text}, which holds {array.shape} {array.dtype}, but must hold a vector of integers."
@@ -71,7 +71,7 @@ def read_integers(flag: str, text: str | None) -> Array | None:
         return None
     if is_written_out(text):
         array = _parsed(text, f"{flag} is {text!r}")
-    elif files.is_tensor_file(text):
+    elif reading.is_tensor_file(text):
         array = _read_vector(flag, text)
     else:
         array = _parsed(files.read_text(Path(text), _MAX_LIST_BYTES, "Save it as .npy."), f"{flag} is {text}")

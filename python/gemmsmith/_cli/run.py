@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gemmsmith import _native
-from gemmsmith._cli import files, operands, options, quantized, ragged
+from gemmsmith._cli import destinations, operands, options, quantized, ragged, reading, writing
 from gemmsmith._cli.buffers import download, upload, upload_operand
 from gemmsmith._dtypes import FORMATS, MX_FORMATS
 
@@ -51,7 +51,7 @@ def _assumed_types(args: argparse.Namespace, tensor_files: dict[str, str]) -> It
     for argument, text in tensor_files.items():
         is_operand = argument in ("a", "b")
         is_stated = is_operand and (getattr(args, f"dtype_{argument}") or args.dtype) in ("float8_e4m3fn", "mxfp8")
-        if not is_stated and files.holds_opaque_bytes(text):
+        if not is_stated and reading.holds_opaque_bytes(text):
             confirm = f" If it is right, say so with --dtype-{argument} e4m3." if is_operand else ""
             yield (
                 f"{argument} is {text}, whose one-byte elements name no type, and were read as float8_e4m3fn."
@@ -65,7 +65,7 @@ def execute(args: argparse.Namespace) -> None:
     given = dict(zip(options.input_arguments(epilogue, args), input_texts, strict=True))
     tensor_files = _tensor_files(args, given)
     sources = tensor_files | _other_files(args)
-    places = files.destinations(args.out, quantized.part_counts(epilogue), sources)
+    places = destinations.chosen(args.out, quantized.part_counts(epilogue), sources)
     locations = [location for result in places for location in result]
     a, b = operands.read_operand(args, "a"), operands.read_operand(args, "b")
     a_type, b_type = operands.type_of(a), operands.type_of(b)
@@ -84,14 +84,14 @@ def execute(args: argparse.Namespace) -> None:
     call, types = indices.options(args, gpu), quantized.output_types(epilogue, args.out_dtype)
     results = _native.run(epilogue, upload_operand(a, gpu), upload_operand(b, gpu), inputs, None, types, call)
     arrays = [download(result) for result in results or ()]
-    files.write(locations, arrays)
+    writing.write(locations, arrays)
     notices += [
         f"{other} was left as it is, and is no part of the new {result}. Delete it if it belonged to an earlier one."
-        for result, other in files.left_beside(places, sources)
+        for result, other in destinations.left_beside(places, sources)
     ]
     for notice in notices:
         print(f"gemmsmith run: note: {notice}", file=sys.stderr)
     for place, array in zip(locations, arrays, strict=True):
-        stored = files.for_npy(np.empty(0, array.dtype)).dtype if place.key is None else array.dtype
+        stored = writing.for_npy(np.empty(0, array.dtype)).dtype if place.key is None else array.dtype
         changed = "" if stored == array.dtype else f", stored as {stored}"
         print(f"{place}  {array.shape} {array.dtype}{changed}, computed on {options.device_name(gpu)}")
