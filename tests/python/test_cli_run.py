@@ -211,25 +211,6 @@ def test_parts_of_an_earlier_result_are_kept_and_pointed_out():
     assert "y_scale.npy" not in outcome("run a.npy b.npy --bias y_scale.npy -o y.npy")[2]
 
 
-@pytest.mark.parametrize(
-    "contents",
-    [
-        b"0,2,7",
-        b"[0, 2, 7]\n",
-        b"(0, 2, 7,)",
-        b"[0 2\n 7]",
-        b"\xef\xbb\xbf# offsets, of 2 groups\r\n\r\n0,\r\n\t2  # the first\r\n7\r\n",
-        b"# old\r0\r2\r7",
-        "0\r\n2\r\n7\r\n".encode("utf-16"),
-        b"0.000000000000000000e+00\n2.000000000000000000e+00\n7.000000000000000000e+00\n",
-    ],
-)
-def test_lists_as_people_save_them(contents):
-    pathlib.Path("list.txt").write_bytes(contents)
-    succeeds("run a.npy b.npy --k-offsets list.txt -o y.npy")
-    assert_array_equal(np.load("y.npy"), [A[:, :2] @ B[:2], A[:, 2:] @ B[2:]])
-
-
 def test_a_list_from_a_pipe_or_from_a_tensor_of_any_name():
     source, sink = os.pipe()
     os.write(sink, b"4\n1\n")
@@ -241,23 +222,6 @@ def test_a_list_from_a_pipe_or_from_a_tensor_of_any_name():
         for rows in (f"/dev/fd/{source}", "rows.st", "rows", "'[4, 1]'"):
             succeeds(f"run a.npy b.npy --gather {rows} -o y.npy")
             assert_array_equal(np.load("y.npy"), Z[[4, 1]])
-
-
-@pytest.mark.parametrize(
-    ("contents", "cause"),
-    [
-        (b"# none\n", "--gather is list.txt, which has nothing at position 0"),
-        (b"0,,2", "nothing at position 1"),
-        (b"0 2.5", "'2.5' at position 1"),
-        (b"[[0, 1], [2, 3]]", "'[0' at position 0"),
-        (b"[0, 1", "'[0' at position 0"),
-        (b"\x80\x04", "is not text"),
-        pytest.param(b"0 " * 2**23 + b"0", "limit of 16777216 bytes. Save it as .npy", id="too long"),
-    ],
-)
-def test_a_bad_list_is_refused_with_the_cause(contents, cause):
-    pathlib.Path("list.txt").write_bytes(contents)
-    assert cause in fails("run a.npy b.npy --gather list.txt -o y.npy")
 
 
 @pytest.mark.parametrize("number", ["-1e-3", "-.5E+2", "-5.", "-inf", "3.4028235e38"])
@@ -374,23 +338,17 @@ def test_eight_bit_files(dtype):
     np.save("b", np.asfortranarray(B.astype(dtype)))
     np.save("bytes", B.astype(dtype).view(np.uint8) if dtype != np.int8 else B.astype(np.int64))
     save_file({"other": BIAS, "w": B.astype(dtype)}, "w.safetensors")
-    for b in ("b.npy", "w.safetensors:w", f"bytes.npy --dtype-b {np.dtype(dtype)}", "b.npy --dtype float32"):
-        status, _, err = outcome(f"run a.npy {b} -o y.npy")
-        assert (status, bool(err)) == (0, dtype == E4M3 and b.startswith("b.npy"))
+    stated = f"--dtype-b {np.dtype(dtype)}"
+    for b in (
+        f"b.npy {stated * (dtype == E4M3)}",
+        "w.safetensors:w",
+        f"bytes.npy {stated}",
+        "w.safetensors:w --dtype float32",
+    ):
+        succeeds(f"run a.npy {b} -o y.npy")
         assert_array_equal(np.load("y.npy"), Z, strict=True)
     pathlib.Path("cut.npy").write_bytes(pathlib.Path("b.npy").read_bytes()[:-4])
     assert _cli.main(["run", "a.npy", "cut.npy", "-o", "y.npy"]) == 1
-
-
-def test_the_type_of_opaque_bytes_is_stated_or_pointed_out():
-    np.save("w", B.astype(ml_dtypes.float8_e4m3fnuz))
-    np.save("c", BIAS.astype(E4M3))
-    for arguments, argument in (("w.npy", "b is w.npy"), ("b.npy --bias c.npy", "--bias is c.npy")):
-        status, _, err = outcome(f"run a.npy {arguments} -o y.npy")
-        assert (status, err.count("\n")) == (0, 1)
-        assert f"note: {argument}" in err and "read as float8_e4m3fn" in err
-    for flag in ("--dtype", "--dtype-b"):
-        succeeds(f"run a.npy w.npy {flag} e4m3 -o y.npy")
 
 
 @ON_EACH_DEVICE

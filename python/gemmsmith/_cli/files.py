@@ -56,16 +56,20 @@ def with_ending(location: Location, ending: str) -> Location:
     return Location(path, key + ending)
 
 
+def exists(place: Location) -> bool:
+    if place.key is None or not os.path.isfile(place.path):
+        return os.path.isfile(place.path)
+    with open_safetensors(place.path) as file:
+        return place.key in set(file.keys())
+
+
 def is_same(place: Location, named: Location) -> bool:
     """Whether `named`, which may leave out the key of a file's one tensor, is the existing `place`."""
     if not (place.path.is_file() and named.path.is_file() and place.path.samefile(named.path)):
         return False
     if place.key is None:
         return True
-    if named.key is not None:
-        return place.key == named.key
-    with open_safetensors(named.path) as file:
-        return place.key in set(file.keys())
+    return exists(place) if named.key is None else place.key == named.key
 
 
 def by_file(locations: Sequence[Location]) -> dict[Path, dict[str | None, int]]:

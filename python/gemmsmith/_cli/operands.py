@@ -5,60 +5,51 @@ from typing import Any
 
 import numpy as np
 
-from gemmsmith._cli import options, reading
+from gemmsmith._cli import elements, files, narrowing, options, parts, reading
 from gemmsmith._cli.buffers import Array
-from gemmsmith._cli.quantized import block_of
+from gemmsmith._cli.quantized import block_of, block_within
+from gemmsmith._cli.reading import Tensor
 from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS, NAMES, NUMPY_DTYPES
 from gemmsmith._quantize import quantize
 from gemmsmith._quantized import Quantized
 
 
-def _cast(array: Array, dtype: str) -> Array | None:
-    """None if that would turn a finite value into infinity."""
-    with np.errstate(all="ignore"):
-        converted = (array.astype(np.float32) if array.itemsize == 1 else array).astype(NUMPY_DTYPES[dtype])
-        can_overflow = array.itemsize > 1 and array.dtype != converted.dtype
-        return None if can_overflow and np.any(np.isinf(converted) & np.isfinite(array)) else converted
-
-
-def _require_float32_range(argument: str, text: str, array: Array) -> None:
-    if array.itemsize > 4 and _cast(array, "float32") is None:
-        raise ValueError(f"{argument} is {text}, which holds values {options.FLOAT32_LIMIT}. Scale them down.")
-
-
-def read_value(argument: str, text: str) -> Array | float:
+def read_value(argument: str, text: str, inputs: parts.Inputs) -> Array | float:
     """A number, or an array of a type that the engine has."""
-    number = options.checked_number(argument, text)
+    subject, number = f"{argument} is {text}", options.checked_number(argument, text)
+    # A bias is only added, so one that is too small for float32 changes no result.
+    can_be_too_small = argument != "--bias"
     if number is not None:
+        narrowing.require_float32_range(subject, np.array([number], np.float64), small=can_be_too_small)
         return number
-    array = reading.read(text)
+    tensor = reading.read(text)
+    array = elements.as_numbers(argument, tensor)
+    parts.require_for_value(argument, tensor, inputs)
     if array.dtype.kind in "iu":
-        narrow = array.astype(np.int32)
-        if not np.array_equal(narrow, array):
-            raise ValueError(f"{text} holds integers that do not fit in 32 bits. Save it as floats.")
-        return narrow
-    _require_float32_range(argument, text, array)
+        return narrowing.to_integers(subject, array, "int32")
+    narrowing.require_float32_range(subject, array, small=can_be_too_small)
     return array if array.dtype in NAMES else array.astype(np.float64)
 
 
-def _converted(args: argparse.Namespace, x: str, array: Array, dtype: str) -> Array:
-    text = getattr(args, x)
-    converted = _cast(array, dtype)
-    if converted is None:
-        _require_float32_range(x, text, array)
-        flag = f"--dtype-{x}" if getattr(args, f"dtype_{x}") else "--dtype"
-        raise ValueError(f"{x} is {text}, which holds values too large for {dtype}. Choose {flag} float32.")
+def _is_k_last(args: argparse.Namespace, x: str) -> bool:
+    return bool((x == "a") != getattr(args, f"transpose_{x}"))
+
+
+def _converted(args: argparse.Namespace, x: str, array: Array, dtype: str, *, is_final: bool = False) -> Array:
+    """In a float type. Unless that `is_final`, the values are about to be quantized, which rounds integers too."""
+    subject, flag = f"{x} is {getattr(args, x)}", f"--dtype-{x}" if getattr(args, f"dtype_{x}") else "--dtype"
+    converted = narrowing.to_float(subject, array, dtype, flag, -1 if _is_k_last(args, x) else -2)
+    if is_final:
+        narrowing.require_exact(subject, array, converted, flag)
     return converted
 
 
-def _stored_values(text: str, array: Array, dtype: str) -> Array | None:
+def _stored_values(x: str, text: str, array: Array, dtype: str) -> Array | None:
     """The 8-bit values that a file holds, or None if it holds real values that have yet to be quantized."""
     if array.dtype == np.uint8 and dtype != "int8":
         return array.view(NUMPY_DTYPES[dtype])
     if array.dtype.kind in "iu" and dtype == "int8":
-        if not np.array_equal(array.astype(np.int8), array):
-            raise ValueError(f"{text} holds integers outside -128 to 127, which int8 cannot. Save it as floats.")
-        return array.astype(np.int8)
+        return narrowing.to_integers(f"{x} is {text}", array, "int8")
     if array.itemsize == 1:
         raise TypeError(f"{text} holds {array.dtype}, which is not converted to {dtype}. Leave the type out.")
     return None
@@ -66,24 +57,21 @@ def _stored_values(text: str, array: Array, dtype: str) -> Array | None:
 
 def _read_scales(argument: str, text: str | None, axis: int) -> Any:
     """Scales or zero points. A vector lies along `axis`."""
-    value = None if text is None else read_value(argument, text)
+    value = None if text is None else read_value(argument, text, parts.Inputs())
     if not isinstance(value, np.ndarray) or value.ndim != 1 or value.size == 1:
         return value
     return value[:, None] if axis == -2 else value[None]
 
 
-def _holds_bytes(text: str | None) -> bool:
-    return text is not None and options.as_number(text) is None and reading.read(text).dtype == np.uint8
-
-
-def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -> Quantized:
+def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None, block_text: str | None) -> Quantized:
     """An MX operand. Without a `format`, the type of the values says which."""
-    text, scale, block_text = (getattr(args, name) for name in (x, f"scale_{x}", f"block_{x}"))
+    text, scale = getattr(args, x), getattr(args, f"scale_{x}")
+    scales = elements.mx_scales(scale, is_mx=True)
     if getattr(args, f"zero_point_{x}") is not None:
         raise ValueError(f"--zero-point-{x} was given, but MX formats have no zero points. Leave it out.")
     if block_text not in (None, "1x32", "32x1"):
         raise ValueError(f"--block-{x} is {block_text}, but that of an MX format is 1x32 or 32x1. Leave it out.")
-    if array.itemsize == 1 and not _holds_bytes(scale):
+    if array.itemsize == 1 and scales is None:
         raise ValueError(f"{text} holds MX values, so --scale-{x} must name a file of their scales, in uint8 or e8m0.")
     if array.itemsize > 1 and scale is not None:
         raise ValueError(
@@ -92,28 +80,40 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None) -
         )
     if array.ndim < 2:
         raise ValueError(f"{text} has the shape {array.shape}, but MX formats need two axes. Save it as a matrix.")
-    is_k_last = (x == "a") != getattr(args, f"transpose_{x}")
-    block = block_of(block_text) or (MX_BLOCK if is_k_last or scale is not None else MX_BLOCK[::-1])
+    block = block_of(block_text) or (MX_BLOCK if _is_k_last(args, x) or scale is not None else MX_BLOCK[::-1])
     real = _converted(args, x, array, "float32") if scale is None else None
     try:
         if real is None:
-            return Quantized(array, reading.read(scale), block=block, format=format)
+            return Quantized(array, scales, block=block, format=format)
         result: Quantized = quantize(real if block == MX_BLOCK else real.swapaxes(-1, -2), format)
         return result if block == MX_BLOCK else result.mT
     except (TypeError, ValueError) as error:
         raise type(error)(f"{text} does not fit --dtype-{x}, --scale-{x} and --block-{x}. {error}") from None
 
 
-def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
+def _block_text(args: argparse.Namespace, x: str, tensor: Tensor) -> str | None:
+    """--block-X, which the label of a result settles when that is given its own scales."""
+    text: str | None = getattr(args, f"block_{x}")
+    scale, own = getattr(args, f"scale_{x}"), parts.beside(tensor).get("scale")
+    if tensor.label is None or own is None or scale is None or not files.is_same(own, files.parse_location(scale)):
+        return text
+    block, shape = tensor.label.block, tensor.array.shape
+    if None not in (text, block) and block_within(block_of(text), shape) != block_within(block_of(block), shape):
+        raise ValueError(f"--block-{x} is {text}, but {tensor.text} was quantized in blocks of {block}. Leave it out.")
+    return block or text
+
+
+def _as_stored(args: argparse.Namespace, x: str, tensor: Tensor) -> Array | Quantized:
     """An operand with the axes of its file, to which its scales and blocks refer too."""
-    text, flags = getattr(args, x), {name: getattr(args, f"{name}_{x}") for name in ("scale", "block", "zero_point")}
-    array = reading.read(text)
+    text, flags = tensor.text, {name: getattr(args, f"{name}_{x}") for name in ("scale", "block", "zero_point")}
     given = [f"--{name.replace('_', '-')}-{x}" for name, value in flags.items() if value is not None]
-    dtype = getattr(args, f"dtype_{x}") or args.dtype or NAMES.get(array.dtype)
-    if dtype in MX_FORMATS:
-        return _as_mx(args, x, array, dtype)
-    if getattr(args, f"dtype_{x}") is None and _holds_bytes(flags["scale"]):
-        return _as_mx(args, x, array, None)
+    flags["block"] = _block_text(args, x, tensor)
+    dtype = getattr(args, f"dtype_{x}") or args.dtype
+    implies_mx = getattr(args, f"dtype_{x}") is None and elements.mx_scales(flags["scale"], is_mx=False) is not None
+    array = elements.of_operand(x, tensor, dtype, implies_mx)
+    if dtype in MX_FORMATS or implies_mx:
+        return _as_mx(args, x, array, dtype if dtype in MX_FORMATS else None, flags["block"])
+    dtype = dtype or NAMES.get(array.dtype)
     if given and NAMES.get(array.dtype) in FORMATS:
         dtype = getattr(args, f"dtype_{x}") or NAMES[array.dtype]
     if given and dtype not in FORMATS:
@@ -123,9 +123,9 @@ def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
     if dtype not in options.OPERAND_TYPES:
         raise TypeError(f"{text} holds {array.dtype}. Choose a type to convert it to, such as --dtype float32.")
     if dtype not in FORMATS:
-        return array if array.dtype == NUMPY_DTYPES[dtype] else _converted(args, x, array, dtype)
+        return array if array.dtype == NUMPY_DTYPES[dtype] else _converted(args, x, array, dtype, is_final=True)
 
-    values = array if array.dtype == NUMPY_DTYPES[dtype] else _stored_values(text, array, dtype)
+    values = array if array.dtype == NUMPY_DTYPES[dtype] else _stored_values(x, text, array, dtype)
     if values is not None and not given:
         return values
     if values is not None and flags["scale"] is None:
@@ -134,7 +134,7 @@ def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
         raise ValueError(
             f"--zero-point-{x} was given, but {text} holds {array.dtype}, and no int8 values. Leave it out."
         )
-    outer_axis = -2 if (x == "a") != getattr(args, f"transpose_{x}") else -1
+    outer_axis = -2 if _is_k_last(args, x) else -1
     scale = _read_scales(f"--scale-{x}", flags["scale"], outer_axis)
     zero_point = _read_scales(f"--zero-point-{x}", flags["zero_point"], outer_axis)
     real = _converted(args, x, array, "float32") if values is None else None
@@ -147,9 +147,13 @@ def _as_stored(args: argparse.Namespace, x: str) -> Array | Quantized:
         raise type(error)(f"{text} does not fit --scale-{x}, --block-{x} and --zero-point-{x}. {error}") from None
 
 
-def read_operand(args: argparse.Namespace, x: str) -> Array | Quantized:
+def read_operand(args: argparse.Namespace, x: str, inputs: parts.Inputs) -> Array | Quantized:
     """The operand `x`, which is "a" or "b"."""
-    operand = _as_stored(args, x)
+    tensor = reading.read(getattr(args, x))
+    parts.require_for_operand(
+        x, tensor, {part: getattr(args, f"{part}_{x}") for part in ("scale", "zero_point")}, inputs
+    )
+    operand = _as_stored(args, x, tensor)
     if not getattr(args, f"transpose_{x}"):
         return operand
     if len(operand.shape) < 2:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -11,7 +11,8 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._cli import options
 from gemmsmith._cli.buffers import Array
-from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS
+from gemmsmith._cli.labels import E2M1_PAIRS, E8M0, Label
+from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS, NAMES
 from gemmsmith._options import Options
 from gemmsmith._quantized import Block, Quantized, assembled, block_counts
 
@@ -33,6 +34,14 @@ def block_of(text: str | None) -> Block | None:
         return _NAMED_BLOCKS[text or "tensor"]
     rows, columns = text.split("x")
     return int(rows), int(columns)
+
+
+def block_within(block: Block | None, shape: tuple[int, ...]) -> str | None:
+    """Its size in a tensor of this shape, as text. Blocks that cut the tensor alike have the same."""
+    if block is None:
+        return None
+    sizes = (axis if size == -1 else min(size, axis) for size, axis in zip(block, (1, 1, *shape)[-2:], strict=True))
+    return "x".join(str(max(size, 1)) for size in sizes)
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
@@ -135,7 +144,7 @@ def real_values(tensor: Array | Quantized) -> Array:
         real = tensor.values.astype(np.float32)
     if tensor.zero_point is not None:
         real -= spread(tensor.zero_point)
-    real *= spread(tensor.scales.view(ml_dtypes.float8_e8m0fnu) if tensor.format in MX_FORMATS else tensor.scales)
+    real *= spread(tensor.scales.view(E8M0) if tensor.format in MX_FORMATS else tensor.scales)
     return real
 
 
@@ -174,6 +183,21 @@ def part_counts(epilogue: _native.Epilogue) -> list[int]:
     counts = {first: count for _, _, first, count, _, _ in epilogue.packings}
     followers = _scale_layouts(epilogue)
     return [counts.get(position, 1) for position in range(epilogue.output_count) if position not in followers]
+
+
+def labels_of(epilogue: _native.Epilogue, outputs: Sequence[Array]) -> list[Label | None]:
+    """A label for each output whose elements are one-byte numbers."""
+    labels = [Label(x.dtype) if NAMES.get(x.dtype) in FORMATS else None for x in outputs]
+    for format, block, first, count, _, constant in epilogue.packings:
+        values = outputs[first]
+        if format in MX_FORMATS:
+            labels[first] = Label(E2M1_PAIRS if format == "mxfp4" else values.dtype, ("scale",), "1x32")
+            labels[first + 1] = Label(E8M0)
+        elif count > 1:
+            labels[first] = Label(values.dtype, ("scale", "zero_point")[: count - 1], block_within(block, values.shape))
+        elif constant != 1:
+            labels[first] = Label(values.dtype, ("given_scale",))
+    return labels
 
 
 def output_types(epilogue: _native.Epilogue, out_dtype: str | None) -> tuple[str | None, ...]:

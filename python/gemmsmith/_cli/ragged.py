@@ -52,7 +52,7 @@ def _parsed(text: str, subject: str) -> Array:
 
 
 def _read_vector(flag: str, text: str) -> Array:
-    array = reading.read(text)
+    array = reading.read(text).array
     if array.dtype.kind not in "iu" or array.ndim != 1:
         raise TypeError(
             f"{flag} is {text}, which holds {array.shape} {array.dtype}, but must hold a vector of integers."

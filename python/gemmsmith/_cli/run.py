@@ -1,13 +1,13 @@
 """Multiply arrays from .npy or .safetensors files, and write the results to files."""
 
 import argparse
+import re
 import sys
-from collections.abc import Iterator
 
 import numpy as np
 
 from gemmsmith import _native
-from gemmsmith._cli import destinations, operands, options, quantized, ragged, reading, writing
+from gemmsmith._cli import destinations, files, operands, options, parts, quantized, ragged, writing
 from gemmsmith._cli.buffers import download, upload, upload_operand
 from gemmsmith._dtypes import FORMATS, MX_FORMATS
 
@@ -41,41 +41,34 @@ def _tensor_files(args: argparse.Namespace, inputs: dict[str, str]) -> dict[str,
 
 
 def _other_files(args: argparse.Namespace) -> dict[str, str]:
-    lists = {"--offsets": args.offsets, "--k-offsets": args.k_offsets, "--gather": args.gather}
-    named = {flag: text for flag, text in lists.items() if text and not ragged.is_written_out(text)}
+    vectors = {"--offsets": args.offsets, "--k-offsets": args.k_offsets, "--gather": args.gather}
+    named = {flag: text for flag, text in vectors.items() if text and not ragged.is_written_out(text)}
     return named if args.epilogue_file is None else named | {"--epilogue-file": str(args.epilogue_file)}
 
 
-def _assumed_types(args: argparse.Namespace, tensor_files: dict[str, str]) -> Iterator[str]:
-    """A notice for each file whose type neither it nor the command line states."""
-    for argument, text in tensor_files.items():
-        is_operand = argument in ("a", "b")
-        is_stated = is_operand and (getattr(args, f"dtype_{argument}") or args.dtype) in ("float8_e4m3fn", "mxfp8")
-        if not is_stated and reading.holds_opaque_bytes(text):
-            confirm = f" If it is right, say so with --dtype-{argument} e4m3." if is_operand else ""
-            yield (
-                f"{argument} is {text}, whose one-byte elements name no type, and were read as float8_e4m3fn."
-                f"{confirm} Save any other type, such as float8_e4m3fnuz, as float32."
-            )
+def _epilogue_inputs(args: argparse.Namespace, epilogue: _native.Epilogue, texts: list[str]) -> parts.Inputs:
+    if args.bias is not None:
+        return parts.Inputs()
+    places = [files.parse_location(text) for text in texts if options.as_number(text) is None]
+    return parts.Inputs(places, can_multiply=re.search("[*/]", epilogue.text) is not None)
 
 
 def execute(args: argparse.Namespace) -> None:
     epilogue, input_texts = options.chosen_epilogue(args)
     epilogue = quantized.with_quantized_result(epilogue, args)
     given = dict(zip(options.input_arguments(epilogue, args), input_texts, strict=True))
-    tensor_files = _tensor_files(args, given)
-    sources = tensor_files | _other_files(args)
+    sources = _tensor_files(args, given) | _other_files(args)
     places = destinations.chosen(args.out, quantized.part_counts(epilogue), sources)
     locations = [location for result in places for location in result]
-    a, b = operands.read_operand(args, "a"), operands.read_operand(args, "b")
+    applied = _epilogue_inputs(args, epilogue, input_texts)
+    a, b = operands.read_operand(args, "a", applied), operands.read_operand(args, "b", applied)
     a_type, b_type = operands.type_of(a), operands.type_of(b)
     if a_type != b_type and {a_type, b_type}.isdisjoint([*FORMATS, *MX_FORMATS]):
         raise TypeError(f"{args.a} holds {a_type} and {args.b} holds {b_type}. Choose one type with --dtype.")
     gpu = options.chosen_gpu(args.device)
     indices = ragged.Indices.for_operand(args, a.shape)
-    read = (operands.read_value(argument, text) for argument, text in given.items())
+    read = (operands.read_value(argument, text, applied) for argument, text in given.items())
     values = [upload(x, gpu) if isinstance(x, np.ndarray) else x for x in read]
-    notices = list(_assumed_types(args, tensor_files))
     per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)
     if args.bias is not None and indices.offsets is not None and len(getattr(values[0], "shape", ())) == 2:
         per_group = [True]  # As in gs.matmul.
@@ -84,13 +77,13 @@ def execute(args: argparse.Namespace) -> None:
     call, types = indices.options(args, gpu), quantized.output_types(epilogue, args.out_dtype)
     results = _native.run(epilogue, upload_operand(a, gpu), upload_operand(b, gpu), inputs, None, types, call)
     arrays = [download(result) for result in results or ()]
-    writing.write(locations, arrays)
-    notices += [
-        f"{other} was left as it is, and is no part of the new {result}. Delete it if it belonged to an earlier one."
-        for result, other in destinations.left_beside(places, sources)
-    ]
-    for notice in notices:
-        print(f"gemmsmith run: note: {notice}", file=sys.stderr)
+    writing.write(locations, arrays, quantized.labels_of(epilogue, arrays))
+    for result, other in destinations.left_beside(places, sources):
+        print(
+            f"gemmsmith run: note: {other} was left as it is, and is no part of the new {result}. "
+            "Delete it if it belonged to an earlier one.",
+            file=sys.stderr,
+        )
     for place, array in zip(locations, arrays, strict=True):
         stored = writing.for_npy(np.empty(0, array.dtype)).dtype if place.key is None else array.dtype
         changed = "" if stored == array.dtype else f", stored as {stored}"
