@@ -311,7 +311,7 @@ def test_infinities_and_nans_are_taken_as_they_are():
         ("run a.npy b.npy -o y.npy --offsets 0,5", "(7, 8)"),
         ("run a.npy b.npy -o y.npy --offsets 0,5 --k-offsets 0,7", "not allowed with"),
         ("run a.npy b.npy -o y.npy --offsets bias.npy", "vector of integers"),
-        ("run a.npy b.npy -o y.npy --gather 0,,1", "integers with commas"),
+        ("run a.npy b.npy -o y.npy --gather 0,,1", "a cell is empty"),
         ("run a.npy b.npy -o y.npy --k-offsets 7", "E + 1"),
         ("run a.npy b.npy -o y.npy --k-offsets 1,7", "1 at position 0"),
         ("run a.npy b.npy -o y.npy --k-offsets 0,4,3,7", "3 at position 2"),

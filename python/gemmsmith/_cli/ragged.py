@@ -1,13 +1,11 @@
 """The options that make a product ragged or gathered."""
 
 import argparse
-import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith._cli import files, reading
+from gemmsmith._cli import lists
 from gemmsmith._cli.buffers import Array, placeholder, upload
 from gemmsmith._cli.options import size_from
 from gemmsmith._native import Buffer
@@ -15,9 +13,6 @@ from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
 
 _MAX_GROUPS = 32768
-_MAX_LIST_BYTES = 16 * 2**20
-# np.savetxt writes integers as 2.000000000000000000e+00.
-_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
@@ -36,53 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
         parser.add_argument("--gather", metavar="LIST", help="indices into a's rows, or with --k-offsets its columns")
 
 
-def _parsed(text: str, subject: str) -> Array:
-    """The integers of a list, as float64. An error starts with `subject`."""
-    body = re.sub(r"#.*", "", text).strip()
-    if body[:1] + body[-1:] in ("[]", "()"):
-        body = body[1:-1].strip()
-    words = re.split(r"\s*,\s*|\s+", body.removesuffix(",").rstrip())
-    for position, word in enumerate(words):
-        if not _NUMBER.fullmatch(word) or not float(word).is_integer():
-            raise ValueError(
-                f"{subject}, which has {repr(word[:40]) if word else 'nothing'} at position {position}, but must be "
-                "integers with commas or white space between them, such as 0,16,40."
-            )
-    return np.fromiter(map(float, words), np.float64)
-
-
-def _read_vector(flag: str, text: str) -> Array:
-    array = reading.read(text).array
-    if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise TypeError(
-            f"{flag} is {text}, which holds {array.shape} {array.dtype}, but must hold a vector of integers."
-        )
-    return array.astype(np.float64)
-
-
-def is_written_out(text: str) -> bool:
-    """Whether a LIST is the integers themselves, and no file's name."""
-    return re.fullmatch(r"[-+0-9,\s\[\]]*", text) is not None
-
-
-def read_integers(flag: str, text: str | None) -> Array | None:
-    """A vector from the command line, from a tensor's file or from a text file."""
-    if text is None:
-        return None
-    if is_written_out(text):
-        array = _parsed(text, f"{flag} is {text!r}")
-    elif reading.is_tensor_file(text):
-        array = _read_vector(flag, text)
-    else:
-        array = _parsed(files.read_text(Path(text), _MAX_LIST_BYTES, "Save it as .npy."), f"{flag} is {text}")
-    # An index that saturates is still out of range.
-    limits = np.iinfo(np.int32)
-    return np.asarray(np.clip(array, limits.min, limits.max), np.int32)
-
-
 def _checked_offsets(flag: str, text: str | None, end: int) -> Array | None:
     """A GPU would not say that these are wrong."""
-    offsets = read_integers(flag, text)
+    offsets = lists.read(flag, text)
     if offsets is None:
         return None
     if not 2 <= len(offsets) <= _MAX_GROUPS + 1:
@@ -119,7 +70,7 @@ class Indices(NamedTuple):
 
     @classmethod
     def for_operand(cls, args: argparse.Namespace, a_shape: tuple[int, ...]) -> "Indices":
-        gather = read_integers("--gather", args.gather)
+        gather = lists.read("--gather", args.gather)
         m, k = (1, 1, *a_shape)[-2:] if gather is None else (len(gather), len(gather))
         offsets = _checked_offsets("--offsets", args.offsets, m)
         return cls(offsets, _checked_offsets("--k-offsets", args.k_offsets, k), gather)

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 from gemmsmith import _native
-from gemmsmith._cli import destinations, files, operands, options, parts, quantized, ragged, writing
+from gemmsmith._cli import destinations, files, lists, operands, options, parts, quantized, ragged, writing
 from gemmsmith._cli.buffers import download, upload, upload_operand
 from gemmsmith._dtypes import FORMATS, MX_FORMATS
 
@@ -42,7 +42,7 @@ def _tensor_files(args: argparse.Namespace, inputs: dict[str, str]) -> dict[str,
 
 def _other_files(args: argparse.Namespace) -> dict[str, str]:
     vectors = {"--offsets": args.offsets, "--k-offsets": args.k_offsets, "--gather": args.gather}
-    named = {flag: text for flag, text in vectors.items() if text and not ragged.is_written_out(text)}
+    named = {flag: text for flag, text in vectors.items() if text and not lists.is_written_out(text)}
     return named if args.epilogue_file is None else named | {"--epilogue-file": str(args.epilogue_file)}
 
 
