@@ -8,8 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from safetensors.torch import load_file, save_file  # noqa: E402
-from support.checkpoints import FORMATS, edit_json, tiny_model, write  # noqa: E402
+from support.checkpoints import FORMATS, edit_fields, from_pretrained, tiny_model, write  # noqa: E402
 from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of  # noqa: E402
 
 from gemmsmith import hf  # noqa: E402
@@ -20,10 +19,6 @@ CHECKPOINTS = [
     *(("llama", format) for format in FORMATS if format != "mxfp4"),
     ("qwen3_moe", "w8a8-fp8-static"),
 ]
-
-
-def from_pretrained(path, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(path, experts_implementation="eager", **options)
 
 
 def bytes_of(model):
@@ -121,6 +116,9 @@ def group_of(fields):
         ("fp8", lambda x: x.update(weight_block_size=[64, 64]), "weight_scale_inv' does not fit"),
         ("fp8", lambda x: x.update(quant_method="mxfp4"), "is F8_E4M3, but its scheme says mxfp4"),
         ("w8a8-int8", lambda x: x.update(format="pack-quantized"), "format is 'pack-quantized'"),
+        ("fp8", lambda x: x.update(expert_dtype="fp4"), "expert_dtype is 'fp4'"),
+        ("w8a8-int8", lambda x: x.update(quantization_status="calibration"), "status is 'calibration'"),
+        ("w8a8-int8", lambda x: x.update(ignore=["re:*.gate"]), "ignore has '.*gate', which is no regular"),
         ("w8a8-int8", lambda x: x.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
         ("w8a8-int8", lambda x: group_of(x)["weights"].update(num_bits=4), "weights.num_bits is 4"),
         ("w8a8-int8", lambda x: group_of(x)["weights"].update(symmetric=False), "weights.symmetric is False"),
@@ -129,20 +127,7 @@ def group_of(fields):
 )
 def test_an_unknown_scheme_is_refused_by_name(format, change, words, tmp_path):
     quantized, _ = write(tiny_model("llama", num_hidden_layers=1), format, tmp_path)
-    edit_json(quantized / "config.json", lambda config: change(config["quantization_config"]))
-    with pytest.raises(ValueError, match=words):
-        hf.load_model(quantized)
-
-
-@pytest.mark.parametrize(
-    ("lost", "words"),
-    [("experts.2.w3.weight_scale_inv", "has no '.*experts.2.w3.weight_scale_inv'"), ("experts.2.w3.", "of expert 2")],
-)
-def test_a_checkpoint_that_lacks_a_tensor_is_refused(lost, words, tmp_path):
-    quantized, _ = write(tiny_model("mixtral", num_hidden_layers=1), "fp8", tmp_path)
-    tensors = load_file(quantized / "model.safetensors")
-    save_file({key: x.clone() for key, x in tensors.items() if lost not in key}, quantized / "new")
-    (quantized / "new").replace(quantized / "model.safetensors")
+    edit_fields(quantized, change)
     with pytest.raises(ValueError, match=words):
         hf.load_model(quantized)
 

@@ -1,5 +1,6 @@
 """Modules whose weights stay as narrow as their checkpoint has them. The weights are frozen, and pass gradients on."""
 
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -67,14 +68,40 @@ class Compressed(torch.nn.Module):
 class CompressedStack(torch.nn.ModuleList):
     """One projection of all the experts. Gate and up stay two parts if they come so, as each has its own blocks."""
 
-    def __init__(self, scheme: Scheme, parts: int, elements: int) -> None:
-        super().__init__(Compressed(scheme, elements // parts) for _ in range(parts))
+    def __init__(self, scheme: Scheme, parts: int, weight: torch.Tensor) -> None:
+        super().__init__(Compressed(scheme, weight.numel() // parts) for _ in range(parts))
         self.activation_format = scheme.inputs and scheme.format
+        self.like = torch.empty(0, dtype=weight.dtype, device="cpu")
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.like = fn(self.like)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def operand(self) -> Any:
         """As (E, K, N)."""
         parts = [part.quantized().mT for part in self]  # type: ignore[operator]
         return parts[0] if len(parts) == 1 else gs.concat((parts[0], parts[1]), axis=-1)
+
+
+def stacks_of(experts: torch.nn.Module) -> dict[str, CompressedStack]:
+    return {name: x for name, x in experts.named_children() if isinstance(x, CompressedStack)}
+
+
+def agree_on_inputs(experts: torch.nn.Module) -> None:
+    """An expert layer multiplies in 8 bits throughout, or not at all."""
+    stacks = list(stacks_of(experts).values())
+    if len(stacks) < 2 or stacks[0].activation_format != stacks[1].activation_format:
+        for stack in stacks:
+            stack.activation_format = None
+
+
+def expand_stack(experts: Any, name: str) -> None:
+    """Puts a frozen parameter of the real values in the place of a compressed projection."""
+    stack = experts._modules.pop(name)
+    weight = torch.cat([part.quantized().dequantize(stack.like.dtype) for part in stack], 1)
+    weight = weight.mT if experts.is_transposed else weight
+    experts._parameters[name] = torch.nn.Parameter(weight.contiguous(), requires_grad=False)
+    agree_on_inputs(experts)
 
 
 class _Described:
@@ -86,6 +113,20 @@ class _Described:
     def __init__(self, layer: "CompressedLinear") -> None:
         self.shape = torch.Size((layer.out_features, layer.in_features))
         self.dtype, self.device = layer.like.dtype, layer.values.device
+        self._layer = layer
+
+    @property
+    def data(self) -> torch.Tensor:
+        """Whoever asks for it may write to it, as merging an adapter does, so the layer has to hold it from now on."""
+        if isinstance(self._layer, CompressedLinear):
+            self._layer.expand()
+        return self._layer.weight.data  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if isinstance(self._layer, CompressedLinear):
+            self._layer.expand()
+        self._layer.weight.data = value
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
@@ -114,6 +155,17 @@ class CompressedLinear(Compressed, torch.nn.Linear):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.like = fn(self.like)
         return super()._apply(fn, recurse)
+
+    def expand(self) -> None:
+        """Becomes, in place, a plain linear layer with a frozen weight of the real values."""
+        layer: Any = self
+        weight = self.quantized().dequantize(self.like.dtype).contiguous()
+        for name in (*self._buffers, "format", "block", "inputs", "like"):
+            delattr(self, name)
+        layer.__class__ = torch.nn.Linear
+        layer._parameters["weight"] = torch.nn.Parameter(weight, requires_grad=False)
+        if hasattr(layer, "_old_forward"):  # What accelerate's hooks call, in a model on several devices.
+            layer._old_forward = types.MethodType(torch.nn.Linear.forward, layer)
 
     def _quantized_input(self, x: torch.Tensor, inputs: Inputs) -> Any:
         if not inputs.is_static:

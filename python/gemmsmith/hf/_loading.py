@@ -1,183 +1,147 @@
-"""`load_model`. transformers loads all that is not quantized, and a quantizer of ours puts the rest in its place."""
+"""`load_model`: its options, and the calls of `from_pretrained` that they lead to."""
 
-import collections
-import functools
+import copy
+import json
 import os
-import re
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers import modeling_utils
+from transformers.utils import find_adapter_config_file, is_peft_available
 
-import gemmsmith as gs
-from gemmsmith.hf._checkpoint import Checkpoint, Place, Places, Stored
-from gemmsmith.hf._compressed import CompressedLinear, CompressedStack
-from gemmsmith.hf._experts import NAME, experts_forward
+from gemmsmith.hf._accounts import refuse_left_over, refuse_missing, refuse_shape
+from gemmsmith.hf._checkpoint import listed
+from gemmsmith.hf._experts import NAME
 from gemmsmith.hf._mlps import swap_mlps
-from gemmsmith.hf._modules import set_forward
-from gemmsmith.hf._schemes import Scheme, read_schemes, refuse, scheme_for
+from gemmsmith.hf._quantizer import Checked, Request
+from gemmsmith.hf._schemes import read_schemes
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+_SHARDING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
 
 
-@register_quantization_config(NAME)
-class _Config(QuantizationConfigMixin):  # type: ignore[misc]
-    def __init__(self, checkpoint: dict[str, Any], quantize_activations: bool, **_: Any) -> None:
-        self.quant_method: Any = NAME
-        self.checkpoint, self.quantize_activations = checkpoint, quantize_activations
-
-
-def _check_shape(stored: Stored, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if shape != wanted:
-        raise ValueError(f"load_model: '{stored.values}' holds a weight of {shape}, but the config asks for {wanted}.")
-
-
-def _fill_linear(layer: CompressedLinear, files: Checkpoint, stored: Stored, scheme: Scheme) -> None:
-    device, weight = layer.values.device, files.read(stored, scheme)
-    _check_shape(stored, weight.shape, (layer.out_features, layer.in_features))
-    layer.fill(weight.to(device))
-    if scheme.inputs and scheme.inputs.is_static:
-        scale = files.number(stored, "input_scale", "activation_scale")
-        layer.register_buffer("input_scale", scale.to(device, torch.float32))
-        if not scheme.inputs.is_symmetric:
-            layer.register_buffer("input_zero_point", files.number(stored, "input_zero_point").to(device, torch.int32))
-
-
-def _fill_stack(
-    part: Any, files: Checkpoint, pieces: list[Stored], scheme: Scheme, shape: tuple[int, ...], turn: bool
-) -> None:
-    """`pieces` is the whole stack, or has one for each expert."""
-    device, weights = part.values.device, [files.read(stored, scheme) for stored in pieces]
-    part.values = part.values.new_empty(0)
-    if weights[0].ndim == 3:
-        weight = weights[0].mT if turn else weights[0]
-        _check_shape(pieces[0], weight.shape, shape)
-        part.block = weight.block
-        part.fill(weight.to(device))
-        return
-    for stored, weight in zip(pieces, weights, strict=True):
-        _check_shape(stored, weight.shape, shape[1:])
-    values = torch.stack([weight.values.view(torch.uint8).to(device) for weight in weights])
-    scales = torch.stack([weight.scales for weight in weights]).to(device)
-    part.fill(gs.Quantized(values, scales, block=scheme.block, format=scheme.format))
-
-
-@register_quantizer(NAME)
-class _Quantizer(HfQuantizer):  # type: ignore[misc]
-    requires_calibration = True
-    is_trainable = is_compileable = True
-
-    def is_serializable(self, *_: Any, **__: Any) -> bool:
-        transformers.logging.get_logger("transformers.gemmsmith").warning(
-            "gemmsmith cannot save compressed weights. Keep their checkpoint, and save trained parameters apart."
+def _base_of(path: str, hub: dict[str, Any], adapter_options: dict[str, Any]) -> tuple[str, bool]:
+    """Where the model's config and weights are, and whether `path` has an adapter for them."""
+    own = {name: adapter_options[name] for name in _HUB_OPTIONS if name in adapter_options}
+    file = find_adapter_config_file(path, **hub | own)
+    if file is None:
+        if own.keys() & {"subfolder", "revision"}:
+            raise ValueError(
+                f"load_model: transformers finds no adapter in '{path}' where 'adapter_kwargs' says. "
+                "Correct that, or load the model first and then call load_adapter."
+            )
+        return path, False
+    if not is_peft_available():
+        raise ValueError(f"load_model: '{path}' holds an adapter, which only peft can load. Install peft.")
+    if Path(path, "config.json").exists():
+        return path, True
+    base = json.loads(Path(file).read_bytes()).get("base_model_name_or_path")
+    if not base or find_adapter_config_file(base, **hub):
+        raise ValueError(
+            f"load_model: the adapter's base_model_name_or_path is {base!r}, but must name a model with no adapter of "
+            "its own. Load its model first, and then call load_adapter."
         )
-        return False
+    return base, True
 
-    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
-        config: Any = self.quantization_config
-        schemes = read_schemes(config.checkpoint, config.quantize_activations)
-        files, places = Checkpoint(checkpoint_files), Places(model)
-        by_parameter: dict[str, dict[Place, Stored]] = collections.defaultdict(dict)
-        for stored in files.weights():
-            if place := places.of(stored.name):
-                by_parameter[place.parameter][place] = stored
-        if not by_parameter:
-            refuse("the config says that the checkpoint is quantized, but it has no quantized weight of this model")
 
-        self._fills: list[Callable[[], None]] = []
-        ignored = set(model._keys_to_ignore_on_load_unexpected or ())
-        for parameter, pieces in by_parameter.items():
-            path, name = parameter.rsplit(".", 1)
-            module = model.get_submodule(path)
-            own = {scheme_for(stored.layer, schemes)._replace(targets=()) for stored in pieces.values()}
-            scheme = own.pop()
-            if own:
-                refuse(f"the experts of '{parameter}' have different schemes")
-            if name == "weight" and type(module).forward is torch.nn.Linear.forward:
-                layer = CompressedLinear(module, scheme)
-                model.set_submodule(path, layer)
-                self._fills.append(functools.partial(_fill_linear, layer, files, next(iter(pieces.values())), scheme))
-            elif name in _PROJECTIONS and hasattr(module, "is_transposed"):
-                self._replace_projection(module, name, files, pieces, scheme)
-            else:
-                refuse(f"'{parameter}' is quantized, but belongs to a {type(module).__name__}")
-            stem = re.escape(path.removeprefix(f"{model.base_model_prefix}."))
-            ignored.add(re.sub(r"\d+", r"\\d+", stem) + r"\.(?!\w*bias$)")
-        model._keys_to_ignore_on_load_unexpected = ignored
-        self._types = {name: parameter.dtype for name, parameter in model.named_parameters()}
+def _check_adapter(path: str, report: dict[str, Any]) -> None:
+    """With an adapter, transformers' report is of that alone."""
+    faults = {
+        "nothing for": report["missing_keys"],
+        "another shape for": [name for name, *_ in report["mismatched_keys"]],
+        "no place for": report["unexpected_keys"],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise ValueError(
+                f"load_model: in the adapter of '{path}', transformers finds {fault} {listed(sorted(names))}. "
+                "If it is this model's, load the model alone and then call peft's PeftModel.from_pretrained."
+            )
 
-    def _replace_projection(
-        self, module: Any, name: str, files: Checkpoint, pieces: dict[Place, Stored], scheme: Scheme
-    ) -> None:
-        first, weight = next(iter(pieces)), module._parameters.pop(name)
-        experts, rows, columns = weight.mT.shape if module.is_transposed else weight.shape
-        stack = CompressedStack(scheme, first.parts, weight.numel())
-        module.add_module(name, stack)
-        module._is_hf_initialized = True
-        # No other implementation could read these weights.
-        set_forward(module, experts_forward)
-        for index, part in enumerate(stack):
-            wanted = [
-                first._replace(part=index, expert=e) for e in ([None] if first.expert is None else range(experts))
-            ]
-            if missing := [place.expert for place in wanted if place not in pieces]:
-                raise ValueError(
-                    f"load_model: the checkpoint lacks a quantized weight of expert {missing[0]} for "
-                    f"'{first.parameter}'. Check that all its shards are there."
-                )
-            shape, turn = (experts, rows // first.parts, columns), module.is_transposed and scheme.format != "mxfp4"
-            own = [pieces[place] for place in wanted]
-            self._fills.append(functools.partial(_fill_stack, part, files, own, scheme, shape, turn))
 
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        while self._fills:
-            self._fills.pop()()
-        # transformers 5.17 takes a parameter that it has renamed for a quantized one, and leaves it the file's type.
-        in_float32 = *(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())
-        for name, parameter in model.named_parameters():
-            if not any(re.search(pattern, name) for pattern in in_float32):
-                parameter.data = parameter.data.to(self._types.get(name, parameter.dtype))
-        for module in model.modules():
-            stacks = [x for x in module.children() if isinstance(x, CompressedStack)]
-            # An expert layer multiplies in 8 bits throughout, or not at all.
-            if stacks and (len(stacks) < 2 or stacks[0].activation_format != stacks[1].activation_format):
-                for stack in stacks:
-                    stack.activation_format = None
-        return model
+def _owner(config: Any) -> Any:
+    """The config, or the part of it, that has the quantization_config."""
+    text = config.get_text_config(decoder=True)
+    has_own = getattr(config, "quantization_config", None) or not getattr(text, "quantization_config", None)
+    return config if has_own else text
+
+
+def _from_pretrained(path: str, config: Any, request: Request | None, options: dict[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    if request is not None:
+        _owner(config).quantization_config = request.to_dict()
+    # A weight of another shape is then reported to us, and not raised without its name.
+    own = {"experts_implementation": NAME, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    return transformers.AutoModelForCausalLM.from_pretrained(path, config=config, **options | own)
+
+
+def _has_plain_files(base: str, options: dict[str, Any]) -> bool:
+    """Not a GGUF file or the shards of torch.distributed, which transformers reads with no quantizer but its own."""
+    find_shards = getattr(modeling_utils, "get_distributed_checkpoint_dir", None)
+    return not options.get("gguf_file") and not (
+        find_shards and find_shards(base, options.get("subfolder", ""), None, None)
+    )
+
+
+def _needs_quantizer(path: str, config: Any, request: Request, options: dict[str, Any]) -> bool:
+    """Checks a checkpoint that is not quantized. Only a quantizer gets to see the files beside the empty model."""
+    request = copy.copy(request)
+    request.only_checks = True
+    try:
+        _from_pretrained(path, config, request, {k: x for k, x in options.items() if k not in _SHARDING})
+    except Checked as checked:
+        return checked.needs_quantizer
+    raise AssertionError("transformers did not call the quantizer")
 
 
 def load_model(path: str | os.PathLike[str], *, quantize_activations: bool = True, **options: Any) -> Any:
     """Loads a causal language model whose experts, MLPs and quantized layers run on gemmsmith.
 
     The weights of gpt-oss MXFP4, FP8 and compressed-tensors W8A8 checkpoints stay compressed and frozen. Any other
-    quantization is refused, and a checkpoint with none loads as usual.
+    quantization is refused, and so is any checkpoint with a tensor too few or too many for its model.
 
     Args:
-        path: A folder, or a name on the Hugging Face hub.
+        path: A folder, or a name on the Hugging Face hub. It may hold an adapter of peft's.
         quantize_activations: Whether 8-bit layers quantize their inputs, where the checkpoint asks for that.
             Otherwise their results are those of the dequantized model.
         options: For `AutoModelForCausalLM.from_pretrained`, such as `device_map` and `dtype`.
     """
     if not isinstance(quantize_activations, bool):
         raise TypeError(f"load_model: 'quantize_activations' is {quantize_activations!r}, but must be True or False.")
-    for name in ("config", "quantization_config", "experts_implementation"):
+    for name in ("config", "quantization_config", "experts_implementation", "output_loading_info"):
         if name in options:
             raise TypeError(f"load_model: '{name}' is its own choice. Leave it out, or use from_pretrained.")
-    hub = {name: options.pop(name) for name in (*_HUB_OPTIONS, "trust_remote_code") if name in options}
+    path, layers = os.fspath(path), options.get("num_hidden_layers")
+    hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    if hub.get("subfolder") and Path(path, hub["subfolder"], "adapter_config.json").exists():
+        path = os.path.join(path, hub.pop("subfolder"))  # transformers 5.17 looks for no adapter in a local subfolder.
+    base, has_adapter = _base_of(path, hub, options.get("adapter_kwargs") or {})
+    hub |= {name: options.pop(name) for name in ("trust_remote_code",) if name in options}
     dtype = {name: options.pop(name) for name in ("dtype", "torch_dtype") if name in options}
-    config, options = transformers.AutoConfig.from_pretrained(path, return_unused_kwargs=True, **hub, **options)
-    owner = config if getattr(config, "quantization_config", None) else config.get_text_config(decoder=True)
-    if fields := getattr(owner, "quantization_config", None):
-        read_schemes(fields, quantize_activations)  # It refuses before any weight is downloaded.
-        for name in options.keys() & {"distributed_config", "tp_plan", "device_mesh"}:
-            raise ValueError(f"load_model: '{name}' would shard compressed weights, which it cannot. Use 'device_map'.")
-        owner.quantization_config = _Config(fields, quantize_activations).to_dict()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        path, config=config, experts_implementation=NAME, **hub, **dtype, **options
-    )
+    config, options = transformers.AutoConfig.from_pretrained(base, return_unused_kwargs=True, **hub, **options)
+    options |= hub | dtype
+
+    fields = getattr(_owner(config), "quantization_config", None) or None
+    if fields:
+        read_schemes(fields)  # It refuses before any weight is downloaded.
+        quantize_activations = quantize_activations and not fields.get("dequantize")
+    reading = {name: options[name] for name in ("key_mapping", "weights_only") if name in options}
+    request = Request(fields, quantize_activations, config.model_type, layers=layers, **reading)
+    is_ours = fields is not None
+    if not is_ours and _has_plain_files(base, options):
+        is_ours = _needs_quantizer(path, config, request, options)
+        options.pop("force_download", None)
+    for name in options.keys() & _SHARDING if is_ours else ():
+        raise ValueError(f"load_model: '{name}' would shard this model's weights, which it cannot. Use 'device_map'.")
+    model, report = _from_pretrained(path, config, request if is_ours else None, options)
+
+    if has_adapter:
+        _check_adapter(path, report)
+    else:  # A second opinion, and the only one on files that no quantizer saw.
+        for mismatch in sorted(report["mismatched_keys"]):
+            refuse_shape(*mismatch)
+        refuse_missing(report["missing_keys"])
+        refuse_left_over([] if _has_plain_files(base, options) else sorted(report["unexpected_keys"]))
     swap_mlps(model)
     return model

@@ -19,6 +19,7 @@ _SETTINGS = {
     | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
     "gpt_oss": {**_EXPERTS, "intermediate_size": 96, "sliding_window": 8},
     "llama": {"mlp_bias": True},
+    "llama4_text": {**_EXPERTS, "intermediate_size": 64, "intermediate_size_mlp": 64, "attention_chunk_size": 16},
 }
 MOE_ARCHITECTURES = ("qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss")
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -104,9 +105,51 @@ def edit_json(path, change):
     path.write_text(json.dumps(fields))
 
 
-def write(model, format, folder, shards=1):
+def edit_fields(folder, change):
+    edit_json(folder / "config.json", lambda config: change(config["quantization_config"]))
+
+
+def edit_tensors(folder, change, name="model.safetensors"):
+    tensors = {key: x.clone() for key, x in load_file(folder / name).items()}
+    change(tensors)
+    save_file({key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}, folder / "new")
+    (folder / "new").replace(folder / name)
+
+
+def from_pretrained(path, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(path, experts_implementation="eager", **options)
+
+
+def write_llama4(format, folder):
+    """As `write`, with the experts of the quantized checkpoint one by one. With no format they stay in floats."""
+    quantized, plain = write(tiny_model("llama4_text", num_hidden_layers=1), format or "fp8", folder)
+    stem, real = "model.layers.0.feed_forward.experts", load_file(plain / "model.safetensors")
+    stacks = {name: real.pop(f"{stem}.{name}").clone() for name in ("gate_up_proj", "down_proj")}
+    views = zip(("gate", "up", "down"), (*stacks["gate_up_proj"].chunk(2, -1), stacks["down_proj"]), strict=True)
+    experts = {}
+    for name, view in views:
+        for e, weight in enumerate(view.mT):
+            key = f"{stem}.{e}.{name}_proj.weight"
+            own, values = FORMATS[format][2](key, weight) if format else ({key: weight}, weight)
+            experts |= own
+            weight.copy_(values)
+
+    def separate(tensors):
+        others = {key: x for key, x in (tensors if format else real).items() if not key.startswith(stem)}
+        tensors.clear()
+        tensors |= others | experts
+
+    edit_tensors(quantized, separate)
+    edit_tensors(plain, lambda tensors: tensors.update({f"{stem}.{name}": x for name, x in stacks.items()}))
+    if not format:
+        edit_json(quantized / "config.json", lambda config: config.pop("quantization_config"))
+    return quantized, plain
+
+
+def write(model, format, folder, shards=1, pattern=None):
     """The folders of the quantized checkpoint, and of a plain one with the values that it stands for."""
-    fields, pattern, convert = FORMATS[format]
+    fields, usual, convert = FORMATS[format]
+    pattern = pattern or usual
     quantized, plain = folder / "quantized é", folder / "plain"
     model.save_pretrained(plain)
     tensors, stored = load_file(plain / "model.safetensors"), {}
