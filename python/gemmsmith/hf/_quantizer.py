@@ -12,6 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import gemmsmith as gs
+import gemmsmith.hf._peft  # Whatever makes compressed weights needs it.
 from gemmsmith.hf._accounts import Accounts, Piece
 from gemmsmith.hf._checkpoint import Checkpoint, read_files
 from gemmsmith.hf._compressed import CompressedLinear, CompressedStack, agree_on_inputs
