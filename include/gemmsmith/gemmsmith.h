@@ -176,8 +176,9 @@ typedef struct gemmsmith_arguments {
   const gemmsmith_tensor* gather;
 } gemmsmith_arguments;
 
-/// Fast allows tf32, fp8 sums that are not promoted to fp32, and the GPU's coarser tanh, good to about 5e-4.
-enum { GEMMSMITH_PRECISION_DEFAULT = 0, GEMMSMITH_PRECISION_FAST = 1 };
+/// Fast allows tf32, fp8 sums that are not promoted to fp32, and the GPU's coarser tanh, good to about 5e-4. TF32
+/// allows only the first.
+enum { GEMMSMITH_PRECISION_DEFAULT = 0, GEMMSMITH_PRECISION_FAST = 1, GEMMSMITH_PRECISION_TF32 = 2 };
 
 /// Here and below, a null pointer to options gives the defaults.
 typedef struct gemmsmith_options {

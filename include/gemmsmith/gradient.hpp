@@ -42,11 +42,15 @@ struct GradientRequest {
   std::vector<bool> wanted = {};
   /// Per output.
   std::vector<bool> has_cotangent = {};
-  /// Per output, whether it is stored precisely enough for the backward pass to read it in place of the product.
+  /// Per output, whether the backward pass may read it in place of the product, if its type is precise enough.
   std::vector<bool> reusable = {};
   /// Per input, or empty. The shape of one that is `per_group` leaves out its first axis, and its gradient is a
   /// `per_group` sum that keeps the axes of a matrix. If it has ragged rows, its gradient is that of a plain input.
   std::vector<bool> per_group = {};
+  /// Per output, or empty for float32.
+  std::vector<DType> output_types = {};
+  /// In which the operands' gradients are multiplied.
+  DType gradient_type = DType::float32;
 };
 
 /// How to run a fused call so that it can be differentiated, and how to get from its outputs' cotangents to the
@@ -84,6 +88,10 @@ struct Gradient {
   Epilogue forward = {};
   /// The output of `forward` that the passes read, if they need the product. `has_cotangent` does not affect it.
   std::optional<int> saved = {};
+  DType saved_type = DType::float32;
+  /// The request's `gradient_type`, or float32 if the product's gradient could leave float16's range although the
+  /// cotangents do not. The caller then scales it into that range.
+  DType product_gradient_type = DType::float32;
   std::optional<Pass> backward = {};
   /// For the product, and then for each input.
   std::vector<Source> gradients = {};

@@ -93,19 +93,23 @@ class Input {
   Input(const TensorView& tensor) : value_(tensor) {}
   Input(const Tensor& tensor) : value_(tensor.view()) {}
   Input(std::floating_point auto number) : value_(static_cast<double>(number)) {}
-  /// An unsigned number from 2^63 on wraps around, which keeps all the bits of a seed.
-  Input(std::integral auto number) : value_(static_cast<std::int64_t>(number)) {}
+  /// An unsigned number from 2^63 on can only be a seed, and keeps its bits.
+  Input(std::integral auto number)
+      : value_(static_cast<std::int64_t>(number)), has_wrapped_(number > decltype(number){} && *integer() < 0) {}
 
   /// Exactly one of these is not null.
   const TensorView* tensor() const { return std::get_if<TensorView>(&value_); }
   const double* real() const { return std::get_if<double>(&value_); }
   const std::int64_t* integer() const { return std::get_if<std::int64_t>(&value_); }
   bool is_per_group() const { return per_group_; }
+  /// Whether `integer()` holds the bits of such an unsigned number.
+  bool has_wrapped() const { return has_wrapped_; }
 
  private:
   friend Input per_group(const TensorView& tensor);
   std::variant<TensorView, double, std::int64_t> value_;
   bool per_group_ = false;
+  bool has_wrapped_ = false;
 };
 
 /// An input whose first axis is the group of a ragged product. Its other axes broadcast against one group's result.
@@ -135,7 +139,9 @@ enum class Precision : std::uint8_t {
   /// What the other interfaces call "default".
   standard,
   /// Allows tf32, fp8 sums that are not promoted to fp32, and the GPU's coarser tanh, good to about 5e-4.
-  fast
+  fast,
+  /// Allows a GPU to round float32 operands to tf32, and nothing else.
+  tf32
 };
 
 struct Options {
@@ -149,6 +155,9 @@ struct Options {
   /// A row's bits depend on nothing but that row: not on M, its position, its group's size or the config. It is refused
   /// with stochastic rounding, with `k_offsets`, and with a config that splits K.
   bool batch_invariant = false;
+  /// A speed hint for offsets that are known to be good, as `sort_by_expert` makes them: a GPU does not launch the
+  /// kernel that checks them. Bad ones then give unspecified values, though nothing is accessed out of bounds.
+  bool trusts_offsets = false;
 
   bool operator==(const Options&) const = default;
 };

@@ -24,7 +24,7 @@ enum class Option : std::uint8_t {
   offsets,
   k_offsets,
   gather,
-  zero_unused_rows,
+  guards_offsets,
   batch_invariant,
   count
 };
@@ -107,7 +107,7 @@ void Call::read_options() {
   read_indices(Option::offsets, "offsets", arguments_.offsets);
   read_indices(Option::k_offsets, "k_offsets", arguments_.k_offsets);
   read_indices(Option::gather, "gather", arguments_.gather);
-  zeroes_new_outputs_ = arguments_.offsets && get(Option::zero_unused_rows).ptr() == Py_True;
+  options_.trusts_offsets = get(Option::guards_offsets).ptr() != Py_True;
 }
 
 void Call::read_inputs() {
@@ -170,7 +170,7 @@ void Call::read_outputs() {
   for (std::size_t i = 0; i < count; ++i) {
     const auto default_spec = [&] {
       if (specs.empty()) specs = infer_outputs(request_.epilogue.epilogue, arguments_);
-      options_.zero_unused_rows[i] = zeroes_new_outputs_;
+      options_.zero_unused_rows[i] = arguments_.offsets && !options_.trusts_offsets;
       return specs[i];
     };
     const std::string name = count == 1 ? "out" : "out[" + std::to_string(i) + "]";

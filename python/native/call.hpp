@@ -48,7 +48,6 @@ class Call {
   Tensors tensors_;
   Arguments arguments_;
   Options options_;
-  bool zeroes_new_outputs_ = false;
 };
 
 }  // namespace gemmsmith::python

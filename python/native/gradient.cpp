@@ -60,8 +60,10 @@ nb::list reductions_of(const NamedGradient& gradient) {
 NamedGradient differentiate_call(const NamedEpilogue& epilogue, std::int64_t n, int rank,
                                  const std::vector<std::vector<std::int64_t>>& input_shapes,
                                  const std::vector<bool>& wanted, const std::vector<bool>& has_cotangent,
-                                 const std::vector<bool>& reusable, const std::vector<bool>& per_group) {
-  GradientRequest request{n, rank, {}, wanted, has_cotangent, reusable, per_group};
+                                 const std::vector<bool>& reusable, const std::vector<bool>& per_group,
+                                 const std::vector<std::string_view>& output_types, std::string_view gradient_type) {
+  GradientRequest request{n, rank, {}, wanted, has_cotangent, reusable, per_group, {}, parse_dtype(gradient_type)};
+  for (const std::string_view name : output_types) request.output_types.push_back(parse_dtype(name));
   for (const std::vector<std::int64_t>& shape : input_shapes) request.input_shapes.emplace_back(shape);
   return {differentiate(epilogue.epilogue, request), epilogue.name};
 }
@@ -80,6 +82,8 @@ void bind_gradient(nb::module_& module) {
   nb::class_<NamedGradient>(module, "Gradient")
       .def_prop_ro("forward", [](Self self) { return NamedEpilogue{self.forward, self.name}; })
       .def_prop_ro("saved", [](Self self) { return self.saved; })
+      .def_prop_ro("saved_type", [](Self self) { return to_string(self.saved_type); })
+      .def_prop_ro("product_gradient_type", [](Self self) { return to_string(self.product_gradient_type); })
       .def_prop_ro("backward", [](Self self) { return self.epilogue_of(self.backward, "_backward"); })
       .def_prop_ro("backward_arguments", [](Self self) { return arguments_of(self.backward); })
       .def_prop_ro("gradients", [](Self self) { return self.sources(&Gradient::Source::output); })
@@ -88,7 +92,8 @@ void bind_gradient(nb::module_& module) {
       .def_prop_ro("unreduced", [](Self self) { return self.epilogue_of(self.unreduced, "_unreduced"); })
       .def_prop_ro("unreduced_arguments", [](Self self) { return arguments_of(self.unreduced); });
   module.def("differentiate", differentiate_call, "epilogue"_a, "n"_a, "rank"_a, "input_shapes"_a, "wanted"_a,
-             "has_cotangent"_a, "reusable"_a, "per_group"_a = std::vector<bool>());
+             "has_cotangent"_a, "reusable"_a, "per_group"_a = std::vector<bool>(), "output_types"_a = nb::tuple(),
+             "gradient_type"_a = "float32");
 }
 
 }  // namespace gemmsmith::python

@@ -39,6 +39,13 @@ void bind_system(nb::module_& module) {
   module.def("default_gpu", [] { return gpu_of(default_device()); });
   module.def("_emulate", detail::emulate);
   module.def("cache_folder", detail::cache_folder);
+  module.def("read_cached_code", [](const std::filesystem::path& file) {
+    const std::string code = detail::read_cached_code(file).value_or("");
+    return nb::bytes(code.data(), code.size());
+  });
+  module.def("cache_code", [](const std::filesystem::path& file, const nb::bytes& code) {
+    detail::cache_code(file, {code.c_str(), code.size()});
+  });
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
   module.def("add_library_path",

@@ -115,8 +115,12 @@ nb::handle Tensors::held(nb::handle object, nb::handle attribute) {
 Quantized Tensors::read_quantized(nb::handle object, std::string_view name, Use use) {
   static const nb::handle values = PyUnicode_InternFromString("values"), scales = PyUnicode_InternFromString("scales"),
                           block = PyUnicode_InternFromString("block"),
-                          zero_point = PyUnicode_InternFromString("zero_point");
+                          zero_point = PyUnicode_InternFromString("zero_point"),
+                          origin = PyUnicode_InternFromString("_origin");
   const std::string prefix(name);
+  if (const nb::object link = object.attr(origin); use == Use::read && !link.is_none()) {
+    needs_gradient_ = needs_gradient_ || Framework::of(link)->needs_gradient(link);
+  }
   Quantized result{read(held(object, values), prefix + ".values", use, DType::float4_e2m1fn_x2),
                    read(held(object, scales), prefix + ".scales", use, DType::float8_e8m0fnu),
                    read_block(object.attr(block))};
@@ -225,9 +229,11 @@ Options read_options(const Tensors& tensors, nb::handle precision, nb::handle ma
   Options options;
   if (is_text(precision, "fast")) {
     options.precision = Precision::fast;
+  } else if (is_text(precision, "tf32")) {
+    options.precision = Precision::tf32;
   } else if (!is_text(precision, "default")) {
     throw InvalidArgument(
-        tensors.message("precision", "is " + shown(precision) + ", but must be 'default' or 'fast'."));
+        tensors.message("precision", "is " + shown(precision) + ", but must be 'default', 'tf32' or 'fast'."));
   }
   if (!max_sms.is_none()) {
     if (!PyIndex_Check(max_sms.ptr()) || PyBool_Check(max_sms.ptr())) {

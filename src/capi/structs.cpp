@@ -159,7 +159,7 @@ Options to_options(const gemmsmith_options* given, const Place& place) {
         .refuse("is {:#x}, but there are at most {} outputs. Set only their bits.", options.zero_unused_rows,
                 epilogue::max_outputs);
   }
-  return {.precision = choose(options.precision, {Precision::standard, Precision::fast},
+  return {.precision = choose(options.precision, {Precision::standard, Precision::fast, Precision::tf32},
                               "one of the GEMMSMITH_PRECISION_ constants", place.field("precision")),
           .max_sms = options.max_sms == 0 ? std::nullopt : std::optional(options.max_sms),
           .config = options.config == nullptr ? "" : options.config,

@@ -10,13 +10,20 @@
 namespace gemmsmith::cpu {
 namespace {
 
-class OffsetsCheck final : public problem::Executable {
+class OffsetsChecker final : public problem::Executable {
  public:
-  explicit OffsetsCheck(const problem::Groups& groups) : groups_(groups) {}
-  void run(const problem::Bindings& bindings, Stream /*stream*/) const override { read_offsets(groups_, bindings); }
+  explicit OffsetsChecker(const problem::OffsetsCheck& check) : check_(check) {}
+
+  std::size_t workspace_bytes() const override { return check_.workspace_bytes(); }
+
+  void run(const problem::Bindings& bindings, Stream /*stream*/) const override {
+    auto* copy = reinterpret_cast<std::int32_t*>(bindings[problem::Slot::workspace].data + check_.copy);
+    for (const std::int64_t offset : read_offsets(check_.given, check_.rules, bindings))
+      *copy++ = static_cast<std::int32_t>(offset);
+  }
 
  private:
-  problem::Groups groups_;
+  problem::OffsetsCheck check_;
 };
 
 /// The product itself, and after it the steps that finish its reductions.
@@ -55,8 +62,8 @@ std::unique_ptr<problem::Executable> prepare(const problem::Product& product, co
   return sequence;
 }
 
-std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups) {
-  return std::make_unique<OffsetsCheck>(groups);
+std::unique_ptr<problem::Executable> prepare(const problem::OffsetsCheck& check) {
+  return std::make_unique<OffsetsChecker>(check);
 }
 
 Explanation explain(const problem::Product& product, const Options& options) {

@@ -58,7 +58,8 @@ class Quantizer {
     outer_strides_ = TensorView(nullptr, DType::float32, outer_).strides;
     for (int axis = 0; axis < outer_.size(); ++axis) outer_strides_[axis] *= outer_[axis] == 1 ? 0 : 1;
     if (quantization.groups)
-      (grid_.is_transposed ? columns_ : rows_) = read_offsets(*quantization.groups, bindings).back();
+      (grid_.is_transposed ? columns_ : rows_) =
+          read_offsets(quantization.groups->offsets, problem::rules_for(*quantization.groups, false), bindings).back();
   }
 
   void run() {

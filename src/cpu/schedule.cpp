@@ -4,25 +4,26 @@
 #include <functional>
 
 #include "core/arithmetic.hpp"
-#include "problem/offsets.hpp"
 
 namespace gemmsmith::cpu {
 
 using Axis = problem::Groups::Axis;
 
-std::vector<std::int64_t> read_offsets(const problem::Groups& groups, const problem::Bindings& bindings) {
-  const Block offsets = block_of(groups.offsets, bindings, {}, 0);
+std::vector<std::int64_t> read_offsets(const problem::Matrix& column, const device::OffsetRules& rules,
+                                       const problem::Bindings& bindings) {
+  const Block offsets = block_of(column, bindings, {}, 0);
   std::vector<std::int64_t> values(offsets.rows);
   for (std::int64_t i = 0; i < offsets.rows; ++i) values[i] = offsets.integer_at(i, 0);
-  problem::check_offsets(groups, values);
+  problem::check_offsets(rules, values);
   return values;
 }
 
 Schedule::Schedule(const problem::Product& product, const Tiling& tiling, const problem::Bindings& bindings)
     : product_(product), tiling_(tiling), splits_(tiling.splits) {
   if (!product.groups) return;
-  const std::vector<std::int64_t> offsets = read_offsets(*product.groups, bindings);
-  problem::check_group_depths(product, offsets);
+  const bool has_int32_sums = product.epilogue.acc_type == epilogue::Type::integer;
+  const std::vector<std::int64_t> offsets =
+      read_offsets(product.groups->offsets, problem::rules_for(*product.groups, has_int32_sums), bindings);
   for (std::int64_t group = 0; group + 1 < std::ssize(offsets); ++group) {
     list_group(group, {offsets[group], offsets[group + 1] - offsets[group]});
   }

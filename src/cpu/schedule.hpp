@@ -4,11 +4,13 @@
 #include <vector>
 
 #include "cpu/tiling.hpp"
+#include "problem/offsets.hpp"
 
 namespace gemmsmith::cpu {
 
 /// The offsets of one run. Bad ones are refused.
-std::vector<std::int64_t> read_offsets(const problem::Groups& groups, const problem::Bindings& bindings);
+std::vector<std::int64_t> read_offsets(const problem::Matrix& column, const device::OffsetRules& rules,
+                                       const problem::Bindings& bindings);
 
 /// The tiles of one run, and the tasks in which threads take them. A ragged product's are listed from its offsets, the
 /// costliest first, so that threads finish together however the groups are skewed.

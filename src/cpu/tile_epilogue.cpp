@@ -147,7 +147,7 @@ class Interpreter {
   }
 
   void apply(const Instruction& instruction, const Strip& strip, void* result) const {
-    std::array<const void*, 3> operands = {};
+    std::array<const void*, epilogue::max_arity> operands = {};
     for (int i = 0; i < instruction.primitive->arity(); ++i) operands[i] = register_of(instruction.operands[i]);
     instruction.primitive->cpu(result, operands.data(), static_cast<int>(round_up(strip.size(), epilogue::cpu_block)));
   }

@@ -4,7 +4,6 @@
 #include "cuda/plan/operand_formats.hpp"
 #include "cuda/plan/planner.hpp"
 #include "cuda/plan/thin_step.hpp"
-#include "cuda/runtime/checks.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "cuda/tuning/tuner.hpp"
@@ -14,29 +13,23 @@ namespace {
 
 class Launches final : public problem::Executable {
  public:
-  Launches(const Steps& plan, const problem::Product& product, int device)
-      : device_(device),
-        workspace_bytes_(plan.workspace_bytes),
-        checked_(checks_are_on() ? std::optional(product) : std::nullopt) {
-    const CurrentGpu current(device);
-    for (const Step& step : plan.steps) {
-      launches_.emplace_back(step, Kernel::get(generate(step), gpu(device).target).load(device, step.shape));
-    }
+  Launches(const Steps& plan, int device) : device_(device), workspace_bytes_(plan.workspace_bytes) {
+    for (const Step& step : plan.steps)
+      launches_.emplace_back(Launch(step), Launchable(generate(step), step.shape, device));
   }
 
   std::size_t workspace_bytes() const override { return workspace_bytes_; }
 
   void run(const problem::Bindings& bindings, Stream stream) const override {
     const CurrentGpu current(device_);
-    if (checked_) check_offsets_on_device(*checked_, bindings, stream);
-    for (const Launch& launch : launches_) launch.run(bindings, stream);
+    Context& context = Context::of(stream);
+    for (const auto& [launch, kernel] : launches_) launch.run(kernel, context, bindings, stream);
   }
 
  private:
   int device_;
   std::size_t workspace_bytes_;
-  std::optional<problem::Product> checked_;
-  std::vector<Launch> launches_;
+  std::vector<std::pair<Launch, Launchable>> launches_;
 };
 
 Steps plan_on(const problem::Product& product, const Options& options, int device) {
@@ -78,13 +71,13 @@ Steps plan_for(const problem::Product& product, const Options& options, const Ta
   });
 }
 
-std::unique_ptr<problem::Executable> load(const Steps& plan, const problem::Product& product, int device) {
-  return std::make_unique<Launches>(plan, product, device);
+std::unique_ptr<problem::Executable> load(const Steps& plan, int device) {
+  return std::make_unique<Launches>(plan, device);
 }
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device) {
   if (auto untuned = tuning::prepare_to_tune(product, options, device)) return untuned;
-  return load(plan_on(product, options, device), product, device);
+  return load(plan_on(product, options, device), device);
 }
 
 bool quantizes_in_tile(const problem::Product& product, const Options& options, int device) {
@@ -93,12 +86,6 @@ bool quantizes_in_tile(const problem::Product& product, const Options& options, 
 
 bool quantizes_in_tile(const problem::Product& product, const Options& options, std::string_view architecture) {
   return quantizes_on(product, options, typical_target(architecture));
-}
-
-std::unique_ptr<problem::Executable> prepare_check(const problem::Groups& groups, int device) {
-  problem::Product product;
-  product.groups = groups;
-  return std::make_unique<Launches>(Steps(), product, device);
 }
 
 Explanation explain(const problem::Product& product, const Options& options, int device) {

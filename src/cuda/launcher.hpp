@@ -18,21 +18,17 @@ KernelSource plain_source(std::string_view kernel, const std::string& name, std:
 
 class Launcher {
  public:
-  Launcher(const KernelSource& source, int threads, int device) : device_(device), shape_{.threads = threads} {
-    const Target& target = supported_target(device);
-    const CurrentGpu current(device);
-    kernel_ = Kernel::get(source, target).load(device, shape_);
-  }
+  Launcher(const KernelSource& source, int threads, int device)
+      : device_(device), kernel_(source, {.threads = threads}, device) {}
 
   void launch(std::int64_t blocks, void* parameters, Stream stream) const {
     const CurrentGpu current(device_);
-    launch_kernel(kernel_, shape_, static_cast<unsigned>(blocks), &parameters, stream);
+    kernel_.launch(kernel_.loaded_in(Context::of(stream)), static_cast<unsigned>(blocks), &parameters, stream);
   }
 
  private:
   int device_;
-  LaunchShape shape_;
-  LoadedKernel kernel_;
+  Launchable kernel_;
 };
 
 }  // namespace gemmsmith::cuda

@@ -12,12 +12,15 @@
 namespace gemmsmith::epilogue {
 namespace {
 
-std::uint32_t evaluate(const Primitive& primitive, const std::array<std::uint32_t, 3>& constants) {
-  alignas(64) std::uint32_t arrays[4][cpu_block];
-  for (int i = 0; i < 3; ++i) std::ranges::fill(arrays[i], constants[i]);
-  const void* operands[] = {arrays[0], arrays[1], arrays[2]};
-  primitive.cpu(arrays[3], operands, cpu_block);
-  return arrays[3][0];
+std::uint32_t evaluate(const Primitive& primitive, const std::array<std::uint32_t, max_arity>& constants) {
+  alignas(64) std::uint32_t arrays[max_arity + 1][cpu_block];
+  const void* operands[max_arity];
+  for (int i = 0; i < max_arity; ++i) {
+    std::ranges::fill(arrays[i], constants[i]);
+    operands[i] = arrays[i];
+  }
+  primitive.cpu(arrays[max_arity], operands, cpu_block);
+  return arrays[max_arity][0];
 }
 
 bool has_exact_reciprocal(float value) {
@@ -63,17 +66,12 @@ int Builder::apply(std::string_view name, std::vector<int> operands) {
   if (primitive == nullptr) refuse_types(name, types);
 
   Instruction instruction{.kind = Instruction::Kind::primitive, .type = primitive->result(), .primitive = primitive};
-  std::array<std::uint32_t, 3> constants = {};
+  std::array<std::uint32_t, max_arity> constants = {};
   bool all_constant = true;
   for (int i = 0; i < primitive->arity(); ++i) {
     instruction.operands[i] = operands[i] = convert(operands[i], primitive->operand(i));
     all_constant = all_constant && program_.code[operands[i]].kind == Instruction::Kind::constant;
     constants[i] = program_.code[operands[i]].bits;
-  }
-  if (all_constant && instruction.type == Type::integer && primitive->arity() == 2) {
-    const auto large =
-        beyond_int32(name, static_cast<std::int32_t>(constants[0]), static_cast<std::int32_t>(constants[1]));
-    if (large) return *large;
   }
   if (all_constant) return constant(instruction.type, evaluate(*primitive, constants));
   const std::optional<int> simpler = shortcut(name, operands);
@@ -113,12 +111,6 @@ void Builder::store(Store store) {
 
 Program Builder::finish() && { return without_dead_code(with_fused_multiply_adds(without_dead_code(program_))); }
 
-/// Constants do not wrap: a result too large for an integer is a float, as it would be had Python computed it.
-std::optional<int> Builder::beyond_int32(std::string_view name, std::int64_t a, std::int64_t b) {
-  const std::int64_t exact = name == "+" ? a + b : name == "-" ? a - b : name == "*" ? a * b : 0;
-  return exact == static_cast<std::int32_t>(exact) ? std::nullopt : std::optional(real(static_cast<float>(exact)));
-}
-
 std::optional<float> Builder::real_constant(int value) const {
   const Instruction& instruction = program_.code[value];
   if (instruction.kind != Instruction::Kind::constant || instruction.type != Type::real) return std::nullopt;
@@ -147,7 +139,7 @@ std::optional<int> Builder::exponent_in_one_plus_exp(int value) const {
     return program_.code[at].primitive != nullptr && program_.code[at].primitive->name == name;
   };
   if (!is(value, "+")) return std::nullopt;
-  const std::array<int, 3>& terms = program_.code[value].operands;
+  const auto& terms = program_.code[value].operands;
   for (const int side : {0, 1}) {
     if (is(terms[side], "exp") && real_constant(terms[1 - side]) == 1.0F) return program_.code[terms[side]].operands[0];
   }

@@ -27,11 +27,14 @@ class Builder {
   /// Adds `store`, with its values converted to its port's type.
   void store(Store store);
 
+  Type type(int value) const { return program_.code[value].type; }
+  bool is_constant(int value) const { return program_.code[value].kind == Instruction::Kind::constant; }
+  bool is_input(int value) const { return program_.code[value].kind == Instruction::Kind::input; }
+
   /// Places the fused multiply-adds and drops what no store needs.
   Program finish() &&;
 
  private:
-  std::optional<int> beyond_int32(std::string_view name, std::int64_t a, std::int64_t b);
   std::optional<float> real_constant(int value) const;
   std::optional<int> shortcut(std::string_view name, const std::vector<int>& operands);
   std::optional<int> exponent_in_one_plus_exp(int value) const;

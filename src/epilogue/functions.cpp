@@ -42,7 +42,7 @@ Function gated(std::string_view name, std::string_view summary, Compose compose,
   return function;
 }
 
-/// A sigmoid that may come from the GPU's coarse tanh where its result is only stored in 16 bits.
+/// A sigmoid that takes fewer instructions where its result is only stored in 16 bits.
 Value activation_sigmoid(const Value& x) { return call("activation_sigmoid", {x}); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its relative accuracy far into the negative tail.

@@ -8,6 +8,7 @@
 
 #include "core/fail.hpp"
 #include "epilogue/gradient_tape.hpp"
+#include "epilogue/gradient_types.hpp"
 #include "epilogue/lanes.hpp"
 #include "epilogue/widths.hpp"
 
@@ -90,11 +91,19 @@ class Differentiation {
       result_.unreduced = pass(operands, "unreduced");
     }
     derive_backward();
+    const bool is_in_range = request_.gradient_type != DType::float16 || keeps_magnitudes(differentiable_outputs());
+    result_.product_gradient_type = is_in_range ? request_.gradient_type : DType::float32;
     return std::move(result_);
   }
 
  private:
   int output_count() const { return static_cast<int>(values_.size()); }
+
+  std::vector<Value> differentiable_outputs() const {
+    std::vector<Value> outputs = graph_.outputs;
+    std::erase_if(outputs, is_quantized);
+    return outputs;
+  }
 
   bool is_per_group(std::size_t input) const { return !request_.per_group.empty() && request_.per_group[input]; }
   /// Of what an input broadcasts against.
@@ -199,9 +208,11 @@ class Differentiation {
     const Value saved = add_argument("saved");
     for (const int output : reusable_outputs()) {
       const int step = step_held_by(output);
-      if (needs_product(tape_.with(step, saved))) continue;
-      tape_ = tape_.with(step, at_width_of(output, saved));
-      result_.saved = output;
+      const DType type = request_.output_types.empty() ? DType::float32 : request_.output_types[output];
+      const Need need = need_of(differentiable_outputs(), tape_.value(step));
+      const bool is_precise = (type == DType::float32 || type == request_.gradient_type) && meets(type, need);
+      if (!is_precise || needs_product(tape_.with(step, saved))) continue;
+      read_back(output, step, at_width_of(output, saved), type, need);
       return;
     }
     if (output_count() == max_outputs) {
@@ -214,8 +225,16 @@ class Differentiation {
     const int step = pre_activation(saved);
     outputs.push_back(tape_.value(step));
     result_.forward = Epilogue(inputs_, outputs, graph_.name);
-    result_.saved = output_count();
-    tape_ = tape_.with(step, saved);
+    const Need need = need_of(differentiable_outputs(), tape_.value(step));
+    const DType type = meets(request_.gradient_type, need) ? request_.gradient_type : DType::float32;
+    read_back(output_count(), step, saved, type, need);
+  }
+
+  void read_back(int output, int step, const Value& saved, DType type, Need need) {
+    constexpr double greatest = 65504;  // The derivative of an activation may be NaN at infinity.
+    tape_ = tape_.with(step, type == DType::float16 && need == Need::sign ? clamp(saved, -greatest, greatest) : saved);
+    result_.saved = output;
+    result_.saved_type = type;
   }
 
   Value add_argument(std::string name) {
@@ -313,6 +332,7 @@ void check(const Graph& graph, const GradientRequest& request) {
   expect("wanted", request.wanted.size(), graph.inputs.size() + 1);
   expect("has_cotangent", request.has_cotangent.size(), graph.outputs.size());
   expect("reusable", request.reusable.size(), graph.outputs.size());
+  if (!request.output_types.empty()) expect("output_types", request.output_types.size(), graph.outputs.size());
   if (!request.per_group.empty()) expect("per_group", request.per_group.size(), graph.inputs.size());
   for (std::size_t i = 0; i < graph.outputs.size(); ++i) {
     if (request.has_cotangent[i] && is_quantized(graph.outputs[i])) {

@@ -35,10 +35,12 @@ struct Operation {
   Kind kind = Kind::acc;
   std::string input_name = {};
   const Function* function = nullptr;
-  /// Of a cast, or of a constant, whose value is `bits`. An int64 constant is one that int32 cannot hold: it is a float
-  /// to everything but a seed. A cast with a second operand, its seed, rounds stochastically.
+  /// Of a cast, or of a constant, whose value is `bits`. An int64 constant is one that int32 cannot hold. A cast
+  /// with a second operand, its seed, rounds stochastically.
   DType dtype = DType::float32;
   std::uint64_t bits = 0;
+  /// Whether an int64 constant is from 2^63 on. It is then a float to everything but a seed.
+  bool is_unsigned = false;
   /// A split gives the `part`-th of `parts` values.
   Split split = Split::halves;
   int parts = 0;

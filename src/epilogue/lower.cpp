@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "epilogue/builder.hpp"
+#include "epilogue/integers.hpp"
 #include "epilogue/quantize.hpp"
 #include "epilogue/stochastic.hpp"
 
@@ -22,16 +23,21 @@ bool is_linear(const Operation& operation) {
 }
 
 /// Per node, whether it reaches only narrow float outputs, and those only through linear operations.
-std::vector<bool> find_coarse_nodes(const NodeList& list, const std::vector<CallTypes::Output>& outputs) {
-  std::vector<bool> coarse(list.nodes.size(), true);
+std::vector<bool> find_narrow_nodes(const NodeList& list, const std::vector<CallTypes::Output>& outputs) {
+  std::vector<bool> narrow(list.nodes.size(), true);
   for (std::size_t i = 0; i < list.outputs.size(); ++i) {
-    if (!is_narrow_float(outputs[i].dtype)) coarse[list.outputs[i]] = false;
+    if (!is_narrow_float(outputs[i].dtype)) narrow[list.outputs[i]] = false;
   }
   for (auto i = std::ssize(list.nodes) - 1; i >= 0; --i) {
-    if (coarse[i] && is_linear(list.nodes[i].operation)) continue;
-    for (const int operand : list.nodes[i].operands) coarse[operand] = false;
+    if (narrow[i] && is_linear(list.nodes[i].operation)) continue;
+    for (const int operand : list.nodes[i].operands) narrow[operand] = false;
   }
-  return coarse;
+  return narrow;
+}
+
+/// A number that needs 64 bits counts as a float here, as int32 could not store what is made of it.
+Type type_of_input(const CallTypes::Input& input) {
+  return input.on_host && input.dtype == DType::int64 ? Type::real : type_of(input.dtype);
 }
 
 Type type_of_node(const Node& node, const std::vector<Type>& operands) {
@@ -52,7 +58,7 @@ class Lowering {
         widths_(widths),
         types_(types),
         assignment_(lanes),
-        coarse_(find_coarse_nodes(list_, types.outputs)) {}
+        only_narrow_(find_narrow_nodes(list_, types.outputs)) {}
 
   Program run() && {
     for (const NodeLane& needed : assignment_.needed) values_[needed] = lower_node(needed.first, needed.second);
@@ -65,31 +71,34 @@ class Lowering {
   }
 
  private:
-  int lower_node(int index, const Lane& lane) {
+  Lowered lower_node(int index, const Lane& lane) {
     const Node& node = list_.nodes[index];
     const Operation& operation = node.operation;
-    std::vector<int> operands;
+    std::vector<Lowered> operands;
     for (const NodeLane& source : sources_of(node, lane).value_or(std::vector<NodeLane>())) {
       operands.push_back(values_.at(source));
     }
     switch (operation.kind) {
-      case Kind::acc: return product(lane.first + lane.phase);
+      case Kind::acc: return {product(lane.first + lane.phase)};
       case Kind::input: return input(node.input, lane);
       case Kind::constant: return constant(operation);
-      case Kind::row: return index_value(Instruction::Kind::row);
-      case Kind::column: return column(lane);
-      case Kind::function: return builder_.apply(primitive_name(index), operands);
-      case Kind::cast: return cast(node, operands[0], lane);
-      case Kind::quantize: return operation.finds_scales() ? operands[0] : quantized(node, operands, lane);
+      case Kind::row: return {index_value(Instruction::Kind::row)};
+      case Kind::column: return {column(lane)};
+      case Kind::function: return wide_.apply(primitive_name(index), operands);
+      case Kind::cast: return {cast(node, wide_.narrowed(operands[0], type_of(operation.dtype)), lane)};
+      case Kind::quantize:
+        return operation.finds_scales() ? Lowered{real(operands[0])} : Lowered{quantized(node, operands, lane)};
       case Kind::reduce: {
-        const int real = builder_.convert(operands[0], Type::real);
-        return operation.reducer == Reducer::absmax ? builder_.apply("abs", {real}) : real;
+        const int value = real(operands[0]);
+        return {operation.reducer == Reducer::absmax ? builder_.apply("abs", {value}) : value};
       }
       case Kind::split:
       case Kind::join: break;
     }
     return operands[0];
   }
+
+  int real(const Lowered& value) { return builder_.convert(wide_.narrowed(value, Type::real), Type::real); }
 
   int read(const Corrections::Ports& ports, int lane) {
     return ports.size() > 1 ? builder_.input(ports[lane], 0) : builder_.input(ports[0], lane % ports[0].lanes);
@@ -129,12 +138,13 @@ class Lowering {
   }
 
   /// With a given scale.
-  int quantized(const Node& node, const std::vector<int>& operands, const Lane& lane) {
+  int quantized(const Node& node, const std::vector<Lowered>& operands, const Lane& lane) {
     const Operation& operation = node.operation;
-    const int scale = operation.block() ? block_scale(node, lane) : operands[1];
+    const int value = wide_.narrowed(operands[0], Type::real);
+    const int scale = operation.block() ? block_scale(node, lane) : wide_.narrowed(operands[1], Type::real);
     const int scaled = operation.dtype == DType::int8
-                           ? builder_.apply("/", {operands[0], scale})
-                           : builder_.apply("*", {operands[0], builder_.apply("/", {builder_.real(1), scale})});
+                           ? builder_.apply("/", {value, scale})
+                           : builder_.apply("*", {value, builder_.apply("/", {builder_.real(1), scale})});
     return builder_.cast(scaled, operation.dtype);
   }
 
@@ -148,14 +158,16 @@ class Lowering {
   std::string_view primitive_name(int index) const {
     const std::string_view name = list_.nodes[index].operation.function->info.name;
     const bool fast = types_.precision == Precision::fast;
-    if (name == "activation_sigmoid") return fast || coarse_[index] ? "coarse_sigmoid" : "sigmoid";
+    if (name == "activation_sigmoid")
+      return fast ? "coarse_sigmoid" : only_narrow_[index] ? "short_sigmoid" : "sigmoid";
     if (fast && name == "sigmoid") return "coarse_sigmoid";
     return fast && name == "tanh" ? "coarse_tanh" : name;
   }
 
-  int constant(const Operation& operation) {
-    if (operation.dtype == DType::int64) return builder_.real(real_value(operation));
-    return builder_.constant(type_of(operation.dtype), static_cast<std::uint32_t>(operation.bits));
+  Lowered constant(const Operation& operation) {
+    if (operation.is_unsigned) return {builder_.real(real_value(operation))};
+    if (type_of(operation.dtype) == Type::integer) return wide_.literal(static_cast<std::int64_t>(operation.bits));
+    return {builder_.constant(type_of(operation.dtype), static_cast<std::uint32_t>(operation.bits))};
   }
 
   int cast(const Node& node, int value, const Lane& lane) {
@@ -177,12 +189,14 @@ class Lowering {
     return builder_.input({.argument = seed.input, .dtype = DType::int32, .on_host = on_host, .role = role}, 0);
   }
 
-  int input(int argument, const Lane& lane) {
+  Lowered input(int argument, const Lane& lane) {
     const auto [dtype, on_host] = types_.inputs[argument];
     // An integer from the host that only meets floats becomes this one, in the place that a float would have had.
     if (on_host) builder_.input({.argument = argument, .on_host = true}, 0);
-    if (widths_.inputs[argument] == any_width) return builder_.input({argument, 0, 1, dtype, on_host}, 0);
-    return builder_.input({argument, lane.first, lane.stride, dtype}, lane.phase);
+    const bool is_level = widths_.inputs[argument] == any_width;
+    const Port port{argument, is_level ? 0 : lane.first, is_level ? 1 : lane.stride, dtype, on_host};
+    if (dtype == DType::int64) return wide_.input(port, is_level ? 0 : lane.phase);
+    return {.low = builder_.input(port, is_level ? 0 : lane.phase), .is_number = on_host && dtype == DType::int32};
   }
 
   int index_value(Instruction::Kind kind) { return builder_.add({.kind = kind, .type = Type::integer}); }
@@ -222,7 +236,7 @@ class Lowering {
     Store store = store_for(output);
     const bool as_one = types_.outputs[output].reduces_columns;
     for (const Lane& lane : assignment_.outputs[output]) {
-      const int value = values_.at({list_.outputs[output], lane});
+      const int value = wide_.narrowed(values_.at({list_.outputs[output], lane}), type_of(store.port.dtype));
       if (as_one && !store.values.empty()) {
         store.values = {builder_.apply(primitive_of(store.port.fold), {store.values.front(), value})};
       } else {
@@ -241,9 +255,10 @@ class Lowering {
   const Widths& widths_;
   const CallTypes& types_;
   const LaneAssignment& assignment_;
-  std::vector<bool> coarse_;
+  std::vector<bool> only_narrow_;
   Builder builder_;
-  std::map<NodeLane, int> values_;
+  WideBuilder wide_{builder_};
+  std::map<NodeLane, Lowered> values_;
 };
 
 }  // namespace
@@ -259,7 +274,7 @@ std::vector<Type> output_types(const Graph& graph, Type acc, const std::vector<C
     if (node.operation.kind == Kind::acc) {
       types.push_back(acc);
     } else {
-      types.push_back(node.input >= 0 ? type_of(inputs[node.input].dtype) : type_of_node(node, pick(node.operands)));
+      types.push_back(node.input >= 0 ? type_of_input(inputs[node.input]) : type_of_node(node, pick(node.operands)));
     }
   }
   return pick(graph.expanded.outputs);
@@ -270,7 +285,12 @@ Program finishing_program(const Store& reduced) {
   const std::string_view fold = primitive_of(reduced.port.fold);
   int value =
       builder.apply(fold, {builder.input({.argument = -1, .fold = reduced.port.fold}, 0), builder.real(reduced.start)});
-  if (reduced.initial) value = builder.apply(fold, {value, builder.input(*reduced.initial, 0)});
+  if (const std::optional<Port>& port = reduced.initial) {
+    WideBuilder wide(builder);
+    const int initial =
+        port->dtype == DType::int64 ? wide.narrowed(wide.input(*port, 0), Type::real) : builder.input(*port, 0);
+    value = builder.apply(fold, {value, initial});
+  }
   builder.store({{.dtype = reduced.port.dtype}, {value}});
   return std::move(builder).finish();
 }

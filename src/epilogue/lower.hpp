@@ -47,7 +47,7 @@ Program lower(const Graph& graph, const Widths& widths, const LaneAssignment& la
 /// What each output is computed in, before it is stored.
 std::vector<Type> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs);
 
-/// The second stage of a store that folds: its first input port has the partials, and a second one any initial value.
+/// The second stage of a store that folds: its first input port has the partials, and any others the initial value.
 Program finishing_program(const Store& reduced);
 
 }  // namespace gemmsmith::epilogue

@@ -23,6 +23,20 @@ constexpr Int floor_remainder(Int a, Int b) {
   return b == 0 ? 0 : static_cast<Int>(a - std::int64_t{floor_quotient(a, b)} * b);
 }
 
+constexpr std::int64_t joined_words(Unsigned low, Unsigned high) {
+  return static_cast<std::int64_t>(std::uint64_t{high} << 32 | low);
+}
+
+/// One word of the 64-bit `floor_quotient`.
+template <int shift>
+constexpr Int wide_quotient(Unsigned a_low, Unsigned a_high, Unsigned b_low, Unsigned b_high) {
+  const std::int64_t a = joined_words(a_low, a_high);
+  const std::int64_t b = joined_words(b_low, b_high);
+  if (b == 0) return 0;
+  if (b == -1) return static_cast<Int>((0 - static_cast<std::uint64_t>(a)) >> shift);
+  return static_cast<Int>((a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0)) >> shift);
+}
+
 /// A permutation of the integers in which each bit of the result depends on all of the argument's.
 constexpr Unsigned scramble(Unsigned x) {
   x = (x ^ x >> 16) * 0x7FEB352D;
@@ -95,8 +109,19 @@ constexpr Primitive primitive_table[] = {
     {"to_bits", "r>i", each<+[](Int a) { return a; }>, "__float_as_int({0})", 0},
     {"from_bits", "i>r", each<+[](Int a) { return a; }>, "__int_as_float({0})", 0},
     {"scramble", "i>i", each<scramble>, "scramble({0})", 8},
+    {"below", "ii>b", each<+[](Unsigned a, Unsigned b) { return Int{a < b}; }>, "u32({0}) < u32({1})"},
+    {"high_product", "ii>i", each<+[](Unsigned a, Unsigned b) { return static_cast<Int>(std::uint64_t{a} * b >> 32); }>,
+     "int(__umulhi({0}, {1}))", 2},
+    {"wide_to_real", "ii>r", each<+[](Unsigned low, Unsigned high) { return static_cast<float>(joined_words(low, high)); }>,
+     "float(joined_words({0}, {1}))", 8},
+    {"wide_quotient_low", "iiii>i", each<wide_quotient<0>>,
+     "int(wide_quotient(joined_words({0}, {1}), joined_words({2}, {3})))", 80},
+    {"wide_quotient_high", "iiii>i", each<wide_quotient<32>>,
+     "int(wide_quotient(joined_words({0}, {1}), joined_words({2}, {3})) >> 32)", 80},
     {"fma", "rrr>r", each<+[](float a, float b, float c) { return a * b + c; }>, "fmaf({0}, {1}, {2})"},
     {"over_one_plus_exp", "r>r", cpu_over_one_plus_exp, "over_one_plus_exp({0})", 5},
+    // Within 1e-5 of a sigmoid, relatively, however far into its tail: enough for results of 16 bits.
+    {"short_sigmoid", "r>r", cpu_sigmoid, "over_one_plus_exp(-{0})", 5},
     {"coarse_tanh", "r>r", cpu_tanh, "coarse_tanh({0})", 4},
     {"coarse_sigmoid", "r>r", cpu_sigmoid, "fmaf(0.5F, coarse_tanh(0.5F * {0}), 0.5F)", 4},
 };

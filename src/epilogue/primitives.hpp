@@ -28,6 +28,8 @@ constexpr bool is_narrow_float(DType dtype) {
   return type_of(dtype) == Type::real && dtype != DType::float32 && dtype != DType::float64 && !is_mx_storage(dtype);
 }
 
+constexpr int max_arity = 4;
+
 /// CPU functions work on whole multiples of this many elements, so no element's bits depend on its place in an array.
 constexpr int cpu_block = 16;
 
@@ -45,7 +47,7 @@ struct Primitive {
   /// The operands' types, then the result's: "rr>b" compares two reals. See `operand` and `result`.
   std::string_view signature;
   CpuFunction cpu;
-  /// A CUDA expression in which {0}, {1} and {2} are the operands. device/math.cuh has the functions it may call.
+  /// A CUDA expression in which {0} to {3} are the operands. device/math.cuh has the functions it may call.
   std::string_view device;
   /// About how many issue slots it takes on a GPU.
   int cost = 1;

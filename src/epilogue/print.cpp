@@ -27,7 +27,8 @@ Phrase constant_phrase(const Operation& constant) {
   if (constant.dtype == DType::boolean) return {constant.bits != 0 ? "True" : "False"};
   std::string text = constant.dtype == DType::float32
                          ? fmt::format("{}", std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits)))
-                         : fmt::to_string(static_cast<std::int64_t>(constant.bits));
+                     : constant.is_unsigned ? fmt::to_string(constant.bits)
+                                            : fmt::to_string(static_cast<std::int64_t>(constant.bits));
   if (constant.dtype == DType::float32 && text.find_first_of(".en") == std::string::npos) text += ".0";
   return {text, text.front() == '-' ? Precedence::unary : Precedence::call};
 }

@@ -34,7 +34,7 @@ struct Port {
   /// For a number on the host this is float32 or int32, and is what the number must be converted to.
   DType dtype = DType::float32;
   bool on_host = false;
-  /// What an input port gives: its elements, 32 bits of a seed, or the index of the row over the whole batch.
+  /// What an input port gives: its elements, 32 bits of each of 64, or the index of the row over the whole batch.
   enum class Role : std::uint8_t { elements, low_word, high_word, row_counter };
   Role role = Role::elements;
   /// An output port folds the positions that share an element of it, and an input port its matrix's terms.
@@ -58,7 +58,7 @@ struct Instruction {
   Kind kind = Kind::acc;
   Type type = Type::real;
   const Primitive* primitive = nullptr;
-  std::array<int, 3> operands = {};
+  std::array<int, max_arity> operands = {};
   int port = 0;
   int lane = 0;
   std::uint32_t bits = 0;

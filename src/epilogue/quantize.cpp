@@ -44,14 +44,8 @@ void epilogue::check_quantize_options(std::string_view call, Format format, cons
   }
 }
 
-epilogue::Quantizing epilogue::quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two) {
-  const bool has_float_blocks = dtype != DType::int8 && block && block->rows != -1 && block->columns != -1;
-  return {has_float_blocks ? 1e-4F : 0x1p-100F, power_of_two};
-}
-
 epilogue::Quantizing epilogue::quantizing_rule(const Operation& quantization) {
-  return quantization.mx ? mx_rule
-                         : quantizing_rule(quantization.dtype, quantization.block(), quantization.power_of_two);
+  return quantization.mx ? mx_rule : quantizing_rule(quantization.power_of_two);
 }
 
 std::vector<QuantizedOutput> epilogue::find_quantized_outputs(const NodeList& list, std::string_view call) {

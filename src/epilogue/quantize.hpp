@@ -28,8 +28,8 @@ Format format_of(DType values, bool mx = false);
 void check_block(std::string_view call, const Block& block);
 void check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options);
 
-/// How the scales of values of `dtype` are found.
-Quantizing quantizing_rule(DType dtype, const std::optional<Block>& block, bool power_of_two);
+/// How scales other than MX ones are found. The floor keeps the scale of a block of zeros, and its inverse, finite.
+constexpr Quantizing quantizing_rule(bool power_of_two) { return {0x1p-100F, power_of_two}; }
 Quantizing quantizing_rule(const Operation& quantization);
 
 /// Refuses a quantization whose parts are not all outputs, one after another.

@@ -53,7 +53,7 @@ const Primitive* real_primitive(std::string_view name, int arity) {
   return find_primitive(name, std::span(reals).first(arity));
 }
 
-Instruction real_instruction(std::string_view name, int arity, const std::array<int, 3>& operands) {
+Instruction real_instruction(std::string_view name, int arity, const std::array<int, max_arity>& operands) {
   return {.kind = Instruction::Kind::primitive, .primitive = real_primitive(name, arity), .operands = operands};
 }
 
@@ -93,7 +93,7 @@ Program with_fused_multiply_adds(const Program& program) {
     const bool is_sum = old.primitive == plus || old.primitive == minus;
     if (is_sum && (is_own_product(old.operands[0]) || is_own_product(old.operands[1]))) {
       const int side = is_own_product(old.operands[0]) ? 0 : 1;
-      std::array<int, 3> operands = rewriter.result.code[instruction.operands[side]].operands;
+      std::array<int, max_arity> operands = rewriter.result.code[instruction.operands[side]].operands;
       operands[2] = instruction.operands[1 - side];
       if (old.primitive == minus) {
         int& subtracted = operands[side == 0 ? 2 : 0];

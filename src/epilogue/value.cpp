@@ -19,6 +19,7 @@ using Kind = Operation::Kind;
 
 float epilogue::real_value(const Operation& constant) {
   if (constant.dtype == DType::float32) return std::bit_cast<float>(static_cast<std::uint32_t>(constant.bits));
+  if (constant.is_unsigned) return static_cast<float>(constant.bits);
   return static_cast<float>(static_cast<std::int64_t>(constant.bits));
 }
 
@@ -37,17 +38,27 @@ namespace {
 Operation constant(DType dtype, double number, std::uint64_t bits) {
   if (dtype == DType::float32) {
     const float real = std::isnan(number) ? std::numeric_limits<float>::quiet_NaN() : static_cast<float>(number);
+    if (std::isfinite(number) && number != 0 && (std::isinf(real) || real == 0)) {
+      fail(
+          "the constant {} does not fit float32, in which epilogues compute, and would become {}. Rescale the formula, "
+          "or write {}.",
+          number, real, real);
+    }
     return {.kind = Kind::constant, .bits = std::bit_cast<std::uint32_t>(real)};
   }
-  // An unsigned number from 2^63 on can only be meant as a seed, and keeps its bits.
-  const bool is_narrow =
-      dtype == DType::int64 && std::abs(static_cast<double>(static_cast<std::int64_t>(bits))) <= INT32_MAX;
-  return {.kind = Kind::constant, .dtype = is_narrow ? DType::int32 : dtype, .bits = bits};
+  const bool is_narrow = dtype == DType::int64 && std::abs(number) <= INT32_MAX;
+  return {.kind = Kind::constant,
+          .dtype = is_narrow ? DType::int32 : dtype,
+          .bits = bits,
+          .is_unsigned = number > 0 && static_cast<std::int64_t>(bits) < 0};
 }
 
 Value negated(const Operation& number) {
-  if (number.dtype == DType::float32) return -std::bit_cast<float>(static_cast<std::uint32_t>(number.bits));
-  return 0 - number.bits;
+  constexpr std::uint64_t sign_bit = std::uint64_t{1} << 63;
+  if (number.dtype == DType::float32 || (number.is_unsigned && number.bits != sign_bit))
+    return -epilogue::real_value(number);
+  if (number.bits == sign_bit && !number.is_unsigned) return sign_bit;
+  return static_cast<std::int64_t>(0 - number.bits);
 }
 
 Value reduction(epilogue::Reducer reducer, const Value& value, const ReductionOptions& options) {

@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/offsets.hpp"
 #include "problem/overlap.hpp"
 #include "problem/ragged.hpp"
 #include "problem/tensor_checks.hpp"
@@ -58,6 +59,7 @@ void CallChecks::require_expert_count(const TensorView& tensor, std::int64_t cou
 }
 
 void CallChecks::require_memory(std::span<std::byte> workspace, std::size_t bytes) const {
+  cuda::raise_reported(call_, arguments_.front().tensor->device);
   if (workspace.size() < bytes) {
     fail("{0}: 'workspace' has {1} bytes, but the call needs {2}. Pass {0}_workspace_bytes() of memory on {3}.", call_,
          workspace.size(), bytes, to_string(arguments_.front().tensor->device));

@@ -30,6 +30,7 @@ class CallChecks {
   std::int64_t require_tokens(const TensorView& tensor, std::string_view what) const;
   void require_expert_count(const TensorView& tensor, std::int64_t count) const;
   /// That there is memory behind every tensor, that no output shares any, and that `workspace` has `bytes` of its own.
+  /// This is the last check before a call runs, so it also raises what its GPU has reported.
   void require_memory(std::span<std::byte> workspace = {}, std::size_t bytes = 0) const;
 
   std::string_view name_of(const TensorView& tensor) const;

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "core/arithmetic.hpp"
+#include "cuda/offsets.hpp"
 #include "gemmsmith/experts.hpp"
 #include "ops/call_checks.hpp"
 #include "ops/dispatch.hpp"
@@ -151,6 +152,7 @@ void combine(const TensorView& y_rows, const TensorView& rows, const std::option
   const auto executable =
       cache.get({&y_rows, &rows, call.weights.tensor, &out}, {}, used, [&] { return prepare(call, used); });
   const problem::Bindings bindings = bind_addresses(call);
+  cuda::raise_reported("combine", out.device);
   if (executable != nullptr) return executable->run(bindings, stream);
   for (std::int64_t i = 0; element_count(out.shape) > 0 && i < out.shape[0]; ++i) {
     const auto factors = weights ? std::optional(entry_of(*weights, i)) : std::nullopt;

@@ -7,8 +7,10 @@
 #include <bit>
 #include <functional>
 
+#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/offsets.hpp"
 #include "cuda/plan/planner.hpp"
 #include "cuda/quantize_plan.hpp"
 #include "cuda/routing.hpp"
@@ -35,6 +37,7 @@ class Rehearsal {
   }
 
   void add(const problem::Validated& problem) {
+    if (problem.offsets_check) others.push_back(cuda::check_offsets_source());
     for (const problem::Preparation& preparation : problem.preparations) {
       Options options = problem.options;
       if (preparation.product.depth > 0) options.config.clear();
@@ -139,31 +142,33 @@ void add_call(Fields& fields, Rehearsal& rehearsal) {
 }
 
 std::string initialiser_of(const device::Geometry& geometry) {
-  const auto& [rows, width, depth, k_steps, first_k_steps, segment_depths, order, groups, offsets, indices, schedule,
-               takes_tickets, splits, split_steps, split_width, tile_width, stages, early_blocks, early_bytes,
+  const auto& [rows, width, depth, k_steps, first_k_steps, segment_depths, order, groups, offsets, indices,
+               longest_first, tickets, splits, split_steps, split_width, tile_width, stages, early_blocks, early_bytes,
                weight_policy] = geometry;
   const auto order_words = std::bit_cast<std::array<device::u32, sizeof order / sizeof(device::u32)>>(order);
   return fmt::format(
-      "{{{}, {}, {}, {}, {}, {{{}}}, {{{}}}, {}, {{}}, {{}}, nullptr, {}, Divisor::of({}), {}, {}, {}, {}, {}, {}, "
+      "{{{}, {}, {}, {}, {}, {{{}}}, {{{}}}, {}, {{}}, {{}}, nullptr, nullptr, Divisor::of({}), {}, {}, {}, {}, {}, "
+      "{}, "
       "{:#x}}}",
       rows, width, depth, k_steps, first_k_steps, fmt::join(segment_depths, ", "), fmt::join(order_words, ", "), groups,
-      takes_tickets, splits.value, split_steps, split_width, tile_width, stages, early_blocks, early_bytes,
-      weight_policy);
+      splits.value, split_steps, split_width, tile_width, stages, early_blocks, early_bytes, weight_policy);
 }
 
-ExportedLaunch describe(const cuda::Step& step, const cuda::Target& target) {
-  const cuda::Launch launch(step, {.resident_clusters = INT32_MAX});
+/// `tickets` is where those lie in the workspace, or -1 if clusters are to take tiles in turn.
+ExportedLaunch describe(const cuda::Step& step, const cuda::Target& target, std::int64_t tickets) {
+  const cuda::Launch launch(step);
   cuda::KernelSource source = cuda::generate(step);
   const cuda::LaunchShape& shape = step.shape;
-  ExportedLaunch exported{std::move(source.name),
-                          step.purpose,
-                          step.config,
-                          std::move(source.text),
-                          initialiser_of(step.geometry),
-                          {launch.blocks(), shape.threads, shape.shared_bytes, shape.cluster, shape.persistent ? 1 : 0,
-                           shape.dependent && target.has_dependent_launch() ? 1 : 0, step.schedule.value_or(-1)},
-                          {},
-                          {}};
+  ExportedLaunch exported{
+      std::move(source.name),
+      step.purpose,
+      step.config,
+      std::move(source.text),
+      initialiser_of(step.geometry),
+      {launch.blocks(INT32_MAX), shape.threads, shape.shared_bytes, shape.cluster, shape.persistent ? 1 : 0,
+       shape.dependent && target.has_dependent_launch() ? 1 : 0, step.takes_tickets ? tickets : -1},
+      {},
+      {}};
   for (std::size_t i = 0; i < step.tensors.size(); ++i) {
     const problem::Matrix& matrix = step.tensors[i].matrix;
     const device::Strided& strided = launch.strides()[i];
@@ -205,9 +210,18 @@ Exported export_launches(std::string_view line, std::string_view architecture, s
   Rehearsal rehearsal(architecture, sms, [](const cuda::KernelSource& source, const cuda::Target& target) {
     return cuda::Kernel::get(source, target).cubin(false);
   });
-  rehearsal.add(Fields(line).problem().validated());
+  const Problem problem = Fields(line).problem();
+  rehearsal.add(problem.validated());
   Exported exported{rehearsal.target.capability, rehearsal.target.level(), rehearsal.products.workspace_bytes};
-  for (const cuda::Step& step : rehearsal.products.steps) exported.launches.push_back(describe(step, rehearsal.target));
+  // An exported source keeps no memory of its own, so tickets cost it workspace and a memset. It takes them on request.
+  const std::string& config = problem.validated().options.config;
+  std::int64_t tickets = -1;
+  if (!config.empty() && cuda::parse_config(config).strategy.dynamic == true) {
+    tickets = round_up(static_cast<std::int64_t>(exported.workspace_bytes), alignof(device::Tickets));
+    exported.workspace_bytes = tickets + sizeof(device::Tickets);
+  }
+  for (const cuda::Step& step : rehearsal.products.steps)
+    exported.launches.push_back(describe(step, rehearsal.target, tickets));
   return exported;
 }
 

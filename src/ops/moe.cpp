@@ -94,8 +94,10 @@ class Layer {
         std::span<std::byte> workspace)
       : ids_(arguments.routing.ids),
         out_(ops::as_token_rows(arguments.out).value_or(TensorView())),
-        options_{
-            .precision = options.precision, .max_sms = options.max_sms, .batch_invariant = options.batch_invariant} {
+        options_{.precision = options.precision,
+                 .max_sms = options.max_sms,
+                 .batch_invariant = options.batch_invariant,
+                 .trusts_offsets = true} {
     if (is_empty()) return;
     const DType dtype = arguments.x.dtype;
     const std::int64_t slots = sizes.tokens * sizes.top_k;

@@ -9,6 +9,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/quantize.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/offsets.hpp"
 #include "cuda/quantize.hpp"
 #include "epilogue/graph.hpp"
 #include "ops/dispatch.hpp"
@@ -53,6 +54,10 @@ Explanation explain_all(const problem::Validated& problem, std::string_view arch
   const problem::Work& work = work_for(problem, on_cpu, architecture);
   const Explanation own = explain_product(work.product, problem.options);
   Explanation explanation{.arch = own.arch, .menu = own.menu};
+  if (problem.offsets_check) {
+    explanation.workspace_bytes = problem.offsets_check->workspace_bytes();
+    if (!on_cpu) explanation.steps.push_back(cuda::explain_offsets_check(problem.device.index, architecture));
+  }
   for (const problem::Preparation& preparation : problem.preparations) {
     append(explanation, explain_product(preparation.product, options_for(preparation, problem.options)));
     explanation.steps.back().purpose = preparation.purpose;
@@ -75,10 +80,9 @@ Plan::Plan(const Problem& problem) {
   const problem::Validated& validated = problem.validated();
   const bool on_cpu = validated.device.kind == Device::Kind::cpu;
   problem::Sequence steps;
-  if (const std::optional<problem::Groups>& groups = validated.unread_groups) {
-    steps.add(on_cpu ? cpu::prepare_check(*groups) : cuda::prepare_check(*groups, validated.device.index));
-  }
   in_call(name_of(validated), [&] {
+    if (const std::optional<problem::OffsetsCheck>& check = validated.offsets_check)
+      steps.add(on_cpu ? cpu::prepare(*check) : cuda::prepare(*check, validated.device.index));
     for (const problem::Preparation& preparation : validated.preparations) {
       steps.add(prepare_on(validated.device, preparation.product, options_for(preparation, validated.options)));
     }
@@ -97,6 +101,7 @@ std::size_t Plan::workspace_bytes() const { return ops::with_alignment_slack(sta
 
 void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Stream stream) const {
   const problem::Validated& validated = state_->problem.validated();
+  cuda::raise_reported(name_of(validated), validated.device);
   problem::Bindings bindings = problem::bind(validated, arguments);
   if (workspace.size() < workspace_bytes()) {
     fail("{}: 'workspace' has {} bytes, but the plan needs {}. Pass workspace_bytes() of memory on {}.",

@@ -105,8 +105,7 @@ problem::Quantization quantization_of(const Parts& parts, Scaling scaling) {
       .source = parts.matrix(parts.real, Parts::real_slot),
       .values = parts.values(),
       .scales = parts.scales(),
-      .rule = out.is_mx() ? epilogue::mx_rule
-                          : epilogue::quantizing_rule(out.values.dtype, out.block, scaling == Scaling::power_of_two)};
+      .rule = out.is_mx() ? epilogue::mx_rule : epilogue::quantizing_rule(scaling == Scaling::power_of_two)};
   if (out.zero_point) quantization.zero_points = parts.zero_points();
   return quantization;
 }

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/cache_files.hpp"
 #include "core/fail.hpp"
 #include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cuda/offsets.hpp"
 #include "cuda/runtime/diagnose.hpp"
-#include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/timing.hpp"
 #include "ops/system.hpp"
@@ -41,13 +42,21 @@ Device default_device() {
 
 void detail::emulate(std::string_view architecture) { cuda::emulate(architecture); }
 
-std::optional<std::filesystem::path> detail::cache_folder() {
-  const std::optional<cuda::DiskCache> kernels = cuda::DiskCache::standard();
-  return kernels ? std::optional(kernels->folder().parent_path()) : std::nullopt;
+std::optional<std::filesystem::path> detail::cache_folder() { return cache_root(); }
+
+std::optional<std::string> detail::read_cached_code(const std::filesystem::path& file) {
+  const std::optional<std::filesystem::path> root = cache_root();
+  return root ? read_code(*root, file) : std::nullopt;
+}
+
+void detail::cache_code(const std::filesystem::path& file, std::string_view bytes) {
+  const std::optional<std::filesystem::path> root = cache_root();
+  if (root && !open_to_all(*root, file.parent_path())) write_whole(file, bytes, file.parent_path());
 }
 
 void synchronize(Device device) {
   if (device.kind == Device::Kind::cuda) cuda::synchronize(device.index);
+  cuda::raise_reported("synchronize", device);
 }
 
 double measure(Device device, const std::function<void(int, Stream)>& call, int min_calls) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "core/fail.hpp"
@@ -103,7 +104,16 @@ Bindings bind(const Validated& problem, const Arguments& arguments) {
   });
   for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
     Binding& binding = bindings[Slot::first_input + i];
-    if (const double* real = arguments.inputs[i].real()) binding.real = static_cast<float>(*real);
+    if (const double* real = arguments.inputs[i].real()) {
+      binding.real = static_cast<float>(*real);
+      if (std::isinf(binding.real) && std::isfinite(*real)) {
+        fail("{}: '{}' is {}, which does not fit float32, in which epilogues compute. Rescale it, or pass infinity.",
+             graph.name, graph.inputs[i], *real);
+      }
+    }
+    if (arguments.inputs[i].has_wrapped() && graph.input_is_used[i])
+      fail("{}: '{}' is an integer of 2^63 or more, which only a seed may be. Pass it as a float.", graph.name,
+           graph.inputs[i]);
     if (const std::int64_t* integer = arguments.inputs[i].integer()) {
       binding = {nullptr, static_cast<float>(*integer), *integer};
     }

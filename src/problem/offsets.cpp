@@ -4,32 +4,36 @@
 
 namespace gemmsmith::problem {
 
-void check_offsets(const Groups& groups, std::span<const std::int64_t> values) {
+device::OffsetRules rules_for(const Groups& groups, bool has_int32_sums) {
   const bool of_depth = groups.axis == Groups::Axis::depth;
-  const std::string_view name = of_depth ? "k_offsets" : "offsets";
-  constexpr std::string_view remedy = "Pass 0 and then the running sum of the groups' sizes.";
-  if (values.front() != 0) fail("'{}' starts at {}, but it must start at 0. {}", name, values.front(), remedy);
-  for (std::size_t i = 1; i < values.size(); ++i) {
-    if (values[i] < values[i - 1]) {
-      fail("'{}' falls from {} to {} at index {}, but it must never decrease. {}", name, values[i - 1], values[i], i,
-           remedy);
-    }
-    if (values[i] > groups.extent) {
-      fail("'{}' has {} at index {}, but it must not pass {}, which is {}. {}", name, values[i], i,
-           of_depth ? "K" : "the number of rows", groups.extent, remedy);
-    }
-  }
+  const std::int64_t longest = of_depth && has_int32_sums ? exact_int8_depth : groups.extent;
+  return {static_cast<device::u32>(groups.extent), static_cast<device::u32>(longest), of_depth};
 }
 
-void check_group_depths(const Product& product, std::span<const std::int64_t> offsets) {
-  if (!product.is_ragged(Groups::Axis::depth) || product.epilogue.acc_type != epilogue::Type::integer) return;
-  for (std::size_t group = 0; group + 1 < offsets.size(); ++group) {
-    const std::int64_t depth = offsets[group + 1] - offsets[group];
-    if (depth <= exact_int8_depth) continue;
-    fail(
-        "'a' and 'b' are int8 and group {} of 'k_offsets' has {} k, but above {} their sums could overflow int32. "
-        "Split the group, and add the results.",
-        group, depth, exact_int8_depth);
+std::string describe(const device::BadOffset& bad) {
+  using Rule = device::BadOffset::Rule;
+  const std::string_view name = bad.of_depth ? "k_offsets" : "offsets";
+  constexpr std::string_view remedy = "Pass 0 and then the running sum of the groups' sizes.";
+  if (bad.rule == Rule::starts_at_zero)
+    return fmt::format("'{}' starts at {}, but it must start at 0. {}", name, bad.value, remedy);
+  if (bad.rule == Rule::never_falls) {
+    return fmt::format("'{}' falls from {} to {} at index {}, but it must never decrease. {}", name, bad.bound,
+                       bad.value, bad.index, remedy);
+  }
+  if (bad.rule == Rule::stays_inside) {
+    return fmt::format("'{}' has {} at index {}, but it must not pass {}, which is {}. {}", name, bad.value, bad.index,
+                       bad.of_depth ? "K" : "the number of rows", bad.bound, remedy);
+  }
+  return fmt::format(
+      "'a' and 'b' are int8 and group {} of 'k_offsets' has {} k, but above {} their sums could overflow int32. "
+      "Split the group, and add the results.",
+      bad.index - 1, bad.value - bad.bound, exact_int8_depth);
+}
+
+void check_offsets(const device::OffsetRules& rules, std::span<const std::int64_t> values) {
+  for (device::u32 i = 0; i < values.size(); ++i) {
+    const device::BadOffset bad = rules.check(i, i > 0 ? values[i - 1] : 0, values[i]);
+    if (bad.rule != device::BadOffset::Rule::none) fail("{}", describe(bad));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "problem/operand_sums.hpp"
 #include "problem/operands.hpp"
+#include "problem/scale_range.hpp"
 #include "problem/scales.hpp"
 
 namespace gemmsmith::problem {
@@ -64,7 +65,11 @@ class ScalePlacement {
   void place_a_scales() {
     const Matrix scales = cover(Slot::scales, Slot::a);
     if (scales.column_stride != 0 || scales.is_mx_scales()) {
-      product_.a_scales = scales;
+      Matrix along_k = scales.transposed();
+      if (needs_rescaling(along_k, product_.b.front().dtype))
+        result_.corrections.a_scales =
+            per_row(rescale(along_k, product_.a.dtype, product_, preparations_).transposed());
+      product_.a_scales = along_k.transposed();
     } else {
       result_.corrections.a_scales = per_row(scales);
     }
@@ -74,6 +79,11 @@ class ScalePlacement {
     const std::vector<Matrix> scales = panels(Slot::scales);
     if (scales.front().row_stride != 0 || scales.front().is_mx_scales()) {
       product_.b_scales = scales;
+      if (!needs_rescaling(scales.front(), product_.a.dtype)) return;
+      std::vector<Matrix> powers;
+      for (Matrix& panel : product_.b_scales)
+        powers.push_back(rescale(panel, product_.b.front().dtype, product_, preparations_));
+      result_.corrections.b_scales = per_column(powers);
     } else {
       result_.corrections.b_scales = per_column(scales);
     }

@@ -40,7 +40,7 @@ Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
 void place_indices(Product& product, const Arguments& arguments, const Shapes& shapes) {
   const bool has_no_source = arguments.gather && (arguments.k_offsets ? product.a.columns : product.a.rows) == 0;
   product.depth = has_no_source ? 0 : shapes.k;
-  if (arguments.offsets || product.depth > 0) product.groups = groups_of(arguments, shapes);
+  if (arguments.k_offsets && product.depth == 0) product.groups.reset();
   if (!arguments.gather) return;
   if (product.depth > 0) {
     product.gather = column_of(*arguments.gather, Slot::gather, shapes.batch);

@@ -65,7 +65,10 @@ std::vector<epilogue::CallTypes::Input> input_types(const Arguments& arguments) 
     if (const TensorView* tensor = input.tensor()) {
       types.push_back({tensor->dtype, false});
     } else {
-      types.push_back({is_int32(input) ? DType::int32 : DType::float32, true});
+      types.push_back({is_int32(input)              ? DType::int32
+                       : input.integer() != nullptr ? DType::int64
+                                                    : DType::float32,
+                       true});
     }
   }
   return types;

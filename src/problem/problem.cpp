@@ -54,13 +54,11 @@ class PortMatrices {
     if (port.role == Port::Role::row_counter) return row_counter();
     if (port.argument < 0) return operands_.matrix_of(port);
     if (port.block) return block_scales(port);
-    if (port.role == Port::Role::elements)
-      return of(tensor_of(port, shapes_.rank()), Slot::first_input + port.argument, port);
-    // A word of a seed, whose tensor has one element. Hosts and GPUs alike put the low word first.
-    Matrix word = of(TensorView(nullptr, port.dtype, {}), Slot::first_input + port.argument, port);
-    word.offset = port.role == Port::Role::high_word ? 4 : 0;
-    word.slot_aligned = false;
-    return word;
+    TensorView tensor = tensor_of(port, shapes_.rank());
+    // A seed has one element, in any number of axes.
+    if (port.role != Port::Role::elements && element_count(tensor.shape) == 1)
+      tensor = TensorView(nullptr, port.dtype, {});
+    return as_read_by(port, of(tensor, Slot::first_input + port.argument, port));
   }
 
   Matrix output(const Port& port) const {
@@ -131,6 +129,20 @@ void place_epilogue(Product& product, const Arguments& arguments, const Shapes& 
   product.epilogue = std::move(program);
 }
 
+/// Has the product read a copy of its offsets, which the check makes.
+OffsetsCheck place_check(Product& product, const Shapes& shapes) {
+  Groups& groups = product.groups.value();
+  const OffsetsCheck check{groups.offsets, rules_for(groups, shapes.sums_type == epilogue::Type::integer),
+                           product.reserve(4 * groups.offsets.rows)};
+  Matrix& copy = groups.offsets;
+  copy.slot = Slot::workspace;
+  copy.offset = check.copy;
+  copy.dtype = DType::int32;
+  copy.row_stride = 1;
+  copy.slot_aligned = true;
+  return check;
+}
+
 /// Says what strides cannot, since there may be a single row: which stores keep the rows, unused ones included.
 void mark_ragged_stores(Product& product, const Shapes& shapes, const Options& options) {
   for (std::size_t i = 0; i < product.outputs.size(); ++i) {
@@ -160,6 +172,8 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
 
   problem::Product product = problem::with_sizes(shapes, lanes);
   product.batch_invariant = options.batch_invariant;
+  product.groups = problem::groups_of(arguments, shapes);
+  if (product.groups && !options.trusts_offsets) validated->offsets_check = problem::place_check(product, shapes);
   validated->preparations = problem::place_operands(graph.name, product, arguments, shapes);
   problem::place_positions(product, arguments, validated->preparations);
   const problem::OperandPorts ports = problem::place_scales(product, arguments, shapes, validated->preparations);
@@ -169,7 +183,6 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
       product, arguments, shapes, ports,
       epilogue::lower(graph, shapes.widths, lanes, problem::types_of(arguments, shapes, options, ports)));
   if (arguments.offsets) problem::mark_ragged_stores(product, shapes, options);
-  if (!product.groups || !product.has_positions()) validated->unread_groups = problem::groups_of(arguments, shapes);
   problem::place_quantizations(std::move(product), arguments, shapes, *validated);
   if (problem::is_recording()) validated->entry = problem::Entry(epilogue, arguments, options).line();
   validated_ = std::move(validated);

@@ -107,6 +107,7 @@ Entry::Entry(const Epilogue& epilogue, const Arguments& arguments, const Options
   for (std::size_t i = 0; i < arguments.outputs.size(); ++i) add(fmt::format("out{}", i), arguments.outputs[i]);
   add("offsets", arguments.offsets).add("k_offsets", arguments.k_offsets).add("gather", arguments.gather);
   if (options.precision == Precision::fast) add("fast", 1);
+  if (options.precision == Precision::tf32) add("tf32", 1);
   if (options.batch_invariant) add("batch_invariant", 1);
   if (options.zero_unused_rows.any()) add("zero_unused_rows", static_cast<int>(options.zero_unused_rows.to_ulong()));
   add("max_sms", options.max_sms);
@@ -260,7 +261,8 @@ Problem Fields::problem() {
   arguments.offsets = optional_tensor("offsets");
   arguments.k_offsets = optional_tensor("k_offsets");
   arguments.gather = optional_tensor("gather");
-  const Options options{.precision = number("fast", 0, 1) == 1 ? Precision::fast : Precision::standard,
+  const Precision least = number("tf32", 0, 1) == 1 ? Precision::tf32 : Precision::standard;
+  const Options options{.precision = number("fast", 0, 1) == 1 ? Precision::fast : least,
                         .max_sms = number("max_sms", 1, INT32_MAX),
                         .config = has("config") ? text("config") : "",
                         .zero_unused_rows = static_cast<unsigned>(number("zero_unused_rows", 0, 255).value_or(0)),

@@ -181,6 +181,34 @@ Matrix as_bits(Matrix matrix) {
   return matrix;
 }
 
+Matrix as_read_by(const epilogue::Port& port, Matrix matrix) {
+  if (port.role == epilogue::Port::Role::elements) return matrix;
+  // Hosts and GPUs alike put the low word first.
+  matrix.offset += port.role == epilogue::Port::Role::high_word ? 4 : 0;
+  matrix.dtype = DType::int32;
+  matrix.row_stride *= 2;
+  matrix.column_stride *= 2;
+  for (int axis = 0; axis < matrix.batch_strides.size(); ++axis) matrix.batch_strides[axis] *= 2;
+  matrix.slot_aligned = false;
+  return matrix;
+}
+
+Matrix stored_elements(Matrix cover) {
+  const Blocks blocks = std::exchange(cover.blocks, {});
+  cover.rows = cover.row_stride == 0 ? 1 : ceil_div(blocks.first_row + cover.rows, blocks.rows);
+  cover.columns = cover.column_stride == 0 ? 1 : ceil_div(blocks.first_column + cover.columns, blocks.columns);
+  cover.gathered = false;
+  return cover;
+}
+
+Matrix covering_like(const Matrix& cover, Matrix elements) {
+  elements.rows = cover.rows;
+  elements.columns = cover.columns;
+  elements.blocks = cover.blocks;
+  elements.gathered = cover.gathered;
+  return elements;
+}
+
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to) {
   epilogue::Builder builder;
   builder.store({{.dtype = to.dtype}, {builder.input({.dtype = from.dtype}, 0)}});

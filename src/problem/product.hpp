@@ -221,6 +221,14 @@ Product pointwise_product(const Dims& batch, epilogue::Program program, std::vec
 /// must start with a whole byte, this is the smaller matrix of its bytes.
 Matrix as_bits(Matrix matrix);
 
+/// `matrix` itself, or for a port that reads one word of each of its int64, the matrix of those words.
+Matrix as_read_by(const epilogue::Port& port, Matrix matrix);
+
+/// The tensor behind a matrix that has `blocks` or is `gathered`, with each of its elements once. And the inverse:
+/// `elements` in the place of that tensor.
+Matrix stored_elements(Matrix cover);
+Matrix covering_like(const Matrix& cover, Matrix elements);
+
 /// Copies each distinct matrix of `to` from the one of `from`.
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to);
 

@@ -99,9 +99,11 @@ Product finish(const Product& product, std::size_t index, Matrix from, const Par
   from.term_stride = partials.elements;
   from.terms_end = partials.terms * partials.elements;
   std::vector<Matrix> inputs = {from};
-  if (store.initial) inputs.push_back(product.initials[index]);
+  epilogue::Program program = epilogue::finishing_program(store);
+  for (const epilogue::Port& port : std::span(program.inputs).subspan(1))
+    inputs.push_back(as_read_by(port, product.initials[index]));
   const bool keeps_ragged_rows = product.is_ragged(Groups::Axis::rows) && !store.across_rows;
-  return pointwise_product(batch, epilogue::finishing_program(store), std::move(inputs), output,
+  return pointwise_product(batch, std::move(program), std::move(inputs), output,
                            keeps_ragged_rows ? std::optional(product.groups->merged()) : std::nullopt);
 }
 

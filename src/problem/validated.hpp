@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gemmsmith/problem.hpp"
+#include "problem/offsets.hpp"
 #include "problem/product.hpp"
 #include "problem/signature.hpp"
 
@@ -30,14 +31,14 @@ struct Validated {
   Options options;
   Device device;
   Signature signature;
+  /// It runs first.
+  std::optional<OffsetsCheck> offsets_check;
   /// They fill the start of the workspace, in order, before the product runs.
   std::vector<Preparation> preparations;
   /// It has no quantizing stores.
   Work work;
   /// The same results with quantizing stores, if there can be any, for a back end that agrees to them.
   std::optional<Work> in_tile;
-  /// The call's groups, if the product has no work that would read their offsets.
-  std::optional<Groups> unread_groups;
   /// Its line in a list of problems, if one is being recorded.
   std::string entry = {};
 };

@@ -119,7 +119,7 @@ static void malformed_products(void) {
   WITH(right, concat, &right, REFUSED(run(), "at most two parts"));
   WITH(right, concat, &MAKE(operand, .values = &b, .scales = &b), REFUSED(run(), "is quantized and the first part"));
   right.concat_axis = 0;
-  WITH(options, precision, 2, REFUSED(make_plan(), "'options->precision' is 2"));
+  WITH(options, precision, 3, REFUSED(make_plan(), "'options->precision' is 3"));
   WITH(options, max_sms, -1, REFUSED(make_plan(), "'max_sms' is -1"));
   WITH(options, zero_unused_rows, 256, REFUSED(make_plan(), "is 0x100"));
   WITH(options, batch_invariant, 2, REFUSED(make_plan(), "batch_invariant' is 2"));

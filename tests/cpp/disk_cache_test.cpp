@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 
 class DiskCacheTest : public testing::Test {
  protected:
-  void SetUp() override { cache.store(compilation, "13.0", {std::string("cu\0bin", 6), "log"}); }
+  void SetUp() override { cache.store(compilation, {std::string("cu\0bin", 6), "log", "13.0"}); }
   void TearDown() override { fs::remove_all(folder); }
 
   fs::path entry() const {
@@ -50,6 +50,15 @@ TEST_F(DiskCacheTest, EveryPartOfACompilationIsInTheKey) {
   EXPECT_FALSE(cache.find(compilation, "13.1"));
 }
 
+TEST_F(DiskCacheTest, GivesNoDriverWhatItCannotLoad) {
+  EXPECT_TRUE(cache.find(compilation, "", 13000));
+  EXPECT_FALSE(cache.find(compilation, "", 12080));
+  cache.store(compilation, {"// PTX", "log", "12.8"});
+  EXPECT_FALSE(cache.find(compilation, "", 12060));
+  cache.store(compilation, {"\177ELF", "log", "12.9"});
+  EXPECT_EQ(cache.find(compilation, "", 12060).value_or(Cubin()).compiler, "12.9");
+}
+
 TEST_F(DiskCacheTest, AnyDamageIsAMiss) {
   const fs::path file = entry();
   std::ifstream in(file, std::ios::binary);
@@ -67,7 +76,7 @@ TEST_F(DiskCacheTest, AnyDamageIsAMiss) {
 
 TEST_F(DiskCacheTest, AFolderThatCannotBeMadeIsBypassed) {
   const DiskCache blocked(entry() / "below a file");
-  blocked.store(compilation, "13.0", {"cubin", ""});
+  blocked.store(compilation, {"cubin", "", "13.0"});
   EXPECT_FALSE(blocked.find(compilation, "13.0"));
 }
 

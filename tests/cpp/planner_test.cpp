@@ -139,10 +139,13 @@ TEST(Planner, NamesAConfigThatGivesTheSameStep) {
   }
 }
 
-TEST(Planner, NeedsNoScheduleForDenseProductsOrFewRaggedTiles) {
-  EXPECT_FALSE(plan(product_of("acc", 8192, 8192, 8192)).schedule);
+TEST(Planner, TakesTicketsWhereTilesOutnumberBlocksWithNoStepBefore) {
+  const Step large = plan(product_of("acc", 8192, 8192, 8192));
+  EXPECT_TRUE(large.takes_tickets);
+  EXPECT_FALSE(large.schedule);
   EXPECT_FALSE(plan(experts_of(128, 8, 1536, 2048)).schedule);
-  EXPECT_TRUE(plan(product_of("acc", 8192, 8192, 8192), {.config = "dynamic"}).schedule);
+  EXPECT_FALSE(plan(product_of("acc", 1024, 1024, 8192)).takes_tickets);
+  EXPECT_FALSE(plan(product_of("acc", 8192, 8192, 8192), {.config = "static"}).takes_tickets);
 }
 
 TEST(Planner, SplitsKOnlyWhereTilesAreTooFew) {

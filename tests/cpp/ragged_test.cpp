@@ -229,8 +229,9 @@ TEST(RaggedRows, TilesFollowTheLiveRowsAndShareOutOneLargeGroup) {
     const Problem problem(
         {}, {unbacked({8192, 64}), unbacked({4, 64, 512}), {}, {unbacked({8192, 512})}, view_of(offsets)});
     const problem::Product& product = problem.validated().work.product;
+    std::vector<std::int32_t> checked(offsets.begin(), offsets.end());
     problem::Bindings bindings;
-    bindings[problem::Slot::offsets].data = static_cast<std::byte*>(view_of(offsets).data);
+    bindings[problem::Slot::workspace].data = reinterpret_cast<std::byte*>(checked.data());
     const cpu::Tiling tiling = cpu::choose_tiling(product);
     return cpu::Schedule(product, tiling, bindings).tasks();
   };

@@ -90,7 +90,7 @@ void fuzz_kernel(const std::string& bytes) {
   static const Folder folder;
   const cuda::DiskCache cache(folder.path);
   const cuda::Compilation compilation{"source", {}, {90}, {}};
-  if (!fs::exists(folder.path)) cache.store(compilation, "13.0", {"image", "log"});
+  if (!fs::exists(folder.path)) cache.store(compilation, {"image", "log", "13.0"});
   folder.overwrite_files(bytes);
   // The checksum lets nothing through but the seed.
   if (const auto cubin = cache.find(compilation, "")) require(cubin->image == "image" && cubin->log == "log");

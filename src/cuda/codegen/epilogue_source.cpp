@@ -140,7 +140,7 @@ std::string expression(const Instruction& instruction) {
     case Kind::primitive: break;
   }
   const auto operand = [&](int i) { return fmt::format("v{}", instruction.operands[i]); };
-  return fmt::format(fmt::runtime(instruction.primitive->device), operand(0), operand(1), operand(2));
+  return fmt::format(fmt::runtime(instruction.primitive->device), operand(0), operand(1), operand(2), operand(3));
 }
 
 std::string body(const epilogue::Program& program) {

@@ -142,7 +142,8 @@ Skeleton tiled_skeleton(std::string_view name, const Config& config, int stages,
 
 Skeleton skeleton_of(const HopperKernel& kernel, const Step& step) {
   const Config& config = kernel.config;
-  const bool has_scheduler = step.product.groups || step.geometry.takes_tickets != 0;
+  const bool has_scheduler =
+      step.product.groups || config.strategy.dynamic.value_or(true);  // So no size is compiled in.
   Skeleton skeleton = tiled_skeleton("hopper", config, kernel.stages, step);
   skeleton.define("ping_pong", config.ping_pong);
   skeleton.define("tile_rows", config.tile_rows);

@@ -31,18 +31,21 @@ GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Confi
   TileFinisher<Config, Epilogue> finisher(parameters, warp);
   TileSchedule<Config> tiles(parameters.geometry);
   Tile tile;
+  bool more = tiles.first(tile);
   // In ping-pong, every other tile is the other group's.
   const auto pass_over = [&] {
-    if (!tiles.next(tile)) return false;
+    if (!more) return;
     multiplier.pass_over(tile);
-    return true;
+    more = tiles.next(tile);
   };
-  for (bool more = warp.first_tile() == 0 || pass_over(); more && tiles.next(tile);
-       more = !Config::ping_pong || pass_over()) {
+  if (warp.first_tile() != 0) pass_over();
+  while (more) {
     Sums<Config> sums;
     finisher.prefetch(tile);
     multiplier.multiply(tile, sums);
     finisher.finish(sums, tile);
+    more = tiles.next(tile);
+    if constexpr (Config::ping_pong) pass_over();
   }
   if constexpr (Config::ragged == Ragged::rows) {
     zero_unused_rows<typename Epilogue::Outputs>(parameters, warp.index, math_warps);

@@ -16,7 +16,8 @@ GEMMSMITH_DEVICE void expand_weights(const Parameters& parameters) {
   constexpr u32 at_once = TileExpander::steps_at_once;
   StageRing<Config> ring(parameters.geometry);
   TileSchedule<Config> tiles(parameters.geometry);
-  for (Tile tile; tiles.next(tile);) {
+  Tile tile;
+  for (bool more = tiles.first(tile); more; more = tiles.next(tile)) {
     const Span steps = TileWork<Config>{parameters.geometry, tile}.step_span();
     const TileExpander expander(parameters, tile);
     typename TileExpander::Loaded coming[at_once], loaded[at_once];

@@ -153,7 +153,8 @@ GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
   constexpr bool drives_tma = !copies || LoaderGroup<Config>::first_copy_warp == 0;
   StageRing<Config> ring(parameters.geometry);
   TileSchedule<Config, copies> tiles(parameters.geometry);
-  for (Tile tile; tiles.next(tile);) {
+  Tile tile;
+  for (bool more = tiles.first(tile); more; more = tiles.next(tile)) {
     const StepLoader<Config, Epilogue> boxes(parameters, tile, ring);
     Either<copies && Config::gathers, Gatherer<Config>, NoCopies> lines(parameters, tile);
     const Either<copies, ScaleLoader<Config, Epilogue>, NoCopies> scales(parameters, tile);
@@ -161,7 +162,10 @@ GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
 #pragma unroll 1
     for (u32 step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
-      if (drives_tma && (!copies || (warp == 0 && elect_one()))) boxes.load(step);
+      if (drives_tma && (!copies || (warp == 0 && elect_one()))) {
+        boxes.load(step);
+        demand_tile_in_time<Config>(step, steps);
+      }
       lines.copy(step, ring.a());
       scales.copy(step, ring.slot());
       if constexpr (copies) ring.full().arrive_after_copies();

@@ -7,12 +7,20 @@
 
 namespace gemmsmith::device {
 
+/// The initialiser of registers that their first wgmma overwrites. Up to 12.8, ptxas serialises all wgmmas of a loop if
+/// it finds one whose accumulators are undefined.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ <= 8
+#define GEMMSMITH_OVERWRITTEN = {}
+#else
+#define GEMMSMITH_OVERWRITTEN
+#endif
+
 /// One thread's accumulators.
 template <class Config>
 struct Sums {
   static constexpr int slabs = MathWarp<Config>::slabs;
   static constexpr int per_slab = Config::tile_columns / 2;
-  typename Config::Sum at[slabs][per_slab];
+  typename Config::Sum at[slabs][per_slab] GEMMSMITH_OVERWRITTEN;
 };
 
 /// Keeps the compiler from moving readers of a sum above the wait for it.

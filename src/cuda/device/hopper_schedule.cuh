@@ -3,8 +3,12 @@
 // Which tiles a block of the `hopper` kernel works on. All blocks of a cluster have equally many; one whose tile lies
 // outside the result goes through the motions, as its peers count on it.
 //
-// Where clusters take the tiles of a dense product in turn, each warp works them out for itself. Otherwise one warp of
-// the cluster, the scheduler, finds them ahead of time and sends them to a ring in each block.
+// Where clusters take the tiles of a dense product in turn, each warp works them out for itself, as it does for a dense
+// product's first tile in any case. Otherwise one warp of the cluster, the scheduler, finds them ahead of time and
+// sends them to a ring in each block.
+//
+// With tickets, a cluster claims each further tile when it is about to need it. So clusters that start late, because
+// another stream holds their SMs, leave their share to the others.
 
 #include "hopper_roles.cuh"
 
@@ -22,7 +26,11 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
     constexpr u32 lone_threads = Group::first_copy_warp;
     constexpr u32 warps = Group::copy_warps + Group::vector_warps + math_warps + expander_warps<Config>;
     TileRing::initialise(1, Place::size * (lone_threads + warps * (Place::size == 1 ? warp_size : 1)));
+    demand().initialise(1);
   }
+
+  /// The first block's loader arrives here once for each tile, when it will soon need the next.
+  static GEMMSMITH_DEVICE Barrier demand() { return Barrier::at(Config::tile_barriers, 2 * scheduled_tiles); }
 
   /// One thread sends to each block.
   GEMMSMITH_DEVICE void send(u32 rank, const Tile& tile, bool exists) const {
@@ -79,7 +87,31 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
   GEMMSMITH_DEVICE u32 offset(u32 word) const { return Config::tiles + this->slot() * scheduled_tile_bytes + 4 * word; }
 };
 
-/// Run by the scheduler. A cluster's first tile is fixed. With tickets, the others go to whichever is ready first.
+/// Whether every warp can work out its cluster's first tile, and so need not wait for the scheduler.
+template <class Config>
+constexpr bool knows_first_tile = Config::ragged == Ragged::none;
+
+/// The number of the cluster's next tile, for the whole warp. `sent` tiles have been made known to its loader.
+template <class Config>
+GEMMSMITH_DEVICE u32 claim_tile(const Geometry& geometry, u32 previous, u32 sent) {
+  using Place = ClusterPlace<Config>;
+  if (geometry.tickets == nullptr) return previous + Place::clusters();
+  TileRing<Config>::demand().wait((sent - 1) % 2);
+  return Place::clusters() + __reduce_max_sync(~0U, elect_one() ? atomicAdd(&geometry.tickets->claimed_tiles, 1) : 0);
+}
+
+/// Each cluster does this after its last claim, so nothing else touches the counters when the last one resets them.
+template <class Config>
+GEMMSMITH_DEVICE void return_tickets(Tickets* tickets) {
+  if (tickets == nullptr || !elect_one()) return;
+  const u32 last = ClusterPlace<Config>::clusters() - 1;
+  __threadfence();
+  if (atomicInc(&tickets->finished_clusters, last) != last) return;
+  __threadfence();
+  tickets->claimed_tiles = 0;
+}
+
+/// Run by the scheduler. A cluster's first tile is fixed.
 template <class Config>
 GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
   using Place = ClusterPlace<Config>;
@@ -87,17 +119,19 @@ GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
   if constexpr (Config::ragged == Ragged::rows) touch_offsets(geometry);
   TileFinder<Config> finder;
   TileRing<Config> ring;
-  for (u32 index = Place::cluster();; index += Place::clusters()) {
+  u32 index = Place::cluster();
+  for (u32 sent = knows_first_tile<Config> ? 1 : 0;; ++sent) {
+    if (sent > 0) {
+      ring.wait_until_empty();
+      index = claim_tile<Config>(geometry, index, sent);
+    }
     Tile tile;
     const bool exists = finder.find(geometry, index, Place::of(thread_in_warp() % Place::size), tile);
     if (Place::size == 1 ? elect_one() : thread_in_warp() < Place::size) ring.send(thread_in_warp(), tile, exists);
     ring.advance();
     if (!exists) break;
-    ring.wait_until_empty();
-    if (geometry.takes_tickets != 0) {
-      index = __reduce_max_sync(~0U, elect_one() ? atomicAdd(&geometry.schedule->tickets, 1) : 0);
-    }
   }
+  return_tickets<Config>(geometry.tickets);
   if constexpr (Place::size > 1) ring.drain();
 }
 
@@ -108,6 +142,11 @@ class TileSchedule {
 
  public:
   GEMMSMITH_DEVICE explicit TileSchedule(const Geometry& geometry) : geometry_(geometry) {}
+
+  GEMMSMITH_DEVICE bool first(Tile& tile) {
+    if constexpr (!Config::has_scheduler || !knows_first_tile<Config>) return next(tile);
+    return TileFinder<Config>().find(geometry_, Place::cluster(), Place::own(), tile);
+  }
 
   GEMMSMITH_DEVICE bool next(Tile& tile) {
     if constexpr (Config::has_scheduler) {
@@ -124,5 +163,15 @@ class TileSchedule {
   TileRing<Config> ring_;
   u32 index_ = Place::cluster();
 };
+
+/// The thread that drives TMA calls this before each step. A claim takes a round trip to the L2 cache, which the last
+/// steps of the tile hide.
+template <class Config>
+GEMMSMITH_DEVICE void demand_tile_in_time(u32 step, Span steps) {
+  constexpr u32 lead = 2 * Config::stages;
+  if constexpr (Config::has_scheduler) {
+    if (step + lead == max(steps.end, steps.begin + lead)) TileRing<Config>::demand().arrive();
+  }
+}
 
 }  // namespace gemmsmith::device

@@ -52,7 +52,8 @@ template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void load_vectors(const Parameters& parameters) {
   VectorRing<Config> ring;
   TileSchedule<Config> tiles(parameters.geometry);
-  for (Tile tile; tiles.next(tile); ring.advance()) {
+  Tile tile;
+  for (bool more = tiles.first(tile); more; ring.advance(), more = tiles.next(tile)) {
     ring.wait_until_empty();
     Epilogue::Inputs::for_each([&]<class Port>() {
       if constexpr (Port::access == Access::row_vector || Port::access == Access::column_vector) {

@@ -248,6 +248,28 @@ GEMMSMITH_DEVICE int floor_quotient(int a, int b) {
   return quotient * b != a && (a ^ b) < 0 ? quotient - 1 : quotient;
 }
 
+GEMMSMITH_DEVICE i64 joined_words(u32 low, u32 high) { return static_cast<i64>(u64{high} << 32 | low); }
+
+/// `floor_quotient` in 64 bits. The compiler's own division calls a subroutine, which would serialise the wgmmas.
+GEMMSMITH_DEVICE i64 wide_quotient(i64 a, i64 b) {
+  if (b == 0) return 0;
+  const u64 divisor = b < 0 ? 0 - static_cast<u64>(b) : b;
+  u64 rest = a < 0 ? 0 - static_cast<u64>(a) : a;
+  u64 quotient = 0;
+  if ((rest | divisor) >> 32 == 0) {
+    quotient = static_cast<u32>(rest) / static_cast<u32>(divisor);
+    rest -= quotient * divisor;
+  } else {
+#pragma unroll 1
+    for (int bit = __clzll(divisor) - __clzll(rest); bit >= 0; --bit) {
+      const bool fits = rest >= divisor << bit;
+      rest -= fits ? divisor << bit : 0;
+      quotient |= u64{fits} << bit;
+    }
+  }
+  return static_cast<i64>((a ^ b) < 0 ? 0 - quotient - (rest != 0 ? 1 : 0) : quotient);
+}
+
 GEMMSMITH_DEVICE int floor_remainder(int a, int b) {
   return b == 0 ? 0 : static_cast<int>(a - static_cast<u32>(floor_quotient(a, b)) * b);
 }

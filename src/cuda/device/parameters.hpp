@@ -21,17 +21,16 @@ struct Indices {
   u32 limit = 0;
 };
 
-/// What the `schedule` kernel leaves in the workspace.
-struct alignas(16) Schedule {
-  struct alignas(16) Group {
-    Span span;
-    u32 index;
-  };
+/// A group of a ragged K, as the `schedule` kernel lists them in the workspace.
+struct alignas(16) RankedGroup {
+  Span span;
+  u32 index;
+};
 
-  /// How many tiles have been claimed.
-  u32 tickets;
-  /// The groups of a ragged K. There is room for as many as it has.
-  Group longest_first[1];
+/// The counters by which clusters claim tiles. They are zero between launches: the last cluster to finish resets them.
+struct Tickets {
+  u32 claimed_tiles;
+  u32 finished_clusters;
 };
 
 /// Cache policies, as loads take them. Weights that are read only once should not push anything else out.
@@ -54,8 +53,9 @@ struct Geometry {
   Indices offsets = {};
   /// Of a gather, or of a row sum.
   Indices indices = {};
-  Schedule* schedule = nullptr;
-  u32 takes_tickets = 0;
+  RankedGroup* longest_first = nullptr;
+  /// Without them, clusters take tiles in turn.
+  Tickets* tickets = nullptr;
   /// For a split K: its parts, the steps of each, and the columns from one's sums to the next one's.
   Divisor splits = {};
   u32 split_steps = 0;
@@ -130,7 +130,7 @@ constexpr int thin_columns = 32;
 constexpr int quantized_columns = 128;
 
 /// The size of the ring in which a scheduler passes tiles on.
-constexpr int scheduled_tiles = 2;
+constexpr int scheduled_tiles = 4;
 constexpr int scheduled_tile_bytes = 48;
 
 /// TMA clips a box only at the edge of a matrix, and a group may end anywhere. So a map of *windows* shows a tensor as

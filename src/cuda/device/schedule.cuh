@@ -1,6 +1,6 @@
 #pragma once
 
-// The `schedule` kernel, which prepares a `Schedule` for the `hopper` kernel after it.
+// The `schedule` kernel, which lists the groups of a ragged K for the product after it, longest first.
 
 #include "groups.cuh"
 
@@ -24,11 +24,10 @@ GEMMSMITH_DEVICE void schedule_kernel(const Parameters& parameters) {
   const Geometry& geometry = parameters.geometry;
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
   await_previous_kernel();
-  if (thread == 0) geometry.schedule->tickets = 0;
   for (u32 group = thread / warp_size; group < geometry.groups; group += gridDim.x * blockDim.x / warp_size) {
     const Span own = span_of(geometry, group);
     const u32 rank = geometry.groups <= most_ranked ? rank_of(geometry, group, own.size()) : group;
-    if (thread % warp_size == 0) geometry.schedule->longest_first[rank] = {own, group};
+    if (thread % warp_size == 0) geometry.longest_first[rank] = {own, group};
   }
 }
 

@@ -64,7 +64,7 @@ class TileFinder {
       tile.row_end = geometry.rows;
     }
     if constexpr (Config::ragged == Ragged::depth) {
-      const Schedule::Group group = geometry.schedule->longest_first[tile.batch[0]];
+      const RankedGroup group = geometry.longest_first[tile.batch[0]];
       tile.batch[0] = group.index;
       tile.terms = Config::splits ? part_of(group.span, split, geometry.splits.value) : group.span;
     }

@@ -41,17 +41,6 @@ bool copies_gather(const Product& product, const Config& asked, const Target& ta
          least_microseconds(product, target);
 }
 
-/// Tickets even out tiles that differ, once there are enough of those to make up for the step that resets them.
-std::optional<bool> is_dynamic(const Product& product, const Config& asked, const Target& target) {
-  constexpr std::int64_t large_tile = std::int64_t{128} * 256;
-  // The launches of a host's loop would share one count.
-  if (product.batch.size() > device::batch_axes) return std::nullopt;
-  if (!product.groups || asked.strategy.dynamic) return asked.strategy.dynamic;
-  const Sizes sizes = sizes_of(product);
-  const double tiles = static_cast<double>(sizes.batch * sizes.rows) * static_cast<double>(sizes.columns) / large_tile;
-  return product.is_ragged(problem::Groups::Axis::depth) || tiles > 4 * target.sms;
-}
-
 /// Expanding costs no memory and no pass over B. With promotion it allows only small tiles, which many rows outweigh.
 bool stays_narrow(const Product& product, const Config& asked) {
   constexpr std::int64_t many_rows = 1024;
@@ -79,7 +68,7 @@ Fitted forced_fit(const Config& asked, const Strategy& strategy, const Product& 
 
 std::string_view hopper_misfit(const Product& product, const Target& target) {
   if (!target.has_wgmma()) return "only a Hopper GPU has its instructions";
-  if (splits_floats(product)) return "it multiplies float32 only as tf32, under precision='fast'";
+  if (splits_floats(product)) return "it multiplies float32 only as tf32, under precision='tf32' or 'fast'";
   if (product.a.dtype == DType::float32 && product.is_ragged(problem::Groups::Axis::depth))
     return "it takes no float32 with 'k_offsets'";
   if (!product.is_sparse()) return {};
@@ -102,7 +91,7 @@ Steps plan_hopper(Product& product, const Config& asked, const Target& target,
   if (sparse_b) product = problem::transposed(product);
   const bool transposed = product.is_sparse() ? sparse_b : orient(product);
   plan.add(copy_unaddressable_operands(product, size_of(product.a.dtype) != 2, target));
-  strategy.dynamic = is_dynamic(product, asked, target);
+  strategy.dynamic = asked.strategy.dynamic;
   if (asked.strategy.splits) strategy.splits = usable_splits(product, *asked.strategy.splits);
 
   std::vector<Fitted> menu = make_menu(product, transposed || product.is_sparse(), target,

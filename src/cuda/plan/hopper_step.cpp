@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "cuda/plan/operand_formats.hpp"
@@ -301,13 +302,11 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
                                             config.bands.value_or(choose_bands(config, product, clusters)),
                                             sizes_of(product).batch * (height - 1));
   geometry.tile_width = width;
-  geometry.takes_tickets = config.strategy.dynamic.value_or(false) ? 1 : 0;
   plan_weight_stream(config, product, geometry);
   if (config.elastic)
     geometry.stages = std::min(fitted.kernel.stages, fitted.kernel.shared.inputs / stage_bytes(config, product));
   divide_depth(product, splits, geometry);
   // The fewest clusters that need no more rounds leave power, and SMs, to others.
-  const bool equal_rounds = !product.groups && geometry.takes_tickets == 0;
   const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));
   return {.config = name,
           .kernel = fitted.kernel,
@@ -317,7 +316,8 @@ Step hopper_step(const Fitted& fitted, const Product& product, const Target& tar
                     .shared_bytes = fitted.kernel.shared.total,
                     .cluster = config.cluster_size()},
           .geometry = geometry,
-          .clusters = equal_rounds ? needed : clusters};
+          .clusters = product.groups ? clusters : needed,
+          .takes_tickets = config.strategy.dynamic.value_or(std::cmp_greater(geometry.order.count, clusters))};
 }
 
 }  // namespace gemmsmith::cuda

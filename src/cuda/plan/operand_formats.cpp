@@ -68,7 +68,7 @@ class Converter {
 
   void convert_scales(Matrix& scales, std::string_view name) {
     if (scales.dtype == DType::float32 || is_microscale(&scales)) return;
-    widen_scales(scales);
+    scales = problem::covering_like(scales, copy(problem::stored_elements(scales), nullptr, DType::float32));
     steps_.back().purpose = fmt::format("convert the scales of '{}' to float32", name);
   }
 
@@ -112,23 +112,6 @@ class Converter {
     const Dims batch = problem::distinct(product_.batch, to);
     steps_.push_back(map_step(problem::pointwise_product(batch, std::move(builder).finish(), inputs, to), target_));
     return oriented(to);
-  }
-
-  void widen_scales(Matrix& scales) {
-    const auto count = [](std::int64_t size, std::int64_t stride, std::int64_t first, std::int64_t block) {
-      return stride == 0 ? 1 : (first + size + block - 1) / block;
-    };
-    Matrix tensor = scales;
-    tensor.rows = count(scales.rows, scales.row_stride, scales.blocks.first_row, scales.blocks.rows);
-    tensor.columns = count(scales.columns, scales.column_stride, scales.blocks.first_column, scales.blocks.columns);
-    tensor.blocks = {};
-    tensor.gathered = false;
-    Matrix widened = copy(tensor, nullptr, DType::float32);
-    widened.rows = scales.rows;
-    widened.columns = scales.columns;
-    widened.blocks = scales.blocks;
-    widened.gathered = scales.gathered;
-    scales = widened;
   }
 
   Product& product_;
@@ -200,7 +183,7 @@ bool widens_b(const Product& product, const Target& target) {
 }
 
 bool splits_floats(const Product& product) {
-  return product.a.dtype == DType::float32 && product.precision != Precision::fast;
+  return product.a.dtype == DType::float32 && product.precision == Precision::standard;
 }
 
 bool is_expandable(const Product& product) {

@@ -7,7 +7,7 @@
 
 namespace gemmsmith::cuda {
 
-/// If `multiply` needs a `device::Schedule`: gives it one in `owner`'s workspace, and returns the step that fills it.
+/// If K is ragged: gives `multiply` a list of its groups in `owner`'s workspace, and returns the step that fills it.
 std::optional<Step> schedule_step(Step& multiply, problem::Product& owner, const Target& target);
 
 }  // namespace gemmsmith::cuda

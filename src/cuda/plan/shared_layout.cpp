@@ -76,7 +76,7 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
   layout.scales = layout.vectors + 2 * layout.vector_bytes;
   layout.tiles = layout.scales + stages * layout.scale_bytes;
   layout.tile_barriers = layout.tiles + device::scheduled_tiles * device::scheduled_tile_bytes;
-  layout.stage_barriers = layout.tile_barriers + 2 * device::scheduled_tiles * barrier_bytes;
+  layout.stage_barriers = layout.tile_barriers + (2 * device::scheduled_tiles + 1) * barrier_bytes;
   layout.vector_barriers = layout.stage_barriers + 2 * stages * barrier_bytes;
   layout.input_barriers = layout.vector_barriers + 4 * barrier_bytes;
   layout.total = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;

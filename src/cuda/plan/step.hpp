@@ -169,8 +169,10 @@ struct Step {
   device::Geometry geometry;
   /// The most clusters to launch. Each takes tiles until there are none.
   int clusters = 0;
-  /// Where its `device::Schedule` lies in the workspace, if it has one.
+  /// Where the `device::RankedGroup`s of a ragged K lie in the workspace.
   std::optional<std::int64_t> schedule = {};
+  /// Whether its clusters claim their tiles, and do not take them in turn.
+  bool takes_tickets = false;
 };
 
 /// The base columns of a tile, of any step but `schedule`.

@@ -37,6 +37,8 @@ std::vector<Finding> find_gpus() {
 Finding find_nvrtc() {
   const Nvrtc& api = nvrtc();
   if (!api.failure.empty()) return {"NVRTC", false, api.failure, nvrtc_remedy};
+  if (const int driver = installed_driver_version(); driver != 0 && api.numbers.first > driver / 1000)
+    return {"NVRTC", false, fmt::format("{} at {} is too new for the driver", api.version, api.path), nvrtc_remedy};
   return {"NVRTC", true, fmt::format("{} at {}", api.version, api.path)};
 }
 
@@ -44,6 +46,10 @@ Finding find_cache() {
   constexpr const char* remedy = "Set GEMMSMITH_CACHE_DIR to a writable folder, or every process compiles anew.";
   const std::optional<DiskCache> cache = DiskCache::standard();
   if (!cache) return {"kernel cache", false, "HOME is not set", remedy};
+  if (const auto open = cache->open_folder()) {
+    return {"kernel cache", false, fmt::format("every user may write {}, so no code is loaded from it", open->string()),
+            "Run 'chmod -R o-w' on it if you trust what it holds, or set GEMMSMITH_CACHE_DIR to a folder of your own."};
+  }
   std::error_code error;
   std::filesystem::path existing = std::filesystem::absolute(cache->folder(), error);
   while (!std::filesystem::exists(existing, error) && existing.has_relative_path()) existing = existing.parent_path();

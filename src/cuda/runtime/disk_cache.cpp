@@ -1,15 +1,15 @@
 #include "cuda/runtime/disk_cache.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 #include <chrono>
-#include <cstdint>
-#include <fstream>
-#include <random>
 #include <vector>
 
+#include "core/cache_files.hpp"
+#include "core/fail.hpp"
 #include "core/shared_library.hpp"
 
 namespace gemmsmith::cuda {
@@ -19,7 +19,8 @@ namespace fs = std::filesystem;
 
 // A file is this line, then four fields: the key, the log, the image, and the checksum of all before it.
 constexpr std::string_view format_line = "gemmsmith kernel 1\n";
-constexpr std::uintmax_t largest_file = 64 << 20;
+constexpr std::string_view name_prefix = "nvrtc-";
+constexpr std::string_view name_suffix = ".kernel";
 constexpr auto abandoned_after = std::chrono::minutes(10);
 
 std::string field(std::string_view bytes) { return fmt::format("{}\n{}\n", bytes.size(), bytes); }
@@ -43,25 +44,31 @@ std::string key_of(const Compilation& compilation) {
   return key;
 }
 
-std::string file_name(std::string_view compiler) { return fmt::format("nvrtc-{}.kernel", compiler); }
+std::string file_name(std::string_view compiler) { return fmt::format("{}{}{}", name_prefix, compiler, name_suffix); }
+
+std::vector<fs::path> entries_in(const fs::path& place) {
+  std::vector<fs::path> files = files_in(place, name_suffix);
+  std::erase_if(files, [](const fs::path& file) { return !file.filename().string().starts_with(name_prefix); });
+  return files;
+}
 
 std::string encode(std::string_view key, std::string_view log, std::string_view image) {
   const std::string body = std::string(format_line) + field(key) + field(log) + field(image);
   return body + field(digest(body));
 }
 
-std::optional<Cubin> read_entry(const fs::path& file, std::string_view key) {
-  std::error_code error;
-  const std::uintmax_t size = fs::file_size(file, error);
-  if (error || size > largest_file) return std::nullopt;
-  std::string bytes(size, '\0');
-  std::ifstream(file, std::ios::binary).read(bytes.data(), static_cast<std::streamsize>(size));
+std::optional<Cubin> read_entry(const fs::path& root, const fs::path& file, std::string_view key) {
+  const std::string bytes = read_code(root, file).value_or("");
   std::string_view rest = std::string_view(bytes).substr(std::min(format_line.size(), bytes.size()));
   take_field(rest);
   const auto log = take_field(rest);
   const auto image = take_field(rest);
   if (!log || !image || bytes != encode(key, *log, *image)) return std::nullopt;
-  return Cubin{std::string(*image), std::string(*log)};
+  // A file's time is that of its last use, to within an hour.
+  std::error_code ignored;
+  const auto now = fs::file_time_type::clock::now();
+  if (fs::last_write_time(file, ignored) < now - std::chrono::hours(1)) fs::last_write_time(file, now, ignored);
+  return Cubin{std::string(*image), std::string(*log), file.stem().string().substr(name_prefix.size())};
 }
 
 void remove_abandoned_files(const fs::path& folder) {
@@ -74,56 +81,64 @@ void remove_abandoned_files(const fs::path& folder) {
 
 }  // namespace
 
-std::string digest(std::string_view bytes) {
-  std::uint64_t hash = 0xCBF29CE484222325;
-  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
-  return fmt::format("{:016x}", hash);
-}
-
-std::vector<fs::path> files_in(const fs::path& folder, std::string_view extension) {
-  std::vector<fs::path> files;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    if (entry->path().extension() == extension) files.push_back(entry->path());
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
 std::optional<DiskCache> DiskCache::standard() {
-  // A folder of our own, since old temporary files in it are removed.
-  if (const auto chosen = environment("GEMMSMITH_CACHE_DIR")) return DiskCache(fs::path(*chosen) / "kernels");
-  if (const auto caches = environment("XDG_CACHE_HOME")) return DiskCache(fs::path(*caches) / "gemmsmith/kernels");
-  if (const auto home = environment("HOME")) return DiskCache(fs::path(*home) / ".cache/gemmsmith/kernels");
-  return std::nullopt;
+  // A folder of our own, since old files in it are removed.
+  const std::optional<fs::path> root = cache_root();
+  return root ? std::optional(DiskCache(*root, *root / "kernels")) : std::nullopt;
 }
 
-std::optional<Cubin> DiskCache::find(const Compilation& compilation, std::string_view compiler) const {
+std::uintmax_t DiskCache::standard_limit() {
+  const std::string text = environment("GEMMSMITH_CACHE_MIB").value_or("2048");
+  std::uint32_t mib = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), mib);
+  if (error != std::errc() || end != text.data() + text.size())
+    fail("GEMMSMITH_CACHE_MIB is {}, but must be a whole number of MiB, such as 2048.", quoted_text(text));
+  return std::uintmax_t{mib} << 20;
+}
+
+std::optional<fs::path> DiskCache::open_folder() const { return open_to_all(root_, folder_); }
+
+std::optional<Cubin> DiskCache::find(const Compilation& compilation, std::string_view compiler,
+                                     int driver_version) const {
   const std::string key = key_of(compilation);
   const fs::path place = folder_ / digest(key);
-  if (!compiler.empty()) return read_entry(place / file_name(compiler), key);
-  for (const fs::path& file : files_in(place, ".kernel")) {
-    if (auto cubin = read_entry(file, key)) return cubin;
+  if (!compiler.empty()) return read_entry(root_, place / file_name(compiler), key);
+  for (const fs::path& file : entries_in(place)) {
+    if (auto cubin = read_entry(root_, file, key); cubin && cubin->loads_on(driver_version)) return cubin;
   }
   return std::nullopt;
 }
 
-void DiskCache::store(const Compilation& compilation, std::string_view compiler, const Cubin& cubin) const {
+void DiskCache::store(const Compilation& compilation, const Cubin& cubin) const {
+  if (open_folder()) return;
   const std::string key = key_of(compilation);
-  const fs::path place = folder_ / digest(key);
-  std::error_code error;
-  fs::create_directories(place, error);
-  if (error) return;
   remove_abandoned_files(folder_);
+  write_whole(folder_ / digest(key) / file_name(cubin.compiler), encode(key, cubin.log, cubin.image), folder_);
+}
 
-  std::random_device random;
-  const fs::path temporary = folder_ / fmt::format("{:08x}{:08x}.tmp", random(), random());
-  std::ofstream file(temporary, std::ios::binary);
-  file << encode(key, cubin.log, cubin.image);
-  file.close();
-  if (file) fs::rename(temporary, place / file_name(compiler), error);
-  if (!file || error) fs::remove(temporary, error);
+void DiskCache::shrink_to(std::uintmax_t bytes) const {
+  struct Entry {
+    fs::file_time_type used;
+    std::uintmax_t size;
+    fs::path file;
+  };
+  if (open_folder()) return;
+  std::vector<Entry> entries;
+  std::uintmax_t total = 0;
+  std::error_code error;
+  for (const fs::path& place : files_in(folder_, "")) {
+    for (fs::path& file : entries_in(place)) {
+      const std::uintmax_t size = fs::file_size(file, error);
+      if (error) continue;
+      total += size;
+      entries.push_back({fs::last_write_time(file, error), size, std::move(file)});
+    }
+  }
+  std::ranges::sort(entries, {}, &Entry::used);
+  for (auto entry = entries.begin(); total > bytes; total -= entry++->size) {
+    fs::remove(entry->file, error);
+    rmdir(entry->file.parent_path().c_str());  // It fails unless the folder is empty.
+  }
 }
 
 }  // namespace gemmsmith::cuda

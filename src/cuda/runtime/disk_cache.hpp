@@ -1,38 +1,44 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "cuda/runtime/nvrtc.hpp"
 
 namespace gemmsmith::cuda {
 
-/// FNV-1a, which unlike std::hash is the same in every build.
-std::string digest(std::string_view bytes);
-/// In the order of their names. None if the folder cannot be read.
-std::vector<std::filesystem::path> files_in(const std::filesystem::path& folder, std::string_view extension);
-
 /// Compiled kernels on disk, one file each, at `<folder>/<hash of the key>/nvrtc-<version>.kernel`.
 ///
 /// A file holds its whole key and a checksum, and is put in place by a rename. So nobody takes a lock or waits, and
-/// a collision, a killed writer or a damaged file is only a miss. Nothing here throws for the state of the disk.
+/// a collision, a killed writer or a damaged file is only a miss. So is a file that a stranger could have written: see
+/// `read_code`. Nothing here throws for the state of the disk.
 class DiskCache {
  public:
-  explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  /// `root` is `folder` or lies above it, and is the folder that the user chose.
+  DiskCache(std::filesystem::path root, std::filesystem::path folder)
+      : root_(std::move(root)), folder_(std::move(folder)) {}
+  explicit DiskCache(const std::filesystem::path& folder) : DiskCache(folder, folder) {}
 
-  /// GEMMSMITH_CACHE_DIR, or else `gemmsmith` under XDG_CACHE_HOME or ~/.cache. None if there is no home either.
+  /// `kernels` in `cache_root()`, if there is one.
   static std::optional<DiskCache> standard();
+  /// GEMMSMITH_CACHE_MIB in bytes, or else 2 GiB. A value that is no number is refused.
+  static std::uintmax_t standard_limit();
 
-  /// The cubin by that version of the compiler or, if `compiler` is empty, by the oldest version that there is.
-  std::optional<Cubin> find(const Compilation& compilation, std::string_view compiler) const;
-  void store(const Compilation& compilation, std::string_view compiler, const Cubin& cubin) const;
+  /// The cubin by that version of the compiler or, if `compiler` is empty, by the oldest version whose code a driver
+  /// of `driver_version` loads.
+  std::optional<Cubin> find(const Compilation& compilation, std::string_view compiler, int driver_version = 0) const;
+  void store(const Compilation& compilation, const Cubin& cubin) const;
+  /// Removes the entries that were used longest ago, until the others take at most `bytes`. It touches no other file.
+  void shrink_to(std::uintmax_t bytes) const;
 
   const std::filesystem::path& folder() const { return folder_; }
+  /// A folder of the cache that every user may write. The cache is then neither read nor written.
+  std::optional<std::filesystem::path> open_folder() const;
 
  private:
+  std::filesystem::path root_;
   std::filesystem::path folder_;
 };
 

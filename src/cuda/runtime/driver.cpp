@@ -42,6 +42,14 @@ const Driver& driver() {
   return api;
 }
 
+int installed_driver_version() {
+  int version = 0;
+  int (*get_version)(int*) = nullptr;
+  const auto library = SharedLibrary::open("libcuda.so.1");
+  if (library && library->find("cuDriverGetVersion", get_version)) get_version(&version);
+  return version;
+}
+
 void check(int status, const char* doing) {
   if (status != 0) fail<Error>("the GPU failed while {}: {}.", doing, describe(try_driver(), status));
 }

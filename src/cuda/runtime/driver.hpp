@@ -39,6 +39,9 @@ struct LaunchConfig {
   X(dependent_launch, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)    \
   X(capture_relaxed, CU_STREAM_CAPTURE_MODE_RELAXED, 2)                            \
   X(stream_non_blocking, CU_STREAM_NON_BLOCKING, 1)                                \
+  X(host_portable, CU_MEMHOSTREGISTER_PORTABLE, 1)                                 \
+  X(host_mapped, CU_MEMHOSTREGISTER_DEVICEMAP, 2)                                  \
+  X(already_registered, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, 712)            \
   X(map_uint8, CU_TENSOR_MAP_DATA_TYPE_UINT8, 0)                                   \
   X(map_uint16, CU_TENSOR_MAP_DATA_TYPE_UINT16, 1)                                 \
   X(map_uint32, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2)                                 \
@@ -60,14 +63,16 @@ struct LaunchConfig {
   X(cuDeviceGetAttribute, (int*, int, int))                                                                \
   X(cuDevicePrimaryCtxRetain, (Handle*, int))                                                              \
   X(cuCtxGetDevice, (int*))                                                                                \
+  X(cuCtxGetCurrent, (Handle*))                                                                            \
+  X(cuCtxGetId, (Handle, unsigned long long*))                                                             \
   X(cuCtxPushCurrent_v2, (Handle))                                                                         \
   X(cuCtxPopCurrent_v2, (Handle*))                                                                         \
   X(cuCtxSynchronize, ())                                                                                  \
   X(cuThreadExchangeStreamCaptureMode, (int*))                                                             \
-  X(cuLibraryLoadData, (Handle*, const void*, int*, void**, unsigned, int*, void**, unsigned))             \
-  X(cuLibraryGetKernel, (Handle*, Handle, const char*))                                                    \
-  X(cuKernelGetFunction, (Handle*, Handle))                                                                \
-  X(cuKernelSetAttribute, (int, int, Handle, int))                                                         \
+  X(cuModuleLoadData, (Handle*, const void*))                                                              \
+  X(cuModuleUnload, (Handle))                                                                              \
+  X(cuModuleGetFunction, (Handle*, Handle, const char*))                                                   \
+  X(cuFuncSetAttribute, (Handle, int, int))                                                                \
   X(cuFuncGetAttribute, (int*, int, Handle))                                                               \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int*, Handle, int, std::size_t))                         \
   X(cuOccupancyMaxActiveClusters, (int*, Handle, const LaunchConfig*))                                     \
@@ -78,10 +83,14 @@ struct LaunchConfig {
   X(cuMemFree_v2, (Address))                                                                               \
   X(cuMemAllocAsync, (Address*, std::size_t, Handle))                                                      \
   X(cuMemFreeAsync, (Address, Handle))                                                                     \
+  X(cuMemHostRegister_v2, (void*, std::size_t, unsigned))                                                  \
+  X(cuMemHostGetDevicePointer_v2, (Address*, void*, unsigned))                                             \
   X(cuMemcpy, (Address, Address, std::size_t))                                                             \
   X(cuMemcpyAsync, (Address, Address, std::size_t, Handle))                                                \
   X(cuStreamSynchronize, (Handle))                                                                         \
   X(cuStreamIsCapturing, (Handle, int*))                                                                   \
+  X(cuStreamGetCtx, (Handle, Handle*))                                                                     \
+  X(cuStreamGetId, (Handle, unsigned long long*))                                                          \
   X(cuStreamCreate, (Handle*, unsigned))                                                                   \
   X(cuStreamDestroy_v2, (Handle))                                                                          \
   X(cuStreamBeginCapture_v2, (Handle, int))                                                                \
@@ -116,6 +125,10 @@ struct Driver {
 const Driver& try_driver();
 /// The same, or an `Error` that says why there is none.
 const Driver& driver();
+
+/// That of the installed driver, as `Driver::version`, or 0 if there is none. It initialises nothing, so a fork is
+/// safe.
+int installed_driver_version();
 
 /// Throws an `Error` if `status`, from the driver while `doing` something, is not success.
 void check(int status, const char* doing);

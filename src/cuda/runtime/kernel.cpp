@@ -1,15 +1,21 @@
 #include "cuda/runtime/kernel.hpp"
 
+#include <atomic>
+#include <memory>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
 #include "core/fail.hpp"
-#include "cuda/runtime/checks.hpp"
+#include "core/shared_library.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
+
+/// Set once the process fills a cache for others, from which nothing that it has stored may go missing.
+std::atomic<bool> keeps_all = false;
 
 Architecture architecture_of(const Target& target) {
   if (target.emulated_on == 0) return {target.capability};
@@ -52,12 +58,36 @@ void require_room(const std::string& name, Handle function, const LaunchShape& s
               name, bytes + shape.shared_bytes, target.name(), target.shared_bytes);
 }
 
+/// What this process's NVRTC made, or else what any other did that the driver can load.
+std::optional<Cubin> find_loadable(const DiskCache& disk, const Compilation& compilation) {
+  const Nvrtc& compiler = nvrtc();
+  const int driver_version = installed_driver_version();
+  const bool is_usable =
+      compiler.failure.empty() && (driver_version == 0 || compiler.numbers.first <= driver_version / 1000);
+  if (is_usable) return disk.find(compilation, compiler.version);
+  if (auto cubin = disk.find(compilation, "", driver_version)) return cubin;
+  return compiler.failure.empty() ? disk.find(compilation, compiler.version) : std::nullopt;
+}
+
+void require_loadable(const Cubin& cubin) {
+  const int version = driver().version;
+  if (cubin.loads_on(version)) return;
+  fail<Error>(
+      "the driver is for CUDA {}.{}, and cannot load what NVRTC {} compiles for this GPU. Use an NVRTC that is no "
+      "newer than the driver. {}",
+      version / 1000, version % 1000 / 10, cubin.compiler, nvrtc_remedy);
+}
+
 }  // namespace
+
+bool checks_are_on() {
+  static const bool on = environment("GEMMSMITH_CHECK").value_or("0") != "0";
+  return on;
+}
 
 Kernel::Kernel(const KernelSource& source, const Target& target)
     : name_(source.name),
-      compilation_{source.text, device_headers(), architecture_of(target), compiler_options(target)},
-      awaits_previous_(target.has_dependent_launch()) {}
+      compilation_{source.text, device_headers(), architecture_of(target), compiler_options(target)} {}
 
 Kernel& Kernel::get(const KernelSource& source, const Target& target) {
   static Mutex mutex;
@@ -69,26 +99,32 @@ Kernel& Kernel::get(const KernelSource& source, const Target& target) {
 const Cubin* Kernel::cubin(bool required) {
   const std::lock_guard lock(mutex_);
   if (cubin_) return &*cubin_;
-  const Nvrtc& compiler = nvrtc();
-  const bool can_compile = compiler.failure.empty();
   const std::optional<DiskCache> disk = DiskCache::standard();
-  if (disk) cubin_ = disk->find(compilation_, can_compile ? compiler.version : "");
-  if (!cubin_ && (can_compile || required)) {
+  if (disk) cubin_ = find_loadable(*disk, compilation_);
+  if (!cubin_ && (nvrtc().failure.empty() || required)) {
+    const std::uintmax_t limit = DiskCache::standard_limit();
     cubin_ = compile(compilation_);
-    if (disk) disk->store(compilation_, compiler.version, *cubin_);
+    if (disk) disk->store(compilation_, *cubin_);
+    if (disk && !keeps_all) disk->shrink_to(limit);
   }
   return cubin_ ? &*cubin_ : nullptr;
 }
 
 const Cubin& Kernel::stored() {
+  keeps_all = true;
   const Cubin& compiled = *cubin(true);
   const std::lock_guard lock(mutex_);
   if (is_stored_) return compiled;
   const std::optional<DiskCache> disk = DiskCache::standard();
   if (!disk) fail<Error>("there is no folder for the cache. Set GEMMSMITH_CACHE_DIR.");
-  const std::string version = nvrtc().failure.empty() ? nvrtc().version : "";
-  if (!version.empty() && !disk->find(compilation_, version)) disk->store(compilation_, version, compiled);
-  if (!disk->find(compilation_, version)) {
+  if (const auto open = disk->open_folder()) {
+    fail<Error>(
+        "every user may write {}, so no kernel would be loaded from it. Set GEMMSMITH_CACHE_DIR to a folder of "
+        "your own.",
+        open->string());
+  }
+  if (!disk->find(compilation_, compiled.compiler)) disk->store(compilation_, compiled);
+  if (!disk->find(compilation_, compiled.compiler)) {
     fail<Error>(
         "a kernel could not be stored in {}. Set GEMMSMITH_CACHE_DIR to a folder that can be written, with room.",
         disk->folder().string());
@@ -97,46 +133,60 @@ const Cubin& Kernel::stored() {
   return compiled;
 }
 
-LoadedKernel Kernel::load(int device, const LaunchShape& shape) {
+LoadedKernel Kernel::load(const Context& context, const Target& target, const LaunchShape& shape) {
   const Cubin* compiled = cubin(true);
   const std::lock_guard lock(mutex_);
-  const Target& target = gpu(device).target;
-  auto& loaded = loaded_[device];
-  const auto found = loaded.find(shape.shared_bytes);
-  if (found != loaded.end() && shape.shared_bytes <= target.shared_bytes) return found->second;
+  Loads& loads = loaded_[&context];
+  const auto found = loads.find(shape.shared_bytes);
+  if (found != loads.end() && shape.shared_bytes <= target.shared_bytes) return found->second;
   const Driver& api = driver();
+  const CurrentContext current(context);
   const RelaxedCapture relaxed;
-  if (handle_ == nullptr) {
-    Handle library = nullptr;
-    check(api.cuLibraryLoadData(&library, compiled->image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "loading a kernel");
-    check(api.cuLibraryGetKernel(&handle_, library, name_.c_str()), "finding a kernel");
+  // The driver does not recover a module whose code it once failed to load, as on a full GPU.
+  std::unique_ptr<void, int (*)(Handle)> unless_loaded(nullptr, api.cuModuleUnload);
+  Handle function = loads.empty() ? nullptr : loads.begin()->second.function;
+  if (loads.empty()) {
+    require_loadable(*compiled);
+    Handle module = nullptr;
+    check(api.cuModuleLoadData(&module, compiled->image.data()), "loading a kernel");
+    unless_loaded.reset(module);
+    check(api.cuModuleGetFunction(&function, module, name_.c_str()), "loading a kernel");
   }
+  require_room(name_, function, shape, target);
   // The limit only rises, since launches that ask for more may still be planned.
-  if (loaded.empty() || shape.shared_bytes > loaded.rbegin()->first) {
-    check(api.cuKernelSetAttribute(constant::max_dynamic_shared_bytes, shape.shared_bytes, handle_, gpu(device).handle),
+  if (loads.empty() || shape.shared_bytes > loads.rbegin()->first) {
+    check(api.cuFuncSetAttribute(function, constant::max_dynamic_shared_bytes, shape.shared_bytes),
           "reserving a kernel's shared memory");
   }
-  Handle function = nullptr;
-  check(api.cuKernelGetFunction(&function, handle_), "loading a kernel");
-  require_room(name_, function, shape, target);
-  return loaded[shape.shared_bytes] = {handle_, resident_clusters(function, shape, target), awaits_previous_};
+  const LoadedKernel loaded{function, resident_clusters(function, shape, target)};
+  std::ignore = unless_loaded.release();
+  return loads[shape.shared_bytes] = loaded;
 }
 
-void launch_kernel(const LoadedKernel& kernel, const LaunchShape& shape, unsigned blocks, void** parameters,
-                   Stream stream) {
+Launchable::Launchable(const KernelSource& source, const LaunchShape& shape, int device)
+    : target_(supported_target(device)), kernel_(&Kernel::get(source, target_)), shape_(shape) {
+  const CurrentGpu current(device);
+  first_context_ = &Context::current();
+  first_ = kernel_->load(*first_context_, target_, shape_);
+}
+
+LoadedKernel Launchable::loaded_in(const Context& context) const {
+  return &context == first_context_ ? first_ : kernel_->load(context, target_, shape_);
+}
+
+void Launchable::launch(const LoadedKernel& kernel, unsigned blocks, void** parameters, Stream stream) const {
   LaunchAttribute attributes[2];
   unsigned count = 0;
-  if (shape.dependent && kernel.awaits_previous) attributes[count++] = {constant::dependent_launch, {1}};
-  if (shape.cluster > 1)
-    attributes[count++] = {constant::cluster_dimension, {static_cast<unsigned>(shape.cluster), 1, 1}};
+  if (shape_.dependent && target_.has_dependent_launch()) attributes[count++] = {constant::dependent_launch, {1}};
+  if (shape_.cluster > 1)
+    attributes[count++] = {constant::cluster_dimension, {static_cast<unsigned>(shape_.cluster), 1, 1}};
   const LaunchConfig config{.grid = {blocks, 1, 1},
-                            .block = {static_cast<unsigned>(shape.threads), 1, 1},
-                            .shared_bytes = static_cast<unsigned>(shape.shared_bytes),
+                            .block = {static_cast<unsigned>(shape_.threads), 1, 1},
+                            .shared_bytes = static_cast<unsigned>(shape_.shared_bytes),
                             .stream = stream,
                             .attributes = attributes,
                             .attribute_count = count};
-  check(driver().cuLaunchKernelEx(&config, kernel.handle, parameters, nullptr), "launching a kernel");
+  check(driver().cuLaunchKernelEx(&config, kernel.function, parameters, nullptr), "launching a kernel");
 }
 
 bool is_degraded(const Cubin& cubin) {

@@ -8,19 +8,23 @@
 #include "core/mutex.hpp"
 #include "cuda/codegen/source.hpp"
 #include "cuda/plan/target.hpp"
+#include "cuda/runtime/context.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 
 namespace gemmsmith::cuda {
 
+/// A kernel in one context.
 struct LoadedKernel {
-  Handle handle = nullptr;
-  /// How many of its clusters the GPU runs at once.
+  Handle function = nullptr;
+  /// How many of its clusters that context runs at once.
   int resident_clusters = 0;
-  /// Whether it waits for the previous kernel by itself, so that it may be launched before that one ends.
-  bool awaits_previous = false;
 };
 
-/// One kernel of the process. It is compiled and loaded at most once, and never unloaded: CUDA graphs may hold it.
+/// Whether GEMMSMITH_CHECK is set.
+bool checks_are_on();
+
+/// One kernel of the process. It is compiled once, loaded once in each context, and never unloaded: CUDA graphs may
+/// hold it.
 class Kernel {
  public:
   /// The kernel with this source. Targets that have it compiled alike share it.
@@ -30,26 +34,40 @@ class Kernel {
   const Cubin* cubin(bool required);
   /// The same, but it is an error if the disk cache does not hold it afterwards.
   const Cubin& stored();
-  /// Refuses a shape that the device's target has no room for. The caller makes `device` current.
-  LoadedKernel load(int device, const LaunchShape& shape);
+  /// Refuses a shape that the target has no room for. A load that fails leaves nothing behind, and may be tried again.
+  LoadedKernel load(const Context& context, const Target& target, const LaunchShape& shape);
 
   Kernel(const KernelSource& source, const Target& target);
 
  private:
+  /// By the bytes of shared memory that a launch asks for.
+  using Loads = std::map<int, LoadedKernel>;
+
   std::string name_;
   Compilation compilation_;
-  bool awaits_previous_;
   Mutex mutex_;
   std::optional<Cubin> cubin_;
   bool is_stored_ = false;
-  Handle handle_ = nullptr;
-  /// By device, and then by the bytes of shared memory that a launch asks for.
-  std::map<int, std::map<int, LoadedKernel>> loaded_;
+  std::map<const Context*, Loads> loaded_;
 };
 
-/// Enqueues a loaded kernel. The caller makes its GPU current.
-void launch_kernel(const LoadedKernel& kernel, const LaunchShape& shape, unsigned blocks, void** parameters,
-                   Stream stream);
+/// A kernel with the shape of its launches, for any context of one GPU.
+class Launchable {
+ public:
+  /// Loads the kernel in the GPU's current context, so that no launch there fails for want of it.
+  Launchable(const KernelSource& source, const LaunchShape& shape, int device);
+
+  LoadedKernel loaded_in(const Context& context) const;
+  /// The caller makes the GPU current. `kernel` is of the stream's context.
+  void launch(const LoadedKernel& kernel, unsigned blocks, void** parameters, Stream stream) const;
+
+ private:
+  Target target_;
+  Kernel* kernel_;
+  LaunchShape shape_;
+  const Context* first_context_;
+  LoadedKernel first_;
+};
 
 /// Whether ptxas spilled registers or serialised the wgmmas, either of which costs much of a kernel's speed.
 bool is_degraded(const Cubin& cubin);

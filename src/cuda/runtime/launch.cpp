@@ -30,11 +30,13 @@ device::Indices describe_indices(const problem::Matrix& matrix, std::int64_t lim
 
 }  // namespace
 
-Launch::Launch(const Step& step, LoadedKernel kernel)
-    : kernel_(kernel), shape_(step.shape), geometry_(step.geometry), schedule_(step.schedule), tensors_(step.tensors) {
-  const int clusters = shape_.persistent ? std::clamp(kernel.resident_clusters, 1, step.clusters) : step.clusters;
-  blocks_ = std::min<unsigned>(clusters, geometry_.order.count) * shape_.cluster;
-
+Launch::Launch(const Step& step)
+    : shape_(step.shape),
+      clusters_(step.clusters),
+      takes_tickets_(step.takes_tickets),
+      geometry_(step.geometry),
+      schedule_(step.schedule),
+      tensors_(step.tensors) {
   const problem::Product& product = step.product;
   if (product.groups)
     geometry_.offsets = describe_indices(offsets_.emplace(product.groups->offsets), product.groups->extent);
@@ -111,12 +113,20 @@ device::Geometry Launch::bound_geometry(const problem::Bindings& bindings) const
   if (offsets_) geometry.offsets.data = reinterpret_cast<const device::u8*>(offsets_->data(bindings));
   if (indices_) geometry.indices.data = reinterpret_cast<const device::u8*>(indices_->data(bindings));
   if (schedule_)
-    geometry.schedule = reinterpret_cast<device::Schedule*>(bindings[problem::Slot::workspace].data + *schedule_);
+    geometry.longest_first =
+        reinterpret_cast<device::RankedGroup*>(bindings[problem::Slot::workspace].data + *schedule_);
   return geometry;
 }
 
-void Launch::run(const problem::Bindings& bindings, Stream stream) const {
+unsigned Launch::blocks(int resident_clusters) const {
+  const int clusters = shape_.persistent ? std::clamp(resident_clusters, 1, clusters_) : clusters_;
+  return std::min<unsigned>(clusters, geometry_.order.count) * shape_.cluster;
+}
+
+void Launch::run(const Launchable& kernel, Context& context, const problem::Bindings& bindings, Stream stream) const {
+  const LoadedKernel loaded = kernel.loaded_in(context);
   device::Geometry geometry = bound_geometry(bindings);
+  if (takes_tickets_) geometry.tickets = context.tickets_for(stream);
   auto* parameters = scratch<device::Strided>(tensors_.size());
   for (std::int64_t outer = 0; outer < element_count(outer_batch_); ++outer) {
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
@@ -130,11 +140,12 @@ void Launch::run(const problem::Bindings& bindings, Stream stream) const {
       // The terms end where they did, however far the outer axes have moved the first.
       parameters[i].terms_end = matrix.terms_end - offset / size_of(matrix.dtype);
     }
-    launch(geometry, parameters, stream);
+    void* arguments[] = {&geometry, parameters, encode_maps(parameters)};
+    kernel.launch(loaded, blocks(loaded.resident_clusters), arguments, stream);
   }
 }
 
-void Launch::launch(device::Geometry& geometry, device::Strided* tensors, Stream stream) const {
+device::TensorMap* Launch::encode_maps(const device::Strided* tensors) const {
   const Driver& api = driver();
   constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
   auto* maps = scratch<device::TensorMap>(maps_.size());
@@ -146,8 +157,7 @@ void Launch::launch(device::Geometry& geometry, device::Strided* tensors, Stream
                                      map.strides, map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
           "describing a tensor to TMA");
   }
-  void* parameters[] = {&geometry, tensors, maps};
-  launch_kernel(kernel_, shape_, blocks_, parameters, stream);
+  return maps;
 }
 
 }  // namespace gemmsmith::cuda

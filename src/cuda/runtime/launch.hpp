@@ -8,7 +8,7 @@
 
 namespace gemmsmith::cuda {
 
-/// A step with its loaded kernel, and all of the kernel's parameters that do not depend on addresses.
+/// All of a step's parameters that do not depend on addresses.
 class Launch {
  public:
   /// The arguments of cuTensorMapEncodeTiled.
@@ -24,23 +24,24 @@ class Launch {
     int swizzle = 0;
   };
 
-  Launch(const Step& step, LoadedKernel kernel);
+  explicit Launch(const Step& step);
 
-  /// The caller makes the GPU current.
-  void run(const problem::Bindings& bindings, Stream stream) const;
+  /// `kernel` is the step's, and `context` the stream's. The caller makes the GPU current.
+  void run(const Launchable& kernel, Context& context, const problem::Bindings& bindings, Stream stream) const;
 
-  unsigned blocks() const { return blocks_; }
+  /// How many to launch in a context that runs so many clusters at once.
+  unsigned blocks(int resident_clusters) const;
   const std::vector<device::Strided>& strides() const { return strides_; }
   const std::vector<MapSpec>& maps() const { return maps_; }
 
  private:
   static MapSpec describe_map(const Step& step, std::size_t tensor, const Box& box);
   device::Geometry bound_geometry(const problem::Bindings& bindings) const;
-  void launch(device::Geometry& geometry, device::Strided* tensors, Stream stream) const;
+  device::TensorMap* encode_maps(const device::Strided* tensors) const;
 
-  LoadedKernel kernel_;
   LaunchShape shape_;
-  unsigned blocks_;
+  int clusters_;
+  bool takes_tickets_;
   device::Geometry geometry_;
   /// What the geometry's pointers point at.
   std::optional<problem::Matrix> offsets_;

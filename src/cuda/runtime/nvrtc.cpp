@@ -1,6 +1,7 @@
 #include "cuda/runtime/nvrtc.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -16,12 +17,7 @@ namespace fs = std::filesystem;
 
 /// The names that will do, best first. A driver cannot load what a newer major version of NVRTC compiles.
 std::vector<std::string> library_names() {
-  int driver_version = 0;
-  int (*get_version)(int*) = nullptr;
-  // Asking a driver that is already in the process for its version does not initialise it.
-  const auto loaded = SharedLibrary::already_loaded("libcuda.so.1");
-  if (loaded && loaded->find("cuDriverGetVersion", get_version)) get_version(&driver_version);
-  if (driver_version / 1000 == 12) return {"libnvrtc.so.12"};
+  if (installed_driver_version() / 1000 == 12) return {"libnvrtc.so.12"};
   return {"libnvrtc.so.13", "libnvrtc.so.12"};
 }
 
@@ -98,6 +94,16 @@ std::string compiled_name(const Architecture& architecture, std::span<const int>
   return fmt::format("sm_{}{}", newest, newest == 90 ? "a" : "");
 }
 
+bool Cubin::loads_on(int driver_version) const {
+  int major = 0, minor = 0;
+  const char* const end = compiler.data() + compiler.size();
+  const char* const dot = std::from_chars(compiler.data(), end, major).ptr;
+  if (dot != end) std::from_chars(dot + 1, end, minor);
+  // Machine code loads on any driver of its major version. PTX needs one that is as new as its compiler.
+  const int needed = 1000 * major + (image.starts_with("\177ELF") ? 0 : 10 * minor);
+  return driver_version == 0 || needed <= driver_version;
+}
+
 Cubin compile(const Compilation& compilation) {
   const Nvrtc& api = nvrtc();
   if (!api.failure.empty()) {
@@ -131,8 +137,8 @@ Cubin compile(const Compilation& compilation) {
                 is_old ? " Some instructions for fp8 and sparse operands need NVRTC 12.5, so try a newer one." : "",
                 log);
   }
-  if (name.starts_with("compute_")) return {read(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX), log};
-  return {read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), log};
+  if (name.starts_with("compute_")) return {read(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX), log, api.version};
+  return {read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN), log, api.version};
 }
 
 }  // namespace gemmsmith::cuda

@@ -54,6 +54,11 @@ struct Cubin {
   std::string image;
   /// What ptxas says of registers, spills and wgmma. It does not run for PTX.
   std::string log;
+  /// The version of NVRTC that made it, such as "13.0".
+  std::string compiler;
+
+  /// Whether a driver of that version, such as 12080, can load it. 0 stands for any.
+  bool loads_on(int driver_version) const;
 };
 
 /// The GPU that is to run a kernel.

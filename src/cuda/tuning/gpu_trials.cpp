@@ -162,7 +162,7 @@ bool GpuTrials::compile(const std::string& config) {
 Trials::Check GpuTrials::check(const std::string& config) {
   std::shared_ptr<const problem::Executable> executable;
   try {
-    executable = load(plan_with(config, product_, options_, gpu(device_).target), product_, device_);
+    executable = load(plan_with(config, product_, options_, gpu(device_).target), device_);
   } catch (const Error&) {
     return Check::cannot_run;
   }

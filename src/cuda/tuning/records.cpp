@@ -10,10 +10,10 @@
 #include <random>
 
 #include "core/arithmetic.hpp"
+#include "core/cache_files.hpp"
 #include "core/mutex.hpp"
 #include "core/shared_library.hpp"
 #include "cuda/plan/step.hpp"
-#include "cuda/runtime/disk_cache.hpp"
 
 namespace gemmsmith::cuda::tuning {
 namespace {
@@ -41,12 +41,18 @@ std::string describe(const Matrix& matrix) {
                      is_aligned ? "" : " unaligned");
 }
 
+/// A primitive's name in the keys of version 1, which has one name for both of the cheaper sigmoids.
+std::string_view recorded_name(const epilogue::Primitive* primitive) {
+  if (primitive == nullptr) return "";
+  return primitive->name == "short_sigmoid" ? "coarse_sigmoid" : primitive->name;
+}
+
 std::string code_digest(const epilogue::Program& program) {
   std::string text = fmt::format("{} {}", program.acc_lanes, program.acc_interleaved);
   for (const epilogue::Instruction& each : program.code) {
     // The values of constants make no difference to speed.
-    text += fmt::format(";{} {} {} {}", static_cast<int>(each.kind), each.primitive ? each.primitive->name : "",
-                        each.port, each.lane);
+    text +=
+        fmt::format(";{} {} {} {}", static_cast<int>(each.kind), recorded_name(each.primitive), each.port, each.lane);
     for (const int operand : operands_of(each)) text += fmt::format(" {}", operand);
   }
   for (const epilogue::Store& store : program.stores) {
@@ -90,9 +96,6 @@ Unwritten& unwritten() {
 }
 
 std::optional<fs::path> write_record(const fs::path& place, const std::string& text) {
-  std::error_code error;
-  fs::create_directories(place, error);
-  if (error) return std::nullopt;
   unsigned serial = 0;
   for (const fs::path& file : records_in(place)) {
     const std::string name = file.filename().string();
@@ -100,15 +103,8 @@ std::optional<fs::path> write_record(const fs::path& place, const std::string& t
     std::from_chars(name.data(), name.data() + name.size(), number);
     serial = std::max(serial, number);
   }
-  fs::path file = place / fmt::format("{:06}-{:08x}.txt", serial + 1, std::random_device()());
-  const fs::path temporary = fs::path(file).replace_extension(".tmp");
-  std::ofstream stream(temporary, std::ios::binary);
-  stream << text;
-  stream.close();
-  if (stream) fs::rename(temporary, file, error);
-  if (stream && !error) return file;
-  fs::remove(temporary, error);
-  return std::nullopt;
+  const fs::path file = place / fmt::format("{:06}-{:08x}.txt", serial + 1, std::random_device()());
+  return write_whole(file, text, place) ? std::optional(file) : std::nullopt;
 }
 
 }  // namespace
@@ -133,11 +129,13 @@ Key key_of(const problem::Product& product, const Options& options, std::string_
                              describe(product.a), describe(product.b.front()));
   for (const std::string& activation : product.epilogue.activations) key.problem += ", " + activation;
   key.details = fmt::format("epilogue {}", code_digest(product.epilogue));
-  for (const auto& [applies, word] : {std::pair(options.precision == Precision::fast, "fast"),
-                                      {product.gather.has_value(), "gathered"},
-                                      {product.rest.has_value(), "joined along K"},
-                                      {product.a_positions.has_value(), "sparse a"},
-                                      {!product.b_positions.empty(), "sparse b"}}) {
+  for (const auto& [applies, word] :
+       {std::pair(options.precision == Precision::fast, "fast"),
+        {options.precision == Precision::tf32 && product.a.dtype == DType::float32, "tf32"},
+        {product.gather.has_value(), "gathered"},
+        {product.rest.has_value(), "joined along K"},
+        {product.a_positions.has_value(), "sparse a"},
+        {!product.b_positions.empty(), "sparse b"}}) {
     if (applies) key.details += fmt::format(", {}", word);
   }
   if (product.a_scales) key.details += ", scales of a " + describe(*product.a_scales);
@@ -149,8 +147,8 @@ Key key_of(const problem::Product& product, const Options& options, std::string_
 
 Records Records::standard() {
   if (const auto chosen = environment("GEMMSMITH_TUNING_DIR")) return Records(*chosen);
-  const std::optional<DiskCache> kernels = DiskCache::standard();
-  return Records(kernels ? kernels->folder().parent_path() / "tuning" : fs::path());
+  const std::optional<fs::path> root = cache_root();
+  return Records(root ? *root / "tuning" : fs::path());
 }
 
 std::vector<std::string> Records::find(const Key& key) const {

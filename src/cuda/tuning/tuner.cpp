@@ -81,7 +81,7 @@ class Untuned final : public problem::Executable {
       : product_(std::move(product)), options_(std::move(options)), device_(device) {
     const Steps plan = plan_for(product_, options_, supported_target(device));
     default_config_ = config_of(plan);
-    default_ = load(plan, product_, device);
+    default_ = load(plan, device);
   }
 
   std::size_t workspace_bytes() const override { return default_->workspace_bytes(); }
@@ -101,12 +101,6 @@ class Untuned final : public problem::Executable {
   }
 
  private:
-  static bool is_capturing(Stream stream) {
-    int status = 0;
-    // The default stream gives an error while a stream that it waits for is being captured.
-    return driver().cuStreamIsCapturing(stream, &status) != 0 || status != 0;
-  }
-
   void copy_shared_workspace(const problem::Bindings& to, const problem::Bindings& from, Stream stream) const {
     if (product_.workspace_bytes == 0) return;
     const auto address = [](const problem::Bindings& of) {
@@ -131,7 +125,7 @@ class Untuned final : public problem::Executable {
       session->results.push_back(std::move(result));
       ++changes;
     }
-    if (const auto steps = recorded_steps(product_, options_, device_)) winner_ = load(*steps, product_, device_);
+    if (const auto steps = recorded_steps(product_, options_, device_)) winner_ = load(*steps, device_);
     is_settled_ = true;
   }
 
