@@ -30,9 +30,12 @@ NVRTC := $(if $(filter 12,$(DRIVER_CUDA)),nvidia-cuda-nvrtc-cu12,'nvidia-cuda-nv
 build_packages := 'cmake>=3.24' ninja 'cmeel-eigen==3.4.*' 'cmeel-fmt==12.*' 'nanobind==3.*' 'apache-tvm-ffi==0.1.*' \
   $(if $(filter x86_64,$(shell uname -m)),onednn-cpu-gomp) $(if $(DRIVER_CUDA),$(NVRTC))
 test_packages := numpy ml_dtypes safetensors pytest pytest-xdist pytest-timeout hypothesis matplotlib build \
-  'torch==2.11.*' 'transformers==5.*' accelerate compressed-tensors jax
+  'torch==2.11.*' 'transformers==5.*' accelerate compressed-tensors peft jax
 lint_packages := clang-format==21.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0 numpy ml_dtypes safetensors \
   'torch==2.11.*' jax
+
+# The NVRTC of PyTorch's builds for CUDA 12. The tests compile with each, beside the default one.
+OLDER_NVRTC := $(foreach version,12.6 12.8,.venv/nvrtc/$(version)/nvidia/cuda_nvrtc/lib/libnvrtc.so.12)
 
 # Packages are installed without bytecode, so Python has to keep what it compiles, or each import of PyTorch is slow.
 unexport PYTHONDONTWRITEBYTECODE
@@ -65,8 +68,11 @@ demo: $(call installed,build) $(BUILD)/cmake/build.ninja
 	  $($(firstword $(subst -, ,$*))_packages)
 	@touch $@
 
+.venv/nvrtc/%/nvidia/cuda_nvrtc/lib/libnvrtc.so.12: | .venv/bin/python
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --target .venv/nvrtc/$* 'nvidia-cuda-nvrtc-cu12==$*.*'
+
 # What `test` and `lint` would install, so that it can be fetched during a build.
-packages: $(call installed,test) $(call installed,lint)
+packages: $(call installed,test) $(call installed,lint) $(OLDER_NVRTC)
 
 $(BUILD)/cmake/build.ninja: | $(call installed,build)
 	$(MAKE) --no-print-directory configure
@@ -85,9 +91,9 @@ build: $(call installed,build) $(BUILD)/cmake/build.ninja
 	    >/dev/null || exit; \
 	done
 
-test: build $(call installed,test)
+test: build $(call installed,test) $(OLDER_NVRTC)
 	$(run_cpp_tests)
-	$(STAGED) $(RUN_PYTHON) -m pytest -n $(JOBS) $(PYTEST_ARGS)
+	OLDER_NVRTC="$(OLDER_NVRTC)" $(STAGED) $(RUN_PYTHON) -m pytest -n $(JOBS) $(PYTEST_ARGS)
 
 # A stage that was built on another machine comes without its build tree, and is used as it is.
 gpu-test: $(if $(wildcard $(BUILD)/cmake/build.ninja),build)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith import _dispatch, _native
+from gemmsmith._activations import Activation
 from gemmsmith._dtypes import FORMATS, MX_FORMATS, DType, dtype_name, format_name
 from gemmsmith._frameworks import Tensor
 from gemmsmith._layer import Layer, traced_activation
-from gemmsmith._matmul import Activation
+from gemmsmith._options import Precision
 
 
 class Routing(NamedTuple):
@@ -169,7 +170,7 @@ def moe(
     bias_in: Tensor | None = None,
     bias_out: Tensor | None = None,
     quantize_activations: DType | None = None,
-    precision: Literal["default", "fast"] = "default",
+    precision: Precision = "default",
     batch_invariant: bool = False,
     max_sms: int | None = None,
     out: Tensor | None = None,

@@ -3,14 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from gemmsmith import _dispatch, _native
 from gemmsmith._dtypes import DType
 from gemmsmith._frameworks import Tensor
-from gemmsmith._options import Options, options_of
+from gemmsmith._options import Options, Precision, options_of
 from gemmsmith._quantized_outputs import Packing, flattened, output_count, regrouped
-from gemmsmith._tracing import STATIC_TYPES, TRACED, Trace, positional_parameters, required_count, trace, traced_default
+from gemmsmith._tracing import (
+    STATIC_TYPES,
+    TRACED,
+    Trace,
+    Tracer,
+    positional_parameters,
+    required_count,
+    traced_default,
+)
 
 
 class Fused:
@@ -18,9 +26,9 @@ class Fused:
 
     def __init__(self, epilogue: Callable[..., Any] | str) -> None:
         self._epilogue = epilogue
-        self._traces: dict[tuple[object, ...], Trace] = {}
+        self._tracers: dict[tuple[object, ...], Tracer] = {}
         # A shortcut for calls with no static argument, whose types alone choose the trace.
-        self._traces_by_type: dict[tuple[type, ...], Trace] = {}
+        self._tracers_by_type: dict[tuple[type, ...], Tracer] = {}
         self._defaults: tuple[Any, ...] = ()
         if isinstance(epilogue, str):
             self.__name__ = "fused"
@@ -38,20 +46,21 @@ class Fused:
         self._required = max(required_count(self._signature) - 1, 0)
         self._defaults = tuple(map(traced_default, positional_parameters(self._signature)[1:]))
 
-    def _specialise(self, inputs: tuple[Any, ...]) -> tuple[Trace, tuple[Any, ...]]:
-        """The trace for these arguments, and the inputs of its epilogue."""
+    def _specialise(self, inputs: tuple[Any, ...], literally: bool = False) -> tuple[Trace, tuple[Any, ...]]:
+        """The trace for these arguments, and the inputs of its epilogue. `literally`, it has no captured ones."""
         if isinstance(self._epilogue, str):
             return self._parsed, inputs
         types = (*map(type, inputs),)
-        found = self._traces_by_type.get(types)
-        if found is None:
+        tracer = self._tracers_by_type.get(types)
+        if tracer is None:
             key = tuple([x if isinstance(x, STATIC_TYPES) else TRACED for x in inputs])
-            found = self._traces.get(key)
-            if found is None:
-                found = self._traces[key] = trace(self._epilogue, self._signature, self.__name__, key)
+            tracer = self._tracers.get(key)
+            if tracer is None:
+                tracer = self._tracers[key] = Tracer(self._epilogue, self._signature, self.__name__, key)
             inputs = tuple([x for x, role in zip(inputs, key, strict=True) if role is TRACED])
             if len(inputs) == len(key):
-                self._traces_by_type[types] = found
+                self._tracers_by_type[types] = tracer
+        found = tracer.current()[not literally]
         return found, inputs + found.defaults
 
     def _call_while_compiling(
@@ -67,7 +76,9 @@ class Fused:
         inputs = (*traced, *defaults)
         if packings:
             results = flattened(name, packings, count, inputs, out, out_dtype)
-            outputs = regrouped(packings, dynamo.run(name, text, count, a, b, inputs, *results, options), inputs, out)
+            outputs = regrouped(
+                packings, dynamo.run(name, text, count, a, b, inputs, *results, options), (a, b), inputs, out
+            )
         else:
             outputs = dynamo.run(name, text, count, a, b, inputs, out, out_dtype, options)
         return outputs if returns_tuple else outputs[0]
@@ -97,7 +108,7 @@ class Fused:
         offsets: Tensor | None = None,
         k_offsets: Tensor | None = None,
         gather: Tensor | None = None,
-        precision: Literal["default", "fast"] = "default",
+        precision: Precision = "default",
         batch_invariant: bool = False,
         max_sms: int | None = None,
         config: str | None = None,
@@ -118,7 +129,7 @@ class Fused:
         epilogue, returns_tuple, _, packings = found
         if packings:
             results = flattened(self.__name__, packings, epilogue.output_count, inputs, out, out_dtype)
-            outputs = regrouped(packings, _dispatch.run(epilogue, a, b, inputs, *results, options), inputs, out)
+            outputs = regrouped(packings, _dispatch.run(epilogue, a, b, inputs, *results, options), (a, b), inputs, out)
         else:
             outputs = _dispatch.run(epilogue, a, b, inputs, out, out_dtype, options)
         return outputs if returns_tuple else outputs[0]
@@ -134,7 +145,7 @@ class Fused:
         offsets: Tensor | None = None,
         k_offsets: Tensor | None = None,
         gather: Tensor | None = None,
-        precision: Literal["default", "fast"] = "default",
+        precision: Precision = "default",
         batch_invariant: bool = False,
         max_sms: int | None = None,
         config: str | None = None,
@@ -156,7 +167,7 @@ class Fused:
 
         `inputs` matter only for choosing static arguments. Those left out count as tensors, or take their defaults.
         """
-        return self._specialise(inputs + (0.0,) * (self._required - len(inputs)))[0].epilogue.text
+        return self._specialise(inputs + (0.0,) * (self._required - len(inputs)), literally=True)[0].epilogue.text
 
     def __repr__(self) -> str:
         return f"<gemmsmith.Fused {self.__name__}>"
@@ -168,7 +179,7 @@ class Fused:
 
 
 def _describe(fused: Fused, *inputs: Any) -> tuple[str, str, int, bool, tuple[Packing, ...]]:
-    found = fused._specialise(inputs)[0]
+    found = fused._specialise(inputs, literally=True)[0]
     return found.epilogue.name, found.epilogue.text, found.epilogue.output_count, found.returns_tuple, found.packings
 
 
@@ -201,7 +212,8 @@ def fuse(epilogue: Callable[..., Any] | str) -> Fused:
 
     The function is traced on its first call, and may use operators and gemmsmith's functions. An input broadcasts
     against the value that it meets, within each group if it is passed as `gs.per_group(t)`. A number passed as an
-    argument is a run-time scalar, and one in the body is a constant. None, bool and str arguments are static, with one
+    argument is a run-time scalar, and one in the body is a constant. When a number that the function reads from a
+    closure, a global or an attribute changes, it is traced again. None, bool and str arguments are static, with one
     trace per value.
 
     `epilogue` may also be text, such as "z = acc + bias; return z, gelu(z)". Its calls return a tuple if it has

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from gemmsmith import _native
+from gemmsmith._activations import Activation, function_of, is_gated, name_of, remembered
 from gemmsmith._frameworks import Tensor
-from gemmsmith._matmul import Activation, function_of, is_gated, name_of
-from gemmsmith._memo import remembered
 from gemmsmith._value import Value, node_of
 
 

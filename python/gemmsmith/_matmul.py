@@ -1,47 +1,21 @@
 """`gs.matmul`: a product with the epilogue of a linear layer."""
 
 import functools
-import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from gemmsmith import _dispatch, _native
+from gemmsmith._activations import Activation, is_gated, name_of, remembered
 from gemmsmith._dtypes import MX_FORMATS, DType
 from gemmsmith._epilogue_text import quantizing
 from gemmsmith._frameworks import Foreign, Tensor
-from gemmsmith._functions import ACTIVATION_NAMES, halves, pairs
-from gemmsmith._memo import remembered
-from gemmsmith._options import Options, options_of
+from gemmsmith._functions import halves, pairs
+from gemmsmith._options import Options, Precision, options_of
 from gemmsmith._per_group import PerGroup
-from gemmsmith._quantized import Quantized
+from gemmsmith._quantized import Quantized, note_origin
 from gemmsmith._quantized_outputs import Packing, flattened
-from gemmsmith._tracing import required_count
 from gemmsmith._value import Value, node_of
-
-Activation: TypeAlias = str | Callable[..., Value]
-
-
-def name_of(activation: Callable[..., Value]) -> str | None:
-    """That of a built-in one."""
-    return next((name for function, name in ACTIVATION_NAMES.items() if function is activation), None)
-
-
-def function_of(activation: Activation) -> Callable[..., Value]:
-    """A name must be a built-in one's."""
-    if callable(activation):
-        return activation
-    return next(function for function, name in ACTIVATION_NAMES.items() if name == activation)
-
-
-def is_gated(activation: Callable[..., Value]) -> bool:
-    try:
-        count = required_count(inspect.signature(getattr(activation, "forward", activation)))
-    except ValueError:  # Some built-in functions do not tell.
-        return False
-    if count > 2:
-        raise TypeError(f"matmul: 'activation' needs {count} arguments, but must take (x) or (gate, up). Use gs.fuse.")
-    return count == 2
 
 
 def _trace(has_bias: bool, activation: Callable[..., Value], gate_layout: str, accumulate: bool) -> _native.Epilogue:
@@ -60,7 +34,7 @@ def _trace(has_bias: bool, activation: Callable[..., Value], gate_layout: str, a
 
 @remembered
 def matmul_epilogue(
-    has_bias: bool, activation: Activation | None, gate_layout: str, accumulate: bool
+    activation: Activation | None, has_bias: bool, gate_layout: str, accumulate: bool
 ) -> _native.Epilogue:
     """The epilogue that `matmul` runs. Its inputs are the bias if there is one, then `out` if it accumulates."""
     if gate_layout not in ("halves", "pairs"):
@@ -77,7 +51,7 @@ def matmul_epilogue(
 
 
 def matmul_text(activation: Activation | None, has_bias: bool, gate_layout: str, accumulate: bool) -> str:
-    return matmul_epilogue(has_bias, activation, gate_layout, accumulate).text
+    return matmul_epilogue(activation, has_bias, gate_layout, accumulate).text
 
 
 def ragged_bias(bias: Any) -> Any:
@@ -140,7 +114,7 @@ def matmul(
     offsets: Tensor | None = None,
     k_offsets: Tensor | None = None,
     gather: Tensor | None = None,
-    precision: Literal["default", "fast"] = "default",
+    precision: Precision = "default",
     batch_invariant: bool = False,
     max_sms: int | None = None,
     config: str | None = None,
@@ -157,7 +131,7 @@ def matmul(
             `gs.sparse24`.
         bias: A number, or a tensor that broadcasts against the product. With `offsets`, a matrix is (E, N).
         activation: A name such as "gelu", or a function of (x) or of (gate, up). A gated one halves the width.
-            A function is traced once, as under `fuse`.
+            Numbers that a function reads from its surroundings are compiled in, anew whenever they change.
         gate_layout: Whether gate and up are the left and right halves, or the even and odd columns.
         accumulate: Adds the result into `out`.
         out: Where to write the result. It is also returned. A `gs.Quantized` with a block gets its scales found.
@@ -167,7 +141,8 @@ def matmul(
             `offsets[e + 1]` meet `b[e]`, of (E, K, N). Later rows are zero in a new result, and untouched in `out`.
         k_offsets: Ragged K, likewise: `a` is (M, K), `b` is (K, N), and the result is (E, M, N).
         gather: Indices into `a`'s rows, or with `k_offsets` into its columns. One out of range stands for zeros.
-        precision: "fast" allows the GPU's coarser tanh, tf32, and fp8 sums that are not promoted to float32.
+        precision: "tf32" lets a GPU round float32 operands to tf32. "fast" also allows its coarser tanh, and fp8 sums
+            that are not promoted to float32.
         batch_invariant: A row's bits depend on nothing but that row: not on M, its position or its neighbours. It is
             refused with `k_offsets`.
         max_sms: A speed hint: use at most this many of the GPU's SMs. The CPU ignores it.
@@ -184,7 +159,7 @@ def matmul(
         text = dynamo.evaluate(matmul_text, activation, bias is not None, gate_layout, accumulate)
         inputs = _accumulating(inputs, out) if accumulate else inputs
         return dynamo.run("matmul", text, 1, a, b, inputs, out, out_dtype, options)[0]
-    epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
+    epilogue = matmul_epilogue(activation, bias is not None, gate_layout, accumulate)
     if accumulate:
         inputs = _accumulating(inputs, out)
     return _dispatch.run(epilogue, a, b, inputs, out, out_dtype, options)[0]
@@ -208,7 +183,7 @@ def _run_quantizing(
         text, count, packings = _quantizing(*form)
         run = functools.partial(_dispatch.run, _dispatch.parse(text, "matmul"))
     run(a, b, inputs, *flattened("matmul", packings, count, inputs, out, out_dtype), options)
-    return out
+    return note_origin(out)
 
 
 def explain(
@@ -224,7 +199,7 @@ def explain(
     offsets: Tensor | None = None,
     k_offsets: Tensor | None = None,
     gather: Tensor | None = None,
-    precision: Literal["default", "fast"] = "default",
+    precision: Precision = "default",
     batch_invariant: bool = False,
     max_sms: int | None = None,
     config: str | None = None,
@@ -235,7 +210,7 @@ def explain(
     `arch`, such as "sm_90" or "cpu", plans for that architecture in place of the operands' device, and needs no GPU.
     Kernels are compiled, and cached, if NVRTC is there.
     """
-    epilogue = matmul_epilogue(bias is not None, activation, gate_layout, accumulate)
+    epilogue = matmul_epilogue(activation, bias is not None, gate_layout, accumulate)
     options = options_of("matmul", precision, max_sms, config, offsets, k_offsets, gather, batch_invariant)
     inputs = () if bias is None else (bias if offsets is None else ragged_bias(bias),)
     if isinstance(out, Quantized):

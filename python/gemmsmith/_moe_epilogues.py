@@ -1,11 +1,10 @@
 """The epilogues of an expert layer's first product, and of the product that starts its backward pass."""
 
 from gemmsmith import _functions as gs
+from gemmsmith._activations import Activation, function_of, remembered, saved_type
 from gemmsmith._dtypes import MX_BLOCK, MX_FORMATS
 from gemmsmith._fuse import fuse
 from gemmsmith._layer import traced_activation
-from gemmsmith._matmul import Activation, function_of
-from gemmsmith._memo import remembered
 from gemmsmith._quantize import quantize
 from gemmsmith._value import Value
 
@@ -15,9 +14,9 @@ def activation_block(format: str) -> tuple[int, int]:
 
 
 def epilogue_texts(
-    activation: Activation, in_pairs: bool, has_bias: bool, format: str | None
-) -> tuple[bool, str, str, str]:
-    """Whether the activation is gated, and three epilogues.
+    activation: Activation, in_pairs: bool, has_bias: bool, format: str | None, dtype: str
+) -> tuple[bool, str, str, str, str]:
+    """Whether the activation is gated, three epilogues, and the type in which a layer of `dtype` saves z.
 
     - inference: (acc, bias if any) gives h, the activation, which is quantized if there is a `format`.
     - training: the same gives h and z, the pre-activation.
@@ -25,13 +24,13 @@ def epilogue_texts(
       and the bias's.
     """
     is_gated = traced_activation(activation).is_gated
-    return is_gated, *_texts(activation, is_gated, in_pairs, has_bias, format)
+    return is_gated, *_texts(activation, is_gated, in_pairs, has_bias, format, dtype)
 
 
 @remembered
 def _texts(
-    activation: Activation, is_gated: bool, in_pairs: bool, has_bias: bool, format: str | None
-) -> tuple[str, str, str]:
+    activation: Activation, is_gated: bool, in_pairs: bool, has_bias: bool, format: str | None, dtype: str
+) -> tuple[str, str, str, str]:
     function = function_of(activation)
 
     def parts(z: Value) -> tuple[Value, ...]:
@@ -50,4 +49,4 @@ def _texts(
 
     bias = 0.0 if has_bias else None
     inference = fuse(lambda acc, bias_in: training(acc, bias_in)[0])
-    return inference.text(bias), fuse(training).text(bias), fuse(backward).text()
+    return inference.text(bias), fuse(training).text(bias), fuse(backward).text(), saved_type(function, dtype)

@@ -12,6 +12,8 @@ from gemmsmith._sparse import Sparse24
 def version() -> str: ...
 def default_gpu() -> int | None: ...
 def cache_folder() -> Path | None: ...
+def read_cached_code(file: Path) -> bytes: ...
+def cache_code(file: Path, code: bytes) -> None: ...
 def _emulate(architecture: str, /) -> None:
     """For tests: does as GEMMSMITH_EMULATE would have, or stops that for "". No other thread may be in the library."""
 
@@ -161,6 +163,11 @@ class Gradient:
         reusable (or none, if it was appended): the new `saved` is then the same, or None.
         """
     @property
+    def saved_type(self) -> str: ...
+    @property
+    def product_gradient_type(self) -> str:
+        """`gradient_type`, or float32 if the product's gradient has to be scaled into float16's range."""
+    @property
     def backward(self) -> Epilogue | None:
         """Gives the wanted gradients that are neither zero nor `unchanged`. None if there are none."""
     @property
@@ -196,6 +203,8 @@ def differentiate(
     has_cotangent: Sequence[bool],
     reusable: Sequence[bool],
     per_group: Sequence[bool] = (),
+    output_types: Sequence[str] = (),
+    gradient_type: str = "float32",
 ) -> Gradient:
     """`n` is the product's columns, and `rank` the result's, at least 2. A number's shape is ().
 

@@ -1,8 +1,10 @@
 """The options of a product, which travel together from a front end to the engine."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gemmsmith._frameworks import Tensor
+
+Precision: TypeAlias = Literal["default", "tf32", "fast"]
 
 
 class Options(NamedTuple):
@@ -14,8 +16,9 @@ class Options(NamedTuple):
     offsets: Tensor | None = None
     k_offsets: Tensor | None = None
     gather: Tensor | None = None
-    zero_unused_rows: bool = True
-    """Whether outputs that the call allocates get zeros past the last offset. A temporary may do without them."""
+    guards_offsets: bool = True
+    """Whether offsets are checked, and outputs that the call allocates get zeros past the last one. An expert layer,
+    which has sorted its own rows, needs neither."""
     batch_invariant: bool = False
 
     def indices(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

@@ -125,6 +125,7 @@ def _laid_out(part: Any) -> Any:
     out = values
     if isinstance(part, Quantized):
         out = assembled(values, others[0], part.block, others[1] if len(others) == 2 else None, part.format)
+        out._origin = part._origin
     _native.pack(part, out)
     return out
 

@@ -5,7 +5,15 @@ from typing import Any
 from gemmsmith import _dispatch, _mx, _native, _storage
 from gemmsmith._dtypes import MX_FORMATS, DType, dtype_name, format_name
 from gemmsmith._frameworks import Tensor
-from gemmsmith._quantized import Block, Quantized, checked_block, checked_scales, refuse_gradient
+from gemmsmith._quantized import (
+    Block,
+    Quantized,
+    checked_block,
+    checked_scales,
+    has_origin,
+    note_origin,
+    refuse_gradient,
+)
 from gemmsmith._quantized_outputs import result_of, written_parts
 from gemmsmith._value import QuantizedValue, Value, node_of
 
@@ -24,8 +32,8 @@ def quantize(
 
         xq = gs.quantize(x, "float8_e4m3fn", block=(1, 128))
 
-    Inside `gs.fuse`, `x` is a traced value, the result can only be returned, and `out` belongs to the call. The result
-    is never differentiable.
+    Inside `gs.fuse`, `x` is a traced value, the result can only be returned, and `out` belongs to the call. There is
+    no derivative: if `x` requires grad, a backward pass that reaches the result raises.
 
     Args:
         x: A float tensor with any strides.
@@ -67,7 +75,7 @@ def quantize(
         tensors = operators.quantize(x, format, block, scale, power_of_two, targets)
     else:
         tensors = _native.quantize(x, format, block, scale, power_of_two, targets)
-    return result_of(tensors, format, block, scale, out)
+    return note_origin(result_of(tensors, format, block, scale, out), x)
 
 
 def _check_flags(format: str, scale: Any, power_of_two: bool, symmetric: bool) -> None:
@@ -102,6 +110,14 @@ def dequantize(x: Quantized, dtype: DType) -> Tensor:
     if name not in ("float32", "bfloat16", "float16"):
         raise TypeError(f"dequantize: 'dtype' is {name}, but must be float32, bfloat16 or float16. Convert the result.")
     refuse_gradient("dequantize", "the tensor", x)
+    if has_origin(x):
+        from gemmsmith._torch import origins
+
+        return origins.tied("dequantize", lambda: _real_values(x, name), [x])
+    return _real_values(x, name)
+
+
+def _real_values(x: Quantized, name: str) -> Tensor:
     if _dispatch.is_traced(x.values, "dequantize"):
         from gemmsmith._torch import quantize as operators
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
@@ -39,13 +40,15 @@ class Quantized:
             of uint8 or float8_e8m0fnu imply one of those, which for uint8 values is "mxfp4".
     """
 
-    __slots__ = ("block", "format", "scales", "values", "zero_point")
+    __slots__ = ("_origin", "block", "format", "scales", "values", "zero_point")
 
     values: Tensor
     scales: Tensor
     block: Block | None
     zero_point: Tensor | None
     format: str
+    _origin: Tensor | None
+    """Set if it was quantized from tensors that require grad. See `_torch/origins.py`."""
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class Quantized:
             self.values = values if dtype == self.format else _storage.reinterpreted(values, self.format)
             names = "scales", "values"
             self.scales = _checked("Quantized", names, scales, self.values, shape, self.block, _SCALE_TYPES)
-        self.zero_point = None
+        self.zero_point = self._origin = None
         if zero_point is not None:
             if self.format != "int8":
                 raise TypeError(
@@ -140,7 +143,7 @@ class Quantized:
     def __getstate__(self) -> dict[str, Any]:
         # PyTorch cannot unpickle fp8 tensors outside torch.load, so values travel as their bytes.
         values = _storage.reinterpreted(self.values, "uint8") if _storage.is_torch(self.values) else self.values
-        return {**{name: getattr(self, name) for name in self.__slots__}, "values": values}
+        return {**{name: getattr(self, name) for name in self.__slots__[1:]}, "values": values}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An epilogue's input may have become the scales, and there a vector is always a row.
@@ -166,6 +169,7 @@ def assembled(values: Tensor, scales: Tensor, block: Block | None, zero_point: T
     result.block = block
     result.zero_point = zero_point
     result.format = format
+    result._origin = None
     return result
 
 
@@ -178,7 +182,24 @@ def tensors_of(quantized: Quantized) -> tuple[Tensor, ...]:
 def mapped(quantized: Quantized, function: Callable[[Tensor], Tensor], block: Block | None) -> Quantized:
     """`function` applied to each of the tensors."""
     zero_point = None if quantized.zero_point is None else function(quantized.zero_point)
-    return assembled(function(quantized.values), function(quantized.scales), block, zero_point, quantized.format)
+    result = assembled(function(quantized.values), function(quantized.scales), block, zero_point, quantized.format)
+    result._origin = quantized._origin
+    return result
+
+
+def has_origin(argument: Any) -> bool:
+    return isinstance(argument, Quantized) and _storage.needs_gradient(argument._origin)
+
+
+def note_origin(result: Quantized, *arguments: Any) -> Quantized:
+    """`result`, which has just been computed from `arguments`."""
+    result._origin = None
+    is_recorded = _storage.is_torch(result.values) and sys.modules["torch"].is_grad_enabled()
+    if is_recorded and not all(_storage.is_torch(x) and not x.requires_grad for x in arguments if x is not None):
+        from gemmsmith._torch import origins
+
+        result._origin = origins.origin_for(*arguments)
+    return result
 
 
 def selected_matrices(call: str, stack: Any, index: int | slice) -> Any:

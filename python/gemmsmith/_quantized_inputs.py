@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from gemmsmith._per_group import PerGroup
-from gemmsmith._quantized import Quantized, refuse_gradient, tensors_of
+from gemmsmith._quantized import Quantized, has_origin, refuse_gradient, tensors_of
 from gemmsmith._storage import shape_of
 
 _MAX_INPUTS = 16
@@ -65,6 +65,6 @@ def real_inputs(name: str, text: str, inputs: tuple[Any, ...], rewrite: Any) -> 
 
 
 def _broadcasts(x: Any) -> bool:
-    if not isinstance(x, Quantized) or any(len(shape_of(tensor)) > len(x.shape) for tensor in tensors_of(x)):
+    if not isinstance(x, Quantized) or has_origin(x) or any(len(shape_of(t)) > len(x.shape) for t in tensors_of(x)):
         return False
     return x.block is None or all(size in (1, -1) for size in x.block)

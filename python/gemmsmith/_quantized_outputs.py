@@ -7,7 +7,7 @@ from gemmsmith._dtypes import format_name
 from gemmsmith._frameworks import Tensor, as_number
 from gemmsmith._options import per_output
 from gemmsmith._per_group import PerGroup
-from gemmsmith._quantized import Block, Quantized, assembled, introduce, tensors_of
+from gemmsmith._quantized import Block, Quantized, assembled, introduce, note_origin, tensors_of
 
 Packing: TypeAlias = tuple[str, Block | None, int, int, int | None, float | None]
 """Of one `quantize`: its format and block, its first output and their number, and the input or else the constant that
@@ -79,7 +79,11 @@ def _is_format(dtype: Any, format: str) -> bool:
 
 
 def regrouped(
-    packings: tuple[Packing, ...], outputs: tuple[Any, ...], inputs: tuple[Any, ...], out: Any
+    packings: tuple[Packing, ...],
+    outputs: tuple[Any, ...],
+    operands: tuple[Any, Any],
+    inputs: tuple[Any, ...],
+    out: Any,
 ) -> tuple[Any, ...]:
     """The caller's outputs."""
     each = _packings(packings, len(outputs))
@@ -92,7 +96,8 @@ def regrouped(
             continue
         format, block, _, parts, _, _ = packing
         scale = _given_scale(packing, inputs) if parts == 1 else None
-        results.append(result_of(outputs[position : position + parts], format, block, scale, target))
+        result = result_of(outputs[position : position + parts], format, block, scale, target)
+        results.append(note_origin(result, *operands, *inputs))
         position += parts
     return tuple(results)
 

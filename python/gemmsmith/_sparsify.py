@@ -59,7 +59,7 @@ def sparse24(b: Tensor | Quantized | tuple[Tensor, Tensor], *, prune: bool = Fal
             f"sparse24: 'b' is {shape}, so K is {shape[-2]}, but it must be a multiple of 4. "
             "Pad both operands with zeros."
         )
-    _refuse_gradient(*(tensors_of(b) if isinstance(b, Quantized) else (b,)))
+    _refuse_gradient(*((*tensors_of(b), b._origin) if isinstance(b, Quantized) else (b,)))
     if _storage.is_abstract(values) or _dispatch.is_traced(values, "sparse24"):
         from gemmsmith._torch import sparse as operators
 

@@ -136,10 +136,10 @@ def aligned_zeros(like: Tensor, dtype: str, shape: tuple[int, ...], strides: tup
         return Buffer.empty([size // width], dtype, gpu).window(0, shape, strides)
     memory = filled(like, (size + _ALIGNMENT,), 0, "uint8")
     start = -(memory.data.ptr if _is_cupy(like) else memory.ctypes.data) % _ALIGNMENT
-    layout = {"shape": shape, "dtype": f"u{width}", "strides": tuple([stride * width for stride in strides])}
+    layout: Any = {"shape": shape, "dtype": f"u{width}", "strides": tuple([stride * width for stride in strides])}
     if _is_cupy(like):
         return sys.modules["cupy"].ndarray(memptr=memory.data + start, **layout).view(STORED_DTYPES[dtype])
-    return np.ndarray(buffer=memory, offset=start, **layout).view(STORED_DTYPES[dtype])  # type: ignore[arg-type]
+    return np.ndarray(buffer=memory, offset=start, **layout).view(STORED_DTYPES[dtype])
 
 
 def transposed(tensor: Tensor) -> Tensor:

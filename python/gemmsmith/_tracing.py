@@ -1,18 +1,21 @@
 """Turns a Python function into an epilogue, by calling it on traced values."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmsmith import _native
+from gemmsmith._dispatch import parse
 from gemmsmith._frameworks import as_number, is_tensor
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized import Quantized
 from gemmsmith._quantized_outputs import Packing
-from gemmsmith._value import QuantizedValue, Value, node_of
+from gemmsmith._value import QuantizedValue, Value, node_of, on_constant
+from gemmsmith._watched import Watched
 
 STATIC_TYPES = (type(None), bool, str, np.bool_)
 """Arguments of these types reach the function as they are, with one trace per value."""
@@ -60,32 +63,86 @@ def _input_names(wanted: Sequence[str]) -> list[str]:
     return names
 
 
-def trace(function: Callable[..., Any], signature: inspect.Signature, name: str, given: tuple[object, ...]) -> Trace:
-    """Traces `function` for a call whose inputs are `given`: static values, and TRACED for the others."""
-    parameters = positional_parameters(signature)[1:]
-    try:
-        signature.bind(None, *given)
-    except TypeError as error:
-        expected = ", ".join(["a", "b", *(parameter.name for parameter in parameters)])
-        raise TypeError(f"{name}: {error}. Call it as {name}({expected}).") from None
+class Traces(NamedTuple):
+    literal: Trace
+    to_run: Trace
+    """The same, but the numbers that have changed since the function was first traced are inputs, not constants."""
 
-    arguments, defaults = list(given), []
-    for parameter in parameters[len(given) :]:
-        if traced_default(parameter) is not None:
-            defaults.append(parameter.default)
-            arguments.append(TRACED)
+
+class Tracer:
+    """Follows what a function computes in calls whose inputs are `given`: static values, and TRACED for the others."""
+
+    def __init__(
+        self, function: Callable[..., Any], signature: inspect.Signature, name: str, given: tuple[object, ...]
+    ) -> None:
+        parameters = positional_parameters(signature)[1:]
+        try:
+            signature.bind(None, *given)
+        except TypeError as error:
+            expected = ", ".join(["a", "b", *(parameter.name for parameter in parameters)])
+            raise TypeError(f"{name}: {error}. Call it as {name}({expected}).") from None
+        omitted = parameters[len(given) :]
+        self._name = name
+        self._arguments = [*given, *(None if traced_default(x) is None else TRACED for x in omitted)]
+        self._names = [parameter.name for parameter in parameters] + [""] * (len(given) - len(parameters))
+        self._defaults = tuple([x.default for x in omitted if traced_default(x) is not None])
+        static = {index: x.default for index, x in enumerate(omitted, len(given)) if traced_default(x) is None}
+        self._static_places, self._roots = list(static), (function, *static.values())
+        self._watched: Watched[Traces] = Watched()
+        self._latest: Traces | None = None
+        self._numbers: list[float] = []
+        self._varying: set[int] = set()
+
+    def current(self) -> Traces:
+        """A function whose reads cannot all be followed is traced again each time."""
+        return self._watched.get(self._traces, *self._roots) or self._traces(*self._roots)
+
+    def _traces(self, *roots: Any) -> Traces:
+        literal, numbers = self._trace(roots, frozenset())
+        latest = self._latest
+        if latest and (latest.literal.epilogue.text, latest.literal[1]) == (literal.epilogue.text, literal[1]):
+            return latest
+        if len(numbers) == len(self._numbers):
+            self._varying |= {i for i, (old, new) in enumerate(zip(self._numbers, numbers, strict=True)) if old != new}
         else:
-            arguments.append(parameter.default)
+            self._varying = set()
+        to_run, self._numbers = literal, numbers
+        if self._varying:
+            with contextlib.suppress(ValueError):  # There may be no room for more inputs.
+                to_run = self._trace(roots, self._varying)[0]
+        latest = self._latest = Traces(literal, to_run)
+        return latest
 
-    names = _input_names([parameter.name for parameter in parameters] + [""] * (len(given) - len(parameters)))
-    inputs = {i: _native.input(names[i]) for i, argument in enumerate(arguments) if argument is TRACED}
-    result = function(Value(_native.acc()), *(Value(inputs[i]) if i in inputs else x for i, x in enumerate(arguments)))
+    def _trace(self, roots: Sequence[Any], varying: Set[int]) -> tuple[Trace, list[float]]:
+        """Also gives the function's numbers, in the order of use. Those at the places `varying` become inputs."""
+        function, *static = roots
+        names = _input_names(self._names + [""] * len(varying))
+        inputs = {i: _native.input(names[i]) for i, argument in enumerate(self._arguments) if argument is TRACED}
+        arguments = dict(enumerate(self._arguments)) | dict(zip(self._static_places, static, strict=True))
+        arguments |= {index: Value(node) for index, node in inputs.items()}
+        numbers: list[float] = []
+        variables: dict[int, _native.Node] = {}
 
-    returns_tuple = isinstance(result, tuple | list)
-    if result is None:
-        raise TypeError(f"{name}: the function returned None, but must return a value or a tuple of values.")
-    outputs = []
-    for value in result if returns_tuple else [result]:
-        outputs += value.nodes if isinstance(value, QuantizedValue) else [node_of(value, f"{name}'s result")]
-    epilogue = _native.Epilogue.build(list(inputs.values()), outputs, name)
-    return Trace(epilogue, returns_tuple, tuple(defaults), epilogue.packings)
+        def intercept(number: float) -> _native.Node | None:
+            place = len(numbers)
+            numbers.append(number)
+            if place in varying and number == number and not (isinstance(number, int) and abs(number) >= 2**63):
+                variables[place] = _native.input(names[len(self._names) + len(variables)])
+            return variables.get(place)
+
+        token = on_constant.set(intercept)
+        try:
+            result = function(Value(_native.acc()), *arguments.values())
+        finally:
+            on_constant.reset(token)
+        returns_tuple = isinstance(result, tuple | list)
+        if result is None:
+            raise TypeError(f"{self._name}: the function returned None, but must return a value or a tuple of values.")
+        outputs = []
+        for value in result if returns_tuple else [result]:
+            outputs += value.nodes if isinstance(value, QuantizedValue) else [node_of(value, f"{self._name}'s result")]
+        epilogue = _native.Epilogue.build([*inputs.values(), *variables.values()], outputs, self._name)
+        if variables:  # Derivatives are kept by an epilogue's identity.
+            epilogue = parse(epilogue.text, self._name)
+        defaults = (*self._defaults, *(numbers[place] for place in variables))
+        return Trace(epilogue, returns_tuple, defaults, epilogue.packings), numbers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -30,7 +31,7 @@ _UFUNC_SYMBOLS = {
     "bitwise_or": "|",
     "bitwise_xor": "^",
 }
-_INT32 = range(-(2**31), 2**31)
+_INT64 = range(-(2**63), 2**63)
 _ONLY_AN_OUTPUT = (
     "a result of gs.quantize can only be returned, as it is, from a function under gs.fuse. "
     "To go on with rounded values, use gs.cast."
@@ -159,6 +160,12 @@ ValueLike: TypeAlias = Value | float | np.number[Any] | np.bool_
 """A traced value, or a number that becomes a constant."""
 
 
+on_constant: contextvars.ContextVar[Callable[[float], _native.Node | None] | None] = contextvars.ContextVar(
+    "on_constant", default=None
+)
+"""Sees each number of the function that is being traced, and may give a node to stand for it."""
+
+
 def node_of(value: object, user: str) -> _native.Node:
     """The engine's form of `value`, which is an operand of `user`."""
     if isinstance(value, Value):
@@ -167,7 +174,9 @@ def node_of(value: object, user: str) -> _native.Node:
         return _native.boolean(bool(value))
     number = as_number(value)
     if number is not None:
-        return _native.integer(number) if isinstance(number, int) and number in _INT32 else _native.real(float(number))
+        if (intercept := on_constant.get()) and (node := intercept(number)) is not None:
+            return node
+        return _native.integer(number) if isinstance(number, int) and number in _INT64 else _native.real(float(number))
     if isinstance(value, QuantizedValue):
         raise TypeError(f"{user}: {_ONLY_AN_OUTPUT}")
     if is_tensor(value) or isinstance(value, Quantized):

@@ -58,12 +58,12 @@ int cuMemcpy(void* to, const void* from, size_t bytes) {
   return 0;
 }
 
-int cuLibraryLoadData(void** library, const char* image) {
+int cuModuleLoadData(void** module, const char* image) {
   printf("mock: load %s\n", memcmp(image, "\177ELF", 4) == 0 ? "cubin" : strstr(image, ".target") ? "ptx" : "nothing");
   return fflush(stdout);
 }
 
-int cuKernelSetAttribute(int which, int bytes) {
+int cuFuncSetAttribute(void* function, int which, int bytes) {
   if (bytes > reserved_bytes) reserved_bytes = bytes;
   return which == 8 && bytes <= setting("MOCK_SHARED_BYTES") ? 0 : invalid_value;
 }

@@ -139,7 +139,16 @@ def tiny_suites(load, monkeypatch):
     monkeypatch.setattr(timing, "peak_bytes", lambda *_: 2**20)
     monkeypatch.setattr(load("workloads"), "GPU", "cpu")
     monkeypatch.setattr(load("grouped_suites"), "SHAPES", [(4, 16, 32, 48)])
-    monkeypatch.setattr(load("busy_suite"), "SIZES", [32])
+    sizes = {
+        "SIZES": [32],
+        "ALONE_SHAPES": [(8, 32, 32)],
+        "HIDDEN": 64,
+        "INNER": 96,
+        "BUSY_TOKENS": 48,
+        "TF32_TOKENS": 9,
+    }
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("setup_suites"), name, value)
     monkeypatch.setattr(load("expert_peers"), "triton_kernels_layers", lambda _: {})
     for name in experts.MODELS:
         monkeypatch.setitem(experts.MODELS, name, experts.Model(64, 32, 8, 2))
@@ -185,7 +194,9 @@ def tiny_suites(load, monkeypatch):
         ("invariance", "from 0.67 to 0.67 times as long"),
         ("quantize", "| GB/s | copy µs | separate µs |"),
         ("error", "| quantizing, K=256 | sums, K=256 |"),
-        ("busy", "from 0.67 to 0.67 times"),
+        ("busy", "| MLP, 48 tokens | 10.0 |"),
+        ("tf32-switch", "| PyTorch µs | ratio |"),
+        ("schedule", "| config=static µs | ratio |"),
     ],
     ids=lambda text: "table" if " " in text else text,
 )

@@ -201,3 +201,24 @@ def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_non
     assert first["product_kernels"] <= 12
     assert run_scenario("plan_every_height", stride, GEMMSMITH_CACHE_DIR=tmp_path) == first
     assert identities(tmp_path) == stored
+
+
+@pytest.mark.parametrize("depth", range(4))
+def test_no_code_is_loaded_from_where_anyone_may_write(entry, tmp_path, depth):
+    [entry, *entry.parents][depth].chmod(0o777)
+    assert not is_cached(tmp_path)
+    assert compiles(tmp_path)
+
+
+def test_the_size_limit_removes_the_oldest_kernels_and_nothing_else(sound_entry, tmp_path):
+    name, _ = sound_entry
+    kept = [
+        store(tmp_path, "tuning/record", bytes(2**21)),
+        store(tmp_path, name.parents[1] / "notes.txt", bytes(2**21)),
+    ]
+    old = [store(tmp_path, name.parents[1] / f"{i:016x}" / name.name, bytes(400_000)) for i in range(4)]
+    for age, path in enumerate([*old, *kept], 1):
+        os.utime(path, (time.time() - 86400 * age,) * 2)
+    assert compiles(tmp_path, GEMMSMITH_CACHE_MIB=1)
+    assert [path.exists() for path in (*kept, old[0], old[2], old[3])] == [True, True, True, False, False]
+    assert is_cached(tmp_path)

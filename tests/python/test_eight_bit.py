@@ -203,7 +203,9 @@ def _fused_cases():
 @pytest.mark.usefixtures("nvrtc")
 @pytest.mark.parametrize("fused", list(_fused_cases()))
 def test_blocks_of_1_by_128_come_out_of_the_products_own_launch(fused):
-    configs = [step.config for step in explain_for_hopper(fused).steps if step.config != "schedule"]
+    configs = [
+        step.config for step in explain_for_hopper(fused).steps if step.config not in ("schedule", "check-offsets")
+    ]
     assert configs[0].startswith("hopper-")
     assert configs[1:] == [] or "absmax" in fused.epilogue
     assert not any("quantiz" in config for config in configs[1:])

@@ -128,8 +128,6 @@ def test_a_swapped_mlp_follows_its_activation_and_its_mode():
     assert hf.swap_mlps(block) == [""]
     activation[0].negative_slope = 0.5
     torch.testing.assert_close(block(x), block[2](F.leaky_relu(block[0](x), 0.5)))
-    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace"), torch.no_grad():
-        torch.jit.trace(block, x)
     torch.compiler.reset()
     for run in torch.compile(block.train(), backend="eager"), block:
         torch.testing.assert_close(run(x), block[2].bias.expand(4, -1))
@@ -137,13 +135,12 @@ def test_a_swapped_mlp_follows_its_activation_and_its_mode():
     assert replica.forward.__self__ is replica
 
 
-def test_an_mlp_is_traced_once(monkeypatch):
-    seen, trace = [], hf._mlps._trace
-    monkeypatch.setattr(hf._mlps, "_trace", lambda module, dtype: seen.append(module) or trace(module, dtype))
-    block = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8))
-    assert hf.swap_mlps(block) == [""]
-    block(torch.ones(2, 8))
-    assert seen.count(block) == 1
+def test_equal_mlps_share_one_proof(monkeypatch):
+    blocks = [torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)) for _ in range(3)]
+    assert hf.swap_mlps(torch.nn.ModuleList(blocks)) == ["0", "1", "2"]
+    blocks[0](torch.ones(2, 8))
+    monkeypatch.setattr(hf._mlps, "_block", None)
+    assert all("_Mlp" in type(block(torch.ones(3, 8)).grad_fn.next_functions[0][0]).__name__ for block in blocks)
 
 
 def test_experts_with_no_gate_or_with_a_norm_after_them(layers):

@@ -143,7 +143,6 @@ def test_an_adapter_that_cannot_be_loaded_is_refused(tmp_path, monkeypatch):
         load(folder)
 
 
-@pytest.mark.xfail(raises=TypeError, strict=True, reason="A swapped MLP keeps its trace when a layer changes class.")
 def test_merging_into_part_of_an_mlp_that_has_not_run(tmp_path):
     folder, reference = adapted("part of an MLP", tmp_path)
     assert_same_logits(peft.PeftModel.from_pretrained(load(folder), tmp_path / "adapter").merge_and_unload(), reference)

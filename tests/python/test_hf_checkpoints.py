@@ -100,7 +100,7 @@ def test_a_loaded_model_survives_casts_copies_and_the_compiler(tmp_path):
 def test_a_plain_checkpoint_loads_as_usual(tmp_path):
     (original := tiny_model("deepseek_v3")).save_pretrained(tmp_path)
     model = hf.load_model(tmp_path)
-    assert model.config._experts_implementation == "gemmsmith" and hasattr(model.model.layers[0].mlp, "own_forward")
+    assert model.config._experts_implementation == "gemmsmith" and "model.layers.0.mlp" in hf.restore(model)
     assert_same(results_of(model), results_of(original))
 
 

@@ -149,10 +149,10 @@ def test_no_seed_or_initial_value_is_compiled_in():
     assert len({tuple(step.source for step in explain_for_hopper(case).steps) for case in cases}) == 1
 
 
-def test_only_a_fast_precision_or_a_narrow_output_changes_an_activation():
+def test_only_a_fast_precision_uses_the_hardwares_tanh():
     precise = Case("silu", "", (64, 64, 64), "return silu(acc)", outputs=(Output("float32"),))
     cases = [precise, replace(precise, precision="fast"), replace(precise, outputs=(Output(BF16),))]
-    assert ["coarse_tanh(" in explain_for_hopper(case).steps[0].source for case in cases] == [False, True, True]
+    assert ["coarse_tanh(" in explain_for_hopper(case).steps[0].source for case in cases] == [False, True, False]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def spread(entries, block, shape):
 
 def fitted(x, format, block=None, power_of_two=False, symmetric=True):
     high, low = per_block(np.maximum, np.maximum(x, 0), block), per_block(np.minimum, np.minimum(x, 0), block)
-    floor = F(1e-4 if format != INT8 and block and -1 not in block else 2.0**-100)
+    floor = F(2.0**-100)
     extent, limit = (np.maximum(high, -low), LARGEST[format]) if symmetric else (high - low, 255)
     scales = np.maximum(extent, floor) / F(limit)
     if power_of_two:

@@ -222,7 +222,7 @@ def test_bad_ragged_offsets_are_an_error_before_any_write(backend, axis):
 
 
 @pytest.mark.gpu
-def test_bad_ragged_offsets_stay_in_bounds_when_nothing_checks_them():
+def test_bad_ragged_offsets_stay_in_bounds_and_are_reported_later():
     assert run_scenario("survive_bad_offsets", GEMMSMITH_CHECK=None) >= len(BAD_OFFSETS)
 
 

@@ -245,9 +245,9 @@ def test_modules_refuse_what_they_would_get_wrong():
     for make in (Linear, MLP):
         with pytest.raises(ValueError, match="'gleu'"):
             make(8, 16, activation="gleu")
-    block = MLP(8, 16)
+    block = MLP(8, 16, main_grad=True)
     torch.nn.utils.spectral_norm(block.up_proj)
-    with pytest.raises(RuntimeError, match="'up_proj' has hooks"):
+    with pytest.raises(RuntimeError, match="a layer has a hook"):
         block(torch.ones(2, 8))
 
 

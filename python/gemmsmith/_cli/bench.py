@@ -109,7 +109,11 @@ def _rounding(result: Array | Quantized, real: Array) -> tuple[float, float, tup
         limits = ml_dtypes.finfo(dtype)
         relative, absolute, least, most = map(float, (limits.eps, limits.smallest_subnormal, limits.min, limits.max))
     if isinstance(result, Quantized):
-        return relative, absolute * float(np.fmax.reduce(np.abs(real), None, initial=1e-4)) / most, (-np.inf, np.inf)
+        return (
+            relative,
+            absolute * float(np.fmax.reduce(np.abs(real), None, initial=2.0**-100)) / most,
+            (-np.inf, np.inf),
+        )
     return relative, absolute, (least, most)
 
 

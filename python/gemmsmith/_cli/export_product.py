@@ -114,7 +114,8 @@ class Product:
         for each in self.inputs:
             if isinstance(each, Number):
                 fields[each.field] = "integer" if each.is_integer else "real"
-        fields |= {"fast": str(int(args.precision == "fast")), "batch_invariant": str(int(args.batch_invariant))}
+        fields |= {name: str(int(args.precision == name)) for name in ("fast", "tf32")}
+        fields |= {"batch_invariant": str(int(args.batch_invariant))}
         if args.max_sms:
             fields["max_sms"] = str(args.max_sms)
         if config:

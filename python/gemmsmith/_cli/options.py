@@ -101,9 +101,9 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out-dtype", type=_result_type, metavar="DTYPE", help="type of the results")
     parser.add_argument(
         "--precision",
-        choices=("default", "fast"),
+        choices=("default", "tf32", "fast"),
         default="default",
-        help="fast allows a GPU a coarser tanh, tf32 for float32 operands, and fp8 sums that are not promoted",
+        help="tf32 lets a GPU round float32 operands; fast also allows a coarser tanh, and fp8 sums not promoted",
     )
     parser.add_argument(
         "--batch-invariant", action="store_true", help="a row's bits depend on no other row, nor on their number"
@@ -151,7 +151,7 @@ def linear_epilogue(args: argparse.Namespace) -> _native.Epilogue:
         raise ValueError(
             f"--activation is {name!r}, but must be one of {', '.join(_ACTIVATIONS)}. Write any other in {option}."
         )
-    return matmul_epilogue(args.bias is not None, args.activation, args.gate_layout or "halves", False)
+    return matmul_epilogue(args.activation, args.bias is not None, args.gate_layout or "halves", False)
 
 
 def chosen_epilogue(

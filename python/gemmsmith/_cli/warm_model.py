@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from gemmsmith._activations import Activation
 from gemmsmith._cli.files import read_text
 from gemmsmith._cli.problem_list import call, product, tensor
 from gemmsmith._functions import TABLE
-from gemmsmith._matmul import Activation, matmul_text
+from gemmsmith._matmul import matmul_text
 
 TYPES = ("bfloat16", "float16", "float32")
 Layer: TypeAlias = Callable[[int], str]

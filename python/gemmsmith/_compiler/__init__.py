@@ -9,6 +9,7 @@ from torch._inductor.compile_fx import compile_fx
 
 from gemmsmith import _tuning
 from gemmsmith._compiler.fusion_pass import FusionPass
+from gemmsmith._torch.modes import check_options
 
 _HOOK = "post_grad_custom_post_pass"
 _CALL = 'torch.compile(backend="gemmsmith")'
@@ -33,12 +34,15 @@ class Backend:
             raise TypeError(
                 f"{_CALL}: the option 'report' is {report!r}, but must be a function of a string. Pass print."
             )
+        own = settings.pop("precision", None), settings.pop("batch_invariant", False), settings.pop("max_sms", None)
+        check_options(_CALL, *own)
         if settings and (unknown := settings.keys() - {*list_options(), _HOOK}):
             raise ValueError(
-                f"{_CALL}: {min(unknown)!r} is not an option. Pass 'report', or any of torch._inductor.list_options()."
+                f"{_CALL}: {min(unknown)!r} is not an option. Pass 'report', 'precision', 'batch_invariant', "
+                "'max_sms', or any of torch._inductor.list_options()."
             )
         settings = {**list_mode_options(mode), **settings}
-        settings[_HOOK] = FusionPass(_tuning.is_on(), report, settings.get(_HOOK, getattr(config, _HOOK)))
+        settings[_HOOK] = FusionPass(_tuning.is_on(), report, settings.get(_HOOK, getattr(config, _HOOK)), own)
         compiled: Any = compile_fx(module, inputs, config_patches=settings)
         return compiled  # type: ignore[no-any-return]
 

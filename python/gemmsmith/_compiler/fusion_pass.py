@@ -17,6 +17,8 @@ from gemmsmith._compiler.operators import COMPILED
 from gemmsmith._compiler.products import READERS, Product, product_of
 from gemmsmith._compiler.regions import Region, region_of
 from gemmsmith._compiler.rewrite import Rewrite
+from gemmsmith._options import Options, Precision
+from gemmsmith._torch.modes import precision_of_switch
 from gemmsmith._torch.shapes import type_name
 
 
@@ -53,8 +55,14 @@ class FusionPass(CustomGraphPass):
     """Runs after Inductor's own passes, and after `earlier`, which is the pass whose place it takes."""
 
     def __init__(
-        self, is_tuning: bool = False, report: Callable[[str], Any] | None = None, earlier: Any = None
+        self,
+        is_tuning: bool = False,
+        report: Callable[[str], Any] | None = None,
+        earlier: Any = None,
+        options: tuple[Precision | None, bool, int | None] = (None, False, None),
     ) -> None:
+        """`options` are the `precision`, `batch_invariant` and `max_sms` of its calls."""
+        self._options = options
         self._is_tuning = is_tuning
         self._report = report
         self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
@@ -62,7 +70,11 @@ class FusionPass(CustomGraphPass):
     def uuid(self) -> Any:
         """None keeps a graph out of Inductor's caches. One that came from there would have no report."""
         earlier = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self._earlier]
-        return (_source_hash(), self._is_tuning, *earlier) if self._report is None and all(earlier) else None
+        return (
+            (_source_hash(), self._is_tuning, self._options, *earlier)
+            if self._report is None and all(earlier)
+            else None
+        )
 
     def __deepcopy__(self, memo: Any) -> "FusionPass":
         return self  # Inductor copies its settings, and a report must still reach the caller's own object.
@@ -99,12 +111,18 @@ class FusionPass(CustomGraphPass):
         has_rival = product.meta is None or (a.is_cuda and torch.cuda.get_device_capability(a.device)[0] == 8)
         if not region.outputs():
             raise Unfit("nothing reads it")
+        precision, batch_invariant, max_sms = self._options
+        # Inductor's own products would follow none of the options.
+        has_rival = has_rival and not batch_invariant and max_sms is None and precision is None
+        precision = precision or (precision_of_switch() if a.is_cuda and a.dtype == torch.float32 else "default")
         if has_rival and not self._is_tuning:
             if not steps and product.bias is None and not product.scales:
                 raise Unfit("it has nothing to fuse")
-            if a.is_cuda and a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            if precision == "tf32":
                 raise Unfit("PyTorch may round its operands to tf32, which is faster")
-        rewrite, timing = Rewrite(region), ""
+        has_ragged_k = product.ends is not None and not product.has_ragged_rows
+        options = Options(precision, max_sms, batch_invariant=batch_invariant and not has_ragged_k)
+        rewrite, timing = Rewrite(region, options), ""
         if has_rival and self._is_tuning:
             try:
                 ours, theirs = contest(rewrite)

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from gemmsmith._compiler.nodes import FLOATS, Unfit, are_equal, are_ones, arguments_of, aten, fake, is_row_major, same
 from gemmsmith._quantized import Block, block_counts
+from gemmsmith._torch.modes import is_served
 from gemmsmith._torch.shapes import type_name
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -137,8 +138,7 @@ def product_of(node: Node) -> Product:
     if not all(isinstance(fake(x), torch.Tensor) for x in (node, *node.all_input_nodes)):
         raise Unfit("an argument is a number that varies, or has no known shape")
     device = result.device
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    if device.type != "cpu" and not (is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)):
+    if not is_served(device):
         raise Unfit(f"{device} is neither the CPU nor an NVIDIA GPU from sm_80 on")
     if any(fake(x).device != device or fake(x).layout != torch.strided for x in node.all_input_nodes):
         raise Unfit(f"an argument is not a strided tensor on {device}")

@@ -15,7 +15,7 @@ from gemmsmith._compiler.nodes import FLOATS, RESHAPES, Unfit, add_node, aten, f
 from gemmsmith._compiler.operators import COMPILED, FROM_CUTLASS
 from gemmsmith._compiler.products import Product
 from gemmsmith._compiler.regions import Form, Region, form_of, unshaped
-from gemmsmith._options import DEFAULTS
+from gemmsmith._options import Options
 from gemmsmith._quantized import assembled
 from gemmsmith._sparse import Sparse24
 from gemmsmith._torch import operators
@@ -29,8 +29,8 @@ _NAME = "compiled"
 class Rewrite:
     """Adds a region's call to its graph. Then `commit` makes the graph use it, or `discard` takes it out again."""
 
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    def __init__(self, region: Region, options: Options) -> None:
+        self.region, self._options = region, options
         self._inputs: dict[tuple[Node, Form], Value] = {}
         first = region.products[0].node
         self._graph: Graph = first.graph
@@ -109,7 +109,7 @@ class Rewrite:
             nodes[id(value)] = node, value
             return value
 
-        a, options = tensor(product.a), DEFAULTS
+        a, options = tensor(product.a), self._options
         if product.meta is not None:
             stored = self._add(FROM_CUTLASS, product.a, product.meta)
             values, positions = (tensor(self._add(operator.getitem, stored, index)) for index in range(2))
@@ -125,7 +125,7 @@ class Rewrite:
             )
         inputs = [tensor(self._reshaped(node, form)) for node, form in self._inputs]
         dtypes = ",".join(type_name(fake(node)) for node in outputs)
-        packed = (*operators.pack(_NAME, self.text, a, b, inputs, options), dtypes, *options.indices())
+        packed = (*operators.pack(_NAME, self.text, a, b, inputs, options), dtypes, *options[3:])
         arguments = map_aggregate(packed, lambda x: nodes[id(x)][0] if isinstance(x, torch.Tensor) else x)
         call = self._add(COMPILED, *arguments)
         return [self._add(operator.getitem, call, index) for index in range(len(outputs))]

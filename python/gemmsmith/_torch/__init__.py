@@ -7,7 +7,7 @@ import torch
 from gemmsmith import _native, _pytree  # noqa: F401
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
-from gemmsmith._torch import autograd, operators, quantize, sparse  # noqa: F401
+from gemmsmith._torch import autograd, operators, origins, quantize, sparse  # noqa: F401
 from gemmsmith._torch.arguments import DTypeNames, autocast, has_only_torch, leaves_of
 
 __all__ = ["is_traced", "run"]
@@ -28,6 +28,14 @@ def run(
     options: Options,
 ) -> tuple[Any, ...]:
     """A front end's call, made where PyTorch has some say in it."""
+    if type(a) is torch.Tensor and type(b) is torch.Tensor:
+        return _run(epilogue, a, b, inputs, out, dtypes, options)
+    return origins.tied(epilogue.name, lambda: _run(epilogue, a, b, inputs, out, dtypes, options), (a, b), out)  # type: ignore[no-any-return]
+
+
+def _run(
+    epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], out: Any, dtypes: DTypeNames, options: Options
+) -> tuple[Any, ...]:
     operators.refuse_jit(epilogue.name)
     arguments = leaves_of(a, b, *inputs)
     autograd.refuse_tangents(epilogue.name, (*arguments, *(out if isinstance(out, tuple | list) else [out])))

@@ -4,6 +4,7 @@ The backward pass is made of such calls too, and what the forward pass saves is 
 any order follow.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,12 +31,15 @@ from gemmsmith._torch.arguments import (
     without_scales,
 )
 from gemmsmith._torch.backward import EpilogueBackward, Like
-from gemmsmith._torch.derivative import FLOAT_TYPES, Derivative, differentiate
+from gemmsmith._torch.derivative import FLOAT_TYPES, differentiate
+from gemmsmith._torch.narrowing import narrowed
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import Shapes, type_name
 
 _PLAIN = _native.Epilogue.for_matmul(False, None, False, False)
 _ACCUMULATE = _native.Epilogue.for_matmul(False, None, False, True)
+_SCALED = operators.parse("acc * scale", "matmul")
+_ACCUMULATE_SCALED = operators.parse("acc * scale + out", "matmul")
 
 
 def refuse_out(name: str, arguments: Sequence[Any], out: Any) -> None:
@@ -80,24 +84,36 @@ def product(
 
 
 def multiply(
-    a: Any, b: Any, dtype: str | None = None, *, options: Options = DEFAULTS, column_major: bool = False
+    a: Any,
+    b: Any,
+    dtype: str | None = None,
+    *,
+    options: Options = DEFAULTS,
+    column_major: bool = False,
+    scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`a @ b`. `column_major` asks that of a ragged K's result, unless a derivative of it is needed."""
+    """`a @ b * scale`. `column_major` asks that of a ragged K's result, unless a derivative of it is needed."""
     if isinstance(a, Quantized):
         dtype, column_major = dtype or type_name(b), False
     if isinstance(parts_of(b)[0], Quantized):
-        return frozen.multiply(product, a, b, dtype, options)
+        return frozen.multiply(product, a, b, dtype, options, scale)
+    if frozen.are_mixed(a, b):
+        dtype, (a, b, options) = dtype or "float16", frozen.in_tf32(a, b, options)
+    epilogue, inputs = (_PLAIN, ()) if scale is None else (_SCALED, (scale,))
     if not column_major or needs_gradient(a) or needs_gradient(b):
-        return product(_PLAIN, a, b, (), dtype, options)[0]
+        return product(epilogue, a, b, inputs, dtype, options)[0]
     assert options.k_offsets is not None
-    out = a.new_empty((options.k_offsets.shape[0] - 1, b.shape[1], a.shape[0])).mT
-    return operators.launch(_PLAIN, a, b, (), out, dtype, options)[0]
+    out = a.new_empty((options.k_offsets.shape[0] - 1, b.shape[1], a.shape[0]), dtype=dtype and getattr(torch, dtype))
+    return operators.launch(epilogue, a, b, inputs, out.mT, dtype, options)[0]
 
 
-def add_weight_gradient(dy: torch.Tensor, x: torch.Tensor, main_grad: torch.Tensor) -> None:
-    """Adds `dy.mT @ x`, over every row of the batch, into `main_grad`."""
+def add_weight_gradient(
+    dy: torch.Tensor, x: torch.Tensor, main_grad: torch.Tensor, options: Options, scale: torch.Tensor | None
+) -> None:
+    """Adds `dy.mT @ x * scale`, over every row of the batch, into `main_grad`."""
+    epilogue, inputs = (_ACCUMULATE, (main_grad,)) if scale is None else (_ACCUMULATE_SCALED, (scale, main_grad))
     with torch.no_grad():
-        operators.launch(_ACCUMULATE, dy.flatten(0, -2).mT, x.flatten(0, -2), (main_grad,), main_grad, None, DEFAULTS)
+        operators.launch(epilogue, dy.flatten(0, -2).mT, x.flatten(0, -2), inputs, main_grad, None, options)
 
 
 def is_last_use() -> bool:
@@ -123,28 +139,6 @@ def _differentiable(shapes: Shapes, dtypes: Sequence[str]) -> tuple[bool, ...]:
     return tuple(result)
 
 
-def _derivative_of(
-    epilogue: _native.Epilogue,
-    shapes: Shapes,
-    wanted: tuple[bool, ...],
-    is_float: tuple[bool, ...],
-    dtypes: Sequence[str],
-    gradient_type: str,
-) -> tuple[Derivative, str | None]:
-    """The derivative, and the type in which a pre-activation is saved. Integer sums keep their default, of 32 bits."""
-    sketch = shapes.sketch
-
-    def reusing(*types: str) -> Derivative:
-        reusable = tuple([has and dtype in types for has, dtype in zip(is_float, dtypes, strict=True)])
-        return differentiate(epilogue, sketch, wanted, is_float, reusable)
-
-    if sketch.a[1] == sketch.b[1] == "int8" and not any(sketch.is_scaled):
-        return reusing("float32"), None
-    derivative = reusing(gradient_type, "float32")
-    # Rounding would make ties of values that were not the maximum.
-    return (reusing("float32"), "float32") if derivative.unreduced else (derivative, gradient_type)
-
-
 class _Product(torch.autograd.Function):
     """Takes a `_Call`, then a, the parts of b, and the inputs."""
 
@@ -160,9 +154,12 @@ class _Product(torch.autograd.Function):
         is_float = _differentiable(shapes, dtypes)
         values = values_of(a)
         like = Like(values.shape, frozen.gradient_type(a, b), values.device)
-        derivative, saved_type = _derivative_of(epilogue, shapes, wanted, is_float, dtypes, type_name(like))
-
-        all_types = (*dtypes, *[saved_type] * (derivative.forward.output_count - len(dtypes)))
+        # Sums of plain int8 are saved in their own type, of 32 bits.
+        is_integer = shapes.sketch.a[1] == shapes.sketch.b[1] == "int8" and not any(shapes.sketch.is_scaled)
+        request = wanted, is_float, is_float, tuple(dtypes), "float32" if is_integer else type_name(like)
+        derivative = differentiate(epilogue, shapes.sketch, *request)
+        added = [derivative.saved_type] * (derivative.forward.output_count - len(dtypes))
+        all_types = *dtypes, *[None if is_integer else dtype for dtype in added]
         outputs = operators.launch(derivative.forward, a, b, inputs, None, all_types, call.options)
 
         ctx.set_materialize_grads(False)
@@ -181,7 +178,9 @@ class _Product(torch.autograd.Function):
         # A forced config was chosen for the forward product alone.
         options = Options(call.options.precision, call.options.max_sms)
         likes = [Like.of(x) if torch.is_tensor(x) else x for x in leaves]
-        ctx.epilogue = EpilogueBackward(product, shapes, derivative, wanted, like, likes, call.per_group)
+        ctx.epilogue = EpilogueBackward(
+            product, shapes, derivative, wanted, like, likes, call.per_group, (*dtypes, *added)
+        )
         ctx.call = call._replace(options=options)
         ctx.layouts = [Layout.of(_promoted(values_of(x), -1 if i else -2)) for i, x in enumerate((a, *parts))]
         return outputs
@@ -210,7 +209,8 @@ def _operand_gradients(ctx: Any, a: Any, parts: Sequence[Any], dz: torch.Tensor,
     a, parts = dense(a), [dense(part) for part in parts]
     wants_a, *wants_parts = ctx.needs_input_grad[1 : 2 + len(parts)]
     a_layout, *layouts = ctx.layouts
-    rule = ragged.rule_for(multiply, options)
+    dz, scale = narrowed(product, dz, ctx.epilogue.a.dtype, options)
+    rule = ragged.rule_for(functools.partial(multiply, scale=scale), options)
     da = None
     if wants_a:
         da = rule.of_a(dz, [_promoted(part, -1) for part in parts], call.axis, a_layout)
@@ -219,7 +219,7 @@ def _operand_gradients(ctx: Any, a: Any, parts: Sequence[Any], dz: torch.Tensor,
         return [da, *[None] * len(parts)]
     a = frozen.widened(a, dz.dtype)
     if call.main_grad is not None:
-        add_weight_gradient(dz, _promoted(a, -2), call.main_grad)
+        add_weight_gradient(dz, _promoted(a, -2), call.main_grad, options, scale)
         return [da, None]
     d_parts = rule.of_parts(_promoted(a, -2), dz, call.axis, layouts, wants_parts)
     return [da, *(db if db is None or shapes.has_columns else db.squeeze(-1) for db in d_parts)]

@@ -40,14 +40,21 @@ class EpilogueBackward:
     inputs: list[Any]
     """A `Like` for each tensor, and each number as it is."""
     per_group: tuple[bool, ...]
+    output_types: tuple[str, ...]
 
     def gradients(
         self, tensors: Sequence[Any], saved: torch.Tensor | None, given: Sequence[Any], options: Options
     ) -> list[Any]:
-        """The gradients of the product, as a matrix in a's type, and of each input. `given` are the cotangents."""
+        """The gradients of the product, as a matrix, and of each input. `given` are the cotangents.
+
+        The product's has a's type, or float32 where float16 might not hold it.
+        """
         has_cotangent = tuple([cotangent is not None for cotangent in given])
         reusable = tuple([i == self.derivative.saved for i in range(len(given))])
-        derivative = differentiate(self.derivative.forward, self.shapes.sketch, self.wanted, has_cotangent, reusable)
+        request = self.wanted, has_cotangent, reusable, self.output_types, type_name(self.a)
+        derivative = differentiate(self.derivative.forward, self.shapes.sketch, *request)
+        is_wide = self.a.dtype is torch.float16 and any(x is not None and x.dtype is not torch.float16 for x in given)
+        dz = self.a._replace(dtype=torch.float32 if is_wide else getattr(torch, derivative.product_gradient_type))
         arguments = [tensor if isinstance(x, Like) else x for tensor, x in zip(tensors, self.inputs, strict=True)]
         arguments = [*marked(arguments, self.per_group)]
         arguments += [saved] * (derivative.saved is not None)
@@ -58,12 +65,13 @@ class EpilogueBackward:
             found[1:] = [x if x is None else reductions.live_rows(x, options.offsets) for x in found[1:]]
         if derivative.backward:
             arguments += [cotangent for cotangent in cotangents if cotangent is not None]
-            dtypes = self._gradient_types(derivative.gradients, derivative.backward.epilogue.output_count)
+            dtypes = self._gradient_types(dz, derivative.gradients, derivative.backward.epilogue.output_count)
             outputs = self._run(derivative.backward, arguments, dtypes, options)
             found = [old if i is None else outputs[i] for old, i in zip(found, derivative.gradients, strict=True)]
 
         if found[0] is not None:
-            found[0] = found[0].reshape(self._matrix_shape(self.shapes.n)).to(self.a.dtype)
+            found[0] = found[0].reshape(self._matrix_shape(self.shapes.n))
+            found[0] = found[0] if found[0].dtype is self.a.dtype else found[0].to(dz.dtype)
         for i, (like, output) in enumerate(zip(self.inputs, derivative.gradients[1:], strict=True), 1):
             if found[i] is not None and self.shapes.sketch.varies_by_row_and_group(i - 1):
                 assert options.offsets is not None
@@ -142,9 +150,9 @@ class EpilogueBackward:
         shape = self.inputs[source].shape
         return (shape[0], *[1] * (rank - len(shape)), *shape[1:]) if self.per_group[source] else tuple(shape)
 
-    def _gradient_types(self, outputs: Sequence[int | None], count: int) -> tuple[str, ...]:
+    def _gradient_types(self, dz: Like, outputs: Sequence[int | None], count: int) -> tuple[str, ...]:
         """The type of each of `count` outputs: that of the tensors whose gradient it is, or float32 if they differ."""
-        owners = list(zip(outputs, (self.a, *self.inputs), strict=True))
+        owners = list(zip(outputs, (dz, *self.inputs), strict=True))
         names = [{type_name(like) for output, like in owners if output == i} for i in range(count)]
         return tuple([each.pop() if len(each) == 1 and "float64" not in each else "float32" for each in names])
 

@@ -1,6 +1,6 @@
-"""What the PyTorch side of every call that is no product needs. Dynamo can trace all but `define`."""
+"""What the PyTorch side of every call that is no product needs. Dynamo can trace it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,16 +40,3 @@ def stored(name: str, result: torch.Tensor, out: torch.Tensor | None) -> torch.T
     if out is not None and out.shape != result.shape:
         raise ValueError(f"{name}: 'out' is {out.shape}, but the result is {result.shape}. Pass that shape.")
     return result if out is None else out.copy_(result)
-
-
-def define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> str:
-    """Registers an operator, and returns its full name."""
-
-    def without_gradients(*arguments: Any) -> Any:
-        with torch.no_grad():  # A caller may exclude autograd from dispatch, and yet leave grad mode on.
-            return compute(*arguments)
-
-    name = operators.LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
-    operators.LIBRARY.impl(name, without_gradients, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemmsmith::{name}", fake, lib=operators.LIBRARY)
-    return f"gemmsmith::{name}"

@@ -21,6 +21,8 @@ class Derivative(NamedTuple):
 
     forward: _native.Epilogue
     saved: int | None
+    saved_type: str
+    product_gradient_type: str
     backward: Pass | None
     unreduced: Pass | None
     gradients: list[int | None]
@@ -36,6 +38,8 @@ def differentiate(
     wanted: tuple[bool, ...],
     has_cotangent: tuple[bool, ...],
     reusable: tuple[bool, ...],
+    output_types: tuple[str, ...],
+    gradient_type: str,
 ) -> Derivative:
     has_rows, has_columns = len(sketch.a[0]) > 1, len(sketch.b[0]) > 1
 
@@ -47,13 +51,15 @@ def differentiate(
     shapes = [x[1:] if grouped else x and as_matrix(x) for x, grouped in zip(shapes, sketch.per_group, strict=True)]
     per_group = [grouped and not sketch.varies_by_row_and_group(i) for i, grouped in enumerate(sketch.per_group)]
     rank = sketch.leading + 1 + (not has_rows)
-    found = _native.differentiate(epilogue, COLUMNS, rank, shapes, wanted, has_cotangent, reusable, per_group)
+    request = shapes, wanted, has_cotangent, reusable, per_group, output_types, gradient_type
+    found = _native.differentiate(epilogue, COLUMNS, rank, *request)
     backward = Pass(found.backward, found.backward_arguments) if found.backward else None
     unreduced = Pass(found.unreduced, found.unreduced_arguments) if found.unreduced else None
     reduced = found.reduced
     read = {i for step in (backward, unreduced) if step for i in step.arguments}
     read.update(each[3] for each in reduced if each and each[0] != "sum" and each[3] is not None)
     forward = found.forward if found.saved == epilogue.output_count else epilogue
+    types = found.saved_type, found.product_gradient_type
     return Derivative(
-        forward, found.saved, backward, unreduced, found.gradients, found.unchanged, reduced, frozenset(read)
+        forward, found.saved, *types, backward, unreduced, found.gradients, found.unchanged, reduced, frozenset(read)
     )

@@ -3,14 +3,18 @@
 Dynamo runs an import statement for real, so the operators are registered even if its call is the first one.
 """
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables import UserDefinedObjectVariable
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.variables import NNModuleVariable, UserDefinedObjectVariable
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.functions import FunctoolsPartialVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import has_static_value
@@ -20,16 +24,18 @@ from gemmsmith._dtypes import DType
 from gemmsmith._options import Options
 from gemmsmith._per_group import PerGroup
 from gemmsmith._quantized_inputs import has_quantized, real_inputs, scaling_text
-from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.arguments import autocast, leaves_of
+from gemmsmith._torch import autograd, operators, origins
+from gemmsmith._torch.arguments import autocast, leaves_of, values_of
+from gemmsmith._watched import noting_names
 
 # Dynamo compiles under a lock, so one slot serves every thread.
 _pinned: list[Any] = [None]
+_MODULE_TABLE = re.compile(r"\b_(modules|parameters|buffers|\w+_hooks)\W*$")
 
 
 def _value_of(variable: Any) -> Any:
     variable = variable.realize()
-    if isinstance(variable, UserDefinedObjectVariable):
+    if isinstance(variable, (UserDefinedObjectVariable, NNModuleVariable)):
         return variable.value
     if isinstance(variable, SymNodeVariable):
         return variable.evaluate_expr()
@@ -41,33 +47,87 @@ def _value_of(variable: Any) -> Any:
 
 def _pin_subject(context: Any) -> None:
     variable = context.get_local("subject")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-    _pinned[0] = _value_of(variable)
-    if variable.source is not None and callable(_pinned[0]):
-        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    _pinned[0] = context, variable
+
+
+def _guard(source: Any, holds: Callable[[Any], bool]) -> None:
+    """Has each call of the compiled code first ask `holds` of the object at `source`, if there is one."""
+
+    def add(builder: Any, guard: Any) -> None:
+        # At the root, since Dynamo skips the guards of a module whose own dict has not changed.
+        code = f"___holds({'None' if source is None else builder.arg_ref(guard)})"
+        scope = {**_get_closure_vars(), "___holds": holds}
+        builder.add_python_lambda_leaf_guard_to_root([code], [f"{code}  # gemmsmith traced what it computes"], scope)
+
+    install_guard((source or GlobalStateSource()).make_guard(add))
+
+
+def _has_pending_write(context: Any, names: set[str]) -> bool:
+    """Whether the code being compiled has assigned to one of `names`, which takes effect only after the graph."""
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    for variable in effects.id_to_variable.values():
+        kind = variable.mutation_type
+        written = (
+            set(effects.store_attr_mutations.get(variable, ())) if type(kind) is AttributeMutationExisting else set()
+        )
+        if "cell_contents" in written:
+            written = {getattr(variable, "local_name", None) or "<cell>"}
+        if isinstance(kind, ValueMutationExisting) and kind.is_modified:
+            is_table = _MODULE_TABLE.search(variable.source.name if variable.source else "")
+            written = {"<module>" if is_table else "[]"}
+        if not names.isdisjoint(written):
+            return True
+    return False
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _call_on_pinned(function: Callable[..., Any], *constants: Any) -> Any:
-    subject, _pinned[0] = _pinned[0], None
-    return function(subject, *constants)
+def _call_on_pinned(function: Callable[..., Any], is_proof: bool, *constants: Any) -> Any:
+    (context, variable), _pinned[0] = _pinned[0], None
+    subject, source = _value_of(variable), variable.source
+    with noting_names() as names:
+        result = function(subject, *constants)
+    if is_proof and (source is None or _has_pending_write(context, names)):
+        return ()
+    if names and _has_pending_write(context, names):
+        context.graph_break("the compiled code has changed something that a function of gemmsmith's reads")
+
+    def holds(current: Any) -> bool:
+        with contextlib.suppress(Exception):  # The next compilation raises it.
+            return bool(function(current, *constants) == result)
+        return False
+
+    if source is not None and callable(subject) and not is_proof:
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+    if names:
+        _guard(source, holds if source is not None else lambda _: holds(subject))
+    return result
 
 
-def evaluate(function: Callable[..., Any], subject: Any, *constants: Any) -> Any:
-    """`function(subject, *constants)`, computed once while compiling. The graph then holds only for that `subject`.
+def evaluate(function: Callable[..., Any], subject: Any, *constants: Any, is_proof: bool = False) -> Any:
+    """`function(subject, *constants)`, computed while compiling. The graph then holds only for that `subject`.
+
+    If the result depends on what a user's code reads, the graph also holds only while it stays the same. With
+    `is_proof` that is the only condition, so that equal modules can share their compiled code, and the result is ()
+    where it cannot be checked.
 
     `assume_constant_result` alone takes no objects, and would confuse closures of one function, such as gs.relu and
     gs.gelu, because it guards only their code.
     """
     comptime(_pin_subject)
-    return _call_on_pinned(function, *constants)
+    return _call_on_pinned(function, is_proof, *constants)
 
 
-def _at_run_time(name: str, value: Any) -> Any:
-    """An operator's float argument is compiled in. A float that has changed between calls goes in a tensor instead."""
+def _at_run_time(name: str, value: Any, device: torch.device) -> Any:
+    """An operator's float argument is compiled in, so a float that has changed between calls goes in a tensor.
+
+    That tensor must be on the call's device: a CUDA graph would not read one on the host again.
+    """
     if isinstance(value, bool) or not isinstance(value, (torch.Tensor, PerGroup, int, float)):
         raise TypeError(f"{name}: under torch.compile an input must be a PyTorch tensor, an int or a float.")
     if isinstance(value, float) and not has_static_value(value):
-        return torch.ones((), dtype=torch.float64, device="cpu") * value
+        return torch.ones((), dtype=torch.float64, device=device) * value
+    if isinstance(value, torch.Tensor) and value.dim() == 0 and value.device.type == "cpu" != device.type:
+        return torch.ones((), dtype=value.dtype, device=device) * value  # A copy would wait for the GPU.
     return value
 
 
@@ -89,5 +149,6 @@ def run(
         a, b = autocast(a, b)
     else:
         autograd.refuse_out(name, leaves_of(a, b, *inputs), out)
-    packed = operators.pack(name, text, a, b, [_at_run_time(name, x) for x in inputs], options)
-    return operators.call(packed, count, out, None if out_dtype is None else dtype_names(out_dtype, name), options)
+    packed = operators.pack(name, text, a, b, [_at_run_time(name, x, values_of(a).device) for x in inputs], options)
+    dtypes = None if out_dtype is None else dtype_names(out_dtype, name)
+    return origins.tied(name, lambda: operators.call(packed, count, out, dtypes, options), (a, b), out)  # type: ignore[no-any-return]

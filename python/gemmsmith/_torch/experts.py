@@ -7,8 +7,9 @@ import torch
 from gemmsmith import _native
 from gemmsmith._options import DEFAULTS
 from gemmsmith._torch import autograd, operators
-from gemmsmith._torch.calls import computed, define, dtype_for, stored, takes_operator
+from gemmsmith._torch.calls import computed, dtype_for, stored, takes_operator
 from gemmsmith._torch.gather import sorted_targets, summed_runs
+from gemmsmith._torch.operators import define
 from gemmsmith._torch.shapes import type_name
 
 _ROW_DOTS = _native.Epilogue.parse(b"inputs left, right\nreturn sum(left * right, axis=-1)", "combine")

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from gemmsmith._options import Options
 from gemmsmith._quantized import Quantized, assembled, refuse_gradient, tensors_of
 from gemmsmith._torch import operators
-from gemmsmith._torch.arguments import axis_of, parts_of, values_of
+from gemmsmith._torch.arguments import axis_of, joined, parts_of, values_of
 
 
 def refuse_gradients(name: str, a: Any, b: Any, inputs: Sequence[Any]) -> None:
@@ -31,7 +32,23 @@ def widened(operand: Any, dtype: torch.dtype) -> Any:
     if not isinstance(operand, Quantized):
         return operand if operand.dtype is dtype else operand.to(dtype)
     has_groups = any(tensor.dim() > operand.values.dim() for tensor in tensors_of(operand))
-    return operand if has_groups else operand.dequantize(dtype)
+    return operand if has_groups else real_values(operand, dtype)
+
+
+def real_values(operand: Quantized, dtype: torch.dtype) -> Any:
+    """For a product in `dtype`. Scales may take them out of float16's range, so there they stay in float32."""
+    return operand.dequantize(torch.float32 if dtype is torch.float16 else dtype)
+
+
+def are_mixed(a: Any, b: Any) -> bool:
+    """Whether one operand is float16 and the other is `real_values` for it."""
+    first, second = getattr(a, "dtype", None), getattr(parts_of(b)[0], "dtype", None)
+    return first is not second and {first, second} == {torch.float16, torch.float32}
+
+
+def in_tf32(a: torch.Tensor, b: Any, options: Options) -> tuple[Any, Any, Options]:
+    """tf32 has the precision of float16 and the range of float32."""
+    return a.float(), joined([part.float() for part in parts_of(b)], axis_of(b)), options._replace(precision="tf32")
 
 
 def _has_zero_points_along_k(weight: Quantized) -> bool:
@@ -47,12 +64,14 @@ def _terms(a: torch.Tensor, weight: Quantized) -> list[tuple[torch.Tensor, Quant
     return [(a, assembled(*tensors, weight.block, None, "int8")) for tensors in (column, (values, scales))]
 
 
-def multiply(product: Callable[..., Any], a: torch.Tensor, b: Any, dtype: str | None, options: Any) -> torch.Tensor:
-    """`a @ b` for a transposed `Quantized` weight or a concat of two, whose zero points and joint may lie along K."""
+def multiply(
+    product: Callable[..., Any], a: torch.Tensor, b: Any, dtype: str | None, options: Options, scale: Any
+) -> torch.Tensor:
+    """`a @ b * scale` for one or two transposed `Quantized` weights, whose zero points and joint may lie along K."""
     parts = parts_of(b)
     if len(parts) == 2 and axis_of(b) == -1:
         if any(map(_has_zero_points_along_k, parts)):
-            return torch.cat([multiply(product, a, part, dtype, options) for part in parts], -1)
+            return torch.cat([multiply(product, a, part, dtype, options, scale) for part in parts], -1)
         terms = [(a, b)]
     else:
         pieces = [a] if len(parts) == 1 else a.split_with_sizes([part.shape[-2] for part in parts], -1)
@@ -60,6 +79,7 @@ def multiply(product: Callable[..., Any], a: torch.Tensor, b: Any, dtype: str | 
         terms = [term for own in each for term in own[:-1]] + [own[-1] for own in each]  # The columns come first.
     partial: tuple[torch.Tensor, ...] = ()
     for index, (left, right) in enumerate(terms, 1):
-        epilogue = operators.parse("acc + partial" if partial else "acc", "matmul")
-        partial = product(epilogue, left, right, partial, dtype if index == len(terms) else "float32", options)
+        text = ("acc" if scale is None else "acc * scale") + (" + partial" if partial else "")
+        epilogue, inputs = operators.parse(text, "matmul"), partial if scale is None else (scale, *partial)
+        partial = product(epilogue, left, right, inputs, dtype if index == len(terms) else "float32", options)
     return partial[0]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from gemmsmith import _native
+from gemmsmith._activations import Activation, is_formula
 from gemmsmith._layer import Layer, traced_activation
-from gemmsmith._matmul import Activation
 from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
 from gemmsmith._storage import needs_gradient
-from gemmsmith._torch import moe_autograd, operators
+from gemmsmith._torch import moe_autograd, operators, origins
 from gemmsmith._torch.arguments import (
     autocast,
     autocast_one,
@@ -25,6 +25,7 @@ from gemmsmith._torch.arguments import (
     without_scales,
 )
 from gemmsmith._torch.calls import computed, dtype_for, stored, takes_operator
+from gemmsmith._torch.shapes import type_name
 
 _TENSOR_COUNT = 7
 """The leading fields of a `Layer` that hold tensors."""
@@ -48,11 +49,15 @@ def run_checked(layer: Layer, activation: Activation) -> Any:
     """A call that needs a gradient and nothing else of PyTorch, and whose arguments the engine has accepted."""
     if not all(t is None or isinstance(t, torch.Tensor) for t in _tensors_of(layer)):
         computed("moe", None)
-    texts = epilogue_texts(activation, layer.in_pairs, layer.bias_in is not None, layer.format)
-    return _shaped(moe_autograd.differentiable(_flattened(layer), *texts[2:]), layer.x)
+    texts = epilogue_texts(activation, layer.in_pairs, layer.bias_in is not None, layer.format, type_name(layer.x))
+    return origins.tied("moe", lambda: _differentiable(layer, texts[1:], activation), (layer.w_in, layer.w_out))
 
 
 def run(layer: Layer, activation: Activation, out: Any) -> Any:
+    return origins.tied("moe", lambda: _run(layer, activation, out), (layer.w_in, layer.w_out), out)
+
+
+def _run(layer: Layer, activation: Activation, out: Any) -> Any:
     x, ids, weights, w_in, w_out, bias_in, bias_out, in_pairs, precision, max_sms, dtype, format, invariant = layer
     if not takes_operator("moe", _tensors_of(layer), out) or not _has_usual_kinds(layer):
         return computed("moe", layer.run(traced_activation(activation), out))
@@ -64,16 +69,18 @@ def run(layer: Layer, activation: Activation, out: Any) -> Any:
     is_compiling = torch.compiler.is_dynamo_compiling()
     is_traced = is_compiling or operators.is_traced()
     if not is_traced and not any(map(needs_gradient, _tensors_of(layer))):
-        return layer.run(traced_activation(activation), out)
+        with torch.no_grad():
+            return layer.run(traced_activation(activation), out)
 
+    form = in_pairs, bias_in is not None, format, type_name(x)
     if is_compiling:
         from gemmsmith._torch import dynamo
 
-        is_gated, *texts = dynamo.evaluate(epilogue_texts, activation, in_pairs, bias_in is not None, format)
+        is_gated, *texts = dynamo.evaluate(epilogue_texts, activation, *form)
     else:
-        is_gated, *texts = epilogue_texts(activation, in_pairs, bias_in is not None, format)
+        is_gated, *texts = epilogue_texts(activation, *form)
     if not is_traced:
-        return _apply(layer, is_gated, texts)
+        return _apply(layer, is_gated, texts, activation)
     operands = *without_scales(parts_of(w_in)), axis_of(w_in), *without_scales(parts_of(w_out)), axis_of(w_out)
     result = torch.ops.gemmsmith.moe.default(
         x, ids, weights, *operands, bias_in, bias_out, *options, is_gated, texts, invariant
@@ -115,10 +122,15 @@ def _shaped(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return y if x.dim() == 2 else y.view(x.shape)
 
 
-def _apply(layer: Layer, is_gated: bool, texts: Sequence[str]) -> torch.Tensor:
+def _differentiable(layer: Layer, texts: Sequence[str], activation: Activation | None) -> torch.Tensor:
+    formula = activation if is_formula(activation) else None
+    return _shaped(moe_autograd.differentiable(_flattened(layer), texts[1], texts[2], texts[3], formula), layer.x)
+
+
+def _apply(layer: Layer, is_gated: bool, texts: Sequence[str], activation: Activation | None = None) -> torch.Tensor:
     _check(layer, is_gated)
     if any(map(needs_gradient, _tensors_of(layer))):
-        return _shaped(moe_autograd.differentiable(_flattened(layer), texts[1], texts[2]), layer.x)
+        return _differentiable(layer, texts, activation)
     return _shaped(moe_autograd.forward(_flattened(layer), texts[0]), layer.x)
 
 

@@ -3,7 +3,7 @@
 They carry the epilogue as text, so a graph from a cache on disk means the same in any process.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,13 +26,26 @@ _CALL = (
 )
 # These come last, with defaults, so that a graph that was saved without them still loads.
 _LATER_OPTIONS = (
-    "Tensor? offsets=None, Tensor? k_offsets=None, Tensor? gather=None, bool zero_unused_rows=True, "
+    "Tensor? offsets=None, Tensor? k_offsets=None, Tensor? gather=None, bool guards_offsets=True, "
     "bool batch_invariant=False"
 )
 _FIRST_OPTION_COUNT = 3
 LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 LIBRARY.define(f"fused({_CALL}, str dtypes, {_LATER_OPTIONS}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
 LIBRARY.define(f"fused_out({_CALL}, Tensor(a!)[] out, {_LATER_OPTIONS}) -> ()", tags=torch.Tag.pt2_compliant_tag)
+
+
+def define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> str:
+    """Registers an operator, and returns its full name."""
+
+    def without_gradients(*arguments: Any) -> Any:
+        with torch.no_grad():  # A caller may exclude autograd from dispatch, and yet leave grad mode on.
+            return compute(*arguments)
+
+    name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    LIBRARY.impl(name, without_gradients, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmsmith::{name}", fake, lib=LIBRARY)
+    return f"gemmsmith::{name}"
 
 
 def pack(name: str, text: str, a: Any, b: Any, inputs: Sequence[Any], options: Options) -> tuple[Any, ...]:
@@ -140,16 +153,15 @@ def launch(
     if is_traced():
         packed = pack(epilogue.name, epilogue.text, a, b, inputs, options)
         return call(packed, epilogue.output_count, out, dtypes, options)
-    outputs = _native.run(epilogue, a, b, inputs, out, dtypes, options)
-    assert outputs is not None
-    return outputs
+    return _compute(epilogue, a, b, inputs, out, dtypes, options)
 
 
-def _compute(*call: Any) -> Any:
+def _compute(*call: Any) -> tuple[torch.Tensor, ...]:
     outputs = _native.run(*call)
-    if outputs is None:  # A caller may exclude autograd from dispatch, and yet leave grad mode on.
+    if outputs is None:  # Autograd has been seen to, or a caller has excluded it from dispatch.
         with torch.no_grad():
-            return _native.run(*call)
+            outputs = _native.run(*call)
+    assert outputs is not None
     return outputs
 
 

@@ -7,7 +7,7 @@ import torch
 from gemmsmith import _native
 from gemmsmith._sparse import Sparse24, stored_shapes
 from gemmsmith._sparsify import compressed
-from gemmsmith._torch.calls import define
+from gemmsmith._torch.operators import define
 
 
 def sparse24(b: torch.Tensor, prune: bool) -> list[torch.Tensor]:

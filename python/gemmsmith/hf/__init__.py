@@ -2,8 +2,8 @@
 
 from gemmsmith.hf import _experts
 from gemmsmith.hf._loading import load_model
-from gemmsmith.hf._mlps import swap_mlps
+from gemmsmith.hf._mlps import restore, swap_mlps
 
-__all__ = ["load_model", "swap_mlps"]
+__all__ = ["load_model", "restore", "swap_mlps"]
 
 _experts.register()

@@ -11,6 +11,8 @@ from gemmsmith._packed import unpacked
 from gemmsmith._quantized import assembled
 from gemmsmith._storage import needs_gradient
 from gemmsmith._torch.arguments import autocast_one
+from gemmsmith._torch.modes import precision_for
+from gemmsmith.hf._modules import settings_of
 from gemmsmith.hf._schemes import Inputs, Scheme
 
 _SAME_SIZE = {1: torch.uint8, 4: torch.int32}
@@ -178,11 +180,16 @@ class CompressedLinear(Compressed, torch.nn.Linear):
 
     def product_in_8_bits(self, x: torch.Tensor, bias: torch.Tensor | None) -> Any:
         assert self.inputs is not None
-        return gs.matmul(self._quantized_input(x, self.inputs), self.quantized().mT, bias=bias, out_dtype=x.dtype)
+        a = self._quantized_input(x, self.inputs)
+        return gs.matmul(a, self.quantized().mT, bias=bias, out_dtype=x.dtype, **self.options(x))
+
+    def options(self, x: torch.Tensor) -> dict[str, Any]:
+        precision, batch_invariant, max_sms = settings_of(self)
+        return {"precision": precision_for(precision, x), "batch_invariant": batch_invariant, "max_sms": max_sms}
 
     def forward(self, input: torch.Tensor) -> Any:
         if self.inputs is None:
-            return gs.matmul(input, self.quantized().mT, bias=self.bias)
+            return gs.matmul(input, self.quantized().mT, bias=self.bias, **self.options(input))
         x = autocast_one(input).reshape(-1, self.in_features)
         if needs_gradient(x) or needs_gradient(self.bias):
             y = _StraightThrough.apply(x, self.bias, self)  # type: ignore[no-untyped-call]
@@ -201,5 +208,5 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
-        dx = gs.matmul(dy, ctx.layer.quantized()) if ctx.needs_input_grad[0] else None
+        dx = gs.matmul(dy, ctx.layer.quantized(), **ctx.layer.options(dy)) if ctx.needs_input_grad[0] else None
         return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None

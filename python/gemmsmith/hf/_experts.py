@@ -1,5 +1,6 @@
 """The forward function that transformers calls for `experts_implementation="gemmsmith"`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,13 @@ from transformers.integrations import finegrained_fp8, moe
 from transformers.utils import logging
 
 import gemmsmith as gs
+from gemmsmith._sandbox import sandbox_of
+from gemmsmith._torch import modes
+from gemmsmith._torch.formulas import activation_of
+from gemmsmith._watched import Watched
+from gemmsmith.hf import _modules
 from gemmsmith.hf._compressed import CompressedStack, real_scales
-from gemmsmith.hf._formulas import Recorder, activation_of
-from gemmsmith.hf._modules import traced
+from gemmsmith.hf._recorder import Recorder
 
 NAME = "gemmsmith"
 
@@ -19,21 +24,34 @@ def register() -> None:
     finegrained_fp8.FP8ExpertsInterface.register(NAME, experts_forward)
 
 
-def _activated(module: Any, z: torch.Tensor) -> Any:
+def _activated(module: Any, z: Any) -> Any:
     return module._apply_gate(z) if module.has_gate else module.act_fn(z)
 
 
-def _trace(module: Any, dtype: torch.dtype) -> tuple[str, bool, str] | tuple[()]:
-    """The activation's formula, whether it is gated, and the gate's layout. Nothing if it cannot be fused."""
-    recorder, width = Recorder(dtype), _weight(module, _first_name(module)).shape[-1]
-    try:
-        with recorder.watching():
-            result = _activated(module, recorder.argument(3, width))
-        return *recorder.formula(result), recorder.layout or "halves"
-    except Exception as error:  # The model's code may fail in any way on stand-ins, and still run on real tensors.
+def _gate(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, width: int) -> tuple[str, bool, str]:
+    """Takes a stand-in. Gives the activation's formula, whether it is gated, and the gate's layout."""
+    recorder = sandbox_of(module)
+    assert isinstance(recorder, Recorder)
+    result = _activated(module, recorder.start("first", dtype, autocast, width))
+    if recorder.last or result._dtype is torch.bool:
+        recorder.refuse("it is no pointwise function")
+    return *recorder.formula(result._source), recorder.layout or "halves"
+
+
+@functools.cache
+def _proofs(kind: type) -> Watched[tuple[str, bool, str]]:
+    return Watched(Recorder)
+
+
+def _prove(module: Any, dtype: torch.dtype, autocast: Any, width: int) -> tuple[str, bool, str] | tuple[()]:
+    gate = _proofs(_modules.own_class(module)).get(_gate, module, dtype, autocast, width)
+    if gate is None:
         logger: Any = logging.get_logger("transformers.gemmsmith")
-        logger.warning_once(f"gemmsmith runs the activation of {type(module).__name__} unfused: {error}")
-        return ()
+        logger.warning_once(
+            f"gemmsmith runs the activation of {type(module).__name__} unfused: it has a hook, or is not provably a "
+            "pointwise function of the product."
+        )
+    return gate if gate and _modules.is_steady(module, gate[0]) else ()
 
 
 def _first_name(module: Any) -> str:
@@ -63,44 +81,63 @@ def _activation_format(module: Any) -> str | None:
     return "float8_e4m3fn" if is_fp8 else None
 
 
-def _unfused(module: Any, x: Any, ids: Any, weights: Any, w_in: Any, w_out: Any, bias_in: Any, bias_out: Any) -> Any:
+def _unfused(module: Any, x: Any, ids: Any, weights: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The same products, with the model's own code between and after them."""
+    w_in, w_out, bias_in, bias_out = tensors
     experts = w_in.shape[0]
     order = gs.sort_by_expert(ids, experts)
-    z = gs.matmul(x, w_in, bias=bias_in, offsets=order.offsets, gather=order.tokens)
+    z = gs.matmul(x, w_in, bias=bias_in, offsets=order.offsets, gather=order.tokens, **options)
     # Rows past the last live one are zeros, of which the model's code may make NaN, or a NaN of their gradient.
     is_live = (order.tokens >= 0).unsqueeze(-1)
     h = _activated(module, torch.where(is_live, z, z.detach()[:1]))
-    y = gs.matmul(h, w_out, bias=bias_out, offsets=order.offsets)
+    y = gs.matmul(h, w_out, bias=bias_out, offsets=order.offsets, **options)
     if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, ids.flatten()[order.slots].clamp(0, experts - 1))
     return gs.combine(y, order.rows, weights, out_dtype=x.dtype)
+
+
+def _is_served(x: Any, tensors: tuple[Any, ...]) -> bool:
+    """Compressed weights have no other implementation to turn to."""
+    if not all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in tensors):
+        return True
+    are_plain = all(tensor is None or modes.is_plain(tensor) for tensor in (x, *tensors))
+    return are_plain and modes.is_served(x.device) and not modes.is_transformed()
 
 
 def experts_forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> Any:
     """Slots of other ranks' experts come with an id past the last, which `gs.moe` skips."""
-    first = _first_name(module)
-    w_in, w_out = _weight(module, first), _weight(module, "down_proj")
+    first, x = _first_name(module), hidden_states
     bias_in, bias_out = (getattr(module, first + "_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    x = hidden_states
-    if isinstance(w_in, torch.Tensor) and x.dtype != w_in.dtype and not torch.is_autocast_enabled(x.device.type):
+    w_in, w_out = _weight(module, first), _weight(module, "down_proj")
+    tensors = w_in, w_out, bias_in, bias_out
+    if not _is_served(x, tensors):
+        return _modules.own_class(module).forward.__wrapped__(module, x, top_k_index, top_k_weights)
+    autocast = modes.autocast_type(x.device)
+    if isinstance(w_in, torch.Tensor) and x.dtype != w_in.dtype and autocast is None:
         x = x.to(w_in.dtype)
-    found = () if getattr(module, "has_post_expert_norm", False) else traced(module, _trace, x.dtype)
-    if found:
-        y = gs.moe(
-            x,
-            top_k_index,
-            top_k_weights,
-            w_in,
-            w_out,
-            activation=activation_of(found[0], found[1]),
-            gate_layout=found[2],
-            bias_in=bias_in,
-            bias_out=bias_out,
-            quantize_activations=_activation_format(module),
-        )
-    else:
-        y = _unfused(module, x, top_k_index, top_k_weights, w_in, w_out, bias_in, bias_out)
+    precision, batch_invariant, max_sms = _modules.settings_of(module)
+    options: Any = {
+        "precision": modes.precision_for(precision, x),
+        "batch_invariant": batch_invariant,
+        "max_sms": max_sms,
+    }
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    gate = () if has_norm else _modules.proven(_prove, module, x.dtype, autocast, w_in.shape[-1])
+    if not gate:
+        return _unfused(module, x, top_k_index, top_k_weights, tensors, options).to(hidden_states.dtype)
+    y = gs.moe(
+        x,
+        top_k_index,
+        top_k_weights,
+        w_in,
+        w_out,
+        activation=activation_of(gate[0], gate[1]),
+        gate_layout=gate[2],
+        bias_in=bias_in,
+        bias_out=bias_out,
+        quantize_activations=_activation_format(module),
+        **options,
+    )
     return y.to(hidden_states.dtype)

@@ -10,6 +10,8 @@ import transformers
 from transformers import modeling_utils
 from transformers.utils import find_adapter_config_file, is_peft_available
 
+from gemmsmith._options import Precision
+from gemmsmith._torch.modes import check_options
 from gemmsmith.hf._accounts import refuse_left_over, refuse_missing, refuse_shape
 from gemmsmith.hf._checkpoint import listed
 from gemmsmith.hf._experts import NAME
@@ -95,7 +97,15 @@ def _needs_quantizer(path: str, config: Any, request: Request, options: dict[str
     raise AssertionError("transformers did not call the quantizer")
 
 
-def load_model(path: str | os.PathLike[str], *, quantize_activations: bool = True, **options: Any) -> Any:
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    quantize_activations: bool = True,
+    precision: Precision | None = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+    **options: Any,
+) -> Any:
     """Loads a causal language model whose experts, MLPs and quantized layers run on gemmsmith.
 
     The weights of gpt-oss MXFP4, FP8 and compressed-tensors W8A8 checkpoints stay compressed and frozen. Any other
@@ -105,10 +115,12 @@ def load_model(path: str | os.PathLike[str], *, quantize_activations: bool = Tru
         path: A folder, or a name on the Hugging Face hub. It may hold an adapter of peft's.
         quantize_activations: Whether 8-bit layers quantize their inputs, where the checkpoint asks for that.
             Otherwise their results are those of the dequantized model.
+        precision: With `batch_invariant` and `max_sms`, as for `swap_mlps`.
         options: For `AutoModelForCausalLM.from_pretrained`, such as `device_map` and `dtype`.
     """
     if not isinstance(quantize_activations, bool):
         raise TypeError(f"load_model: 'quantize_activations' is {quantize_activations!r}, but must be True or False.")
+    check_options("load_model", precision, batch_invariant, max_sms)
     for name in ("config", "quantization_config", "experts_implementation", "output_loading_info"):
         if name in options:
             raise TypeError(f"load_model: '{name}' is its own choice. Leave it out, or use from_pretrained.")
@@ -143,5 +155,5 @@ def load_model(path: str | os.PathLike[str], *, quantize_activations: bool = Tru
             refuse_shape(*mismatch)
         refuse_missing(report["missing_keys"])
         refuse_left_over([] if _has_plain_files(base, options) else sorted(report["unexpected_keys"]))
-    swap_mlps(model)
+    swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
     return model

@@ -1,134 +1,180 @@
-"""`swap_mlps`: finds the modules that are an MLP by running their own `forward` on stand-ins."""
+"""`swap_mlps`: a module runs as `gemmsmith.torch.mlp` in each call in which that is provably what it computes."""
 
-import copy
 import functools
-from typing import Any
+import inspect
+from types import FunctionType
+from typing import Any, TypeAlias
 
 import torch
-from transformers.pytorch_utils import Conv1D
+import torch.nn.functional as F
 
-from gemmsmith.hf._compressed import CompressedLinear
-from gemmsmith.hf._formulas import Recorder, Unfit, activation_of
-from gemmsmith.hf._modules import is_observed, keep_trace, set_forward, traced
+from gemmsmith._options import Precision
+from gemmsmith._sandbox import known, sandbox_of
+from gemmsmith._torch import modes, operators
+from gemmsmith._torch.formulas import activation_of
+from gemmsmith._watched import Watched
+from gemmsmith.hf import _modules
+from gemmsmith.hf._recorder import Product, Recorder
+from gemmsmith.hf._terms import INPUT
 from gemmsmith.torch import mlp
 
-_FORWARDS = (torch.nn.Linear.forward, Conv1D.forward, CompressedLinear.forward)
-_TOKENS = (2, 3)
+_Path: TypeAlias = tuple[str, ...]
+_Layer: TypeAlias = tuple[str, _Path, _Path | None]
+"""The kind of a `Product`, and the attributes that lead to its weight and its bias."""
+_Block: TypeAlias = tuple[str, bool, int, tuple[_Layer, ...], tuple[tuple[float, bool], ...]]
+"""The activation's formula, whether it is gated, the width of the input, two or three layers, and the dropouts."""
 
 
-def _weight(layer: Any) -> Any:
-    """As (out_features, in_features)."""
-    if isinstance(layer, CompressedLinear):
-        return layer.quantized()
-    return layer.weight.mT if isinstance(layer, Conv1D) else layer.weight
+def _can_multiply(recorder: Recorder, product: Product, dtype: torch.dtype, device: torch.device) -> bool:
+    layer: Any = product.weight
+    is_compressed = product.kind == "compressed"
+    for tensor in (None if is_compressed else layer, product.bias):
+        if tensor is not None:
+            own, place, _ = (recorder.fact(tensor, name) for name in ("dtype", "device", "layout"))
+            if not modes.is_plain(known(tensor).value) or place != device or not (own is dtype or recorder.is_autocast):
+                return False
+    has_fitting_bias = product.bias is None or recorder.fact(product.bias, "shape") == product.shape[:1]
+    return has_fitting_bias and (not is_compressed or recorder.fact(layer.values, "device") == device)
 
 
-def _is_linear(layer: Any) -> bool:
-    return type(layer).forward in _FORWARDS and getattr(layer, "inputs", None) is None
+def _form(product: Product) -> tuple[Any, ...]:
+    """What the two parts of a concat must share."""
+    layer: Any = product.weight
+    return product.kind, product.shape, *((layer.format, layer.block) if product.kind == "compressed" else ())
 
 
-class _Probe:
-    """Stands for the children of a module, and notes the order in which it calls them."""
-
-    def __init__(self, module: Any, dtype: torch.dtype) -> None:
-        self.module, self.recorder = module, Recorder(dtype)
-        self.shapes = {name: _weight(x).shape for name, x in module.named_children() if _is_linear(x)}
-        self.x: torch.Tensor | None = None
-        self.first: list[str] = []
-        self.last: list[str] = []
-        """The second product's layer, and then any dropout."""
-        self.h = self.y = self.recorder.blank()
-
-    def linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        if self.last or name in self.first or (x is self.x and len(self.first) == 2):
-            raise Unfit("it has more than two stages")
-        if x is self.x:
-            self.first.append(name)
-            return self.recorder.argument(*_TOKENS, self.shapes[name][0])
-        self.last, self.h = [name], x
-        self.y = self.recorder.blank(*_TOKENS, self.shapes[name][0])
-        return self.y
-
-    def dropout(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        if x is not self.y:
-            raise Unfit("it has a dropout before its last layer")
-        self.last.append(name)
-        self.y = self.recorder.blank(*x.shape)
-        return self.y
-
-    def run(self, width: int) -> Any:
-        stand_in = copy.copy(self.module)
-        stand_in._modules = children = dict(self.module._modules)
-        for name, child in self.module.named_children():
-            if name in self.shapes or type(child) is torch.nn.Dropout:
-                children[name] = copy.copy(child)
-                children[name].forward = functools.partial(self.linear if name in self.shapes else self.dropout, name)
-        self.x = self.recorder.blank(*_TOKENS, width)
-        with self.recorder.watching():
-            return getattr(stand_in, "own_forward", stand_in.forward)(self.x)
+def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device: Any) -> _Block | None:
+    """Takes stand-ins. Without a `device` it asks nothing of the weights, which may yet be loaded or gathered."""
+    recorder = sandbox_of(module)
+    assert isinstance(recorder, Recorder)
+    result = forward(module, recorder.start(INPUT, dtype, autocast))
+    first, last = recorder.first, recorder.last
+    if last is None or recorder.activation is None or result is not recorder.output or recorder.layout == "pairs":
+        return None
+    if _form(first[0]) != _form(first[-1]) or recorder.activation[1] != last.shape[1]:
+        return None
+    if device is not None and not all(_can_multiply(recorder, x, dtype, device) for x in (*first, last)):
+        return None
+    layers: Any = [
+        (x.kind, known(x.weight).path, None if x.bias is None else known(x.bias).path) for x in (*first, last)
+    ]
+    return *recorder.formula(recorder.activation[0]), first[0].shape[1], tuple(layers), tuple(recorder.dropouts)
 
 
-def _trace(module: Any, dtype: torch.dtype) -> tuple[str, bool, tuple[str, ...], tuple[str, ...]] | tuple[()]:
-    """The activation's formula, whether it is gated, and the children before and after it. Nothing if it is no MLP."""
-    probe = _Probe(module, dtype)
-    if len(probe.shapes) not in (2, 3):
-        return ()
-    try:
-        result = probe.run(next(iter(probe.shapes.values()))[1])
-        formula = probe.recorder.formula(probe.h)
-    except Exception:  # Most modules are no MLP, and fail on stand-ins in any way.
-        return ()
-    first = [module._modules[name] for name in probe.first]
-    are_alike = len({(type(layer), _weight(layer).shape) for layer in first}) == 1
-    is_mlp = result is probe.y and are_alike and probe.recorder.layout != "pairs"
-    return (*formula, tuple(probe.first), tuple(probe.last)) if is_mlp else ()
+@functools.cache
+def _proofs(kind: type) -> Watched[_Block | None]:
+    return Watched(Recorder)
+
+
+def _prove(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, device: Any) -> _Block | tuple[()]:
+    kind = _modules.own_class(module)
+    block = _proofs(kind).get(_block, module, kind.forward, dtype, autocast, device)
+    return block if block and _modules.is_steady(module, block[0]) else ()
+
+
+def _is_served(x: Any) -> bool:
+    if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
+        return False
+    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and operators.is_traced())
+    return not (is_watched or modes.is_transformed() or modes.has_function_mode())
+
+
+def _at(module: Any, path: _Path | None) -> Any:
+    for name in path or ():
+        module = getattr(module, name)
+    return None if path is None else module
+
+
+def _tensors(module: Any, layer: _Layer) -> tuple[Any, Any]:
+    """The weight as (out_features, in_features), and the bias."""
+    kind, weight, bias = layer[0], _at(module, layer[1]), _at(module, layer[2])
+    return weight.quantized() if kind == "compressed" else weight.mT if kind == "transposed" else weight, bias
 
 
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    is_plain = len(arguments) == 1 and not keywords
-    found = traced(module, _trace, arguments[0].dtype) if is_plain else ()
-    if not found:
-        return module.own_forward(*arguments, **keywords)
-    formula, is_gated, first, last = found
-    gate = getattr(module, first[0]) if len(first) == 2 else None
-    up, down = getattr(module, first[-1]), getattr(module, last[0])
+    x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
+    block = _modules.proven(_prove, module, x.dtype, modes.autocast_type(x.device), x.device) if _is_served(x) else ()
+    if not block or x.shape[-1] != block[2]:
+        return _modules.own_class(module).forward(module, *arguments, **keywords)
+    formula, is_gated, _, layers, dropouts = block
+    gate, gate_bias = _tensors(module, layers[0]) if len(layers) == 3 else (None, None)
+    (up, up_bias), (down, down_bias) = _tensors(module, layers[-2]), _tensors(module, layers[-1])
+    precision, batch_invariant, max_sms = _modules.settings_of(module)
     y = mlp(
-        arguments[0],
-        None if gate is None else _weight(gate),
-        _weight(up),
-        _weight(down),
+        x,
+        gate,
+        up,
+        down,
         activation=activation_of(formula, is_gated),
-        gate_bias=None if gate is None else gate.bias,
-        up_bias=up.bias,
-        down_bias=down.bias,
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        precision=precision,
+        batch_invariant=batch_invariant,
+        max_sms=max_sms,
     )
-    for name in last[1:]:
-        y = getattr(module, name)(y)
+    for probability, inplace in dropouts:
+        y = F.dropout(y, probability, True, inplace)
     return y
+
+
+def _is_mlp(module: torch.nn.Module) -> bool:
+    has_plain_forward = type(inspect.getattr_static(module, "forward")) is FunctionType and "forward" not in vars(
+        module
+    )
+    dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
+    return has_plain_forward and bool(_prove(module, dtype, None, None))
 
 
 def _align(module: torch.nn.Module) -> None:
     """A weight that is mapped from a file may start at any byte, and every call would then copy it."""
     for parameter in module.parameters():
-        if type(parameter) is torch.nn.Parameter and parameter.data_ptr() % parameter.element_size():
+        if (
+            type(parameter) is torch.nn.Parameter
+            and modes.is_plain(parameter)
+            and parameter.data_ptr() % parameter.itemsize
+        ):
             parameter.data = parameter.data.clone()
 
 
-def swap_mlps(model: torch.nn.Module) -> list[str]:
+def _modules_of(call: str, model: Any) -> list[tuple[str, torch.nn.Module]]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{call}: 'model' is of type {type(model).__name__}, but must be a torch.nn.Module.")
+    return list(model.named_modules())
+
+
+def swap_mlps(
+    model: torch.nn.Module,
+    *,
+    precision: Precision | None = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> list[str]:
     """Makes every dense MLP of `model` run as `gemmsmith.torch.mlp`, in place, and returns their names.
 
     An MLP is any module whose `forward` is one or two linear layers, a pointwise function of their results, another
-    linear layer, and perhaps dropout. Its parameters and their names stay as they are. While one of its layers has a
-    hook or a wrapper, such as a LoRA adapter, it runs its own `forward`.
+    linear layer, and perhaps dropout. Its parameters and their names stay as they are. In any call for which that
+    cannot be proven, as with a hook or a LoRA adapter on one of its layers, it runs its own `forward`.
+
+    The options are those of `gemmsmith.torch.mlp`. They also hold for the model's experts and compressed layers.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"swap_mlps: 'model' is of type {type(model).__name__}, but must be a torch.nn.Module.")
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
-    names = []
-    for name, module in model.named_modules():
-        if "forward" not in vars(module) and not is_observed(module) and (found := _trace(module, dtype)):
-            set_forward(module, _forward)
-            keep_trace(module, found, dtype)
+    modules = _modules_of("swap_mlps", model)
+    modes.check_options("swap_mlps", precision, batch_invariant, max_sms)
+    for _, module in reversed(modules):  # A module that only calls an MLP is then none itself.
+        if not _modules.has_forward(module, _forward) and _is_mlp(module):
+            _modules.set_forward(module, _forward)
             _align(module)
+        if _modules.has_forward(module, _forward) or _modules.multiplies(module):
+            _modules.set_settings(module, (precision, batch_invariant, max_sms))
+    return [name for name, module in modules if _modules.has_forward(module, _forward)]
+
+
+def restore(model: torch.nn.Module) -> list[str]:
+    """Undoes `swap_mlps`, in place, and returns the names of the modules that have their own class again."""
+    names = []
+    for name, module in _modules_of("restore", model):
+        _modules.set_settings(module, None)
+        if _modules.has_forward(module, _forward):
+            _modules.reset_forward(module)
             names.append(name)
     return names

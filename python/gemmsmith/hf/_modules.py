@@ -1,68 +1,107 @@
-"""What is done to a model's own modules: they keep their traces, and may get another `forward`."""
+"""Gives a model's own modules another `forward`, and takes it away again."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
+from typing import Any, TypeAlias
 
 import torch
-from torch.nn.modules import module as every_module
+
+from gemmsmith._options import Precision
+
+_MOST_FORMULAS = 4
+_formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
-def is_observed(module: torch.nn.Module) -> bool:
-    """Whether some module inside it has a hook or a wrapper, which a fused call would leave out."""
-    if len(every_module._global_forward_pre_hooks) or len(every_module._global_forward_hooks):
-        return True
-    for child in module.children():
-        hooks = child._forward_pre_hooks, child._forward_hooks, child._backward_pre_hooks, child._backward_hooks
-        if any(len(kind) for kind in hooks) or "forward" in child.__dict__ or is_observed(child):
-            return True
-    return False
+Settings: TypeAlias = tuple[Precision | None, bool, int | None]
+"""The `precision`, `batch_invariant` and `max_sms` of a module's products."""
+_DEFAULT_SETTINGS: Settings = None, False, None
 
 
-def _state_of(module: Any) -> list[Any]:
-    """Its numbers, functions and children, and those of the children that hold no weights."""
-    own = [x for x in vars(module).values() if x is None or isinstance(x, (int, float, str)) or callable(x)]
-    state = [id(x) if callable(x) else x for x in (*own, *module._modules.values())]
-    return state + [_state_of(child) for child in module.children() if not child._parameters and not child._buffers]
+def multiplies(module: Any) -> bool:
+    """Whether it is a compressed layer, or has transformers' interface of experts."""
+    return hasattr(type(module), "quantized") or hasattr(type(module), "_apply_gate")
 
 
-def keep_trace(module: torch.nn.Module, found: Any, dtype: torch.dtype) -> Any:
-    """Gives `found`, and so will `traced` while the module stays as it is."""
-    vars(module)["_gemmsmith_trace"] = module.training, found, (dtype, _state_of(module))
-    return found
+def set_settings(module: Any, settings: Settings | None) -> None:
+    vars(module).pop("_gemmsmith_settings", None)
+    if settings not in (None, _DEFAULT_SETTINGS):
+        vars(module)["_gemmsmith_settings"] = settings
 
 
-def traced(module: torch.nn.Module, trace: Callable[[Any, torch.dtype], Any], dtype: torch.dtype) -> Any:
-    """`trace(module, dtype)`, which the module keeps until its state changes. Nothing while it is observed."""
-    if is_observed(module):
-        return ()
-    kept = getattr(module, "_gemmsmith_trace", None)
+def settings_of(module: Any) -> Settings:
+    return module.__dict__.get("_gemmsmith_settings", _DEFAULT_SETTINGS)  # type: ignore[no-any-return]
+
+
+def is_steady(module: torch.nn.Module, formula: str) -> bool:
+    """False for the new formulas of a module that keeps changing one of its numbers, since each is a new kernel."""
+    seen = _formulas.get(module) or _formulas.setdefault(module, set())
+    if len(seen) < _MOST_FORMULAS:
+        seen.add(formula)
+    return formula in seen
+
+
+def proven(prove: Callable[..., tuple[Any, ...]], module: torch.nn.Module, *constants: Any) -> tuple[Any, ...]:
+    """`prove(module, *constants)`, which is () if it fails. Compiled code holds only while that stays the same."""
     if torch.compiler.is_dynamo_compiling():
         from gemmsmith._torch import dynamo
 
-        is_usable = kept is not None and kept[0] == module.training
-        return kept[1] if is_usable else dynamo.evaluate(trace, module, dtype)  # type: ignore[index]
-    if kept is None or kept[2] != (dtype, _state_of(module)):
-        return keep_trace(module, trace(module, dtype), dtype)
-    return kept[1]
+        return dynamo.evaluate(prove, module, *constants, is_proof=True)  # type: ignore[no-any-return]
+    return prove(module, *constants)
 
 
 @functools.cache
-def _subclass(original: type, forward: Callable[..., Any]) -> type:
-    """It has the original's name, by which wrapping policies and device maps know a module."""
+def _subclass(original: Any, forward: Callable[..., Any]) -> type:
+    """It has the original's name, by which wrapping policies and device maps know a module, and its signature."""
+
+    @functools.wraps(original.forward)
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return forward(self, *arguments, **keywords)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return _blank, (original, forward), self.__getstate__()
 
-    members = {"forward": forward, "own_forward": original.forward, "__reduce_ex__": reduce}  # type: ignore[attr-defined]
-    return type(original.__name__, (original,), {**members, "__module__": original.__module__})
+    def for_script(self: Any) -> Any:
+        twin = object.__new__(original)
+        twin.__dict__ = self.__dict__
+        return twin
+
+    members = {"forward": call, "__reduce_ex__": reduce, "__prepare_scriptable__": for_script}
+    own = {"_gemmsmith_class": original, "_gemmsmith_forward": staticmethod(forward)}
+    return type(original.__name__, (original,), {**members, **own, "__module__": original.__module__})
 
 
 def _blank(original: type, forward: Callable[..., Any]) -> Any:
     return object.__new__(_subclass(original, forward))
 
 
+def has_forward(module: Any, forward: Callable[..., Any]) -> bool:
+    return getattr(type(module), "_gemmsmith_forward", None) is forward
+
+
+def own_class(module: Any) -> Any:
+    return getattr(type(module), "_gemmsmith_class", type(module))
+
+
 def set_forward(module: Any, forward: Callable[..., Any]) -> None:
-    """By its class, so that copies and `DataParallel`'s replicas call it on themselves. The old is `own_forward`."""
-    if type(module).forward is not forward:
+    """By its class, so that copies and `DataParallel`'s replicas call it on themselves."""
+    if not has_forward(module, forward):
         module.__class__ = _subclass(module.__class__, forward)
+
+
+def _original(kind: Any) -> Any:
+    """FSDP2 and parametrizations put a class of their own on top of ours."""
+    if "_gemmsmith_class" in vars(kind):
+        return kind._gemmsmith_class
+    if not hasattr(kind, "_gemmsmith_class"):
+        return kind
+    return type(kind.__name__, tuple(map(_original, kind.__bases__)), dict(vars(kind)))
+
+
+def reset_forward(module: Any) -> None:
+    ours = type(module).forward
+    module.__class__ = _original(type(module))
+    for name, value in list(vars(module).items()):  # Wrappers such as accelerate's keep the bound method.
+        if isinstance(value, MethodType) and value.__func__ is ours:
+            vars(module)[name] = MethodType(type(module).forward, module)

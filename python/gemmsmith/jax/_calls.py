@@ -146,7 +146,7 @@ def _lowered(context: Any, *values: Any, call: Call, tree: Any) -> Any:
         roles="".join(letter for letter, _ in roles),
         types=np.array([_C_TYPES.index(name) for name in types], np.int64),
         turned=turned,
-        precision=np.int32(call.precision == "fast"),
+        precision=np.int32(("default", "fast", "tf32").index(call.precision)),
         max_sms=np.int32(call.max_sms or 0),
         batch_invariant=np.int32(call.batch_invariant),
         config=call.config or "",

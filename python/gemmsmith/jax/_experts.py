@@ -8,16 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemmsmith import _native
+from gemmsmith._activations import Activation
 from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES
 from gemmsmith._epilogue_text import with_outputs
 from gemmsmith._layer import Layer, traced_activation
-from gemmsmith._matmul import Activation, function_of, is_gated, matmul_text, ragged_bias
+from gemmsmith._matmul import matmul_text, ragged_bias
 from gemmsmith._moe_epilogues import epilogue_texts
-from gemmsmith._value import Value, node_of
 from gemmsmith.jax._calls import Call, Role, blocks_of, described, refuse_gradient, roles_of
 from gemmsmith.jax._operand_gradients import gathered
-from gemmsmith.jax._products import Arguments, Product
+from gemmsmith.jax._products import Arguments, Product, narrowed
 
 # In the order of gemmsmith.h.
 _C_FORMATS = (None, "float8_e4m3fn", "float8_e5m2", "int8", "mxfp8", "mxfp8_e5m2")
@@ -53,7 +52,9 @@ class _Sorted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts(Call):
-    activation: Activation
+    activation: Activation = dataclasses.field(compare=False)
+    formula: str
+    """What the activation computed when the call was made. JAX keeps its compiled calls by this."""
     in_pairs: bool
     dtype: str | None
     format: str | None
@@ -66,11 +67,8 @@ class Experts(Call):
     def description(self, arguments: Tensors) -> tuple[list[Role], dict[str, Any]]:
         letters = "x", "g", "w", "asz", "bSZ", "i", "o"
         roles = [role for argument, own in zip(arguments, letters, strict=True) for role in roles_of(argument, own)]
-        function = function_of(self.activation)
-        inputs = [_native.input(name) for name in (("gate", "up") if is_gated(function) else ("x",))]
-        text = _native.Epilogue.build(inputs, [node_of(function(*map(Value, inputs)), "moe")], "moe").text
         numbers = {"gate_layout": np.int32(self.in_pairs), "format": np.int32(_C_FORMATS.index(self.format))}
-        return [*roles, ("y", None)], {"text": text, "blocks": blocks_of(*arguments[3:5]), **numbers}
+        return [*roles, ("y", None)], {"text": self.formula, "blocks": blocks_of(*arguments[3:5]), **numbers}
 
     def batched(self, arguments: Tensors, axes: Tensors) -> list[jax.Array] | None:
         if any(jax.tree.leaves(axes[3:])):
@@ -84,8 +82,9 @@ class Experts(Call):
         names = tuple(STORED_NAMES[jnp.dtype(dtype)] for dtype in dtypes)
         return Product(name="moe", text=text, dtypes=names, precision=self.precision, max_sms=self.max_sms)
 
-    def _texts(self, arguments: Tensors) -> tuple[str, str]:
-        return epilogue_texts(self.activation, self.in_pairs, arguments.bias_in is not None, None)[2:]
+    def _texts(self, arguments: Tensors) -> tuple[str, str, str]:
+        dtype = STORED_NAMES[arguments.x.dtype]
+        return epilogue_texts(self.activation, self.in_pairs, arguments.bias_in is not None, None, dtype)[2:]
 
     def linearized(self, arguments: Tensors, wanted: Tensors) -> tuple[list[jax.Array], Any]:
         ((shape, dtype),) = self.results(arguments)
@@ -95,7 +94,8 @@ class Experts(Call):
             raise TypeError("moe: in JAX it has no gradient with 'quantize_activations'. Leave that out for training.")
         x, ids, weights, w_in, w_out, bias_in, bias_out = _flattened(arguments)
         order = _Sorted.of(ids, w_in.shape[0])
-        first = self._product(self._texts(arguments)[0], x.dtype, x.dtype)
+        text, _, saved_type = self._texts(arguments)
+        first = self._product(text, x.dtype, saved_type)
         second = self._product(matmul_text(None, bias_out is not None, "halves", False), x.dtype)
         first, second = (dataclasses.replace(call, batch_invariant=self.batch_invariant) for call in (first, second))
         h, z = first(Arguments(x, w_in, _inputs(bias_in), order.offsets, gather=order.tokens))
@@ -107,26 +107,32 @@ class Experts(Call):
         """XLA drops the products whose results are not wanted."""
         x, ids, weights, w_in, w_out, bias_in, bias_out = _flattened(arguments)
         z, (offsets, tokens, slots, rows) = saved
-        dy = cotangents[0].reshape(x.shape).astype(x.dtype)
-        dy_rows, s = gathered(dy, tokens), gathered(weights.ravel(), slots).astype(jnp.float32)[:, None]
+        dy, dy_scale = narrowed(cotangents[0].reshape(x.shape), x.dtype)
+        factor, wide = 1 if dy_scale is None else dy_scale, jnp.float32 if x.dtype == jnp.float16 else x.dtype
+        dy_rows, s = gathered(dy, tokens), gathered(weights.ravel(), slots).astype(jnp.float32)[:, None] * factor
         has_bias = wanted.bias_in is True
         epilogue = with_outputs(self._texts(arguments)[1], (True, True, True, has_bias), "moe")
-        backward = self._product(epilogue.text, x.dtype, x.dtype, *[jnp.float32] * (1 + has_bias))
+        backward = self._product(epilogue.text, wide, wide, *[jnp.float32] * (1 + has_bias))
         dz, scaled_h, ds, *sums = backward(Arguments(dy_rows, w_out.mT, (z, s), offsets))
+        (dz, dz_scale), (scaled_h, h_scale), (s, s_scale) = (narrowed(y, x.dtype) for y in (dz, scaled_h, s))
         multiply = backward.multiply
 
-        dx = gathered(multiply(dz, w_in.mT, x.dtype, offsets=offsets), rows).sum(1, dtype=jnp.float32)
+        dx = gathered(multiply(dz, w_in.mT, x.dtype, scale=dz_scale, offsets=offsets), rows).sum(1, dtype=jnp.float32)
         d_weights, d_bias_out = gathered(ds, rows), None
         if bias_out is not None:
             own = bias_out if bias_out.ndim == 1 else gathered(bias_out, ids)
             d_weights += jnp.where(rows >= 0, (own * dy[:, None].astype(jnp.float32)).sum(-1), 0)
-            d_bias_out = _shared(multiply(dy_rows.mT, s.astype(x.dtype), jnp.float32, k_offsets=offsets), bias_out)
+            d_bias_out = _shared(multiply(dy_rows.mT, s, jnp.float32, scale=s_scale, k_offsets=offsets), bias_out)
         return Tensors(
             dx,
             None,
-            d_weights,
-            multiply(x.mT, dz, w_in.dtype, k_offsets=offsets, gather=tokens) if wanted.w_in is True else None,
-            multiply(scaled_h.mT, dy_rows, w_out.dtype, k_offsets=offsets) if wanted.w_out is True else None,
+            d_weights * factor,
+            multiply(x.mT, dz, w_in.dtype, scale=dz_scale, k_offsets=offsets, gather=tokens)
+            if wanted.w_in is True
+            else None,
+            multiply(scaled_h.mT, dy_rows, w_out.dtype, scale=h_scale, k_offsets=offsets)
+            if wanted.w_out is True
+            else None,
             _shared(sums[0], bias_in) if has_bias else None,
             d_bias_out,
         )

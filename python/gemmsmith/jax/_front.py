@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemmsmith import _native
+from gemmsmith._activations import Activation, formula_of, function_of
 from gemmsmith._dispatch import dtype_names
 from gemmsmith._dtypes import DType
 from gemmsmith._epilogue_text import sees_axes
 from gemmsmith._experts import layer_options
 from gemmsmith._fuse import Fused
 from gemmsmith._layer import traced_activation
-from gemmsmith._matmul import Activation, matmul_epilogue, ragged_bias
-from gemmsmith._options import options_of, per_output
+from gemmsmith._matmul import matmul_epilogue, ragged_bias
+from gemmsmith._options import Precision, options_of, per_output
 from gemmsmith._quantized import Quantized
 from gemmsmith._quantized_outputs import flattened, regrouped
 from gemmsmith.jax._calls import described
@@ -71,7 +72,7 @@ def _run(epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], op
     results = call(Arguments(a, b, inputs, *indices))
     outputs = tuple(x.reshape(shape) for x, (shape, _) in zip(results, shapes, strict=True))
     constants = [(*x[:5], x[5] and jnp.float32(x[5])) for x in packings]
-    return regrouped(tuple(constants), outputs, inputs, None)
+    return regrouped(tuple(constants), outputs, (None, None), inputs, None)
 
 
 def matmul(
@@ -85,7 +86,7 @@ def matmul(
 ) -> jax.Array:
     """`gs.matmul` on JAX arrays, with all its options but `out` and `accumulate`."""
     inputs = () if bias is None else (bias if options.get("offsets") is None else ragged_bias(bias),)
-    return _run(matmul_epilogue(bias is not None, activation, gate_layout, False), a, b, inputs, options)[0]
+    return _run(matmul_epilogue(activation, bias is not None, gate_layout, False), a, b, inputs, options)[0]
 
 
 def fuse(epilogue: Callable[..., Any] | str) -> Callable[..., Any]:
@@ -93,7 +94,7 @@ def fuse(epilogue: Callable[..., Any] | str) -> Callable[..., Any]:
     fused = epilogue if isinstance(epilogue, Fused) else Fused(epilogue)
 
     def call(a: Any, b: Any, /, *inputs: Any, **options: Any) -> Any:
-        trace, inputs = fused._specialise(inputs)
+        trace, inputs = fused._specialise(inputs, literally=True)
         outputs = _run(trace.epilogue, a, b, inputs, options)
         return outputs if trace.returns_tuple else outputs[0]
 
@@ -114,7 +115,7 @@ def moe(
     bias_in: jax.Array | None = None,
     bias_out: jax.Array | None = None,
     quantize_activations: DType | None = None,
-    precision: Literal["default", "fast"] = "default",
+    precision: Precision = "default",
     batch_invariant: bool = False,
     max_sms: int | None = None,
     out_dtype: DType | None = None,
@@ -125,6 +126,7 @@ def moe(
     call = Experts(
         name="moe",
         activation=activation,
+        formula=formula_of(function_of(activation)),
         in_pairs=options[0],
         dtype=options[3],
         format=options[4],

@@ -10,7 +10,6 @@ import hashlib
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -43,12 +42,14 @@ def _compile(library: Path, output: Path) -> None:
         ) from None
 
 
-def _keep(built: Path, folder: Path, stem: str) -> None:
-    """Its name ends in the digest of its content. A cache that cannot be written is done without."""
+def _cached(folder: Path, stem: str) -> bytes | None:
+    """A file's name ends in the digest of its content."""
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as own:
-            os.replace(shutil.copy(built, own), folder / f"{stem}-{_digest(built.read_bytes())}.so")
+        for kept in folder.glob(f"{stem}-*.so"):
+            code = _native.read_cached_code(kept)
+            if code and kept.stem == f"{stem}-{_digest(code)}":
+                return code
+    return None
 
 
 def _load() -> ctypes.CDLL:
@@ -58,15 +59,16 @@ def _load() -> ctypes.CDLL:
     system = f"{library.name} {platform.machine()} {platform.libc_ver()}".encode()
     stem = _digest(system, *(file.read_bytes() for file in (_SOURCE, *headers)))
     cache = _native.cache_folder()
-    with contextlib.suppress(OSError):
-        for kept in cache.glob(f"jax/{stem}-*.so") if cache else ():
-            if kept.stem == f"{stem}-{_digest(kept.read_bytes())}":
-                return ctypes.CDLL(str(kept.resolve()))
     with tempfile.TemporaryDirectory() as folder:
+        # What is loaded is a private copy of the bytes that were checked.
         built = Path(folder, "handlers.so")
-        _compile(library, built)
-        if cache:
-            _keep(built, cache / "jax", stem)
+        if code := cache and _cached(cache / "jax", stem):
+            built.write_bytes(code)
+        else:
+            _compile(library, built)
+            if cache:
+                code = built.read_bytes()
+                _native.cache_code(cache / "jax" / f"{stem}-{_digest(code)}.so", code)
         return ctypes.CDLL(str(built))
 
 

@@ -1,6 +1,7 @@
 """A fused product as a `Call`. Its operands have at least two axes."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -93,7 +94,6 @@ class Product(Call):
         shapes = [
             array_of(x).shape[g:] if r else () for x, g, r in zip(arguments.inputs, is_grouped, is_read, strict=True)
         ]
-        precise = ("float32",) if "max(" in self.text else ("float32", _gradient_type(arguments))
         return _native.differentiate(
             self.epilogue,
             arguments.b.shape[-1],
@@ -101,11 +101,13 @@ class Product(Call):
             shapes,
             [any(jax.tree.leaves(wanted[:2])), *map(array_of, wanted.inputs)],
             [x and (has_cotangent is None or has_cotangent[i]) for i, x in enumerate(is_differentiable)],
-            [has and STORED_NAMES[x.dtype] in precise for has, x in zip(is_differentiable, outputs, strict=True)],
+            is_differentiable,
             [
                 g and r and not _has_all_rows(x, arguments)
                 for x, g, r in zip(arguments.inputs, is_grouped, is_read, strict=True)
             ],
+            [STORED_NAMES[x.dtype] for x in outputs],
+            "float32" if _is_integer(arguments) else _gradient_type(arguments),
         )
 
     def linearized(self, arguments: Arguments, wanted: Arguments) -> tuple[list[jax.Array], Any]:
@@ -114,9 +116,7 @@ class Product(Call):
         derivative, count = self._derivative(arguments, wanted, None), len(self.dtypes)
         call = self
         if derivative.saved == count:
-            is_integer = all(getattr(x, "dtype", None) == jnp.int8 for x in arguments[:2])
-            # Rounding would make ties of values that were not the maximum.
-            dtype = None if is_integer else "float32" if derivative.unreduced else _gradient_type(arguments)
+            dtype = None if _is_integer(arguments) else derivative.saved_type
             call = dataclasses.replace(self, text=derivative.forward.text, dtypes=(*self.dtypes, dtype))
         results = call(arguments)
         return results[:count], None if derivative.saved is None else results[derivative.saved]
@@ -149,7 +149,10 @@ class Product(Call):
         if derivative.backward:
             known += [x for x in given if x is not None]
             count, outputs = derivative.backward.output_count, derivative.gradients
-            dtypes = [_gradient_type(arguments) if i not in outputs[1:] else "float32" for i in range(count)]
+            dz_type = derivative.product_gradient_type
+            if dz_type == "float16" and any(x is not None and x.dtype != jnp.float16 for x in given):
+                dz_type = "float32"
+            dtypes = [dz_type if i not in outputs[1:] else "float32" for i in range(count)]
             results = self._alone(
                 derivative.backward, [known[i] for i in derivative.backward_arguments], dtypes, arguments
             )
@@ -163,16 +166,34 @@ class Product(Call):
             d_inputs.append(None if not terms else PerGroup(sum(terms)) if isinstance(x, PerGroup) else sum(terms))
         if found[0] is None:
             return Arguments(None, None, tuple(d_inputs))
-        dz = _reductions.summed_to(found[0], arguments.product_shape()).astype(_gradient_type(arguments))
-        da = _operand_gradients.of_a(self.multiply, arguments, dz) if wanted.a is True else None
-        db = _operand_gradients.of_b(self.multiply, arguments, dz) if wanted.b is True else None
+        dz = _reductions.summed_to(found[0], arguments.product_shape())
+        dz, scale = narrowed(dz, _gradient_type(arguments), arguments.offsets)
+        multiply = functools.partial(self.multiply, scale=scale)
+        da = _operand_gradients.of_a(multiply, arguments, dz) if wanted.a is True else None
+        db = _operand_gradients.of_b(multiply, arguments, dz) if wanted.b is True else None
         return Arguments(da, db, tuple(d_inputs))
 
-    def multiply(self, a: Any, b: Any, dtype: Any, **indices: Any) -> jax.Array:
-        """A plain product of a backward pass."""
+    def multiply(self, a: Any, b: Any, dtype: Any, *, scale: jax.Array | None = None, **indices: Any) -> jax.Array:
+        """`a @ b * scale` in a backward pass."""
+        text, inputs = ("acc", ()) if scale is None else ("acc * scale", (scale,))
         dtypes = (STORED_NAMES[jnp.dtype(dtype)],)
-        call = Product(name=self.name, dtypes=dtypes, precision=self.precision, max_sms=self.max_sms)
-        return call(Arguments(a, b, **indices))[0]
+        call = Product(name=self.name, text=text, dtypes=dtypes, precision=self.precision, max_sms=self.max_sms)
+        return call(Arguments(a, b, inputs, **indices))[0]
+
+
+def narrowed(x: jax.Array, dtype: Any, offsets: Any = None) -> tuple[jax.Array, jax.Array | None]:
+    """Values of `dtype`, and for float16, which has too little range, a power of two to multiply them by."""
+    if x.dtype == dtype or jnp.dtype(dtype) != jnp.float16:
+        return x.astype(dtype), None
+    live = jax.lax.stop_gradient(x if offsets is None else _reductions.live_rows(x, offsets)).astype(jnp.float32)
+    _, exponent = jnp.frexp(jnp.abs(live).max(where=jnp.isfinite(live), initial=2.0**-100))
+    scale = jax.lax.bitcast_convert_type((exponent.astype(jnp.int32) + (127 - 15)) << 23, jnp.float32)
+    return (x / scale).astype(dtype), scale
+
+
+def _is_integer(arguments: Arguments) -> bool:
+    """Sums of plain int8 are saved in their own type, of 32 bits."""
+    return all(getattr(x, "dtype", None) == jnp.int8 for x in arguments[:2])
 
 
 def _gradient_type(arguments: Arguments) -> str:

@@ -15,6 +15,7 @@ from gemmsmith._experts import moe, sort_by_expert
 from gemmsmith._storage import needs_gradient
 from gemmsmith._torch.arguments import autocast_one, is_distributed, leaves_of
 from gemmsmith._torch.experts import launch_combine
+from gemmsmith._torch.modes import precision_for
 
 _CALL = "expert_parallel_moe"
 
@@ -165,7 +166,7 @@ def expert_parallel_moe(
         num_experts: Of all ranks together. It is needed only if they hold unequal numbers of plain tensors.
         capacity: The rows that a rank sends to each, itself included: the same on all ranks. With it, the host never
             waits for the GPU, and of the slots for one rank the last are dropped if there are too many.
-        options: Those of `gs.moe`, but `out`. Biases are this rank's too.
+        options: Those of `gs.moe`, but `out`. Biases are this rank's too, and `precision` is as for `linear`.
     """
     if not dist.is_available() or not dist.is_initialized():
         raise RuntimeError(f"{_CALL}: there is no process group. Call torch.distributed.init_process_group first.")
@@ -189,6 +190,7 @@ def expert_parallel_moe(
     routes, dropped = _routes(torch.where(ids < num_experts, ids // share, -1), capacity, group)
     rows, scales, own_ids = _Dispatch.apply(routes, tokens, weights, ids % share)  # type: ignore[no-untyped-call]
     if own:
+        options["precision"] = precision_for(options.get("precision"), rows)
         rows = moe(rows, own_ids, scales, w_in, w_out, **options)
     else:  # Nothing arrives, but this rank must still take part in the backward pass.
         trained = filter(needs_gradient, leaves_of(w_in, w_out, options.get("bias_in"), options.get("bias_out")))

@@ -3,9 +3,13 @@
 from typing import Any
 
 import torch
+from torch.nn.modules import module as every_module
 
-from gemmsmith._matmul import Activation, is_gated, matmul_epilogue
-from gemmsmith.torch._linear import linear
+from gemmsmith._activations import Activation, is_gated
+from gemmsmith._matmul import matmul_epilogue
+from gemmsmith._options import Precision
+from gemmsmith._torch.modes import check_options
+from gemmsmith.torch._linear import activated, linear
 from gemmsmith.torch._mlp import mlp
 from gemmsmith.torch._mlp_epilogues import function_of
 
@@ -14,14 +18,37 @@ def _shown(activation: Activation | None) -> str:
     return repr(getattr(activation, "__name__", activation))
 
 
-def _only_holds_parameters(layer: torch.nn.Module) -> bool:
+def _is_layout(hook: Any) -> bool:
     """The hooks of `parallelize_module` change no value, and only say how it is laid out over the ranks."""
+    return getattr(hook, "__module__", "") == "torch.distributed.tensor._api"
+
+
+def _only_holds_parameters(layer: torch.nn.Module) -> bool:
     hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
-    only_layouts = all(getattr(hook, "__module__", "") == "torch.distributed.tensor._api" for hook in hooks)
-    return type(layer).forward is torch.nn.Linear.forward and only_layouts
+    is_plain = type(layer).forward is torch.nn.Linear.forward and "forward" not in layer.__dict__
+    return is_plain and not len(layer._backward_pre_hooks) + len(layer._backward_hooks) and all(map(_is_layout, hooks))
 
 
-class Linear(torch.nn.Linear):
+def _has_global_hooks() -> bool:
+    forward = len(every_module._global_forward_pre_hooks) + len(every_module._global_forward_hooks)
+    return bool(forward + len(every_module._global_backward_pre_hooks) + len(every_module._global_backward_hooks))
+
+
+class _Layer(torch.nn.Module):
+    """The keywords of a layer's function. These defaults also serve modules that were pickled without them."""
+
+    activation: Activation | None
+    main_grad: bool
+    precision: Precision | None = None
+    batch_invariant: bool = False
+    max_sms: int | None = None
+
+    def _keywords(self) -> dict[str, Any]:
+        options = {"precision": self.precision, "batch_invariant": self.batch_invariant, "max_sms": self.max_sms}
+        return {"activation": self.activation, "main_grad": self.main_grad, **options}
+
+
+class Linear(torch.nn.Linear, _Layer):
     """`nn.Linear` with an optional fused activation. The keywords are those of `linear`.
 
     A gated activation leaves half of `out_features`.
@@ -37,24 +64,28 @@ class Linear(torch.nn.Linear):
         *,
         activation: Activation | None = None,
         main_grad: bool = False,
+        precision: Precision | None = None,
+        batch_invariant: bool = False,
+        max_sms: int | None = None,
     ) -> None:
-        matmul_epilogue(False, activation, "halves", False)  # A bad activation is refused here, not at the first call.
+        matmul_epilogue(activation, False, "halves", False)  # A bad activation is refused here, not at the first call.
+        check_options("Linear", precision, batch_invariant, max_sms)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation = activation
-        self.main_grad = main_grad
+        self.activation, self.main_grad = activation, main_grad
+        self.precision, self.batch_invariant, self.max_sms = precision, batch_invariant, max_sms
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias, activation=self.activation, main_grad=self.main_grad)
+        return linear(input, self.weight, self.bias, **self._keywords())
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={_shown(self.activation)}"
 
 
-class MLP(torch.nn.Module):
+class MLP(_Layer):
     """`mlp` with the parameters `gate_proj` (if `gated`), `up_proj` and `down_proj`. The defaults are Llama's.
 
-    The three layers only hold parameters: they are never called, so one with hooks or its own `forward` is refused.
-    Those of `parallelize_module` count only for the input of `up_proj` and the output of `down_proj`.
+    The three layers are called, and the block is not fused, only while one has a hook, a wrapper or its own `forward`.
+    The hooks of `parallelize_module` count only for the input of `up_proj` and the output of `down_proj`.
     With a gated activation and no `gate_proj`, `up_proj` is twice as wide, and holds the gate first.
     """
 
@@ -67,25 +98,25 @@ class MLP(torch.nn.Module):
         gated: bool = True,
         bias: bool = False,
         main_grad: bool = False,
+        precision: Precision | None = None,
+        batch_invariant: bool = False,
+        max_sms: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        check_options("MLP", precision, batch_invariant, max_sms)
         super().__init__()
         self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
         is_packed = is_gated(function_of(activation, gated)) and not gated
         self.up_proj = torch.nn.Linear(hidden_size, intermediate_size * (2 if is_packed else 1), bias, device, dtype)
         self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
-        self.activation = activation
-        self.main_grad = main_grad
+        self.activation, self.main_grad = activation, main_grad
+        self.precision, self.batch_invariant, self.max_sms = precision, batch_invariant, max_sms
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        for name, layer in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
-            if layer is not None and not _only_holds_parameters(layer):
-                raise RuntimeError(
-                    f"MLP: '{name}' has hooks or a forward of its own, which the fused block would leave out. "
-                    "Use torch.nn.utils.parametrize, or build the block from gemmsmith.torch.Linear."
-                )
+        if _has_global_hooks() or not all(layer is None or _only_holds_parameters(layer) for layer in (gate, up, down)):
+            return self._layer_by_layer(x)
         for lay_out in up._forward_pre_hooks.values():
             x = lay_out(up, (x,))
         y = mlp(
@@ -93,15 +124,44 @@ class MLP(torch.nn.Module):
             None if gate is None else gate.weight,
             up.weight,
             down.weight,
-            activation=self.activation,
             gate_bias=None if gate is None else gate.bias,
             up_bias=up.bias,
             down_bias=down.bias,
-            main_grad=self.main_grad,
+            **self._keywords(),
         )
         for lay_out in down._forward_hooks.values():
             y = lay_out(down, (), y)
         return y
 
+    def _layer_by_layer(self, x: torch.Tensor) -> torch.Tensor:
+        if self.main_grad or self.batch_invariant:
+            raise RuntimeError(
+                "MLP: a layer has a hook or a forward of its own, so it must be called, but then 'main_grad' and "
+                "'batch_invariant' would not hold. Build the block from gemmsmith.torch.Linear."
+            )
+        first = [layer(x) for layer in (self.gate_proj, self.up_proj) if layer is not None]
+        return self.down_proj(activated("MLP", first, self.activation))  # type: ignore[no-any-return, arg-type]
+
     def extra_repr(self) -> str:
         return f"activation={_shown(self.activation)}"
+
+
+def _keep_activation(parent: torch.nn.Module, name: str, child: Any) -> None:
+    """Tools that rewrite every `nn.Linear` take a `Linear` for one, and would lose its activation.
+
+    PyTorch calls this whenever a module takes a child.
+    """
+    is_wrapped = name == "base_layer" and isinstance(child, Linear)  # As by peft, which adds to the result, and merges.
+    layer = child if is_wrapped else parent._modules.get(name)
+    if not isinstance(layer, Linear) or layer.activation is None or child is None:
+        return
+    is_alike = getattr(child, "in_features", None) == layer.in_features and not isinstance(child, Linear)
+    if is_wrapped or (is_alike and getattr(child, "out_features", None) == layer.out_features):
+        raise TypeError(
+            f"Linear: {type(parent if is_wrapped else child).__name__} would treat it as a plain linear layer, but it "
+            f"has the activation {_shown(layer.activation)}. Make the activation a module of its own. To replace "
+            "the layer all the same, first set its .activation to None."
+        )
+
+
+every_module.register_module_module_registration_hook(_keep_activation)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from gemmsmith._matmul import Activation, is_gated, matmul
+from gemmsmith._activations import Activation, is_gated
+from gemmsmith.torch._linear import activated
 from gemmsmith.torch._mlp_epilogues import function_of
 
 _WHOLE = Replicate()
@@ -82,8 +83,7 @@ def _activated(z: DTensor, activation: Activation, gated: bool) -> DTensor:
     """A pass of its own, on whole rows."""
     rows = [own if _splits_rows(own, z) else _WHOLE for own in z.placements]
     local = z.redistribute(placements=rows).to_local()
-    y = matmul(local.detach()[..., :0], local.new_empty(0, z.shape[-1]), bias=local, activation=activation)
-    return _with_rows_of(z, y, z.shape[-1] // (1 + gated), rows)
+    return _with_rows_of(z, activated("linear", [local], activation), z.shape[-1] // (1 + gated), rows)
 
 
 def linear(local_linear: Callable[..., Any], x: Any, weight: Any, bias: Any, activation: Activation | None) -> Any:

@@ -88,7 +88,11 @@ FEATURES = {feature: replace(_BASE, name=feature, **fields) for feature, fields 
 def word_for(name, case, expected):
     """How that architecture carries out the case."""
     try:
-        steps = [step for step in backends.explain_for(name, case, expected).steps if step.config != "schedule"]
+        steps = [
+            step
+            for step in backends.explain_for(name, case, expected).steps
+            if step.config not in ("schedule", "check-offsets")
+        ]
     except (TypeError, ValueError):
         return "no"
     places = [index for index, step in enumerate(steps) if step.config.startswith(("hopper-", "portable-"))]

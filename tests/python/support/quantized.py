@@ -13,7 +13,6 @@ PROMOTION_DEPTH = 128
 # Two scales, their product and a conversion, each of which may go to either neighbour.
 SCALING_ROUNDINGS = 8
 LEAST_EXTENT = 2.0**-100
-LEAST_FP8_BLOCK_EXTENT = 1e-4
 
 
 def _spread(entries, block, shape):
@@ -175,9 +174,7 @@ class Quantizing:
     def _scale(self, extent, limit):
         if self.format:
             return microscaling.scale_bytes(extent / np.float32(limit))
-        is_fp8_block = self.dtype in FP8 and self.block and WHOLE_AXIS not in self.block
-        floor = LEAST_FP8_BLOCK_EXTENT if is_fp8_block else LEAST_EXTENT
-        scale = np.maximum(extent, np.float32(floor)) / np.float32(limit)
+        scale = np.maximum(extent, np.float32(LEAST_EXTENT)) / np.float32(limit)
         return np.exp2(np.ceil(np.log2(scale.astype(np.float64)))) if self.power_of_two else scale
 
     def _greatest(self, x):

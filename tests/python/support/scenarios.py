@@ -220,11 +220,17 @@ def check_cases(*names):
 
 
 def survive_bad_offsets():
-    """Return how many calls left every guard band intact."""
+    """Return how many calls left every guard band intact, and were reported by the next."""
     backend, cases = backends.Gpu(), list(cases_with_bad_offsets())
     for case, anything in cases:
         print(case.name, flush=True)
         backends.run_and_check(backend, case, anything)
+        try:
+            _product_of_ones("gpu")
+        except ValueError as error:
+            assert "offsets'" in str(error)
+        else:
+            raise AssertionError("nothing was reported")
     return len(cases)
 
 

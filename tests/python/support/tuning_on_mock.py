@@ -15,7 +15,7 @@ from gemmsmith._cli.buffers import download, upload
 from gemmsmith._matmul import matmul_epilogue
 from gemmsmith._options import Options
 
-EPILOGUE = matmul_epilogue(False, None, "halves", False)
+EPILOGUE = matmul_epilogue(None, False, "halves", False)
 LIMITS = {"allow": "thin-16x32-w2", "progress": False, "seconds": 100}
 
 

@@ -122,7 +122,7 @@ def _operands(x: Tensor, w: Tensor, config: PrecisionConfig) -> tuple[Any, Any, 
         a = _mx.quantized(CALL, ("x", "precision_config.act_scale"), x, config.act_scale, -1)
     if config.weight_scale is not None:
         b = _mx.quantized(CALL, ("w", "precision_config.weight_scale"), w, config.weight_scale, -2)
-    return a, b, "fast" if in_tf32 else "default"
+    return a, b, "tf32" if in_tf32 else "default"
 
 
 @plain_kernel

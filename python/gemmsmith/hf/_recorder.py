@@ -1,0 +1,147 @@
+"""Runs a module's own code on terms, in a sandbox, to prove what it computes from its linear layers."""
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from transformers.pytorch_utils import Conv1D
+
+import gemmsmith as gs
+from gemmsmith._sandbox import Sandbox, StandIn, known
+from gemmsmith._torch.formulas import COMPARISONS, activation_of
+from gemmsmith.hf._compressed import CompressedLinear
+from gemmsmith.hf._terms import INPUT, OUTPUT, REPLACEMENTS, Term
+
+_REPLACEMENTS = {id(function): replacement for function, replacement in REPLACEMENTS.items()}
+_LINEAR, _DROPOUT, _CONV1D, _COMPRESSED = F.linear, F.dropout, Conv1D.forward, CompressedLinear.forward
+
+
+class Product(NamedTuple):
+    """A call of a linear layer, as stand-ins."""
+
+    kind: str
+    """Of the weight: "plain", "transposed", or "compressed" for a layer that has `quantized()`."""
+    weight: StandIn
+    bias: StandIn | None
+    shape: tuple[int, ...]
+    """(out_features, in_features)."""
+
+
+class Recorder(Sandbox):
+    def __init__(self, root_count: int) -> None:
+        super().__init__(root_count)
+        self.steps: list[tuple[str, list[Any]]] = []
+        self.layout: str | None = None
+        self.has_matrices = self.is_autocast = False
+        self.product_type = torch.float32
+        self.first: list[Product] = []
+        self.last: Product | None = None
+        self.activation: tuple[str | int, int | None] | None = None
+        """The source and the width of the last layer's input."""
+        self.dropouts: list[tuple[float, bool]] = []
+        """After the last layer: the probability of each, and whether it is in place."""
+        self.output: Term | None = None
+
+    def start(self, source: str, dtype: torch.dtype, autocast: torch.dtype | None, width: int | None = None) -> Term:
+        """The code's argument: a module's input, or a matrix that is the first product."""
+        self.is_autocast, self.product_type, self.has_matrices = autocast is not None, autocast or dtype, bool(width)
+        return Term(self, source, dtype if source == INPUT else self.product_type, width)
+
+    def replacement(self, function: Any, is_root: bool) -> Any:
+        own = {_LINEAR: self._linear, _DROPOUT: self._dropout, _CONV1D: self._conv1d, _COMPRESSED: self._compressed}
+        found = next((own[key] for key in own if key is function), _REPLACEMENTS.get(id(function)))
+        if found is not None or str(getattr(function, "__module__", "")).startswith("gemmsmith"):
+            return found
+        return super().replacement(function, is_root)
+
+    def effect(self, *_: Any, **__: Any) -> None:
+        self.refuse("it has a side effect")
+
+    def is_instance(self, value: Any, kinds: Any) -> bool:
+        return super().is_instance(_TENSOR if type(value) is Term else value, kinds)
+
+    def fact(self, owner: StandIn, name: str) -> Any:
+        """An attribute of a tensor, which need not be a scalar."""
+        value, variable, _ = known(owner)
+        self.reads.depend_on(f"{variable}.{name}", getattr(value, name))
+        return getattr(value, name)
+
+    def _linear(self, x: Term, weight: Any, bias: Any = None, *, kind: str = "plain") -> Term:
+        if type(weight) is not StandIn or not isinstance(known(weight).value, torch.Tensor):
+            self.refuse("it computes a weight")
+        shape = tuple(self.fact(weight, "shape"))
+        return self._product(x, Product(kind, weight, bias, shape if kind == "plain" else shape[::-1]))
+
+    def _conv1d(self, layer: Any, x: Term) -> Term:
+        y = self._linear(x, layer.weight, layer.bias, kind="transposed")
+        if y._width != layer.nf:
+            self.refuse("it reshapes a product")
+        return y
+
+    def _compressed(self, layer: Any, x: Term) -> Term:
+        if layer.inputs is not None:
+            self.refuse("it quantizes a layer's input")
+        return self._product(x, Product("compressed", layer, layer.bias, (layer.out_features, layer.in_features)))
+
+    def _product(self, x: Term, product: Product) -> Term:
+        tensors = [known(tensor) for tensor in product[1:3] if tensor is not None]
+        if len(product.shape) != 2 or any(tensor.path is None for tensor in tensors):
+            self.refuse("a weight is no matrix among its attributes")
+        if self.last or (x._source == INPUT and len(self.first) == 2):
+            self.refuse("it has more than two stages")
+        if x._source == INPUT:
+            self.first.append(product)
+            return Term(self, ("first", "second")[len(self.first) - 1], self.product_type, product.shape[0])
+        if x._dtype is torch.bool or not (self.is_autocast or x._dtype is self.product_type):
+            self.refuse("its activation has another type than its layers")
+        self.last, self.activation = product, (x._source, x._width)
+        self.output = Term(self, OUTPUT, self.product_type, product.shape[0])
+        return self.output
+
+    def _dropout(self, x: Term, p: float = 0.5, training: bool = True, inplace: bool = False) -> Term:
+        if type(x) is Term and 0 <= p <= 1 and (p == 0 or not training):
+            return x
+        if x is not self.output:
+            self.refuse("it has a dropout before its last layer")
+        self.dropouts.append((float(p), bool(inplace)))
+        self.output = x if inplace else Term(self, OUTPUT, x._dtype, x._width)
+        return self.output
+
+    def formula(self, result: str | int) -> tuple[str, bool]:
+        """That of the term with the source `result`, and whether it is a function of (gate, up)."""
+        if self.layout and len(self.first) == 2:
+            self.refuse("it splits one of two products")
+        arguments = ["gate", "up"] if self.layout else ["first", "second"] if len(self.first) == 2 else ["first"]
+
+        def renumbered(source: str | int) -> list[int]:
+            if isinstance(source, str) and source not in arguments:
+                self.refuse("it reads the product both whole and split")
+            return [arguments.index(source) if isinstance(source, str) else source + len(arguments)]
+
+        # PyTorch gives no gradient at all, and not one of zeros, to a weight that has no part in the result.
+        if self._depends_on(result) != set(arguments):
+            self.refuse("a product has no part in its result")
+        steps = [[name, *(renumbered(*x) if isinstance(x, list) else x for x in rest)] for name, rest in self.steps]
+        text, is_gated = json.dumps([steps, renumbered(result)]), len(arguments) == 2
+        activation = activation_of(text, is_gated)
+        try:  # What the engine refuses, such as a clamp with no bounds, shows here and not in a call.
+            gs.fuse(lambda acc: gs.vjp(activation, *[acc] * len(arguments))[1](acc)).text()
+        except (TypeError, ValueError) as error:
+            self.refuse(str(error))
+        return text, is_gated
+
+    def _depends_on(self, result: str | int) -> set[str]:
+        """The products to which a gradient of the term with that source would flow."""
+        found: list[set[str]] = []
+
+        def sources(source: str | int) -> set[str]:
+            return {source} if isinstance(source, str) else found[source]
+
+        for name, operands in self.steps:
+            read = [] if name in COMPARISONS else [sources(x[0]) for x in operands if isinstance(x, list)]
+            found.append(set().union(*read))
+        return sources(result)
+
+
+_TENSOR = torch.empty(0, device="cpu")
