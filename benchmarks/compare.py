@@ -17,6 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the results as JSON")
     parser.add_argument("--only", default="", metavar="REGEX", help="time only matching rows, such as 'GELU|2048x768'")
     parser.add_argument("--max-autotune", action="store_true", help="also time torch.compile's slow max-autotune mode")
+    parser.add_argument("--older-nvrtc", type=Path, action="append", default=[], metavar="FILE", help="for nvrtc-12")
     parser.add_argument("--report", type=Path, nargs="*", metavar="FILE", help="publish saved results in the docs")
     arguments = parser.parse_args()
     if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
@@ -54,7 +55,7 @@ def main() -> int:
     results = []
     for suite in arguments.suites:
         start = time.perf_counter()
-        results.append(run_suite(suite, Options(arguments.max_autotune), arguments.only))
+        results.append(run_suite(suite, Options(arguments.max_autotune, tuple(arguments.older_nvrtc)), arguments.only))
         show(results[-1], time.perf_counter() - start)
         if arguments.output:
             save(results, arguments.output)

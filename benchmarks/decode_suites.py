@@ -33,9 +33,9 @@ INVARIANT_OR_NOT: dict[str, timing.Contender] = {
 }
 
 
-def decode(_: Options) -> Workloads:
+def decode(_: Options, with_reading: bool = True) -> Workloads:
     for shape in SHAPES:
-        yield label(shape), partial(_dense_row, shape, True)
+        yield label(shape), partial(_dense_row, shape, with_reading)
 
 
 def rows(_: Options) -> Workloads:

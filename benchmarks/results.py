@@ -7,7 +7,6 @@ from pathlib import Path
 OURS = "gemmsmith"
 # What the rows of the suites that have no peer are set against.
 BASELINE = "even routing"
-DYNAMIC = "dynamic"
 OUR_BF16 = f"{OURS} in bf16"
 COPY = "copy"
 SEPARATE = "separate"
@@ -16,6 +15,8 @@ VARIANT = "not invariant"
 READING = "only reading"
 UNPACKED = "without gs.pack"
 OUR_DENSE = f"{OURS} dense"
+STATIC = "config=static"
+NVRTC_13 = "NVRTC 13"
 LIBRARY = "the library"
 
 

@@ -24,7 +24,7 @@ PAGE = Path("docs/performance.md")
 class Suite:
     # The function that yields the workloads, as MODULE:NAME. It is imported late, since a report needs no PyTorch.
     source: str
-    # A suite with a peer is in the chart of ratios. One without needs a summary of its own.
+    # A suite with a peer is in the chart of ratios. The others compare gemmsmith with itself.
     peer: str = ""
     # The peer where that one is not installed.
     stand_in: str = ""
@@ -65,7 +65,11 @@ SUITES = {
     "error": Suite(
         "quantize_suites:error", summary=summaries.error, figures=columns.errors, page=Path("docs/quantization.md")
     ),
-    "busy": Suite("busy_suite:busy", summary=summaries.busy),
+    "busy": Suite("setup_suites:busy", "PyTorch"),
+    "tf32-switch": Suite("setup_suites:tf32_switch", "PyTorch"),
+    "partition": Suite("setup_suites:partition", "cuBLAS"),
+    "schedule": Suite("setup_suites:schedule"),
+    "nvrtc-12": Suite("setup_suites:nvrtc_12"),
     "first-call": Suite("first_call_suites:first_call", summary=summaries.slowest, figures=columns.seconds),
     "tuning": Suite("first_call_suites:tuning", summary=summaries.slowest, figures=columns.seconds),
 }

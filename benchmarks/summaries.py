@@ -2,7 +2,7 @@
 
 import statistics
 
-from results import COPY, DYNAMIC, SEPARATE, VARIANT, Row
+from results import COPY, SEPARATE, VARIANT, Row
 
 
 def mean_and_worst(rows: list[Row]) -> str:
@@ -17,11 +17,6 @@ def slowest(rows: list[Row]) -> str:
 def scaling(rows: list[Row]) -> str:
     time, memory = map(max, zip(*(row.growth for row in rows), strict=True))
     return f"Per unit of work, time is at most {time:.2f} of the baseline's, and memory at most {memory:.2f}."
-
-
-def busy(rows: list[Row]) -> str:
-    speeds = [row.ours / row.context[DYNAMIC] for row in rows]
-    return f"The dynamic schedule has from {min(speeds):.2f} to {max(speeds):.2f} times the default's speed."
 
 
 def fp8_layer(rows: list[Row]) -> str:

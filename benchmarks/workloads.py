@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ GPU = "cuda"
 @dataclass(frozen=True)
 class Options:
     max_autotune: bool = False
+    older_nvrtc: tuple[Path, ...] = ()
 
 
 # A row's name, and the function that measures it, given that name.
