@@ -263,21 +263,27 @@ class Lowering {
 
 }  // namespace
 
-std::vector<Type> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs) {
+std::vector<DType> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs) {
   std::vector<Type> types;
-  const auto pick = [&](const std::vector<int>& nodes) {
-    std::vector<Type> picked(nodes.size());
-    std::ranges::transform(nodes, picked.begin(), [&](int node) { return types[node]; });
-    return picked;
-  };
+  std::vector<bool> is_wide;
   for (const Node& node : graph.expanded.nodes) {
-    if (node.operation.kind == Kind::acc) {
-      types.push_back(acc);
-    } else {
-      types.push_back(node.input >= 0 ? type_of_input(inputs[node.input]) : type_of_node(node, pick(node.operands)));
+    std::vector<Type> operands;
+    bool reads_wide = node.input >= 0 && inputs[node.input].dtype == DType::int64;
+    for (const int operand : node.operands) {
+      operands.push_back(types[operand]);
+      reads_wide = reads_wide || is_wide[operand];
     }
+    const Kind kind = node.operation.kind;
+    types.push_back(kind == Kind::acc ? acc
+                    : node.input >= 0 ? type_of_input(inputs[node.input])
+                                      : type_of_node(node, operands));
+    is_wide.push_back(reads_wide && types.back() == Type::integer && kind != Kind::cast);
   }
-  return pick(graph.expanded.outputs);
+  std::vector<DType> stored;
+  for (const int node : graph.expanded.outputs) {
+    stored.push_back(types[node] == Type::real ? DType::float32 : is_wide[node] ? DType::int64 : DType::int32);
+  }
+  return stored;
 }
 
 Program finishing_program(const Store& reduced) {

@@ -44,8 +44,8 @@ struct CallTypes {
 /// A quantization that finds its scales becomes `quantizing` stores of its values, whatever its block.
 Program lower(const Graph& graph, const Widths& widths, const LaneAssignment& lanes, const CallTypes& types);
 
-/// What each output is computed in, before it is stored.
-std::vector<Type> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs);
+/// The type that holds each output as it is computed.
+std::vector<DType> output_types(const Graph& graph, Type acc, const std::vector<CallTypes::Input>& inputs);
 
 /// The second stage of a store that folds: its first input port has the partials, and any others the initial value.
 Program finishing_program(const Store& reduced);

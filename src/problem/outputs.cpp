@@ -47,8 +47,10 @@ void check_type(const Graph& graph, const epilogue::Node& last, std::string_view
   }
   if (size_of(dtype) > 4) {
     fail<InvalidType>(
-        "{}: {} is {}, but epilogues compute in 32 bits. Use bfloat16, float16, float32, int32, bool or an 8-bit type.",
-        graph.name, name, to_string(dtype));
+        "{}: {} is {}, but outputs have at most 32 bits. Use bfloat16, float16, float32, int32, bool or an 8-bit "
+        "type.{}",
+        graph.name, name, to_string(dtype),
+        dtype == DType::int64 ? " An integer that meets an int64 tensor becomes one, so give its output a type." : "");
   }
   const bool is_stochastic = last.operation.kind == Operation::Kind::cast && last.operands.size() > 1;
   if (is_stochastic && epilogue::is_narrow_float(dtype) && size_of(dtype) <= size_of(inferred) && dtype != inferred) {
@@ -95,7 +97,7 @@ std::vector<OutputSpec> infer_outputs(const Epilogue& epilogue, const Arguments&
   const epilogue::Graph& graph = epilogue.graph();
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   DType fallback = arguments.a.values().dtype;
-  std::vector<epilogue::Type> types;
+  std::vector<DType> types;
   const bool has_mx_b = arguments.b.quantized() != nullptr && arguments.b.quantized()->is_mx();
   if (fallback == DType::int8 && arguments.a.quantized() == nullptr && !has_mx_b) {
     types = epilogue::output_types(graph, problem::acc_type(arguments, shapes), problem::input_types(arguments));
@@ -104,7 +106,7 @@ std::vector<OutputSpec> infer_outputs(const Epilogue& epilogue, const Arguments&
   }
   std::vector<OutputSpec> specs;
   for (int i = 0; i < epilogue.output_count(); ++i) {
-    if (!types.empty()) fallback = types[i] == epilogue::Type::real ? DType::float32 : DType::int32;
+    if (!types.empty()) fallback = types[i];
     specs.push_back(problem::spec_of(graph, shapes, i, fallback));
   }
   return specs;

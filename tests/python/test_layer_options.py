@@ -155,3 +155,16 @@ def test_no_tool_takes_an_activated_layer_for_a_plain_one():
     assert model(x).equal(expected)
     model[0], model[1] = Linear(8, 8, activation="gelu"), nn.Linear(8, 8)
     model[0] = nn.Identity()
+
+
+@each_layer
+def test_main_grad_may_be_replaced_between_the_passes(make):
+    layer = make(main_grad=True)
+    weights = [x for x in layer.parameters() if x.dim() == 2]
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    y = layer(torch.randn(3, 64))
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    y.sum().backward()
+    assert all(weight.main_grad.any() for weight in weights)

@@ -86,3 +86,11 @@ def test_numbers_that_float32_cannot_hold_are_refused(device):
             call()
     with pytest.raises(ValueError, match="float32"):
         gs.matmul(one, one, activation=lambda x: x * 1e-60)
+
+
+def test_a_64_bit_result_is_stored_in_32_only_on_request(device):
+    one, bias = torch.ones(1, 1, device=device, dtype=torch.int8), torch.tensor([2**40], device=device)
+    with pytest.raises(TypeError, match="give its output a type"):
+        gs.matmul(one, one, bias=bias)
+    assert gs.matmul(one, one, bias=bias, out_dtype="float32").item() == 2**40
+    assert gs.matmul(one, one, bias=bias, out_dtype="int32").item() == 2**31 - 1

@@ -5,8 +5,8 @@ any order follow.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
@@ -35,6 +35,8 @@ from gemmsmith._torch.derivative import FLOAT_TYPES, differentiate
 from gemmsmith._torch.narrowing import narrowed
 from gemmsmith._torch.operands import Layout
 from gemmsmith._torch.shapes import Shapes, type_name
+
+MainGrad: TypeAlias = torch.Tensor | Callable[[], torch.Tensor]
 
 _PLAIN = _native.Epilogue.for_matmul(False, None, False, False)
 _ACCUMULATE = _native.Epilogue.for_matmul(False, None, False, True)
@@ -67,7 +69,7 @@ def product(
     inputs: tuple[Any, ...],
     dtypes: DTypeNames,
     options: Options,
-    main_grad: torch.Tensor | None = None,
+    main_grad: MainGrad | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """Computes `epilogue(a @ b, *inputs)`. The gradient of `b.mT` is added into `main_grad`, if there is one."""
     arguments = leaves_of(a, b, *inputs)
@@ -108,9 +110,10 @@ def multiply(
 
 
 def add_weight_gradient(
-    dy: torch.Tensor, x: torch.Tensor, main_grad: torch.Tensor, options: Options, scale: torch.Tensor | None
+    dy: torch.Tensor, x: torch.Tensor, main_grad: MainGrad, options: Options, scale: torch.Tensor | None
 ) -> None:
     """Adds `dy.mT @ x * scale`, over every row of the batch, into `main_grad`."""
+    main_grad = main_grad() if callable(main_grad) else main_grad
     epilogue, inputs = (_ACCUMULATE, (main_grad,)) if scale is None else (_ACCUMULATE_SCALED, (scale, main_grad))
     with torch.no_grad():
         operators.launch(epilogue, dy.flatten(0, -2).mT, x.flatten(0, -2), inputs, main_grad, None, options)
@@ -128,7 +131,7 @@ class _Call(NamedTuple):
     per_group: tuple[bool, ...]
     dtypes: DTypeNames
     options: Options
-    main_grad: torch.Tensor | None
+    main_grad: MainGrad | None
 
 
 def _differentiable(shapes: Shapes, dtypes: Sequence[str]) -> tuple[bool, ...]:

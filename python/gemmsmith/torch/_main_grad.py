@@ -7,10 +7,18 @@ import torch
 from gemmsmith._storage import needs_gradient
 
 
-def main_grad_of(call: str, name: str, weight: Any) -> torch.Tensor | None:
-    """`weight.main_grad`, or None if the weight gets no gradient."""
+def main_grad_of(call: str, name: str, weight: Any) -> Any:
+    """A function that gives `weight.main_grad`, which may be replaced before the backward pass. A graph holds the tensor.
+
+    None if the weight gets no gradient.
+    """
     if weight is None or not needs_gradient(weight):
         return None
+    buffer = _buffer(call, name, weight)
+    return buffer if torch.compiler.is_dynamo_compiling() else lambda: _buffer(call, name, weight)
+
+
+def _buffer(call: str, name: str, weight: Any) -> torch.Tensor:
     buffer = getattr(weight, "main_grad", None)
     if not isinstance(buffer, torch.Tensor) or buffer.shape != weight.shape or buffer.device != weight.device:
         raise ValueError(

@@ -44,7 +44,10 @@ class PrecisionConfig:
 def swiglu_fn(input: Value, alpha: Value | float, limit: Value | float | None) -> Value:
     """`gate * sigmoid(alpha * gate) * (up + 1)` of the clamped even and odd columns. Its `reduction_n` is 2."""
     gate, up = gs.pairs(input)
-    return gs.swiglu_oai(gate, up, limit=math.inf if limit is None else limit, alpha=alpha)
+    bound = math.inf if limit is None else limit
+    gate = gs.clamp(gate, max=bound)
+    # Written out, since fp8 products are "fast" by default here, which would make a sigmoid coarse.
+    return gate / (1 + gs.exp(-alpha * gate)) * (gs.clamp(up, -bound, bound) + 1)
 
 
 @plain_kernel
