@@ -35,6 +35,9 @@ def function_of(activation: Activation) -> Callable[..., Value]:
 
 
 def is_gated(activation: Callable[..., Value]) -> bool:
+    modules = activation.modules() if hasattr(activation, "_backward_hooks") else ()  # type: ignore[attr-defined]
+    if any(module._backward_hooks or module._backward_pre_hooks for module in modules):
+        raise TypeError("matmul: 'activation' has a backward hook, which a fused call cannot run. Remove it.")
     try:
         count = required_count(inspect.signature(getattr(activation, "forward", activation)))
     except ValueError:  # Some built-in functions do not tell.

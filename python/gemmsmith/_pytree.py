@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 from gemmsmith._concat import Concat
 from gemmsmith._packed import Packed
-from gemmsmith._quantized import Quantized, assembled, tensors_of
+from gemmsmith._quantized import Quantized, assembled, origin_of_values, tensors_of
 from gemmsmith._sparse import Sparse24, sparse_tensors
 
 
@@ -26,7 +26,9 @@ def _flatten_with_keys(quantized: Quantized) -> tuple[list[tuple[Any, Any]], lis
 def _unflatten(tensors: Any, context: list[Any]) -> Quantized:
     values, scales, *zero_point = tensors
     block = (context[1], context[2]) if len(context) > 1 else None
-    return assembled(values, scales, block, zero_point[0] if zero_point else None, context[0])
+    result = assembled(values, scales, block, zero_point[0] if zero_point else None, context[0])
+    result._origin = origin_of_values(values)
+    return result
 
 
 def _flatten_packed(packed: Packed) -> tuple[list[Any], list[Any]]:

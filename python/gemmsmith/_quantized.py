@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
@@ -16,6 +18,7 @@ Block: TypeAlias = tuple[int, int]
 _SCALE_TYPES = ("float32", "bfloat16", "float16", "float64", "float8_e4m3fn", "float8_e5m2")
 _SCALES = "a tensor or a number"
 _ZERO_POINT_TYPES = ("int32", "int8", "int64")
+_origins_by_values: dict[int, tuple[Any, ...] | None] = {}
 
 
 class Quantized:
@@ -47,7 +50,7 @@ class Quantized:
     block: Block | None
     zero_point: Tensor | None
     format: str
-    _origin: Tensor | None
+    _origin: tuple[Any, ...] | None
     """Set if it was quantized from tensors that require grad. See `_torch/origins.py`."""
 
     def __init__(
@@ -72,7 +75,7 @@ class Quantized:
             self.values = values if dtype == self.format else _storage.reinterpreted(values, self.format)
             names = "scales", "values"
             self.scales = _checked("Quantized", names, scales, self.values, shape, self.block, _SCALE_TYPES)
-        self.zero_point = self._origin = None
+        self.zero_point, self._origin = None, origin_of_values(values)
         if zero_point is not None:
             if self.format != "int8":
                 raise TypeError(
@@ -140,6 +143,9 @@ class Quantized:
         fields += [f"device='{self.values.device}'"] if hasattr(self.values, "device") else []
         return f"<gemmsmith.Quantized {', '.join(fields)}>"
 
+    def __copy__(self) -> Quantized:
+        return mapped(self, lambda tensor: tensor, self.block)
+
     def __getstate__(self) -> dict[str, Any]:
         # PyTorch cannot unpickle fp8 tensors outside torch.load, so values travel as their bytes.
         values = _storage.reinterpreted(self.values, "uint8") if _storage.is_torch(self.values) else self.values
@@ -187,8 +193,21 @@ def mapped(quantized: Quantized, function: Callable[[Tensor], Tensor], block: Bl
     return result
 
 
+def live_origins(quantized: Quantized) -> list[Tensor]:
+    """Those that exist and need a gradient now."""
+    origins = [x if _storage.is_torch(x) else x() for x in quantized._origin or ()]
+    return [x for x in origins if _storage.needs_gradient(x)]
+
+
 def has_origin(argument: Any) -> bool:
-    return isinstance(argument, Quantized) and _storage.needs_gradient(argument._origin)
+    return isinstance(argument, Quantized) and len(live_origins(argument)) > 0
+
+
+def origin_of_values(values: Tensor) -> tuple[Any, ...] | None:
+    """So that a `Quantized` that is taken apart and put together again keeps its origins."""
+    if not _storage.is_torch(values) or sys.modules["torch"].compiler.is_dynamo_compiling():
+        return None
+    return _origins_by_values.get(id(values))
 
 
 def note_origin(result: Quantized, *arguments: Any) -> Quantized:
@@ -198,7 +217,13 @@ def note_origin(result: Quantized, *arguments: Any) -> Quantized:
     if is_recorded and not all(_storage.is_torch(x) and not x.requires_grad for x in arguments if x is not None):
         from gemmsmith._torch import origins
 
-        result._origin = origins.origin_for(*arguments)
+        result._origin = origins.origins_for(*arguments)
+    if _storage.is_torch(result.values) and not sys.modules["torch"].compiler.is_dynamo_compiling():
+        key = id(result.values)
+        if result._origin is not None and key not in _origins_by_values:
+            weakref.finalize(result.values, _origins_by_values.pop, key)
+        if result._origin is not None or key in _origins_by_values:
+            _origins_by_values[key] = result._origin
     return result
 
 
@@ -292,6 +317,8 @@ def _checked(
                 f"device. Move it with .to({owner}.device)."
             )
     elif (number := as_number(given)) is not None and (is_real or (isinstance(number, int) and abs(number) < 2**31)):
+        if is_real and (0 < abs(number) < 2.0**-149 or 3.4028235e38 < abs(number) < math.inf):
+            raise ValueError(f"{call}: '{name}' is {number}, but float32 cannot hold that. Rescale it.")
         return _storage.filled(values, () if block is None else counts[-2:], number, types[0])
     shape, dtype = described(call, name, given, _SCALES if is_real else "a tensor or a 32-bit integer")
     if dtype not in types:

@@ -64,6 +64,9 @@ class StandIn:
     def __getitem__(self, key: Any) -> Any:
         return sandbox_of(self).item(self, key)
 
+    def __contains__(self, key: Any) -> bool:
+        return sandbox_of(self)._has(self, key)
+
     def __len__(self) -> int:
         return len(sandbox_of(self).keys(self))
 
@@ -82,7 +85,7 @@ class StandIn:
     def _refuse(self, *_: Any) -> NoReturn:
         sandbox_of(self).refuse(f"it compares or prints a {type(known(self).value).__name__}")
 
-    __eq__ = __ne__ = __hash__ = __repr__ = __format__ = __contains__ = _refuse
+    __eq__ = __ne__ = __hash__ = __repr__ = __format__ = _refuse
 
 
 def sandbox_of(stand_in: StandIn) -> "Sandbox":
@@ -152,6 +155,8 @@ class Sandbox:
 
     def replacement(self, function: Any, is_root: bool) -> Any:
         """What the code gets in place of a callable that it need not look into, or None."""
+        if function is super:
+            return self._super
         if function is print:
             return self.effect
         if function is isinstance:
@@ -201,6 +206,8 @@ class Sandbox:
             self.refuse(f"it reads {name}")
         if type(value) is list and name == "append":
             return lambda _: self.write(owner, None)
+        if type(value) is dict and name == "get":
+            return lambda key, default=None: owner[key] if self._has(owner, key) else default
         self._require_unwritten(owner, name)
         self.reads.names.add(name)
         key, path = self.reads.constant(sys.intern(name)), None if path is None else (*path, name)
@@ -253,6 +260,22 @@ class Sandbox:
             for base in (nn.Sequential, nn.ModuleList)
         )
 
+    def _super(self, *arguments: Any) -> Any:
+        if not arguments:
+            frame = sys._getframe(1)
+            arguments = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        kind, instance = map(known, arguments)
+        return self.read(super(kind.value, instance.value), f"super({kind.variable}, {instance.variable})")
+
+    def _has(self, owner: StandIn, key: Any) -> bool:
+        value, variable, _ = known(owner)
+        if type(value) is not dict or type(key) not in (int, str):
+            self.refuse(f"it searches a {type(value).__name__}")
+        self._require_unwritten(owner, key)
+        self.reads.names.add("[]")
+        self.reads.depend_on(f"{self.reads.constant(key)} in {variable}", key in value)
+        return key in value
+
     def is_instance(self, value: Any, kinds: Any) -> bool:
         def real(x: Any) -> Any:
             return tuple(map(real, x)) if type(x) is tuple else known(x).value if type(x) is StandIn else x
@@ -276,7 +299,11 @@ class Sandbox:
         if type(method) is not FunctionType:
             self.refuse(f"it calls {getattr(value, '__name__', type(value).__name__)}")
         if _is_torch(value, "Module") and method is sys.modules["torch.nn"].Module._wrapped_call_impl:
+            inner = type(value)._call_impl
             self.reads.require(f"type({variable}).__call__ is {self.reads.constant(method)}")
+            self.reads.require(f"type({variable})._call_impl is {self.reads.constant(inner)}")
+            if inner is not sys.modules["torch.nn"].Module._call_impl:
+                self.refuse(f"{type(value).__name__} has its own way of being called")
             self._require_no_hooks(value, variable)
             return self.attribute(callee, "forward")(*arguments, **keywords)
         return self.read(method, f"type({variable}).__call__")(callee, *arguments, **keywords)

@@ -10,7 +10,7 @@ from gemmsmith import _dispatch, _native, _storage
 from gemmsmith._dtypes import FORMATS, MX_FORMATS, STORED_DTYPES
 from gemmsmith._frameworks import Tensor, dense_strides
 from gemmsmith._packed import unpacked
-from gemmsmith._quantized import Quantized, assembled, described, introduce, tensors_of
+from gemmsmith._quantized import Quantized, assembled, described, introduce, live_origins, tensors_of
 from gemmsmith._sparse import Sparse24, stored_shapes
 
 _TYPES = ("bfloat16", "float16", *FORMATS)
@@ -59,7 +59,7 @@ def sparse24(b: Tensor | Quantized | tuple[Tensor, Tensor], *, prune: bool = Fal
             f"sparse24: 'b' is {shape}, so K is {shape[-2]}, but it must be a multiple of 4. "
             "Pad both operands with zeros."
         )
-    _refuse_gradient(*((*tensors_of(b), b._origin) if isinstance(b, Quantized) else (b,)))
+    _refuse_gradient(*((*tensors_of(b), *live_origins(b)) if isinstance(b, Quantized) else (b,)))
     if _storage.is_abstract(values) or _dispatch.is_traced(values, "sparse24"):
         from gemmsmith._torch import sparse as operators
 

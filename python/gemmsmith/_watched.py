@@ -10,6 +10,9 @@ from gemmsmith._sandbox import Sandbox
 
 Result = TypeVar("Result")
 
+ANYTHING = "<anything>"
+"""Among the names read, for code that the sandbox could not follow."""
+
 _MOST_READERS = 16
 _MOST_RESULTS = 256
 _names_read: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("names_read", default=None)
@@ -37,9 +40,10 @@ class Watched(Generic[Result]):
                 break
         else:
             entry, scalars = self._add(run, roots)
+        result: Result | None = entry.results.get(scalars)
         if (names := _names_read.get()) is not None:
-            names |= entry.names or {""}
-        return entry.results.get(scalars)
+            names |= {ANYTHING} if result is None else {*entry.names, "<result>"}
+        return result
 
     def _add(self, run: Callable[..., Result], roots: tuple[Any, ...]) -> tuple[_Entry, tuple[Hashable, ...]]:
         sandbox, result = self._sandbox(len(roots)), None

@@ -118,8 +118,8 @@ Quantized Tensors::read_quantized(nb::handle object, std::string_view name, Use 
                           zero_point = PyUnicode_InternFromString("zero_point"),
                           origin = PyUnicode_InternFromString("_origin");
   const std::string prefix(name);
-  if (const nb::object link = object.attr(origin); use == Use::read && !link.is_none()) {
-    needs_gradient_ = needs_gradient_ || Framework::of(link)->needs_gradient(link);
+  if (use == Use::read && !object.attr(origin).is_none() && !needs_gradient_) {
+    needs_gradient_ = nb::cast<bool>(nb::module_::import_("gemmsmith._quantized").attr("has_origin")(object));
   }
   Quantized result{read(held(object, values), prefix + ".values", use, DType::float4_e2m1fn_x2),
                    read(held(object, scales), prefix + ".scales", use, DType::float8_e8m0fnu),

@@ -60,7 +60,7 @@ Effect effect_of(const Expression& step, Error error, Error first) {
   if (is_one_of(operation, {"where"}) && first == Error::none) return {error};
   if ((is_one_of(operation, {"*", "/"}) && is_constant(step.operands.back())) ||
       (is_one_of(operation, {"*"}) && is_constant(step.operands.front()))) {
-    return {std::max(error, Error::relative)};
+    return {std::max(error, Error::relative), Need::range};
   }
   const Operation& last = step.operands.back().expression().operation;
   if (step.operands.size() == 2 && last.kind == Kind::constant && real_value(last) == 0 && error != Error::absolute) {

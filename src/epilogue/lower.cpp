@@ -280,6 +280,7 @@ std::vector<DType> output_types(const Graph& graph, Type acc, const std::vector<
     is_wide.push_back(reads_wide && types.back() == Type::integer && kind != Kind::cast);
   }
   std::vector<DType> stored;
+  stored.reserve(graph.expanded.outputs.size());
   for (const int node : graph.expanded.outputs) {
     stored.push_back(types[node] == Type::real ? DType::float32 : is_wide[node] ? DType::int64 : DType::int32);
   }

@@ -81,6 +81,7 @@ class ScalePlacement {
       product_.b_scales = scales;
       if (!needs_rescaling(scales.front(), product_.a.dtype)) return;
       std::vector<Matrix> powers;
+      powers.reserve(scales.size());
       for (Matrix& panel : product_.b_scales)
         powers.push_back(rescale(panel, product_.b.front().dtype, product_, preparations_));
       result_.corrections.b_scales = per_column(powers);

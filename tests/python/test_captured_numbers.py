@@ -60,6 +60,26 @@ def by_object():
     return scale, lambda value: setattr(scale, "square", value**2)
 
 
+def by_lookup():
+    table = {}
+    return lambda x: x * table.get("factor", 2.0), lambda value: table.update(factor=value)
+
+
+def by_method():
+    class Base:
+        def scale(self, x):
+            return x * self.factor
+
+    class Scale(Base):
+        factor = 2.0
+
+        def scale(self, x):
+            return gs.relu(super().scale(x))
+
+    scale = Scale()
+    return scale.scale, functools.partial(setattr, scale, "factor")
+
+
 def by_partial():
     function = functools.partial(lambda x, *, factor: x * factor, factor=2.0)
     return function, lambda value: function.keywords.update(factor=value)
@@ -95,6 +115,8 @@ CAPTURES = (
     by_item,
     by_helper,
     by_object,
+    by_lookup,
+    by_method,
     by_partial,
     by_array,
     by_branch,
@@ -128,7 +150,7 @@ def test_a_call_follows_the_number(capture, call):
 
 @pytest.mark.parametrize("call", ["fuse", "matmul", "moe", "mlp"])
 @pytest.mark.parametrize("mode", ["gradient", "compiled"])
-@pytest.mark.parametrize("capture", [by_closure, by_attribute, by_module])
+@pytest.mark.parametrize("capture", [by_closure, by_attribute, by_module, by_method, by_array])
 def test_pytorch_follows_the_number(capture, mode, call):
     torch = pytest.importorskip("torch")
     from gemmsmith.torch import mlp
@@ -215,3 +237,27 @@ def test_a_function_that_only_counts_its_traces_is_traced_once(capsys):
     assert (count, state.traces, state.log, capsys.readouterr().out) == (1, 1, ["traced"], "traced\n")
     state.factor = 3.0
     assert fused(ONE, ONE) == 3
+
+
+@pytest.mark.parametrize("kind", ["item", "tensor"])
+def test_compiled_code_that_changes_what_cannot_be_followed(kind):
+    torch = pytest.importorskip("torch")
+    table, factor, one = {"t": 1.0}, torch.ones(()), torch.ones(1, 1)
+    fused = gs.fuse(lambda acc: acc * (sum(table.values()) if kind == "item" else factor.item()))
+
+    def step(x, t):
+        table.update(t=t) if kind == "item" else factor.fill_(t)
+        return fused(x, x)
+
+    torch.compiler.reset()
+    assert [torch.compile(step, backend="aot_eager")(one, t).item() for t in (2.0, 3.0, 4.0)] == [2, 3, 4]
+
+
+def test_jax_differentiates_what_it_computed():
+    jax = pytest.importorskip("jax")
+    import gemmsmith.jax as gj
+
+    (function, change), one, ids = by_attribute(), jax.numpy.ones((1, 1)), np.zeros((1, 1), np.int32)
+    _, pullback = jax.vjp(lambda x: gj.moe(x, ids, one, one[None], one[None], activation=function), one)
+    change(7.0)
+    assert pullback(one)[0] == 2

@@ -215,3 +215,31 @@ def test_a_quantized_result_that_nothing_reads_stops_no_backward_pass(is_compile
     assert w.grad.all() and not narrow.scales.requires_grad
     with pytest.raises(RuntimeError, match="call with 'out'"):
         gs.matmul(narrow, w.detach(), out=torch.empty_like(x))
+
+
+def test_a_quantized_copy_neither_holds_its_weight_nor_forgets_it():
+    import copy
+    import weakref
+
+    weight, x = torch.nn.Parameter(torch.ones(8, 8)), torch.ones(2, 8, requires_grad=True)
+    narrow = gs.quantize(weight.T, "int8")
+    rebuilt = gs.Quantized(narrow.values, narrow.scales), torch.utils._pytree.tree_map(lambda x: x, narrow)
+    for same in narrow, copy.copy(narrow), *rebuilt:
+        with pytest.raises(RuntimeError, match="quantizing has no derivative"):
+            gs.matmul(x, same).sum().backward()
+    weight.requires_grad_(False)
+    gs.matmul(x, narrow).sum().backward()
+    alive = weakref.ref(weight.requires_grad_())
+    del weight
+    assert alive() is None
+    gs.matmul(x.detach(), narrow, out=torch.empty(2, 8))
+
+
+@every_device
+def test_a_constant_scale_and_experts_that_cancel(device):
+    a, b = drawn(device, FP16, ((1, 1), 1e-4), ((1, 1), 1e-4))
+    assert_right(gs.fuse("relu(acc) * 1e8"), lambda a, b: (a @ b).relu() * 1e8, [a, b])
+    x, ids = torch.full((1, 8), 0.125, device=device, dtype=FP16), torch.tensor([[0, 1]], device=device)
+    w_out = torch.tensor([25, -24], device=device, dtype=FP16).view(2, 1, 1).expand(2, 8, 8)
+    y = gs.moe(x.requires_grad_(), ids, ids * 0.0 + 1, torch.ones_like(w_out), w_out, activation="relu")
+    assert (torch.autograd.grad(y, x, torch.full_like(y, 100))[0] == 6400).all()

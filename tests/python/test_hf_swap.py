@@ -70,6 +70,7 @@ def in_place(z):
 ACTIVATIONS = {
     **{name: ACT2FN[name] for name in ("gelu", "gelu_10", "gelu_fast", "gelu_new", "gelu_python", "gelu_pytorch_tanh")},
     **{name: ACT2FN[name] for name in ("laplace", "leaky_relu", "linear", "quick_gelu", "relu2", "relu6", "silu")},
+    "keyword": lambda z: F.gelu(input=z.contiguous()),
     "hardtanh": nn.Hardtanh(),
     "in-place": in_place,
     "clamps": lambda z: z.clamp(min=0) + z.clamp_max(1) + torch.clip(z, -1, 1) + z.clamp_min(-1),
@@ -139,6 +140,7 @@ UNPROVABLE = {
     "random": lambda self, x: self.down(self.up(x) * torch.rand(()).item()),
     "dropout": lambda self, x: self.down(F.dropout(self.up(x))),
     "unused-dropout": lambda self, x: [y := self.down(self.up(x)), F.dropout(y)][0],
+    "shape-class": lambda self, x: self.down(self.up(x) * (2 if isinstance(x.shape, tuple) else 1)),
     "rounding": lambda self, x: self.down(self.up(x).to(torch.float16).float()),
     "result-type": lambda self, x: self.down(self.up(x)).to(torch.float64),
     "residual": lambda self, x: self.down(self.up(x)) + x,
@@ -188,7 +190,7 @@ CHANGES = {
     "activation": (lambda block: setattr(block, "activation", torch.tanh), True),
     "bias": (lambda block: setattr(block.up, "bias", None), True),
     "class": (patch_class, False),
-    "subclass": (swap_class, False),
+    "subclass": (swap_class, True),
     "forward": (lambda block: setattr(block.down, "forward", lambda h: h[..., :8]), False),
     "pre-hook": (lambda block: block.up.register_forward_pre_hook(lambda _, x: 2 * x[0]), False),
     "hook": (lambda block: block.down.register_forward_hook(lambda *given: 2 * given[2]), False),
@@ -425,3 +427,61 @@ def test_options_reach_the_products(fused, monkeypatch):
     for bad in {"precision": "high"}, {"max_sms": 0}, {"batch_invariant": 1}:
         with pytest.raises((TypeError, ValueError), match=f"swap_mlps: '{next(iter(bad))}'"):
             hf.swap_mlps(model, **bad)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_checkpoint_recomputes_as_its_forward_pass_did(architecture, where):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = tiny_model(architecture, num_hidden_layers=1)
+    expected = results_of(model)
+    model.zero_grad()
+    model.set_experts_implementation("eager" if architecture == "llama" else "gemmsmith")
+    hf.swap_mlps(model)
+    model.train().gradient_checkpointing_enable()
+    around = {
+        name: FlopCounterMode(display=False) if name == where else contextlib.nullcontext()
+        for name in ("forward", "backward")
+    }
+    with around["forward"]:
+        loss = model(TOKENS, labels=TOKENS).loss
+    with around["backward"]:
+        loss.backward()
+    assert_same({name: x.grad for name, x in model.named_parameters()}, expected)
+
+
+def test_experts_honour_a_function_mode():
+    model = tiny_model("qwen3_moe", num_hidden_layers=1)
+    results = []
+    for name in "eager", "gemmsmith":
+        model.set_experts_implementation(name)
+        with LoudMode():
+            results.append(model(TOKENS).logits)
+    torch.testing.assert_close(*results)
+
+
+def test_classes_that_watch_their_subclasses_or_calls_are_left_alone():
+    registered = type("Registered", (Block,), {"__init_subclass__": classmethod(lambda kind: SEEN.append(kind))})()
+    block = Block()
+    block.up.__class__ = type("Own", (nn.Linear,), {"_call_impl": lambda self, x: 2 * self.forward(x)})
+    assert hf.swap_mlps(registered) == hf.swap_mlps(block) == SEEN == []
+
+
+def test_many_classes_can_each_be_compiled(monkeypatch):
+    monkeypatch.undo()
+    for factor in range(10):
+        own, swapped, _ = twins(block_with(lambda self, x, k=factor + 1: self.down(self.up(x) * k)))
+        swapped.compile(backend="eager", fullgraph=True)
+        torch.testing.assert_close(swapped(torch.ones(8)), own(torch.ones(8)))
+
+
+def test_an_mlp_that_could_work_in_chunks():
+    from transformers.models.distilbert.modeling_distilbert import FFN, DistilBertConfig
+
+    own, swapped, names = twins(FFN(DistilBertConfig(dim=8, hidden_dim=16)).eval())
+    x = torch.randn(2, 4, 8)
+    for own.chunk_size_feed_forward in 0, 2:
+        swapped.chunk_size_feed_forward = own.chunk_size_feed_forward
+        torch.testing.assert_close(swapped(x), own(x))
+    assert names == [""]

@@ -269,3 +269,12 @@ def test_the_handlers_come_from_the_cache_unless_they_are_damaged(tmp_path, plat
 
     assert imported(None).returncode == 0
     assert "Install g++" in imported(5000).stderr
+
+
+def test_wide_numbers_are_kept_or_refused():
+    one = jnp.ones((1, 1))
+    assert float(gj.fuse("acc / (p * q)")(one, one, 50000, 50000)[0, 0]) == pytest.approx(4e-10)
+    assert gj.fuse("acc * (p - q) + c")(one, one, 2**40 + 500, 2**40, one) == 501
+    for inputs, options in ((np.array([2**40]),), {}), ((1e300,), {}), ((1.0,), {"gather": np.array([2**32])}):
+        with pytest.raises(ValueError, match="JAX would narrow"):
+            gj.fuse("acc * p")(one, one, *inputs, **options)

@@ -152,6 +152,8 @@ def test_no_tool_takes_an_activated_layer_for_a_plain_one():
         model[0] = nn.Linear(8, 8)
     with pytest.raises(TypeError, match="has the activation 'relu'"):
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"]))
+    with pytest.raises(TypeError, match="has the activation 'relu'"):
+        model[0] = nn.ParameterList([torch.ones(8, 8)])
     assert model(x).equal(expected)
     model[0], model[1] = Linear(8, 8, activation="gelu"), nn.Linear(8, 8)
     model[0] = nn.Identity()
@@ -168,3 +170,21 @@ def test_main_grad_may_be_replaced_between_the_passes(make):
         weight.main_grad = torch.zeros_like(weight)
     y.sum().backward()
     assert all(weight.main_grad.any() for weight in weights)
+
+
+def test_a_backward_hook_on_an_activation_is_refused():
+    layer = Linear(8, 8, activation=nn.Identity())
+    layer(torch.ones(8))
+    layer.activation.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(TypeError, match="backward hook"):
+        layer(torch.ones(8))
+
+
+@pytest.mark.gpu
+def test_decoding_under_autocast_casts_each_weight_once():
+    layer, x = Linear(1024, 1024, device="cuda"), torch.ones(1, 1024, device="cuda")
+    with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+        first = layer(x)
+        torch.cuda.reset_peak_memory_stats()
+        assert layer(x).equal(first)
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**20

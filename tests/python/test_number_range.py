@@ -85,6 +85,8 @@ def test_numbers_that_float32_cannot_hold_are_refused(device):
         with pytest.raises(ValueError, match="float32"):
             call()
     with pytest.raises(ValueError, match="float32"):
+        gs.Quantized(one.to(torch.int8), 1e-50)
+    with pytest.raises(ValueError, match="float32"):
         gs.matmul(one, one, activation=lambda x: x * 1e-60)
 
 

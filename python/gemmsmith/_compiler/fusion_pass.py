@@ -1,16 +1,13 @@
 """The pass over one graph, forward or backward, and its report."""
 
 import contextlib
-import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 
-import gemmsmith as gs
 from gemmsmith._compiler.contest import contest
 from gemmsmith._compiler.nodes import Unfit, are_equal, fake, name_of
 from gemmsmith._compiler.operators import COMPILED
@@ -18,15 +15,9 @@ from gemmsmith._compiler.products import READERS, Product, product_of
 from gemmsmith._compiler.regions import Region, region_of
 from gemmsmith._compiler.rewrite import Rewrite
 from gemmsmith._options import Options, Precision
+from gemmsmith._torch import dynamo
 from gemmsmith._torch.modes import precision_of_switch
 from gemmsmith._torch.shapes import type_name
-
-
-@functools.cache
-def _source_hash() -> bytes:
-    package = Path(__file__).parents[1]
-    files = sorted(str(file) for folder in ("_compiler", "_torch") for file in (package / folder).glob("*.py"))
-    return get_hash_for_files(tuple(files), gs.__version__)
 
 
 def _title(node: Node) -> str:
@@ -71,9 +62,7 @@ class FusionPass(CustomGraphPass):
         """None keeps a graph out of Inductor's caches. One that came from there would have no report."""
         earlier = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self._earlier]
         return (
-            (_source_hash(), self._is_tuning, self._options, *earlier)
-            if self._report is None and all(earlier)
-            else None
+            (dynamo.BUILD, self._is_tuning, self._options, *earlier) if self._report is None and all(earlier) else None
         )
 
     def __deepcopy__(self, memo: Any) -> "FusionPass":

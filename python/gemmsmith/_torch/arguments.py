@@ -153,6 +153,8 @@ def autocast_one(tensor: Any) -> Any:
     device = tensor.device.type
     if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return tensor
+    if device == "cuda" and tensor.requires_grad and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        tensor = torch.einsum("...", tensor)  # It gives autocast's cached copy of a weight, which decoding reuses.
     return tensor.to(torch.get_autocast_dtype(device))
 
 

@@ -50,7 +50,9 @@ def has_function_mode() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func, forward-mode differentiation or torch.jit.trace is at work."""
+    """Whether torch.func, forward-mode differentiation, torch.jit.trace or a function mode is at work."""
+    if has_function_mode():
+        return True
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or is_tracing())  # type: ignore[no-untyped-call]
 
 

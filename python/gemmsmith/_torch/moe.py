@@ -12,7 +12,7 @@ from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
 from gemmsmith._storage import needs_gradient
-from gemmsmith._torch import moe_autograd, operators, origins
+from gemmsmith._torch import modes, moe_autograd, operators, origins
 from gemmsmith._torch.arguments import (
     autocast,
     autocast_one,
@@ -79,8 +79,8 @@ def _run(layer: Layer, activation: Activation, out: Any) -> Any:
         is_gated, *texts = dynamo.evaluate(epilogue_texts, activation, *form)
     else:
         is_gated, *texts = epilogue_texts(activation, *form)
-    if not is_traced:
-        return _apply(layer, is_gated, texts, activation)
+    if not is_compiling and not modes.is_exporting():
+        return stored("moe", _apply(layer, is_gated, texts, activation), out)
     operands = *without_scales(parts_of(w_in)), axis_of(w_in), *without_scales(parts_of(w_out)), axis_of(w_out)
     result = torch.ops.gemmsmith.moe.default(
         x, ids, weights, *operands, bias_in, bias_out, *options, is_gated, texts, invariant

@@ -220,8 +220,9 @@ class _Moe(torch.autograd.Function):
         del dy_rows, scaled_h, z
         dx, (dz, scale) = None, narrowed(autograd.product, dz, dy.dtype, by_rows)
         if wants_x:
-            dx_rows = autograd.multiply(dz, w_in.transposed(parts[:in_count]), options=by_rows, scale=scale)
-            dx = launch_combine(dx_rows, rows, None, None, max_sms)
+            wide = "float32" if dy.dtype is torch.float16 else None  # Two experts' parts may cancel.
+            dx_rows = autograd.multiply(dz, w_in.transposed(parts[:in_count]), wide, options=by_rows, scale=scale)
+            dx = launch_combine(dx_rows, rows, None, type_name(dy), max_sms)
             del dx_rows
         d_weights = _weights_gradient(ds, rows, dy, ids, bias_out, ctx.options) if wants_weights else None
         d_weights = d_weights if d_weights is None or dy_scale is None else d_weights * dy_scale

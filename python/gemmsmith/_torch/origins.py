@@ -1,15 +1,16 @@
 """Quantizing has no derivative, and a backward pass that needs one must not go on without it. Dynamo can trace this.
 
-So a `Quantized` that was made from tensors that require grad has an *origin*: a scalar whose own backward step raises.
-What is computed from that `Quantized` is tied to it. A forward pass alone works as ever.
+So a `Quantized` that was made from tensors that require grad has *origins*. What is computed from it is tied to a
+scalar for each, whose backward step raises. A forward pass alone works as ever.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from gemmsmith._quantized import Quantized
+from gemmsmith._quantized import Quantized, live_origins
 from gemmsmith._storage import needs_gradient
 from gemmsmith._torch.arguments import leaves_of, parts_of
 from gemmsmith._torch.operators import LIBRARY, define
@@ -17,14 +18,22 @@ from gemmsmith._torch.operators import LIBRARY, define
 
 def _origins(arguments: Sequence[Any]) -> list[Any]:
     parts = [part for argument in arguments for part in parts_of(argument) if isinstance(part, Quantized)]
-    return [part._origin for part in parts if needs_gradient(part._origin)]
+    return [origin for part in parts for origin in live_origins(part)]
 
 
-def origin_for(*arguments: Any) -> torch.Tensor | None:
-    """That of a `Quantized` that is computed from `arguments`."""
+def _held(source: torch.Tensor) -> Any:
+    """A weight is held weakly, so that it can be freed or frozen. An activation is held by its place in the graph."""
+    if not torch.compiler.is_dynamo_compiling():
+        base = source if source._base is None else source._base
+        if base.is_leaf and base.requires_grad:
+            return weakref.ref(base)
+    return torch.ops.gemmsmith.origin.default(source)
+
+
+def origins_for(*arguments: Any) -> tuple[Any, ...] | None:
+    """Those of a `Quantized` that is computed from `arguments`."""
     sources = [x for x in leaves_of(*arguments) if needs_gradient(x)] + _origins(arguments)
-    origins = [torch.ops.gemmsmith.origin.default(x) for x in sources]
-    return sum(origins[1:], origins[0]) if origins else None
+    return tuple([_held(x) for x in sources]) or None
 
 
 def tied(name: str, compute: Callable[[], Any], arguments: Sequence[Any], out: Any = None) -> Any:
@@ -36,7 +45,8 @@ def tied(name: str, compute: Callable[[], Any], arguments: Sequence[Any], out: A
             "differentiated. Quantize its .detach(), or make the call under torch.no_grad()."
         )
     result = compute()
-    for origin in origins:
+    for source in origins:
+        origin = torch.ops.gemmsmith.origin.default(source)
         result = tuple([_tie(y, origin) for y in result]) if isinstance(result, tuple) else _tie(result, origin)
     return result
 

@@ -112,19 +112,21 @@ def experts_forward(
     bias_in, bias_out = (getattr(module, first + "_bias"), module.down_proj_bias) if module.has_bias else (None, None)
     w_in, w_out = _weight(module, first), _weight(module, "down_proj")
     tensors = w_in, w_out, bias_in, bias_out
-    if not _is_served(x, tensors):
+    autocast, gate = modes.autocast_type(x.device), None
+    dtype = w_in.dtype if isinstance(w_in, torch.Tensor) and autocast is None else x.dtype
+    if _is_served(x, tensors):
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        gate = () if has_norm else _modules.proven(_prove, module, dtype, autocast, w_in.shape[-1])
+    gate = _modules.as_in_forward(module, gate)
+    if gate is None:
         return _modules.own_class(module).forward.__wrapped__(module, x, top_k_index, top_k_weights)
-    autocast = modes.autocast_type(x.device)
-    if isinstance(w_in, torch.Tensor) and x.dtype != w_in.dtype and autocast is None:
-        x = x.to(w_in.dtype)
+    x = x.to(dtype)
     precision, batch_invariant, max_sms = _modules.settings_of(module)
     options: Any = {
         "precision": modes.precision_for(precision, x),
         "batch_invariant": batch_invariant,
         "max_sms": max_sms,
     }
-    has_norm = getattr(module, "has_post_expert_norm", False)
-    gate = () if has_norm else _modules.proven(_prove, module, x.dtype, autocast, w_in.shape[-1])
     if not gate:
         return _unfused(module, x, top_k_index, top_k_weights, tensors, options).to(hidden_states.dtype)
     y = gs.moe(

@@ -76,7 +76,7 @@ def _is_served(x: Any) -> bool:
     if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
         return False
     is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and operators.is_traced())
-    return not (is_watched or modes.is_transformed() or modes.has_function_mode())
+    return not (is_watched or modes.is_transformed())
 
 
 def _at(module: Any, path: _Path | None) -> Any:
@@ -94,6 +94,7 @@ def _tensors(module: Any, layer: _Layer) -> tuple[Any, Any]:
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
     block = _modules.proven(_prove, module, x.dtype, modes.autocast_type(x.device), x.device) if _is_served(x) else ()
+    block = _modules.as_in_forward(module, block)
     if not block or x.shape[-1] != block[2]:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
     formula, is_gated, _, layers, dropouts = block
@@ -123,7 +124,7 @@ def _is_mlp(module: torch.nn.Module) -> bool:
         module
     )
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
-    return has_plain_forward and bool(_prove(module, dtype, None, None))
+    return has_plain_forward and _modules.can_be_subclassed(type(module)) and bool(_prove(module, dtype, None, None))
 
 
 def _align(module: torch.nn.Module) -> None:

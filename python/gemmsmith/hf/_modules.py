@@ -1,10 +1,11 @@
 """Gives a model's own modules another `forward`, and takes it away again."""
 
+import abc
 import functools
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 import torch
 
@@ -12,6 +13,7 @@ from gemmsmith._options import Precision
 
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
+_choices: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 Settings: TypeAlias = tuple[Precision | None, bool, int | None]
@@ -51,6 +53,23 @@ def proven(prove: Callable[..., tuple[Any, ...]], module: torch.nn.Module, *cons
     return prove(module, *constants)
 
 
+def as_in_forward(module: torch.nn.Module, choice: Any) -> Any:
+    """`choice`, but the forward pass's while a checkpoint computes that again, since it must save the same tensors."""
+    hooks = None if torch.compiler.is_dynamo_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None:
+        return choice
+    if "_recomputation_hook" in getattr(hooks[0], "__qualname__", ""):
+        return _choices.get(module, choice)
+    _choices[module] = choice
+    return choice
+
+
+def can_be_subclassed(kind: type) -> bool:
+    """Without the model's code noticing, as a registry of classes would."""
+    watching = [base for base in kind.__mro__ if "__init_subclass__" in vars(base) and base not in (object, Generic)]
+    return not watching and type(kind) in (type, abc.ABCMeta)
+
+
 @functools.cache
 def _subclass(original: Any, forward: Callable[..., Any]) -> type:
     """It has the original's name, by which wrapping policies and device maps know a module, and its signature."""
@@ -58,6 +77,9 @@ def _subclass(original: Any, forward: Callable[..., Any]) -> type:
     @functools.wraps(original.forward)
     def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
         return forward(self, *arguments, **keywords)
+
+    # Dynamo limits how often it compiles one code object.
+    call.__code__ = call.__code__.replace()  # type: ignore[attr-defined]
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return _blank, (original, forward), self.__getstate__()

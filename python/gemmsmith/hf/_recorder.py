@@ -1,20 +1,36 @@
 """Runs a module's own code on terms, in a sandbox, to prove what it computes from its linear layers."""
 
 import json
+from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from transformers.pytorch_utils import Conv1D
+from transformers import pytorch_utils
 
 import gemmsmith as gs
 from gemmsmith._sandbox import Sandbox, StandIn, known
 from gemmsmith._torch.formulas import COMPARISONS, activation_of
 from gemmsmith.hf._compressed import CompressedLinear
-from gemmsmith.hf._terms import INPUT, OUTPUT, REPLACEMENTS, Term
+from gemmsmith.hf._terms import INPUT, OUTPUT, REPLACEMENTS, Shape, Term
 
-_REPLACEMENTS = {id(function): replacement for function, replacement in REPLACEMENTS.items()}
-_LINEAR, _DROPOUT, _CONV1D, _COMPRESSED = F.linear, F.dropout, Conv1D.forward, CompressedLinear.forward
+
+def _is_genuine(function: Any) -> bool:
+    """Not a patch that was put in its place before this module was imported."""
+    source = getattr(getattr(function, "__code__", None), "co_filename", None)
+    return isinstance(function, BuiltinFunctionType) or source in (F.__file__, pytorch_utils.__file__)
+
+
+def _in_one_chunk(function: Callable[..., Any], chunk_size: int, _: int, *inputs: Any) -> Any:
+    return function(*inputs) if chunk_size == 0 else inputs[0]._record.refuse("it works in chunks")
+
+
+_PURE = {**REPLACEMENTS, pytorch_utils.apply_chunking_to_forward: _in_one_chunk}
+_LAYERS = {F.linear: "_linear", F.dropout: "_dropout", pytorch_utils.Conv1D.forward: "_conv1d"}
+_KNOWN: dict[int, Any] = {id(function): own for function, own in (_PURE | _LAYERS).items() if _is_genuine(function)}
+_KNOWN[id(CompressedLinear.forward)] = "_compressed"
+"""By the id of a function: what stands for it, or the name of that method of `Recorder`."""
 
 
 class Product(NamedTuple):
@@ -49,16 +65,20 @@ class Recorder(Sandbox):
         return Term(self, source, dtype if source == INPUT else self.product_type, width)
 
     def replacement(self, function: Any, is_root: bool) -> Any:
-        own = {_LINEAR: self._linear, _DROPOUT: self._dropout, _CONV1D: self._conv1d, _COMPRESSED: self._compressed}
-        found = next((own[key] for key in own if key is function), _REPLACEMENTS.get(id(function)))
-        if found is not None or str(getattr(function, "__module__", "")).startswith("gemmsmith"):
-            return found
+        if id(function) in _KNOWN:
+            own = _KNOWN[id(function)]
+            own = getattr(self, own) if isinstance(own, str) else own
+            return lambda *given, input=None, **keywords: own(*([] if input is None else [input]), *given, **keywords)
+        if str(getattr(function, "__module__", "")).startswith("gemmsmith"):
+            return None
         return super().replacement(function, is_root)
 
     def effect(self, *_: Any, **__: Any) -> None:
         self.refuse("it has a side effect")
 
     def is_instance(self, value: Any, kinds: Any) -> bool:
+        if type(value) is Shape:
+            self.refuse("it reads a tensor's shape")
         return super().is_instance(_TENSOR if type(value) is Term else value, kinds)
 
     def fact(self, owner: StandIn, name: str) -> Any:

@@ -55,8 +55,8 @@ class Term:
         return self._dtype
 
     @property
-    def shape(self) -> "_Shape":
-        return _Shape(self)
+    def shape(self) -> "Shape":
+        return Shape(self)
 
     def __getitem__(self, index: Any) -> "Term":
         rows, columns = index if type(index) is tuple and len(index) == 2 else (None, None)
@@ -66,7 +66,7 @@ class Term:
         return _part(self, range(_size(self, -1))[columns])
 
 
-class _Shape:
+class Shape:
     def __init__(self, term: Term) -> None:
         self._term = term
 
@@ -210,6 +210,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _METHODS: dict[str, Callable[..., Any]] = {
     **_FUNCTIONS,
+    "contiguous": lambda x: _copy(x, x._dtype) if x._source in ("gate", "up") else x,
     "float": lambda x: _to(x, torch.float32),
     "size": _size,
     "to": _to,

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemmsmith._activations import Activation
+from gemmsmith import _native
 from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES
 from gemmsmith._epilogue_text import with_outputs
-from gemmsmith._layer import Layer, traced_activation
+from gemmsmith._layer import Layer
 from gemmsmith._matmul import matmul_text, ragged_bias
-from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith.jax._calls import Call, Role, blocks_of, described, refuse_gradient, roles_of
 from gemmsmith.jax._operand_gradients import gathered
 from gemmsmith.jax._products import Arguments, Product, narrowed
@@ -52,7 +51,9 @@ class _Sorted(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts(Call):
-    activation: Activation = dataclasses.field(compare=False)
+    activation: _native.Activation = dataclasses.field(compare=False)
+    texts: tuple[str, str, str]
+    """The epilogues for training and for the backward pass, and the type of the pre-activation."""
     formula: str
     """What the activation computed when the call was made. JAX keeps its compiled calls by this."""
     in_pairs: bool
@@ -61,7 +62,7 @@ class Experts(Call):
 
     def results(self, arguments: Tensors) -> list[tuple[tuple[int, ...], Any]]:
         options = self.in_pairs, self.precision, self.max_sms, self.dtype, self.format, self.batch_invariant
-        Layer._make((*described("moe", arguments), *options)).run(traced_activation(self.activation), None, True)
+        Layer._make((*described("moe", arguments), *options)).run(self.activation, None, True)
         return [(arguments.x.shape, STORED_DTYPES[self.dtype] if self.dtype else arguments.x.dtype)]
 
     def description(self, arguments: Tensors) -> tuple[list[Role], dict[str, Any]]:
@@ -82,10 +83,6 @@ class Experts(Call):
         names = tuple(STORED_NAMES[jnp.dtype(dtype)] for dtype in dtypes)
         return Product(name="moe", text=text, dtypes=names, precision=self.precision, max_sms=self.max_sms)
 
-    def _texts(self, arguments: Tensors) -> tuple[str, str, str]:
-        dtype = STORED_NAMES[arguments.x.dtype]
-        return epilogue_texts(self.activation, self.in_pairs, arguments.bias_in is not None, None, dtype)[2:]
-
     def linearized(self, arguments: Tensors, wanted: Tensors) -> tuple[list[jax.Array], Any]:
         ((shape, dtype),) = self.results(arguments)
         refuse_gradient("moe", "'w_in'", arguments.w_in, wanted.w_in)
@@ -94,7 +91,7 @@ class Experts(Call):
             raise TypeError("moe: in JAX it has no gradient with 'quantize_activations'. Leave that out for training.")
         x, ids, weights, w_in, w_out, bias_in, bias_out = _flattened(arguments)
         order = _Sorted.of(ids, w_in.shape[0])
-        text, _, saved_type = self._texts(arguments)
+        text, _, saved_type = self.texts
         first = self._product(text, x.dtype, saved_type)
         second = self._product(matmul_text(None, bias_out is not None, "halves", False), x.dtype)
         first, second = (dataclasses.replace(call, batch_invariant=self.batch_invariant) for call in (first, second))
@@ -111,13 +108,13 @@ class Experts(Call):
         factor, wide = 1 if dy_scale is None else dy_scale, jnp.float32 if x.dtype == jnp.float16 else x.dtype
         dy_rows, s = gathered(dy, tokens), gathered(weights.ravel(), slots).astype(jnp.float32)[:, None] * factor
         has_bias = wanted.bias_in is True
-        epilogue = with_outputs(self._texts(arguments)[1], (True, True, True, has_bias), "moe")
+        epilogue = with_outputs(self.texts[1], (True, True, True, has_bias), "moe")
         backward = self._product(epilogue.text, wide, wide, *[jnp.float32] * (1 + has_bias))
         dz, scaled_h, ds, *sums = backward(Arguments(dy_rows, w_out.mT, (z, s), offsets))
         (dz, dz_scale), (scaled_h, h_scale), (s, s_scale) = (narrowed(y, x.dtype) for y in (dz, scaled_h, s))
         multiply = backward.multiply
 
-        dx = gathered(multiply(dz, w_in.mT, x.dtype, scale=dz_scale, offsets=offsets), rows).sum(1, dtype=jnp.float32)
+        dx = gathered(multiply(dz, w_in.mT, wide, scale=dz_scale, offsets=offsets), rows).sum(1, dtype=jnp.float32)
         d_weights, d_bias_out = gathered(ds, rows), None
         if bias_out is not None:
             own = bias_out if bias_out.ndim == 1 else gathered(bias_out, ids)

@@ -1,5 +1,6 @@
 """`matmul`, `fuse` and `moe` for JAX."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,13 +10,14 @@ import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._activations import Activation, formula_of, function_of
-from gemmsmith._dispatch import dtype_names
-from gemmsmith._dtypes import DType
-from gemmsmith._epilogue_text import sees_axes
+from gemmsmith._dispatch import dtype_names, parse
+from gemmsmith._dtypes import STORED_NAMES, DType
+from gemmsmith._epilogue_text import read_elementwise, sees_axes
 from gemmsmith._experts import layer_options
 from gemmsmith._fuse import Fused
 from gemmsmith._layer import traced_activation
 from gemmsmith._matmul import matmul_epilogue, ragged_bias
+from gemmsmith._moe_epilogues import epilogue_texts
 from gemmsmith._options import Precision, options_of, per_output
 from gemmsmith._quantized import Quantized
 from gemmsmith._quantized_outputs import flattened, regrouped
@@ -26,6 +28,38 @@ from gemmsmith.jax._products import Arguments, Product, array_of
 _OPTIONS = ("out_dtype", "offsets", "k_offsets", "gather", "precision", "batch_invariant", "max_sms", "config")
 
 
+def _refuse_narrowing(name: str, array: np.ndarray) -> None:
+    """Unless jax_enable_x64 is set, JAX has only 32 bits."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype) if array.dtype != object else np.dtype(np.int32)
+    if dtype == array.dtype or array.size == 0:
+        return
+    with np.errstate(over="ignore"):
+        is_lost = (
+            np.isinf(array.astype(dtype)) != np.isinf(array)
+            if dtype.kind == "f"
+            else (array > np.iinfo(dtype).max) | (array < np.iinfo(dtype).min)
+        )
+    if np.any(is_lost):
+        raise ValueError(
+            f"{name}: an argument has {array[is_lost].flat[0]}, but JAX would narrow it to {dtype}. "
+            "Rescale it, or set jax_enable_x64."
+        )
+
+
+def _with_literals(epilogue: _native.Epilogue, inputs: tuple[Any, ...]) -> tuple[_native.Epilogue, tuple[Any, ...]]:
+    """Python's integers become constants of the epilogue, where they keep 64 bits."""
+    if len(inputs) != len(epilogue.inputs):
+        return epilogue, inputs
+    given = list(zip(epilogue.inputs, inputs, read_elementwise(epilogue), strict=True))
+    literals = {name: x for name, x, is_read in given if type(x) is int and is_read}
+    if not literals:
+        return epilogue, inputs
+    kept = {name: x for name, x, _ in given if name not in literals}
+    head = [f"inputs {', '.join(kept)}"] * bool(kept) + [f"{name} = {x}" for name, x in literals.items()]
+    text = re.sub(r"(?m)^inputs .*$", "\n".join(head), epilogue.text)
+    return parse(text, epilogue.name), tuple(kept.values())
+
+
 def _arrays(name: str, tree: Any) -> Any:
     def array(leaf: Any) -> jax.Array:
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
@@ -33,12 +67,15 @@ def _arrays(name: str, tree: Any) -> Any:
                 f"{name}: an argument is of type {type(leaf).__name__}, but in JAX each must be an array, a number, or "
                 "a gs.Quantized or gs.per_group of arrays."
             )
+        if not isinstance(leaf, jax.Array):
+            _refuse_narrowing(name, np.asarray(leaf))
         return jnp.asarray(leaf)
 
     return tuple(jax.tree.map(array, x, is_leaf=lambda x: isinstance(x, list | tuple | dict)) for x in tree)
 
 
 def _run(epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    epilogue, inputs = _with_literals(epilogue, inputs)
     name, count, packings = epilogue.name, epilogue.output_count, epilogue.packings
     for keyword in options.keys() - _OPTIONS:
         raise TypeError(f"{name}: '{keyword}' is not an option. In JAX the options are {', '.join(_OPTIONS)}.")
@@ -122,10 +159,13 @@ def moe(
 ) -> jax.Array:
     """`gs.moe` on JAX arrays."""
     options = layer_options(x, gate_layout, precision, max_sms, out_dtype, quantize_activations, batch_invariant)
-    traced_activation(activation)
+    tensors = Tensors(*_arrays("moe", (x, ids, weights, w_in, w_out, bias_in, bias_out)))
     call = Experts(
         name="moe",
-        activation=activation,
+        activation=traced_activation(activation),
+        texts=epilogue_texts(activation, options[0], bias_in is not None, None, STORED_NAMES.get(tensors.x.dtype, ""))[
+            2:
+        ],
         formula=formula_of(function_of(activation)),
         in_pairs=options[0],
         dtype=options[3],
@@ -134,4 +174,4 @@ def moe(
         max_sms=max_sms,
         batch_invariant=batch_invariant,
     )
-    return call(Tensors(*_arrays("moe", (x, ids, weights, w_in, w_out, bias_in, bias_out))))[0]
+    return call(tensors)[0]

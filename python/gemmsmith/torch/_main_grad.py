@@ -8,9 +8,9 @@ from gemmsmith._storage import needs_gradient
 
 
 def main_grad_of(call: str, name: str, weight: Any) -> Any:
-    """A function that gives `weight.main_grad`, which may be replaced before the backward pass. A graph holds the tensor.
+    """A function that gives `weight.main_grad`, which may be replaced before the backward pass.
 
-    None if the weight gets no gradient.
+    Under Dynamo it is the tensor itself, and it is None if the weight gets no gradient.
     """
     if weight is None or not needs_gradient(weight):
         return None

@@ -151,12 +151,18 @@ def _keep_activation(parent: torch.nn.Module, name: str, child: Any) -> None:
 
     PyTorch calls this whenever a module takes a child.
     """
-    is_wrapped = name == "base_layer" and isinstance(child, Linear)  # As by peft, which adds to the result, and merges.
+    # peft adds to its base layer's result, and merges into its weight.
+    is_wrapped = name == "base_layer" and isinstance(child, Linear) and hasattr(parent, "merge")
     layer = child if is_wrapped else parent._modules.get(name)
     if not isinstance(layer, Linear) or layer.activation is None or child is None:
         return
-    is_alike = getattr(child, "in_features", None) == layer.in_features and not isinstance(child, Linear)
-    if is_wrapped or (is_alike and getattr(child, "out_features", None) == layer.out_features):
+    sizes = getattr(child, "in_features", None), getattr(child, "out_features", None)
+    count = layer.in_features * layer.out_features
+    is_alike = sizes == (layer.in_features, layer.out_features) or any(
+        x.numel() == count for x in (*child.parameters(), *child.buffers())
+    )
+    is_deliberate = isinstance(child, torch.nn.Sequential) or any(isinstance(x, Linear) for x in child.modules())
+    if is_wrapped or (is_alike and not is_deliberate):
         raise TypeError(
             f"Linear: {type(parent if is_wrapped else child).__name__} would treat it as a plain linear layer, but it "
             f"has the activation {_shown(layer.activation)}. Make the activation a module of its own. To replace "
