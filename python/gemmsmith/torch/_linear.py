@@ -14,7 +14,7 @@ from gemmsmith._packed import Packed
 from gemmsmith._quantized import Quantized
 from gemmsmith._sparse import Sparse24
 from gemmsmith._torch import autograd, modes, operators
-from gemmsmith._torch.arguments import autocast, is_distributed
+from gemmsmith._torch.arguments import autocast, autocast_one, is_distributed
 from gemmsmith.torch._main_grad import main_grad_of
 from gemmsmith.torch._mlp_epilogues import activation_text
 
@@ -108,7 +108,7 @@ def linear(
     result: torch.Tensor
     if buffer is None:
         options: Any = {"precision": precision, "batch_invariant": batch_invariant, "max_sms": max_sms}
-        result = matmul(x, weight.mT, bias=bias, activation=activation, **options)
+        result = matmul(x, autocast_one(weight).mT, bias=bias, activation=activation, **options)
     elif torch.compiler.is_dynamo_compiling():
         from gemmsmith._torch import dynamo
 
