@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/number_formats.hpp"
+#include "cpu/block.hpp"
 #include "cpu/thread_pool.hpp"
 #include "gemmsmith/system.hpp"
 
@@ -93,6 +94,33 @@ void sort_by_expert(const TensorView& ids, const SortedSlots& out) {
     element<std::int32_t>(out.tokens, row) = is_live ? static_cast<std::int32_t>(slot / ids.shape[-1]) : -1;
     if (out.slots) element<std::int32_t>(*out.slots, row) = is_live ? slot : -1;
   }
+}
+
+void scatter(const problem::Scatter& job) {
+  const auto block = [](const TensorView& x) {
+    return Block{static_cast<std::byte*>(x.data), x.dtype, x.shape[0], x.shape[1], x.strides[0], x.strides[1]};
+  };
+  const Block terms = block(job.terms), indices = block(job.rows), out = block(job.out);
+  // Each row's slots, as a list in rising order.
+  std::vector<std::int32_t> heads(out.rows, -1), next(indices.rows * indices.columns);
+  for (std::int64_t slot = std::ssize(next) - 1; slot >= 0; --slot) {
+    const std::int64_t row = indices.integer_at(slot / indices.columns, slot % indices.columns);
+    if (row >= 0 && row < out.rows) next[slot] = std::exchange(heads[row], slot);
+  }
+  const std::int64_t rows_per_task = ceil_div(std::int64_t{1} << 16, out.columns);
+  parallel_for(ceil_div(out.rows, rows_per_task), get_num_threads(), [&](std::int64_t task) {
+    std::vector<float> values(out.columns), sums;
+    const Range rows = Range{0, out.rows}.piece(task * rows_per_task, rows_per_task), columns{0, out.columns};
+    for (std::int64_t row = rows.first; row < rows.end(); ++row) {
+      sums.assign(out.columns, 0);
+      for (std::int32_t slot = heads[row]; slot >= 0; slot = next[slot]) {
+        const float weight = job.weights ? element<float>(*job.weights, slot) : 1;
+        load_real(terms.part({slot / indices.columns, 1}, columns), values.data(), out.columns);
+        for (std::int64_t column = 0; column < out.columns; ++column) sums[column] += weight * values[column];
+      }
+      store(out.part({row, 1}, columns), sums.data(), out.columns);
+    }
+  });
 }
 
 }  // namespace gemmsmith::cpu

@@ -1,12 +1,14 @@
 #pragma once
 
-// `route` and `sort_by_expert` on the CPU, for arguments that have been checked.
+// `route`, `sort_by_expert` and `scatter` on the CPU, for arguments that have been checked.
 
 #include "gemmsmith/experts.hpp"
+#include "problem/scatter.hpp"
 
 namespace gemmsmith::cpu {
 
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options);
 void sort_by_expert(const TensorView& ids, const SortedSlots& out);
+void scatter(const problem::Scatter& job);
 
 }  // namespace gemmsmith::cpu

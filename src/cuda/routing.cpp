@@ -141,4 +141,32 @@ void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* wo
   }
 }
 
+KernelSource scatter_source(DType terms, DType out) {
+  return plain_source("scatter", fmt::format("gemmsmith_scatter_{}_{}", to_string(terms), to_string(out)),
+                      fmt::format("  using Term = {};\n  using Sum = {};\n", to_string(terms), to_string(out)),
+                      "ScatterParameters", device::scatter_threads);
+}
+
+void scatter(const problem::Scatter& job, std::byte* workspace, Stream stream) {
+  // Every block reads all the indices, so there are only enough blocks to fill a large GPU.
+  constexpr std::int64_t wanted_blocks = 512;
+  const std::int64_t rows = job.out.shape[0], index_bytes = size_of(job.rows.dtype);
+  const std::int64_t rows_per_block = std::min<std::int64_t>(ceil_div(rows, wanted_blocks), device::scatter_most_rows);
+  device::ScatterParameters parameters{.rows = {static_cast<const device::u8*>(job.rows.data), index_bytes, 0,
+                                                index_bytes == 8 ? 1U : 0U, static_cast<u32>(rows)},
+                                       .terms = job.terms.data,
+                                       .term_row_stride = job.terms.strides[0],
+                                       .term_column_stride = job.terms.strides[1],
+                                       .weights = job.weights ? static_cast<const float*>(job.weights->data) : nullptr,
+                                       .out = job.out.data,
+                                       .next = reinterpret_cast<u32*>(workspace),
+                                       .slots = static_cast<u32>(element_count(job.rows.shape)),
+                                       .top_k = static_cast<u32>(job.rows.shape[1]),
+                                       .columns = static_cast<u32>(job.out.shape[1]),
+                                       .rows_per_block = static_cast<u32>(rows_per_block)};
+  const Launcher launcher(scatter_source(job.terms.dtype, job.out.dtype), device::scatter_threads,
+                          job.out.device.index);
+  launcher.launch(ceil_div(rows, rows_per_block), &parameters, stream);
+}
+
 }  // namespace gemmsmith::cuda

@@ -1,12 +1,13 @@
 #pragma once
 
-// `route` and `sort_by_expert` on a GPU, for arguments that have been checked.
+// `route`, `sort_by_expert` and `scatter` on a GPU, for arguments that have been checked.
 
 #include <cstddef>
 #include <cstdint>
 
 #include "cuda/codegen/source.hpp"
 #include "gemmsmith/experts.hpp"
+#include "problem/scatter.hpp"
 
 namespace gemmsmith::cuda {
 
@@ -26,5 +27,9 @@ KernelSource sort_source(DType ids, bool nested);
 KernelSource few_slots_source(DType ids, std::int64_t experts, bool nested);
 /// `workspace` is aligned to 4 bytes.
 void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* workspace, Stream stream);
+
+KernelSource scatter_source(DType terms, DType out);
+/// `workspace` has 4 aligned bytes for each slot.
+void scatter(const problem::Scatter& job, std::byte* workspace, Stream stream);
 
 }  // namespace gemmsmith::cuda

@@ -121,6 +121,10 @@ void add_call(Fields& fields, Rehearsal& rehearsal) {
     rehearsal.add(ops::combine_job(fields.tensor("y_rows"), fields.tensor("rows"), fields.optional_tensor("weights"),
                                    fields.tensor("out")),
                   options);
+  } else if (call == "scatter") {
+    const std::initializer_list<DType> floats = {DType::float32, DType::bfloat16, DType::float16};
+    rehearsal.others.push_back(cuda::scatter_source(type_among(fields.tensor("terms"), "terms", floats),
+                                                    type_among(fields.tensor("out"), "out", floats)));
   } else if (call == "quantize") {
     const Scaling scaling = fields.number("given", 0, 1) == 1          ? Scaling::given
                             : fields.number("power_of_two", 0, 1) == 1 ? Scaling::power_of_two
@@ -135,8 +139,10 @@ void add_call(Fields& fields, Rehearsal& rehearsal) {
         type_among(fields.tensor("values"), "values",
                    {DType::bfloat16, DType::float16, DType::float8_e4m3fn, DType::float8_e5m2, DType::int8})));
   } else {
-    fail("the call is {}, but must be product, route, sort_by_expert, combine, quantize, dequantize, pack or sparse24.",
-         quoted_text(call));
+    fail(
+        "the call is {}, but must be product, route, sort_by_expert, combine, scatter, quantize, dequantize, pack or "
+        "sparse24.",
+        quoted_text(call));
   }
   fields.finish();
 }

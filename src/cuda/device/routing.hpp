@@ -1,8 +1,8 @@
 #pragma once
 
-// The arguments of the `route`, `sort_by_expert` and `sort_few_slots` kernels.
+// The arguments of the `route`, `sort_by_expert`, `sort_few_slots` and `scatter` kernels.
 
-#include "basics.hpp"
+#include "parameters.hpp"
 
 namespace gemmsmith::device {
 
@@ -53,6 +53,25 @@ struct SortParameters {
   u32 run;
   /// Set in the launch that fills `counts`.
   bool only_counts;
+};
+
+constexpr int scatter_threads = 256;
+/// Of the output, for one block.
+constexpr int scatter_most_rows = 512;
+
+struct ScatterParameters {
+  /// An index for each slot, into the rows of `out`.
+  Indices rows;
+  /// A matrix with a row for every `top_k` slots.
+  const void* terms;
+  i64 term_row_stride, term_column_stride;
+  /// One for each slot, or null.
+  const float* weights;
+  /// Row-major.
+  void* out;
+  /// Workspace: for each slot, the next one in its list.
+  u32* next;
+  u32 slots, top_k, columns, rows_per_block;
 };
 
 }  // namespace gemmsmith::device
