@@ -21,10 +21,10 @@ include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/UnityBuild.cmake)
 
-file(GLOB device_headers CONFIGURE_DEPENDS src/cuda/device/*)
+file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS src/cuda/device/*)
 add_custom_command(
   OUTPUT generated/device_headers.inc
-  COMMAND ${CMAKE_COMMAND} -DFOLDER=${PROJECT_SOURCE_DIR}/src/cuda/device
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DFOLDER=cuda/device
           -DOUTPUT=${PROJECT_BINARY_DIR}/generated/device_headers.inc -P ${PROJECT_SOURCE_DIR}/cmake/EmbedFiles.cmake
   DEPENDS ${device_headers} cmake/EmbedFiles.cmake
   VERBATIM)
@@ -63,6 +63,11 @@ endif()
 if(GEMMSMITH_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_executable(host_time benchmarks/host_time.cpp)
+  target_link_libraries(host_time PRIVATE gemmsmith::gemmsmith)
+  target_compile_options(host_time PRIVATE -Wall -Wextra)
+  set_target_properties(host_time PROPERTIES INSTALL_RPATH $ORIGIN/../gemmsmith)
+  install(TARGETS host_time RUNTIME DESTINATION bin COMPONENT stage EXCLUDE_FROM_ALL)
   add_executable(fit_costs benchmarks/fit_costs.cpp)
   target_link_libraries(fit_costs PRIVATE gemmsmith_objects)
   target_compile_options(fit_costs PRIVATE -Wall -Wextra -O1)

@@ -27,7 +27,7 @@ CPP_FILES = $(shell find include src python examples tests benchmarks -name '*.[
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 NVRTC := $(if $(filter 12,$(DRIVER_CUDA)),nvidia-cuda-nvrtc-cu12,'nvidia-cuda-nvrtc==13.*')
 
-build_packages := 'cmake>=3.24' ninja 'cmeel-eigen==3.4.*' 'cmeel-fmt==12.*' 'nanobind==3.*' 'apache-tvm-ffi==0.1.*' \
+build_packages := 'cmake>=3.24' ninja 'cmeel-eigen==3.4.*' 'cmeel-fmt==12.*' 'nanobind==3.*' typing_extensions 'apache-tvm-ffi==0.1.*' \
   $(if $(filter x86_64,$(shell uname -m)),onednn-cpu-gomp) $(if $(DRIVER_CUDA),$(NVRTC))
 test_packages := numpy ml_dtypes safetensors pytest pytest-xdist pytest-timeout hypothesis matplotlib build \
   'torch==2.11.*' 'transformers==5.*' accelerate compressed-tensors peft jax
@@ -127,12 +127,12 @@ fuzz: $(call installed,build)
 	  $(BUILD)/fuzz/cmake/fuzz_parsers -max_total_time=$(SECONDS) -timeout=5 -malloc_limit_mb=128 -verbosity=0 \
 	  -print_final_stats=1 -artifact_prefix=$(BUILD)/fuzz/{}- $(BUILD)/fuzz/{} tests/formats/{}'
 
-lint: $(call installed,lint) $(BUILD)/cmake/build.ninja
+lint: $(call installed,lint) build
+	cp $(STAGE)/gemmsmith/_native.pyi python/gemmsmith/
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/ruff" check .
 	"$(BIN)/mypy"
 	@"$(BIN)/clang-format" --dry-run --Werror $(CPP_FILES)
-	"$(BIN)/cmake" --build $(BUILD)/cmake --target generated/device_headers.inc
 	sed -n '/site-packages/!s/^ *"file": \(".*"\),*$$/\1/p' $(BUILD)/cmake/compile_commands.json \
 	  | xargs -P $(JOBS) -n 1 "$(BIN)/clang-tidy" --quiet --config-file .clang-tidy -p $(BUILD)/cmake
 	"$(BIN)/clang-tidy" --quiet python/gemmsmith/jax/handlers.cpp -- -std=c++17 -Iinclude \

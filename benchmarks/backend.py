@@ -17,7 +17,7 @@ from torch._inductor.utils import fresh_cache
 from workloads import normal, training_step
 
 import gemmsmith as gs
-from gemmsmith._compiler import backend
+from gemmsmith.torch._compiler import backend
 
 HIDDEN, HEADS, CONTEXT = 768, 12, 1024
 # Against float32, a contender may be this many times as far off as eager mode is.

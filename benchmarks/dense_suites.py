@@ -135,22 +135,6 @@ def _fused_row(ours: Any, theirs: Contender, make: Callable[[], ArgumentSet], op
     return row(name, configs(ours.explain(x, weight.T, *inputs)), times, 2 * len(x) * weight.numel(), ("bare product",))
 
 
-def host(_: Options) -> Workloads:
-    yield "64×256×256 with out=", _host_row
-
-
-def _host_row(name: str) -> Row:
-    a, b, out = arguments = normal(64, 256), normal(256, 256), normal(64, 256)
-    contenders: dict[str, Contender] = {
-        OURS: lambda a, b, out: gs.matmul(a, b, out=out),
-        "torch.mm": lambda a, b, out: torch.mm(a, b, out=out),
-    }
-    verify(contenders, arguments, a.float() @ b.float(), out)
-    # A burst is shorter than the driver's queue, so no call waits for the GPU.
-    times = time_on_host(contenders, [arguments], calls=500, rounds=15, settle=torch.cuda.synchronize)
-    return row(name, configs(gs.explain(a, b, out=out)), times)
-
-
 def cpu(_: Options) -> Workloads:
     for kind, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         yield f"bias+GELU 2048×2048×2048, {kind}", partial(_cpu_row, 2048, dtype)

@@ -11,12 +11,12 @@
 #include <numeric>
 #include <sstream>
 
-#include "cuda/plan/menu.hpp"
+#include "cuda/plan/hopper/cost.hpp"
 #include "cuda/plan/planner.hpp"
 #include "problem/problem_list.hpp"
 #include "problem/validated.hpp"
 
-namespace gemmsmith::cuda {
+namespace gemmsmith::cuda::hopper {
 namespace {
 
 #define GEMMSMITH_COST(name) std::pair(#name, &Costs::name)
@@ -40,7 +40,7 @@ constexpr double error_weight = 2;
 constexpr double change_weight = 1e-3;
 
 struct Timed {
-  Fitted fitted;
+  Kernel kernel;
   /// What the kernel computes.
   problem::Product oriented;
   double microseconds;
@@ -51,26 +51,26 @@ struct Timed {
 using Sample = std::vector<Timed>;
 
 Sample read_sample(const std::string& line, const std::string& times, const Target& target) {
-  const problem::Product product = problem::Fields(line).problem().validated().work.product;
-  const std::vector<std::string> menu = plan_steps(product, {}, target, [](const Step&) { return false; }).menu;
+  const problem::Product product = problem::Fields(line).problem().validated().task.product;
+  const std::vector<std::string> menu = plan_steps(product, {}, target).menu;
   Sample sample;
   std::istringstream words(times);
   std::string name;
   for (double microseconds = 0; words >> name >> microseconds;) {
-    const Config config = parse_config(name);
-    const bool splits = config.strategy.splits > 1;
+    const Request asked = parse_config(name);
+    const bool splits = asked.strategy.splits > 1;
     const bool is_on_menu = std::ranges::count(menu, name) > 0;
-    if (config.thin || config.portable || config.bands || (splits && !is_on_menu)) continue;
-    std::optional<Fitted> fitted = fit(config, computed_by(config, splits, product));
-    if (!fitted) continue;
-    fitted->kernel.splits = splits;
-    sample.push_back({*fitted, config.swapped ? problem::transposed(product) : product, microseconds, is_on_menu});
+    const std::optional<Config> config = read_config(asked.tile);
+    if (!config || asked.strategy.bands || (splits && !is_on_menu)) continue;
+    const problem::Product oriented = config->swapped ? problem::transposed(product) : product;
+    if (const auto kernel = fit(*config, oriented, splits))
+      sample.push_back({*kernel, oriented, microseconds, is_on_menu});
   }
   return sample;
 }
 
 double predicted(const Timed& timed, const Costs& costs, const Target& target) {
-  return CostModel(timed.fitted, timed.oriented, target, costs).microseconds(sizes_of(timed.oriented));
+  return CostModel(timed.kernel, timed.oriented, target, costs).cost(sizes_of(timed.oriented)).microseconds;
 }
 
 /// The expected logarithm of the regret, and the squared errors of the logarithms of the faster kernels' times.
@@ -157,11 +157,11 @@ void run(const char* path) {
 }
 
 }  // namespace
-}  // namespace gemmsmith::cuda
+}  // namespace gemmsmith::cuda::hopper
 
 int main(int count, char** arguments) try {
   if (count != 2) throw std::runtime_error("it takes one file of times");
-  gemmsmith::cuda::run(arguments[1]);
+  gemmsmith::cuda::hopper::run(arguments[1]);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "fit_costs: %s\n", error.what());
   return 1;

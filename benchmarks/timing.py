@@ -19,7 +19,6 @@ MAX_ARGUMENT_SETS = 128
 MAX_CALLS_PER_REPLAY = 48
 WARM_UP_ROUNDS = 2
 REST_SECONDS = 0.01
-EAGER_CALLS = 2
 
 
 def rotation(make: Callable[[], ArgumentSet], total_bytes: int = ROTATION_BYTES) -> list[ArgumentSet]:
@@ -72,17 +71,19 @@ def time_briefly(contenders: Mapping[str, Contender], argument_sets: Sequence[Ar
     return time_on_gpu(contenders, argument_sets, rounds=7, replay_seconds=0.001, rest_seconds=REST_SECONDS / 4)
 
 
-def time_eagerly(contenders: Mapping[str, Contender], arguments: ArgumentSet, *, rounds: int = 9) -> dict[str, float]:
+def time_eagerly(
+    contenders: Mapping[str, Contender], arguments: ArgumentSet, *, rounds: int = 9, calls: int = 2
+) -> dict[str, float]:
     """Like `time_on_gpu` with no graph, so that any time in which the GPU waits for the host counts."""
 
     def burst(name: str) -> None:
-        for _ in range(EAGER_CALLS):
+        for _ in range(calls):
             contenders[name](*arguments)
 
     def measure(name: str) -> float:
         torch.cuda.synchronize()
         time.sleep(REST_SECONDS)
-        return _gpu_seconds(lambda: burst(name)) / EAGER_CALLS
+        return _gpu_seconds(lambda: burst(name)) / calls
 
     return _medians(list(contenders), measure, rounds)
 

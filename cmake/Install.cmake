@@ -1,5 +1,5 @@
 # A plain `cmake --install` gives the C++ library. The other components are installed only when they are named:
-#   python  the native module and the library beside it, which a wheel adds to the package's Python files
+#   python  the native module, its stub and the library beside it, which a wheel adds to the package's Python files
 #   stage   with `python`, a folder that runs wherever it is copied: the package, the examples and the tests
 include(CMakePackageConfigHelpers)
 
@@ -16,7 +16,8 @@ if(GEMMSMITH_PYTHON)
   # gemmsmith.jax compiles its handlers against these.
   install(FILES include/gemmsmith/gemmsmith.h include/gemmsmith/export.hpp DESTINATION gemmsmith/jax/include/gemmsmith
           COMPONENT python EXCLUDE_FROM_ALL)
-  install(DIRECTORY python/gemmsmith DESTINATION . COMPONENT stage EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY python/gemmsmith DESTINATION . COMPONENT stage EXCLUDE_FROM_ALL PATTERN __pycache__ EXCLUDE
+          PATTERN _native.pyi EXCLUDE)
   get_directory_property(folders SUBDIRECTORIES)
   list(FILTER folders INCLUDE REGEX "/(examples|tests/cpp)$")
   foreach(folder IN LISTS folders)

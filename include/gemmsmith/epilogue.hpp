@@ -158,6 +158,8 @@ GEMMSMITH_API Value sum(const Value& value, const ReductionOptions& options = {}
 GEMMSMITH_API Value amax(const Value& value, const ReductionOptions& options = {});
 /// The greatest absolute value.
 GEMMSMITH_API Value absmax(const Value& value, const ReductionOptions& options = {});
+/// Any of these by its name.
+GEMMSMITH_API Value reduce(std::string_view name, const Value& value, const ReductionOptions& options = {});
 
 /// The left and right halves of `value`'s columns.
 GEMMSMITH_API std::pair<Value, Value> halves(const Value& value);
@@ -178,12 +180,20 @@ class GEMMSMITH_API Epilogue {
   /// Reads the text form, such as "z = acc + bias; return z, gelu(z)".
   static Epilogue parse(std::string_view text, std::string_view name = "fused");
 
+  const std::string& name() const;
   /// The canonical text form, which `parse` reads back.
   const std::string& text() const;
   const std::vector<std::string>& inputs() const;
   int output_count() const;
   /// In the order of the outputs.
   const std::vector<QuantizedOutput>& quantized_outputs() const;
+  /// Whether an input is read position by position, as a seed, an initial value or the scales of blocks are not.
+  bool reads_elementwise(int input) const;
+  /// Whether it has no reduction, no `quantize` and no stochastic rounding, whose results depend on the axes.
+  bool is_elementwise() const;
+
+  /// Its outputs with other values in place of `acc` and of its inputs, from which to build another epilogue.
+  std::vector<Value> apply(const Value& product, const std::vector<Value>& inputs) const;
 
   /// For the library's own use.
   const epilogue::Graph& graph() const { return *graph_; }

@@ -100,11 +100,4 @@ GEMMSMITH_API void moe(const MoeArguments& arguments, const MoeOptions& options,
 /// It reads no tensor, so `data` may be null, which counts as aligned. It compiles the layer's products.
 GEMMSMITH_API std::size_t moe_workspace_bytes(const MoeArguments& arguments, const MoeOptions& options = {});
 
-namespace detail {
-
-/// Refuses what `moe` would of these types and shapes, with no need of their device.
-GEMMSMITH_API void check_moe(const MoeArguments& arguments, const MoeOptions& options);
-
-}  // namespace detail
-
 }  // namespace gemmsmith

@@ -1,7 +1,7 @@
 #ifndef GEMMSMITH_H
 #define GEMMSMITH_H
 
-// The C ABI: `outputs = epilogue(A·B, inputs)` and expert layers, on a GPU or the CPU. It needs C99.
+// The C ABI: `outputs = epilogue(A·B, inputs)`, layers and their backward passes, on a GPU or the CPU. It needs C99.
 //
 // Every struct starts with `size`, which the caller sets to its `sizeof`, and a field that is zero has its default.
 // Later releases only add fields at the end. Those that a shorter struct lacks count as zero, and a longer struct is
@@ -59,6 +59,9 @@ enum {
   GEMMSMITH_FLOAT4_E2M1FN_X2 = 13
 };
 
+/// The constant of a type, by its name in NumPy, such as "bfloat16".
+GEMMSMITH_API gemmsmith_status gemmsmith_dtype_named(const char* name, int32_t* dtype);
+
 enum { GEMMSMITH_CPU = 0, GEMMSMITH_CUDA = 1 };
 enum { GEMMSMITH_MAX_RANK = 8 };
 
@@ -114,6 +117,25 @@ enum { GEMMSMITH_PRUNING_REFUSE = 0, GEMMSMITH_PRUNING_BY_MAGNITUDE = 1 };
 /// Stores the weight `dense` in the values and positions of `out`. Their transposes are a sparse A.
 GEMMSMITH_API gemmsmith_status gemmsmith_sparse24(const gemmsmith_tensor* dense, const gemmsmith_operand* out,
                                                   int32_t pruning, void* stream);
+
+/// Where the scales of `gemmsmith_quantize` come from: the greatest magnitudes, those rounded up to powers of two, or
+/// `out` itself.
+enum { GEMMSMITH_SCALING_FITTED = 0, GEMMSMITH_SCALING_POWER_OF_TWO = 1, GEMMSMITH_SCALING_GIVEN = 2 };
+
+/// Stores `x` in the values, scales and zero points of `out`, whose types and block give the format.
+GEMMSMITH_API gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_operand* out,
+                                                  int32_t scaling, void* stream);
+/// Stores the real values of `x` in `out`, which is float32, bfloat16 or float16.
+GEMMSMITH_API gemmsmith_status gemmsmith_dequantize(const gemmsmith_operand* x, const gemmsmith_tensor* out,
+                                                    void* stream);
+
+enum { GEMMSMITH_PART_VALUES = 0, GEMMSMITH_PART_SCALES = 1, GEMMSMITH_PART_ZERO_POINT = 2 };
+
+/// The layout in which products read one part of the weight `b` fastest. Its memory must start on 128 bytes.
+GEMMSMITH_API gemmsmith_status gemmsmith_packed_layout(const gemmsmith_operand* b, int32_t part,
+                                                       gemmsmith_layout* layout);
+/// Copies `b` to `out`, whose parts have those layouts. Every value keeps its bits.
+GEMMSMITH_API gemmsmith_status gemmsmith_pack(const gemmsmith_operand* b, const gemmsmith_operand* out, void* stream);
 
 // Epilogues
 
@@ -231,6 +253,12 @@ GEMMSMITH_API gemmsmith_status gemmsmith_route(const gemmsmith_tensor* logits, c
                                                const gemmsmith_tensor* weights, const gemmsmith_route_options* options,
                                                void* stream);
 
+/// Computes `out[t] = Σ_j weights[t, j] · y_rows[rows[t, j]]`. Null `weights` are ones, and a row out of range is
+/// zeros.
+GEMMSMITH_API gemmsmith_status gemmsmith_combine(const gemmsmith_tensor* y_rows, const gemmsmith_tensor* rows,
+                                                 const gemmsmith_tensor* weights, const gemmsmith_tensor* out,
+                                                 void* stream);
+
 typedef struct gemmsmith_activation gemmsmith_activation;
 
 /// Reads epilogue text with one output, whose inputs are `gate` and `up` or else `x`, such as "gelu(gate) * up".
@@ -287,6 +315,50 @@ GEMMSMITH_API gemmsmith_status gemmsmith_moe_workspace_bytes(const gemmsmith_moe
 GEMMSMITH_API gemmsmith_status gemmsmith_moe(const gemmsmith_moe_arguments* arguments,
                                              const gemmsmith_moe_options* options, void* workspace,
                                              size_t workspace_bytes, void* stream);
+
+// Recipes: any call, layer or backward pass, as docs/recipes.md describes them
+
+typedef struct gemmsmith_work_arguments {
+  size_t size;
+  /// Text such as "mlp wanted=1111 activation=gelu".
+  const char* recipe;
+  /// How the leaves make up quantized, sparse or joined operands. Null if each is an argument by itself.
+  const char* forms;
+  /// Arrays of pointers, of which any may be null. There is an output for each result, or none at all.
+  const gemmsmith_input* const* leaves;
+  const gemmsmith_tensor* const* outputs;
+  int32_t leaf_count;
+  int32_t output_count;
+} gemmsmith_work_arguments;
+
+/// A recipe applied to tensors. Unlike other handles it keeps their `data`. Making one for each call is cheap.
+typedef struct gemmsmith_work gemmsmith_work;
+
+/// Checks the call. It reads no element, and compiles nothing.
+GEMMSMITH_API gemmsmith_status gemmsmith_work_create(const gemmsmith_work_arguments* arguments, gemmsmith_work** work);
+GEMMSMITH_API void gemmsmith_work_destroy(gemmsmith_work* work);
+
+/// The library fills in all but `size`. What it points to lasts as long as the work.
+typedef struct gemmsmith_work_info {
+  size_t size;
+  /// For a recipe with `wanted`, that of its backward pass; and otherwise null. The leaves of that are this work's,
+  /// then its results, then a cotangent or null for each result. It has a result for each of this work's leaves.
+  const char* backward;
+  /// The positions among those of the leaves and results that it reads. The others need no `data`.
+  const int32_t* saved;
+  int32_t saved_count;
+  int32_t result_count;
+} gemmsmith_work_info;
+
+GEMMSMITH_API gemmsmith_status gemmsmith_work_describe(const gemmsmith_work* work, gemmsmith_work_info* info);
+/// The layout to allocate for one result. It is all zeros for a gradient that is zero or not wanted.
+GEMMSMITH_API gemmsmith_status gemmsmith_work_result(const gemmsmith_work* work, int32_t index,
+                                                     gemmsmith_layout* layout);
+/// It compiles the kernels.
+GEMMSMITH_API gemmsmith_status gemmsmith_work_workspace_bytes(const gemmsmith_work* work, size_t* bytes);
+/// Enqueues a work that was made with its outputs. `workspace` is as for `gemmsmith_plan_run`.
+GEMMSMITH_API gemmsmith_status gemmsmith_work_run(const gemmsmith_work* work, void* workspace, size_t workspace_bytes,
+                                                  void* stream);
 
 #ifdef __cplusplus
 }

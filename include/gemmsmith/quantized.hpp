@@ -4,21 +4,12 @@
 
 #include <cstdint>
 #include <optional>
-#include <string_view>
 
 #include "gemmsmith/export.hpp"
+#include "gemmsmith/formats.hpp"
 #include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith {
-
-/// In the MX formats, whose values are float8_e4m3fn, float8_e5m2 and float4_e2m1fn_x2, each 32 elements along one axis
-/// share a float8_e8m0fnu scale.
-enum class Format : std::uint8_t { float8_e4m3fn, float8_e5m2, int8, mxfp8, mxfp8_e5m2, mxfp4 };
-
-constexpr bool is_mx(Format format) { return format >= Format::mxfp8 && format <= Format::mxfp4; }
-
-GEMMSMITH_API std::string_view to_string(Format format);
-GEMMSMITH_API Format parse_format(std::string_view name);
 
 /// The elements of a matrix that share a scale. -1 is a whole axis. Blocks start at index 0, and the last may be short.
 struct Block {
@@ -45,7 +36,10 @@ struct GEMMSMITH_API Quantized {
   static Quantized mx(Format format, const TensorView& values, const TensorView& scales);
 
   bool is_mx() const { return scales.dtype == DType::float8_e8m0fnu; }
+  /// It follows from the types of the values and the scales.
   Format format() const;
+  /// That of its format: 0, or how many elements each block must have.
+  int group() const { return info_of(format()).group; }
   /// That of the real values. It differs from `values.shape` where two share a byte.
   Dims shape() const;
   /// The same memory with the last two axes exchanged.

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -56,5 +57,20 @@ struct Finding {
 
 /// Looks for the CPU libraries, the driver, each GPU, NVRTC and the kernel cache.
 GEMMSMITH_API std::vector<Finding> diagnose();
+
+/// For the front ends that come with the library. What is in here may change in any release.
+namespace detail {
+
+/// For tests: does as GEMMSMITH_EMULATE would have, or stops that for "". No other thread may be in the library.
+GEMMSMITH_API void emulate(std::string_view architecture);
+
+/// The folder that holds the kernels' cache and the tuning records, if there is one.
+GEMMSMITH_API std::optional<std::filesystem::path> cache_folder();
+/// The content of a file below that folder, unless it is missing or a stranger could have written it.
+GEMMSMITH_API std::optional<std::string> read_cached_code(const std::filesystem::path& file);
+/// Writes such a file whole, if it can be written and would be read.
+GEMMSMITH_API void cache_code(const std::filesystem::path& file, std::string_view bytes);
+
+}  // namespace detail
 
 }  // namespace gemmsmith

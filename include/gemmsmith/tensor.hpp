@@ -35,6 +35,8 @@ enum class DType : std::uint8_t {
   /// A byte of two numbers, the first in its low half. Shapes and strides count bytes.
   float4_e2m1fn_x2
 };
+/// The C interface numbers them from 1, so a new one goes last.
+constexpr int dtype_count = static_cast<int>(DType::float4_e2m1fn_x2) + 1;
 
 /// NumPy's and PyTorch's name for the type, such as "bfloat16" or "bool".
 GEMMSMITH_API std::string_view to_string(DType dtype);
@@ -42,6 +44,10 @@ GEMMSMITH_API std::string_view to_string(DType dtype);
 GEMMSMITH_API DType parse_dtype(std::string_view name);
 /// Bytes per element.
 GEMMSMITH_API int size_of(DType dtype);
+/// Numbers per element.
+constexpr int packing_of(DType dtype) { return dtype == DType::float4_e2m1fn_x2 ? 2 : 1; }
+/// uint8 for the types that only the parts of a `Quantized` have, which most frameworks hold as plain bytes.
+constexpr DType stored_type(DType dtype) { return dtype > DType::uint8 ? DType::uint8 : dtype; }
 
 /// Where a tensor's memory lives.
 struct Device {

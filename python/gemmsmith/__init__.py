@@ -5,11 +5,11 @@ Tensors may come from PyTorch, NumPy, CuPy or any DLPack producer.
 """
 
 import os as _os
+import sys as _sys
 
-from gemmsmith import _functions, _libraries, _native
-from gemmsmith._concat import Concat, concat
-from gemmsmith._experts import Routing, SortedSlots, combine, moe, route, sort_by_expert
-from gemmsmith._functions import (
+from gemmsmith import _libraries, _native
+from gemmsmith._epilogue import functions as _functions
+from gemmsmith._epilogue.functions import (
     absmax,
     amax,
     cast,
@@ -23,18 +23,20 @@ from gemmsmith._functions import (
     sum,
     vjp,
 )
-from gemmsmith._fuse import Fused, fuse
-from gemmsmith._matmul import explain, matmul
+from gemmsmith._epilogue.value import Value
 from gemmsmith._native import Explanation
-from gemmsmith._packed import Packed, pack
-from gemmsmith._per_group import PerGroup, per_group
-from gemmsmith._quantize import quantize
-from gemmsmith._quantized import Quantized
-from gemmsmith._sparse import Sparse24
-from gemmsmith._sparsify import sparse24
+from gemmsmith._operands.concat import Concat, concat
+from gemmsmith._operands.packed import Packed, pack
+from gemmsmith._operands.per_group import PerGroup, per_group
+from gemmsmith._operands.quantized import Quantized
+from gemmsmith._operands.sparse import Sparse24
+from gemmsmith._ops.experts import Routing, SortedSlots, combine, moe, route, sort_by_expert
+from gemmsmith._ops.fuse import Fused, fuse
+from gemmsmith._ops.matmul import explain, matmul
+from gemmsmith._ops.quantize import quantize
+from gemmsmith._ops.sparsify import sparse24
 from gemmsmith._threads import get_num_threads, set_num_threads
 from gemmsmith._tuning import TuningResult, tuning
-from gemmsmith._value import Value
 
 __version__ = _native.version()
 __all__ = [
@@ -105,6 +107,12 @@ for _name, _function in _functions.TABLE.items():
     if _name not in __all__:
         globals()[_name] = _function
         __all__.append(_name)
+
+# Pickles name a class or function by its module. That is now this one, and was one of these in release 0.2.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+for _name in "concat", "experts", "functions", "fuse", "matmul", "packed", "per_group", "quantize", "sparsify", "value":
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]
 
 for _folder in _libraries.library_folders():
     _native.add_library_path(_os.fsencode(_folder))

@@ -1,117 +1,80 @@
-"""The one way from a front end into the engine."""
+"""The one way from a front end into the engine: a recipe, its arguments, and perhaps tensors for its results."""
 
-import functools
-import sys
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 from gemmsmith import _native
-from gemmsmith._dtypes import DType, dtype_name
-from gemmsmith._frameworks import Tensor
-from gemmsmith._options import Options
-from gemmsmith._quantized import Quantized
-from gemmsmith._quantized_inputs import cached_scaling_text, has_quantized, real_inputs
-from gemmsmith._sparse import Sparse24
+from gemmsmith._dtypes import dtype_name
+from gemmsmith._frameworks import Tensor, compiling_framework
+
+Precision: TypeAlias = Literal["default", "tf32", "fast"]
+Outputs: TypeAlias = tuple[Tensor | None, ...] | None
 
 
-@functools.lru_cache(maxsize=1024)
-def parse(text: str, name: str) -> _native.Epilogue:
-    return _native.Epilogue.parse(text.encode(), name)
+def call(
+    write: Callable[..., str], constants: tuple[Any, ...], arguments: tuple[Any, ...], out: Outputs = None
+) -> tuple[Any, ...]:
+    """The results of the recipe whose text is `write(*constants)`. That also checks the constants, once."""
+    framework = compiling_framework()
+    if framework is not None:
+        return framework.trace(write, constants, arguments, out)
+    return _native.run(write, constants, arguments, out)
 
 
-def _with_real_inputs(epilogue: _native.Epilogue, inputs: tuple[Any, ...]) -> tuple[_native.Epilogue, tuple[Any, ...]]:
-    text, inputs = real_inputs(epilogue.name, epilogue.text, inputs, cached_scaling_text)
-    return parse(text, epilogue.name), inputs
+def constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which a compiler computes as it traces, and guards."""
+    framework = compiling_framework()
+    return function(*arguments) if framework is None else framework.evaluate(function, *arguments)
 
 
-def dtype_names(out_dtype: DType, call: str) -> str | tuple[str | None, ...]:
-    if isinstance(out_dtype, (tuple, list)):
-        return tuple([None if dtype is None else dtype_name(dtype, call, "out_dtype") for dtype in out_dtype])
-    return dtype_name(out_dtype, call, "out_dtype")
+def word(text: str) -> str:
+    """A user's text as the value of one field. No name that the engine knows is as long, or has a space."""
+    return text[:1024].replace(" ", "?").replace("\t", "?")
 
 
-def is_compiling(a: Tensor) -> bool:
-    """Whether torch.compile is tracing the Python code of a call whose first operand is `a`."""
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_dynamo_compiling():
-        return False
-    values = a.values if isinstance(a, Quantized) else a._values if isinstance(a, Sparse24) else a
-    return isinstance(values, torch.Tensor)
+def check_flag(call: str, name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{call}: '{name}' is {value!r}, but must be True or False.")
 
 
-def _until_torch_is_imported() -> bool:
-    """Replaces itself with a check that looks nothing up, because every call makes it."""
-    global _torch_has_a_say
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    is_autocast, mode_count = torch._C._is_any_autocast_enabled, torch._C._len_torch_dispatch_stack
-    forward_ad, jit_trace = torch.autograd.forward_ad, torch._C._get_tracing_state
-
-    is_included, pre_dispatch = torch._C._dispatch_tls_is_dispatch_key_included, torch._C.DispatchKey.PreDispatch
-    has_function_mode = torch._C._is_torch_function_mode_enabled
-
-    def check() -> bool:
-        if is_autocast() or mode_count() or jit_trace() or forward_ad._current_level >= 0:
-            return True
-        return bool(has_function_mode() and is_included(pre_dispatch))  # The first test is the cheaper.
-
-    _torch_has_a_say = check
-    return check()
+def option_fields(call: str, precision: Any, batch_invariant: Any, max_sms: Any, config: Any = None) -> str:
+    """The fields that every recipe with a product has, checked."""
+    if not isinstance(precision, str) or precision not in ("default", "tf32", "fast"):
+        raise ValueError(f"{call}: 'precision' is {precision!r}, but must be 'default', 'tf32' or 'fast'.")
+    check_flag(call, "batch_invariant", batch_invariant)
+    fields = f"version=1 precision={precision} batch_invariant={batch_invariant:d}"
+    if max_sms is not None:
+        if isinstance(max_sms, bool) or not hasattr(max_sms, "__index__"):
+            raise TypeError(f"{call}: 'max_sms' is {max_sms!r}, but must be an integer or None.")
+        if operator.index(max_sms) < 1:
+            raise ValueError(
+                f"{call}: 'max_sms' is {max_sms}, but it must be at least 1. Leave it out to use every SM."
+            )
+        fields += f" max_sms={min(operator.index(max_sms), 2**31 - 1)}"
+    if not isinstance(config, str | None):
+        raise TypeError(f"{call}: 'config' is {config!r}, but must be None or a name that explain() prints.")
+    return f"{fields} config={word(config)}" if config else fields
 
 
-_torch_has_a_say = _until_torch_is_imported
+def type_field(call: str, out_dtype: Any, count: int = 1) -> str:
+    names = [
+        "" if x is None else dtype_name(x, call, "out_dtype") for x in per_output(call, "out_dtype", out_dtype, count)
+    ]
+    return f"out_dtype={','.join(names)}"
 
 
-def is_traced(x: Tensor, call: str) -> bool:
-    """Whether a call on `x` that has no derivative must go through an operator, for PyTorch to record."""
-    if is_compiling(x):
-        return True
-    if not _torch_has_a_say():
-        return False
-    from gemmsmith import _torch
-
-    return _torch.is_traced(x, call)
-
-
-def run(
-    epilogue: _native.Epilogue,
-    a: Tensor,
-    b: Tensor,
-    inputs: tuple[Any, ...],
-    out: Any,
-    out_dtype: DType,
-    options: Options,
-) -> tuple[Tensor, ...]:
-    """Computes `epilogue(a @ b, *inputs)`, and returns every output."""
-    if out_dtype is not None:
-        out_dtype = dtype_names(out_dtype, epilogue.name)
-    if not _torch_has_a_say():
-        outputs = _native.run(epilogue, a, b, inputs, out, out_dtype, options)
-        if outputs is not None:
-            return outputs
-    if has_quantized(inputs):
-        epilogue, inputs = _with_real_inputs(epilogue, inputs)
-        return run(epilogue, a, b, inputs, out, out_dtype, options)
-    from gemmsmith import _torch
-
-    return _torch.run(epilogue, a, b, inputs, out, out_dtype, options)
-
-
-def explain(
-    epilogue: _native.Epilogue,
-    a: Tensor,
-    b: Tensor,
-    inputs: tuple[Any, ...],
-    out: Any,
-    out_dtype: DType,
-    options: Options,
-    arch: str | None,
-) -> _native.Explanation:
-    """Describes what `run` would do, on the operands' device or on `arch`."""
-    if not isinstance(arch, str | None):
-        raise TypeError(f"explain: 'arch' is {arch!r}, but must be None or a name such as 'sm_90' or 'cpu'.")
-    if out_dtype is not None:
-        out_dtype = dtype_names(out_dtype, epilogue.name)
-    if has_quantized(inputs):
-        epilogue, inputs = _with_real_inputs(epilogue, inputs)
-    return _native.explain(epilogue, a, b, inputs, out, out_dtype, options, arch or "")
+def per_output(call: str, argument: str, value: Any, count: int) -> tuple[Any, ...]:
+    """`out` or `out_dtype` with one entry for each output."""
+    if not isinstance(value, (tuple, list)):
+        if argument == "out_dtype" or value is None or count == 1:
+            return (value,) * count
+        got = "is a single value"
+    elif len(value) == count:
+        return tuple(value)
+    else:
+        got = f"has length {len(value)}"
+    raise ValueError(
+        f"{call}: '{argument}' {got}, but the number of outputs is {count}. "
+        "Pass a tuple with one entry, which may be None, for each."
+    )

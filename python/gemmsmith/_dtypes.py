@@ -1,7 +1,7 @@
-"""Element types, which the engine knows by name."""
+"""Element types and formats, which the engine knows by name."""
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -15,15 +15,29 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
     **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int8", "int32", "int64", "bool")},
 }
-FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8")
-"""The formats that are types too."""
-MX_FORMATS = {"mxfp8": "float8_e4m3fn", "mxfp8_e5m2": "float8_e5m2", "mxfp4": "uint8"}
-"""The formats with a scale byte for every 32 elements, and the type in which each keeps its values."""
-MX_BLOCK = (1, 32)
 NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 STORED_DTYPES = {**NUMPY_DTYPES, "uint8": np.dtype(np.uint8)}
 """With the type that only the parts of an MX `Quantized` have."""
 STORED_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
+
+
+class Format(NamedTuple):
+    """A row of the engine's table, as `formats.hpp` describes it."""
+
+    name: str
+    values: str
+    stored: str
+    """The type in which frameworks hold the values, and `packing` is how many lie in one such element."""
+    packing: int
+    scales: str
+    group: int
+    has_zero_points: bool
+
+
+FORMATS = {row[0]: Format(*row) for row in _native.formats()}
+PLAIN_FORMATS = tuple(name for name, own in FORMATS.items() if not own.group)
+"""Those that are types too, and take any blocks."""
+GROUPED_FORMATS = tuple(name for name, own in FORMATS.items() if own.group)
 
 
 def unsupported(dtype: object) -> TypeError:
@@ -31,16 +45,22 @@ def unsupported(dtype: object) -> TypeError:
     return TypeError(f"is {dtype}, but a tensor must be one of {', '.join(NUMPY_DTYPES)}. Convert it first.")
 
 
+def _full_name(name: str) -> str:
+    try:
+        return _native.dtype_name(name)
+    except (TypeError, ValueError):
+        return ""
+
+
+_full_name._dynamo_marked_constant = True  # type: ignore[attr-defined]  # So Dynamo runs it, and does not trace it.
+
+
 def dtype_name(dtype: DType, call: str, argument: str) -> str:
     """The engine's name for `dtype`, which is the named argument of `call`."""
     torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling():
-        from gemmsmith._torch import dynamo
-
-        return str(dynamo.evaluate(dtype_name, dtype, call, argument))
     try:
         if isinstance(dtype, str) or (torch is not None and isinstance(dtype, torch.dtype)):
-            name = _native.dtype_name(dtype if isinstance(dtype, str) else str(dtype).removeprefix("torch."))
+            name = _full_name(dtype if isinstance(dtype, str) else str(dtype).removeprefix("torch."))
             if name in NUMPY_DTYPES:
                 return name
         elif dtype is not None:
@@ -55,13 +75,13 @@ def dtype_name(dtype: DType, call: str, argument: str) -> str:
 
 def format_name(format: DType, call: str) -> str:
     """The full name of a format, which may also be given as the dtype of its values."""
-    if isinstance(format, str) and (format in FORMATS or format in MX_FORMATS):
+    if isinstance(format, str) and format in FORMATS:
         return format
     try:
         name = dtype_name(format, call, "format")
     except (TypeError, ValueError):
         name = ""
-    if name in FORMATS:
+    if name in PLAIN_FORMATS:
         return name
     error = ValueError if isinstance(format, str) else TypeError
-    raise error(f"{call}: 'format' is {format!r}, but must be one of {', '.join([*FORMATS, *MX_FORMATS])}.")
+    raise error(f"{call}: 'format' is {format!r}, but must be one of {', '.join(FORMATS)}.")

@@ -1,10 +1,12 @@
 """Adapters between each framework's tensors and the engine. The native module calls them.
 
-No framework is imported here: a tensor of one proves that it is already in `sys.modules`. The message of a
-ValueError or TypeError from `export` starts at its verb, and the caller puts the call and the argument in front.
+No framework is imported here: a tensor of one proves that it is already in `sys.modules`. PyTorch's adapter is part of
+`gemmsmith.torch`, which is loaded by name when it is first needed. The message of a ValueError or TypeError from
+`export` starts at its verb, and the caller puts the call and the argument in front.
 """
 
 import functools
+import importlib
 import math
 import numbers
 import sys
@@ -14,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gemmsmith._dtypes import STORED_DTYPES, STORED_NAMES, unsupported
-from gemmsmith._native import Buffer
+from gemmsmith._native import Buffer, Recipe, Work
 
 Tensor: TypeAlias = Any
 """A PyTorch, NumPy or CuPy tensor, or any DLPack producer."""
@@ -26,7 +28,7 @@ _NARROW_FLOATS = tuple(STORED_DTYPES[name].type for name in ("bfloat16", "float8
 _DLPACK_CUDA_DEVICES = (2, 13)  # Device memory and managed memory.
 
 
-def _borrow(tensor: Tensor, address: int, dtype: str, strides: list[int], gpu: int | None) -> Buffer:
+def borrow(tensor: Tensor, address: int, dtype: str, strides: list[int], gpu: int | None) -> Buffer:
     if len(strides) > _MAX_RANK:
         raise ValueError(f"has {len(strides)} axes, but the limit is {_MAX_RANK}. Merge batch axes with reshape.")
     return Buffer.borrow(tensor, address, dtype, tuple(tensor.shape), strides, gpu)
@@ -41,8 +43,14 @@ class Adapter:
     """What the native module asks of a framework."""
 
     is_foreign = False
+    signs: tuple[tuple[Callable[[], object], object], ...] = ()
+    """Only `Hooks` have these. While a function gives another value than its own, calls go to their `call`."""
     is_grad_enabled: Callable[[], bool] | None = None
     mark_written: Callable[[tuple[Tensor]], None] | None = None
+
+    def has_own_memory(self, kind: type) -> bool:
+        """False if tensors of this type stand for values that are elsewhere, or nowhere. Calls on them go to `call`."""
+        return True
 
     def exchange_api(self, kind: type) -> object:
         """The capsule of DLPack's C exchange API, if tensors of this type may bypass `export`."""
@@ -52,108 +60,44 @@ class Adapter:
         """The tensor, or for reading perhaps a copy of it, in the engine's terms."""
         raise NotImplementedError
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """A new contiguous tensor on `like`'s device."""
+    def empty(self, like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
+        """A new tensor on `like`'s device. It is row-major, but for perhaps its last two axes."""
         raise NotImplementedError
-
-    def empty_strided(self, like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
-        """Likewise with `strides`, which leave no gaps."""
-        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        tensor = self.empty(like, tuple([shape[axis] for axis in order]), dtype)
-        return tensor.transpose([order.index(axis) for axis in range(len(shape))])
 
     def workspace(self, like: Tensor, size: int) -> Tensor | None:
         """At least `size` bytes, or None to leave that to the engine."""
-        return self.empty(like, (-(-size // 4),), "int32")
+        return self.empty(like, (size,), (1,), "int8")
 
     def stream(self, gpu: int) -> int:
         """The handle of the current stream on that device."""
         return 0
 
 
-class Torch(Adapter):
-    def __init__(self) -> None:
-        torch: Any = sys.modules["torch"]
-        self._torch = torch
-        self._dtypes = {name: getattr(torch, name) for name in STORED_DTYPES}
-        self._names = {dtype: name for name, dtype in self._dtypes.items()}
-        self.is_grad_enabled = torch.is_grad_enabled
-        self._tensor_type = torch.Tensor
-        # The allocators of Inductor's generated code skip the dispatcher, which halves their time.
-        allocators = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-        self._current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
-        self._empty_on_cpu = getattr(allocators, "_empty_strided_cpu", None)
-        self._empty_on_gpu = self._current_gpu and getattr(allocators, "_empty_strided_cuda", None)
-        # Autograd notices that a saved tensor was overwritten only through its version counter.
-        try:
-            torch._C._increment_version(())
-            self.mark_written = torch._C._increment_version
-        except (AttributeError, TypeError):
-            self.mark_written = lambda tensors: torch.autograd.graph.increment_version(*tensors)
+class Hooks(Adapter):
+    """The adapter of a framework that follows calls, for gradients or to trace them. It calls `register`."""
 
-    def _has_own_memory(self, kind: Any) -> bool:
-        """False for subclasses, such as FakeTensor and DTensor, that stand for values kept elsewhere."""
-        return kind.__torch_dispatch__ is self._torch.Tensor.__torch_dispatch__
+    def any_is_abstract(self, leaves: tuple[Any, ...], out: Any) -> bool:
+        """Whether one of these has a shape and no values. It is asked when the engine has refused a call."""
+        raise NotImplementedError
 
-    def exchange_api(self, kind: type) -> object:
-        return getattr(kind, "__dlpack_c_exchange_api__", None) if self._has_own_memory(kind) else None
+    def call(self, recipe: Recipe, arguments: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+        """Makes a call in which the framework has a say."""
+        raise NotImplementedError
 
-    def export(self, tensor: Tensor, use: Use) -> Buffer:
-        if tensor.is_nested or tensor.layout != self._torch.strided:
-            layout = "nested" if tensor.is_nested else tensor.layout
-            raise TypeError(f"has the layout {layout}, but must be a dense, strided tensor. Convert it first.")
-        if tensor.dtype not in self._names:
-            raise unsupported(tensor.dtype)
-        gpu = tensor.device.index if tensor.is_cuda else None
-        if use == "describe":
-            plain = self._has_own_memory(type(tensor))
-            address = tensor.data_ptr() if plain else 0
-        else:
-            tensor = self._in_memory(tensor, use)
-            address = tensor.data_ptr()
-        return _borrow(tensor, address, self._names[tensor.dtype], list(tensor.stride()), gpu)
+    def attach(self, work: Work, leaves: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Gives the results of a recipe for training their gradients, and returns those that are the caller's."""
+        raise NotImplementedError
 
-    def _in_memory(self, tensor: Tensor, use: Use) -> Tensor:
-        """`tensor`, or a copy whose memory really holds its values."""
-        if tensor.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"is on the device '{tensor.device}', but must be on the CPU or a CUDA device.")
-        if isinstance(tensor, self._torch.sparse.SparseSemiStructuredTensor):
-            raise TypeError("is a SparseSemiStructuredTensor, which is read only by gs.sparse24. Pass what that gives.")
-        if type(tensor).__name__ == "AsyncCollectiveTensor":
-            tensor = tensor.wait()
-        if not self._has_own_memory(type(tensor)) or not self._torch._C._has_storage(tensor):
-            raise TypeError(
-                f"is a {type(tensor).__name__} with no memory of its own, as under vmap or tracing. "
-                "Pass the plain tensor that holds its values."
-            )
-        if tensor.is_neg() or tensor._is_zerotensor():
-            if use == "write":
-                raise ValueError("is a lazily negated or zero tensor, which cannot be written. Pass a plain one.")
-            return tensor.detach().clone()
-        if tensor.numel() and not tensor.untyped_storage().data_ptr():
-            raise ValueError("has no memory: its storage has been freed.")
-        if use == "read" and tensor.data_ptr() % tensor.element_size():  # As one that is mapped from a file may be.
-            return tensor.detach().clone()
-        return tensor
+    def trace(self, write: Callable[..., str], constants: tuple[Any, ...], arguments: Any, out: Any) -> tuple[Any, ...]:
+        """This and `evaluate` stand in for those of `_dispatch.py` while the framework compiles the Python code."""
+        raise NotImplementedError
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...] = ()) -> Tensor:
-        strides = strides or dense_strides(shape)
-        if type(like) is self._tensor_type:
-            gpu = like.get_device()
-            if gpu < 0 and self._empty_on_cpu:
-                return self._empty_on_cpu(shape, strides, self._dtypes[dtype])
-            if gpu >= 0 and self._empty_on_gpu and gpu == self._current_gpu():
-                return self._empty_on_gpu(shape, strides, self._dtypes[dtype])
-        elif type(like).__name__ == "AsyncCollectiveTensor":
-            return self.empty(like.elem, shape, dtype, strides)
-        # PyTorch parses a size about twice as fast when it comes by keyword.
-        return like.new_empty_strided(size=shape, stride=strides, dtype=self._dtypes[dtype])
+    def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        raise NotImplementedError
 
-    def empty_strided(self, like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
-        return self.empty(like, shape, dtype, strides)
-
-    def stream(self, gpu: int) -> int:
-        return int(self._torch.cuda.current_stream(gpu).cuda_stream)
+    def origins_for(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """What a `Quantized` that is computed from `arguments` has to remember of them."""
+        raise NotImplementedError
 
 
 class _Arrays(Adapter):
@@ -166,6 +110,14 @@ class _Arrays(Adapter):
     def aligned_copy(self, array: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def contiguous(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+        raise NotImplementedError
+
+    def empty(self, like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
+        if strides == dense_strides(shape):
+            return self.contiguous(like, shape, dtype)
+        return self.contiguous(like, (*shape[:-2], shape[-1], shape[-2]), dtype).swapaxes(-1, -2)
+
     def export(self, tensor: Tensor, use: Use) -> Buffer:
         dtype, size = tensor.dtype, tensor.itemsize
         name = STORED_NAMES.get(dtype if dtype.isnative else dtype.newbyteorder())
@@ -176,7 +128,7 @@ class _Arrays(Adapter):
         for stride in tensor.strides:
             offsets |= stride
         if dtype.isnative and offsets % size == 0:
-            return _borrow(tensor, address, name, [stride // size for stride in tensor.strides], gpu)
+            return borrow(tensor, address, name, [stride // size for stride in tensor.strides], gpu)
         if use == "write":
             raise ValueError("has elements that are misaligned or in a foreign byte order. Pass a plain array.")
         return self.export(self.aligned_copy(tensor), use)
@@ -200,7 +152,7 @@ class NumPy(_Arrays):
             raise TypeError("is a masked array, whose mask would be ignored. Pass its .filled(0).")
         return super().export(tensor, use)
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def contiguous(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         return np.empty(shape, STORED_DTYPES[dtype])
 
 
@@ -214,7 +166,7 @@ class CuPy(_Arrays):
     def aligned_copy(self, array: Tensor) -> Tensor:
         raise ValueError("has elements that are misaligned or in a foreign byte order, which a GPU cannot load.")
 
-    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def contiguous(self, like: Tensor, shape: tuple[int, ...], dtype: str) -> Tensor:
         with self._cupy.cuda.Device(like.device.id):
             # CuPy makes no array of fp8, but views bytes as one.
             stored = "uint8" if dtype.startswith("float8") else STORED_DTYPES[dtype]
@@ -269,13 +221,47 @@ class Foreign(Adapter):
         return convert(buffer.share()) if convert else buffer.share()
 
 
-_FRAMEWORKS = (("torch", "Tensor", Torch), ("numpy", "ndarray", NumPy), ("cupy", "ndarray", CuPy))
+_FRAMEWORKS = (("numpy", "ndarray", NumPy), ("cupy", "ndarray", CuPy))
 _adapters: dict[type[Adapter], Adapter] = {}
+_hooks: dict[str, Hooks] = {}
+
+
+def register(framework: str, hooks: Hooks) -> None:
+    _hooks[framework] = hooks
+
+
+def _load(framework: str) -> None:
+    if framework not in _hooks:
+        importlib.import_module(f"gemmsmith.{framework}")
+
+
+_load._dynamo_marked_constant = True  # type: ignore[attr-defined]  # So Dynamo runs it, and does not trace it.
+
+
+def hooks_for(value: object) -> Hooks | None:
+    """Those of a tensor's framework. Once they are loaded, the framework also knows the package's operands."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return None
+    _load("torch")
+    return _hooks["torch"]
+
+
+def compiling_framework() -> Hooks | None:
+    """The one whose compiler is tracing the calling code."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.compiler.is_dynamo_compiling():
+        return None
+    _load("torch")
+    return _hooks["torch"]
 
 
 @functools.cache
 def adapter_for(kind: type) -> Adapter | None:
     """The one adapter of the framework that tensors of type `kind` belong to, or None if they are not tensors."""
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        _load("torch")
+        return _hooks["torch"]
     adapter: type[Adapter]
     for module, tensor_type, adapter in _FRAMEWORKS:
         if issubclass(kind, getattr(sys.modules.get(module), tensor_type, ())):

@@ -2,11 +2,9 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
 #include <string>
-#include <string_view>
 
-#include "../../src/core/in_call.hpp"
-#include "gemmsmith/activation.hpp"
 #include "gemmsmith/epilogue.hpp"
 #include "gemmsmith/system.hpp"
 
@@ -23,26 +21,17 @@ struct Unlocked {
   InterruptCheck interrupts{handle_signals};
 };
 
-/// An epilogue, with the name that errors give to its calls.
-struct NamedEpilogue {
-  Epilogue epilogue;
-  std::string name;
-};
+/// None, or a pair of integers that Python has checked.
+std::optional<Block> read_block(nb::handle block);
 
-/// The activation with that name or function, which is an argument of `call`.
-template <class Definition>
-Activation activation_for(std::string_view call, const Definition& definition) {
-  return in_call(call, [&] { return Activation(definition); });
-}
+/// The `Recipe` whose text is `write(*constants)`, which is called only for new constants.
+nb::object recipe_of(nb::handle write, const nb::tuple& constants);
 
 void bind_buffer(nb::module_& module);
 void bind_deployment(nb::module_& module);
 void bind_epilogue(nb::module_& module);
-void bind_experts(nb::module_& module);
-void bind_gradient(nb::module_& module);
-void bind_products(nb::module_& module);
-void bind_quantize(nb::module_& module);
-void bind_sparse(nb::module_& module);
+void bind_recipes(nb::module_& module);
+void bind_running(nb::module_& module);
 void bind_tuning(nb::module_& module);
 
 }  // namespace gemmsmith::python

@@ -17,11 +17,6 @@ struct Buffer {
   bool is_read_only = false;
 };
 
-/// Python keeps the scales of an MX tensor and its 4-bit values as uint8, which every framework has.
-constexpr DType stored_type(DType dtype) {
-  return dtype == DType::float8_e8m0fnu || dtype == DType::float4_e2m1fn_x2 ? DType::uint8 : dtype;
-}
-
 /// Sets `view`, unless the engine lacks the tensor's type, rank or kind of device.
 bool read_dlpack(const DLTensor& tensor, TensorView& view);
 

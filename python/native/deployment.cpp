@@ -1,36 +1,27 @@
 // The module's functions for `gemmsmith warm` and `gemmsmith export`.
 
-#include "../../src/ops/deployment.hpp"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "gemmsmith/deploy.hpp"
 
 namespace gemmsmith::python {
 
 void bind_deployment(nb::module_& module) {
   using namespace nb::literals;
-  using namespace detail;
-  nb::class_<ExportedLaunch>(module, "ExportedLaunch")
-      .def_ro("kernel", &ExportedLaunch::kernel)
-      .def_ro("purpose", &ExportedLaunch::purpose)
-      .def_ro("config", &ExportedLaunch::config)
-      .def_ro("source", &ExportedLaunch::source)
-      .def_ro("geometry", &ExportedLaunch::geometry)
-      .def_ro("shape", &ExportedLaunch::shape)
-      .def_ro("tensors", &ExportedLaunch::tensors)
-      .def_ro("maps", &ExportedLaunch::maps);
+  const auto export_work = [](const Work& work, const std::string& arch, std::optional<int> sms,
+                              const std::string& name,
+                              bool with_main) { return export_source(work, {arch, sms, name, with_main}); };
   nb::class_<Exported>(module, "Exported")
-      .def_ro("capability", &Exported::capability)
-      .def_ro("level", &Exported::level)
-      .def_ro("workspace_bytes", &Exported::workspace_bytes)
-      .def_ro("launches", &Exported::launches);
+      .def_ro("source", &Exported::source)
+      .def_ro("command", &Exported::command)
+      .def_ro("configs", &Exported::configs);
   module.def("warm", warm, "line"_a, "arch"_a, "sms"_a.none(), nb::call_guard<nb::gil_scoped_release>());
-  module.def("export_launches", export_launches, "line"_a, "arch"_a, "sms"_a.none());
-  module.def("device_header", device_header, "name"_a);
+  module.def("export_source", export_work, "work"_a, "arch"_a, "sms"_a.none(), "name"_a, "with_main"_a,
+             nb::call_guard<Unlocked>());
 }
 
 }  // namespace gemmsmith::python

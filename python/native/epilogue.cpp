@@ -1,5 +1,6 @@
 // The module's functions that build epilogues.
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -15,7 +16,6 @@
 
 #include "bindings.hpp"
 #include "gemmsmith/gemmsmith.hpp"
-#include "tensors.hpp"
 
 namespace gemmsmith::python {
 namespace {
@@ -24,12 +24,9 @@ Value cast_by_name(const Value& value, std::string_view dtype, bool stochastic, 
   return cast(value, parse_dtype(dtype), stochastic ? Rounding::stochastic : Rounding::nearest, seed);
 }
 
-void bind_reduction(nb::module_& module, const char* name, Value (*reduce)(const Value&, const ReductionOptions&)) {
-  module.def(
-      name,
-      [reduce](const Value& value, const std::vector<int>& axes, bool keepdims, const std::optional<Value>& initial,
-               bool per_group) { return reduce(value, {axes, keepdims, initial, per_group}); },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+Value reduce_by_name(std::string_view name, const Value& value, const std::vector<int>& axes, bool keepdims,
+                     const std::optional<Value>& initial, bool per_group) {
+  return reduce(name, value, {axes, keepdims, initial, per_group});
 }
 
 std::vector<Value> quantize_value(const Value& value, std::string_view format, nb::handle block, bool power_of_two,
@@ -41,10 +38,10 @@ Value quantize_value_with(const Value& value, std::string_view format, const Val
   return quantize(value, parse_format(format), scale, read_block(block));
 }
 
-/// As `gemmsmith._quantized_outputs.Packing`s.
-nb::tuple packings_of(const NamedEpilogue& self) {
+/// As `gemmsmith._ops.quantized_outputs.Packing`s.
+nb::tuple packings_of(const Epilogue& self) {
   nb::list packings;
-  for (const QuantizedOutput& each : self.epilogue.quantized_outputs()) {
+  for (const QuantizedOutput& each : self.quantized_outputs()) {
     const nb::object block =
         each.block ? nb::object(nb::make_tuple(each.block->rows, each.block->columns)) : nb::none();
     const int count = each.zero_point ? 3 : each.scales ? 2 : 1;
@@ -52,6 +49,11 @@ nb::tuple packings_of(const NamedEpilogue& self) {
         nb::make_tuple(to_string(each.format), block, each.values, count, each.scale_input, each.scale_constant));
   }
   return nb::tuple(packings);
+}
+
+auto vjp_of(const std::function<std::vector<Value>(std::vector<Value>)>& function, const std::vector<Value>& primals) {
+  Vjp found = vjp(function, primals);
+  return std::pair(std::move(found.outputs), std::move(found.pullback));
 }
 
 void bind_values(nb::module_& module) {
@@ -67,13 +69,12 @@ void bind_values(nb::module_& module) {
   module.def("cast", cast_by_name, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("quantize_value", quantize_value, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   module.def("quantize_value_with", quantize_value_with, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
-  bind_reduction(module, "sum", sum);
-  bind_reduction(module, "amax", amax);
-  bind_reduction(module, "absmax", absmax);
+  module.def("reduce", reduce_by_name, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("halves", halves);
   module.def("pairs", pairs);
   module.def("join_halves", join_halves);
   module.def("join_pairs", join_pairs);
+  module.def("vjp", vjp_of);
 }
 
 void bind_functions(nb::module_& module) {
@@ -91,14 +92,10 @@ void bind_functions(nb::module_& module) {
   module.def("functions", functions, nb::rv_policy::copy);
 }
 
-NamedEpilogue for_matmul(bool has_bias, std::optional<std::string_view> activation, bool gate_in_pairs,
-                         bool accumulate) {
-  return {
-      matmul_epilogue({.bias = has_bias ? std::optional<Input>(0.0) : std::nullopt,
-                       .activation = activation ? std::optional(activation_for("matmul", *activation)) : std::nullopt,
-                       .gate_layout = gate_in_pairs ? GateLayout::pairs : GateLayout::halves,
-                       .accumulate = accumulate}),
-      "matmul"};
+Epilogue for_matmul(bool has_bias, std::optional<std::string_view> activation, bool gate_in_pairs) {
+  return matmul_epilogue({.bias = has_bias ? std::optional<Input>(0.0) : std::nullopt,
+                          .activation = activation,
+                          .gate_layout = gate_in_pairs ? GateLayout::pairs : GateLayout::halves});
 }
 
 }  // namespace
@@ -106,19 +103,19 @@ NamedEpilogue for_matmul(bool has_bias, std::optional<std::string_view> activati
 void bind_epilogue(nb::module_& module) {
   bind_values(module);
   bind_functions(module);
-  nb::class_<NamedEpilogue>(module, "Epilogue")
-      .def_static("build", [](const std::vector<Value>& inputs, const std::vector<Value>& outputs,
-                              const std::string& name) { return NamedEpilogue{Epilogue(inputs, outputs, name), name}; })
-      .def_static("parse",
-                  [](const nb::bytes& text, const std::string& name) {
-                    return NamedEpilogue{Epilogue::parse(std::string_view(text.c_str(), text.size()), name), name};
-                  })
-      .def_static("for_matmul", for_matmul, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def_ro("name", &NamedEpilogue::name)
-      .def_prop_ro("text", [](const NamedEpilogue& self) { return self.epilogue.text(); })
-      .def_prop_ro("inputs", [](const NamedEpilogue& self) { return self.epilogue.inputs(); })
+  nb::class_<Epilogue>(module, "Epilogue")
+      .def(nb::init<const std::vector<Value>&, const std::vector<Value>&, std::string_view>())
+      .def_static("parse", [](const nb::bytes& text,
+                              std::string_view name) { return Epilogue::parse({text.c_str(), text.size()}, name); })
+      .def_static("for_matmul", for_matmul, nb::arg(), nb::arg().none(), nb::arg())
+      .def_prop_ro("name", &Epilogue::name)
+      .def_prop_ro("text", &Epilogue::text)
+      .def_prop_ro("inputs", &Epilogue::inputs)
+      .def_prop_ro("is_elementwise", &Epilogue::is_elementwise)
+      .def("reads_elementwise", &Epilogue::reads_elementwise)
+      .def("apply", &Epilogue::apply)
       .def_prop_ro("packings", packings_of)
-      .def_prop_ro("output_count", [](const NamedEpilogue& self) { return self.epilogue.output_count(); });
+      .def_prop_ro("output_count", &Epilogue::output_count);
 }
 
 }  // namespace gemmsmith::python

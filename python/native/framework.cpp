@@ -1,7 +1,9 @@
 #include "framework.hpp"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <optional>
@@ -30,15 +32,19 @@ bool is_true(const nb::object& value) { return value.ptr() == Py_True; }
 
 Framework::Framework(nb::handle type, nb::handle adapter)
     : adapter_(nb::borrow(adapter)),
+      signs_(nb::cast<decltype(signs_)>(adapter.attr("signs"))),
       is_grad_enabled_(adapter.attr("is_grad_enabled")),
       mark_written_(adapter.attr("mark_written")),
       exchange_(exchange_table(adapter.attr("exchange_api")(type))),
+      has_own_memory_(is_true(adapter.attr("has_own_memory")(type))),
       is_foreign_(is_true(adapter.attr("is_foreign"))) {}
 
 const Framework* Framework::of(nb::handle object) {
   // Guarded by the GIL, and never destroyed, because that would happen after the interpreter has gone.
   static auto& by_type = *new std::unordered_map<PyObject*, std::optional<Framework>>;
+  static std::pair<PyObject*, const Framework*> last;
   const nb::handle type = object.type();
+  if (last.first == type.ptr()) return last.second;
   auto entry = by_type.find(type.ptr());
   if (entry == by_type.end()) {
     const nb::object adapter = frameworks_module().attr("adapter_for")(type);
@@ -46,14 +52,22 @@ const Framework* Framework::of(nb::handle object) {
     type.inc_ref();  // No other type may take its address.
     entry = by_type.emplace(type.ptr(), std::move(framework)).first;
   }
-  return entry->second ? &*entry->second : nullptr;
+  last = {type.ptr(), entry->second ? &*entry->second : nullptr};
+  return last.second;
 }
 
 nb::object Framework::as_number(nb::handle object) { return frameworks_module().attr("as_number")(object); }
 
-bool Framework::needs_gradient(nb::handle tensor) const {
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  return !is_grad_enabled_.is_none() && is_true(tensor.attr(requires_grad)) && is_true(is_grad_enabled_());
+bool Framework::intercepts() const {
+  return std::ranges::any_of(signs_, [](const auto& sign) { return !sign.first().is(sign.second); });
+}
+
+bool Framework::is_grad_enabled() const { return is_true(is_grad_enabled_()); }
+
+bool Framework::requires_grad(nb::handle object) const {
+  static const nb::handle name = PyUnicode_InternFromString("requires_grad");
+  const Framework* own = of(object);
+  return own != nullptr && own->same_as(*this) && is_true(object.attr(name));
 }
 
 bool Framework::read_directly(nb::handle tensor, TensorView& view) const {
@@ -90,23 +104,31 @@ Stream Framework::stream(Device device) const {
   return stream;
 }
 
-nb::object Framework::empty(nb::handle like, const OutputSpec& spec, Device device) const {
-  if (is_foreign_) {
-    const Tensor tensor(spec.shape, spec.dtype, device);
-    Buffer buffer{.view = tensor.view(), .memory = tensor};
-    if (!spec.strides.empty()) buffer.view.strides = spec.strides;
-    return nb::cast(buffer);
-  }
-  if (spec.strides.empty()) return adapter_.attr("empty")(like, to_tuple(spec.shape), to_string(spec.dtype));
-  return adapter_.attr("empty_strided")(like, to_tuple(spec.shape), to_tuple(spec.strides), to_string(spec.dtype));
+nb::object Framework::empty(nb::handle like, const Result& layout, Device device) const {
+  static const nb::handle name = PyUnicode_InternFromString("empty");
+  const DType dtype = stored_type(layout.dtype);
+  if (!is_foreign_)
+    return adapter_.attr(name)(like, to_tuple(layout.shape), to_tuple(layout.strides), to_string(dtype));
+  const Tensor tensor(layout.shape, dtype, device);
+  Buffer buffer{.view = tensor.view(), .memory = tensor};
+  buffer.view.strides = layout.strides;
+  return nb::cast(buffer);
+}
+
+void* Framework::address_of(nb::handle tensor) const {
+  DLTensor borrowed;
+  if (exchange_ && exchange_->dltensor_from_py_object_no_sync(tensor.ptr(), &borrowed) == 0)
+    return static_cast<char*>(borrowed.data) + borrowed.byte_offset;
+  PyErr_Clear();
+  return nb::cast<const Buffer&>(export_buffer(tensor, Use::write)).view.data;
 }
 
 nb::object Framework::workspace(nb::handle like, std::size_t bytes) const {
   return adapter_.attr("workspace")(like, bytes);
 }
 
-void Framework::mark_written(nb::handle tensors) const {
-  if (!mark_written_.is_none()) mark_written_(tensors);
+void Framework::mark_written(nb::handle tensor) const {
+  if (!mark_written_.is_none()) mark_written_(nb::make_tuple(tensor));
 }
 
 nb::object Framework::adopt(nb::handle like, nb::handle buffer) const { return adapter_.attr("adopt")(like, buffer); }

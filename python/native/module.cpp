@@ -1,4 +1,4 @@
-// gemmsmith._native: the public C++ API as the Python package needs it. `_native.pyi` describes it.
+// gemmsmith._native: the public C++ API as the Python package needs it. The build generates its stub.
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
@@ -9,7 +9,6 @@
 #include <string>
 #include <string_view>
 
-#include "../../src/ops/system.hpp"
 #include "bindings.hpp"
 #include "buffer.hpp"
 #include "gemmsmith/gemmsmith.hpp"
@@ -36,6 +35,15 @@ void translate_error(const std::exception_ptr& pointer, void* /*payload*/) {
 
 void bind_system(nb::module_& module) {
   module.def("version", version);
+  module.def("formats", [] {
+    std::vector<std::tuple<std::string_view, std::string_view, std::string_view, int, std::string_view, int, bool>>
+        rows;
+    for (const auto& [name, values, largest, scales, group, has_zero_points] : formats) {
+      rows.emplace_back(name, to_string(values), to_string(stored_type(values)), packing_of(values), to_string(scales),
+                        group, has_zero_points);
+    }
+    return rows;
+  });
   module.def("default_gpu", [] { return gpu_of(default_device()); });
   module.def("_emulate", detail::emulate);
   module.def("cache_folder", detail::cache_folder);
@@ -78,11 +86,8 @@ NB_MODULE(_native, module) {
   bind_system(module);
   bind_buffer(module);
   bind_epilogue(module);
-  bind_gradient(module);
-  bind_products(module);
-  bind_quantize(module);
-  bind_sparse(module);
-  bind_experts(module);
+  bind_recipes(module);
+  bind_running(module);
   bind_deployment(module);
   bind_tuning(module);
 }

@@ -3,9 +3,9 @@
 #include <cstdio>
 #include <new>
 
-#include "capi/activation.hpp"
 #include "capi/structs.hpp"
 #include "core/arithmetic.hpp"
+#include "core/in_call.hpp"
 #include "ops/scratch.hpp"
 #include "problem/tensor_checks.hpp"
 
@@ -76,6 +76,43 @@ gemmsmith_status gemmsmith_sparse24(const gemmsmith_tensor* dense, const gemmsmi
       call.field("out").refuse("must have 'positions' and no 'concat'. Lay it out as gemmsmith_sparse24_layout says.");
     }
     sparse24(source, *stored.sparse(), to_pruning(pruning, call.field("pruning")), stream);
+  });
+}
+
+gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_operand* out, int32_t scaling,
+                                    void* stream) {
+  return guarded(__func__, [&](const Place& call) {
+    const TensorView source = to_tensor(x, call.field("x"));
+    quantize(source, to_quantized(out, call.field("out")), to_scaling(scaling, call.field("scaling")), stream);
+  });
+}
+
+gemmsmith_status gemmsmith_dequantize(const gemmsmith_operand* x, const gemmsmith_tensor* out, void* stream) {
+  return guarded(__func__, [&](const Place& call) {
+    const Quantized source = to_quantized(x, call.field("x"));
+    dequantize(source, to_tensor(out, call.field("out")), stream);
+  });
+}
+
+gemmsmith_status gemmsmith_packed_layout(const gemmsmith_operand* b, int32_t part, gemmsmith_layout* layout) {
+  return guarded(__func__, [&](const Place& call) {
+    const Operand weight = to_single(b, call.field("b"));
+    const PackedLayout all =
+        weight.quantized() != nullptr ? packed_layout(*weight.quantized()) : packed_layout(weight.values());
+    const std::optional<PackedTensor> chosen = part == 0   ? all.values
+                                               : part == 1 ? all.scales
+                                               : part == 2 ? all.zero_point
+                                                           : std::nullopt;
+    if (!chosen) call.field("part").refuse("is {}, but 'b' has no such part. Use a GEMMSMITH_PART_ constant.", part);
+    write(to_layout(*chosen), layout, call.field("layout"));
+  });
+}
+
+gemmsmith_status gemmsmith_pack(const gemmsmith_operand* b, const gemmsmith_operand* out, void* stream) {
+  return guarded(__func__, [&](const Place& call) {
+    const Operand source = to_single(b, call.field("b"));
+    if (source.quantized() != nullptr) return pack(*source.quantized(), to_quantized(out, call.field("out")), stream);
+    pack(source.values(), to_single(out, call.field("out")).values(), stream);
   });
 }
 
@@ -155,10 +192,20 @@ gemmsmith_status gemmsmith_route(const gemmsmith_tensor* logits, const gemmsmith
   });
 }
 
+gemmsmith_status gemmsmith_combine(const gemmsmith_tensor* y_rows, const gemmsmith_tensor* rows,
+                                   const gemmsmith_tensor* weights, const gemmsmith_tensor* out, void* stream) {
+  return guarded(__func__, [&](const Place& call) {
+    const TensorView terms = to_tensor(y_rows, call.field("y_rows")), indices = to_tensor(rows, call.field("rows"));
+    const std::optional<TensorView> factors = to_optional_tensor(weights, call.field("weights"));
+    combine(terms, indices, factors, to_tensor(out, call.field("out")), {}, stream);
+  });
+}
+
 gemmsmith_status gemmsmith_activation_create(const char* text, gemmsmith_activation** activation) {
   return guarded(__func__, [&](const Place& call) {
     gemmsmith_activation*& handle = cleared(activation, call.field("activation"));
-    handle = new gemmsmith_activation{parse_activation(&require(text, call.field("text")), call.name)};
+    const std::string_view formula = &require(text, call.field("text"));
+    handle = new gemmsmith_activation{in_call(call.name, [&] { return Activation::parse(formula); })};
   });
 }
 
@@ -181,5 +228,62 @@ gemmsmith_status gemmsmith_moe(const gemmsmith_moe_arguments* arguments, const g
       return moe(layer.arguments, layer.options, *memory, stream);
     }
     moe(layer.arguments, layer.options, stream);
+  });
+}
+
+gemmsmith_status gemmsmith_dtype_named(const char* name, int32_t* dtype) {
+  return guarded(__func__, [&](const Place& call) {
+    const DType type =
+        in_call("gemmsmith_dtype_named", [&] { return parse_dtype(&require(name, call.field("name"))); });
+    require(dtype, call.field("dtype")) = to_layout({type, {}, {}, 0}).dtype;
+  });
+}
+
+gemmsmith_status gemmsmith_work_create(const gemmsmith_work_arguments* arguments, gemmsmith_work** work) {
+  return guarded(__func__, [&](const Place& call) {
+    gemmsmith_work*& handle = cleared(work, call.field("work"));
+    handle = new gemmsmith_work{to_work(arguments, call.field("arguments"))};
+  });
+}
+
+void gemmsmith_work_destroy(gemmsmith_work* work) { delete work; }
+
+gemmsmith_status gemmsmith_work_describe(const gemmsmith_work* work, gemmsmith_work_info* info) {
+  return guarded(__func__, [&](const Place& call) {
+    const Work& own = require(work, call.field("work")).work;
+    gemmsmith_work_info found{0, nullptr, nullptr, 0, static_cast<int32_t>(own.results().size())};
+    if (!own.recipe().wanted().empty()) {
+      found.backward = own.backward_recipe().text().c_str();  // The work keeps that recipe.
+      found.saved = own.saved().data();
+      found.saved_count = static_cast<int32_t>(own.saved().size());
+    }
+    write(found, info, call.field("info"));
+  });
+}
+
+gemmsmith_status gemmsmith_work_result(const gemmsmith_work* work, int32_t index, gemmsmith_layout* layout) {
+  return guarded(__func__, [&](const Place& call) {
+    const std::vector<std::optional<Result>>& results = require(work, call.field("work")).work.results();
+    if (index < 0 || index >= std::ssize(results))
+      call.field("index").refuse("is {}, but the results are from 0 to {}.", index, results.size() - 1);
+    const std::optional<Result>& result = results[index];
+    const auto bytes = static_cast<size_t>(result ? element_count(result->shape) * size_of(result->dtype) : 0);
+    write(result ? to_layout({result->dtype, result->shape, result->strides, bytes}) : gemmsmith_layout{}, layout,
+          call.field("layout"));
+  });
+}
+
+gemmsmith_status gemmsmith_work_workspace_bytes(const gemmsmith_work* work, size_t* bytes) {
+  return guarded(__func__, [&](const Place& call) {
+    require(bytes, call.field("bytes")) = require(work, call.field("work")).work.workspace_bytes();
+  });
+}
+
+gemmsmith_status gemmsmith_work_run(const gemmsmith_work* work, void* workspace, size_t workspace_bytes, void* stream) {
+  return guarded(__func__, [&](const Place& call) {
+    const Work& own = require(work, call.field("work")).work;
+    const auto run = [&](std::span<std::byte> memory) { own.run(memory, stream); };
+    if (const auto memory = to_workspace(workspace, workspace_bytes, call)) return run(*memory);
+    ops::with_scratch(own.device(), own.workspace_bytes(), stream, run);
   });
 }

@@ -1,21 +1,21 @@
 #include "capi/structs.hpp"
 
 #include <algorithm>
-#include <array>
 #include <iterator>
 
 #include "epilogue/graph.hpp"
+#include "work/parts.hpp"
 
 namespace gemmsmith::capi {
 namespace {
 
 static_assert(GEMMSMITH_MAX_RANK == Dims::max_rank);
 
-// In the order of the C constants, from 1. C++ enums are free to change, and those are not.
-constexpr std::array dtypes = {DType::float32,         DType::bfloat16, DType::float16, DType::float64,
-                               DType::int32,           DType::int64,    DType::boolean, DType::float8_e4m3fn,
-                               DType::float8_e5m2,     DType::int8,     DType::uint8,   DType::float8_e8m0fnu,
-                               DType::float4_e2m1fn_x2};
+std::optional<Format> to_format(std::int32_t number, const Place& place) {
+  if (number < 0 || number > std::ssize(formats))
+    place.refuse("is {}, but it must be one of the GEMMSMITH_FORMAT_ constants.", number);
+  return number == 0 ? std::nullopt : std::optional(static_cast<Format>(number - 1));
+}
 
 /// The meaning of `value`, given those of the constants from 0 on.
 template <class T>
@@ -36,10 +36,6 @@ Device to_device(const gemmsmith_tensor& tensor, const Place& place) {
   return {kind, tensor.device_index};
 }
 
-std::optional<TensorView> to_optional_tensor(const gemmsmith_tensor* given, const Place& place) {
-  return given == nullptr ? std::nullopt : std::optional(to_tensor(given, place));
-}
-
 /// An operand without its `concat`.
 Operand to_part(const gemmsmith_operand& operand, const Place& place, bool is_left) {
   const TensorView values = to_tensor(operand.values, place.field("values"));
@@ -53,10 +49,6 @@ Operand to_part(const gemmsmith_operand& operand, const Place& place, bool is_le
   if (operand.positions == nullptr) return scales ? Operand(Quantized{values, *scales, block, zero_point}) : values;
   if (zero_point) place.field("zero_point").refuse("is set, but a sparse operand has none. Quantize it symmetrically.");
   return Sparse24{values, to_tensor(operand.positions, place.field("positions")), scales, block, is_left};
-}
-
-std::string_view kind_of(const Operand& operand) {
-  return operand.sparse() != nullptr ? "sparse" : operand.quantized() != nullptr ? "quantized" : "dense";
 }
 
 Input to_input(const gemmsmith_input* given, const Place& place) {
@@ -82,11 +74,11 @@ void check_count(std::int32_t count, int most, const Place& place) {
 }  // namespace
 
 DType to_dtype(std::int32_t dtype, const Place& place) {
-  if (dtype < 1 || dtype > std::ssize(dtypes)) {
+  if (dtype < 1 || dtype > dtype_count) {
     place.refuse<InvalidType>("is {}, but types are from 1 to {}. Use a constant such as GEMMSMITH_FLOAT32.", dtype,
-                              dtypes.size());
+                              dtype_count);
   }
-  return dtypes[dtype - 1];
+  return static_cast<DType>(dtype - 1);
 }
 
 Pruning to_pruning(std::int32_t pruning, const Place& place) {
@@ -107,6 +99,10 @@ TensorView to_tensor(const gemmsmith_tensor* given, const Place& place) {
   return {tensor.data, dtype, shape, Dims(std::span(tensor.strides, tensor.rank)), device};
 }
 
+std::optional<TensorView> to_optional_tensor(const gemmsmith_tensor* given, const Place& place) {
+  return given == nullptr ? std::nullopt : std::optional(to_tensor(given, place));
+}
+
 Operand to_operand(const gemmsmith_operand* given, const Place& place, bool is_left) {
   const gemmsmith_operand operand = read(given, place);
   Operand first = to_part(operand, place, is_left);
@@ -121,14 +117,45 @@ Operand to_operand(const gemmsmith_operand* given, const Place& place, bool is_l
     rest_place.refuse("has a concat of its own, but an operand has at most two parts. Join the others first.");
   }
   const Operand second = to_part(rest, rest_place, is_left);
-  if (kind_of(first) != kind_of(second)) {
+  if (work::kind_of(first) != work::kind_of(second)) {
     rest_place.refuse("is {} and the first part is {}, but they must be of one kind. Convert one of them.",
-                      kind_of(second), kind_of(first));
+                      work::kind_of(second), work::kind_of(first));
   }
-  const int axis = static_cast<int>(operand.concat_axis);
-  if (first.sparse() != nullptr) return concat(*first.sparse(), *second.sparse(), axis);
-  if (first.quantized() != nullptr) return concat(*first.quantized(), *second.quantized(), axis);
-  return concat(first.values(), second.values(), axis);
+  return work::joined({first, second}, static_cast<int>(operand.concat_axis));
+}
+
+Operand to_single(const gemmsmith_operand* given, const Place& place) {
+  Operand operand = to_operand(given, place);
+  if (operand.sparse() == nullptr && operand.continuation() == nullptr) return operand;
+  place.refuse("has 'positions' or a 'concat', but this call takes one dense tensor. Pass each part by itself.");
+}
+
+Quantized to_quantized(const gemmsmith_operand* given, const Place& place) {
+  return require(to_single(given, place).quantized(), place.field("scales"));
+}
+
+Scaling to_scaling(std::int32_t scaling, const Place& place) {
+  return choose(scaling, {Scaling::fitted, Scaling::power_of_two, Scaling::given},
+                "one of the GEMMSMITH_SCALING_ constants", place);
+}
+
+Work to_work(const gemmsmith_work_arguments* given, const Place& place) {
+  constexpr int most = 1 << 13;
+  const gemmsmith_work_arguments arguments = read(given, place);
+  const Recipe recipe(&require(arguments.recipe, place.field("recipe")));
+  Bundle bundle;
+  if (arguments.forms != nullptr) bundle.forms = arguments.forms;
+  check_count(arguments.leaf_count, most, place.field("leaf_count"));
+  for (int i = 0; i < arguments.leaf_count; ++i) {
+    const gemmsmith_input* leaf = (&require(arguments.leaves, place.field("leaves")))[i];
+    bundle.leaves.push_back(leaf == nullptr ? Leaf() : to_input(leaf, place.field("leaves", i)));
+  }
+  Tensors outputs;
+  check_count(arguments.output_count, most, place.field("output_count"));
+  for (int i = 0; i < arguments.output_count; ++i)
+    outputs.push_back(
+        to_optional_tensor((&require(arguments.outputs, place.field("outputs")))[i], place.field("outputs", i)));
+  return {recipe, std::move(bundle), std::move(outputs)};
 }
 
 Arguments to_arguments(const gemmsmith_arguments* given, const Place& place, bool with_outputs) {
@@ -183,25 +210,21 @@ MoeCall to_moe_call(const gemmsmith_moe_arguments* arguments, const gemmsmith_mo
     in_options.field("products")
         .refuse("sets 'config' or 'zero_unused_rows', but a layer has neither. Leave them zero.");
   }
-  return {
-      {.x = to_tensor(tensors.x, in_tensors.field("x")),
-       .routing = {to_tensor(tensors.ids, in_tensors.field("ids")),
-                   to_tensor(tensors.weights, in_tensors.field("weights"))},
-       .w_in = to_operand(tensors.w_in, in_tensors.field("w_in")),
-       .w_out = to_operand(tensors.w_out, in_tensors.field("w_out")),
-       .out = to_tensor(tensors.out, in_tensors.field("out"))},
-      {.activation = chosen.activation == nullptr ? Activation("swiglu") : chosen.activation->activation,
-       .gate_layout = choose(chosen.gate_layout, {GateLayout::halves, GateLayout::pairs},
-                             "one of the GEMMSMITH_GATE_ constants", in_options.field("gate_layout")),
-       .bias_in = to_optional_tensor(tensors.bias_in, in_tensors.field("bias_in")),
-       .bias_out = to_optional_tensor(tensors.bias_out, in_tensors.field("bias_out")),
-       .precision = products.precision,
-       .max_sms = products.max_sms,
-       .quantize_activations = choose<std::optional<Format>>(
-           chosen.quantize_activations,
-           {std::nullopt, Format::float8_e4m3fn, Format::float8_e5m2, Format::int8, Format::mxfp8, Format::mxfp8_e5m2},
-           "one of the GEMMSMITH_FORMAT_ constants", in_options.field("quantize_activations")),
-       .batch_invariant = products.batch_invariant}};
+  return {{.x = to_tensor(tensors.x, in_tensors.field("x")),
+           .routing = {to_tensor(tensors.ids, in_tensors.field("ids")),
+                       to_tensor(tensors.weights, in_tensors.field("weights"))},
+           .w_in = to_operand(tensors.w_in, in_tensors.field("w_in")),
+           .w_out = to_operand(tensors.w_out, in_tensors.field("w_out")),
+           .out = to_tensor(tensors.out, in_tensors.field("out"))},
+          {.activation = chosen.activation == nullptr ? Activation("swiglu") : chosen.activation->activation,
+           .gate_layout = choose(chosen.gate_layout, {GateLayout::halves, GateLayout::pairs},
+                                 "one of the GEMMSMITH_GATE_ constants", in_options.field("gate_layout")),
+           .bias_in = to_optional_tensor(tensors.bias_in, in_tensors.field("bias_in")),
+           .bias_out = to_optional_tensor(tensors.bias_out, in_tensors.field("bias_out")),
+           .precision = products.precision,
+           .max_sms = products.max_sms,
+           .quantize_activations = to_format(chosen.quantize_activations, in_options.field("quantize_activations")),
+           .batch_invariant = products.batch_invariant}};
 }
 
 std::optional<std::span<std::byte>> to_workspace(void* workspace, std::size_t bytes, const Place& call) {
@@ -212,7 +235,7 @@ std::optional<std::span<std::byte>> to_workspace(void* workspace, std::size_t by
 
 gemmsmith_layout to_layout(const PackedTensor& tensor) {
   gemmsmith_layout layout{};
-  layout.dtype = static_cast<std::int32_t>(std::ranges::find(dtypes, tensor.dtype) - dtypes.begin()) + 1;
+  layout.dtype = static_cast<std::int32_t>(tensor.dtype) + 1;
   layout.rank = tensor.shape.size();
   std::ranges::copy(tensor.shape, layout.shape);
   std::ranges::copy(tensor.strides, layout.strides);

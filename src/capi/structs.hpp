@@ -11,7 +11,7 @@
 #include "capi/tagged.hpp"
 #include "gemmsmith/experts.hpp"
 #include "gemmsmith/gemmsmith.h"
-#include "gemmsmith/plan.hpp"
+#include "gemmsmith/work.hpp"
 
 struct gemmsmith_epilogue {
   gemmsmith::Epilogue epilogue;
@@ -20,6 +20,10 @@ struct gemmsmith_epilogue {
 
 struct gemmsmith_plan {
   gemmsmith::Plan plan;
+};
+
+struct gemmsmith_work {
+  gemmsmith::Work work;
 };
 
 struct gemmsmith_activation {
@@ -33,7 +37,13 @@ Pruning to_pruning(std::int32_t pruning, const Place& place);
 /// `owner` is the call or struct that has both `rank` and `shape`.
 Dims to_shape(std::int32_t rank, const std::int64_t* shape, const Place& owner);
 TensorView to_tensor(const gemmsmith_tensor* given, const Place& place);
+std::optional<TensorView> to_optional_tensor(const gemmsmith_tensor* given, const Place& place);
 Operand to_operand(const gemmsmith_operand* given, const Place& place, bool is_left = false);
+/// An operand that is neither sparse nor a concat.
+Operand to_single(const gemmsmith_operand* given, const Place& place);
+Quantized to_quantized(const gemmsmith_operand* given, const Place& place);
+Scaling to_scaling(std::int32_t scaling, const Place& place);
+Work to_work(const gemmsmith_work_arguments* given, const Place& place);
 Arguments to_arguments(const gemmsmith_arguments* given, const Place& place, bool with_outputs = true);
 Options to_options(const gemmsmith_options* given, const Place& place);
 RouteOptions to_route_options(const gemmsmith_route_options* given, const Place& place);

@@ -1,7 +1,5 @@
 #pragma once
 
-// The Python module uses this too, so it needs only public headers.
-
 #include <string>
 #include <string_view>
 
@@ -9,15 +7,19 @@
 
 namespace gemmsmith {
 
-/// Runs `action`, and puts the call's name before any refusal.
+/// Runs `action`, and puts the call's name before any refusal that lacks it.
 template <class Action>
 auto in_call(std::string_view call, const Action& action) {
+  const auto named = [call](std::string_view message) {
+    const std::string prefix = std::string(call) + ": ";
+    return (message.starts_with(prefix) ? "" : prefix) + std::string(message);
+  };
   try {
     return action();
   } catch (const InvalidType& error) {
-    throw InvalidType(std::string(call) + ": " + error.what());
+    throw InvalidType(named(error.what()));
   } catch (const InvalidArgument& error) {
-    throw InvalidArgument(std::string(call) + ": " + error.what());
+    throw InvalidArgument(named(error.what()));
   }
 }
 

@@ -4,8 +4,11 @@
 // that loops over them vectorise.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
+
+#include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith {
 
@@ -93,6 +96,23 @@ constexpr float from_float4_e2m1(std::uint8_t bits) {
 constexpr std::uint8_t to_float4_e2m1(float value) {
   const std::uint8_t wide = to_float8<1, 1, 6>(value);
   return (wide >> 4 & 8) | (value == value ? wide & 7 : 0);
+}
+
+/// The conversions of a type with two numbers in a byte, the first in its low half.
+struct PairCodec {
+  constexpr PairCodec(float (*from)(std::uint8_t), std::uint8_t (*to)(float)) : to_code(to) {
+    for (int byte = 0; byte < 256; ++byte) numbers[byte] = {from(byte & 15), from(byte >> 4)};
+  }
+  std::uint8_t byte_of(float first, float second) const { return to_code(first) | to_code(second) << 4; }
+
+  std::array<std::array<float, 2>, 256> numbers{};
+  std::uint8_t (*to_code)(float);
+};
+
+/// Null for any other type.
+inline const PairCodec* codec_of(DType dtype) {
+  static constexpr PairCodec float4(from_float4_e2m1, to_float4_e2m1);
+  return dtype == DType::float4_e2m1fn_x2 ? &float4 : nullptr;
 }
 
 /// It saturates, with 0 for NaN.

@@ -29,6 +29,8 @@ constexpr DTypeInfo dtypes[] = {{"float32", "fp32", 4},
                                 {"float8_e8m0fnu", "e8m0", 1},
                                 {"float4_e2m1fn_x2", "e2m1x2", 1}};
 
+static_assert(std::size(dtypes) == dtype_count);
+
 const DTypeInfo& info(DType dtype) {
   const auto index = static_cast<std::size_t>(dtype);
   if (index >= std::size(dtypes)) fail<InvalidType>("{} is not a DType.", index);

@@ -105,8 +105,7 @@ void load(const Block& block, void* to, std::int64_t stride) {
     case DType::int64: return copy<saturated>(tensor, dense);
     case DType::boolean: return copy<from_boolean>(tensor, dense);
     case DType::float8_e8m0fnu: return copy<from_float8_e8m0fnu>(tensor, dense);
-    case DType::uint8:
-    case DType::float4_e2m1fn_x2: throw Error("Bytes that are not one number each were loaded as numbers.");
+    default: throw Error("Bytes that are not one number each were loaded as numbers.");
   }
 }
 
@@ -128,10 +127,7 @@ void store(const Block& block, void* from, std::int64_t stride) {
     case DType::int8: return copy<clamped>(dense, tensor);
     case DType::boolean: return copy<to_boolean>(dense, tensor);
     case DType::float8_e8m0fnu: return copy<to_float8_e8m0fnu>(dense, tensor);
-    case DType::uint8:
-    case DType::float4_e2m1fn_x2:
-    case DType::float64:
-    case DType::int64: throw Error("An output of a type that cannot be stored passed validation.");
+    default: throw Error("An output of a type that cannot be stored passed validation.");
   }
 }
 

@@ -1,23 +1,12 @@
 #include "cpu/cover.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "core/number_formats.hpp"
 #include "cpu/scratch.hpp"
 
 namespace gemmsmith::cpu {
-namespace {
-
-/// The two numbers in each byte of fp4.
-constexpr auto unpacked = [] {
-  std::array<std::array<float, 2>, 256> pairs{};
-  for (int byte = 0; byte < 256; ++byte) pairs[byte] = {from_float4_e2m1(byte), from_float4_e2m1(byte >> 4)};
-  return pairs;
-}();
-
-}  // namespace
 
 Cover::Cover(const problem::Matrix& matrix, const problem::Product& product, const problem::Bindings& bindings,
              std::int64_t index)
@@ -63,6 +52,7 @@ void Cover::unpack_row(std::int64_t row, std::int64_t count, float* to, int step
   const auto* bytes =
       reinterpret_cast<const std::uint8_t*>(tensor_.data) + *position / blocks_.rows * tensor_.row_stride;
   const std::int64_t stride = tensor_.column_stride, first = blocks_.first_column;
+  const auto& unpacked = codec_of(tensor_.dtype)->numbers;
   if (blocks_.rows == 2) {
     for (std::int64_t i = 0; i < count; ++i) to[i] = unpacked[bytes[(first + i * step) * stride]][*position % 2];
     return;
@@ -81,7 +71,7 @@ void Cover::unpack_row(std::int64_t row, std::int64_t count, float* to, int step
 }
 
 void Cover::load_row(std::int64_t row, std::int64_t count, float* to, int step) const {
-  if (tensor_.dtype == DType::float4_e2m1fn_x2) return unpack_row(row, count, to, step);
+  if (packing_of(tensor_.dtype) > 1) return unpack_row(row, count, to, step);
   const std::optional<std::int64_t> own = tensor_row(row);
   if (!own) return void(std::fill_n(to, count, 0.0F));
   const std::int64_t size = blocks_.columns;

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "core/formats.hpp"
 #include "core/mutex.hpp"
 #include "core/number_formats.hpp"
 #include "cpu/backend.hpp"
@@ -40,10 +41,7 @@ float fitting_scale(float extent, float limit, const epilogue::Quantizing& rule)
   return std::bit_cast<float>((std::bit_cast<std::uint32_t>(scale) + 0x7FFFFF) & 0x7F800000);
 }
 
-float largest_of(DType dtype) {
-  if (dtype == DType::float4_e2m1fn_x2) return 6;
-  return dtype == DType::int8 ? 127 : dtype == DType::float8_e5m2 ? 57344 : 448;
-}
+float largest_of(DType dtype) { return info_of(format_of(dtype)).largest; }
 
 std::int32_t nearest(float x) { return to_int32(std::nearbyint(x)); }
 
@@ -168,12 +166,13 @@ class Quantizer {
                                       {tile.rows.first / byte.rows, tile.rows.size / byte.rows},
                                       {tile.columns.first / byte.columns, tile.columns.size / byte.columns},
                                       nullptr});
+    const PairCodec& codec = *codec_of(grid_.values.dtype);
     const std::int64_t to_second = byte.rows > 1 ? tile.columns.size : 1;
     for (std::int64_t row = 0; row < to.rows; ++row) {
       const float* first = tile.elements + row * byte.rows * tile.columns.size;
       for (std::int64_t column = 0; column < to.columns; ++column, first += byte.columns) {
         to.data[row * to.row_stride + column * to.column_stride] =
-            static_cast<std::byte>(to_float4_e2m1(first[0]) | to_float4_e2m1(first[to_second]) << 4);
+            static_cast<std::byte>(codec.byte_of(first[0], first[to_second]));
       }
     }
   }

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "cpu/block.hpp"
-#include "cuda/device/sparse24.hpp"
+#include "cuda/device/sparse24/jobs.hpp"
 
 namespace gemmsmith::cpu {
 

@@ -35,14 +35,14 @@ class Interpreter {
               const Tile& tile, const Sums& sums, float* registers)
       : product_(product), bindings_(bindings), strips_(strips), tile_(tile), sums_(sums), registers_(registers) {
     for (const epilogue::Store& store : product.epilogue.stores) {
-      if (store.port.fold != epilogue::Fold::none) reductions_.emplace_back(store, tile);
+      if (store.port.fold != nullptr) reductions_.emplace_back(store, tile);
     }
   }
 
   /// A tile's rows are too short for the CPU to foresee, so each strip would wait for memory.
   void prefetch_matrices(const Strip& strip) const {
     const auto ask_for = [&](const problem::Matrix& matrix, const epilogue::Port& port) {
-      if (port.fold != epilogue::Fold::none || port.role == epilogue::Port::Role::row_counter) return;
+      if (port.fold != nullptr || port.role == epilogue::Port::Role::row_counter) return;
       if (matrix.row_stride == 0 || matrix.gathered || matrix.blocks != problem::Blocks()) return;
       const Range columns{strip.columns.first * port.lanes, strip.columns.size * port.lanes};
       prefetch(block_of(matrix, bindings_, product_.batch, tile_.batch).part(strip.rows, columns));
@@ -62,20 +62,20 @@ class Interpreter {
       const epilogue::Port& port = product_.epilogue.stores[index].port;
       for (int lane = 0; lane < port.lanes; ++lane) {
         void* values = register_of(product_.epilogue.stores[index].values[lane]);
-        if (port.fold == epilogue::Fold::none) {
+        if (port.fold == nullptr) {
           store(part_of(product_.outputs[index], lane, port.lanes, strip), values, strip.columns.size);
         } else {
           reduction->add(static_cast<const float*>(values), lane, strip.rows, strip.columns);
         }
       }
-      if (port.fold != epilogue::Fold::none) ++reduction;
+      if (port.fold != nullptr) ++reduction;
     }
   }
 
   void store_partials(const Tiling& tiling) const {
     auto reduction = reductions_.begin();
     for (std::size_t index = 0; reduction != reductions_.end(); ++index) {
-      if (product_.epilogue.stores[index].port.fold == epilogue::Fold::none) continue;
+      if (product_.epilogue.stores[index].port.fold == nullptr) continue;
       reduction++->write(block_of(product_.outputs[index], bindings_, product_.batch, tile_.batch), tiling);
     }
   }
@@ -109,7 +109,7 @@ class Interpreter {
     const epilogue::Port& port = product_.epilogue.inputs[instruction.port];
     const problem::Matrix& matrix = product_.inputs[instruction.port];
     if (port.role == epilogue::Port::Role::row_counter) return count(matrix, strip, static_cast<std::int32_t*>(result));
-    if (port.fold != epilogue::Fold::none) {
+    if (port.fold != nullptr) {
       const problem::Matrix terms = own_terms(matrix);
       return load_folded(terms, port.fold, bindings_, part_of(terms, instruction.lane, port.lanes, strip),
                          static_cast<float*>(result));

@@ -25,7 +25,7 @@ class TileReduction {
 };
 
 /// Reads part of an input port that folds its terms, row by row.
-void load_folded(const problem::Matrix& matrix, epilogue::Fold fold, const problem::Bindings& bindings,
+void load_folded(const problem::Matrix& matrix, const epilogue::Reducer* fold, const problem::Bindings& bindings,
                  const Block& first_terms, float* to);
 
 }  // namespace gemmsmith::cpu

@@ -1,6 +1,5 @@
 #include "cpu/tiled_product.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <utility>
 

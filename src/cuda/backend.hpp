@@ -18,12 +18,8 @@ std::unique_ptr<problem::Executable> load(const Steps& plan, int device);
 
 /// Plans, compiles and loads the kernels for a product on a GPU, as its tuning record says if it has one.
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device);
-/// Whether a kernel can serve `product`'s quantizing stores by itself.
-bool quantizes_in_tile(const problem::Product& product, const Options& options, int device);
-bool quantizes_in_tile(const problem::Product& product, const Options& options, std::string_view architecture);
-
-Explanation explain(const problem::Product& product, const Options& options, int device);
-/// The same for a typical GPU of an architecture, such as "sm_90".
-Explanation explain(const problem::Product& product, const Options& options, std::string_view architecture);
+/// With the tuning records of `device`, if there is one.
+Explanation explain(const problem::Product& product, const Options& options, const Target& target,
+                    std::optional<int> device = {});
 
 }  // namespace gemmsmith::cuda

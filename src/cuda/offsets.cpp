@@ -11,7 +11,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "cuda/launcher.hpp"
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/kernel.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -52,7 +53,7 @@ std::optional<BadOffset> take_report(int device) {
 class OffsetsChecker final : public problem::Executable {
  public:
   OffsetsChecker(const problem::OffsetsCheck& check, int device)
-      : check_(check), device_(device), launcher_(check_offsets_source(), device::check_offsets_threads, device) {}
+      : check_(check), device_(device), kernel_(check_offsets_source(), {device::check_offsets_threads}, device) {}
 
   std::size_t workspace_bytes() const override { return check_.workspace_bytes(); }
 
@@ -66,7 +67,7 @@ class OffsetsChecker final : public problem::Executable {
         check_.rules,
         reinterpret_cast<device::u32*>(bindings[problem::Slot::workspace].data + check_.copy),
         report_for(Context::of(stream), device_)};
-    launcher_.launch(1, &parameters, stream);
+    kernel_.run(1, &parameters, stream);
     if (!checks_are_on() || is_capturing(stream)) return;
     const RelaxedCapture relaxed;
     check(driver().cuStreamSynchronize(stream), "checking offsets");
@@ -76,25 +77,17 @@ class OffsetsChecker final : public problem::Executable {
  private:
   problem::OffsetsCheck check_;
   int device_;
-  Launcher launcher_;
+  Launchable kernel_;
 };
 
 }  // namespace
 
 KernelSource check_offsets_source() {
-  return plain_source("check_offsets", "gemmsmith_check_offsets", "", "CheckOffsetsParameters",
-                      device::check_offsets_threads);
+  return plain_source({"check_offsets", "offsets/check.cuh"}, "CheckOffsetsParameters", device::check_offsets_threads);
 }
 
 std::unique_ptr<problem::Executable> prepare(const problem::OffsetsCheck& check, int device) {
   return std::make_unique<OffsetsChecker>(check, device);
-}
-
-Explanation::Step explain_offsets_check(int device, std::string_view architecture) {
-  const KernelSource source = check_offsets_source();
-  const Cubin* cubin =
-      Kernel::get(source, architecture.empty() ? supported_target(device) : typical_target(architecture)).cubin(false);
-  return {"check the offsets", "check-offsets", source.name, source.text, cubin != nullptr ? cubin->log : ""};
 }
 
 void raise_reported(std::string_view call, Device device) {

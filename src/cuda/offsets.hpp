@@ -15,8 +15,6 @@ namespace gemmsmith::cuda {
 KernelSource check_offsets_source();
 
 std::unique_ptr<problem::Executable> prepare(const problem::OffsetsCheck& check, int device);
-/// On `device`, unless an `architecture` is given.
-Explanation::Step explain_offsets_check(int device, std::string_view architecture);
 
 /// Throws, once, if a kernel on `device` has met bad offsets. Every call starts with this, before it writes anything.
 void raise_reported(std::string_view call, Device device);

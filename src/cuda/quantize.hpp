@@ -3,6 +3,7 @@
 #include <memory>
 #include <string_view>
 
+#include "cuda/plan/common/target.hpp"
 #include "gemmsmith/plan.hpp"
 #include "problem/executable.hpp"
 
@@ -12,8 +13,6 @@ namespace gemmsmith::cuda {
 std::unique_ptr<problem::Executable> prepare(const problem::Quantization& quantization, const Options& options,
                                              int device);
 
-Explanation explain(const problem::Quantization& quantization, const Options& options, int device);
-/// The same for a typical GPU of an architecture, such as "sm_90".
-Explanation explain(const problem::Quantization& quantization, const Options& options, std::string_view architecture);
+Explanation explain(const problem::Quantization& quantization, const Options& options, const Target& target);
 
 }  // namespace gemmsmith::cuda

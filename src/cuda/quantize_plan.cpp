@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "core/fail.hpp"
-#include "cuda/launcher.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -31,7 +30,7 @@ QuantizeTeam choose_team(const BlockGrid& grid) {
   team.stores_down = grid.values.is_packed()
                          ? grid.values.blocks.rows > 1
                          : grid.values.is_column_major() && (!team.joins_rows || grid.rows.size >= run);
-  // A piece, in rows and runs. Along an axis that it does not join, it must at least fill sectors of memory.
+  // A tile, in rows and runs. Along an axis that it does not join, it must at least fill sectors of memory.
   std::int64_t height = team.joins_rows ? power_above(grid.rows.size) : team.stores_down ? 4 * run : 1;
   if (team.stores_down) height = std::max<std::int64_t>(height, run);
   std::int64_t width = team.joins_columns ? power_above(ceil_div(grid.columns.size, run)) : 4;
@@ -52,11 +51,11 @@ QuantizeTeam choose_team(const BlockGrid& grid) {
   return team;
 }
 
-Parameters::Axis describe_axis(const BlockGrid::Axis& axis, bool is_joined, int piece, bool is_ragged) {
-  const std::int64_t cell = is_joined ? axis.size : piece;
+Parameters::Axis describe_axis(const BlockGrid::Axis& axis, bool is_joined, int tile, bool is_ragged) {
+  const std::int64_t cell = is_joined ? axis.size : tile;
   return {static_cast<u32>(axis.extent), static_cast<u32>(cell),
           static_cast<u32>(is_joined ? axis.count : ceil_div(axis.extent, cell)),
-          static_cast<u32>(ceil_div(cell, piece)), is_ragged};
+          static_cast<u32>(ceil_div(cell, tile)), is_ragged};
 }
 
 /// Whether every run along the rows of `matrix`, whose cells are those of `axis`, starts at a multiple of `bytes`.
@@ -121,19 +120,18 @@ void QuantizePlan::describe_tensors(const Dims& batch) {
 void QuantizePlan::share_out(const problem::Quantization& quantization, const Target& target) {
   const Parameters::Axis &rows = parameters_.rows, &columns = parameters_.columns;
   const std::int64_t cells = parameters_.cells = counted(parameters_.outer, std::int64_t{rows.cells} * columns.cells);
-  const std::int64_t pieces = parameters_.pieces =
-      counted(parameters_.inner, std::int64_t{rows.pieces} * columns.pieces);
+  const std::int64_t tiles = parameters_.tiles = counted(parameters_.inner, std::int64_t{rows.tiles} * columns.tiles);
   const int members = team_.down * team_.across, teams = team_.threads() / members;
   const int peers = (team_.joins_rows ? team_.down : 1) * (team_.joins_columns ? team_.across : 1);
   // Enough teams for a few waves, and few enough that each soon reads what all the others have measured.
   const std::int64_t wanted = ceil_div(std::int64_t{8} * target.sms * teams, std::max<std::int64_t>(cells, 1));
-  parameters_.shares = std::max<std::int64_t>(std::min({wanted, pieces, std::int64_t{32} * peers}), 1);
+  parameters_.shares = std::max<std::int64_t>(std::min({wanted, tiles, std::int64_t{32} * peers}), 1);
   const std::int64_t jobs = cells * parameters_.shares;
   // Under `max_sms` it takes one block per SM to be sure of using no more SMs.
   blocks_ = std::min<std::int64_t>(ceil_div(jobs, teams), target.limited ? target.sms : INT32_MAX);
 
   workspace_bytes_ = quantization.workspace_bytes;
-  if (pieces == 1) {
+  if (tiles == 1) {
     phases_ = {QuantizePhase::both};
     return;
   }
@@ -144,14 +142,13 @@ void QuantizePlan::share_out(const problem::Quantization& quantization, const Ta
 }
 
 KernelSource QuantizePlan::source(QuantizePhase phase) const {
-  const std::string_view phase_name = phase == QuantizePhase::both      ? "both"
-                                      : phase == QuantizePhase::measure ? "measure"
-                                                                        : "scale";
+  const std::string_view phase_name = std::array{"both", "measure", "scale"}[static_cast<int>(phase)];
   const std::string_view source = to_string(grid_.source.dtype), values = to_string(grid_.values.dtype);
-  const std::string name =
-      fmt::format("gemmsmith_quantize_{}_to_{}{}_{}x{}{}", source, grid_.scales.is_mx_scales() ? "mx_" : "", values,
-                  team_.height(), team_.width(), phase == QuantizePhase::both ? "" : fmt::format("_{}", phase_name));
-  const std::string members = fmt::format(
+  Skeleton skeleton{"quantize"};
+  skeleton.variant =
+      fmt::format("_{}_to_{}{}_{}x{}{}", source, grid_.scales.is_mx_scales() ? "mx_" : "", values, team_.height(),
+                  team_.width(), phase == QuantizePhase::both ? "" : fmt::format("_{}", phase_name));
+  skeleton.members = fmt::format(
       R"(  using Source = {};
   using Values = {};
   using Scales = {};
@@ -167,8 +164,8 @@ KernelSource QuantizePlan::source(QuantizePhase phase) const {
   // As many threads on an SM as have registers for their elements, so that some load while others compute.
   const int size = size_of(grid_.source.dtype);
   const int resident_threads = size == 8 ? 256 : size == 2 && phase != QuantizePhase::scale ? 768 : 512;
-  return plain_source("quantize", name, members, "QuantizeParameters", team_.threads(),
-                      std::max(resident_threads / team_.threads(), 1));
+  skeleton.blocks_per_sm = std::max(resident_threads / team_.threads(), 1);
+  return plain_source(skeleton, "QuantizeParameters", team_.threads());
 }
 
 Parameters QuantizePlan::parameters(const problem::Bindings& bindings) const {

@@ -8,13 +8,13 @@
 #include <vector>
 
 #include "cuda/codegen/source.hpp"
-#include "cuda/device/quantize.hpp"
-#include "cuda/plan/target.hpp"
+#include "cuda/device/quantize/parameters.hpp"
+#include "cuda/plan/common/target.hpp"
 #include "problem/block_grid.hpp"
 
 namespace gemmsmith::cuda {
 
-/// The threads that hold one piece of the source, in the terms of the kernel's `Config`. All sizes are powers of two.
+/// The threads that hold one tile of the source, in the terms of the kernel's `Config`. All sizes are powers of two.
 struct QuantizeTeam {
   /// Whether a scale covers several elements along each axis. At least one does.
   bool joins_rows = false, joins_columns = false;

@@ -1,13 +1,11 @@
 #include "cuda/routing.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <bit>
 
 #include "core/arithmetic.hpp"
-#include "cuda/device/routing.hpp"
-#include "cuda/launcher.hpp"
+#include "cuda/device/routing/parameters.hpp"
+#include "cuda/runtime/kernel.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -34,14 +32,10 @@ device::Lines lines_of(const TensorView& tensor, int axes) {
 device::Lines token_lines(const TensorView& tensor) { return lines_of(tensor, tensor.shape.size() - 1); }
 device::Lines element_lines(const TensorView& tensor) { return lines_of(tensor, tensor.shape.size()); }
 
-KernelSource source_of(std::string_view kernel, std::string_view variant, std::string_view members,
-                       std::string_view parameters, int threads, bool nested) {
-  return plain_source(kernel, fmt::format("gemmsmith_{}_{}{}", kernel, variant, nested ? "_nested" : ""),
-                      fmt::format("  static constexpr bool nested = {};\n{}", nested, members), parameters, threads);
-}
-
-std::string index_member(DType ids) {
-  return fmt::format("  using Index = {};\n", ids == DType::int64 ? "i64" : "int");
+Skeleton routing_skeleton(std::string_view name, std::string_view variant, bool nested) {
+  Skeleton skeleton{name, fmt::format("routing/{}.cuh", name), fmt::format("_{}{}", variant, nested ? "_nested" : "")};
+  skeleton.define("nested", nested);
+  return skeleton;
 }
 
 device::SumOver sum_over(const RouteOptions& options) {
@@ -84,31 +78,36 @@ KernelSource route_source(DType logits, std::int64_t experts, bool nested) {
   const std::uint64_t per_lane = ceil_div(experts, device::warp_size);
   const std::uint64_t held = std::min(std::bit_ceil(per_lane), most_held);
   const u32 infinity = logits == DType::float32 ? 0x7F800000 : logits == DType::bfloat16 ? 0x7F80 : 0x7C00;
-  return source_of(
-      "route", fmt::format("{}_{}{}", to_string(logits), held * device::warp_size, per_lane > held ? "_and_more" : ""),
-      fmt::format("  using Element = {};\n  using Key = u{};\n  static constexpr u32 infinity = {:#X};\n"
-                  "  static constexpr int held = {};\n  static constexpr bool has_more = {};\n",
-                  to_string(logits), 16 * size_of(logits), infinity, held, per_lane > held),
-      "RouteParameters", device::route_threads, nested);
+  const std::string variant =
+      fmt::format("{}_{}{}", to_string(logits), held * device::warp_size, per_lane > held ? "_and_more" : "");
+  Skeleton skeleton = routing_skeleton("route", variant, nested);
+  skeleton.define_type("Element", to_string(logits));
+  skeleton.define_type("Key", size_of(logits) == 2 ? "u32" : "u64");
+  skeleton.members += fmt::format("  static constexpr u32 infinity = {:#X};\n", infinity);
+  skeleton.define("held", held).define("has_more", per_lane > held);
+  return plain_source(skeleton, "RouteParameters", device::route_threads);
 }
 
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream) {
   device::RouteParameters parameters = route_parameters(logits, out, options);
   const bool nested = std::max({parameters.logits.axes, parameters.ids.axes, parameters.weights.axes}) > 1;
-  const Launcher launcher(route_source(logits.dtype, parameters.experts, nested), device::route_threads,
+  const Launchable kernel(route_source(logits.dtype, parameters.experts, nested), {device::route_threads},
                           logits.device.index);
-  launcher.launch(ceil_div(parameters.tokens, device::route_threads / device::warp_size), &parameters, stream);
+  kernel.run(ceil_div(parameters.tokens, device::route_threads / device::warp_size), &parameters, stream);
 }
 
 KernelSource sort_source(DType ids, bool nested) {
-  return source_of("sort_by_expert", to_string(ids), index_member(ids), "SortParameters", device::sort_threads, nested);
+  Skeleton skeleton = routing_skeleton("sort_by_expert", to_string(ids), nested);
+  skeleton.define_type("Index", ids == DType::int64 ? "i64" : "int");
+  return plain_source(skeleton, "SortParameters", device::sort_threads);
 }
 
 KernelSource few_slots_source(DType ids, std::int64_t experts, bool nested) {
   const int bits = experts < 256 ? 8 : experts < 1024 ? 10 : 16;
-  return source_of("sort_few_slots", fmt::format("{}_{}", to_string(ids), (1 << bits) - 1),
-                   fmt::format("{}  static constexpr int expert_bits = {};\n", index_member(ids), bits),
-                   "SortParameters", device::few_slots_threads, nested);
+  Skeleton skeleton = routing_skeleton("sort_few_slots", fmt::format("{}_{}", to_string(ids), (1 << bits) - 1), nested);
+  skeleton.define_type("Index", ids == DType::int64 ? "i64" : "int");
+  skeleton.define("expert_bits", bits);
+  return plain_source(skeleton, "SortParameters", device::few_slots_threads);
 }
 
 SortGrid::SortGrid(std::int64_t slots, std::int64_t experts) {
@@ -129,22 +128,23 @@ void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* wo
   device::SortParameters parameters = sort_parameters(ids, out, grid, workspace);
   const bool nested = std::max(parameters.ids.axes, parameters.rows.axes) > 1;
   if (parameters.slot_count <= device::few_slots) {
-    const Launcher launcher(few_slots_source(ids.dtype, parameters.experts, nested), device::few_slots_threads,
+    const Launchable kernel(few_slots_source(ids.dtype, parameters.experts, nested), {device::few_slots_threads},
                             ids.device.index);
     const std::int64_t jobs = parameters.slot_count + parameters.experts + 1;
-    return launcher.launch(ceil_div(jobs, device::few_slots_threads), &parameters, stream);
+    return kernel.run(ceil_div(jobs, device::few_slots_threads), &parameters, stream);
   }
-  const Launcher launcher(sort_source(ids.dtype, nested), device::sort_threads, ids.device.index);
+  const Launchable kernel(sort_source(ids.dtype, nested), {device::sort_threads}, ids.device.index);
   for (const bool only_counts : {true, false}) {
     parameters.only_counts = only_counts;
-    if (grid.chunks > 1 || !only_counts) launcher.launch(grid.ranges * grid.chunks, &parameters, stream);
+    if (grid.chunks > 1 || !only_counts) kernel.run(grid.ranges * grid.chunks, &parameters, stream);
   }
 }
 
 KernelSource scatter_source(DType terms, DType out) {
-  return plain_source("scatter", fmt::format("gemmsmith_scatter_{}_{}", to_string(terms), to_string(out)),
-                      fmt::format("  using Term = {};\n  using Sum = {};\n", to_string(terms), to_string(out)),
-                      "ScatterParameters", device::scatter_threads);
+  Skeleton skeleton{"scatter", "routing/scatter.cuh", fmt::format("_{}_{}", to_string(terms), to_string(out))};
+  skeleton.define_type("Term", to_string(terms));
+  skeleton.define_type("Sum", to_string(out));
+  return plain_source(skeleton, "ScatterParameters", device::scatter_threads);
 }
 
 void scatter(const problem::Scatter& job, std::byte* workspace, Stream stream) {
@@ -164,9 +164,9 @@ void scatter(const problem::Scatter& job, std::byte* workspace, Stream stream) {
                                        .top_k = static_cast<u32>(job.rows.shape[1]),
                                        .columns = static_cast<u32>(job.out.shape[1]),
                                        .rows_per_block = static_cast<u32>(rows_per_block)};
-  const Launcher launcher(scatter_source(job.terms.dtype, job.out.dtype), device::scatter_threads,
+  const Launchable kernel(scatter_source(job.terms.dtype, job.out.dtype), {device::scatter_threads},
                           job.out.device.index);
-  launcher.launch(ceil_div(rows, rows_per_block), &parameters, stream);
+  kernel.run(ceil_div(rows, rows_per_block), &parameters, stream);
 }
 
 }  // namespace gemmsmith::cuda

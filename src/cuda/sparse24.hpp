@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/codegen/source.hpp"
-#include "cuda/device/sparse24.hpp"
+#include "cuda/device/sparse24/jobs.hpp"
 #include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith::cuda {

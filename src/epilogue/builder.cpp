@@ -97,7 +97,7 @@ int Builder::cast(int value, DType dtype) {
 }
 
 void Builder::store(Store store) {
-  const DType dtype = store.port.fold == Fold::none && !store.quantizing ? store.port.dtype : DType::float32;
+  const DType dtype = store.port.fold == nullptr && !store.quantizing ? store.port.dtype : DType::float32;
   const std::string own_rounding = fmt::format("to_{}", to_string(dtype));
   for (int& value : store.values) {
     if (dtype == DType::int8 && program_.code[value].type == Type::real) value = cast(value, dtype);

@@ -1,6 +1,6 @@
 // Derives the backward pass of a whole fused call.
 
-#include "gemmsmith/gradient.hpp"
+#include "epilogue/gradient.hpp"
 
 #include <algorithm>
 #include <set>
@@ -12,12 +12,9 @@
 #include "epilogue/lanes.hpp"
 #include "epilogue/widths.hpp"
 
-namespace gemmsmith {
-namespace epilogue {
+namespace gemmsmith::epilogue {
 namespace {
 
-using detail::Gradient;
-using detail::GradientRequest;
 using Kind = Operation::Kind;
 
 const Operation& operation_of(const Value& value) { return value.expression().operation; }
@@ -115,14 +112,6 @@ class Differentiation {
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
       const Dims& shape = request_.input_shapes[i];
       const bool is_used = elementwise.graph().input_is_used[i];
-      if (is_per_group(i) && shape.size() > 2) {
-        fail("{}: '{}' is per_group and has {} more axes, but a group's result has 2. Reshape it.", graph_.name,
-             graph_.inputs[i], shape.size());
-      }
-      if (is_used && shape.size() > request_.rank) {
-        fail("{}: '{}' has {} axes, but 'rank' is {}. Pass the rank of the result.", graph_.name, graph_.inputs[i],
-             shape.size(), request_.rank);
-      }
       columns.push_back(shape.empty() || !is_used ? 1 : shape[-1]);
     }
     widths_ = infer_widths(elementwise.graph(), request_.n, columns);
@@ -135,7 +124,7 @@ class Differentiation {
     const Expression& expression = graph_.outputs[output].expression();
     const Operation& operation = expression.operation;
     if (operation.kind != Kind::reduce) return std::nullopt;
-    Gradient::Reduction found{name_of(operation.reducer), operation.axes, operation.keepdims};
+    Gradient::Reduction found{operation.reducer};
     found.per_group = operation.per_group;
     found.columns = widths_.columns(widths_.outputs[output]);
     if (expression.operands.size() == 1) return found;
@@ -152,7 +141,7 @@ class Differentiation {
     std::vector<Value> operands;
     for (int i = 0; i < output_count(); ++i) {
       const Operation& operation = operation_of(graph_.outputs[i]);
-      if (operation.kind != Kind::reduce || operation.reducer == Reducer::sum) continue;
+      if (operation.kind != Kind::reduce || !operation.reducer->selects) continue;
       operands.push_back(tape.value(tape.outputs()[i]));
     }
     return operands;
@@ -324,39 +313,10 @@ class Differentiation {
   Gradient result_;
 };
 
-void check(const Graph& graph, const GradientRequest& request) {
-  const auto expect = [&](std::string_view field, std::size_t size, std::size_t needed) {
-    if (size != needed) fail("differentiate: '{}' has {} entries, but '{}' needs {}.", field, size, graph.name, needed);
-  };
-  expect("input_shapes", request.input_shapes.size(), graph.inputs.size());
-  expect("wanted", request.wanted.size(), graph.inputs.size() + 1);
-  expect("has_cotangent", request.has_cotangent.size(), graph.outputs.size());
-  expect("reusable", request.reusable.size(), graph.outputs.size());
-  if (!request.output_types.empty()) expect("output_types", request.output_types.size(), graph.outputs.size());
-  if (!request.per_group.empty()) expect("per_group", request.per_group.size(), graph.inputs.size());
-  for (std::size_t i = 0; i < graph.outputs.size(); ++i) {
-    if (request.has_cotangent[i] && is_quantized(graph.outputs[i])) {
-      fail("differentiate: output {} of '{}' has a cotangent, but quantize has no derivative. Leave it out.", i,
-           graph.name);
-    }
-  }
-  if (request.rank < 2 || request.rank > Dims::max_rank) {
-    fail("differentiate: 'rank' is {}, but must be from 2 to {}. Count a vector as a matrix.", request.rank,
-         Dims::max_rank);
-  }
-  const auto is_size = [](std::int64_t size) { return size >= 0 && size <= INT32_MAX; };
-  const auto is_shape = [&](const Dims& shape) { return std::ranges::all_of(shape, is_size); };
-  if (!is_size(request.n) || !std::ranges::all_of(request.input_shapes, is_shape)) {
-    fail("differentiate: 'n' and the sizes in 'input_shapes' must be from 0 to {}.", INT32_MAX);
-  }
-}
-
 }  // namespace
-}  // namespace epilogue
 
-detail::Gradient detail::differentiate(const Epilogue& epilogue, const GradientRequest& request) {
-  epilogue::check(epilogue.graph(), request);
-  return epilogue::Differentiation(epilogue, request).run();
+Gradient differentiate(const Epilogue& epilogue, const GradientRequest& request) {
+  return Differentiation(epilogue, request).run();
 }
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::epilogue

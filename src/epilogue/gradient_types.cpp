@@ -53,7 +53,7 @@ Effect effect_of(const Expression& step, Error error, Error first) {
   const Operation& operation = step.operation;
   const auto is_constant = [](const Value& value) { return value.expression().operation.kind == Kind::constant; };
   if (operation.kind == Kind::reduce) {
-    return {error, operation.reducer == Reducer::sum ? Need::nothing : Need::precision};
+    return {error, operation.reducer->selects ? Need::precision : Need::nothing};
   }
   if (operation.kind != Kind::function) return {error};
   if (is_one_of(operation, {"+", "-"})) return {step.operands.size() == 1 ? error : Error::absolute};

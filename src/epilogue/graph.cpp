@@ -85,6 +85,28 @@ class Flattener {
   std::vector<Value> compositions_;
 };
 
+/// Rebuilds a graph's expressions over other leaves. Those that were shared stay so.
+struct Substitution {
+  const Graph& graph;
+  const Value& product;
+  const std::vector<Value>& inputs;
+  std::unordered_map<const Expression*, Value> rebuilt = {};
+
+  std::vector<Value> of(std::vector<Value> values) {
+    for (Value& value : values) value = of(value.expression());
+    return values;
+  }
+
+  Value of(const Expression& expression) {
+    const Operation& operation = expression.operation;
+    if (operation.kind == Kind::acc) return product;
+    if (operation.kind == Kind::input)
+      return inputs[std::ranges::find(graph.inputs, operation.input_name) - graph.inputs.begin()];
+    if (const auto found = rebuilt.find(&expression); found != rebuilt.end()) return found->second;
+    return rebuilt.emplace(&expression, make_value(operation, of(expression.operands))).first->second;
+  }
+};
+
 std::vector<std::string> names_of(const std::vector<Value>& inputs, std::string_view call) {
   if (inputs.size() > max_inputs) {
     fail("{}: the epilogue has {} inputs, but the limit is {}. Combine some beforehand.", call, inputs.size(),
@@ -119,7 +141,6 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
     fail("{}: the epilogue takes {} bytes as text, but the limit is {}. Shorten its inputs' names.", name,
          graph->text.size(), max_text_bytes);
   }
-  graph->hash = std::hash<std::string>()(graph->name + graph->text);
   graph->expanded = Flattener(*graph, true).flatten(outputs);
   graph->outputs = outputs;
   graph->input_is_used.resize(inputs.size());
@@ -156,9 +177,25 @@ Epilogue::Epilogue() {
 Epilogue::Epilogue(const std::vector<Value>& inputs, const std::vector<Value>& outputs, std::string_view name)
     : graph_(epilogue::make_graph(inputs, outputs, name)) {}
 
+const std::string& Epilogue::name() const { return graph_->name; }
 const std::string& Epilogue::text() const { return graph_->text; }
 const std::vector<std::string>& Epilogue::inputs() const { return graph_->inputs; }
 const std::vector<QuantizedOutput>& Epilogue::quantized_outputs() const { return graph_->quantized_outputs; }
 int Epilogue::output_count() const { return static_cast<int>(graph_->expanded.outputs.size()); }
+bool Epilogue::reads_elementwise(int input) const { return graph_->input_is_used.at(input); }
+
+bool Epilogue::is_elementwise() const {
+  using Kind = epilogue::Operation::Kind;
+  return std::ranges::none_of(graph_->expanded.nodes, [](const epilogue::Node& node) {
+    const Kind kind = node.operation.kind;
+    return kind == Kind::reduce || kind == Kind::quantize || (kind == Kind::cast && node.operands.size() > 1);
+  });
+}
+
+std::vector<Value> Epilogue::apply(const Value& product, const std::vector<Value>& inputs) const {
+  if (inputs.size() != graph_->inputs.size())
+    fail("{}: got {} input(s), but the epilogue takes {}.", graph_->name, inputs.size(), graph_->inputs.size());
+  return epilogue::Substitution{*graph_, product, inputs}.of(graph_->outputs);
+}
 
 }  // namespace gemmsmith

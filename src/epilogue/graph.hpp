@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "epilogue/functions.hpp"
+#include "epilogue/reducers.hpp"
 #include "gemmsmith/epilogue.hpp"
 
 namespace gemmsmith::epilogue {
@@ -23,11 +24,6 @@ constexpr std::size_t max_text_bytes = std::size_t{64} * 1024;
 constexpr int text_version = 1;
 
 enum class Split : std::uint8_t { halves, pairs };
-enum class Reducer : std::uint8_t { sum, amax, absmax };
-
-constexpr std::string_view name_of(Reducer reducer) {
-  return reducer == Reducer::sum ? "sum" : reducer == Reducer::amax ? "amax" : "absmax";
-}
 
 /// What a node does, apart from its operands. Fields that its kind does not use keep their defaults.
 struct Operation {
@@ -46,7 +42,7 @@ struct Operation {
   int parts = 0;
   int part = 0;
   /// A reduction with no axes is over all of them. Its second operand, if it has one, is its initial value.
-  Reducer reducer = Reducer::sum;
+  const Reducer* reducer = nullptr;
   std::vector<int> axes = {};
   bool keepdims = false;
   bool per_group = false;
@@ -55,8 +51,7 @@ struct Operation {
   std::int64_t block_rows = 0;
   std::int64_t block_columns = 0;
   bool power_of_two = false;
-  /// Whether the scales are those of an MX format.
-  bool mx = false;
+  Format format = {};
 
   std::optional<Block> block() const {
     return block_rows == 0 ? std::nullopt : std::optional(Block{block_rows, block_columns});
@@ -104,8 +99,6 @@ struct Graph {
   std::vector<std::string> activations;
   std::vector<QuantizedOutput> quantized_outputs;
   std::string text;
-  /// Of `name` and `text`, which together tell graphs apart.
-  std::size_t hash = 0;
 };
 
 /// The operands of `node` that it reads position by position: all but a seed, an initial value and scales of blocks.

@@ -49,8 +49,6 @@ Type type_of_node(const Node& node, const std::vector<Type>& operands) {
   return primitive != nullptr ? primitive->result() : Type::real;
 }
 
-std::string_view primitive_of(Fold fold) { return fold == Fold::sum ? "+" : "maximum"; }
-
 class Lowering {
  public:
   Lowering(const Graph& graph, const Widths& widths, const LaneAssignment& lanes, const CallTypes& types)
@@ -90,7 +88,7 @@ class Lowering {
         return operation.finds_scales() ? Lowered{real(operands[0])} : Lowered{quantized(node, operands, lane)};
       case Kind::reduce: {
         const int value = real(operands[0]);
-        return {operation.reducer == Reducer::absmax ? builder_.apply("abs", {value}) : value};
+        return {operation.reducer->term.empty() ? value : builder_.apply(operation.reducer->term, {value})};
       }
       case Kind::split:
       case Kind::join: break;
@@ -214,15 +212,17 @@ class Lowering {
   Store store_for(int output) const {
     Store store{{.argument = output, .dtype = types_.outputs[output].dtype}, {}};
     const Node& node = list_.nodes[list_.outputs[output]];
-    if (node.operation.finds_scales()) store.quantizing = quantizing_rule(node.operation);
+    if (node.operation.finds_scales())
+      store.quantizing = quantizing_rule(node.operation.format, node.operation.power_of_two);
     if (node.operation.kind != Kind::reduce) return store;
-    store.port.fold = node.operation.reducer == Reducer::sum ? Fold::sum : Fold::maximum;
-    store.start = node.operation.reducer == Reducer::absmax ? 0 : identity_of(store.port.fold);
+    store.port.fold = fold_of(*node.operation.reducer);
+    store.start = node.operation.reducer->start;
     if (node.operands.size() == 1) return store;
     const Node& initial = list_.nodes[node.operands[1]];
     if (initial.input < 0) {
       const float constant = real_value(initial.operation);
-      store.start = store.port.fold == Fold::sum ? constant : std::max(constant, store.start);
+      const bool is_identity = store.start == store.port.fold->identity;
+      store.start = is_identity ? constant : static_cast<float>(store.port.fold->combine_on_cpu(constant, store.start));
     } else {
       const auto [dtype, on_host] = types_.inputs[initial.input];
       store.initial = Port{.argument = initial.input, .dtype = on_host ? DType::float32 : dtype, .on_host = on_host};
@@ -238,7 +238,7 @@ class Lowering {
     for (const Lane& lane : assignment_.outputs[output]) {
       const int value = wide_.narrowed(values_.at({list_.outputs[output], lane}), type_of(store.port.dtype));
       if (as_one && !store.values.empty()) {
-        store.values = {builder_.apply(primitive_of(store.port.fold), {store.values.front(), value})};
+        store.values = {builder_.apply(store.port.fold->combine, {store.values.front(), value})};
       } else {
         store.values.push_back(value);
       }
@@ -289,7 +289,7 @@ std::vector<DType> output_types(const Graph& graph, Type acc, const std::vector<
 
 Program finishing_program(const Store& reduced) {
   Builder builder;
-  const std::string_view fold = primitive_of(reduced.port.fold);
+  const std::string_view fold = reduced.port.fold->combine;
   int value =
       builder.apply(fold, {builder.input({.argument = -1, .fold = reduced.port.fold}, 0), builder.real(reduced.start)});
   if (const std::optional<Port>& port = reduced.initial) {

@@ -4,7 +4,6 @@
 #include <charconv>
 #include <limits>
 #include <map>
-#include <optional>
 
 #include "core/fail.hpp"
 #include "epilogue/graph.hpp"

@@ -16,8 +16,8 @@ namespace gemmsmith::epilogue {
 /// What a value is computed in. Each converts to those after it.
 enum class Type : std::uint8_t { boolean, integer, real };
 
-/// Whether tensors of this type can only be parts of an MX tensor.
-constexpr bool is_mx_storage(DType dtype) { return dtype >= DType::uint8; }
+/// Whether tensors of this type can only be parts of a `Quantized`.
+constexpr bool is_only_storage(DType dtype) { return stored_type(dtype) == DType::uint8; }
 
 constexpr Type type_of(DType dtype) {
   if (dtype == DType::boolean) return Type::boolean;
@@ -25,7 +25,7 @@ constexpr Type type_of(DType dtype) {
 }
 
 constexpr bool is_narrow_float(DType dtype) {
-  return type_of(dtype) == Type::real && dtype != DType::float32 && dtype != DType::float64 && !is_mx_storage(dtype);
+  return type_of(dtype) == Type::real && dtype != DType::float32 && dtype != DType::float64 && !is_only_storage(dtype);
 }
 
 constexpr int max_arity = 4;

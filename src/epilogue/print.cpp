@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/formats.hpp"
 #include "epilogue/graph.hpp"
-#include "epilogue/quantize.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -60,7 +60,7 @@ Phrase cast_phrase(DType dtype, const std::vector<Phrase>& operands) {
 }
 
 Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
-  std::string text = fmt::format("{}({}", name_of(operation.reducer), operands[0].text);
+  std::string text = fmt::format("{}({}", operation.reducer->name, operands[0].text);
   if (operation.axes.size() == 1) text += fmt::format(", axis={}", operation.axes.front());
   if (operation.axes.size() > 1) text += fmt::format(", axis=({})", fmt::join(operation.axes, ", "));
   if (operation.keepdims) text += ", keepdims=True";
@@ -70,9 +70,8 @@ Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& o
 }
 
 Phrase quantize_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
-  std::string text =
-      fmt::format("quantize({}, {}", operands[0].text, to_string(format_of(operation.dtype, operation.mx)));
-  if (operation.block() && !operation.mx)
+  std::string text = fmt::format("quantize({}, {}", operands[0].text, to_string(operation.format));
+  if (operation.block() && !group_of(operation.format))
     text += fmt::format(", block=({}, {})", operation.block_rows, operation.block_columns);
   if (operands.size() > 1) text += ", scale=" + operands[1].text;
   if (operation.power_of_two) text += ", power_of_two=True";

@@ -14,14 +14,10 @@
 #include <vector>
 
 #include "epilogue/primitives.hpp"
+#include "epilogue/reducers.hpp"
 #include "gemmsmith/quantized.hpp"
 
 namespace gemmsmith::epilogue {
-
-/// How many values become one. The maximum of anything and NaN is NaN.
-enum class Fold : std::uint8_t { none, sum, maximum };
-
-constexpr float identity_of(Fold fold) { return fold == Fold::maximum ? -std::numeric_limits<float>::infinity() : 0; }
 
 /// A run of columns of one input or output. With W base columns, lane l at base column j is the tensor's column
 /// `first * W + j * lanes + l`. So halves are two ports of one lane, and pairs are one port of two lanes.
@@ -38,7 +34,7 @@ struct Port {
   enum class Role : std::uint8_t { elements, low_word, high_word, row_counter };
   Role role = Role::elements;
   /// An output port folds the positions that share an element of it, and an input port its matrix's terms.
-  Fold fold = Fold::none;
+  const Reducer* fold = nullptr;
   /// For an input that is the given scales of a `quantize`. Back ends find this in the port's matrix.
   std::optional<Block> block = {};
 
@@ -111,7 +107,7 @@ struct Program {
 
   bool uses(Instruction::Kind kind) const;
   /// Whether it is the second stage of a reduction.
-  bool folds_inputs() const { return !inputs.empty() && inputs.front().fold != Fold::none; }
+  bool folds_inputs() const { return !inputs.empty() && inputs.front().fold != nullptr; }
 };
 
 }  // namespace gemmsmith::epilogue

@@ -1,29 +1,11 @@
 #include "epilogue/quantize.hpp"
 
 #include "core/fail.hpp"
+#include "core/formats.hpp"
 
 namespace gemmsmith {
 
 using epilogue::Operation;
-
-DType epilogue::values_type(Format format) {
-  switch (format) {
-    case Format::float8_e4m3fn:
-    case Format::mxfp8: return DType::float8_e4m3fn;
-    case Format::float8_e5m2:
-    case Format::mxfp8_e5m2: return DType::float8_e5m2;
-    case Format::mxfp4: return DType::float4_e2m1fn_x2;
-    case Format::int8: return DType::int8;
-  }
-  fail<InvalidType>("{} is not a Format.", static_cast<int>(format));
-}
-
-Format epilogue::format_of(DType values, bool mx) {
-  if (values == DType::float4_e2m1fn_x2) return Format::mxfp4;
-  if (mx) return values == DType::float8_e5m2 ? Format::mxfp8_e5m2 : Format::mxfp8;
-  if (values == DType::int8) return Format::int8;
-  return values == DType::float8_e5m2 ? Format::float8_e5m2 : Format::float8_e4m3fn;
-}
 
 void epilogue::check_block(std::string_view call, const Block& block) {
   const auto is_size = [](std::int64_t size) { return size == -1 || (size >= 1 && size <= INT32_MAX); };
@@ -34,18 +16,22 @@ void epilogue::check_block(std::string_view call, const Block& block) {
 
 void epilogue::check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options) {
   if (options.block) check_block(call, *options.block);
-  if (is_mx(format) && options.block && *options.block != mx_block) {
-    fail("{}: 'block' is ({}, {}), but {} has blocks of (1, 32). Leave it out, and for the other axis transpose first.",
-         call, options.block->rows, options.block->columns, to_string(format));
+  if (const std::optional<Block> own = group_of(format); own && options.block && options.block != own) {
+    fail("{}: 'block' is ({}, {}), but {} has blocks of (1, {}). Leave it out, and for the other axis transpose first.",
+         call, options.block->rows, options.block->columns, to_string(format), own->columns);
   }
-  if (!options.symmetric && format != Format::int8) {
-    fail("{}: 'symmetric' is false for {}, but only int8 has zero points. Leave it out, or use int8.", call,
-         to_string(format));
+  if (!options.symmetric && !info_of(format).has_zero_points) {
+    const std::string others = format_names([](const FormatInfo& row) { return row.has_zero_points; });
+    fail("{}: 'symmetric' is false for {}, but only {} has zero points. Leave it out, or use {}.", call,
+         to_string(format), others, others);
   }
 }
 
-epilogue::Quantizing epilogue::quantizing_rule(const Operation& quantization) {
-  return quantization.mx ? mx_rule : quantizing_rule(quantization.power_of_two);
+epilogue::Quantizing epilogue::quantizing_rule(Format format, bool power_of_two) {
+  // The floor keeps the scale of a block of zeros, and its inverse, finite. An MX scale has a least value of its own.
+  Quantizing rule{is_mx(format) ? 0 : 0x1p-100F, power_of_two || is_mx(format)};
+  if (info_of(format).group != 0) rule.columns = info_of(format).group;
+  return rule;
 }
 
 std::vector<QuantizedOutput> epilogue::find_quantized_outputs(const NodeList& list, std::string_view call) {
@@ -60,8 +46,7 @@ std::vector<QuantizedOutput> epilogue::find_quantized_outputs(const NodeList& li
       fail("{}: output {} is a result of quantize, but its others do not stand beside it. Return all {}, in order.",
            call, i, operation.parts);
     }
-    QuantizedOutput& output =
-        found.emplace_back(QuantizedOutput{format_of(operation.dtype, operation.mx), operation.block(), i});
+    QuantizedOutput& output = found.emplace_back(QuantizedOutput{operation.format, operation.block(), i});
     if (operation.parts > 1) output.scales = ++i;
     if (operation.parts > 2) output.zero_point = ++i;
     if (operation.finds_scales()) continue;
@@ -79,10 +64,11 @@ namespace {
 
 Operation quantization(Format format, int parts, const std::optional<Block>& block) {
   return {.kind = Operation::Kind::quantize,
-          .dtype = epilogue::values_type(format),
+          .dtype = info_of(format).values,
           .parts = parts,
           .block_rows = block ? block->rows : 0,
-          .block_columns = block ? block->columns : 0};
+          .block_columns = block ? block->columns : 0,
+          .format = format};
 }
 
 }  // namespace
@@ -90,16 +76,16 @@ Operation quantization(Format format, int parts, const std::optional<Block>& blo
 std::vector<Value> quantize(const Value& value, Format format, const QuantizeOptions& options) {
   epilogue::check_quantize_options("quantize", format, options);
   Operation operation =
-      quantization(format, options.symmetric ? 2 : 3, is_mx(format) ? epilogue::mx_block : options.block);
-  operation.mx = is_mx(format);
-  operation.power_of_two = options.power_of_two && !operation.mx;
+      quantization(format, options.symmetric ? 2 : 3, group_of(format) ? group_of(format) : options.block);
+  operation.power_of_two = options.power_of_two && !is_mx(format);
   std::vector<Value> parts;
   for (; operation.part < operation.parts; ++operation.part) parts.push_back(epilogue::make_value(operation, {value}));
   return parts;
 }
 
 Value quantize(const Value& value, Format format, const Value& scale, const std::optional<Block>& block) {
-  if (is_mx(format)) fail("quantize: 'scale' is given, but {} finds its own scales. Leave it out.", to_string(format));
+  if (group_of(format))
+    fail("quantize: 'scale' is given, but {} finds its own scales. Leave it out.", to_string(format));
   if (block) epilogue::check_block("quantize", *block);
   const Operation::Kind kind = scale.expression().operation.kind;
   if (kind != Operation::Kind::input && kind != Operation::Kind::constant) {

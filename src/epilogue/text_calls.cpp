@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/formats.hpp"
 #include "epilogue/gradient_vjp.hpp"
 #include "epilogue/graph.hpp"
-#include "epilogue/quantize.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -66,26 +66,21 @@ Tuple apply_cast(const Bound& bound) {
                rounding == "nearest" ? Rounding::nearest : Rounding::stochastic, bound.optional(3))};
 }
 
-template <Value (*reduce)(const Value&, const ReductionOptions&)>
-Tuple apply_reduction(const Bound& bound) {
+Tuple apply_reduction(std::string_view name, const Bound& bound) {
   ReductionOptions options{.keepdims = bound.flag(2), .initial = bound.optional(3), .per_group = bound.flag(4)};
   if (bound.has_value(1)) {
     if (bound.values(1).empty()) fail("'axis' must be an integer, or several in brackets.");
     for (const Value& axis : bound.values(1)) options.axis.push_back(literal_integer(axis, "'axis'"));
   }
-  return {reduce(bound.value(0), options)};
+  return {reduce(name, bound.value(0), options)};
 }
 
 /// A format that is a type may go by any of that type's names.
 Format format_named(std::string_view name) {
-  if (name.starts_with("mx")) return parse_format(name);
+  if (name.starts_with("mx") || std::ranges::count(formats, name, &FormatInfo::name) != 0) return parse_format(name);
   const DType dtype = parse_dtype(name);
-  if (!is_quantized_type(dtype)) {
-    fail(
-        "quantize: 'format' is {}, but must be float8_e4m3fn, float8_e5m2, int8, mxfp8, mxfp8_e5m2 or mxfp4. For other "
-        "types, use cast.",
-        to_string(dtype));
-  }
+  if (!takes_any_blocks(dtype))
+    fail("quantize: 'format' is {}, but must be {}. For other types, use cast.", to_string(dtype), format_names());
   return format_of(dtype);
 }
 
@@ -124,9 +119,6 @@ const std::vector<Form>& forms() {
       {"column", {}, [](const Bound&) -> Tuple { return {column()}; }},
       {"cast", {"v", "dtype", "rounding", "seed"}, apply_cast},
       {"quantize", {"v", "format", "block", "scale", "power_of_two", "symmetric"}, apply_quantize},
-      {"sum", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<sum>},
-      {"amax", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<amax>},
-      {"absmax", {"v", "axis", "keepdims", "initial", "per_group"}, apply_reduction<absmax>},
       {"vjp", {"outputs", "primals", "cotangents"}, apply_vjp},
       {"halves",
        {"v"},
@@ -170,10 +162,13 @@ bool takes_word(std::string_view function, std::size_t position, std::string_vie
 Tuple apply_call(std::string_view function, const std::vector<TextArgument>& arguments) {
   const auto form = std::ranges::find(forms(), function, &Form::name);
   if (form != forms().end()) return form->apply(Bound(function, form->parameters, arguments));
+  static const std::vector<std::string_view> of_reductions = {"v", "axis", "keepdims", "initial", "per_group"};
+  if (find_reducer(function) != nullptr) return apply_reduction(function, Bound(function, of_reductions, arguments));
   if (const Function* found = find_function(function, static_cast<int>(arguments.size())))
     return {apply_function(found->info, arguments)};
   std::vector<std::string_view> others;
   for (const Form& other : forms()) others.push_back(other.name);
+  for (const Reducer& other : reducers) others.push_back(other.name);
   refuse_function(function, others);
 }
 

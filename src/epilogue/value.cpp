@@ -61,24 +61,6 @@ Value negated(const Operation& number) {
   return static_cast<std::int64_t>(0 - number.bits);
 }
 
-Value reduction(epilogue::Reducer reducer, const Value& value, const ReductionOptions& options) {
-  const std::string_view name = name_of(reducer);
-  std::vector<Value> operands = {value};
-  if (options.initial) {
-    const Kind kind = operands.emplace_back(*options.initial).expression().operation.kind;
-    if (kind != Kind::input && kind != Kind::constant) {
-      fail("{}: 'initial' is a computed value, but must be a number or an input. Compute it before the call.", name);
-    }
-  }
-  if (options.axis.size() > Dims::max_rank) fail("{}: 'axis' names more axes than a tensor may have.", name);
-  return make_value({.kind = Kind::reduce,
-                     .reducer = reducer,
-                     .axes = options.axis,
-                     .keepdims = options.keepdims,
-                     .per_group = options.per_group},
-                    std::move(operands));
-}
-
 bool is_identifier(std::string_view name) {
   const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
   const auto is_word = [&](char c) { return is_digit(c) || c == '_' || ((c | 32) >= 'a' && (c | 32) <= 'z'); };
@@ -122,7 +104,7 @@ Value call(std::string_view function, std::vector<Value> arguments) {
 }
 
 Value cast(const Value& value, DType dtype) {
-  if (epilogue::is_mx_storage(dtype)) {
+  if (epilogue::is_only_storage(dtype)) {
     fail<InvalidType>("cast: 'dtype' is {}, but only the parts of an MX tensor may be. Use another type, or quantize.",
                       to_string(dtype));
   }
@@ -150,17 +132,30 @@ Value cast(const Value& value, DType dtype, Rounding rounding, const std::option
   return make_value({.kind = Kind::cast, .dtype = dtype}, {value, *seed});
 }
 
-Value sum(const Value& value, const ReductionOptions& options) {
-  return reduction(epilogue::Reducer::sum, value, options);
+Value reduce(std::string_view name, const Value& value, const ReductionOptions& options) {
+  const epilogue::Reducer* reducer = epilogue::find_reducer(name);
+  if (reducer == nullptr) fail("reduce: {} is not the name of a reduction.", quoted_text(name));
+  std::vector<Value> operands = {value};
+  if (options.initial) {
+    const Kind kind = operands.emplace_back(*options.initial).expression().operation.kind;
+    if (kind != Kind::input && kind != Kind::constant) {
+      fail("{}: 'initial' is a computed value, but must be a number or an input. Compute it before the call.", name);
+    }
+  }
+  if (options.axis.size() > Dims::max_rank) fail("{}: 'axis' names more axes than a tensor may have.", name);
+  return make_value({.kind = Kind::reduce,
+                     .reducer = reducer,
+                     .axes = options.axis,
+                     .keepdims = options.keepdims,
+                     .per_group = options.per_group},
+                    std::move(operands));
 }
 
-Value amax(const Value& value, const ReductionOptions& options) {
-  return reduction(epilogue::Reducer::amax, value, options);
-}
+Value sum(const Value& value, const ReductionOptions& options) { return reduce("sum", value, options); }
 
-Value absmax(const Value& value, const ReductionOptions& options) {
-  return reduction(epilogue::Reducer::absmax, value, options);
-}
+Value amax(const Value& value, const ReductionOptions& options) { return reduce("amax", value, options); }
+
+Value absmax(const Value& value, const ReductionOptions& options) { return reduce("absmax", value, options); }
 
 std::pair<Value, Value> halves(const Value& value) {
   return {part_of(value, Split::halves, 2, 0), part_of(value, Split::halves, 2, 1)};

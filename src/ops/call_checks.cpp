@@ -58,20 +58,12 @@ void CallChecks::require_expert_count(const TensorView& tensor, std::int64_t cou
        to_string(tensor.shape), count, problem::max_groups);
 }
 
-void CallChecks::require_memory(std::span<std::byte> workspace, std::size_t bytes) const {
+void CallChecks::require_memory() const {
   cuda::raise_reported(call_, arguments_.front().tensor->device);
-  if (workspace.size() < bytes) {
-    fail("{0}: 'workspace' has {1} bytes, but the call needs {2}. Pass {0}_workspace_bytes() of memory on {3}.", call_,
-         workspace.size(), bytes, to_string(arguments_.front().tensor->device));
-  }
-  const TensorView scratch(workspace.data(), DType::boolean, {static_cast<std::int64_t>(bytes)});
   for (std::size_t i = 0; i < arguments_.size(); ++i) {
     const auto& [name, tensor] = arguments_[i];
     if (tensor == nullptr || element_count(tensor->shape) == 0) continue;
     problem::check_address(call_, name, *tensor);
-    if (problem::overlap(*tensor, scratch)) {
-      fail("{}: 'workspace' shares memory with {}, but it must have its own.", call_, name);
-    }
     if (i + outputs_ < arguments_.size()) continue;
     problem::check_output(call_, name, *tensor, tensor->shape);
     for (const Argument& other : arguments_.first(i)) {
@@ -80,18 +72,6 @@ void CallChecks::require_memory(std::span<std::byte> workspace, std::size_t byte
            other.name);
     }
   }
-}
-
-std::optional<TensorView> as_token_rows(const TensorView& tensor) {
-  std::int64_t rows = 1;
-  std::int64_t stride = tensor.shape[-1];
-  for (int axis = tensor.shape.size() - 2; axis >= 0; --axis) {
-    if (tensor.shape[axis] == 1) continue;
-    if (rows == 1) stride = tensor.strides[axis];
-    if (tensor.strides[axis] != rows * stride && element_count(tensor.shape) > 0) return std::nullopt;
-    rows *= tensor.shape[axis];
-  }
-  return TensorView(tensor.data, tensor.dtype, {rows, tensor.shape[-1]}, {stride, tensor.strides[-1]}, tensor.device);
 }
 
 }  // namespace gemmsmith::ops

@@ -29,9 +29,9 @@ class CallChecks {
   /// That it has an axis of `what` last, and returns how many tokens its other axes hold.
   std::int64_t require_tokens(const TensorView& tensor, std::string_view what) const;
   void require_expert_count(const TensorView& tensor, std::int64_t count) const;
-  /// That there is memory behind every tensor, that no output shares any, and that `workspace` has `bytes` of its own.
-  /// This is the last check before a call runs, so it also raises what its GPU has reported.
-  void require_memory(std::span<std::byte> workspace = {}, std::size_t bytes = 0) const;
+  /// That there is memory behind every tensor, and that no output shares any. This is the last check before a call
+  /// runs, so it also raises what its GPU has reported.
+  void require_memory() const;
 
   std::string_view name_of(const TensorView& tensor) const;
 
@@ -46,8 +46,5 @@ inline Dims with_last(Dims shape, std::int64_t size) {
   shape[-1] = size;
   return shape;
 }
-
-/// A tensor of (…, columns) as a matrix, if one stride walks its leading axes.
-std::optional<TensorView> as_token_rows(const TensorView& tensor);
 
 }  // namespace gemmsmith::ops

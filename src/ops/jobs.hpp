@@ -1,19 +1,80 @@
 #pragma once
 
-// What the calls that are no product ask of a back end. Each checks the types and shapes, as its call does.
+// Each single thing that the library can do, checked and ready for its back end. A recipe is a list of these.
 
+#include <cstddef>
+#include <functional>
+#include <memory>
 #include <optional>
+#include <string>
+#include <variant>
+#include <vector>
 
+#include "cuda/plan/common/target.hpp"
+#include "gemmsmith/experts.hpp"
 #include "gemmsmith/quantize.hpp"
+#include "problem/executable.hpp"
+#include "problem/problem_list.hpp"
+#include "problem/scatter.hpp"
 #include "problem/validated.hpp"
 
 namespace gemmsmith::ops {
 
-problem::Product combine_job(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                             const TensorView& out);
-problem::Work quantize_job(const TensorView& x, const Quantized& out, Scaling scaling);
-problem::Product dequantize_job(const Quantized& x, const TensorView& out);
-/// For one part of a weight.
-problem::Product pack_job(const TensorView& source, const TensorView& target);
+/// What a back end prepares at once.
+struct Part {
+  std::variant<problem::OffsetsCheck, problem::Product, problem::Quantization> what;
+  Options options = {};
+  /// For `explain`. It is empty for the call's own product.
+  std::string_view purpose = {};
+};
+
+/// A kind of GPU, or nothing for the CPU.
+using Hardware = std::optional<cuda::Target>;
+Hardware hardware_of(Device device);
+
+/// What a problem runs, in order. Running, `explain`, `warm` and export all follow this list.
+std::vector<Part> parts_of(const problem::Validated& problem, const Hardware& hardware);
+/// Compiles and loads their kernels.
+std::unique_ptr<problem::Executable> prepare(const std::vector<Part>& parts, Device device);
+
+struct Job {
+  struct Use {
+    int slot;
+    TensorView tensor;
+    bool is_written = false;
+  };
+  std::vector<Use> tensors;
+  /// In a list of problems. It is empty if there is nothing to compute.
+  std::string line = {};
+  /// A job has one of these two, or neither if there is nothing to compute.
+  std::function<std::vector<Part>(const Hardware&)> parts = {};
+  std::function<std::unique_ptr<problem::Executable>()> direct = {};
+
+  /// Adds a tensor in the next slot, which stays unused if that is null.
+  Job& use(const TensorView* tensor, bool is_written = false);
+  /// Makes it this one part.
+  Job& being(const Part& part, const problem::Entry& entry);
+  /// Has it call `run` with the tensors at their addresses, by slot, and with `bytes` of workspace.
+  using Run = std::function<void(const std::vector<TensorView>& tensors, std::byte* workspace, Stream stream)>;
+  Job& calling(const Run& run, std::size_t bytes = 0);
+
+  int slots = 0;
+};
+
+/// It is checked only as it is prepared.
+Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options);
+/// None if one stride does not walk the leading axes of each tensor.
+std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
+                             const TensorView& out, const Options& options);
+Job scattering(const problem::Scatter& call);
+Job routing(const TensorView& logits, const Routing& out, const RouteOptions& options);
+Job sorting(const TensorView& ids, const SortedSlots& out);
+Job quantizing(const TensorView& x, const Quantized& out, Scaling scaling, const Options& options);
+Job dequantizing(const Quantized& x, const TensorView& out);
+/// Copies one tensor, bit for bit.
+Job packing(const TensorView& source, const TensorView& target);
+Job compressing(const TensorView& dense, const Sparse24& out, Pruning pruning);
+Job importing(const TensorView& packed, const TensorView& meta, const Sparse24& out);
+Job expanding(const Sparse24& sparse, const TensorView& out);
 
 }  // namespace gemmsmith::ops

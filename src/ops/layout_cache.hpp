@@ -2,19 +2,34 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 #include <mutex>
 #include <optional>
+#include <string_view>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "core/mutex.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/tuning/session.hpp"
-#include "epilogue/graph.hpp"
-#include "problem/signature.hpp"
 
 namespace gemmsmith {
+
+/// All that a cached value depends on.
+struct LayoutKey : std::vector<std::int64_t> {
+  void add(std::string_view text) {
+    push_back(std::ssize(text));
+    const std::size_t start = size();
+    resize(start + text.size() / sizeof(std::int64_t) + 1);
+    text.copy(reinterpret_cast<char*>(data() + start), text.size());
+  }
+
+  struct Hash {
+    std::size_t operator()(const LayoutKey& key) const {
+      return std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), key.size() * sizeof(key[0])});
+    }
+  };
+};
 
 /// What was prepared lately for calls, found by their tensors' layouts. A `Value` is cheap to copy.
 ///
@@ -24,58 +39,20 @@ namespace gemmsmith {
 template <class Value>
 class LayoutCache {
  public:
-  struct Key {
-    const problem::Signature& signature;
-    const Options& options;
-    const Epilogue* epilogue = nullptr;
-  };
-
-  /// The value for `key`, from `make()` if it is new. That may use other caches, or throw.
+  /// The value for `key`, from `make()` if it is new. That may change the key, use other caches, or throw.
   template <class Make>
-  Value get(const Key& key, const Make& make) {
-    const std::size_t hash = key.signature.hash() ^ (key.epilogue != nullptr ? key.epilogue->graph().hash : 0);
-    if (std::optional<Value> found = find(hash, key)) return *std::move(found);
-    Entry entry{key.signature, key.options, key.epilogue != nullptr ? std::optional(*key.epilogue) : std::nullopt,
-                make()};
+  Value get(const LayoutKey& key, const Make& make) {
+    if (std::optional<Value> found = find(key)) return *std::move(found);
+    LayoutKey own = key;
+    Value value = make();
     const std::lock_guard lock(mutex_);
-    return add(hash, std::move(entry));
-  }
-
-  /// The same for a call that is no product: see `Signature::assign`.
-  template <class Make>
-  Value get(std::initializer_list<const TensorView*> tensors, std::initializer_list<std::int64_t> numbers,
-            const Options& options, const Make& make) {
-    thread_local problem::Signature signature;
-    signature.assign(tensors, numbers);
-    return get({signature, options}, make);
+    return add(std::move(own), std::move(value));
   }
 
  private:
-  struct Entry {
-    problem::Signature signature;
-    Options options;
-    std::optional<Epilogue> epilogue;
-    Value value;
-
-    bool matches(const Key& key) const {
-      if (signature != key.signature || options != key.options) return false;
-      if (!epilogue || key.epilogue == nullptr) return !epilogue && key.epilogue == nullptr;
-      const epilogue::Graph& ours = epilogue->graph();
-      const epilogue::Graph& theirs = key.epilogue->graph();
-      return &ours == &theirs || (ours.name == theirs.name && ours.text == theirs.text);
-    }
-  };
-  using Generation = std::unordered_multimap<std::size_t, Entry>;
   static constexpr std::size_t generation_size = 2048;
 
-  static const Entry* find_in(const Generation& generation, std::size_t hash, const Key& key) {
-    for (auto [entry, end] = generation.equal_range(hash); entry != end; ++entry) {
-      if (entry->second.matches(key)) return &entry->second;
-    }
-    return nullptr;
-  }
-
-  std::optional<Value> find(std::size_t hash, const Key& key) {
+  std::optional<Value> find(const LayoutKey& key) {
     const std::lock_guard lock(mutex_);
     // Both only rise, so their sum changes whenever either does.
     if (const int count = cuda::emulation_count() + cuda::tuning::changes; count != change_count_) {
@@ -83,20 +60,19 @@ class LayoutCache {
       young_.clear();
       old_.clear();
     }
-    if (const Entry* entry = find_in(young_, hash, key)) return entry->value;
-    if (const Entry* entry = find_in(old_, hash, key)) return add(hash, *entry);
+    if (const auto found = young_.find(key); found != young_.end()) return found->second;
+    if (const auto found = old_.find(key); found != old_.end()) return add(key, found->second);
     return std::nullopt;
   }
 
-  Value add(std::size_t hash, Entry entry) {
+  Value add(LayoutKey key, Value value) {
     if (young_.size() == generation_size) old_ = std::exchange(young_, {});
-    return young_.emplace(hash, std::move(entry))->second.value;
+    return young_.emplace(std::move(key), std::move(value)).first->second;
   }
 
   Mutex mutex_;
   int change_count_ = 0;
-  Generation young_;
-  Generation old_;
+  std::unordered_map<LayoutKey, Value, LayoutKey::Hash> young_, old_;
 };
 
 }  // namespace gemmsmith

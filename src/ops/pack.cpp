@@ -1,17 +1,10 @@
 // Lays a weight out as products read it fastest.
 
-#include <algorithm>
-#include <memory>
-#include <span>
-#include <vector>
-
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "gemmsmith/quantize.hpp"
 #include "ops/call_checks.hpp"
-#include "ops/dispatch.hpp"
 #include "ops/jobs.hpp"
-#include "problem/problem_list.hpp"
 #include "problem/row_major.hpp"
 #include "problem/scales.hpp"
 #include "problem/tensor_checks.hpp"
@@ -65,43 +58,17 @@ problem::Product copy_between(const TensorView& source, const TensorView& target
   return problem::copy_product(batch, from, to);
 }
 
-/// The first half of `tensors` goes to the second, one for one.
-void copy_parts(std::span<const ops::CallChecks::Argument> tensors, const PackedLayout& layout, Stream stream) {
-  const std::size_t parts = tensors.size() / 2;
-  const ops::CallChecks checks("pack", tensors, parts);
-  const std::optional<PackedTensor> wanted[] = {layout.values, layout.scales, layout.zero_point};
-  std::vector<std::pair<std::unique_ptr<problem::Executable>, problem::Bindings>> copies;
-  for (std::size_t i = 0; i < parts; ++i) {
-    const std::optional<PackedTensor>& part = wanted[i];
-    if (!part) continue;
-    const TensorView& target = *tensors[parts + i].tensor;
-    checks.require_type(target, {part->dtype});
-    checks.require_shape(target, part->shape, "the shape of its counterpart in 'b'");
-  }
-  checks.require_memory();
-  for (std::size_t i = 0; i < parts; ++i) {
-    const TensorView *source = tensors[i].tensor, *target = tensors[parts + i].tensor;
-    if (source == nullptr || element_count(source->shape) == 0) continue;
-    if (problem::is_recording()) problem::record(problem::Entry("pack").add("b", *source).add("out", *target).line());
-    problem::Bindings bindings;
-    bindings[Slot::a].data = static_cast<std::byte*>(source->data);
-    bindings[Slot::b].data = static_cast<std::byte*>(target->data);
-    copies.emplace_back(in_call("pack", [&] { return prepare_on(source->device, copy_between(*source, *target), {}); }),
-                        bindings);
-  }
-  for (const auto& [copy, bindings] : copies) copy->run(bindings, stream);
-}
-
-const TensorView* zero_point_of(const Quantized& tensor) { return tensor.zero_point ? &*tensor.zero_point : nullptr; }
-
 }  // namespace
 
-problem::Product ops::pack_job(const TensorView& source, const TensorView& target) {
+ops::Job ops::packing(const TensorView& source, const TensorView& target) {
   const CallChecks::Argument tensors[] = {{"'b'", &source}, {"'out'", &target}};
   const CallChecks checks("pack", tensors, 1);
   checks.require_shape(target, source.shape, "the shape of 'b'");
   checks.require_type(target, {source.dtype, DType::float32, DType::int32});
-  return element_count(source.shape) == 0 ? problem::Product() : copy_between(source, target);
+  Job job;
+  job.use(&source).use(&target, true);
+  if (element_count(source.shape) == 0) return job;
+  return job.being({copy_between(source, target)}, problem::Entry("pack").add("b", source).add("out", target));
 }
 
 PackedLayout packed_layout(const TensorView& b) { return {values_layout(b)}; }
@@ -109,26 +76,9 @@ PackedLayout packed_layout(const TensorView& b) { return {values_layout(b)}; }
 PackedLayout packed_layout(const Quantized& b) {
   problem::check_quantized("pack", "'b'", b, b.values.device, "'b'");
   PackedLayout layout{values_layout(b.values),
-                      b.is_mx() ? along_k(b.scales, 16) : row_major(b.scales.shape, DType::float32)};
+                      b.group() != 0 ? along_k(b.scales, 16) : row_major(b.scales.shape, DType::float32)};
   if (b.zero_point) layout.zero_point = row_major(b.zero_point->shape, b.zero_point->dtype);
   return layout;
-}
-
-void pack(const TensorView& b, const TensorView& out, Stream stream) {
-  const ops::CallChecks::Argument tensors[] = {{"'b'", &b}, {"'out'", &out}};
-  copy_parts(tensors, packed_layout(b), stream);
-}
-
-void pack(const Quantized& b, const Quantized& out, Stream stream) {
-  const PackedLayout layout = packed_layout(b);
-  if (out.block != b.block || out.zero_point.has_value() != b.zero_point.has_value()) {
-    fail("pack: 'out' differs from 'b' in {}, but packing changes only strides. Give it the same.",
-         out.block != b.block ? "its block" : "whether it has a zero_point");
-  }
-  const ops::CallChecks::Argument tensors[] = {
-      {"'b'", &b.values},     {"'b.scales'", &b.scales},     {"'b.zero_point'", zero_point_of(b)},
-      {"'out'", &out.values}, {"'out.scales'", &out.scales}, {"'out.zero_point'", zero_point_of(out)}};
-  copy_parts(tensors, layout, stream);
 }
 
 }  // namespace gemmsmith

@@ -3,20 +3,13 @@
 #include "gemmsmith/quantize.hpp"
 
 #include <array>
-#include <memory>
 
 #include "core/arithmetic.hpp"
-#include "cpu/quantize.hpp"
-#include "cuda/quantize.hpp"
+#include "core/fail.hpp"
 #include "epilogue/builder.hpp"
 #include "epilogue/quantize.hpp"
 #include "ops/call_checks.hpp"
-#include "ops/dispatch.hpp"
 #include "ops/jobs.hpp"
-#include "ops/layout_cache.hpp"
-#include "ops/quantize.hpp"
-#include "ops/scratch.hpp"
-#include "problem/problem_list.hpp"
 #include "problem/scales.hpp"
 
 namespace gemmsmith {
@@ -24,14 +17,10 @@ namespace {
 
 using ops::CallChecks;
 using problem::Matrix;
-using problem::Slot;
-/// Null if there is nothing to write.
-using Prepared = std::shared_ptr<const problem::Executable>;
 
 /// The tensors of either call, as matrices in the shape of the values.
 struct Parts {
-  static constexpr int real_slot = Slot::a, values_slot = Slot::b;
-  static constexpr int scales_slot = Slot::first_input, zero_point_slot = Slot::first_input + 1;
+  static constexpr int real_slot = 0, values_slot = 1, scales_slot = 2, zero_point_slot = 3;
 
   const TensorView& real;
   const Quantized& quantized;
@@ -63,20 +52,10 @@ struct Parts {
     return problem::pointwise_product(batch(), std::move(builder).finish(), std::move(inputs), output);
   }
 
-  template <class Make>
-  Prepared cached(LayoutCache<Prepared>& cache, Scaling scaling, const Options& options, const Make& make) const {
-    const Block block = quantized.block.value_or(Block{0, 0});
-    return cache.get({&real, &quantized.values, &quantized.scales, zero_point()},
-                     {static_cast<int>(scaling), quantized.block ? 1 : 0, block.rows, block.columns}, options, make);
-  }
-
-  problem::Bindings bindings() const {
-    problem::Bindings bindings;
-    bindings[real_slot].data = static_cast<std::byte*>(real.data);
-    bindings[values_slot].data = static_cast<std::byte*>(quantized.values.data);
-    bindings[scales_slot].data = static_cast<std::byte*>(quantized.scales.data);
-    if (zero_point() != nullptr) bindings[zero_point_slot].data = static_cast<std::byte*>(zero_point()->data);
-    return bindings;
+  ops::Job job(bool writes_values, bool writes_scales) const {
+    ops::Job job;
+    job.use(&real, !writes_values).use(&quantized.values, writes_values);
+    return job.use(&quantized.scales, writes_scales).use(zero_point(), writes_scales);
   }
 };
 
@@ -100,23 +79,22 @@ problem::Product scaling_product(const Parts& parts) {
 
 problem::Quantization quantization_of(const Parts& parts, Scaling scaling) {
   const Quantized& out = parts.quantized;
-  problem::Quantization quantization{
-      .batch = parts.batch(),
-      .source = parts.matrix(parts.real, Parts::real_slot),
-      .values = parts.values(),
-      .scales = parts.scales(),
-      .rule = out.is_mx() ? epilogue::mx_rule : epilogue::quantizing_rule(scaling == Scaling::power_of_two)};
+  problem::Quantization quantization{.batch = parts.batch(),
+                                     .source = parts.matrix(parts.real, Parts::real_slot),
+                                     .values = parts.values(),
+                                     .scales = parts.scales(),
+                                     .rule = epilogue::quantizing_rule(out.format(), scaling == Scaling::power_of_two)};
   if (out.zero_point) quantization.zero_points = parts.zero_points();
   return quantization;
 }
 
 /// That of `out.values`, if `out` is to hold real values of `shape`.
 Dims values_shape(Dims shape, const Quantized& out) {
-  if (out.values.dtype != DType::float4_e2m1fn_x2 || shape.size() < -problem::mx_axis(out)) return shape;
-  const int axis = problem::mx_axis(out);
+  if (packing_of(out.values.dtype) == 1 || shape.size() < -problem::group_axis(out)) return shape;
+  const int axis = problem::group_axis(out);
   if (shape[axis] % 2 != 0) {
-    fail("quantize: 'x' is {}, but mxfp4 packs two elements in a byte, so the axis of its blocks must be even. Pad it.",
-         to_string(shape));
+    fail("quantize: 'x' is {}, but {} packs two elements in a byte, so the axis of its blocks must be even. Pad it.",
+         to_string(shape), to_string(out.format()));
   }
   shape[axis] /= 2;
   return shape;
@@ -125,160 +103,51 @@ Dims values_shape(Dims shape, const Quantized& out) {
 void check_quantizing(const Parts& parts, const CallChecks& checks, Scaling scaling) {
   const auto& [x, out] = parts;
   checks.require_type(x, {DType::float32, DType::bfloat16, DType::float16, DType::float64});
-  checks.require_shape(
-      out.values, values_shape(x.shape, out),
-      out.values.dtype == DType::float4_e2m1fn_x2 ? "a byte for each two elements of 'x'" : "the shape of 'x'");
+  checks.require_shape(out.values, values_shape(x.shape, out),
+                       packing_of(out.values.dtype) > 1 ? "a byte for each two elements of 'x'" : "the shape of 'x'");
   problem::check_quantized("quantize", "'out'", out, x.device, "'x'");
-  if (out.is_mx() && scaling == Scaling::given) {
+  if (out.group() != 0 && scaling == Scaling::given) {
     fail("quantize: the scales are given, but those of {} are always found from 'x'. Leave them out.",
          to_string(out.format()));
   }
-  if (scaling == Scaling::given || out.is_mx()) return;
+  if (scaling == Scaling::given || out.group() != 0) return;
   checks.require_type(out.scales, {DType::float32});
   if (!out.zero_point) return;
   checks.require_type(*out.zero_point, {DType::int32});
   checks.require_shape(*out.zero_point, out.scales.shape, "the shape of the scales");
 }
 
-using Named = std::array<CallChecks::Argument, 4>;
+}  // namespace
 
-Named quantizing_names(const Parts& parts) {
-  return {{{"'x'", &parts.real},
-           {"'out.scales'", &parts.quantized.scales},
-           {"'out.zero_point'", parts.zero_point()},
-           {"'out'", &parts.quantized.values}}};
+ops::Job ops::quantizing(const TensorView& x, const Quantized& out, Scaling scaling, const Options& options) {
+  const Parts parts{x, out};
+  const CallChecks::Argument named[] = {
+      {"'x'", &x}, {"'out.scales'", &out.scales}, {"'out.zero_point'", parts.zero_point()}, {"'out'", &out.values}};
+  check_quantizing(parts, CallChecks("quantize", named, 1), scaling);
+  const bool is_given = scaling == Scaling::given;
+  Job job = parts.job(true, !is_given);
+  if (element_count(is_given ? x.shape : out.scales.shape) == 0) return job;
+  problem::Entry entry("quantize");
+  entry.add("x", x).add("out", out).add("max_sms", options.max_sms);
+  if (scaling != Scaling::fitted) entry.add(is_given ? "given" : "power_of_two", 1);
+  return job.being(is_given ? Part{scaling_product(parts), options} : Part{quantization_of(parts, scaling), options},
+                   entry);
 }
 
-/// It has a product or one quantization, or neither if there is nothing to write.
-problem::Work quantizing_work(const Parts& parts, Scaling scaling) {
-  if (element_count(scaling == Scaling::given ? parts.real.shape : parts.quantized.scales.shape) == 0) return {};
-  if (scaling == Scaling::given) return {scaling_product(parts)};
-  return {{}, {quantization_of(parts, scaling)}};
-}
-
-/// One call of `quantize`, which it refers to.
-class Quantizing {
- public:
-  Quantizing(const TensorView& x, const Quantized& out, Scaling scaling, const Options& options)
-      : parts_{x, out},
-        named_(quantizing_names(parts_)),
-        checks_("quantize", named_, scaling == Scaling::given ? 1 : 3) {
-    static auto& cache = *new LayoutCache<Prepared>;
-    prepared_ = parts_.cached(cache, scaling, options, [&] {
-      check_quantizing(parts_, checks_, scaling);
-      return in_call("quantize", [&] { return prepare(scaling, options); });
-    });
-  }
-
-  std::size_t workspace_bytes() const {
-    return prepared_ != nullptr ? ops::with_alignment_slack(prepared_->workspace_bytes()) : 0;
-  }
-
-  void run(std::span<std::byte> workspace, Stream stream) const {
-    checks_.require_memory(workspace, workspace_bytes());
-    problem::Bindings bindings = parts_.bindings();
-    if (workspace_bytes() > 0) bindings[Slot::workspace].data = ops::aligned_start(workspace, ops::workspace_alignment);
-    if (prepared_ != nullptr) prepared_->run(bindings, stream);
-  }
-
- private:
-  Prepared prepare(Scaling scaling, const Options& options) const {
-    const auto& [x, out] = parts_;
-    const problem::Work work = quantizing_work(parts_, scaling);
-    if (problem::is_recording()) {
-      problem::Entry entry("quantize");
-      entry.add("x", x).add("out", out).add("max_sms", options.max_sms);
-      if (scaling != Scaling::fitted) entry.add(scaling == Scaling::given ? "given" : "power_of_two", 1);
-      problem::record(entry.line());
-    }
-    if (!work.product.empty()) return prepare_on(x.device, work.product, options);
-    if (work.quantizations.empty()) return nullptr;
-    if (x.device.kind == Device::Kind::cpu) return cpu::prepare(work.quantizations.front());
-    return cuda::prepare(work.quantizations.front(), options, x.device.index);
-  }
-
-  Parts parts_;
-  Named named_;
-  CallChecks checks_;
-  Prepared prepared_;
-};
-
-Named dequantizing_names(const Parts& parts) {
-  return {{{"'x'", &parts.quantized.values},
-           {"'x.scales'", &parts.quantized.scales},
-           {"'x.zero_point'", parts.zero_point()},
-           {"'out'", &parts.real}}};
-}
-
-problem::Product dequantizing_product(const Parts& parts, const CallChecks& checks) {
-  const auto& [out, x] = parts;
+ops::Job ops::dequantizing(const Quantized& x, const TensorView& out) {
+  const Parts parts{out, x};
+  const CallChecks::Argument named[] = {{"'x'", &x.values}, {"'out'", &out}};
+  const CallChecks checks("dequantize", named, 1);
   problem::check_quantized("dequantize", "'x'", x, x.values.device, "'x'");
   checks.require_type(out, {DType::float32, DType::bfloat16, DType::float16});
   checks.require_shape(out, x.shape(), "the shape of 'x'");
-  if (element_count(out.shape) == 0) return {};
+  Job job = parts.job(false, false);
+  if (element_count(out.shape) == 0) return job;
   const auto formula = [](epilogue::Builder& builder, int value, int scale, int zero_point) {
     return builder.apply("*", {zero_point < 0 ? value : builder.apply("-", {value, zero_point}), scale});
   };
-  return parts.pointwise(parts.values(), parts.matrix(out, Parts::real_slot), formula);
-}
-
-Prepared prepare_dequantizing(const Parts& parts, const CallChecks& checks) {
-  const TensorView& out = parts.real;
-  const problem::Product product = dequantizing_product(parts, checks);
-  if (product.empty()) return nullptr;
-  if (problem::is_recording())
-    problem::record(problem::Entry("dequantize").add("x", parts.quantized).add("out", out).line());
-  return in_call("dequantize", [&] { return prepare_on(out.device, product, {}); });
-}
-
-}  // namespace
-
-problem::Work ops::quantize_job(const TensorView& x, const Quantized& out, Scaling scaling) {
-  const Parts parts{x, out};
-  const Named named = quantizing_names(parts);
-  check_quantizing(parts, CallChecks("quantize", named, scaling == Scaling::given ? 1 : 3), scaling);
-  return quantizing_work(parts, scaling);
-}
-
-problem::Product ops::dequantize_job(const Quantized& x, const TensorView& out) {
-  const Parts parts{out, x};
-  const Named named = dequantizing_names(parts);
-  return dequantizing_product(parts, CallChecks("dequantize", named, 1));
-}
-
-void ops::quantize_within(const TensorView& x, const Quantized& out, const Options& options,
-                          std::span<std::byte> workspace, Stream stream) {
-  Quantizing(x, out, Scaling::fitted, options).run(workspace, stream);
-}
-
-std::size_t ops::quantize_workspace_within(const TensorView& x, const Quantized& out, const Options& options) {
-  return Quantizing(x, out, Scaling::fitted, options).workspace_bytes();
-}
-
-void quantize(const TensorView& x, const Quantized& out, Scaling scaling, Stream stream) {
-  const Quantizing call(x, out, scaling, {});
-  ops::with_scratch(x.device, call.workspace_bytes(), stream,
-                    [&](std::span<std::byte> workspace) { call.run(workspace, stream); });
-}
-
-void quantize(const TensorView& x, const Quantized& out, Scaling scaling, std::span<std::byte> workspace,
-              Stream stream) {
-  Quantizing(x, out, scaling, {}).run(workspace, stream);
-}
-
-std::size_t quantize_workspace_bytes(const TensorView& x, const Quantized& out, Scaling scaling) {
-  return Quantizing(x, out, scaling, {}).workspace_bytes();
-}
-
-void dequantize(const Quantized& x, const TensorView& out, Stream stream) {
-  static auto& cache = *new LayoutCache<Prepared>;
-  const Parts parts{out, x};
-  const Named named = dequantizing_names(parts);
-  const CallChecks checks("dequantize", named, 1);
-  const Prepared prepared =
-      parts.cached(cache, Scaling::given, {}, [&] { return prepare_dequantizing(parts, checks); });
-  checks.require_memory();
-  if (prepared != nullptr) prepared->run(parts.bindings(), stream);
+  return job.being({parts.pointwise(parts.values(), parts.matrix(out, Parts::real_slot), formula)},
+                   problem::Entry("dequantize").add("x", x).add("out", out));
 }
 
 }  // namespace gemmsmith

@@ -1,9 +1,8 @@
 #include "gemmsmith/quantized.hpp"
 
-#include <fmt/ranges.h>
-
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "core/formats.hpp"
 #include "epilogue/quantize.hpp"
 #include "gemmsmith/quantize.hpp"
 #include "problem/scales.hpp"
@@ -19,9 +18,6 @@ TensorView transposed_cover(TensorView tensor) {
   return {tensor.data, tensor.dtype, {tensor.shape[0], 1}, {tensor.strides[0], 1}, tensor.device};
 }
 
-// In the order of `Format`.
-constexpr std::string_view format_names[] = {"float8_e4m3fn", "float8_e5m2", "int8", "mxfp8", "mxfp8_e5m2", "mxfp4"};
-
 /// `part` of an MX tensor as `dtype`, which it may be already.
 TensorView viewed_as(DType dtype, TensorView part, std::string_view name, Format format) {
   if (part.dtype != dtype && part.dtype != DType::uint8) {
@@ -32,9 +28,9 @@ TensorView viewed_as(DType dtype, TensorView part, std::string_view name, Format
   return part;
 }
 
-/// Values of mxfp4 that have an axis for the bytes of each block, without it.
-TensorView with_blocks_merged(TensorView values) {
-  constexpr std::int64_t bytes = epilogue::mx_block_size / 2;
+/// Packed values that have an axis for the bytes of each block, without it.
+TensorView with_blocks_merged(TensorView values, const FormatInfo& format) {
+  const std::int64_t bytes = format.group / packing_of(format.values);
   problem::check_tensor("Quantized", "'values'", values, values.device);
   if (values.shape[-1] != bytes) {
     fail(
@@ -55,35 +51,25 @@ TensorView with_blocks_merged(TensorView values) {
 
 }  // namespace
 
-DType dtype_of(Format format) { return epilogue::values_type(format); }
-
-std::string_view to_string(Format format) {
-  const auto index = static_cast<std::size_t>(format);
-  if (index >= std::size(format_names)) fail<InvalidType>("{} is not a Format.", index);
-  return format_names[index];
-}
-
-Format parse_format(std::string_view name) {
-  const auto* found = std::ranges::find(format_names, name);
-  if (found != std::end(format_names)) return static_cast<Format>(found - format_names);
-  fail("{} is not a format. The formats are {}.", quoted_text(name), fmt::join(format_names, ", "));
-}
+DType dtype_of(Format format) { return info_of(format).values; }
 
 Quantized Quantized::mx(Format format, const TensorView& values, const TensorView& scales) {
-  if (!gemmsmith::is_mx(format)) {
-    fail("Quantized::mx: 'format' is {}, but it must be mxfp8, mxfp8_e5m2 or mxfp4.", to_string(format));
+  const FormatInfo& info = info_of(format);
+  if (info.group == 0) {
+    fail("Quantized::mx: 'format' is {}, but it must be {}.", info.name,
+         format_names([](const FormatInfo& row) { return row.group != 0; }));
   }
   const bool has_block_axis =
-      format == Format::mxfp4 && !scales.shape.empty() && values.shape.size() == scales.shape.size() + 1;
-  return {viewed_as(dtype_of(format), has_block_axis ? with_blocks_merged(values) : values, "values", format),
-          viewed_as(DType::float8_e8m0fnu, scales, "scales", format), epilogue::mx_block};
+      packing_of(info.values) > 1 && !scales.shape.empty() && values.shape.size() == scales.shape.size() + 1;
+  return {viewed_as(info.values, has_block_axis ? with_blocks_merged(values, info) : values, "values", format),
+          viewed_as(info.scales, scales, "scales", format), group_of(format)};
 }
 
-Format Quantized::format() const { return epilogue::format_of(values.dtype, is_mx()); }
+Format Quantized::format() const { return format_of(values.dtype, scales.dtype); }
 
 Dims Quantized::shape() const {
   Dims real = values.shape;
-  if (values.dtype == DType::float4_e2m1fn_x2 && !real.empty()) real[problem::mx_axis(*this)] *= 2;
+  if (!real.empty()) real[problem::group_axis(*this)] *= packing_of(values.dtype);
   return real;
 }
 

@@ -11,12 +11,12 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "core/in_call.hpp"
 #include "cpu/sparse24.hpp"
 #include "cuda/sparse24.hpp"
 #include "gemmsmith/problem.hpp"
 #include "ops/call_checks.hpp"
-#include "ops/dispatch.hpp"
-#include "problem/problem_list.hpp"
+#include "ops/jobs.hpp"
 #include "problem/product.hpp"
 #include "problem/sparse_checks.hpp"
 
@@ -44,6 +44,22 @@ device::u32 least_nan(DType dtype) {
   }
 }
 
+std::string line_for(DType values) {
+  return problem::Entry("sparse24").add("values", TensorView(nullptr, values, {})).line();
+}
+
+/// A job that calls `convert(sparse, first, second, stream)`. Either `sparse` is written, or else `first`.
+template <class Convert>
+ops::Job conversion_job(const Sparse24& sparse, bool is_written, const TensorView& first, const TensorView* second,
+                        const Convert& convert) {
+  ops::Job job{{}, line_for(sparse.values.dtype)};
+  job.use(&sparse.values, is_written).use(&sparse.positions, is_written).use(&first, !is_written).use(second);
+  return job.calling(
+      [=, is_transposed = sparse.is_transposed](const std::vector<TensorView>& x, std::byte*, Stream stream) {
+        convert(Sparse24{.values = x[0], .positions = x[1], .is_transposed = is_transposed}, x[2], x[3], stream);
+      });
+}
+
 /// The steps between a checked sparse operand and `other`, whose axes lie the same way.
 class Conversion {
  public:
@@ -69,8 +85,7 @@ class Conversion {
   std::optional<Dims> run(Sparse24Step step) {
     parameters_.step = step;
     if (parameters_.jobs() == 0) return std::nullopt;
-    if (problem::is_recording())
-      problem::record(problem::Entry("sparse24").add("values", TensorView(nullptr, other_.dtype, {})).line());
+    if (problem::is_recording()) problem::record(line_for(other_.dtype));
     const device::u64 fault = in_call(call_, [&] {
       if (other_.device.kind == Device::Kind::cpu) return cpu::run_sparse24(parameters_, other_.dtype);
       return cuda::run_sparse24(parameters_, other_.dtype, other_.device.index, stream_);
@@ -225,6 +240,27 @@ void to_dense(const Sparse24& sparse, const TensorView& out, Stream stream) {
   checks.require_shape(out, sparse.shape(), "the shape of 'sparse'");
   checks.require_memory();
   Conversion("to_dense", sparse, out, stream).run(Sparse24Step::expand);
+}
+
+ops::Job ops::compressing(const TensorView& dense, const Sparse24& out, Pruning pruning) {
+  return conversion_job(
+      out, true, dense, nullptr,
+      [pruning](const auto& to, const auto& from, const auto&, Stream stream) { sparse24(from, to, pruning, stream); });
+}
+
+ops::Job ops::importing(const TensorView& packed, const TensorView& meta, const Sparse24& out) {
+  const CallChecks::Argument arguments[] = {{"'packed'", &packed}, {"'meta'", &meta}};
+  check_cutlass(CallChecks("sparse24", arguments, 0), packed, meta);
+  return conversion_job(out, true, packed, &meta,
+                        [](const auto& to, const auto& from, const auto& nibbles, Stream stream) {
+                          sparse24_from_cutlass(from, nibbles, to, stream);
+                        });
+}
+
+ops::Job ops::expanding(const Sparse24& sparse, const TensorView& out) {
+  return conversion_job(sparse, false, out, nullptr, [](const auto& from, const auto& to, const auto&, Stream stream) {
+    to_dense(from, to, stream);
+  });
 }
 
 }  // namespace gemmsmith

@@ -12,7 +12,6 @@
 #include "cuda/runtime/diagnose.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/timing.hpp"
-#include "ops/system.hpp"
 
 namespace gemmsmith {
 namespace {

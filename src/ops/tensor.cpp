@@ -24,8 +24,6 @@ std::size_t bytes_of(const Dims& shape, DType dtype) {
   return bytes;
 }
 
-int numbers_per_element(DType dtype) { return dtype == DType::float4_e2m1fn_x2 ? 2 : 1; }
-
 std::shared_ptr<void> allocate(std::size_t bytes, Device device) {
   if (device.kind == Device::Kind::cuda) return cuda::allocate(device.index, bytes);
   return {operator new(bytes, host_alignment), [](void* memory) { operator delete(memory, host_alignment); }};
@@ -55,7 +53,7 @@ void with_elements(const TensorView& view, const Visit& visit) {
       return visit(
           static_cast<std::uint8_t*>(view.data), [](float value) { return to_int8(value - 128) + 128; },
           [](std::uint8_t value) { return static_cast<float>(value); });
-    case DType::float4_e2m1fn_x2: throw Error("Packed elements have no conversion of their own.");
+    default: throw Error("Packed elements have no conversion of their own.");
     case DType::float32: return plain(static_cast<float*>(view.data));
     case DType::float64: return plain(static_cast<double*>(view.data));
     case DType::boolean: return plain(static_cast<bool*>(view.data));
@@ -72,7 +70,7 @@ Tensor::Tensor(const Dims& shape, DType dtype, Device device) : view_(nullptr, d
 }
 
 Tensor Tensor::from_floats(std::span<const float> values, const Dims& shape, DType dtype, Device device) {
-  const int per_element = numbers_per_element(dtype);
+  const int per_element = packing_of(dtype);
   if (values.size() * size_of(dtype) != bytes_of(shape, dtype) * per_element) {
     fail("Tensor::from_floats: got {} values, but the shape {} holds {}.", values.size(), to_string(shape),
          element_count(shape) * per_element);
@@ -81,7 +79,7 @@ Tensor Tensor::from_floats(std::span<const float> values, const Dims& shape, DTy
   if (per_element == 2) {
     auto* bytes = static_cast<std::uint8_t*>(host.view().data);
     for (std::size_t i = 0; i < values.size(); i += 2)
-      bytes[i / 2] = to_float4_e2m1(values[i]) | to_float4_e2m1(values[i + 1]) << 4;
+      bytes[i / 2] = codec_of(dtype)->byte_of(values[i], values[i + 1]);
   } else {
     with_elements(host.view(), [&](auto* data, auto from_float, auto /*to_float*/) {
       std::ranges::transform(values, data, from_float);
@@ -110,10 +108,10 @@ Tensor Tensor::copy_of(const TensorView& source, Device device) {
 
 std::vector<float> Tensor::to_floats() const {
   const Tensor host = view_.device.kind == Device::Kind::cpu ? *this : copy_of(view_, Device::cpu());
-  std::vector<float> values(element_count(view_.shape) * numbers_per_element(view_.dtype));
-  if (numbers_per_element(view_.dtype) == 2) {
+  std::vector<float> values(element_count(view_.shape) * packing_of(view_.dtype));
+  if (packing_of(view_.dtype) == 2) {
     const auto* bytes = static_cast<const std::uint8_t*>(host.view().data);
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = from_float4_e2m1(bytes[i / 2] >> i % 2 * 4);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = codec_of(view_.dtype)->numbers[bytes[i / 2]][i % 2];
     return values;
   }
   with_elements(host.view(), [&](auto* data, auto /*from_float*/, auto to_float) {

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "core/fail.hpp"
 #include "problem/overlap.hpp"
@@ -34,7 +33,7 @@ void check_signature(const Validated& problem, const Arguments& arguments) {
 
 /// A number that the epilogue takes as a float may be of either kind.
 void check_integers(const Validated& problem, const Arguments& arguments) {
-  for (const epilogue::Port& port : problem.work.product.epilogue.inputs) {
+  for (const epilogue::Port& port : problem.task.product.epilogue.inputs) {
     if (!port.on_host || port.dtype != DType::int32) continue;
     const Input& input = arguments.inputs[port.argument];
     if (port.role == epilogue::Port::Role::elements ? is_int32(input) : input.integer() != nullptr) continue;
@@ -49,7 +48,7 @@ bool read_before_written(const epilogue::Program& program, int input, int output
   for (const epilogue::Store& store : program.stores) {
     if (store.port.argument != output) {
       if (store.initial && store.initial->argument == input) return false;
-    } else if (store.port.fold == epilogue::Fold::none) {
+    } else if (store.port.fold == nullptr) {
       const auto is_read_elsewhere = [&](const epilogue::Port& port) {
         return port.argument == input &&
                (port.lanes != store.port.lanes || port.block || port.role != epilogue::Port::Role::elements);
@@ -58,21 +57,6 @@ bool read_before_written(const epilogue::Program& program, int input, int output
     }
   }
   return true;
-}
-
-bool is_in_place(const Validated& problem, const Arguments& arguments, int input, int output) {
-  const Input& given = arguments.inputs[input];
-  const TensorView& written = arguments.outputs[output];
-  const epilogue::NodeList& list = problem.epilogue.graph().expanded;
-  const epilogue::Operation& last = list.nodes[list.outputs[output]].operation;
-  if (last.finds_scales() && last.part > 0) return false;
-  if (given.is_per_group()) {
-    const bool has_group_axis = arguments.k_offsets || last.per_group;
-    if (!has_group_axis || !same_elements(broadcastable(given, written.shape.size()), written)) return false;
-  } else if (!same_elements(*given.tensor(), written)) {
-    return false;
-  }
-  return read_before_written(problem.work.product.epilogue, input, output);
 }
 
 void check_sharing(const Validated& problem, const Arguments& arguments, int output) {
@@ -93,6 +77,36 @@ void check_sharing(const Validated& problem, const Arguments& arguments, int out
 
 }  // namespace
 
+bool is_in_place(const Validated& problem, const Arguments& arguments, int input, int output) {
+  const Input& given = arguments.inputs[input];
+  const TensorView& written = arguments.outputs[output];
+  const epilogue::NodeList& list = problem.epilogue.graph().expanded;
+  const epilogue::Operation& last = list.nodes[list.outputs[output]].operation;
+  if (last.finds_scales() && last.part > 0) return false;
+  if (given.is_per_group()) {
+    const bool has_group_axis = arguments.k_offsets || last.per_group;
+    if (!has_group_axis || !same_elements(broadcastable(given, written.shape.size()), written)) return false;
+  } else if (!same_elements(*given.tensor(), written)) {
+    return false;
+  }
+  return read_before_written(problem.task.product.epilogue, input, output);
+}
+
+void bind_number(const Graph& graph, int input, const Input& number, Bindings& bindings) {
+  Binding& binding = bindings[Slot::first_input + input];
+  if (const double* real = number.real()) {
+    binding.real = static_cast<float>(*real);
+    if (!std::isinf(binding.real) || std::isinf(*real)) return;
+    fail("{}: '{}' is {}, which does not fit float32, in which epilogues compute. Rescale it, or pass infinity.",
+         graph.name, graph.inputs[input], *real);
+  }
+  if (number.has_wrapped() && graph.input_is_used[input]) {
+    fail("{}: '{}' is an integer of 2^63 or more, which only a seed may be. Pass it as a float.", graph.name,
+         graph.inputs[input]);
+  }
+  binding = {nullptr, static_cast<float>(*number.integer()), *number.integer()};
+}
+
 Bindings bind(const Validated& problem, const Arguments& arguments) {
   const Graph& graph = problem.epilogue.graph();
   check_signature(problem, arguments);
@@ -103,20 +117,7 @@ Bindings bind(const Validated& problem, const Arguments& arguments) {
     bindings[slot].data = static_cast<std::byte*>(tensor.data);
   });
   for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
-    Binding& binding = bindings[Slot::first_input + i];
-    if (const double* real = arguments.inputs[i].real()) {
-      binding.real = static_cast<float>(*real);
-      if (std::isinf(binding.real) && std::isfinite(*real)) {
-        fail("{}: '{}' is {}, which does not fit float32, in which epilogues compute. Rescale it, or pass infinity.",
-             graph.name, graph.inputs[i], *real);
-      }
-    }
-    if (arguments.inputs[i].has_wrapped() && graph.input_is_used[i])
-      fail("{}: '{}' is an integer of 2^63 or more, which only a seed may be. Pass it as a float.", graph.name,
-           graph.inputs[i]);
-    if (const std::int64_t* integer = arguments.inputs[i].integer()) {
-      binding = {nullptr, static_cast<float>(*integer), *integer};
-    }
+    if (arguments.inputs[i].tensor() == nullptr) bind_number(graph, i, arguments.inputs[i], bindings);
   }
   for (int output = 0; output < std::ssize(arguments.outputs); ++output) check_sharing(problem, arguments, output);
   return bindings;

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "cuda/device/offsets.hpp"
+#include "cuda/device/offsets/rules.hpp"
 #include "problem/product.hpp"
 
 namespace gemmsmith::problem {

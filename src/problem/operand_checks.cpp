@@ -5,7 +5,6 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "epilogue/quantize.hpp"
 #include "problem/offsets.hpp"
 #include "problem/operand_scales.hpp"
 #include "problem/operands.hpp"
@@ -43,7 +42,7 @@ void refuse_zero_points(const Graph& graph, const Arguments& arguments, std::str
   }
 }
 
-void check_mx_operand(const Graph& graph, const Arguments& arguments, int slot) {
+void check_grouped_operand(const Graph& graph, const Arguments& arguments, int slot) {
   const std::string described = fmt::format("{}: {} is {}", graph.name, slot_name(graph, arguments, slot),
                                             to_string(quantized_in(arguments, slot)->format()));
   if (arguments.k_offsets)
@@ -83,11 +82,11 @@ void check_quantized_parts(const Graph& graph, const Arguments& arguments) {
   }
   const Quantized& first = *arguments.b.quantized();
   const Quantized& second = *quantized_in(arguments, Slot::rest_of_b);
-  if (first.is_mx() != second.is_mx()) {
+  if (first.group() != second.group()) {
     fail<InvalidType>("{}: 'b' is a concat of {} and {}, but its parts must have one format. Quantize both alike.",
                       graph.name, to_string(first.format()), to_string(second.format()));
   }
-  if (first.is_mx() && mx_axis(first) != mx_axis(second)) {
+  if (first.group() != 0 && group_axis(first) != group_axis(second)) {
     fail(
         "{}: 'b' is a concat of {} parts with blocks along K in one and along N in the other, but they must agree. "
         "Quantize both alike.",
@@ -104,8 +103,8 @@ void check_scales(const Graph& graph, const Arguments& arguments, Shapes& shapes
   const std::string name = slot_name(graph, arguments, slot);
   check_quantized(graph.name, name, operand, arguments.a.values().device, "'a'",
                   shapes.ragged ? std::optional(shapes.batch[0]) : std::nullopt);
-  if (operand.is_mx()) {
-    check_mx_operand(graph, arguments, slot);
+  if (operand.group() != 0) {
+    check_grouped_operand(graph, arguments, slot);
     shapes.scales_along_k = true;
   } else if (const std::int64_t depth = depth_of_blocks(operand, operand.scales, slot); depth != 0) {
     check_scales_along_k(graph, arguments, shapes, slot, depth);
@@ -127,11 +126,11 @@ void check_operands(std::string_view call, const Operand& a, const Operand& b) {
     }
     const DType dtype = operand->values().dtype;
     // The types of such values are checked with their scales.
-    if (epilogue::is_mx_storage(dtype) && operand->quantized() != nullptr) continue;
+    if (epilogue::is_only_storage(dtype) && operand->quantized() != nullptr) continue;
     if (!epilogue::is_narrow_float(dtype) && dtype != DType::float32 && dtype != DType::int8) {
       fail<InvalidType>(
           "{}: {} is {}, but operands are float32, bfloat16, float16, fp8 or int8. {}", call, name, to_string(dtype),
-          epilogue::is_mx_storage(dtype) ? "Convert it, or give it its MX scales in a Quantized." : "Convert it.");
+          epilogue::is_only_storage(dtype) ? "Convert it, or give it its MX scales in a Quantized." : "Convert it.");
     }
   }
   const DType left = a.values().dtype, right = b.values().dtype;

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "epilogue/quantize.hpp"
 #include "problem/scales.hpp"
 
 namespace gemmsmith::problem {
@@ -22,13 +21,12 @@ Matrix operand_matrix(const Arguments& arguments, int slot, const Dims& batch) {
 /// Side by side, the MX blocks of two weights must stay whole.
 void check_seam(std::string_view call, const Operand& b) {
   const Quantized* first = b.quantized();
-  if (first == nullptr || !first->is_mx() || mx_axis(*first) != -1) return;
-  if (b.shape()[-1] % epilogue::mx_block_size == 0 || b.continuation()->shape()[-1] == 0) return;
+  if (first == nullptr || first->group() == 0 || group_axis(*first) != -1) return;
+  if (b.shape()[-1] % first->group() == 0 || b.continuation()->shape()[-1] == 0) return;
   fail(
       "{}: 'b' is a concat of {} and {} in {} with blocks along N, which this call must join, but the first part ends "
       "within a block of {}. Join the weights before quantizing them, or quantize along K.",
-      call, to_string(b.shape()), to_string(b.continuation()->shape()), to_string(first->format()),
-      epilogue::mx_block_size);
+      call, to_string(b.shape()), to_string(b.continuation()->shape()), to_string(first->format()), first->group());
 }
 
 Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {

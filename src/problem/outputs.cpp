@@ -3,7 +3,7 @@
 #include <string>
 
 #include "core/fail.hpp"
-#include "epilogue/quantize.hpp"
+#include "core/formats.hpp"
 #include "problem/operand_scales.hpp"
 #include "problem/scales.hpp"
 #include "problem/signature.hpp"
@@ -19,9 +19,9 @@ using epilogue::Operation;
 /// `fallback` is the type of an output that has none of its own.
 OutputSpec spec_of(const Graph& graph, const Shapes& shapes, int output, DType fallback) {
   const Operation& last = graph.expanded.nodes[graph.expanded.outputs[output]].operation;
-  if (last.mx) {
-    const auto [values, scales] = mx_specs(graph.name, "the value to quantize", shapes.output_shape(output),
-                                           epilogue::format_of(last.dtype, last.mx));
+  if (group_of(last.format)) {
+    const auto [values, scales] =
+        grouped_specs(graph.name, "the value to quantize", shapes.output_shape(output), last.format);
     return last.part == 0 ? values : scales;
   }
   if (last.finds_scales() && last.part > 0) {
@@ -40,7 +40,7 @@ void check_type(const Graph& graph, const epilogue::Node& last, std::string_view
     fail<InvalidType>("{}: {} is {}, but the {} of its quantize are {}. Pass a tensor of that type.", graph.name, name,
                       to_string(dtype), parts[last.operation.part], to_string(inferred));
   }
-  if (epilogue::is_mx_storage(dtype) && !last.operation.mx) {
+  if (epilogue::is_only_storage(dtype) && !group_of(last.operation.format)) {
     fail<InvalidType>(
         "{}: {} is {}, but only the parts of an MX tensor may be. Use another type, or quantize in the epilogue.",
         graph.name, name, to_string(dtype));
@@ -98,7 +98,7 @@ std::vector<OutputSpec> infer_outputs(const Epilogue& epilogue, const Arguments&
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   DType fallback = arguments.a.values().dtype;
   std::vector<DType> types;
-  const bool has_mx_b = arguments.b.quantized() != nullptr && arguments.b.quantized()->is_mx();
+  const bool has_mx_b = arguments.b.quantized() != nullptr && arguments.b.quantized()->group() != 0;
   if (fallback == DType::int8 && arguments.a.quantized() == nullptr && !has_mx_b) {
     types = epilogue::output_types(graph, problem::acc_type(arguments, shapes), problem::input_types(arguments));
   } else if (size_of(fallback) == 1) {

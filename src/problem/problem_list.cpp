@@ -156,7 +156,8 @@ Fields::Fields(std::string_view line) {
   while (line.find_first_not_of(" \t") != std::string_view::npos) {
     line.remove_prefix(line.find_first_not_of(" \t"));
     if (line.starts_with('#')) break;
-    const std::string_view word = line.starts_with("epilogue=") ? line : line.substr(0, line.find_first_of(" \t"));
+    const bool is_last = line.starts_with("epilogue=") || line.starts_with("of=");
+    const std::string_view word = is_last ? line : line.substr(0, line.find_first_of(" \t"));
     line.remove_prefix(word.size());
     const std::size_t equals = word.find('=');
     if (call_.empty()) {
@@ -171,7 +172,7 @@ Fields::Fields(std::string_view line) {
 
 std::string Fields::text(const std::string& name) {
   auto field = values_.extract(name);
-  if (field.empty()) fail("the field '{}' is missing. Add it, or record the list again.", name);
+  if (field.empty()) fail("the field '{}' is missing. Add it.", name);
   return std::move(field.mapped());
 }
 
@@ -181,7 +182,8 @@ std::optional<int> Fields::number(const std::string& name, int least, int most) 
   int value = 0;
   const auto [stop, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
   if (error != std::errc() || stop != digits.data() + digits.size() || value < least || value > most)
-    fail("'{}' is {}, but must be an integer from {} to {}.", name, quoted_text(digits), least, most);
+    fail("'{}' is {}, but must be an integer from {} to {}.", name,
+         stop == digits.data() + digits.size() && error == std::errc() ? digits : quoted_text(digits), least, most);
   return value;
 }
 

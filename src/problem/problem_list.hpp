@@ -41,18 +41,19 @@ class Fields {
   explicit Fields(std::string_view line);
 
   const std::string& call() const { return call_; }
+  void rename(const std::string& call) { call_ = call; }
   bool has(const std::string& name) const { return values_.contains(name); }
   std::string text(const std::string& name);
   std::optional<int> number(const std::string& name, int least, int most);
   TensorView tensor(const std::string& name);
   std::optional<TensorView> optional_tensor(const std::string& name);
+  std::optional<Block> block(const std::string& name);
   Quantized quantized(const std::string& name);
   Problem problem();
   /// Refuses a field that was not taken.
   void finish() const;
 
  private:
-  std::optional<Block> block(const std::string& name);
   Sparse24 sparse(const std::string& name);
   Operand operand(const std::string& name);
   Input input(const std::string& name);

@@ -289,7 +289,7 @@ Product transposed(const Product& product) {
 bool outputs_are_column_major(const Product& product) {
   int count = 0;
   for (std::size_t i = 0; i < product.outputs.size(); ++i) {
-    if (product.epilogue.stores[i].port.fold != epilogue::Fold::none) continue;
+    if (product.epilogue.stores[i].port.fold != nullptr) continue;
     const Matrix& output = product.outputs[i];
     if (output.rows <= 1 || std::abs(output.row_stride) >= std::abs(output.column_stride)) return false;
     ++count;

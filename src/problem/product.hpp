@@ -82,7 +82,7 @@ struct Matrix {
   bool gathered = false;
 
   std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
-  bool is_packed() const { return dtype == DType::float4_e2m1fn_x2; }
+  bool is_packed() const { return packing_of(dtype) > 1; }
   bool is_mx_scales() const { return dtype == DType::float8_e8m0fnu; }
   Matrix transposed() const;
   /// Whether its rows lie closer together than its columns.

@@ -13,17 +13,17 @@ namespace {
 
 /// The blocks that a back end may find the scales of while it holds a tile.
 std::optional<Block> tile_block(Format format) {
-  if (format == Format::mxfp4) return std::nullopt;
-  return is_mx(format) ? epilogue::mx_block : Block{1, epilogue::Quantizing().columns};
+  if (packing_of(info_of(format).values) > 1) return std::nullopt;
+  return Block{1, epilogue::quantizing_rule(format, false).columns};
 }
 
 class OutputPlacement {
  public:
   OutputPlacement(Product product, const Arguments& arguments, const Shapes& shapes, const Validated& problem)
-      : arguments_(arguments), shapes_(shapes), problem_(problem), work_{std::move(product)} {}
+      : arguments_(arguments), shapes_(shapes), problem_(problem), task_{std::move(product)} {}
 
   bool fits_in_tile(const QuantizedOutput& output) const {
-    const Product& product = work_.product;
+    const Product& product = task_.product;
     const std::optional<Block> block = tile_block(output.format);
     if (!block) return false;
     const auto fits = [&](const epilogue::Store& store) {
@@ -34,7 +34,7 @@ class OutputPlacement {
            product.has_positions() && std::ranges::all_of(product.epilogue.stores, fits);
   }
 
-  Work run(bool in_tile) && {
+  Task run(bool in_tile) && {
     for (const QuantizedOutput& output : problem_.epilogue.quantized_outputs()) {
       if (!output.scales) continue;
       if (in_tile && fits_in_tile(output)) {
@@ -43,9 +43,9 @@ class OutputPlacement {
         defer(output);
       }
     }
-    for (Quantization& quantization : work_.quantizations) quantization.workspace_bytes = work_.product.workspace_bytes;
-    work_.product = with_merged_batch(std::move(work_.product));
-    return std::move(work_);
+    for (Quantization& quantization : task_.quantizations) quantization.workspace_bytes = task_.product.workspace_bytes;
+    task_.product = with_merged_batch(std::move(task_.product));
+    return std::move(task_);
   }
 
  private:
@@ -65,7 +65,7 @@ class OutputPlacement {
   }
 
   void keep_in_tile(const QuantizedOutput& output) {
-    Product& product = work_.product;
+    Product& product = task_.product;
     product.output_scales.resize(product.outputs.size(), {.batch_strides = zeros_like(product.batch)});
     const Matrix scales = part(output, output.values + 1, product.batch);
     for (std::size_t i = 0; i < product.outputs.size(); ++i) {
@@ -75,7 +75,7 @@ class OutputPlacement {
   }
 
   void defer(const QuantizedOutput& output) {
-    Product& product = work_.product;
+    Product& product = task_.product;
     const Dims shape = tensor_of(output).shape();
     Dims padded = shape;
     if (!padded.empty()) padded[-1] = round_up(padded[-1], 4);
@@ -94,7 +94,7 @@ class OutputPlacement {
     }
     if (element_count(arguments_.outputs[output.values + 1].shape) == 0) return;
 
-    Quantization& job = work_.quantizations.emplace_back();
+    Quantization& job = task_.quantizations.emplace_back();
     job.batch = arguments_.offsets ? Dims{1} : Shapes().axes_of(source).batch;
     job.source = scales_matrix(source, Slot::workspace, shape, std::nullopt, job.batch);
     job.source.offset = offset;
@@ -102,14 +102,14 @@ class OutputPlacement {
     job.scales = part(output, output.values + 1, job.batch);
     if (output.zero_point) job.zero_points = part(output, *output.zero_point, job.batch);
     const epilogue::NodeList& list = problem_.epilogue.graph().expanded;
-    job.rule = epilogue::quantizing_rule(list.nodes[list.outputs[output.values]].operation);
+    job.rule = epilogue::quantizing_rule(output.format, list.nodes[list.outputs[output.values]].operation.power_of_two);
     if (arguments_.offsets && product.groups) job.groups = product.groups->merged();
   }
 
   const Arguments& arguments_;
   const Shapes& shapes_;
   const Validated& problem_;
-  Work work_;
+  Task task_;
 };
 
 }  // namespace
@@ -119,7 +119,7 @@ void place_quantizations(Product product, const Arguments& arguments, const Shap
   const auto fits = [&](const QuantizedOutput& output) { return placement.fits_in_tile(output); };
   if (std::ranges::any_of(problem.epilogue.quantized_outputs(), fits))
     problem.in_tile = OutputPlacement(placement).run(/*in_tile=*/true);
-  problem.work = std::move(placement).run(/*in_tile=*/false);
+  problem.task = std::move(placement).run(/*in_tile=*/false);
 }
 
 }  // namespace gemmsmith::problem

@@ -46,8 +46,8 @@ Matrix lay_out(const Dims& batch, std::int64_t rows, std::int64_t columns, const
   return matrix;
 }
 
-epilogue::Program folding_program(epilogue::Fold fold) {
-  return epilogue::finishing_program({.port = {.fold = fold}, .values = {}, .start = epilogue::identity_of(fold)});
+epilogue::Program folding_program(const epilogue::Reducer* fold) {
+  return epilogue::finishing_program({.port = {.fold = fold}, .values = {}, .start = fold->identity});
 }
 
 /// Into how many partials each group's pieces are folded. More of them shorten the chain of a group that has all the
@@ -65,7 +65,7 @@ Matrix place_pieces(Product& product, std::int64_t piece_rows, std::int64_t colu
 }
 
 /// Folds each group's pieces into its rows of `to`.
-Product fold_pieces(const Product& product, std::int64_t piece_rows, epilogue::Fold fold, Matrix from,
+Product fold_pieces(const Product& product, std::int64_t piece_rows, const epilogue::Reducer* fold, Matrix from,
                     const Matrix& to) {
   from.batch_strides = {0};
   from.term_stride = to.rows * from.row_stride;
@@ -75,7 +75,7 @@ Product fold_pieces(const Product& product, std::int64_t piece_rows, epilogue::F
 }
 
 /// Folds every `groups`-th term together, leaving `groups` of them.
-Product fold_in_groups(Partials& partials, epilogue::Fold fold, Product& owner) {
+Product fold_in_groups(Partials& partials, const epilogue::Reducer* fold, Product& owner) {
   const std::int64_t groups = ceil_div(partials.terms, most_terms);
   Matrix from = partials.as_rows(groups);
   from.term_stride = groups * partials.elements;
@@ -134,7 +134,7 @@ void defer(Product& product, std::size_t index, const Piece& piece, std::vector<
 std::vector<Product> defer_reductions(Product& product, const Piece& piece) {
   std::vector<Product> finishing;
   for (std::size_t index = 0; index < product.outputs.size(); ++index) {
-    if (product.epilogue.stores[index].port.fold != epilogue::Fold::none) defer(product, index, piece, finishing);
+    if (product.epilogue.stores[index].port.fold != nullptr) defer(product, index, piece, finishing);
   }
   return finishing;
 }

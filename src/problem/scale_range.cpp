@@ -1,6 +1,6 @@
 #include "problem/scale_range.hpp"
 
-#include "cuda/device/parameters.hpp"
+#include "cuda/device/common/parameters.hpp"
 #include "epilogue/builder.hpp"
 
 namespace gemmsmith::problem {
@@ -16,7 +16,7 @@ epilogue::Program power_program(DType scales, DType values) {
       builder.apply("minimum", {builder.apply("abs", {builder.input({.dtype = scales}, 0)}), builder.real(0x1p126F)});
   const int raised = builder.apply("+", {builder.apply("to_bits", {size}), builder.integer(0x7FFFFF)});
   const int power = builder.apply("from_bits", {builder.apply("&", {raised, builder.integer(0x7F800000)})});
-  builder.store({.port = {.fold = epilogue::Fold::maximum},
+  builder.store({.port = {.fold = epilogue::find_reducer("amax")},
                  .values = {builder.apply("*", {power, builder.real(1 / headroom_of(values))})},
                  .start = 0x1p-120F});
   return std::move(builder).finish();

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <string>
-#include <vector>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "core/formats.hpp"
 #include "epilogue/quantize.hpp"
 #include "problem/operands.hpp"
 #include "problem/tensor_checks.hpp"
@@ -51,29 +51,31 @@ TensorView real_view(const Quantized& tensor) {
   TensorView view = tensor.values;
   view.shape = tensor.shape();
   // The stride of a single byte may be anything, and is no part of a plan's key.
-  if (view.shape != tensor.values.shape && view.shape[mx_axis(tensor)] == 2) view.strides[mx_axis(tensor)] = 1;
+  if (view.shape != tensor.values.shape && tensor.values.shape[group_axis(tensor)] == 1)
+    view.strides[group_axis(tensor)] = 1;
   return view;
 }
 
-void check_mx(std::string_view call, std::string_view name, const Quantized& tensor) {
+void check_groups(std::string_view call, std::string_view name, const Quantized& tensor) {
   const auto& [values, scales, block, zero_point] = tensor;
-  if (values.dtype == DType::int8 ||
-      (values.dtype != DType::float4_e2m1fn_x2 && !epilogue::is_quantized_type(values.dtype))) {
+  const FormatInfo& format = info_of(tensor.format());
+  if (values.dtype != format.values || scales.dtype != format.scales) {
     fail<InvalidType>(
-        "{}: the values of {} are {}, but with float8_e8m0fnu scales they must be float8_e4m3fn, float8_e5m2 or "
-        "float4_e2m1fn_x2. Give their MX format, or convert the scales to float32.",
-        call, name, to_string(values.dtype));
+        "{}: the values of {} are {} and its scales {}, but no format has those. Give their format, or convert the "
+        "scales to float32.",
+        call, name, to_string(values.dtype), to_string(scales.dtype));
   }
   if (values.shape.empty()) {
     fail("{}: {} has no axes, but {} needs one for its blocks. Reshape it.", call, name, to_string(tensor.format()));
   }
-  if (block != epilogue::mx_block && (block != Block{epilogue::mx_block_size, 1} || values.shape.size() < 2)) {
+  if (block != Block{1, format.group} && (block != Block{format.group, 1} || values.shape.size() < 2)) {
     fail(
-        "{}: {} has {}, but float8_e8m0fnu scales are for MX blocks: (1, 32), or (32, 1) in a matrix. Give its MX "
-        "format, or convert the scales to float32.",
-        call, name, block ? fmt::format("blocks of ({}, {})", block->rows, block->columns) : "no block");
+        "{0}: {1} has {2}, but {3} scales are for blocks of (1, {4}), or ({4}, 1) in a matrix. Give its format, or "
+        "convert the scales to float32.",
+        call, name, block ? fmt::format("blocks of ({}, {})", block->rows, block->columns) : "no block",
+        to_string(scales.dtype), format.group);
   }
-  if (tensor.shape()[mx_axis(tensor)] > INT32_MAX) {
+  if (tensor.shape()[group_axis(tensor)] > INT32_MAX) {
     fail("{}: {} is {}, but each size must be from 0 to 2^31 - 1. Split the call.", call, name,
          to_string(tensor.shape()));
   }
@@ -102,27 +104,27 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
                      std::string_view first, std::optional<std::int64_t> groups) {
   const auto& [values, scales, block, zero_point] = tensor;
   check_tensor(call, name, values, device, first);
-  if (tensor.is_mx()) {
-    check_mx(call, name, tensor);
-  } else if (!epilogue::is_quantized_type(values.dtype)) {
-    fail<InvalidType>(
-        "{}: the values of {} are {}, but must be float8_e4m3fn, float8_e5m2 or int8, unless it has an MX format. Use "
-        "quantize.",
-        call, name, to_string(values.dtype));
+  const bool has_groups = tensor.group() != 0 || tensor.is_mx();
+  if (has_groups) {
+    check_groups(call, name, tensor);
+  } else if (!takes_any_blocks(values.dtype)) {
+    fail<InvalidType>("{}: the values of {} are {}, but must be {}, unless its format has groups. Use quantize.", call,
+                      name, to_string(values.dtype),
+                      format_names([](const FormatInfo& row) { return row.group == 0; }));
   }
   const std::string scales_name = fmt::format("the scales of {}", name);
   check_tensor(call, scales_name, scales, device, first);
-  if (!tensor.is_mx() &&
-      (epilogue::type_of(scales.dtype) != epilogue::Type::real || epilogue::is_mx_storage(scales.dtype))) {
+  if (!has_groups &&
+      (epilogue::type_of(scales.dtype) != epilogue::Type::real || epilogue::is_only_storage(scales.dtype))) {
     fail<InvalidType>("{}: {} are {}, but must be floats. Convert them.", call, scales_name, to_string(scales.dtype));
   }
   check_cover(call, scales_name, scales.shape, tensor.shape(), block, groups);
   if (!zero_point) return;
   const std::string zero_name = fmt::format("the zero_point of {}", name);
   check_tensor(call, zero_name, *zero_point, device, first);
-  if (values.dtype != DType::int8) {
-    fail<InvalidType>("{}: {} is {} and has a zero_point, but only int8 may have one. Leave it out.", call, name,
-                      to_string(values.dtype));
+  if (!info_of(tensor.format()).has_zero_points) {
+    fail<InvalidType>("{}: {} is {} and has a zero_point, but only {} may have one. Leave it out.", call, name,
+                      to_string(values.dtype), format_names([](const FormatInfo& row) { return row.has_zero_points; }));
   }
   if (epilogue::type_of(zero_point->dtype) != epilogue::Type::integer) {
     fail<InvalidType>("{}: {} is {}, but it must be int8, int32 or int64. Convert it.", call, zero_name,
@@ -131,13 +133,14 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
   if (!zero_point->shape.empty()) check_cover(call, zero_name, zero_point->shape, values.shape, block, groups);
 }
 
-int mx_axis(const Quantized& tensor) {
+int group_axis(const Quantized& tensor) {
   return tensor.block && tensor.block->rows != 1 && tensor.values.shape.size() > 1 ? -2 : -1;
 }
 
 Matrix values_matrix(const Quantized& tensor, int slot, const Dims& batch) {
   Matrix matrix = scales_matrix(real_view(tensor), slot, tensor.shape(), {}, batch);
-  if (matrix.is_packed()) (mx_axis(tensor) == -1 ? matrix.blocks.columns : matrix.blocks.rows) = 2;
+  if (matrix.is_packed())
+    (group_axis(tensor) == -1 ? matrix.blocks.columns : matrix.blocks.rows) = packing_of(matrix.dtype);
   return matrix;
 }
 
@@ -145,19 +148,18 @@ Matrix scales_matrix(const Quantized& tensor, int slot, const Dims& batch) {
   return scales_matrix(tensor.scales, slot, tensor.shape(), tensor.block, batch);
 }
 
-std::pair<OutputSpec, OutputSpec> mx_specs(std::string_view call, std::string_view name, const Dims& shape,
-                                           Format format) {
+std::pair<OutputSpec, OutputSpec> grouped_specs(std::string_view call, std::string_view name, const Dims& shape,
+                                                Format format) {
   if (shape.empty())
     fail("{}: {} has no axes, but {} needs one for its blocks. Reshape it.", call, name, to_string(format));
-  OutputSpec values{shape, epilogue::values_type(format)};
-  if (format == Format::mxfp4) {
-    if (shape[-1] % 2 != 0) {
-      fail("{}: {} is {}, but mxfp4 packs two elements in a byte, so the last axis must be even. Pad it.", call, name,
-           to_string(shape));
-    }
-    values.shape[-1] /= 2;
+  const FormatInfo& info = info_of(format);
+  OutputSpec values{shape, info.values};
+  if (shape[-1] % packing_of(info.values) != 0) {
+    fail("{}: {} is {}, but {} packs two elements in a byte, so the last axis must be even. Pad it.", call, name,
+         to_string(shape), info.name);
   }
-  return {values, {with_blocks_counted(shape, epilogue::mx_block), DType::float8_e8m0fnu}};
+  values.shape[-1] /= packing_of(info.values);
+  return {values, {with_blocks_counted(shape, {1, info.group}), info.scales}};
 }
 
 OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block) {

@@ -21,17 +21,18 @@ void check_cover(std::string_view call, std::string_view name, const Dims& scale
 void check_quantized(std::string_view call, std::string_view name, const Quantized& tensor, Device device,
                      std::string_view first = "'a'", std::optional<std::int64_t> groups = {});
 
-/// The axis along which an MX tensor's blocks lie: -1 or -2.
-int mx_axis(const Quantized& tensor);
+/// The axis along which a tensor's groups lie: -1 or -2.
+int group_axis(const Quantized& tensor);
 
 /// The values of a checked `tensor` as matrices of its real shape, with a stride for each axis of `batch`.
 Matrix values_matrix(const Quantized& tensor, int slot, const Dims& batch);
 /// Likewise its scales.
 Matrix scales_matrix(const Quantized& tensor, int slot, const Dims& batch);
 
-/// The row-major values and scales that quantizing `shape` to an MX format gives. It refuses what cannot be packed.
-std::pair<OutputSpec, OutputSpec> mx_specs(std::string_view call, std::string_view name, const Dims& shape,
-                                           Format format);
+/// The row-major values and scales that quantizing `shape` to a format with groups gives. It refuses what cannot be
+/// packed.
+std::pair<OutputSpec, OutputSpec> grouped_specs(std::string_view call, std::string_view name, const Dims& shape,
+                                                Format format);
 
 /// The float32 scales that quantizing values of `shape` finds.
 OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block);

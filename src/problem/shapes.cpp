@@ -198,7 +198,7 @@ std::vector<std::int64_t> check_inputs(const Graph& graph, const Arguments& argu
     const Input& input = arguments.inputs[i];
     const std::string name = slot_name(graph, arguments, Slot::first_input + i);
     check_tensor(graph.name, name, *tensor, arguments.a.values().device);
-    if (epilogue::is_mx_storage(tensor->dtype)) {
+    if (epilogue::is_only_storage(tensor->dtype)) {
       fail<InvalidType>(
           "{}: {} is {}, but only the parts of an MX tensor may be. Convert it to a float type, int32 or bool.",
           graph.name, name, to_string(tensor->dtype));

@@ -47,16 +47,6 @@ void Signature::assign(const Arguments& arguments) {
   for_each_tensor(arguments, [this](const TensorView& tensor, int slot) { add(tensor, slot); });
 }
 
-void Signature::assign(std::span<const TensorView* const> tensors, std::span<const std::int64_t> numbers) {
-  aligned_ = 0;
-  number_kinds_ = 0;
-  words_.assign(1, std::ssize(numbers));
-  words_.insert(words_.end(), numbers.begin(), numbers.end());
-  for (int slot = 0; slot < std::ssize(tensors); ++slot) {
-    if (tensors[slot] != nullptr) add(*tensors[slot], slot);
-  }
-}
-
 void Signature::add(const TensorView& tensor, int slot) {
   words_.insert(words_.end(), {slot, static_cast<int>(tensor.dtype), static_cast<int>(tensor.device.kind),
                                tensor.device.index, tensor.strides.size(), tensor.shape.size()});
@@ -94,9 +84,9 @@ std::string Signature::describe(int slot) const {
   return "no tensor";
 }
 
-std::size_t Signature::hash() const {
-  const std::string_view bytes(reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(std::int64_t));
-  return std::hash<std::string_view>()(bytes) ^ aligned_ ^ number_kinds_ << 32;
+void Signature::append_to(std::vector<std::int64_t>& key) const {
+  key.insert(key.end(), {static_cast<std::int64_t>(aligned_), static_cast<std::int64_t>(number_kinds_)});
+  key.insert(key.end(), words_.begin(), words_.end());
 }
 
 }  // namespace gemmsmith::problem

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -55,16 +54,12 @@ class Signature {
  public:
   /// Replaces the contents, reusing their memory.
   void assign(const Arguments& arguments);
-  /// The same for a call that is no product. A tensor that it leaves out is null, and `numbers` are all else that
-  /// counts.
-  void assign(std::span<const TensorView* const> tensors, std::span<const std::int64_t> numbers);
   /// Whether a plan made for this signature can run `other`, which may be better aligned, or have other kinds of
   /// number.
   bool admits(const Signature& other) const { return words_ == other.words_ && (aligned_ & ~other.aligned_) == 0; }
   /// What is in a slot of a product's arguments, for errors.
   std::string describe(int slot) const;
-  std::size_t hash() const;
-  bool operator==(const Signature&) const = default;
+  void append_to(std::vector<std::int64_t>& key) const;
 
  private:
   void add(const TensorView& tensor, int slot);

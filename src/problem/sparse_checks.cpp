@@ -4,7 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "epilogue/quantize.hpp"
+#include "core/formats.hpp"
 #include "problem/operands.hpp"
 #include "problem/row_major.hpp"
 #include "problem/signature.hpp"
@@ -39,7 +39,7 @@ void check_company(std::string_view call, const Arguments& arguments, std::strin
   if (other.values().dtype == DType::float32) {
     fail<InvalidType>("{}, but the other operand is float32, and it must have 16 or 8 bits. Convert it.", described);
   }
-  if (other.quantized() != nullptr && other.quantized()->is_mx()) {
+  if (other.quantized() != nullptr && other.quantized()->group() != 0) {
     fail<InvalidType>("{}, but the other operand is {}, and it cannot have an MX format. Dequantize it.", described,
                       to_string(other.quantized()->format()));
   }
@@ -50,7 +50,7 @@ void check_company(std::string_view call, const Arguments& arguments, std::strin
 
 Sparse24Layout checked_sparse_layout(std::string_view call, std::string_view name, const Dims& shape, DType dtype,
                                      bool is_transposed) {
-  if (dtype != DType::bfloat16 && dtype != DType::float16 && !epilogue::is_quantized_type(dtype)) {
+  if (dtype != DType::bfloat16 && dtype != DType::float16 && !takes_any_blocks(dtype)) {
     fail<InvalidType>("{}: {} is {}, but a sparse operand is bfloat16, float16, fp8 or int8. Convert it.", call, name,
                       to_string(dtype));
   }

@@ -20,7 +20,7 @@ struct Preparation {
 };
 
 /// A call's product, and the quantizations of what it leaves in the workspace.
-struct Work {
+struct Task {
   Product product;
   std::vector<Quantization> quantizations = {};
 };
@@ -36,13 +36,16 @@ struct Validated {
   /// They fill the start of the workspace, in order, before the product runs.
   std::vector<Preparation> preparations;
   /// It has no quantizing stores.
-  Work work;
+  Task task;
   /// The same results with quantizing stores, if there can be any, for a back end that agrees to them.
-  std::optional<Work> in_tile;
+  std::optional<Task> in_tile;
   /// Its line in a list of problems, if one is being recorded.
   std::string entry = {};
 };
 
+/// Whether an output is a tensor input, element for element, in a way that the kernels allow.
+bool is_in_place(const Validated& problem, const Arguments& arguments, int input, int output);
+void bind_number(const epilogue::Graph& graph, int input, const Input& number, Bindings& bindings);
 /// Checks what may differ between runs of one plan, the addresses above all, and collects it.
 Bindings bind(const Validated& problem, const Arguments& arguments);
 

@@ -1,4 +1,4 @@
-# A project in C alone, which tests/python/test_c_abi.py builds against an installed gemmsmith.
+# A project in C alone, which tests/python/interfaces/test_c_abi.py builds against an installed gemmsmith.
 cmake_minimum_required(VERSION 3.24)
 project(gemmsmith_c_tests LANGUAGES C)
 

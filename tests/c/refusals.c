@@ -166,7 +166,7 @@ static void malformed_layers(void) {
   REFUSED(gemmsmith_moe(&layer, &chosen, little, sizeof little, NULL), "'workspace' has 8 bytes");
   WITH(layer, w_out, NULL, REFUSED(MOE, "gemmsmith_moe: 'arguments->w_out' is null"));
   WITH(chosen, gate_layout, 2, REFUSED(MOE, "gate_layout' is 2"));
-  WITH(chosen, quantize_activations, 6, REFUSED(MOE, "quantize_activations' is 6"));
+  WITH(chosen, quantize_activations, 6, REFUSED(MOE, "quantize_activations' is mxfp4"));
   WITH(options, config, "any", REFUSED(MOE, "'options->products' sets 'config'"));
   WITH(options, max_sms, -1, REFUSED(MOE, "'max_sms' is -1"));
   const char* formats[] = {"is float8_e4m3fn ", "is float8_e5m2 ", "is int8 ", "is mxfp8 ", "is mxfp8_e5m2 "};
@@ -259,7 +259,16 @@ static void* fail_in_a_thread(void* unused) {
   return unused;
 }
 
+static void types_have_their_constants(void) {
+  int32_t dtype = 0;
+  CHECK(gemmsmith_dtype_named("float32", &dtype) == GEMMSMITH_OK && dtype == GEMMSMITH_FLOAT32);
+  CHECK(gemmsmith_dtype_named("bool", &dtype) == GEMMSMITH_OK && dtype == GEMMSMITH_BOOL);
+  CHECK(gemmsmith_dtype_named("float4_e2m1fn_x2", &dtype) == GEMMSMITH_OK && dtype == GEMMSMITH_FLOAT4_E2M1FN_X2);
+  CHECK(gemmsmith_dtype_named("float7", &dtype) == GEMMSMITH_INVALID_TYPE);
+}
+
 int main(void) {
+  types_have_their_constants();
   a = FLOATS(ones, 2, 2), b = a, y = FLOATS(result, 2, 2);
   left = *DENSE(&a), right = *DENSE(&b);
   shift = MAKE(input, .kind = GEMMSMITH_INPUT_REAL, .real = 3);

@@ -37,7 +37,7 @@ static void copy(void* to, const void* from, size_t bytes) {
 static void* allocate(size_t bytes) {
   void* memory = NULL;
   if (device == GEMMSMITH_CUDA) CHECK(allocate_on_gpu(&memory, bytes + 1) == 0);
-  return memory != NULL ? memory : malloc(bytes + 1);
+  return memory != NULL ? memory : (void*)(((uintptr_t)malloc(bytes + 129) + 127) / 128 * 128);
 }
 
 /// A tensor, and on the host the numbers that it started with.
@@ -293,6 +293,64 @@ static void expert_layer(void) {
   gemmsmith_activation_destroy(activation);
 }
 
+static void conversions(void) {
+  Tensor *x = drawn(-3, 3, GEMMSMITH_FLOAT32, SHAPE(K, N)), *y = POISONED(GEMMSMITH_FLOAT32, K, N);
+  const Tensor *values = POISONED(GEMMSMITH_INT8, K, N), *scales = POISONED(GEMMSMITH_FLOAT32, 1, N);
+  gemmsmith_operand weight =
+      MAKE(operand, .values = &values->view, .scales = &scales->view, .block_rows = -1, .block_columns = 1);
+  gemmsmith_operand packed = weight;
+  gemmsmith_layout layout = MAKE(layout, .rank = 0);
+  OK(gemmsmith_quantize(&x->view, &weight, GEMMSMITH_SCALING_POWER_OF_TWO, stream));
+  OK(gemmsmith_packed_layout(&weight, GEMMSMITH_PART_VALUES, &layout));
+  CHECK(layout.strides[0] == 1);
+  packed.values = &with_layout(layout)->view;
+  OK(gemmsmith_packed_layout(&weight, GEMMSMITH_PART_SCALES, &layout));
+  packed.scales = &with_layout(layout)->view;
+  OK(gemmsmith_pack(&weight, &packed, stream));
+  OK(gemmsmith_dequantize(&packed, &y->view, stream));
+  EXPECT(y, x->numbers[i * N + j]);
+
+  const Tensor* rows = drawn(0, K - 1, GEMMSMITH_INT32, SHAPE(M, 2));
+  y = POISONED(GEMMSMITH_FLOAT32, M, N);
+  OK(gemmsmith_combine(&x->view, &rows->view, NULL, &y->view, stream));
+  EXPECT(y, x->numbers[(int)rows->numbers[2 * i] * N + j] + x->numbers[(int)rows->numbers[2 * i + 1] * N + j]);
+}
+
+#define LEAF(t) &MAKE(input, .tensor = &(t)->view)
+
+static void backward_pass(void) {
+  const Tensor *x = drawn(-1, 1, GEMMSMITH_FLOAT32, SHAPE(M, K)), *w = drawn(-1, 1, GEMMSMITH_FLOAT32, SHAPE(N, K));
+  const Tensor* dy = drawn(-1, 1, GEMMSMITH_FLOAT32, SHAPE(M, N));
+  Tensor* y = POISONED(GEMMSMITH_FLOAT32, M, N);
+  gemmsmith_work *forward, *backward;
+  gemmsmith_work_info info = MAKE(work_info, .result_count = 0);
+  gemmsmith_layout layout = MAKE(layout, .rank = 0);
+  size_t bytes;
+  gemmsmith_work_arguments call =
+      MAKE(work_arguments, .recipe = "linear wanted=10", .leaves = INPUTS(LEAF(x), LEAF(w), LEAF(y), LEAF(dy)),
+           .outputs = OUTPUTS(&y->view), .leaf_count = 2, .output_count = 1);
+  OK(gemmsmith_work_create(&call, &forward));
+  OK(gemmsmith_work_run(forward, NULL, 0, stream));
+  EXPECT(y, dot(x->numbers + i * K, w->numbers + j * K, 1, K));
+  OK(gemmsmith_work_describe(forward, &info));
+  CHECK(info.result_count == 1 && info.saved_count == 1 && info.saved[0] == 1);
+
+  call.recipe = info.backward, call.leaf_count = 4, call.output_count = 0;
+  OK(gemmsmith_work_create(&call, &backward));
+  OK(gemmsmith_work_result(backward, 1, &layout));
+  CHECK(layout.bytes == 0);
+  OK(gemmsmith_work_result(backward, 0, &layout));
+  gemmsmith_work_destroy(backward);
+  Tensor* dx = with_layout(layout);
+  call.outputs = OUTPUTS(&dx->view, NULL), call.output_count = 2;
+  OK(gemmsmith_work_create(&call, &backward));
+  OK(gemmsmith_work_workspace_bytes(backward, &bytes));
+  OK(gemmsmith_work_run(backward, allocate(bytes), bytes, stream));
+  EXPECT(dx, dot(dy->numbers + i * N, w->numbers + j, K, N));
+  gemmsmith_work_destroy(backward);
+  gemmsmith_work_destroy(forward);
+}
+
 int main(int count, char** words) {
   CHECK(count == 2);
   compares = strcmp(words[1], "mock") != 0;
@@ -302,6 +360,8 @@ int main(int count, char** words) {
   quantized();
   sparse();
   expert_layer();
+  conversions();
+  backward_pass();
   if (device == GEMMSMITH_CPU) {
     ragged_k();
     mxfp4();

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "core/number_formats.hpp"
-#include "cuda/device/float8.hpp"
+#include "cuda/device/common/float8.hpp"
 #include "cuda/routing.hpp"
 #include "cuda/runtime/kernel.hpp"
 #include "cuda/sparse24.hpp"

@@ -13,13 +13,13 @@
 namespace gemmsmith::epilogue {
 namespace {
 
-struct Function {
+struct TestedFunction {
   const char* name;
   CpuFunction ours;
   double (*exact)(double);
 };
 
-constexpr Function transcendentals[] = {
+constexpr TestedFunction transcendentals[] = {
     {"exp", cpu_exp, [](double x) { return std::exp(x); }},
     {"log", cpu_log, [](double x) { return std::log(x); }},
     {"tanh", cpu_tanh, [](double x) { return std::tanh(x); }},
@@ -44,7 +44,7 @@ bool is_right(float ours, double exact) {
   return std::abs(ours - exact) <= 5e-7 * std::abs(exact) + Limits::denorm_min();
 }
 
-void check(const Function& function, const Array& x) {
+void check(const TestedFunction& function, const Array& x) {
   const Array y = apply(function.ours, x);
   for (int i = 0; i < cpu_block; ++i) {
     ASSERT_TRUE(is_right(y[i], function.exact(x[i])))
@@ -54,7 +54,7 @@ void check(const Function& function, const Array& x) {
 
 TEST(CpuFunctions, AreRelativelyAccurateOverAllExponents) {
   constexpr std::uint32_t step = 2039;  // A prime, so the low bits vary too.
-  for (const Function& function : transcendentals) {
+  for (const TestedFunction& function : transcendentals) {
     for (std::uint64_t bits = 0; bits >> 32 == 0 && !HasFatalFailure(); bits += step * cpu_block) {
       Array x;
       for (int i = 0; i < cpu_block; ++i) x[i] = std::bit_cast<float>(static_cast<std::uint32_t>(bits + i * step));
@@ -67,9 +67,9 @@ TEST(CpuFunctions, AreRightAtTheEdges) {
   // The last six lie on either side of where exp overflows, turns subnormal and reaches zero.
   Array x = {{0, Limits::denorm_min(), 1e-40F, Limits::min(), Limits::max(), Limits::infinity(), Limits::quiet_NaN(), 1,
               17, 1 - Limits::epsilon() / 2, 88.72283F, 88.72284F, 87.3F, 87.4F, 103.9F, 104}};
-  for (const Function& function : transcendentals) check(function, x);
+  for (const TestedFunction& function : transcendentals) check(function, x);
   for (float& value : x) value = -value;
-  for (const Function& function : transcendentals) check(function, x);
+  for (const TestedFunction& function : transcendentals) check(function, x);
 }
 
 // gelu(x) multiplies x by 1 + erf, so anything short of exactly -1 would grow without bound.

@@ -14,7 +14,7 @@ TEST(CudaPrototypes, MatchTheHeaders) { GTEST_SKIP() << "needs the CUDA toolkit'
 #include <cstddef>
 #include <type_traits>
 
-#include "cuda/device/parameters.hpp"
+#include "cuda/device/common/parameters.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/nvrtc.hpp"
 

@@ -6,10 +6,10 @@
 #include <random>
 #include <set>
 
-#include "cuda/device/fragment.hpp"
-#include "cuda/device/ragged.hpp"
-#include "cuda/device/ring.hpp"
-#include "cuda/device/tile_order.hpp"
+#include "cuda/device/common/fragment.hpp"
+#include "cuda/device/common/ragged.hpp"
+#include "cuda/device/common/ring.hpp"
+#include "cuda/device/common/tile_order.hpp"
 
 namespace gemmsmith::device {
 namespace {
@@ -87,9 +87,9 @@ TEST(DepthSteps, TakeEachKOfAGroupOnceAndNoOther) {
   for (u32 size = 0; size < 300; ++size) {
     const DepthSteps steps{{37, 37 + size}};
     ASSERT_GE(steps.count(), 1);
-    ASSERT_TRUE(steps.last_parts() >= 1 && steps.last_parts() <= stage_parts);
-    ASSERT_LT(steps.zeros(), part_depth + (size == 0 ? 1 : 0));
-    ASSERT_EQ(steps.first_k(steps.count() - 1) + steps.last_parts() * part_depth - steps.zeros(), 37 + size);
+    ASSERT_TRUE(steps.last_slices() >= 1 && steps.last_slices() <= stage_slices);
+    ASSERT_LT(steps.zeros(), slice_depth + (size == 0 ? 1 : 0));
+    ASSERT_EQ(steps.first_k(steps.count() - 1) + steps.last_slices() * slice_depth - steps.zeros(), 37 + size);
   }
 }
 

@@ -89,7 +89,7 @@ TEST(EpilogueText, ErrorsNameThePlaceAndTheCause) {
       {"version 2; acc", "Upgrade gemmsmith"},
       {"relu(halves(acc))", "2 values stand where one is needed"},
       {"acc \u2212 1", "a character that is not ASCII"},
-      {"max(acc, 0)", "swiglu_oai, row, column, cast, quantize, sum"},
+      {"max(acc, 0)", "swiglu_oai, row, column, cast, quantize, vjp"},
       {"swiglu_oai(acc, acc)", "needs a value for 'limit'"},
       {"0 < acc < 1", "do not chain"},
       {"cast(acc, float8)", "'float8' is not a type"},

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/arithmetic.hpp"
-#include "cuda/device/routing.hpp"
+#include "cuda/device/routing/parameters.hpp"
 #include "cuda/routing.hpp"
 #include "cuda/runtime/kernel.hpp"
 #include "gemmsmith/gemmsmith.hpp"

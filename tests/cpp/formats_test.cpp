@@ -27,7 +27,7 @@ class StoredFormats : public testing::Test {
                                 "product a=bfloat16[2048,1024] b=bfloat16[1024,1536]:[1,1024] in0=bfloat16[1536] "
                                 "out0=bfloat16[2048,1536] epilogue=gelu(acc + bias)")
                                 .problem();
-    const problem::Product& product = problem.validated().work.product;
+    const problem::Product& product = problem.validated().task.product;
     return tuning::Records(folder).find(tuning::key_of(product, {}, "NVIDIA H100 80GB HBM3", typical_target("sm_90")));
   }
 

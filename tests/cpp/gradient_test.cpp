@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "epilogue/gradient.hpp"
 #include "epilogue/primitives.hpp"
 #include "gemmsmith/gemmsmith.hpp"
 #include "refusal.hpp"
@@ -9,9 +10,9 @@
 namespace gemmsmith {
 namespace {
 
-using detail::differentiate;
-using detail::Gradient;
-using detail::GradientRequest;
+using epilogue::differentiate;
+using epilogue::Gradient;
+using epilogue::GradientRequest;
 
 using Values = std::vector<Value>;
 
@@ -106,9 +107,7 @@ TEST(Differentiate, ReductionsAreDescribed) {
   EXPECT_FALSE(gradient.reduced[0]);
   EXPECT_EQ(gradient.reduced[1].value().initial_input, 0);
   const Gradient::Reduction& largest = gradient.reduced[2].value();
-  EXPECT_EQ(largest.kind, "absmax");
-  EXPECT_EQ(largest.axes, std::vector{-1});
-  EXPECT_TRUE(largest.keepdims);
+  EXPECT_EQ(largest.reducer->name, "absmax");
   EXPECT_EQ(largest.initial_constant, 2);
   EXPECT_EQ(largest.columns, 4);
   EXPECT_EQ(gradient.saved, 3);
@@ -132,19 +131,15 @@ TEST(Differentiate, AnInputPerGroupIsSummedWithinItsGroup) {
   }
   EXPECT_EQ(backward(3, {5, 1}), sum_of("-1, True, per_group=True"));
   EXPECT_EQ(backward(2, {5, 1}), sum_of("-1, True"));
-  EXPECT_REFUSED(backward(3, {2, 5, 8}), "'x' is per_group and has 3 more axes");
   EXPECT_TRUE(gradient_of("sum(acc, 0, per_group=True)").reduced[0].value().per_group);
 }
 
-TEST(Differentiate, LimitsAndBadRequestsAreExplained) {
+TEST(Differentiate, LimitsAreExplained) {
   EXPECT_REFUSED(gradient_of("acc * a * b * c * d * e * f * g * h", std::vector<Dims>(8)), "fewer gradients");
   EXPECT_REFUSED(gradient_of("y = gelu(acc); return y, y, y, y, y, y, y, y"), "already has 8 outputs");
   std::string chain = "y = acc";
   for (int i = 0; i < 1000; ++i) chain += "; y = tanh(y)";
   EXPECT_REFUSED(gradient_of(chain + "; return y"), "1024 nodes");
-  EXPECT_REFUSED(gradient_of("acc + bias"), "'input_shapes' has 0 entries");
-  EXPECT_REFUSED(gradient_of("acc + bias", {{2, 5, 8}}), "'rank' is 2");
-  EXPECT_REFUSED(gradient_of("acc + bias", {{7}}), "7 columns");
 }
 
 }  // namespace

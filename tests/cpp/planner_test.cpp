@@ -1,4 +1,4 @@
-// Configs, budgets and the planner's choices, with no compiler.
+// Configs, budgets and the planner's choices, and what an export takes. None of it needs a compiler.
 
 #include "cuda/plan/planner.hpp"
 
@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <set>
 
-#include "cuda/device/ragged.hpp"
-#include "cuda/plan/hopper_step.hpp"
-#include "cuda/plan/shared_layout.hpp"
+#include "cuda/codegen/source.hpp"
+#include "cuda/device/common/ragged.hpp"
+#include "cuda/plan/hopper/kernel.hpp"
+#include "gemmsmith/deploy.hpp"
 #include "gemmsmith/gemmsmith.hpp"
 #include "problem/validated.hpp"
+#include "refusal.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -27,7 +29,7 @@ problem::Product product_of(const char* text, std::int64_t m, std::int64_t n, st
   for (const OutputSpec& spec : infer_outputs(epilogue, arguments)) {
     arguments.outputs.emplace_back(nullptr, spec.dtype, spec.shape);
   }
-  return Problem(epilogue, arguments).validated().work.product;
+  return Problem(epilogue, arguments).validated().task.product;
 }
 
 /// `groups` experts of `n` columns, over `m` rows that are gathered from a matrix of `k` columns, `k_stride` apart.
@@ -39,30 +41,30 @@ problem::Product experts_of(std::int64_t groups, std::int64_t m, std::int64_t n,
                               .offsets = TensorView(nullptr, DType::int32, {groups + 1}),
                               .gather = TensorView(nullptr, DType::int32, {m})})
       .validated()
-      .work.product;
+      .task.product;
 }
 
-const Config& config_of(const Step& step) { return std::get<HopperKernel>(step.kernel).config; }
+hopper::Config config_of(const Step& step) { return hopper::read_config(parse_config(step.config).tile).value(); }
 
 /// The step that multiplies.
 Step plan(const problem::Product& product, const Options& options = {}, int most_accumulators = 256) {
   const auto spills = [&](const Step& step) { return config_of(step).accumulators() > most_accumulators; };
   const Steps planned = plan_steps(product, options, typical_target("sm_90"), spills);
-  return *std::ranges::find_if(planned.steps,
-                               [](const Step& step) { return std::holds_alternative<HopperKernel>(step.kernel); });
+  return *std::ranges::find_if(planned.steps, [](const Step& step) { return step.family == &hopper_family; });
 }
 
 TEST(ConfigNames, ReadBackOrAreRefused) {
   for (const char* name :
        {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
         "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7", "thin-16x32-w4",
-        "hopper-coop-128x208-c2x1-swapped-s4", "hopper-coop-128x256-c1x2-swapped-elastic"}) {
+        "hopper-coop-128x208-c2x1-swapped-s4", "hopper-coop-128x256-c1x2-swapped-elastic",
+        "portable-64x64-w2x2-s3-rows2-split4", "portable-copygather", "split4-static"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
   for (const char* name : {"hopper", "hopper-coop-128x256", "hopper-coop-128x256-c2x1-", "hopper-coop-64x64-c1x1",
                            "hopper-coop-256x256-c1x1", "hopper-coop-128x-16-c1x1", "hopper-coop-128x99999999999-c1x1",
                            "hopper-coop-128x128-c3x1", "hopper-coop-128x128-c1x1-e24x1x1", "cpu-eigen", "dynamic-",
-                           "copygather-dynamic"}) {
+                           "copygather-dynamic", "-split4", "rows8", "portable-rows8", "thin-16x32-split2"}) {
     EXPECT_THROW(parse_config(name), InvalidArgument) << name;
   }
 }
@@ -72,20 +74,21 @@ TEST(SharedMemory, EveryTileFitsWithItsBuffersAligned) {
                            "z = acc+a+b+c+d+e+f+g+h+v0+v1+v2+v3+v4+v5+v6+v7; z, z, z, z, z, z, z, join_halves(z, z)"}) {
     const problem::Product product = product_of(text, 512, 512, 512);
     for (int code = 0; code < 32; ++code) {
-      const Config config{code % 2 == 0, (code % 2 == 0 ? 64 : 128) << (code / 2 % 2), 32 + code / 4 * 32};
+      const hopper::Config config{code % 2 == 0, (code % 2 == 0 ? 64 : 128) << (code / 2 % 2), 32 + code / 4 * 32};
       if (config.accumulators() > 208) continue;
-      const std::optional<Fitted> fitted = fit(config, product);
-      ASSERT_TRUE(fitted) << text << " " << to_string(config);
-      const SharedLayout& shared = fitted->kernel.shared;
-      EXPECT_LE(shared.total, hopper_shared_bytes);
-      EXPECT_GE(fitted->kernel.stages, 3);
+      const std::optional<hopper::Kernel> kernel = hopper::fit(config, product, false);
+      ASSERT_TRUE(kernel) << text << " " << config.name();
+      const hopper::SharedLayout& shared = kernel->shared;
+      EXPECT_LE(shared.total, hopper::shared_bytes);
+      EXPECT_GE(kernel->stages, 3);
       EXPECT_EQ(shared.vectors % 16 + shared.stage_barriers % 8, 0);
-      for (std::size_t i = 1 + product.b.size(); i < fitted->tensors.size(); ++i) {
-        const KernelTensor& port = fitted->tensors[i];
-        const bool is_output = i >= fitted->tensors.size() - product.outputs.size();
-        const int places = is_output ? shared.outputs | shared.output_pitch : shared.inputs | shared.input_pitch;
-        EXPECT_TRUE(!port.box || (places | port.offset) % (8 * port.box->line_bytes) == 0);
-      }
+      const auto is_aligned = [](const KernelTensor& port, int places) {
+        return !port.box || (places | port.offset) % (8 * port.box->line_bytes) == 0;
+      };
+      for (const KernelTensor& in : kernel->tensors.inputs)
+        EXPECT_TRUE(is_aligned(in, shared.inputs | shared.input_pitch));
+      for (const KernelTensor& out : kernel->tensors.outputs)
+        EXPECT_TRUE(is_aligned(out, shared.outputs | shared.output_pitch));
     }
   }
 }
@@ -135,7 +138,8 @@ TEST(Planner, NamesAConfigThatGivesTheSameStep) {
   for (const std::int64_t m : {64, 65536}) {
     const problem::Product product = experts_of(128, m, 4096, 2048);
     const Step step = plan(product);
-    EXPECT_EQ(config_of(plan(product, {.config = step.config})), config_of(step));
+    EXPECT_EQ(plan(product, {.config = step.config}).config, step.config);
+    EXPECT_EQ(generate(plan(product, {.config = step.config})).text, generate(step).text);
   }
 }
 
@@ -159,7 +163,7 @@ TEST(SplitK, PartsOfAGroupCoverItInWholeSteps) {
     for (const device::u32 parts : {1, 2, 7, 100}) {
       device::u32 next = 13;
       for (device::u32 index = 0; index < parts; ++index) {
-        const device::Span part = device::part_of({13, 13 + size}, index, parts);
+        const device::Span part = device::split_of({13, 13 + size}, index, parts);
         EXPECT_EQ(part.begin, next);
         EXPECT_TRUE(part.size() % device::stage_depth == 0 || part.end == 13 + size);
         next = part.end;
@@ -167,6 +171,14 @@ TEST(SplitK, PartsOfAGroupCoverItInWholeSteps) {
       EXPECT_EQ(next, 13 + size);
     }
   }
+}
+
+TEST(Export, TakesOnlyPlainMatrices) {
+  const TensorView square(nullptr, DType::bfloat16, {64, 64}), gaps(nullptr, DType::bfloat16, {64, 64}, {72, 1}, {});
+  const auto exported = [&](const Operand& b) { return export_source(Work(Recipe("matmul"), {square, b}), {"sm_80"}); };
+  EXPECT_NE(exported(square.transposed()).source.find("b: bfloat16 (64, 64), column-major"), std::string::npos);
+  EXPECT_REFUSED(exported(gaps), "'b' has the strides (72, 1)");
+  EXPECT_REFUSED(exported(concat(square, square, -1)), "'b' cannot be exported");
 }
 
 TEST(Planner, StaysWithinMaxSms) {

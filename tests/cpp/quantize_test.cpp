@@ -171,7 +171,7 @@ TEST(Quantize, KernelsCompileWithoutSpills) {
     problem::Quantization quantization{
         {}, matrix(c.source, shape), c.changes_major ? values.transposed() : values, matrix(c.scales, counts, c.block)};
     if (c.values == DType::int8) quantization.zero_points = matrix(DType::int32, counts, c.block);
-    const Explanation explanation = cuda::explain(quantization, {}, "sm_90");
+    const Explanation explanation = cuda::explain(quantization, {}, cuda::typical_target("sm_90"));
     EXPECT_EQ(explanation.steps.size(), c.launches);
     EXPECT_EQ(explanation.workspace_bytes == 0, c.launches == 1);
     for (const Explanation::Step& step : explanation.steps) {

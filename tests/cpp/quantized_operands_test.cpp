@@ -346,7 +346,7 @@ TEST(QuantizedOperands, APlanKnowsItsBlocksAndGuardsItsScales) {
   const Tensor a({4, 4}, e4m3), b({4, 1}, e4m3), scales({2, 1}, DType::float32), out({4, 1}, DType::float32);
   const Plan plan{Problem({}, {Quantized{a, scales, Block{2, -1}}, b, {}, {out}})};
   EXPECT_REFUSED(plan.run({Quantized{a, scales, Block{3, -1}}, b, {}, {out}}), "of (3, -1) blocks");
-  EXPECT_REFUSED(matmul(Quantized{a, out}, b, out), "shares memory with the scales of 'a'");
+  EXPECT_REFUSED(matmul(Quantized{a, out}, b, out), "shares memory with 'a.scales'");
 }
 
 }  // namespace

@@ -228,7 +228,7 @@ TEST(RaggedRows, TilesFollowTheLiveRowsAndShareOutOneLargeGroup) {
     const auto unbacked = [](const Dims& shape) { return TensorView(nullptr, DType::float32, shape); };
     const Problem problem(
         {}, {unbacked({8192, 64}), unbacked({4, 64, 512}), {}, {unbacked({8192, 512})}, view_of(offsets)});
-    const problem::Product& product = problem.validated().work.product;
+    const problem::Product& product = problem.validated().task.product;
     std::vector<std::int32_t> checked(offsets.begin(), offsets.end());
     problem::Bindings bindings;
     bindings[problem::Slot::workspace].data = reinterpret_cast<std::byte*>(checked.data());
@@ -344,7 +344,7 @@ TEST(Combine, RefusesBadArguments) {
   combine(y, rows, {}, out);
   EXPECT_REFUSED(combine(y, rows, {}, y), "combine: 'out' shares memory with 'y_rows'");
   EXPECT_REFUSED(combine(TensorView(nullptr, DType::float32, {2, 3}), rows, {}, out), "'y_rows' starts at address");
-  EXPECT_REFUSED(combine(y, TensorView(values.data(), DType::int64, {}), {}, out), "'rows' is ()");
+  EXPECT_REFUSED(combine(y, TensorView(values.data(), DType::int64, {}), {}, out), "'rows' has no axes");
   EXPECT_REFUSED(combine(y, filled_on_cpu({2, 1}), {}, out), "'rows' is float32");
   EXPECT_REFUSED(combine(y, rows, filled_on_cpu({2, 2}), out), "'weights' is (2, 2)");
   EXPECT_REFUSED(combine(y, rows, rows, out), "'weights' is int64");

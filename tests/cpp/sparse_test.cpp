@@ -84,7 +84,7 @@ TEST(Sparse, OtherLayoutsAreRefused) {
 TEST(Sparse, EveryPanelOfPositionsStartsOn16Bytes) {
   const Tensor x({3, 200}, DType::bfloat16), out({3, 5}, DType::float32);
   const Problem gated(matmul_epilogue({.activation = "swiglu"}), {x, allocated({200, 10}, DType::bfloat16), {}, {out}});
-  const problem::Product& product = gated.validated().work.product;
+  const problem::Product& product = gated.validated().task.product;
   ASSERT_EQ(product.b_positions.size(), 2U);
   for (const problem::Matrix& panel : product.b_positions) {
     EXPECT_EQ(panel.offset % 16, 0);

@@ -27,7 +27,7 @@ problem::Product product_of(std::int64_t m, std::int64_t n, std::int64_t k, DTyp
                                          .b = TensorView(nullptr, dtype, {n, k}).transposed(),
                                          .outputs = {TensorView(nullptr, dtype, {m, n})}})
       .validated()
-      .work.product;
+      .task.product;
 }
 
 Key key(const problem::Product& product) { return key_of(product, {}, "H100", typical_target("sm_90")); }
@@ -55,7 +55,7 @@ TEST(Tuning, CandidatesHoldTheWholeMenuAndNoConfigTwice) {
     for (const Candidate& candidate : list_candidates(product, {}, target)) {
       for (const std::string& config : candidate.configs) EXPECT_TRUE(names.insert(config).second) << config;
     }
-    const Steps plan = plan_steps(product, {}, target, [](const Step&) { return false; });
+    const Steps plan = plan_steps(product, {}, target);
     for (const std::string& config : plan.menu) EXPECT_TRUE(names.contains(config)) << config;
   }
 }

@@ -28,8 +28,7 @@ void require(bool condition) {
 }
 
 void plan(const problem::Product& product, const Options& options, const char* architecture) {
-  if (!product.empty())
-    cuda::plan_steps(product, options, cuda::typical_target(architecture), [](const cuda::Step&) { return false; });
+  if (!product.empty()) cuda::plan_steps(product, options, cuda::typical_target(architecture));
 }
 
 void fuzz_epilogue(const std::string& text) {
@@ -49,16 +48,16 @@ void fuzz_epilogue(const std::string& text) {
 }
 
 void fuzz_config(const std::string& name) {
-  const cuda::Config config = cuda::parse_config(name);
-  require(cuda::to_string(config).empty() || cuda::parse_config(cuda::to_string(config)) == config);
+  const cuda::Request config = cuda::parse_config(name);
+  require(cuda::parse_config(cuda::to_string(config)) == config);
   static const Problem problem =
       problem::Fields("product a=bfloat16[300,512] b=bfloat16[512,640] out0=bfloat16[300,640] epilogue=acc").problem();
-  plan(problem.validated().work.product, {.config = name}, "sm_90");
+  plan(problem.validated().task.product, {.config = name}, "sm_90");
 }
 
 void fuzz_problem(const std::string& line) {
   const Problem problem = problem::Fields(line.substr(0, line.find('\n'))).problem();
-  plan(problem.validated().work.product, problem.validated().options, line.size() % 2 == 0 ? "sm_90" : "sm_80");
+  plan(problem.validated().task.product, problem.validated().options, line.size() % 2 == 0 ? "sm_90" : "sm_80");
 }
 
 /// Removed when the process ends.

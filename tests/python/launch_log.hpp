@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "../../src/cuda/device/parameters.hpp"
+#include "cuda/device/common/parameters.hpp"
 
 inline int log_map(void* /*map*/, int type, unsigned rank, void* data, const uint64_t* sizes, const uint64_t* strides,
                    const unsigned* box, const unsigned* /*steps*/, int interleave, int swizzle, int promotion,
@@ -37,7 +37,7 @@ inline int log_launch(unsigned blocks, unsigned threads, size_t shared_bytes, un
 constexpr uintptr_t workspace_address = uintptr_t{100} << 32;
 
 #ifdef LOG_DRIVER
-#include "../../src/cuda/runtime/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 
 extern "C" {
 int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* data, const uint64_t* sizes,
@@ -61,6 +61,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   return *value = which == cudaDevAttrComputeCapabilityMajor ? 9 : 0, cudaSuccess;
 }
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+cudaError_t cudaMemsetAsync(void*, int, size_t, cudaStream_t) { return cudaErrorUnknown; }
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, const void*, const cudaLaunchConfig_t*) {
   return *count = 1, cudaSuccess;
 }

@@ -12,11 +12,13 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._cli import options, quantized, ragged
 from gemmsmith._cli.buffers import Array, download, placeholder, upload, upload_operand
+from gemmsmith._cli.calls import Call
 from gemmsmith._cli.random_data import in_layout, random_array, random_operand
-from gemmsmith._dtypes import MX_FORMATS, STORED_DTYPES
-from gemmsmith._matmul import matmul
-from gemmsmith._per_group import PerGroup
-from gemmsmith._quantized import Quantized, assembled, tensors_of
+from gemmsmith._dtypes import GROUPED_FORMATS, STORED_DTYPES
+from gemmsmith._operands.per_group import PerGroup
+from gemmsmith._operands.protocol import tensors_of
+from gemmsmith._operands.quantized import Quantized, assembled
+from gemmsmith._ops.matmul import matmul
 
 # Calls take turns among copies of their tensors, so that none finds them in the cache. A B200's L2 holds 126 MB.
 _ROTATED_BYTES = 200 * 2**20
@@ -43,7 +45,9 @@ def _summing_error(args: argparse.Namespace, kinds: list[quantized.Described], g
         return error + (2.0**-8 if args.precision == "fast" else 2.0**-10)
     # Scales that cover fewer than 128 k are applied first, and the operand is rounded to 16 bits.
     # That is exact for an MX format.
-    depths = [x.block[axis] for x, axis in zip(kinds, (1, 0), strict=True) if x.block and x.dtype not in MX_FORMATS]
+    depths = [
+        x.block[axis] for x, axis in zip(kinds, (1, 0), strict=True) if x.block and x.dtype not in GROUPED_FORMATS
+    ]
     return error + 2.0**-8 * any(depth > 0 and depth % 128 for depth in depths)
 
 
@@ -100,9 +104,7 @@ def _samples(
 
 def _rounding(result: Array | Quantized, real: Array) -> tuple[float, float, tuple[float, float]]:
     """The relative and the absolute error of storing a result, and the range that it saturates to."""
-    dtype = (result.values if isinstance(result, Quantized) else result).dtype
-    if dtype == np.uint8:
-        dtype = np.dtype(ml_dtypes.float4_e2m1fn)
+    dtype = quantized.number_type(result.format) if isinstance(result, Quantized) else result.dtype
     if dtype.kind == "i":
         relative, absolute, least, most = 0.0, 1.0, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
     else:
@@ -161,9 +163,9 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         for kind, shape in zip(kinds, shapes, strict=True)
     )
     numbers = (0.0,) * len(epilogue.inputs)
-    planned = quantized.planned_outputs(
-        epilogue, next(described), next(described), numbers, indices.described_options(args, gpu), args
-    )
+    planned = Call(
+        args, epilogue, next(described), next(described), numbers, indices.described(args, gpu)
+    ).planned_outputs()
     out_dtype, out_block = epilogue.packings[0][:2] if epilogue.packings else (planned[0][1], None)
 
     generator = np.random.default_rng(0)
@@ -173,22 +175,21 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     outputs = [_unwritten(*output) for output in planned]
     inputs = [] if bias is None else [bias]
     indices = indices.with_random_gather(args, generator)
-    call = indices.options(args, gpu)
+    on_device = indices.uploaded(gpu)
 
-    def one_copy() -> tuple[Any, Any, tuple[Any, ...], tuple[_native.Buffer, ...]]:
+    def one_copy() -> Call:
         vectors = tuple(PerGroup(upload(x, gpu)) if indices.groups else upload(x, gpu) for x in inputs)
-        return upload_operand(a, gpu), upload_operand(b, gpu), vectors, tuple(upload(x, gpu) for x in outputs)
+        out = tuple(upload(x, gpu) for x in outputs)
+        return Call(args, epilogue, upload_operand(a, gpu), upload_operand(b, gpu), vectors, on_device, out)
 
     first = one_copy()
-    _native.run(epilogue, *first, None, call)
-    values, *scales = map(download, first[-1])
+    values, *scales = map(download, first.run())
     result = assembled(values, scales[0], out_block, None, out_dtype) if scales else values
     error = _check(args, indices, [a, b], bias, result, _summing_error(args, kinds, gpu))
 
-    parts = [part for x in (a, b) for part in (tensors_of(x) if isinstance(x, Quantized) else [x])]
-    size = sum(array.nbytes for array in (*parts, *outputs, *inputs))
+    size = sum(array.nbytes for array in (*tensors_of(a, b), *outputs, *inputs))
     copies = [first] + [one_copy() for _ in range(min(math.ceil(_ROTATED_BYTES / size), _MAX_COPIES) - 1)]
-    seconds = _native.measure(epilogue, copies, call)
+    seconds = _native.measure([copy.work() for copy in copies])
     m, k = (size if x is None else int(x[-1]) for size, x in zip((args.m, args.k), indices, strict=False))
     echoed = ("m", "n", "k", "batch", "dtype", "layout_a", "layout_b", "layout_out", "activation", "gather")
     return {
@@ -201,7 +202,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         "bias": bias is not None,
         "batch_invariant": args.batch_invariant,
         "out_dtype": out_dtype,
-        "configs": [step.config for step in _native.explain(epilogue, *first, None, call, "").steps],
+        "configs": [step.config for step in first.work().explain("").steps],
         "error_over_bound": error,
         "rotated_bytes": size * len(copies),
         "seconds": seconds,

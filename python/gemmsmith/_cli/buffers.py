@@ -8,7 +8,8 @@ import numpy as np
 from gemmsmith._dtypes import STORED_DTYPES
 from gemmsmith._frameworks import NumPy
 from gemmsmith._native import Buffer
-from gemmsmith._quantized import Quantized, mapped
+from gemmsmith._operands.protocol import mapped
+from gemmsmith._operands.quantized import Quantized
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -20,10 +21,8 @@ def upload(array: Array, gpu: int | None) -> Buffer:
     return NumPy().export(np.asarray(array, order="C"), "read").copy(gpu)
 
 
-def upload_operand(operand: Array | Quantized, gpu: int | None) -> Buffer | Quantized:
-    if isinstance(operand, Quantized):
-        return mapped(operand, lambda array: upload(array, gpu), operand.block)
-    return upload(operand, gpu)
+def upload_operand(operand: Array | Quantized, gpu: int | None) -> Any:
+    return mapped(operand, lambda array: upload(array, gpu))
 
 
 def download(buffer: Buffer) -> Array:
@@ -35,7 +34,7 @@ def download(buffer: Buffer) -> Array:
 
 def placeholder(shape: Sequence[int], dtype: str, gpu: int | None, layout: str = "row") -> Buffer:
     """A buffer with no memory, which can only be described."""
-    if layout == "column":
+    if layout == "column" and len(shape) >= 2:
         return placeholder((*shape[:-2], shape[-1], shape[-2]), dtype, gpu).transposed()
     strides, step = [], 1
     for size in reversed(shape):

@@ -1,31 +1,19 @@
 """The call that a command's sizes, types and epilogue describe."""
 
 import argparse
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._cli import options, quantized, ragged
 from gemmsmith._cli.buffers import placeholder, upload, upload_operand
+from gemmsmith._cli.calls import Call
 from gemmsmith._cli.random_data import in_layout, random_array, random_operand
 from gemmsmith._dtypes import STORED_DTYPES
-from gemmsmith._options import Options
-from gemmsmith._per_group import PerGroup
+from gemmsmith._operands.per_group import PerGroup
 
 INPUT_HELP = "a number, or a shape and type such as [n] (the default), [m,1] or [m,n]:float32"
-
-
-class Call(NamedTuple):
-    """The arguments of `_native.run`."""
-
-    epilogue: _native.Epilogue
-    a: Any
-    b: Any
-    inputs: tuple[Any, ...]
-    out: tuple[_native.Buffer, ...]
-    out_dtypes: None
-    options: Options
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, least_size: int) -> None:
@@ -73,9 +61,8 @@ def call_of(args: argparse.Namespace, gpu: int | None) -> Call:
         ragged.marked(name, input_of(text, args, indices.groups, quantized.wide_type(*kinds), gpu), is_marked)
         for name, text, is_marked in zip(epilogue.inputs, input_texts, per_group, strict=True)
     )
-    call = indices.described_options(args, gpu)
-    out = tuple(described(*output) for output in quantized.planned_outputs(epilogue, a, b, inputs, call, args))
-    return Call(epilogue, a, b, inputs, out, None, call)
+    call = Call(args, epilogue, a, b, inputs, indices.described(args, gpu))
+    return call._replace(out=tuple(described(*output) for output in call.planned_outputs()))
 
 
 def random_call_of(args: argparse.Namespace, gpu: int | None) -> Call:
@@ -94,7 +81,7 @@ def random_call_of(args: argparse.Namespace, gpu: int | None) -> Call:
     a, b = (upload_operand(random_operand(*each, generator), gpu) for each in operands)
     out = tuple(
         upload(in_layout(np.zeros(shape, STORED_DTYPES[dtype]), layout), gpu)
-        for shape, dtype, layout in quantized.planned_outputs(*call[:4], call.options, args)
+        for shape, dtype, layout in call.planned_outputs()
     )
-    options = indices.with_random_gather(args, generator).options(args, gpu)
-    return Call(call.epilogue, a, b, tuple(map(filled, call.inputs)), out, None, options)
+    vectors = indices.with_random_gather(args, generator).uploaded(gpu)
+    return Call(args, call.epilogue, a, b, tuple(map(filled, call.inputs)), vectors, out)

@@ -6,7 +6,7 @@ from gemmsmith._cli import files, options, parts, reading
 from gemmsmith._cli.buffers import Array
 from gemmsmith._cli.labels import E2M1_PAIRS, E8M0
 from gemmsmith._cli.reading import OPAQUE, Tensor
-from gemmsmith._dtypes import FORMATS, MX_FORMATS, NUMPY_DTYPES
+from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, NUMPY_DTYPES
 
 
 def _is_unnamed_fp8(tensor: Tensor) -> bool:
@@ -57,13 +57,13 @@ def of_operand(x: str, tensor: Tensor, dtype: str | None, has_mx_scales: bool) -
     """An operand's elements. Those that are only bytes in its file need a `dtype` or scales that say what they are."""
     array = tensor.array
     if array.dtype == E2M1_PAIRS:
-        if dtype == "mxfp4" or (has_mx_scales and dtype not in MX_FORMATS):
+        if (dtype in FORMATS and FORMATS[dtype].packing > 1) or (has_mx_scales and dtype not in GROUPED_FORMATS):
             return array.view(np.uint8)
-        if dtype in (*FORMATS, *MX_FORMATS):
+        if dtype in FORMATS:
             raise TypeError(f"{tensor.text} holds mxfp4, which is not converted to {dtype}. Choose --dtype-{x} mxfp4.")
-    if array.dtype == OPAQUE and dtype in ("float8_e4m3fn", "mxfp8"):
+    if array.dtype == OPAQUE and dtype in FORMATS and FORMATS[dtype].values == "float8_e4m3fn":
         return array.view(NUMPY_DTYPES["float8_e4m3fn"])
-    if array.dtype == np.uint8 and (has_mx_scales or dtype in (*FORMATS, *MX_FORMATS)):
+    if array.dtype == np.uint8 and (has_mx_scales or dtype in FORMATS):
         return array
     return as_numbers(x, tensor)
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 
-from gemmsmith import _native
 from gemmsmith._cli import described, options
 
 _STEP_FIELDS = ("purpose", "config", "kernel", "source", "compiler_log")
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     call = described.call_of(args, None if args.arch else options.chosen_gpu(None))
-    plan = _native.explain(*call, args.arch or "")
+    plan = call.work().explain(args.arch or "")
 
     if args.json:
         steps = [{field: getattr(step, field) for field in _STEP_FIELDS} for step in plan.steps]

@@ -2,13 +2,14 @@
 
 import argparse
 import os
-import re
 from pathlib import Path
 
-from gemmsmith._cli import described, export_main, export_source, options, problem_list, quantized, ragged
-from gemmsmith._cli.export_product import Product
+from gemmsmith import _native
+from gemmsmith._cli import described, options, problem_list, quantized, ragged
 
-_TAKEN = re.compile(r"\w+_(t|cast|eq)|co_(await|return|yield)|static_assert|thread_local")
+_FLOATS = ("bfloat16", "float16", "float32")
+_FLAGS = {"'name'": "--name", "'config'": "--config", "'with_main'": "--main"}
+"""What the command calls the engine's arguments."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     others = argparse.ArgumentParser(add_help=False)
     ragged.add_arguments(others, from_sizes=True)
     quantized.add_arguments(others, from_sizes=True)
-    unsupported = [f"--{name.replace('_', '-')}" for name in ("batch", "per_group", *vars(others.parse_args([])))]
-    for flag in unsupported:
-        parser.add_argument(flag, nargs="?", const=True, help=argparse.SUPPRESS)
+    unsupported = {"batch": None, "per_group": [], **vars(others.parse_args([]))}
+    for name, default in unsupported.items():
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", nargs="?", const=True, default=default, help=argparse.SUPPRESS
+        )
     parser.set_defaults(unsupported=unsupported)
     options.add_call(parser)
     options.add_epilogue(parser, described.INPUT_HELP, has_groups=False)
@@ -32,28 +35,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    for flag in args.unsupported:
-        if getattr(args, flag[2:].replace("-", "_")) is not None:
+    for name, default in args.unsupported.items():
+        if getattr(args, name) != default:
+            flag = f"--{name.replace('_', '-')}"
             raise ValueError(f"{flag} cannot be exported: only one dense product of matrices can. Use the library.")
-    if (
-        not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)+", args.name)
-        or len(args.name) > 64
-        or _TAKEN.fullmatch(args.name)
-    ):
-        raise ValueError(
-            f"--name is {args.name!r}, but must be two or more lower-case words joined by underscores, of at most 64 "
-            "characters, and not one of C++'s own. Take one such as up_gemm."
-        )
+    for flag, dtype in (("--dtype", args.dtype), ("--out-dtype", args.out_dtype)):
+        if dtype and dtype not in _FLOATS:
+            raise ValueError(f"{flag} is {dtype}, which cannot be exported. Take one of {', '.join(_FLOATS)}.")
     if args.out.suffix != ".cu":
         raise ValueError(f"--out is {str(args.out)!r}, but nvcc needs a name that ends in .cu.")
-    problem_list.check_target(args)
-    product = Product(args)
-    text = export_source.source(product, args.name) + (export_main.source(product, args.name) if args.main else "")
+    call = described.call_of(args, None)
+    try:
+        exported = _native.export_source(call.work(), args.arch, args.sms, args.name, args.main)
+    except ValueError as error:
+        subject, _, rest = str(error).removeprefix("export_source: ").partition(" ")
+        flags = {f"'{name}'": f"--input {name}" for name in call.epilogue.inputs} | _FLAGS
+        raise ValueError(f"{flags.get(subject, subject)} {rest}") from None
     temporary = args.out.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_text(exported.source, encoding="utf-8")
         temporary.replace(args.out)
     except OSError as error:
         temporary.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(args.out)) from None
-    print(f"{args.out}: {len(product.plan.launches)} kernel(s). Build it with: {export_source.command(product)} FILE")
+    print(f"{args.out}: {len(exported.configs)} kernel(s). Build it with: {exported.command} FILE")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from gemmsmith._dtypes import FORMATS, NUMPY_DTYPES
+from gemmsmith._dtypes import NUMPY_DTYPES, PLAIN_FORMATS
 
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 E2M1_PAIRS = np.dtype([("float4_e2m1fn_x2", np.uint8)])
@@ -18,8 +18,8 @@ NPY_PREFIX = " # gemmsmith: "
 METADATA_KEY = "gemmsmith"
 """One entry has all labels, as JSON by key. Several would be written in an order that differs between runs."""
 
-_TYPES = {**{name: NUMPY_DTYPES[name] for name in FORMATS}, "float8_e8m0fnu": E8M0, "float4_e2m1fn_x2": E2M1_PAIRS}
-_FORM = re.compile(rf"({'|'.join(_TYPES)})((?: scale| given_scale| zero_point)*)(?: ([0-9]+x[0-9]+))?")
+TYPES = {**{name: NUMPY_DTYPES[name] for name in PLAIN_FORMATS}, "float8_e8m0fnu": E8M0, "float4_e2m1fn_x2": E2M1_PAIRS}
+_FORM = re.compile(rf"({'|'.join(TYPES)})((?: scale| given_scale| zero_point)*)(?: ([0-9]+x[0-9]+))?")
 
 
 class Label(NamedTuple):
@@ -31,7 +31,7 @@ class Label(NamedTuple):
     block: str | None = None
 
     def __str__(self) -> str:
-        name = next(name for name, dtype in _TYPES.items() if dtype == self.dtype)
+        name = next(name for name, dtype in TYPES.items() if dtype == self.dtype)
         return " ".join(filter(None, [name, *self.parts, self.block]))
 
     @classmethod
@@ -39,4 +39,4 @@ class Label(NamedTuple):
         match = _FORM.fullmatch(text)
         if not match:
             raise ValueError(f"{owner} has the label {text[:80]!r}, which this gemmsmith does not know. Upgrade it.")
-        return cls(_TYPES[match[1]], tuple(match[2].split()), match[3])
+        return cls(TYPES[match[1]], tuple(match[2].split()), match[3])

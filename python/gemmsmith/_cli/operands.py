@@ -9,9 +9,9 @@ from gemmsmith._cli import elements, files, narrowing, options, parts, reading
 from gemmsmith._cli.buffers import Array
 from gemmsmith._cli.quantized import block_of, block_within
 from gemmsmith._cli.reading import Tensor
-from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS, NAMES, NUMPY_DTYPES
-from gemmsmith._quantize import quantize
-from gemmsmith._quantized import Quantized
+from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, NAMES, NUMPY_DTYPES, PLAIN_FORMATS
+from gemmsmith._operands.quantized import Quantized
+from gemmsmith._ops.quantize import quantize
 
 
 def read_value(argument: str, text: str, inputs: parts.Inputs) -> Array | float:
@@ -69,8 +69,11 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None, b
     scales = elements.mx_scales(scale, is_mx=True)
     if getattr(args, f"zero_point_{x}") is not None:
         raise ValueError(f"--zero-point-{x} was given, but MX formats have no zero points. Leave it out.")
-    if block_text not in (None, "1x32", "32x1"):
-        raise ValueError(f"--block-{x} is {block_text}, but that of an MX format is 1x32 or 32x1. Leave it out.")
+    group = FORMATS[format or GROUPED_FORMATS[0]].group
+    if block_text not in (None, f"1x{group}", f"{group}x1"):
+        raise ValueError(
+            f"--block-{x} is {block_text}, but that of an MX format is 1x{group} or {group}x1. Leave it out."
+        )
     if array.itemsize == 1 and scales is None:
         raise ValueError(f"{text} holds MX values, so --scale-{x} must name a file of their scales, in uint8 or e8m0.")
     if array.itemsize > 1 and scale is not None:
@@ -80,13 +83,13 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None, b
         )
     if array.ndim < 2:
         raise ValueError(f"{text} has the shape {array.shape}, but MX formats need two axes. Save it as a matrix.")
-    block = block_of(block_text) or (MX_BLOCK if _is_k_last(args, x) or scale is not None else MX_BLOCK[::-1])
+    block = block_of(block_text) or ((1, group) if _is_k_last(args, x) or scale is not None else (group, 1))
     real = _converted(args, x, array, "float32") if scale is None else None
     try:
         if real is None:
             return Quantized(array, scales, block=block, format=format)
-        result: Quantized = quantize(real if block == MX_BLOCK else real.swapaxes(-1, -2), format)
-        return result if block == MX_BLOCK else result.mT
+        result: Quantized = quantize(real if block[0] == 1 else real.swapaxes(-1, -2), format)
+        return result if block[0] == 1 else result.mT
     except (TypeError, ValueError) as error:
         raise type(error)(f"{text} does not fit --dtype-{x}, --scale-{x} and --block-{x}. {error}") from None
 
@@ -111,18 +114,18 @@ def _as_stored(args: argparse.Namespace, x: str, tensor: Tensor) -> Array | Quan
     dtype = getattr(args, f"dtype_{x}") or args.dtype
     implies_mx = getattr(args, f"dtype_{x}") is None and elements.mx_scales(flags["scale"], is_mx=False) is not None
     array = elements.of_operand(x, tensor, dtype, implies_mx)
-    if dtype in MX_FORMATS or implies_mx:
-        return _as_mx(args, x, array, dtype if dtype in MX_FORMATS else None, flags["block"])
+    if dtype in GROUPED_FORMATS or implies_mx:
+        return _as_mx(args, x, array, dtype if dtype in GROUPED_FORMATS else None, flags["block"])
     dtype = dtype or NAMES.get(array.dtype)
-    if given and NAMES.get(array.dtype) in FORMATS:
+    if given and NAMES.get(array.dtype) in PLAIN_FORMATS:
         dtype = getattr(args, f"dtype_{x}") or NAMES[array.dtype]
-    if given and dtype not in FORMATS:
+    if given and dtype not in PLAIN_FORMATS:
         raise TypeError(
             f"{given[0]} needs an 8-bit {x}, but {text} would be {dtype or array.dtype}. Choose --dtype-{x}."
         )
     if dtype not in options.OPERAND_TYPES:
         raise TypeError(f"{text} holds {array.dtype}. Choose a type to convert it to, such as --dtype float32.")
-    if dtype not in FORMATS:
+    if dtype not in PLAIN_FORMATS:
         return array if array.dtype == NUMPY_DTYPES[dtype] else _converted(args, x, array, dtype, is_final=True)
 
     values = array if array.dtype == NUMPY_DTYPES[dtype] else _stored_values(x, text, array, dtype)

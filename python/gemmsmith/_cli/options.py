@@ -10,10 +10,9 @@ import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._cli.files import read_text
-from gemmsmith._dtypes import FORMATS, MX_FORMATS
-from gemmsmith._matmul import matmul_epilogue
+from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS
 
-OPERAND_TYPES = ("bfloat16", "float16", "float32", *FORMATS, *MX_FORMATS)
+OPERAND_TYPES = ("bfloat16", "float16", "float32", *FORMATS)
 _MAX_SIZE = 2**31 - 1
 _MAX_TEXT_BYTES = 64 * 1024
 _REQUIRED_KEYWORDS = {
@@ -29,7 +28,7 @@ FLOAT32_LIMIT = "too large for float32, the widest type that is computed in, whi
 
 def _type_among(text: str, names: Sequence[str]) -> str:
     try:
-        name = text if text in MX_FORMATS else _native.dtype_name(text)
+        name = text if text in GROUPED_FORMATS else _native.dtype_name(text)
     except (TypeError, ValueError):
         name = None
     if name is None or name not in names:
@@ -151,7 +150,7 @@ def linear_epilogue(args: argparse.Namespace) -> _native.Epilogue:
         raise ValueError(
             f"--activation is {name!r}, but must be one of {', '.join(_ACTIVATIONS)}. Write any other in {option}."
         )
-    return matmul_epilogue(args.activation, args.bias is not None, args.gate_layout or "halves", False)
+    return _native.Epilogue.for_matmul(args.bias is not None, name or None, args.gate_layout == "pairs")
 
 
 def chosen_epilogue(

@@ -1,7 +1,6 @@
-"""Lists of problems: reads their files, and writes their lines. The engine reads the lines."""
+"""Lists of problems: reads their files. The engine reads and writes the lines."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 
 from gemmsmith import _native
@@ -20,7 +19,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 def check_target(args: argparse.Namespace) -> None:
-    empty = product({"a": tensor("float32", (0, 1)), "b": tensor("float32", (1, 1)), "out0": "float32[0,1]"}, "acc")
+    empty = "product a=float32[0,1] b=float32[1,1] out0=float32[0,1] epilogue=acc"
     _native.warm(empty, args.arch, args.sms)
 
 
@@ -53,16 +52,3 @@ def read(path: Path) -> dict[str, int]:
             "Record one with GEMMSMITH_RECORD, or give a config.json to --model."
         )
     return lines
-
-
-def tensor(dtype: str, shape: Sequence[int], strides: Sequence[int] | None = None) -> str:
-    sizes = [shape] if strides is None else [shape, strides]
-    return dtype + ":".join(f"[{','.join(map(str, each))}]" for each in sizes)
-
-
-def call(name: str, fields: dict[str, str]) -> str:
-    return " ".join([name, *(f"{key}={value}" for key, value in fields.items())])
-
-
-def product(fields: dict[str, str], epilogue: str) -> str:
-    return call("product", fields | {"epilogue": epilogue.replace("\n", "\\n")})

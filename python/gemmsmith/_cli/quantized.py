@@ -5,19 +5,17 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._cli import options
 from gemmsmith._cli.buffers import Array
-from gemmsmith._cli.labels import E2M1_PAIRS, E8M0, Label
-from gemmsmith._dtypes import FORMATS, MX_BLOCK, MX_FORMATS, NAMES
-from gemmsmith._options import Options
-from gemmsmith._quantized import Block, Quantized, assembled, block_counts
+from gemmsmith._cli.labels import TYPES, Label
+from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, NAMES, PLAIN_FORMATS
+from gemmsmith._operands.quantized import Block, Quantized, assembled, block_counts
+from gemmsmith._ops.quantized_outputs import packing_of_each
 
 _NAMED_BLOCKS: dict[str, Block | None] = {"tensor": None, "matrix": (-1, -1), "row": (1, -1), "column": (-1, 1)}
-_E2M1_VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 
 _Maker: TypeAlias = Callable[[tuple[int, ...], str, str], Any]
 """Gives a tensor of a shape, a type and a layout."""
@@ -49,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
     group = parser.add_argument_group(
         "quantized tensors",
         f"A BLOCK is what shares a scale: {', '.join(_NAMED_BLOCKS)}, or a size such as 1x128. "
-        f"The types {', '.join(MX_FORMATS)} need none.",
+        f"The types {', '.join(GROUPED_FORMATS)} need none.",
     )
     for x in "ab":
         group.add_argument(f"--dtype-{x}", type=options.operand_type, metavar="DTYPE", help=f"--dtype for {x} alone")
@@ -78,16 +76,17 @@ class Described(NamedTuple):
     def of(cls, args: argparse.Namespace, x: str) -> "Described":
         dtype, block, has_zero_point = (getattr(args, f"{name}_{x}") for name in ("dtype", "block", "zero_point"))
         dtype = dtype or args.dtype
-        if dtype in MX_FORMATS:
-            along_k = "1x32" if x == "a" else "32x1"
+        if dtype in GROUPED_FORMATS:
+            group = FORMATS[dtype].group
+            along_k = f"1x{group}" if x == "a" else f"{group}x1"
             if block not in (None, along_k):
                 raise ValueError(f"--block-{x} is {block}, but {dtype} has blocks of {along_k}. Leave it out.")
-            if dtype == "mxfp4" and args.k % 2:
-                raise ValueError(f"-k is {args.k}, but mxfp4 holds two elements in a byte. Choose an even size.")
+            if args.k % FORMATS[dtype].packing:
+                raise ValueError(f"-k is {args.k}, but {dtype} holds two elements in a byte. Choose an even size.")
             block = along_k
-        elif block is not None and dtype not in FORMATS:
+        elif block is not None and dtype not in PLAIN_FORMATS:
             raise ValueError(f"--block-{x} is {block}, but {x} is {dtype}. Choose an 8-bit type with --dtype-{x}.")
-        if has_zero_point and (dtype != "int8" or block is None):
+        if has_zero_point and (block is None or not FORMATS[dtype].has_zero_points):
             raise ValueError(f"--zero-point-{x} needs an int8 {x} with scales. Pass --dtype-{x} int8 and --block-{x}.")
         return cls(dtype, block, has_zero_point)
 
@@ -97,33 +96,33 @@ class Described(NamedTuple):
 
     def operand(self, shape: tuple[int, ...], layout: str, make: _Maker, make_scales: _Maker | None = None) -> Any:
         """An operand of what `make` gives, with its scales and zero points from `make_scales` if there is one."""
-        stored = block_counts(shape, (1, 2) if self.block == MX_BLOCK else (2, 1)) if self.dtype == "mxfp4" else shape
-        values, make = make(stored, MX_FORMATS.get(self.dtype, self.dtype), layout), make_scales or make
+        own = FORMATS.get(self.dtype)
+        if own is None:
+            return make(shape, self.dtype, layout)
+        along_rows = self.block is not None and self.block[0] == 1
+        stored = block_counts(shape, (1, own.packing) if along_rows else (own.packing, 1))
+        values, make = make(stored, own.stored, layout), make_scales or make
         if self.block_text is None:
             return values
-        counts, layout = (
-            () if self.block is None else block_counts(shape, self.block),
-            _scale_layout(self.dtype, self.block),
-        )
+        counts = () if self.block is None else block_counts(shape, self.block)
+        layout = "row" if along_rows == bool(own.group) else "column"  # As `gs.quantize` lays them out.
         zero_point = make(counts, "int32", layout) if self.has_zero_point else None
-        scales = make(counts, "uint8" if self.dtype in MX_FORMATS else "float32", layout)
+        scales = make(counts, "uint8" if self.dtype in GROUPED_FORMATS else "float32", layout)
         return assembled(values, scales, self.block, zero_point, self.dtype)
 
     def __str__(self) -> str:
-        scales = "" if self.block_text is None or self.dtype in MX_FORMATS else f" by {self.block_text}"
+        scales = "" if self.block_text is None or self.dtype in GROUPED_FORMATS else f" by {self.block_text}"
         return f"{self.dtype}{scales}{' with zero points' * self.has_zero_point}"
-
-
-def _scale_layout(format: str, block: Block | None) -> str:
-    """The layout that `gs.quantize` gives scales."""
-    if format in MX_FORMATS:
-        return "row" if block == MX_BLOCK else "column"
-    return "column" if block is not None and block[0] == 1 else "row"
 
 
 def wide_type(*operands: Described) -> str:
     """The type of a bias, or of another input, that goes with these operands."""
-    return next((x.dtype for x in operands if x.dtype not in (*FORMATS, *MX_FORMATS)), "bfloat16")
+    return next((x.dtype for x in operands if x.dtype not in FORMATS), "bfloat16")
+
+
+def number_type(format: str) -> np.dtype[Any]:
+    """NumPy's type for one value of a format, with a byte to itself. Importing ml_dtypes has given it the names."""
+    return np.dtype(FORMATS[format].values.removesuffix("_x2"))
 
 
 def real_values(tensor: Array | Quantized) -> Array:
@@ -137,81 +136,53 @@ def real_values(tensor: Array | Quantized) -> Array:
                 part = part.take(np.arange(tensor.shape[axis]) // size, axis)
         return part.astype(np.float32)
 
-    if tensor.format == "mxfp4":
-        codes = np.stack([tensor.values & 15, tensor.values >> 4], -1 if tensor.block == MX_BLOCK else -2)
-        real: Array = _E2M1_VALUES[codes].reshape(tensor.shape)
-    else:
-        real = tensor.values.astype(np.float32)
+    own, values = FORMATS[tensor.format], tensor.values
+    if own.packing > 1:
+        codes = np.stack([values & 15, values >> 4], -1 if tensor.block == (1, own.group) else -2)
+        values = codes.reshape(tensor.shape).view(number_type(own.name))
+    real: Array = values.astype(np.float32)
     if tensor.zero_point is not None:
         real -= spread(tensor.zero_point)
-    real *= spread(tensor.scales.view(E8M0) if tensor.format in MX_FORMATS else tensor.scales)
+    real *= spread(tensor.scales.view(TYPES[own.scales]) if own.group else tensor.scales)
     return real
 
 
 def with_quantized_result(epilogue: _native.Epilogue, args: argparse.Namespace) -> _native.Epilogue:
     """The epilogue, followed by what --block-out or an MX --out-dtype asks for."""
-    is_mx = args.out_dtype in MX_FORMATS
-    if args.block_out is None and not is_mx:
+    group = FORMATS[args.out_dtype].group if args.out_dtype in FORMATS else 0
+    if args.block_out is None and not group:
         return epilogue
     if getattr(args, "epilogue", None) is not None or getattr(args, "epilogue_file", None) is not None:
         flag, rest = (
-            (f"--out-dtype {args.out_dtype}", args.out_dtype) if is_mx else ("--block-out", "format, block=...")
+            (f"--out-dtype {args.out_dtype}", args.out_dtype) if group else ("--block-out", "format, block=...")
         )
         raise ValueError(f"{flag} cannot join an epilogue. Write quantize(value, {rest}) in its text.")
-    if is_mx and args.block_out not in (None, "1x32"):
-        raise ValueError(f"--block-out is {args.block_out}, but {args.out_dtype} has blocks of 1x32. Leave it out.")
-    if not is_mx and args.out_dtype not in FORMATS:
-        raise ValueError(f"--block-out is {args.block_out}, so --out-dtype must be one of {', '.join(FORMATS)}.")
-    statements, _, result = epilogue.text.strip().rpartition("return ")
-    block = block_of(args.block_out)
-    keyword = "" if block is None or is_mx else f", block={block}"
-    text = f"{statements}return quantize({result}, {args.out_dtype}{keyword})"
-    return _native.Epilogue.parse(text.encode(), epilogue.name)
-
-
-def _scale_layouts(epilogue: _native.Epilogue) -> dict[int, str]:
-    """The layout of each output that holds scales or zero points, by its position."""
-    return {
-        first + part: _scale_layout(format, block)
-        for format, block, first, count, _, _ in epilogue.packings
-        for part in range(1, count)
-    }
+    if group and args.block_out not in (None, f"1x{group}"):
+        raise ValueError(
+            f"--block-out is {args.block_out}, but {args.out_dtype} has blocks of 1x{group}. Leave it out."
+        )
+    if not group and args.out_dtype not in PLAIN_FORMATS:
+        raise ValueError(f"--block-out is {args.block_out}, so --out-dtype must be one of {', '.join(PLAIN_FORMATS)}.")
+    inputs = [_native.input(name) for name in epilogue.inputs]
+    (result,) = epilogue.apply(_native.acc(), inputs)
+    parts = _native.quantize_value(result, args.out_dtype, block_of(args.block_out), False, True)
+    return _native.Epilogue(inputs, parts, epilogue.name)
 
 
 def part_counts(epilogue: _native.Epilogue) -> list[int]:
     """For each result, how many tensors it has: its values, and any scales and zero points."""
-    counts = {first: count for _, _, first, count, _, _ in epilogue.packings}
-    followers = _scale_layouts(epilogue)
-    return [counts.get(position, 1) for position in range(epilogue.output_count) if position not in followers]
+    return [x[3] if x else 1 for x in packing_of_each(epilogue.packings, epilogue.output_count)]
 
 
 def labels_of(epilogue: _native.Epilogue, outputs: Sequence[Array]) -> list[Label | None]:
     """A label for each output whose elements are one-byte numbers."""
-    labels = [Label(x.dtype) if NAMES.get(x.dtype) in FORMATS else None for x in outputs]
+    labels = [Label(x.dtype) if NAMES.get(x.dtype) in PLAIN_FORMATS else None for x in outputs]
     for format, block, first, count, _, constant in epilogue.packings:
         values = outputs[first]
-        if format in MX_FORMATS:
-            labels[first] = Label(E2M1_PAIRS if format == "mxfp4" else values.dtype, ("scale",), "1x32")
-            labels[first + 1] = Label(E8M0)
+        if (own := FORMATS[format]).group:
+            labels[first : first + 2] = Label(TYPES[own.values], ("scale",), f"1x{own.group}"), Label(TYPES[own.scales])
         elif count > 1:
             labels[first] = Label(values.dtype, ("scale", "zero_point")[: count - 1], block_within(block, values.shape))
         elif constant != 1:
             labels[first] = Label(values.dtype, ("given_scale",))
     return labels
-
-
-def output_types(epilogue: _native.Epilogue, out_dtype: str | None) -> tuple[str | None, ...]:
-    """--out-dtype for each output whose type no `quantize` has settled."""
-    settled = {first + part for _, _, first, count, _, _ in epilogue.packings for part in range(count)}
-    return tuple(None if position in settled else out_dtype for position in range(epilogue.output_count))
-
-
-def planned_outputs(
-    epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], call: Options, args: argparse.Namespace
-) -> list[tuple[tuple[int, ...], str, str]]:
-    """The shape, type and layout of each output, for a command that works from sizes."""
-    layouts, asked = _scale_layouts(epilogue), output_types(epilogue, args.out_dtype)
-    return [
-        (shape, asked[position] or dtype, layouts.get(position, args.layout_out))
-        for position, (shape, dtype) in enumerate(_native.infer_outputs(epilogue, a, b, inputs, call))
-    ]

@@ -9,8 +9,7 @@ from gemmsmith._cli import lists
 from gemmsmith._cli.buffers import Array, placeholder, upload
 from gemmsmith._cli.options import size_from
 from gemmsmith._native import Buffer
-from gemmsmith._options import Options
-from gemmsmith._per_group import PerGroup
+from gemmsmith._operands.per_group import PerGroup
 
 _MAX_GROUPS = 32768
 
@@ -51,14 +50,6 @@ def _dealt(total: int, groups: int | None) -> Array | None:
     if groups is None:
         return None
     return np.append(0, np.random.default_rng(0).multinomial(total, [1 / groups] * groups).cumsum()).astype(np.int32)
-
-
-def _options(
-    args: argparse.Namespace, offsets: Buffer | None, k_offsets: Buffer | None, gather: Buffer | None
-) -> Options:
-    return Options(
-        args.precision, args.max_sms, args.config, offsets, k_offsets, gather, batch_invariant=args.batch_invariant
-    )
 
 
 class Indices(NamedTuple):
@@ -111,15 +102,13 @@ class Indices(NamedTuple):
             return self
         return self._replace(gather=generator.integers(0, args.gather, self.gathered_count(args), np.int32))
 
-    def options(self, args: argparse.Namespace, gpu: int | None) -> Options:
-        """The options of a call, with these vectors on its device."""
-        return _options(args, *(x if x is None else upload(x, gpu) for x in self))
+    def uploaded(self, gpu: int | None) -> tuple[Buffer | None, ...]:
+        return tuple(x if x is None else upload(x, gpu) for x in self)
 
-    def described_options(self, args: argparse.Namespace, gpu: int | None) -> Options:
+    def described(self, args: argparse.Namespace, gpu: int | None) -> tuple[Buffer | None, ...]:
         """The same with no memory behind them, for a command that works from sizes."""
         lengths = [x if x is None else len(x) for x in self[:2]] + [args.gather and self.gathered_count(args)]
-        vectors = (length if length is None else placeholder((length,), "int32", gpu) for length in lengths)
-        return _options(args, *vectors)
+        return tuple(length if length is None else placeholder((length,), "int32", gpu) for length in lengths)
 
     def per_group_inputs(self, names: list[str], marked: list[str]) -> list[bool]:
         """For each of an epilogue's inputs, whether --per-group names it."""

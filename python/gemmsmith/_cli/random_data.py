@@ -7,7 +7,7 @@ import numpy as np
 
 from gemmsmith._cli import quantized
 from gemmsmith._cli.buffers import Array
-from gemmsmith._dtypes import STORED_DTYPES
+from gemmsmith._dtypes import FORMATS, STORED_DTYPES
 
 _SCALED_DEVIATION = 64  # The values then fill int8.
 _INTEGER_DEVIATION = 4
@@ -46,5 +46,5 @@ def random_operand(
         return in_layout(np.asarray(drawn, dtype), layout)
 
     stored = _SCALED_DEVIATION if kind.block_text else _INTEGER_DEVIATION if kind.dtype == "int8" else deviation
-    scale = deviation / (_E2M1_DEVIATION if kind.dtype == "mxfp4" else stored)
+    scale = deviation / (_E2M1_DEVIATION if kind.dtype in FORMATS and FORMATS[kind.dtype].packing > 1 else stored)
     return kind.operand(shape, layout, values, companion)

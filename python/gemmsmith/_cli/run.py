@@ -9,7 +9,8 @@ import numpy as np
 from gemmsmith import _native
 from gemmsmith._cli import destinations, files, lists, operands, options, parts, quantized, ragged, writing
 from gemmsmith._cli.buffers import download, upload, upload_operand
-from gemmsmith._dtypes import FORMATS, MX_FORMATS
+from gemmsmith._cli.calls import Call
+from gemmsmith._dtypes import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +64,7 @@ def execute(args: argparse.Namespace) -> None:
     applied = _epilogue_inputs(args, epilogue, input_texts)
     a, b = operands.read_operand(args, "a", applied), operands.read_operand(args, "b", applied)
     a_type, b_type = operands.type_of(a), operands.type_of(b)
-    if a_type != b_type and {a_type, b_type}.isdisjoint([*FORMATS, *MX_FORMATS]):
+    if a_type != b_type and {a_type, b_type}.isdisjoint(FORMATS):
         raise TypeError(f"{args.a} holds {a_type} and {args.b} holds {b_type}. Choose one type with --dtype.")
     gpu = options.chosen_gpu(args.device)
     indices = ragged.Indices.for_operand(args, a.shape)
@@ -74,9 +75,8 @@ def execute(args: argparse.Namespace) -> None:
         per_group = [True]  # As in gs.matmul.
     inputs = tuple(map(ragged.marked, epilogue.inputs, values, per_group))
 
-    call, types = indices.options(args, gpu), quantized.output_types(epilogue, args.out_dtype)
-    results = _native.run(epilogue, upload_operand(a, gpu), upload_operand(b, gpu), inputs, None, types, call)
-    arrays = [download(result) for result in results or ()]
+    call = Call(args, epilogue, upload_operand(a, gpu), upload_operand(b, gpu), inputs, indices.uploaded(gpu))
+    arrays = [download(result) for result in call.run()]
     writing.write(locations, arrays, quantized.labels_of(epilogue, arrays))
     for result, other in destinations.left_beside(places, sources):
         print(

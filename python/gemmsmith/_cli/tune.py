@@ -3,7 +3,6 @@
 import argparse
 import json
 
-from gemmsmith import _native
 from gemmsmith._cli import described, options
 from gemmsmith._tuning import PRESETS, tuning
 
@@ -31,7 +30,7 @@ def execute(args: argparse.Namespace) -> None:
         raise ValueError("the device is the CPU, but only a GPU is tuned. See what 'gemmsmith doctor' finds.")
     limits = {name: getattr(args, name) for name in ("max_kernels", "seconds", "allow", "deny")}
     with tuning(args.preset, retune=True, progress=not args.quiet, **limits) as results:
-        _native.run(*described.random_call_of(args, gpu))
+        described.random_call_of(args, gpu).run()
     for result in results:
         if not result.record:
             raise RuntimeError(f"{result.problem}: {result.note}.")

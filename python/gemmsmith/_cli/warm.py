@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from gemmsmith import _native
@@ -39,7 +40,11 @@ def execute(args: argparse.Namespace) -> None:
         layers = warm_model.layers_of(args.model, args.dtype)
         # Small and large M take different kernels, so each part gives a thread something else to compile.
         parts = [tokens[2**power - 1 : 2 ** (power + 1) - 1] for power in range(len(tokens).bit_length())]
-        jobs += [(f"{args.model}, {name}", map(layer, part)) for part in parts for name, layer in layers.items()]
+        jobs += [
+            (f"{args.model}, {name}", chain.from_iterable(map(layer, part)))
+            for part in parts
+            for name, layer in layers.items()
+        ]
 
     kernels: set[int] = set()
     stopped = False

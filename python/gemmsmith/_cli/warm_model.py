@@ -5,16 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gemmsmith._activations import Activation
+from gemmsmith import _native
+from gemmsmith._cli.buffers import placeholder
 from gemmsmith._cli.files import read_text
-from gemmsmith._cli.problem_list import call, product, tensor
-from gemmsmith._functions import TABLE
-from gemmsmith._matmul import matmul_text
+from gemmsmith._epilogue.activations import Activation, activation_field
+from gemmsmith._epilogue.functions import TABLE
+from gemmsmith._ops.experts import moe_text, route_text
+from gemmsmith._ops.matmul import matmul_text
 
 TYPES = ("bfloat16", "float16", "float32")
-Layer: TypeAlias = Callable[[int], str]
-"""Gives the line for a number of tokens."""
+Layer: TypeAlias = Callable[[int], list[str]]
+"""Gives the lines for a number of tokens."""
 
+_OPTIONS = "default", False, None
 _MAX_BYTES = 2**20
 _RECORD = "Record a run of the model with GEMMSMITH_RECORD instead."
 # The plain activation and the gated one, by the names that configs use.
@@ -77,6 +80,15 @@ def _shown(value: object) -> str:
     return "missing" if value is None else json.dumps(value)[:60]
 
 
+def _layer(write: Callable[..., str], constants: tuple[Any, ...], arguments: Callable[[int], tuple[Any, ...]]) -> Layer:
+    recipe = _native.recipe_of(write, constants)
+    return lambda m: _native.describe(recipe, "", arguments(m)).problems
+
+
+def _tensor(dtype: str, *shape: int, layout: str = "row") -> _native.Buffer:
+    return placeholder(shape, dtype, 0, layout)
+
+
 def _linear(
     dtype: str,
     k: int,
@@ -89,53 +101,29 @@ def _linear(
 ) -> Layer:
     """GPT-2's Conv1D holds its weight as (K, N), and a linear layer as (N, K)."""
     columns = 2 * n if gated else n
-    fixed = {"b": tensor(dtype, (k, columns), None if is_conv else (1, k))}
-    if bias:
-        fixed["in0"] = tensor(dtype, (columns,))
-    epilogue = matmul_text(activation, bias, "halves", False)
-    return lambda m: product(fixed | {"a": tensor(dtype, (m, k)), "out0": tensor(dtype, (m, n))}, epilogue)
+    fixed = _tensor(dtype, k, columns, layout="row" if is_conv else "column"), _tensor(dtype, columns) if bias else None
+    constants = activation_field("matmul", activation), "halves", False, False, None, None, *_OPTIONS
+    return _layer(matmul_text, constants, lambda m: (_tensor(dtype, m, k), *fixed, None, None, None))
 
 
 def _expert_layers(config: _Config, dtype: str, hidden: int, activation: Activation) -> dict[str, Layer]:
-    """What `gs.route` and `gs.moe` run."""
     experts, top_k = config.size("num_local_experts", "num_experts"), config.size("num_experts_per_tok")
     inner = config.size("moe_intermediate_size", "intermediate_size")
-    offsets = tensor("int32", (experts + 1,))
-    gated, plain = (matmul_text(name, False, "halves", False) for name in (activation, None))
-
-    def weight(k: int, n: int) -> dict[str, str]:
-        return {"b": tensor(dtype, (experts, k, n), (n * k, 1, k)), "offsets": offsets}
-
-    def slots(m: int, of: str = "int32") -> str:
-        return tensor(of, (m, top_k))
-
-    def rows(count: int, width: int) -> str:
-        return tensor(dtype, (count, width))
+    weights = [_tensor(dtype, experts, *shape, layout="column") for shape in ((hidden, 2 * inner), (inner, hidden))]
 
     def route(of: str) -> Layer:
-        return lambda m: call(
-            "route", {"logits": tensor(of, (m, experts)), "ids": slots(m), "weights": slots(m, "float32")}
-        )
+        return _layer(route_text, (top_k, "after", False), lambda m: (_tensor(of, m, experts),))
 
-    def first(m: int) -> str:
-        fields = {"a": rows(m, hidden), "gather": tensor("int32", (m * top_k,)), "out0": rows(m * top_k, inner)}
-        return product(fields | weight(hidden, 2 * inner), gated)
-
-    def second(m: int) -> str:
-        return product({"a": rows(m * top_k, inner), "out0": rows(m * top_k, hidden)} | weight(inner, hidden), plain)
-
-    def combine(m: int) -> str:
-        fields = {"y_rows": rows(m * top_k, hidden), "rows": slots(m), "weights": slots(m, "float32")}
-        return call("combine", fields | {"out": rows(m, hidden)})
+    def arguments(m: int) -> tuple[Any, ...]:
+        return _tensor(dtype, m, hidden), _tensor("int32", m, top_k), _tensor("float32", m, top_k), *weights, None, None
 
     return {
         "the router": _linear(dtype, hidden, experts, False),
         "routing": route(dtype),
         "routing in float32": route("float32"),
-        "sorting": lambda m: call("sort_by_expert", {"ids": slots(m), "offsets": offsets, "rows": slots(m)}),
-        "the experts' gate and up": first,
-        "the experts' down": second,
-        "combining": combine,
+        "the experts": _layer(
+            moe_text, (activation_field("moe", activation), "halves", None, None, *_OPTIONS), arguments
+        ),
     }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import Value
-from gemmsmith._quantized import assembled
+from gemmsmith._operands.quantized import assembled
 from gemmsmith.compat._calls import Shape, require_shape, shape_of
 
 Described: TypeAlias = tuple[Shape, torch.dtype]

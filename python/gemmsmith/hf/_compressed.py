@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 import torch
 
 import gemmsmith as gs
-from gemmsmith._packed import unpacked
-from gemmsmith._quantized import assembled
-from gemmsmith._storage import needs_gradient
-from gemmsmith._torch.arguments import autocast_one
-from gemmsmith._torch.modes import precision_for
+from gemmsmith._operands.packed import unpacked
+from gemmsmith._operands.quantized import assembled
+from gemmsmith._operands.storage import needs_gradient
 from gemmsmith.hf._modules import settings_of
 from gemmsmith.hf._schemes import Inputs, Scheme
+from gemmsmith.torch._ops.calls import autocast
+from gemmsmith.torch._ops.modes import precision_for
 
 _SAME_SIZE = {1: torch.uint8, 4: torch.int32}
 _NOT_A_TENSOR = (
@@ -190,7 +190,7 @@ class CompressedLinear(Compressed, torch.nn.Linear):
     def forward(self, input: torch.Tensor) -> Any:
         if self.inputs is None:
             return gs.matmul(input, self.quantized().mT, bias=self.bias, **self.options(input))
-        x = autocast_one(input).reshape(-1, self.in_features)
+        x = autocast(input).reshape(-1, self.in_features)
         if needs_gradient(x) or needs_gradient(self.bias):
             y = _StraightThrough.apply(x, self.bias, self)  # type: ignore[no-untyped-call]
         else:

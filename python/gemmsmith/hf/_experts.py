@@ -8,13 +8,13 @@ from transformers.integrations import finegrained_fp8, moe
 from transformers.utils import logging
 
 import gemmsmith as gs
-from gemmsmith._sandbox import sandbox_of
-from gemmsmith._torch import modes
-from gemmsmith._torch.formulas import activation_of
-from gemmsmith._watched import Watched
+from gemmsmith._epilogue.sandbox import sandbox_of
+from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _modules
 from gemmsmith.hf._compressed import CompressedStack, real_scales
+from gemmsmith.hf._formulas import activation_of
 from gemmsmith.hf._recorder import Recorder
+from gemmsmith.torch._ops import modes
 
 NAME = "gemmsmith"
 

@@ -10,14 +10,14 @@ import transformers
 from transformers import modeling_utils
 from transformers.utils import find_adapter_config_file, is_peft_available
 
-from gemmsmith._options import Precision
-from gemmsmith._torch.modes import check_options
+from gemmsmith._dispatch import Precision
 from gemmsmith.hf._accounts import refuse_left_over, refuse_missing, refuse_shape
 from gemmsmith.hf._checkpoint import listed
 from gemmsmith.hf._experts import NAME
 from gemmsmith.hf._mlps import swap_mlps
 from gemmsmith.hf._quantizer import Checked, Request
 from gemmsmith.hf._schemes import read_schemes
+from gemmsmith.torch._ops.modes import check_options
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _SHARDING = ("distributed_config", "tp_plan", "tp_size", "device_mesh")

@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 import torch
 import torch.nn.functional as F
 
-from gemmsmith._options import Precision
-from gemmsmith._sandbox import known, sandbox_of
-from gemmsmith._torch import modes, operators
-from gemmsmith._torch.formulas import activation_of
-from gemmsmith._watched import Watched
+from gemmsmith._dispatch import Precision
+from gemmsmith._epilogue.sandbox import known, sandbox_of
+from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _modules
+from gemmsmith.hf._formulas import activation_of
 from gemmsmith.hf._recorder import Product, Recorder
 from gemmsmith.hf._terms import INPUT
 from gemmsmith.torch import mlp
+from gemmsmith.torch._ops import modes
 
 _Path: TypeAlias = tuple[str, ...]
 _Layer: TypeAlias = tuple[str, _Path, _Path | None]
@@ -75,7 +75,7 @@ def _prove(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, device
 def _is_served(x: Any) -> bool:
     if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
         return False
-    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and operators.is_traced())
+    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and modes.is_traced())
     return not (is_watched or modes.is_transformed())
 
 

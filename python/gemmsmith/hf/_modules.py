@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeAlias
 
 import torch
 
-from gemmsmith._options import Precision
+from gemmsmith._dispatch import Precision
 
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -47,7 +47,7 @@ def is_steady(module: torch.nn.Module, formula: str) -> bool:
 def proven(prove: Callable[..., tuple[Any, ...]], module: torch.nn.Module, *constants: Any) -> tuple[Any, ...]:
     """`prove(module, *constants)`, which is () if it fails. Compiled code holds only while that stays the same."""
     if torch.compiler.is_dynamo_compiling():
-        from gemmsmith._torch import dynamo
+        from gemmsmith.torch._ops import dynamo
 
         return dynamo.evaluate(prove, module, *constants, is_proof=True)  # type: ignore[no-any-return]
     return prove(module, *constants)

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from transformers import pytorch_utils
 
 import gemmsmith as gs
-from gemmsmith._sandbox import Sandbox, StandIn, known
-from gemmsmith._torch.formulas import COMPARISONS, activation_of
+from gemmsmith._epilogue.sandbox import Sandbox, StandIn, known
 from gemmsmith.hf._compressed import CompressedLinear
+from gemmsmith.hf._formulas import COMPARISONS, activation_of
 from gemmsmith.hf._terms import INPUT, OUTPUT, REPLACEMENTS, Shape, Term
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from gemmsmith._quantized import Block
+from gemmsmith._operands.quantized import Block
 
 _FP8 = "float8_e4m3fn"
 _FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "dense", "fakequant")

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 import torch.nn.functional as F
 
-from gemmsmith._torch.formulas import COMPARISONS, LOGIC
+from gemmsmith.hf._formulas import COMPARISONS, LOGIC
 
 INPUT, OUTPUT = "input", "output"
 """The sources of terms that no step may read. The others are "first", "second", "gate", "up" and steps' indices."""

@@ -1,7 +1,6 @@
 """`matmul`, `fuse` and `moe` for JAX."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,23 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemmsmith import _native
-from gemmsmith._activations import Activation, formula_of, function_of
-from gemmsmith._dispatch import dtype_names, parse
-from gemmsmith._dtypes import STORED_NAMES, DType
-from gemmsmith._epilogue_text import read_elementwise, sees_axes
-from gemmsmith._experts import layer_options
-from gemmsmith._fuse import Fused
-from gemmsmith._layer import traced_activation
-from gemmsmith._matmul import matmul_epilogue, ragged_bias
-from gemmsmith._moe_epilogues import epilogue_texts
-from gemmsmith._options import Precision, options_of, per_output
-from gemmsmith._quantized import Quantized
-from gemmsmith._quantized_outputs import flattened, regrouped
-from gemmsmith.jax._calls import described
-from gemmsmith.jax._experts import Experts, Tensors
-from gemmsmith.jax._products import Arguments, Product, array_of
+from gemmsmith._dispatch import Precision
+from gemmsmith._dtypes import DType
+from gemmsmith._epilogue.activations import Activation, activation_field
+from gemmsmith._operands.concat import Concat
+from gemmsmith._operands.per_group import PerGroup
+from gemmsmith._operands.protocol import Composite, untracked
+from gemmsmith._operands.quantized import Quantized
+from gemmsmith._ops.experts import moe_text
+from gemmsmith._ops.fuse import Fused, product_text
+from gemmsmith._ops.matmul import matmul_text
+from gemmsmith._ops.quantized_outputs import regrouped
+from gemmsmith.jax._calls import Call
 
-_OPTIONS = ("out_dtype", "offsets", "k_offsets", "gather", "precision", "batch_invariant", "max_sms", "config")
+_PYTREES = Quantized, Concat, PerGroup
+_OPTIONS = {"out_dtype": None, "offsets": None, "k_offsets": None, "gather": None}
+_OPTIONS |= {"precision": "default", "batch_invariant": False, "max_sms": None, "config": None}  # type: ignore[dict-item]
+
+for _kind in _PYTREES:
+    jax.tree_util.register_pytree_node(
+        _kind,
+        lambda x: (x._children(), (type(x), *x._static())),
+        lambda static, children: static[0]._assemble(children, static[1:]),
+    )
 
 
 def _refuse_narrowing(name: str, array: np.ndarray) -> None:
@@ -46,70 +51,61 @@ def _refuse_narrowing(name: str, array: np.ndarray) -> None:
         )
 
 
-def _with_literals(epilogue: _native.Epilogue, inputs: tuple[Any, ...]) -> tuple[_native.Epilogue, tuple[Any, ...]]:
-    """Python's integers become constants of the epilogue, where they keep 64 bits."""
-    if len(inputs) != len(epilogue.inputs):
-        return epilogue, inputs
-    given = list(zip(epilogue.inputs, inputs, read_elementwise(epilogue), strict=True))
-    literals = {name: x for name, x, is_read in given if type(x) is int and is_read}
-    if not literals:
-        return epilogue, inputs
-    kept = {name: x for name, x, _ in given if name not in literals}
-    head = [f"inputs {', '.join(kept)}"] * bool(kept) + [f"{name} = {x}" for name, x in literals.items()]
-    text = re.sub(r"(?m)^inputs .*$", "\n".join(head), epilogue.text)
-    return parse(text, epilogue.name), tuple(kept.values())
-
-
-def _arrays(name: str, tree: Any) -> Any:
+def _arrays(name: str, arguments: Sequence[Any]) -> list[Any]:
     def array(leaf: Any) -> jax.Array:
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
             raise TypeError(
                 f"{name}: an argument is of type {type(leaf).__name__}, but in JAX each must be an array, a number, or "
-                "a gs.Quantized or gs.per_group of arrays."
+                "a gs.Quantized, gs.concat or gs.per_group of arrays."
             )
         if not isinstance(leaf, jax.Array):
             _refuse_narrowing(name, np.asarray(leaf))
         return jnp.asarray(leaf)
 
-    return tuple(jax.tree.map(array, x, is_leaf=lambda x: isinstance(x, list | tuple | dict)) for x in tree)
+    return [jax.tree.map(array, x, is_leaf=lambda x: isinstance(x, list | tuple | dict)) for x in arguments]
 
 
-def _run(epilogue: _native.Epilogue, a: Any, b: Any, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    epilogue, inputs = _with_literals(epilogue, inputs)
-    name, count, packings = epilogue.name, epilogue.output_count, epilogue.packings
-    for keyword in options.keys() - _OPTIONS:
+def _call(recipe: _native.Recipe, arguments: Sequence[Any], mappable: set[int], **batching: Any) -> tuple[Call, Any]:
+    """The call and its leaves. `mappable` has positions among the arguments."""
+    frozen, plain, position = [], set(), 0
+    for index, (argument, (name, _)) in enumerate(zip(arguments, recipe.parameters, strict=True)):
+        forms, leaves = untracked((argument,))
+        if index in mappable and not isinstance(argument, Composite):
+            plain.add(position)
+        for leaf in leaves:
+            if "quantized" in forms or (isinstance(leaf, jax.Array) and leaf.dtype.itemsize == 1):
+                frozen.append((position, name))
+            position += 1
+    forms, leaves = untracked(arguments)
+    return Call(recipe.text, forms, frozenset(plain), frozen=tuple(frozen), **batching), leaves
+
+
+def _options(name: str, given: dict[str, Any]) -> list[Any]:
+    for keyword in given.keys() - _OPTIONS:
         raise TypeError(f"{name}: '{keyword}' is not an option. In JAX the options are {', '.join(_OPTIONS)}.")
-    if any(isinstance(array_of(x), Quantized) for x in inputs):
-        raise TypeError(f"{name}: an input is a Quantized, which in JAX only an operand may be. Pass its parts.")
-    a, b, *indices = _arrays(name, (a, b, *map(options.get, _OPTIONS[1:4])))
-    inputs, out_dtype = _arrays(name, inputs), options.get("out_dtype")
-    precision, invariant = options.get("precision", "default"), options.get("batch_invariant", False)
-    given = options_of(
-        name, precision, options.get("max_sms"), options.get("config"), *described(name, indices), invariant
-    )  # type: ignore[call-arg]
-    shapes = _native.infer_outputs(epilogue, *described(name, (a, b, inputs)), given)  # type: ignore[call-arg]
-    out_dtype = flattened(name, packings, count, inputs, None, out_dtype)[1] if packings else out_dtype
-    dtypes = per_output(name, "out_dtype", None if out_dtype is None else dtype_names(out_dtype, name), count)
+    return list((_OPTIONS | given).values())
 
-    if min(a.ndim, b.ndim) == 1:
-        if sees_axes(epilogue.text) or isinstance(a if a.ndim == 1 else b, Quantized):
-            raise ValueError(f"{name}: in JAX this call needs operands of two axes or more. Reshape the vector.")
-        inputs = tuple(x[..., None] if b.ndim == 1 and x.ndim else x for x in inputs)
-        inputs = tuple(x[..., None, :] if a.ndim == 1 and x.ndim else x for x in inputs)
-        a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    call = Product(
-        name=name,
-        text=epilogue.text,
-        dtypes=dtypes,
-        precision=given.precision,
-        max_sms=given.max_sms,
-        batch_invariant=given.batch_invariant,
-        config=given.config,
-    )
-    results = call(Arguments(a, b, inputs, *indices))
-    outputs = tuple(x.reshape(shape) for x, (shape, _) in zip(results, shapes, strict=True))
-    constants = [(*x[:5], x[5] and jnp.float32(x[5])) for x in packings]
-    return regrouped(tuple(constants), outputs, (None, None), inputs, None)
+
+def _product(
+    recipe: _native.Recipe, operands: Any, inputs: Any, indices: Any, is_elementwise: bool, is_read: Sequence[bool]
+) -> tuple[Any, ...]:
+    """An input that `is_read` element by element may be one of Python's integers, which then keeps its 64 bits."""
+    (a, b), indices = _arrays(recipe.name, operands), _arrays(recipe.name, indices)
+    pairs = zip(inputs, is_read, strict=True)
+    inputs = [x if type(x) is int and read else _arrays(recipe.name, [x])[0] for x, read in pairs]
+    call, leaves = _call(recipe, (a, b, *inputs, *indices), set())
+    vectors = [x for x in (a, b) if getattr(x, "ndim", 0) == 1]
+    has_odd_vector = vectors and any(isinstance(x, Composite) for x in (*vectors, *inputs))
+    if not is_elementwise or has_odd_vector or any(x is not None for x in indices):
+        return tuple(call(leaves))
+    results = call.work(leaves).results
+    # Only matrices can take another leading axis.
+    inputs = [x[..., None] if b.ndim == 1 and np.ndim(x) else x for x in inputs]
+    inputs = [x[..., None, :] if a.ndim == 1 and np.ndim(x) else x for x in inputs]
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    mappable = {0, 1, *(2 + i for i, read in enumerate(is_read) if read)}
+    call, leaves = _call(recipe, (a, b, *inputs, *indices), mappable, has_mappable_backward=True)
+    return tuple(x.reshape(like.shape) for x, like in zip(call(leaves), results, strict=True) if like)
 
 
 def matmul(
@@ -122,8 +118,12 @@ def matmul(
     **options: Any,
 ) -> jax.Array:
     """`gs.matmul` on JAX arrays, with all its options but `out` and `accumulate`."""
-    inputs = () if bias is None else (bias if options.get("offsets") is None else ragged_bias(bias),)
-    return _run(matmul_epilogue(activation, bias is not None, gate_layout, False), a, b, inputs, options)[0]
+    out_dtype, *indices = (settings := _options("matmul", options))[:4]
+    field = activation_field("matmul", activation)
+    constants = field, gate_layout, False, indices[0] is not None, None, out_dtype, *settings[4:]
+    formula = field.partition("epilogue=")[2]
+    is_elementwise = not formula or _native.Epilogue.parse(formula.encode(), "matmul").is_elementwise
+    return _product(_native.recipe_of(matmul_text, constants), (a, b), [bias], indices, is_elementwise, [True])[0]
 
 
 def fuse(epilogue: Callable[..., Any] | str) -> Callable[..., Any]:
@@ -131,8 +131,16 @@ def fuse(epilogue: Callable[..., Any] | str) -> Callable[..., Any]:
     fused = epilogue if isinstance(epilogue, Fused) else Fused(epilogue)
 
     def call(a: Any, b: Any, /, *inputs: Any, **options: Any) -> Any:
+        out_dtype, *indices = (settings := _options(fused.__name__, options))[:4]
         trace, inputs = fused._specialise(inputs, literally=True)
-        outputs = _run(trace.epilogue, a, b, inputs, options)
+        constants, _ = fused._results(trace, inputs, None, out_dtype, indices[0])
+        recipe = _native.recipe_of(product_text, (*constants, *settings[4:]))
+        epilogue = _native.Epilogue.parse(trace.text.encode(), fused.__name__)
+        is_read = [epilogue.reads_elementwise(i) for i in range(len(inputs))]
+        outputs = _product(recipe, (a, b), inputs, indices, epilogue.is_elementwise, is_read)
+        if trace.packings:
+            packings = tuple((*x[:5], x[5] and jnp.float32(x[5])) for x in trace.packings)
+            outputs = regrouped(packings, outputs, (None, None), tuple(_arrays(fused.__name__, inputs)), None)
         return outputs if trace.returns_tuple else outputs[0]
 
     call.__name__ = call.__qualname__ = fused.__name__
@@ -158,20 +166,8 @@ def moe(
     out_dtype: DType | None = None,
 ) -> jax.Array:
     """`gs.moe` on JAX arrays."""
-    options = layer_options(x, gate_layout, precision, max_sms, out_dtype, quantize_activations, batch_invariant)
-    tensors = Tensors(*_arrays("moe", (x, ids, weights, w_in, w_out, bias_in, bias_out)))
-    call = Experts(
-        name="moe",
-        activation=traced_activation(activation),
-        texts=epilogue_texts(activation, options[0], bias_in is not None, None, STORED_NAMES.get(tensors.x.dtype, ""))[
-            2:
-        ],
-        formula=formula_of(function_of(activation)),
-        in_pairs=options[0],
-        dtype=options[3],
-        format=options[4],
-        precision=precision,
-        max_sms=max_sms,
-        batch_invariant=batch_invariant,
-    )
-    return call(tensors)[0]
+    field = activation_field("moe", activation)
+    constants = field, gate_layout, quantize_activations, out_dtype, precision, batch_invariant, max_sms
+    arguments = _arrays("moe", (x, ids, weights, w_in, w_out, bias_in, bias_out))
+    call, leaves = _call(_native.recipe_of(moe_text, constants), arguments, {0, 1, 2}, together=frozenset({0, 1, 2}))
+    return call(leaves)[0]

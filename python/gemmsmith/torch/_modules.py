@@ -5,13 +5,18 @@ from typing import Any
 import torch
 from torch.nn.modules import module as every_module
 
-from gemmsmith._activations import Activation, is_gated
-from gemmsmith._matmul import matmul_epilogue
-from gemmsmith._options import Precision
-from gemmsmith._torch.modes import check_options
-from gemmsmith.torch._linear import activated, linear
-from gemmsmith.torch._mlp import mlp
-from gemmsmith.torch._mlp_epilogues import function_of
+from gemmsmith import _native
+from gemmsmith._dispatch import Precision
+from gemmsmith._epilogue.activations import Activation, activation_field, is_gated
+from gemmsmith.torch._layers.common import activated, layer_text
+from gemmsmith.torch._layers.linear import linear
+from gemmsmith.torch._layers.mlp import mlp
+from gemmsmith.torch._ops.modes import check_options
+
+
+def _check_activation(kind: str, activation: Activation | None) -> None:
+    """A bad one is refused as the module is made, and not at its first call."""
+    _native.recipe_of(layer_text, (kind, activation_field(kind, activation), "default", False, None))
 
 
 def _shown(activation: Activation | None) -> str:
@@ -23,10 +28,14 @@ def _is_layout(hook: Any) -> bool:
     return getattr(hook, "__module__", "") == "torch.distributed.tensor._api"
 
 
-def _only_holds_parameters(layer: torch.nn.Module) -> bool:
-    hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()
+def _only_holds_parameters(layer: Any) -> bool:
+    if layer is None:
+        return True
+    before, after = layer._forward_pre_hooks, layer._forward_hooks
+    if len(before) + len(after) and not all(map(_is_layout, (*before.values(), *after.values()))):
+        return False
     is_plain = type(layer).forward is torch.nn.Linear.forward and "forward" not in layer.__dict__
-    return is_plain and not len(layer._backward_pre_hooks) + len(layer._backward_hooks) and all(map(_is_layout, hooks))
+    return is_plain and not len(layer._backward_pre_hooks) + len(layer._backward_hooks)
 
 
 def _has_global_hooks() -> bool:
@@ -42,10 +51,6 @@ class _Layer(torch.nn.Module):
     precision: Precision | None = None
     batch_invariant: bool = False
     max_sms: int | None = None
-
-    def _keywords(self) -> dict[str, Any]:
-        options = {"precision": self.precision, "batch_invariant": self.batch_invariant, "max_sms": self.max_sms}
-        return {"activation": self.activation, "main_grad": self.main_grad, **options}
 
 
 class Linear(torch.nn.Linear, _Layer):
@@ -68,14 +73,23 @@ class Linear(torch.nn.Linear, _Layer):
         batch_invariant: bool = False,
         max_sms: int | None = None,
     ) -> None:
-        matmul_epilogue(activation, False, "halves", False)  # A bad activation is refused here, not at the first call.
+        _check_activation("linear", activation)
         check_options("Linear", precision, batch_invariant, max_sms)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.main_grad = activation, main_grad
         self.precision, self.batch_invariant, self.max_sms = precision, batch_invariant, max_sms
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias, **self._keywords())
+        return linear(
+            input,
+            self.weight,
+            self.bias,
+            activation=self.activation,
+            main_grad=self.main_grad,
+            precision=self.precision,
+            batch_invariant=self.batch_invariant,
+            max_sms=self.max_sms,
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={_shown(self.activation)}"
@@ -104,10 +118,11 @@ class MLP(_Layer):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        _check_activation("mlp", activation)
         check_options("MLP", precision, batch_invariant, max_sms)
         super().__init__()
         self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
-        is_packed = is_gated(function_of(activation, gated)) and not gated
+        is_packed = not gated and is_gated(activation)
         self.up_proj = torch.nn.Linear(hidden_size, intermediate_size * (2 if is_packed else 1), bias, device, dtype)
         self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
         self.activation, self.main_grad = activation, main_grad
@@ -115,7 +130,7 @@ class MLP(_Layer):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if _has_global_hooks() or not all(layer is None or _only_holds_parameters(layer) for layer in (gate, up, down)):
+        if _has_global_hooks() or not all(map(_only_holds_parameters, (gate, up, down))):
             return self._layer_by_layer(x)
         for lay_out in up._forward_pre_hooks.values():
             x = lay_out(up, (x,))
@@ -127,7 +142,11 @@ class MLP(_Layer):
             gate_bias=None if gate is None else gate.bias,
             up_bias=up.bias,
             down_bias=down.bias,
-            **self._keywords(),
+            activation=self.activation,  # type: ignore[arg-type]
+            main_grad=self.main_grad,
+            precision=self.precision,
+            batch_invariant=self.batch_invariant,
+            max_sms=self.max_sms,
         )
         for lay_out in down._forward_hooks.values():
             y = lay_out(down, (), y)

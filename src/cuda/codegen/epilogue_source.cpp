@@ -1,12 +1,8 @@
-#include "cuda/codegen/epilogue_source.hpp"
-
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <bit>
-#include <span>
 
-#include "cuda/plan/operand_formats.hpp"
+#include "cuda/codegen/source.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -16,70 +12,23 @@ using epilogue::Type;
 using Kind = Instruction::Kind;
 
 std::string_view name_of(Access access) {
-  switch (access) {
-    case Access::host_number: return "host_number";
-    case Access::direct: return "direct";
-    case Access::counter: return "counter";
-    case Access::reduced: return "reduced";
-    case Access::folded: return "folded";
-    case Access::vector: return "vector";
-    case Access::per_run: return "per_run";
-    case Access::row_vector: return "row_vector";
-    case Access::column_vector: return "column_vector";
-    case Access::staged: return "staged";
-    case Access::staged_transposed: return "staged_transposed";
-  }
-  return {};
+  constexpr std::string_view names[] = {"host_number",   "direct", "counter",          "reduced",
+                                        "folded",        "vector", "per_run",          "row_vector",
+                                        "column_vector", "staged", "staged_transposed"};
+  static_assert(std::size(names) == static_cast<int>(Access::staged_transposed) + 1);
+  return names[static_cast<int>(access)];
 }
 
 std::string_view name_of(Type type) { return type == Type::real ? "float" : type == Type::integer ? "int" : "bool"; }
 
-/// Writes a struct for each of a step's tensors, and a list of each kind.
-class PortDeclarations {
- public:
-  explicit PortDeclarations(const Step& step) : step_(step) {}
-
-  void skip(std::size_t count) { next_ += count; }
-
-  /// Declares the next `count` tensors. `members(i)` are those that only the i-th has.
-  template <class Members>
-  void add(std::string_view kind, std::size_t count, const Members& members) {
-    std::vector<std::string> names;
-    int word = 0;
-    for (std::size_t i = 0; i < count; ++i, ++next_) {
-      const KernelTensor& tensor = step_.tensors[next_];
-      const auto earlier = std::span(step_.tensors).first(next_);
-      const auto map = count_maps(earlier, &KernelTensor::box);
-      const auto edge_map = count_maps(step_.tensors, &KernelTensor::box) + count_maps(earlier, &KernelTensor::edge);
-      const DType dtype = tensor.matrix.dtype;
-      structs_ += fmt::format(
-          "struct {} {{\n  using Element = {};\n  static constexpr Access access = Access::{};\n"
-          "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, edge_map = {}, offset = {};\n"
-          "  static constexpr bool blocked = {}, gathered = {};\n{}}};\n\n",
-          names.emplace_back(fmt::format("{}{}", kind, i)), dtype == DType::boolean ? "boolean" : to_string(dtype),
-          name_of(tensor.access), tensor.lanes, word, next_, tensor.box ? map : -1, tensor.edge ? edge_map : -1,
-          tensor.offset, tensor.matrix.blocks != problem::Blocks(), tensor.matrix.gathered, members(i));
-      word += tensor.lanes;
-    }
-    lists_ += fmt::format("  using {}s = PortList<{}>;\n", kind, fmt::join(names, ", "));
-  }
-  void add(std::string_view kind, std::size_t count) {
-    add(kind, count, [](std::size_t) { return ""; });
-  }
-
-  const std::string& structs() const { return structs_; }
-  const std::string& lists() const { return lists_; }
-
- private:
-  const Step& step_;
-  std::size_t next_ = 0;
-  std::string structs_;
-  std::string lists_;
-};
-
-std::string input_members(const epilogue::Port& port) {
-  if (port.fold == epilogue::Fold::none) return "";
-  return fmt::format("  static constexpr bool takes_maximum = {};\n", port.fold == epilogue::Fold::maximum);
+std::string fold_members(const epilogue::Port& port) {
+  if (port.fold == nullptr) return "";
+  const Type reals[] = {Type::real, Type::real};
+  return fmt::format(
+      "  static constexpr u32 identity = {:#x};\n  static GEMMSMITH_DEVICE float combine(float a, float b) {{ return "
+      "{}; }}\n",
+      std::bit_cast<std::uint32_t>(port.fold->identity),
+      fmt::format(fmt::runtime(epilogue::find_primitive(port.fold->combine, reals)->device), "a", "b"));
 }
 
 /// `scales` counts the quantizing stores so far.
@@ -92,35 +41,39 @@ std::string output_members(const epilogue::Store& store, int& scales) {
         "power_of_two = {};\n",
         scales++, store.quantizing->columns, store.quantizing->floor, store.quantizing->power_of_two);
   }
-  if (store.port.fold == epilogue::Fold::none) return text;
-  return text + fmt::format("  static constexpr bool takes_maximum = {}, across_rows = {}, across_columns = {};\n",
-                            store.port.fold == epilogue::Fold::maximum, store.across_rows, store.across_columns);
+  if (store.port.fold == nullptr) return text;
+  return text + fold_members(store.port) +
+         fmt::format("  static constexpr bool across_rows = {}, across_columns = {};\n", store.across_rows,
+                     store.across_columns);
 }
 
-PortDeclarations declare_ports(const Step& step) {
-  const problem::Product& product = step.product;
-  const epilogue::Program& program = product.epilogue;
-  const bool multiplies =
-      !std::holds_alternative<MapKernel>(step.kernel) && !std::holds_alternative<ScheduleKernel>(step.kernel);
-  PortDeclarations ports(step);
-  if (multiplies) {
-    ports.add("Activation", 1);
-    ports.add("Weight", product.b.size());
-    if (product.rest) ports.skip(1 + product.b.size());
-    ports.add("RowScale", product.a_scales ? 1 : 0);
-    ports.add("ColumnScale", is_microscaled(product) ? 0 : product.b_scales.size());
-    ports.add("Microscale", is_microscaled(product) ? product.b_scales.size() : 0);
-    ports.add("OutputScale", std::ranges::count_if(program.stores, [](const epilogue::Store& store) {
-                return store.quantizing.has_value();
-              }));
-    ports.add("Record", product.a_positions ? 1 : product.b_positions.size());
-  } else {
-    ports.add("Source", step.tensors.size() - product.inputs.size() - product.outputs.size());
+/// Returns a struct for each of a step's tensors, and adds to `lists` a `PortList` of each kind.
+std::string declare_ports(const Step& step, std::string& lists) {
+  const epilogue::Program& program = step.product.epilogue;
+  std::string structs;
+  int number = 0, map = 0, edge_map = step.tensors.count_maps(&KernelTensor::box), scales = 0;
+  for (const auto& [kind, tensors] : step.tensors.lists()) {
+    std::vector<std::string> names;
+    int word = 0;
+    for (const KernelTensor& tensor : tensors) {
+      const std::size_t i = names.size();
+      const DType dtype = tensor.matrix.dtype;
+      const std::string members = kind == "Input"    ? fold_members(program.inputs[i])
+                                  : kind == "Output" ? output_members(program.stores[i], scales)
+                                                     : "";
+      const std::string text = fmt::format(
+          "struct {} {{\n  using Element = {};\n  static constexpr Access access = Access::{};\n"
+          "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, edge_map = {}, offset = {};\n"
+          "  static constexpr bool blocked = {}, gathered = {};\n{}}};\n\n",
+          names.emplace_back(fmt::format("{}{}", kind, i)), dtype == DType::boolean ? "boolean" : to_string(dtype),
+          name_of(tensor.access), tensor.lanes, word, number++, tensor.box ? map++ : -1, tensor.edge ? edge_map++ : -1,
+          tensor.offset, tensor.matrix.blocks != problem::Blocks(), tensor.matrix.gathered, members);
+      if (!kind.empty()) structs += text;
+      word += tensor.lanes;
+    }
+    if (!kind.empty()) lists += fmt::format("  using {}s = PortList<{}>;\n", kind, fmt::join(names, ", "));
   }
-  int scales = 0;
-  ports.add("Input", product.inputs.size(), [&](std::size_t i) { return input_members(program.inputs[i]); });
-  ports.add("Output", product.outputs.size(), [&](std::size_t i) { return output_members(program.stores[i], scales); });
-  return ports;
+  return structs;
 }
 
 std::string from_word(Type type, std::string_view word) {
@@ -164,12 +117,13 @@ std::string body(const epilogue::Program& program) {
 }  // namespace
 
 std::string epilogue_source(const Step& step) {
-  const PortDeclarations ports = declare_ports(step);
+  std::string lists;
+  const std::string structs = declare_ports(step, lists);
   return fmt::format(
       "{}struct Epilogue {{\n{}\n"
       "  static GEMMSMITH_DEVICE void apply(Position at, const float* acc, const u32* in, u32* out) {{\n"
       "{}  }}\n}};\n",
-      ports.structs(), ports.lists(), body(step.product.epilogue));
+      structs, lists, body(step.product.epilogue));
 }
 
 }  // namespace gemmsmith::cuda

@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "cuda/plan/step.hpp"
+#include "cuda/plan/common/step.hpp"
 
 namespace gemmsmith::cuda {
 
@@ -22,5 +22,16 @@ struct KernelSource {
 
 /// A kernel's whole source, apart from the headers. It holds no size and nothing that a user named.
 KernelSource generate(const Step& step);
+/// The source of a kernel that has no epilogue, and takes one struct of the type `parameters`.
+KernelSource plain_source(const Skeleton& skeleton, std::string_view parameters, int threads);
+
+/// What a source is made of. All but the header lie in the namespace `gemmsmith::device`.
+struct KernelParts {
+  std::string name, header, types, signature, body = {};
+};
+KernelParts generate_parts(const Step& step);
+/// Among its types: a struct for each of the step's tensors, and `Epilogue`, which lists them and computes one
+/// position.
+std::string epilogue_source(const Step& step);
 
 }  // namespace gemmsmith::cuda

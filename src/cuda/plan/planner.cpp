@@ -1,13 +1,7 @@
 #include "cuda/plan/planner.hpp"
 
 #include "core/fail.hpp"
-#include "cuda/plan/choice.hpp"
-#include "cuda/plan/hopper_plan.hpp"
-#include "cuda/plan/map_step.hpp"
-#include "cuda/plan/operand_formats.hpp"
-#include "cuda/plan/portable_plan.hpp"
-#include "cuda/plan/thin_step.hpp"
-#include "cuda/plan/two_pass.hpp"
+#include "cuda/plan/common/operand_formats.hpp"
 #include "problem/reductions.hpp"
 
 namespace gemmsmith::cuda {
@@ -15,53 +9,47 @@ namespace {
 
 using problem::Product;
 
-/// With `hopper` where it can, and otherwise with `portable`.
-Steps plan_tiles(Product& product, const Config& asked, const Target& target,
-                 const std::function<bool(const Step&)>& spills) {
-  const std::string_view misfit = hopper_misfit(product, target);
-  if (misfit.empty() && !asked.portable)
-    return (needs_two_passes(product) ? plan_two_passes : plan_hopper)(product, asked, target, spills);
-  if (asked.has_tile() && !asked.portable) refuse_config(asked, misfit);
-  return plan_portable(product, asked, target, spills);
+/// The family that was asked for, which may not fit, or else the default one.
+const Family& family_for(const Product& product, const Request& asked, const Target& target) {
+  if (asked.family != nullptr) return *asked.family;
+  return **std::ranges::find_if(
+      families, [&](const Family* each) { return each->contends == nullptr && each->misfit(product, target).empty(); });
 }
 
-/// Whether the `thin` kernel is to be used, where it can be. `menu` gets the other choices.
-bool takes_thin(const Product& product, const Config& asked, const Target& target, std::vector<std::string>& menu) {
-  if (asked != Config()) return asked.thin;
-  Product other = product;
-  Steps plan = plan_tiles(other, asked, target, [](const Step&) { return false; });
-  menu = std::move(plan.menu);
-  return thin_microseconds(product, target) < plan.microseconds;
-}
+/// The steps up to the one that runs the epilogue. The menu is the default family's, and then the specialists'.
+Steps plan_product(Product& product, const Request& asked, const Target& target, const Spills& spills) {
+  const std::vector<Step> conversions = convert_a(product, target);
+  const Family* family = &family_for(product, asked, target);
+  if (const std::string_view misfit = family->misfit(product, target); !misfit.empty()) refuse_config(asked, misfit);
 
-/// The steps up to the one that runs the epilogue.
-Steps plan_product(Product& product, const Config& asked, const Target& target,
-                   const std::function<bool(const Step&)>& spills) {
-  std::vector<Step> steps = convert_a(product, target);
-  const std::string_view misfit = thin_misfit(product);
-  const bool is_narrow = expands(product);
-  if (asked.thin && !misfit.empty()) refuse_config(asked, misfit);
-  Steps plan;
-  if (misfit.empty() && (asked.thin || has_few_rows(product)) && takes_thin(product, asked, target, plan.menu)) {
-    product.a.gathered = product.gather.has_value();
-    plan.steps.emplace_back(thin_step(asked, product, target)).purpose =
-        "stream 'b' past a few rows, and apply the epilogue";
-  } else {
-    plan = plan_tiles(product, asked, target, spills);
+  const auto try_out = [&](const Family& each, Product copy) { return plan_family(each, copy, asked, target); };
+  std::vector<std::string> beaten, offered;
+  for (const Family* specialist : families) {
+    if (specialist->contends == nullptr || specialist == family || !specialist->misfit(product, target).empty())
+      continue;
+    if (asked == Request() && specialist->contends(product)) {
+      const Steps leader = try_out(*family, product);
+      if (try_out(*specialist, product).microseconds < leader.microseconds) {
+        beaten.insert(beaten.end(), leader.menu.begin(), leader.menu.end());
+        family = specialist;
+        continue;
+      }
+    }
+    for (const Choice& choice : specialist->menu({product}, target, {})) offered.push_back(choice.tile);
   }
-  if (misfit.empty() && is_narrow) plan.menu.push_back(to_string(Config{.thin = true}));
-  plan.steps.insert(plan.steps.begin(), steps.begin(), steps.end());
+  Steps plan = plan_family(*family, product, asked, target, spills);
+  plan.menu.insert(plan.menu.begin(), beaten.begin(), beaten.end());
+  plan.menu.insert(plan.menu.end(), offered.begin(), offered.end());
+  plan.steps.insert(plan.steps.begin(), conversions.begin(), conversions.end());
   return plan;
 }
 
-/// Has the last of `steps`, if `product` needed any, write partial results, and adds the steps that fold them.
+/// Has the last of `steps`, if there are any, write partial results of reductions, and adds the steps that fold them.
 void finish_reductions(Product& product, const Target& target, std::vector<Step>& steps) {
-  const int width = steps.empty() ? 1 : tile_width(steps.back());
+  const int width = steps.empty() ? 1 : steps.back().tile_width;
   const std::vector<Product> finishing = problem::defer_reductions(product, {device::piece_rows, width});
-  if (!steps.empty()) {
-    auto tensor = steps.back().tensors.end() - std::ssize(product.outputs);
-    for (const problem::Matrix& output : product.outputs) tensor++->matrix = output;
-  }
+  for (std::size_t i = 0; !steps.empty() && i < product.outputs.size(); ++i)
+    steps.back().tensors.outputs[i].matrix = product.outputs[i];
   for (const Product& fold : finishing) {
     steps.emplace_back(map_step(fold, target)).purpose = "fold the partial results of a reduction";
   }
@@ -69,17 +57,16 @@ void finish_reductions(Product& product, const Target& target, std::vector<Step>
 
 }  // namespace
 
-Steps plan_steps(Product product, const Options& options, Target target,
-                 const std::function<bool(const Step&)>& spills) {
+Steps plan_steps(Product product, const Options& options, Target target, const Spills& spills) {
   product.precision = options.precision;
-  const Config asked = options.config.empty() ? Config() : parse_config(options.config);
+  const Request asked = parse_config(options.config);
   if (product.batch_invariant && asked.strategy.splits > 1)
     fail("'config' splits K, but the call is batch invariant. Leave one of them out.");
-  if (options.max_sms) target = target.limited_to(*options.max_sms);
+  target = target.limited_to(options.max_sms);
 
   Steps plan;
   if (product.has_positions() && product.depth == 0) {
-    orient(product);
+    product = orient(product).product;
     plan.steps.emplace_back(map_step(product, target)).purpose =
         product.row_sum ? "sum the rows that the indices name" : "apply the epilogue to zeros, as nothing is summed";
   } else if (product.has_positions()) {
@@ -90,6 +77,25 @@ Steps plan_steps(Product product, const Options& options, Target target,
   for (Step& step : plan.steps) step.shape.dependent = !target.limited;
   plan.workspace_bytes = product.workspace_bytes;
   return plan;
+}
+
+bool can_quantize_in_tile(const Product& product, const Request& asked, const Target& target) {
+  const Family& family = family_for(product, asked, target);
+  return family.can_quantize != nullptr && family.misfit(product, target).empty() && !(asked.strategy.splits > 1) &&
+         family.can_quantize(product, asked);
+}
+
+bool should_quantize_in_tile(const Product& product, const Options& options, const Target& target) {
+  if (!product.has_positions() || product.depth == 0) return false;
+  const Request asked = parse_config(options.config);
+  const auto contends = [&](const Family* family) { return family->contends != nullptr && family->contends(product); };
+  const bool has_few_rows =
+      std::ranges::any_of(families, contends) || (!product.groups && product.rows <= rows_limit::unfused_quantize);
+  // A tile that is wide enough for a block would leave most SMs idle, and a gated one has no room to expand B.
+  const bool is_decode = asked == Request() && !product.batch_invariant && has_few_rows &&
+                         product.depth * sizes_of(product).columns >= 1 << 20;
+  const bool is_too_wide = product.epilogue.acc_lanes > 1 && widens_b(product, target);
+  return !is_decode && !is_too_wide && can_quantize_in_tile(product, asked, target);
 }
 
 }  // namespace gemmsmith::cuda

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "core/mutex.hpp"
-#include "cuda/device/parameters.hpp"
+#include "cuda/device/common/parameters.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "gemmsmith/tensor.hpp"
 

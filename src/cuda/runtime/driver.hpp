@@ -126,8 +126,7 @@ const Driver& try_driver();
 /// The same, or an `Error` that says why there is none.
 const Driver& driver();
 
-/// That of the installed driver, as `Driver::version`, or 0 if there is none. It initialises nothing, so a fork is
-/// safe.
+/// As `Driver::version`, or 0 if there is no driver. It initialises nothing, so the process may still fork.
 int installed_driver_version();
 
 /// Throws an `Error` if `status`, from the driver while `doing` something, is not success.

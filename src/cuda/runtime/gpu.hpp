@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/plan/target.hpp"
+#include "cuda/plan/common/target.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace gemmsmith::cuda {

@@ -164,7 +164,7 @@ LoadedKernel Kernel::load(const Context& context, const Target& target, const La
 }
 
 Launchable::Launchable(const KernelSource& source, const LaunchShape& shape, int device)
-    : target_(supported_target(device)), kernel_(&Kernel::get(source, target_)), shape_(shape) {
+    : device_(device), target_(supported_target(device)), kernel_(&Kernel::get(source, target_)), shape_(shape) {
   const CurrentGpu current(device);
   first_context_ = &Context::current();
   first_ = kernel_->load(*first_context_, target_, shape_);
@@ -189,10 +189,21 @@ void Launchable::launch(const LoadedKernel& kernel, unsigned blocks, void** para
   check(driver().cuLaunchKernelEx(&config, kernel.function, parameters, nullptr), "launching a kernel");
 }
 
+void Launchable::run(std::int64_t blocks, void* parameters, Stream stream) const {
+  const CurrentGpu current(device_);
+  launch(loaded_in(Context::of(stream)), static_cast<unsigned>(blocks), &parameters, stream);
+}
+
 bool is_degraded(const Cubin& cubin) {
   const bool reports_spills = cubin.log.find("spill stores") != std::string::npos;
   return cubin.log.find("(C75") != std::string::npos ||
          (reports_spills && cubin.log.find(" 0 bytes spill stores") == std::string::npos);
+}
+
+Explanation::Step explain_kernel(std::string purpose, std::string config, const KernelSource& source,
+                                 const Target& target) {
+  const Cubin* cubin = Kernel::get(source, target).cubin(false);
+  return {std::move(purpose), std::move(config), source.name, source.text, cubin != nullptr ? cubin->log : ""};
 }
 
 }  // namespace gemmsmith::cuda

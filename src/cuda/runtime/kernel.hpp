@@ -7,9 +7,10 @@
 
 #include "core/mutex.hpp"
 #include "cuda/codegen/source.hpp"
-#include "cuda/plan/target.hpp"
+#include "cuda/plan/common/target.hpp"
 #include "cuda/runtime/context.hpp"
 #include "cuda/runtime/nvrtc.hpp"
+#include "gemmsmith/plan.hpp"
 
 namespace gemmsmith::cuda {
 
@@ -60,8 +61,11 @@ class Launchable {
   LoadedKernel loaded_in(const Context& context) const;
   /// The caller makes the GPU current. `kernel` is of the stream's context.
   void launch(const LoadedKernel& kernel, unsigned blocks, void** parameters, Stream stream) const;
+  /// Launches a kernel that takes one struct of parameters, in the stream's context.
+  void run(std::int64_t blocks, void* parameters, Stream stream) const;
 
  private:
+  int device_;
   Target target_;
   Kernel* kernel_;
   LaunchShape shape_;
@@ -71,5 +75,9 @@ class Launchable {
 
 /// Whether ptxas spilled registers or serialised the wgmmas, either of which costs much of a kernel's speed.
 bool is_degraded(const Cubin& cubin);
+
+/// It compiles the kernel for its log, if it can.
+Explanation::Step explain_kernel(std::string purpose, std::string config, const KernelSource& source,
+                                 const Target& target);
 
 }  // namespace gemmsmith::cuda

@@ -1,6 +1,7 @@
 #include "cuda/runtime/launch.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "core/arithmetic.hpp"
@@ -15,6 +16,13 @@ T* scratch(std::size_t size) {
   if (elements.size() <= size) elements.resize(size + 1);
   return elements.data();
 }
+
+struct EncodedMap {
+  device::TensorMap map;
+  /// The serial number of its `MapSpec`, and its address.
+  std::pair<std::uint64_t, std::uintptr_t> key;
+};
+constexpr std::size_t remembered_maps = 1024;
 
 /// An integer's offset picks its word, as it would in memory.
 device::u64 number_bits(const problem::Binding& binding, const problem::Matrix& matrix) {
@@ -36,7 +44,7 @@ Launch::Launch(const Step& step)
       takes_tickets_(step.takes_tickets),
       geometry_(step.geometry),
       schedule_(step.schedule),
-      tensors_(step.tensors) {
+      tensors_(step.tensors.all()) {
   const problem::Product& product = step.product;
   if (product.groups)
     geometry_.offsets = describe_indices(offsets_.emplace(product.groups->offsets), product.groups->extent);
@@ -68,20 +76,21 @@ Launch::Launch(const Step& step)
   }
   for (const auto member : {&KernelTensor::box, &KernelTensor::edge}) {
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      if (const std::optional<Box>& box = tensors_[i].*member) maps_.push_back(describe_map(step, i, *box));
+      if (const std::optional<Box>& box = tensors_[i].*member) maps_.push_back(describe_map(product, i, *box));
     }
   }
+  static std::atomic<std::uint64_t> next_serial = 1;
+  first_map_serial_ = next_serial.fetch_add(maps_.size());
 }
 
-Launch::MapSpec Launch::describe_map(const Step& step, std::size_t tensor, const Box& box) {
-  const problem::Matrix matrix =
-      box.transposed ? step.tensors[tensor].matrix.transposed() : step.tensors[tensor].matrix;
-  const Dims& batch = step.product.batch;
+Launch::MapSpec Launch::describe_map(const problem::Product& product, std::size_t tensor, const Box& box) const {
+  const problem::Matrix matrix = box.transposed ? tensors_[tensor].matrix.transposed() : tensors_[tensor].matrix;
+  const Dims& batch = product.batch;
   const int size = size_of(matrix.dtype);
   MapSpec map{.tensor = tensor};
   map.type = size == 1 ? constant::map_uint8 : size == 2 ? constant::map_uint16 : constant::map_uint32;
   if (box.rounds) map.type = constant::map_tfloat32;
-  map.rank = 2 + batch_rank(step.product);
+  map.rank = 2 + batch_rank(product);
   map.sizes[0] = matrix.columns;
   map.sizes[1] = matrix.rows;
   // An axis of size 1 is never stepped along, but needs a legal stride.
@@ -149,13 +158,21 @@ device::TensorMap* Launch::encode_maps(const device::Strided* tensors) const {
   const Driver& api = driver();
   constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
   auto* maps = scratch<device::TensorMap>(maps_.size());
+  // Encoding is a large part of a launch's time, and weights and a caching allocator's blocks keep their addresses.
+  auto* remembered = scratch<EncodedMap>(remembered_maps);
   for (std::size_t i = 0; i < maps_.size(); ++i) {
-    // L2 promotion to 256 bytes gains nothing, and costs 10% where rows do not start on a cache line.
     const MapSpec& map = maps_[i];
-    check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank,
-                                     static_cast<std::byte*>(tensors[map.tensor].data) + map.origin, map.sizes,
-                                     map.strides, map.box, every_element, 0, map.swizzle, constant::map_promote_128, 0),
-          "describing a tensor to TMA");
+    std::byte* start = static_cast<std::byte*>(tensors[map.tensor].data) + map.origin;
+    const std::pair key(first_map_serial_ + i, std::bit_cast<std::uintptr_t>(start));
+    EncodedMap& known = remembered[((key.first + key.second) * 0x9E3779B97F4A7C15 >> 32) % remembered_maps];
+    if (known.key != key) {
+      // L2 promotion to 256 bytes gains nothing, and costs 10% where rows do not start on a cache line.
+      check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, start, map.sizes, map.strides, map.box,
+                                       every_element, 0, map.swizzle, constant::map_promote_128, 0),
+            "describing a tensor to TMA");
+      known = {maps[i], key};
+    }
+    maps[i] = known.map;
   }
   return maps;
 }

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "cuda/plan/step.hpp"
+#include "cuda/plan/common/step.hpp"
 #include "cuda/runtime/kernel.hpp"
 
 namespace gemmsmith::cuda {
@@ -35,7 +35,7 @@ class Launch {
   const std::vector<MapSpec>& maps() const { return maps_; }
 
  private:
-  static MapSpec describe_map(const Step& step, std::size_t tensor, const Box& box);
+  MapSpec describe_map(const problem::Product& product, std::size_t tensor, const Box& box) const;
   device::Geometry bound_geometry(const problem::Bindings& bindings) const;
   device::TensorMap* encode_maps(const device::Strided* tensors) const;
 
@@ -50,6 +50,8 @@ class Launch {
   std::vector<KernelTensor> tensors_;
   std::vector<device::Strided> strides_;
   std::vector<MapSpec> maps_;
+  /// No two different maps of the process have the same serial number.
+  std::uint64_t first_map_serial_ = 0;
   /// The batch axes beyond the kernel's own.
   Dims outer_batch_;
 };

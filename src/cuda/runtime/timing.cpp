@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <memory>
 #include <thread>
 
 #include "cuda/runtime/gpu.hpp"
@@ -24,46 +23,38 @@ Owned make_event() {
   return {event, driver().cuEventDestroy_v2};
 }
 
-Owned capture(Handle stream, const std::function<void(int, Stream)>& call, int calls) {
-  const Driver& api = driver();
-  Handle graph = nullptr;
-  check(api.cuStreamBeginCapture_v2(stream, constant::capture_relaxed), "starting a graph");
-  try {
-    for (int count = 0; count < calls; ++count) call(count, stream);
-  } catch (...) {
-    if (api.cuStreamEndCapture(stream, &graph) == 0) api.cuGraphDestroy(graph);
-    throw;
-  }
-  check(api.cuStreamEndCapture(stream, &graph), "capturing a graph");
-  const Owned owner(graph, api.cuGraphDestroy);
-  Handle executable = nullptr;
-  check(api.cuGraphInstantiateWithFlags(&executable, graph, 0), "preparing a graph");
-  return {executable, api.cuGraphExecDestroy};
-}
-
-double replay_seconds(Handle graph, Handle stream) {
-  const Driver& api = driver();
-  const Owned start = make_event();
-  const Owned end = make_event();
-  check(api.cuEventRecord(start.get(), stream), "timing a graph");
-  check(api.cuGraphLaunch(graph, stream), "replaying a graph");
-  check(api.cuEventRecord(end.get(), stream), "timing a graph");
-  check(api.cuEventSynchronize(end.get()), "replaying a graph");
-  float milliseconds = 0;
-  check(api.cuEventElapsedTime(&milliseconds, start.get(), end.get()), "timing a graph");
-  return milliseconds / 1e3;
-}
-
 }  // namespace
 
 Stopwatch::Stopwatch() : stream_(make_stream()) {}
 
 Stopwatch::Recording Stopwatch::record(const std::function<void(int, Stream)>& call, int calls) const {
-  return {capture(stream(), call, calls), calls};
+  const Driver& api = driver();
+  Handle graph = nullptr;
+  check(api.cuStreamBeginCapture_v2(stream(), constant::capture_relaxed), "starting a graph");
+  try {
+    for (int count = 0; count < calls; ++count) call(count, stream());
+  } catch (...) {
+    if (api.cuStreamEndCapture(stream(), &graph) == 0) api.cuGraphDestroy(graph);
+    throw;
+  }
+  check(api.cuStreamEndCapture(stream(), &graph), "capturing a graph");
+  const Owned owner(graph, api.cuGraphDestroy);
+  Handle executable = nullptr;
+  check(api.cuGraphInstantiateWithFlags(&executable, graph, 0), "preparing a graph");
+  return {{executable, api.cuGraphExecDestroy}, calls};
 }
 
 double Stopwatch::seconds_per_call(const Recording& recording) const {
-  return replay_seconds(recording.graph.get(), stream()) / recording.calls;
+  const Driver& api = driver();
+  const Owned start = make_event();
+  const Owned end = make_event();
+  check(api.cuEventRecord(start.get(), stream()), "timing a graph");
+  check(api.cuGraphLaunch(recording.graph.get(), stream()), "replaying a graph");
+  check(api.cuEventRecord(end.get(), stream()), "timing a graph");
+  check(api.cuEventSynchronize(end.get()), "replaying a graph");
+  float milliseconds = 0;
+  check(api.cuEventElapsedTime(&milliseconds, start.get(), end.get()), "timing a graph");
+  return milliseconds / 1e3 / recording.calls;
 }
 
 std::vector<double> time_replays(int device, const std::function<void(int, Stream)>& call, int min_calls) {

@@ -152,7 +152,7 @@ bool GpuTrials::compile(const std::string& config) {
   try {
     return std::ranges::none_of(plan_with(config, product_, options_, target).steps, [&](const Step& step) {
       const Cubin& cubin = *Kernel::get(generate(step), target).cubin(true);
-      return std::holds_alternative<HopperKernel>(step.kernel) && is_degraded(cubin);
+      return step.family != nullptr && !step.family->tolerates_spills && is_degraded(cubin);
     });
   } catch (const Error&) {
     return false;

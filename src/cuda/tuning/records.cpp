@@ -13,7 +13,7 @@
 #include "core/cache_files.hpp"
 #include "core/mutex.hpp"
 #include "core/shared_library.hpp"
-#include "cuda/plan/step.hpp"
+#include "cuda/plan/common/traits.hpp"
 
 namespace gemmsmith::cuda::tuning {
 namespace {
@@ -56,7 +56,8 @@ std::string code_digest(const epilogue::Program& program) {
     for (const int operand : operands_of(each)) text += fmt::format(" {}", operand);
   }
   for (const epilogue::Store& store : program.stores) {
-    text += fmt::format(";{} {}", static_cast<int>(store.port.fold), store.quantizing.has_value());
+    text += fmt::format(";{} {}", store.port.fold == nullptr ? 0 : store.port.fold - epilogue::reducers + 1,
+                        store.quantizing.has_value());
     for (const int value : store.values) text += fmt::format(" {}", value);
   }
   return digest(text);
@@ -120,8 +121,7 @@ Key key_of(const problem::Product& product, const Options& options, std::string_
   // Along a ragged K, it is K that counts tokens.
   const bool has_ragged_k = product.is_ragged(problem::Groups::Axis::depth);
   Key key;
-  key.gpu =
-      fmt::format("{}, {}, {} SMs", gpu, target.name(), std::min(options.max_sms.value_or(target.sms), target.sms));
+  key.gpu = fmt::format("{}, {}, {} SMs", gpu, target.name(), target.limited_to(options.max_sms).sms);
   if (!product.batch.empty())
     key.problem = fmt::format("{}={} ", product.groups ? "groups" : "batch", element_count(product.batch));
   key.problem += fmt::format("M<={} N={} K{}={}, {} times {}", bucket_of(product.rows), sizes_of(product).columns,

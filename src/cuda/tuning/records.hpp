@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/plan/target.hpp"
+#include "cuda/plan/common/target.hpp"
 #include "problem/product.hpp"
 
 namespace gemmsmith::cuda::tuning {

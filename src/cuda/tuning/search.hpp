@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/plan/candidates.hpp"
+#include "cuda/plan/planner.hpp"
 #include "gemmsmith/tensor.hpp"
 #include "gemmsmith/tuning.hpp"
 

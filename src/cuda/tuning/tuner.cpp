@@ -58,13 +58,6 @@ bool wants(Session& session, const Product& product, const Options& options, int
   return session.options.retune || !look_up(product, options, device).exists;
 }
 
-std::string config_of(const Steps& plan) {
-  const auto multiplies = [](const Step& step) {
-    return !std::holds_alternative<MapKernel>(step.kernel) && !std::holds_alternative<ScheduleKernel>(step.kernel);
-  };
-  return std::ranges::find_if(plan.steps, multiplies)->config;
-}
-
 std::string summary_of(const TuningResult& result) {
   if (result.default_seconds == 0) return result.note;
   const std::string note = result.note.empty() ? "" : "; " + result.note;
@@ -80,7 +73,7 @@ class Untuned final : public problem::Executable {
   Untuned(Product product, Options options, int device)
       : product_(std::move(product)), options_(std::move(options)), device_(device) {
     const Steps plan = plan_for(product_, options_, supported_target(device));
-    default_config_ = config_of(plan);
+    default_config_ = std::ranges::find_if(plan.steps, &Step::family)->config;
     default_ = load(plan, device);
   }
 

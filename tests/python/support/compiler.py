@@ -8,7 +8,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils._pytree import tree_leaves
 
-from gemmsmith._compiler.fusion_pass import FusionPass
+from gemmsmith.torch._compiler.fusion_pass import FusionPass
 from support.torch_twin import TOLERANCE
 
 

@@ -3,48 +3,43 @@ between rows, and then runs the same call of the exported entry. Its driver and 
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 from gemmsmith import _native
-from gemmsmith._cli import export, export_source
-from gemmsmith._cli.export_product import Number, Product
-from gemmsmith._options import Options
+from gemmsmith._cli import described, export
 
 parser = argparse.ArgumentParser()
 export.add_arguments(parser)
 args = parser.parse_args()
-product = Product(args)
-assert all(each.slot in product.wider for each in product.tensors if each.stride)
-os.environ["TENSOR_COUNTS"] = "".join(chr(ord("0") + len(each.tensors)) for each in product.plan.launches)
+call = described.call_of(args, None)
+exported = _native.export_source(call.work(), args.arch, args.sms, args.name, False)
+assert not re.search(r"with a stride of \d+$", exported.source, re.MULTILINE), "every stride may grow"
+os.environ["TENSOR_COUNTS"] = "".join(
+    chr(ord("0") + int(x)) for x in re.findall(r"Array<Strided, (\d+)>", exported.source)
+)
 
+for_library, for_entry = [], [args.m, args.n, args.k]
+for place, each in enumerate((call.a, call.b, *call.inputs, *call.out), start=1):
+    if not isinstance(each, _native.Buffer):
+        for_library.append(each)
+        for_entry.append(each)
+        continue
+    has_stride = len(each.shape) == 2 and min(each.shape) > 1
+    strides = [stride + 40 if stride > 1 and has_stride else stride for stride in each.strides]
+    for_library.append(_native.Buffer.borrow(None, place << 32, each.dtype, each.shape, strides, 0))
+    for_entry += [f"(void*){place << 32}", *([max(strides)] if has_stride else [])]
 
-def address(tensor):
-    return (tensor.slot + 1) << 32
-
-
-def for_library(each):
-    if isinstance(each, Number):
-        return each.value
-    strides = (each.stride + 40, 1)[:: -1 if each.layout == "column" else 1] if each.stride else [1] * len(each.shape)
-    return _native.Buffer.borrow(None, address(each), each.dtype, each.shape, strides, 0)
-
-
-def for_entry(each):
-    if isinstance(each, Number):
-        return str(each.value)
-    return f"(void*){address(each)}" + (f", {each.stride + 40}" if each.stride else "")
-
-
-a, b, *inputs = map(for_library, (*product.operands, *product.inputs))
-options = Options(config=product.config)
-_native.run(product.epilogue, a, b, tuple(inputs), tuple(map(for_library, product.outputs)), None, options)
+a, b, *inputs = for_library[: -len(call.out)]
+args.config = next(name for name in exported.configs if not name.startswith("map"))
+call._replace(a=a, b=b, inputs=tuple(inputs), out=tuple(for_library[-len(call.out) :])).run()
 print("log: exported", flush=True)
 
-call = f"{args.m}, {args.n}, {args.k}, {', '.join(map(for_entry, product.parameters))}"
-main = f"int main() {{ return {args.name}({call}, (void*)workspace_address, 1UL << 31, nullptr); }}"
+arguments = ", ".join(map(str, for_entry))
+main = f"int main() {{ return {args.name}({arguments}, (void*)workspace_address, 1UL << 31, nullptr); }}"
 log = Path(__file__).parents[1] / "launch_log.hpp"
-Path("host.cpp").write_text(f'#include "{log}"\n{export_source.source(product, args.name)}{main}\n')
-subprocess.run(["g++", "-w", "-std=c++20", f"-I{os.environ['CUDA_INCLUDE']}", "host.cpp", "-o", "host"], check=True)
+Path("host.cpp").write_text(f'#include "{log}"\n{exported.source}{main}\n')
+subprocess.run(["g++", "-w", "-std=c++20", "host.cpp", "-o", "host"], check=True)
 sys.exit(subprocess.run(["./host"], check=False).returncode)

@@ -1,12 +1,13 @@
 """Strided tensors inside poisoned buffers, so that a stray read spoils a result and a stray write is seen."""
 
 import contextlib
+import sys
 from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
 
-from gemmsmith._frameworks import NumPy, Torch
+from gemmsmith._frameworks import NumPy, hooks_for
 from support.checker import runs
 from support.ranges import numpy_dtype
 
@@ -29,7 +30,7 @@ def poisoned_allocations(poison=POISON):
         def poisoned(*arguments):
             tensor = empty(*arguments)
             if isinstance(tensor, np.ndarray):
-                tensor.reshape(-1).view(np.uint8).fill(poison)
+                tensor.ravel("K").view(np.uint8).fill(poison)
             elif tensor.numel():
                 tensor.untyped_storage().fill_(poison)
             allocated.append(tensor)
@@ -37,10 +38,10 @@ def poisoned_allocations(poison=POISON):
 
         return poisoned
 
-    with (
-        mock.patch.object(NumPy, "empty", poisoning(NumPy.empty)),
-        mock.patch.object(Torch, "empty", poisoning(Torch.empty)),
-    ):
+    torch = sys.modules.get("torch")
+    with contextlib.ExitStack() as patches:
+        for adapter in NumPy, *([type(hooks_for(torch.empty(0)))] if torch else []):
+            patches.enter_context(mock.patch.object(adapter, "empty", poisoning(adapter.empty)))
         yield allocated
 
 

@@ -1,14 +1,17 @@
 """gemmsmith's epilogue functions written in plain PyTorch, and a check of gradients against them in float64."""
 
 import functools
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import gemmsmith as gs
+from gemmsmith.torch._ops import operators
 
 ON_EACH_DEVICE = pytest.mark.parametrize(
     ("device", "dtype"),
@@ -111,7 +114,7 @@ def saved_by(function):
 
 
 class Work(TorchDispatchMode):
-    """Lists what touches memory: "product", "map" for a product with K = 0, or the name of PyTorch's operator."""
+    """Lists what touches memory: "product", "map" for a product with K = 0, or the name of another job or operator."""
 
     def __init__(self):
         super().__init__()
@@ -119,7 +122,25 @@ class Work(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if operator.namespace == "gemmsmith":
-            self.steps.append("product" if args[2].shape[-1] else "map")
+            lines = operators._work_of(*args).problems
+            self.steps += ["map" if re.search(r" a=\w+\[[\d,]*\b0\]", x) else x.split()[0] for x in lines]
         elif not operator.is_view and "empty" not in operator.name():
             self.steps.append(operator.name())
         return operator(*args, **(kwargs or {}))
+
+
+def check_operators(function, **options):
+    """Puts each operator of ours that `function()` calls through PyTorch's own checks, and gives their names."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.extend([(operator, args)] * (operator.namespace == "gemmsmith"))
+            return operator(*args, **(kwargs or {}))
+
+    with Recorder():
+        function()
+    for operator, args in calls:
+        args = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), args)
+        assert set(torch.library.opcheck(operator, args, **options).values()) == {"SUCCESS"}
+    return [operator.overloadpacket.__name__ for operator, _ in calls]

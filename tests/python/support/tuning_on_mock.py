@@ -10,22 +10,18 @@ from unittest import mock
 import numpy as np
 
 import gemmsmith as gs
-from gemmsmith import _cli, _native
+from gemmsmith import _cli
 from gemmsmith._cli.buffers import download, upload
-from gemmsmith._matmul import matmul_epilogue
-from gemmsmith._options import Options
 
-EPILOGUE = matmul_epilogue(None, False, "halves", False)
 LIMITS = {"allow": "thin-16x32-w2", "progress": False, "seconds": 100}
 
 
 def call(m=8, n=64, **options):
     """The configs that a call runs, once it has run. Since no kernel does, its output must be as it was."""
     a, b, out = (upload(np.ones(shape, np.float16), 0) for shape in [(m, 512), (n, 512), (m, n)])
-    arguments = (EPILOGUE, a, b.transposed(), (), (out,), None, Options(**options))
-    _native.run(*arguments)
+    gs.matmul(a, b.transposed(), out=out, **options)
     assert (download(out) == 1).all()
-    return [step.config for step in _native.explain(*arguments, "").steps]
+    return [step.config for step in gs.explain(a, b.transposed(), out=out, **options).steps]
 
 
 def records():

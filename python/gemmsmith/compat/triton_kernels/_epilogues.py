@@ -10,6 +10,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import Value
+from gemmsmith._dispatch import constant
 from gemmsmith.compat.triton_kernels import _mx
 from gemmsmith.compat.triton_kernels._flexpoint import Output, add_checksum, fitting_scale, scaled_down
 from gemmsmith.compat.triton_kernels._layout import CALL
@@ -108,9 +109,7 @@ def matmul_ogs(acc: Value, activation: str, count: str, epilogue: str, dtype: st
 def _product(activation: Function | None, count: int, epilogue: Function | None, dtype: torch.dtype) -> Product:
     if not torch.compiler.is_dynamo_compiling():
         return _fused(activation, count, epilogue, dtype)
-    from gemmsmith._torch import dynamo
-
-    names = [dynamo.evaluate(_enrol, setting) for setting in (activation, count, epilogue, dtype)]
+    names = [constant(_enrol, setting) for setting in (activation, count, epilogue, dtype)]
     return lambda a, b, *inputs, **options: matmul_ogs(a, b, *names, *inputs, **options)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith._quantized import assembled, introduce
+from gemmsmith._frameworks import hooks_for
+from gemmsmith._operands.quantized import assembled
 from gemmsmith.compat._calls import Shape, shape_of
 from gemmsmith.compat.triton_kernels import tensor as wrappers
 
@@ -69,5 +70,5 @@ def checked_scales(call: str, names: tuple[str, str], values: Tensor, scales: An
 def quantized(call: str, names: tuple[str, str], values: Tensor, scales: Any, axis: int) -> gs.Quantized:
     """Matrices with blocks along the axis -1 or -2. A decode step has no time for the constructor's second check."""
     scales = checked_scales(call, names, values, scales, axis)
-    introduce(values)
+    hooks_for(values)
     return assembled(values, scales, (1, BLOCK) if axis == -1 else (BLOCK, 1), None, FORMATS[values.dtype])

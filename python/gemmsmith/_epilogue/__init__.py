@@ -1,0 +1,1 @@
+"""Turns users' Python functions into epilogues, and notices when what they compute changes."""

@@ -1,0 +1,1 @@
+"""Tensors that are made of other tensors: quantized, sparse, joined and packed ones."""

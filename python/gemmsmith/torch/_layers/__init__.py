@@ -1,0 +1,1 @@
+"""The layers as functions, on one rank or many."""

@@ -1,0 +1,1 @@
+"""How a call of any recipe reaches PyTorch: its tensors, operators, modes and compiler."""

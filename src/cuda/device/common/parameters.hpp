@@ -1,0 +1,167 @@
+#pragma once
+
+// A kernel's parameters: a `Geometry`, a `Strided` for each tensor, and a `TensorMap` for each that TMA moves.
+
+#include "cuda/device/common/basics.hpp"
+#include "cuda/device/common/tile_order.hpp"
+
+namespace gemmsmith::device {
+
+/// See `problem::Groups::Axis`.
+enum class Ragged : u8 { none, rows, depth, pieces };
+
+/// A matrix of int32, or of int64 if it is `wide`.
+struct Indices {
+  const u8* data = nullptr;
+  i64 row_bytes = 0;
+  i64 column_bytes = 0;
+  u32 wide = 0;
+  /// The size of the axis that they count along.
+  u32 limit = 0;
+};
+
+/// A group of a ragged K, as the `schedule` kernel lists them in the workspace.
+struct alignas(16) RankedGroup {
+  Span span;
+  u32 index;
+};
+
+/// The counters by which clusters claim tiles. They are zero between launches: the last cluster to finish resets them.
+struct Tickets {
+  u32 claimed_tiles;
+  u32 finished_clusters;
+};
+
+/// Cache policies, as loads take them. Weights that are read only once should not push anything else out.
+constexpr u64 keep_in_l2 = 0x1000000000000000;
+constexpr u64 evict_first = 0x12F0000000000000;
+
+struct Geometry {
+  u32 rows = 0;
+  /// The number of base columns.
+  u32 width = 0;
+  /// K, or the number of terms of a row sum.
+  u32 depth = 0;
+  u32 k_steps = 0;
+  /// The k steps of the first segment, and the k of each segment, where B is two weights joined along K.
+  u32 first_k_steps = 0;
+  u32 segment_depths[2] = {};
+  /// Under ragged rows it numbers one matrix, with the most rows that the groups could have once padded to tiles.
+  TileOrder order;
+  u32 groups = 0;
+  Indices offsets = {};
+  /// The rows that a gather, or a row sum, reads.
+  Indices indices = {};
+  RankedGroup* longest_first = nullptr;
+  /// If it is null, clusters take tiles in turn.
+  Tickets* tickets = nullptr;
+  /// For a split K: how many splits, the k steps of each, and the columns from one split's sums to the next one's.
+  Divisor splits = {};
+  u32 split_steps = 0;
+  u32 split_width = 0;
+  /// The columns that an elastic tile uses, and how many stages of that size there is room for.
+  u32 tile_width = 0;
+  u32 stages = 0;
+  /// Before the previous kernel has finished, the first blocks prefetch this much of each column of their weights.
+  u32 early_blocks = 0;
+  u32 early_bytes = 0;
+  u64 weight_policy = keep_in_l2;
+};
+
+/// Strides count elements, and batch axes come innermost first.
+struct Strided {
+  void* data = nullptr;
+  /// The bits of a number from the host, where a counter starts, or whether to zero an output's unused rows.
+  u64 number = 0;
+  i64 row_stride = 0;
+  i64 column_stride = 0;
+  i64 batch_strides[batch_axes] = {};
+  /// For `Access::folded`: an element's further terms follow it at this stride, up to `terms_end` from `data`.
+  i64 term_stride = 0;
+  i64 terms_end = 0;
+  /// For a port that is `blocked`: see `problem::Blocks`.
+  Divisor block_rows = {};
+  Divisor block_columns = {};
+  u32 first_row = 0;
+  u32 first_column = 0;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+template <class T, int size>
+struct Array {
+  T items[size > 0 ? size : 1];
+};
+
+constexpr int warps_per_group = 4;
+constexpr int math_warps = 2 * warps_per_group;
+
+/// One wgmma multiplies a *slab* of rows over a *slice* of k. A *stage* of shared memory holds one k step: 4 slices of
+/// both operands, which make a *line* of 128 bytes for each row of A and each column of B.
+constexpr int slab_rows = 64;
+constexpr int slice_bytes = 32;
+constexpr int stage_slices = 4;
+constexpr int line_bytes = stage_slices * slice_bytes;
+constexpr int slab_bytes = slab_rows * line_bytes;
+/// The same in k, for 16-bit operands. Only those may also lie with their lines across k.
+constexpr int slice_depth = slice_bytes / 2;
+constexpr int stage_depth = stage_slices * slice_depth;
+
+/// A sparse instruction covers twice the k. So a stage has half the slices, and the sparse operand's lines are halved.
+constexpr int sparse_stage_slices = stage_slices / 2;
+/// A *record* says which elements of 64 k a sparse operand keeps.
+constexpr int record_bytes = 8;
+constexpr int record_depth = 64;
+
+/// An elastic tile of `hopper` chooses its width at run time: a multiple of 16 columns, from 144 on.
+constexpr int elastic_step = 16;
+constexpr int least_elastic_columns = 144;
+/// Rounding up to 16 wastes most just past 128 columns. So it may also have this width, which ends in half a chunk.
+constexpr int half_chunk_columns = 136;
+
+/// A tile of `thin`.
+constexpr int thin_rows = 16;
+constexpr int thin_columns = 32;
+
+/// The chunk in which `hopper` quantizes, which is a whole number of blocks.
+constexpr int quantized_columns = 128;
+
+/// The size of the ring in which a scheduler passes tiles on.
+constexpr int scheduled_tiles = 4;
+constexpr int scheduled_tile_bytes = 48;
+
+/// TMA clips a box only at the edge of a matrix, and a group may end anywhere. So a map of *windows* shows a tensor as
+/// a batch of overlapping matrices of this many lines, one for each line. A load that starts above its window gets
+/// zeros first. A store cannot start outside, so its windows end at their line, and it starts part of the way down.
+constexpr int window_lines = 16;
+
+/// A reduction across rows leaves one partial result for each *piece* of this many rows.
+constexpr int piece_rows = 16;
+
+/// How a kernel reaches one port of its epilogue.
+enum class Access : u8 {
+  /// A number among the kernel's parameters.
+  host_number,
+  /// Each element on its own, under a bounds check. It works for any tensor.
+  direct,
+  /// No memory: each element is its own offset.
+  counter,
+  /// The two stages of a reduction: an output that takes partial results, and an input that folds them.
+  reduced,
+  folded,
+  /// Not in `hopper`: a thread's whole run of columns, in packets of 16 bytes.
+  vector,
+  /// Not in `hopper`: an input that has one value for all of a run.
+  per_run,
+  /// From here on, ports take shared memory.
+  /// `hopper` only: one value per column, or per row, that spare warps put in shared memory.
+  row_vector,
+  column_vector,
+  /// `hopper` only: through shared memory by TMA, for a row-major or a column-major tensor.
+  staged,
+  staged_transposed
+};
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,179 @@
+#pragma once
+
+// Runs an epilogue over one thread's run of adjacent base columns, in a few rows or in `piece_rows` to reduce across
+// them. It loads several rows before it waits for any.
+
+#include "cuda/device/common/groups.cuh"
+#include "cuda/device/common/reductions.cuh"
+
+namespace gemmsmith::device {
+
+/// Each thread takes `run` adjacent base columns in `rows_per_thread` rows, and loads `rows_in_flight` rows at once.
+template <class C>
+concept RunsConfig = requires { has(C::tile_rows, C::tile_width, C::run, C::rows_per_thread, C::rows_in_flight); };
+
+/// The product's lanes along a thread's runs, in the rows that it has in flight.
+template <class Config>
+using RunSums = float[Config::rows_in_flight][Config::run][4];
+
+/// Whether none of those runs crosses an edge, so that they can be moved 16 bytes at a time.
+template <class Config>
+GEMMSMITH_DEVICE bool is_interior(const Geometry& geometry, const Tile& at) {
+  return at.row + Config::rows_in_flight <= at.row_end && at.column + Config::run <= geometry.width;
+}
+
+/// Calls `whole` for each packet of an `interior` run if the port allows it, or else `single` for each position.
+template <class Config, class Port, bool interior, class Whole, class Single>
+GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, const Whole& whole, const Single& single) {
+  const GlobalMatrix<Port> matrix(parameters, at);
+  if constexpr (Port::access == Access::vector && interior) {
+    using PortRun = Run<Port, Config::run>;
+    auto* packets = reinterpret_cast<typename PortRun::Packet*>(matrix.at(at.row, at.column * Port::lanes));
+#pragma unroll
+    for (int index = 0; index < PortRun::packets; ++index) whole(packets[index], index);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Config::run; ++i) single(matrix, i);
+  }
+}
+
+template <class Config, class Inputs, bool interior>
+GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
+                                Words<Inputs> (&rows)[Config::rows_in_flight][Config::run]) {
+#pragma unroll
+  for (auto& inputs : rows) {
+    Inputs::for_each([&]<class Port>() {
+      if constexpr (Port::access == Access::host_number) {
+#pragma unroll
+        for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
+      } else if constexpr (Port::access == Access::per_run) {
+        GlobalMatrix<Port>(parameters, at).read(at.row, at.column, inputs[0].at);
+#pragma unroll
+        for (auto& words : inputs) words.at[Port::word] = inputs[0].at[Port::word];
+      } else {
+        for_run<Config, Port, interior>(
+            parameters, at,
+            [&](const auto& packet, int index) { Run<Port, Config::run>::unpack(packet, index, inputs); },
+            [&](const auto& matrix, int i) { matrix.read(at.row, at.column + i, inputs[i].at); });
+      }
+    });
+    ++at.row;
+  }
+}
+
+template <class Config, class Port, bool interior, class Outputs>
+GEMMSMITH_DEVICE void write_run(const Parameters& parameters, const Tile& at, Words<Outputs> (&outputs)[Config::run]) {
+  for_run<Config, Port, interior>(
+      parameters, at, [&](auto& packet, int index) { packet = Run<Port, Config::run>::pack(index, outputs); },
+      [&](const auto& matrix, int i) { matrix.write(at.row, at.column + i, outputs[i].at); });
+}
+
+/// Reduces a thread's runs, and across the threads of a row.
+template <class Config, class Outputs>
+class RunReduction {
+ public:
+  template <class Port>
+  GEMMSMITH_DEVICE void add(const Parameters& parameters, const Tile& at, const Words<Outputs> (&words)[Config::run]) {
+    const Partials<Config, Port> partials(parameters, at);
+#pragma unroll
+    for (int i = 0; i < Config::run * Port::lanes; ++i) {
+      const int position = i / Port::lanes;
+      const u32 term = partials.term(at.row, at.column + position, words[position].at[Port::word + i % Port::lanes]);
+      totals_.template add<Port>(Port::across_columns ? 0 : position, i % Port::lanes, term);
+    }
+    if constexpr (!Port::across_rows) write<Port>(parameters, at);
+  }
+
+  /// After the thread's last row. `at` is its first.
+  GEMMSMITH_DEVICE void finish(const Parameters& parameters, const Tile& at) {
+    Outputs::template for_each_with<Access::reduced>([&]<class Port>() {
+      if constexpr (Port::across_rows) write<Port>(parameters, at);
+    });
+  }
+
+ private:
+  template <class Port>
+  GEMMSMITH_DEVICE void write(const Parameters& parameters, const Tile& at) {
+    constexpr u32 threads = Port::across_columns ? Config::tile_width / Config::run - 1 : 0;
+    const Partials<Config, Port> partials(parameters, at);
+#pragma unroll
+    for (int i = 0; i < (Port::across_columns ? 1 : Config::run * Port::lanes); ++i) {
+      const int position = i / Port::lanes;
+      const int lane = i % Port::lanes;
+      partials.template write<threads>(at.row, at.column + position, lane, totals_.template take<Port>(position, lane));
+    }
+  }
+
+  Totals<Outputs, Config::run> totals_;
+};
+
+template <class Config, class Epilogue, class Add>
+GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add& add,
+                               RunReduction<Config, typename Epilogue::Outputs>& reduction) {
+  using Inputs = typename Epilogue::Inputs;
+  const bool interior = is_interior<Config>(parameters.geometry, at);
+  Words<Inputs> inputs[Config::rows_in_flight][Config::run];
+  interior ? read_runs<Config, Inputs, true>(parameters, at, inputs)
+           : read_runs<Config, Inputs, false>(parameters, at, inputs);
+  RunSums<Config> sums = {};
+  add(at, sums);
+#pragma unroll
+  for (int row = 0; row < Config::rows_in_flight; ++row, ++at.row) {
+    Words<typename Epilogue::Outputs> outputs[Config::run];
+#pragma unroll
+    for (int i = 0; i < Config::run; ++i) {
+      Epilogue::apply({at.row, at.column + i, parameters.geometry.width}, sums[row][i], inputs[row][i].at,
+                      outputs[i].at);
+    }
+    Epilogue::Outputs::for_each([&]<class Port>() {
+      if constexpr (Port::access == Access::reduced) {
+        reduction.template add<Port>(parameters, at, outputs);
+      } else {
+        interior ? write_run<Config, Port, true>(parameters, at, outputs)
+                 : write_run<Config, Port, false>(parameters, at, outputs);
+      }
+    });
+  }
+}
+
+/// All of a thread's rows from `at` on. `add(at, sums)` gives their product.
+template <class Config, class Epilogue, class Add>
+GEMMSMITH_DEVICE void map_rows(const Parameters& parameters, const Tile& at, const Add& add) {
+  RunReduction<Config, typename Epilogue::Outputs> reduction;
+  Tile run = at;
+#pragma unroll 1
+  for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight)
+    map_runs<Config, Epilogue>(parameters, run, add, reduction);
+  reduction.finish(parameters, at);
+}
+
+/// Where one lane of a base column lies among a tile's columns of the product.
+template <class Config>
+GEMMSMITH_DEVICE u32 product_column(u32 base_column, int lane) {
+  return Config::interleave > 1 ? base_column * Config::interleave + lane : lane * Config::tile_width + base_column;
+}
+
+/// Has a block of `threads` finish a tile whose sums all can read. `sum(row, first, position, lane)` gives one of the
+/// run that starts at the base column `first`. Both count within the tile.
+template <class Config, class Epilogue, u32 threads, class Sum>
+GEMMSMITH_DEVICE void map_tile(const Parameters& parameters, const Tile& tile, const Sum& sum) {
+  constexpr u32 runs_per_row = Config::tile_width / Config::run;
+  const u32 jobs = divide_up(tile.row_end - tile.row, Config::rows_per_thread) * runs_per_row;
+#pragma unroll 1
+  for (u32 job = threadIdx.x; job / warp_size * warp_size < jobs; job += threads) {
+    const u32 first = job % runs_per_row * Config::run;
+    Tile at = tile;
+    at.row += job / runs_per_row * Config::rows_per_thread;
+    at.column += first;
+    map_rows<Config, Epilogue>(parameters, at, [&](const Tile& run, RunSums<Config>& sums) {
+#pragma unroll
+      for (int i = 0; i < Config::rows_in_flight * Config::run * Config::lanes; ++i) {
+        const int row = i / Config::lanes / Config::run, position = i / Config::lanes % Config::run,
+                  lane = i % Config::lanes;
+        sums[row][position][lane] = sum((run.row + row - tile.row) % Config::tile_rows, first, position, lane);
+      }
+    });
+  }
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,39 @@
+#pragma once
+
+// A block's dynamic shared memory, whose addresses are 32-bit integers, and what else all tiled kernels need.
+
+#include "cuda/device/common/basics.hpp"
+
+namespace gemmsmith::device {
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+GEMMSMITH_DEVICE u32 shared_address(u32 offset) { return __cvta_generic_to_shared(shared_memory) + offset; }
+
+template <class T>
+GEMMSMITH_DEVICE T& shared_at(u32 offset) {
+  return *reinterpret_cast<T*>(shared_memory + offset);
+}
+
+GEMMSMITH_DEVICE u32 thread_in_warp() { return threadIdx.x % warp_size; }
+
+/// The shuffle tells the compiler that all threads agree, so what follows from it stays in uniform registers.
+GEMMSMITH_DEVICE u32 warp_in_block() { return __shfl_sync(~0U, threadIdx.x / warp_size, 0); }
+
+/// Keeps ptxas from moving instructions across this place of a loop, by a branch that is never taken: `step` never
+/// equals `~place`. The `pmevent` keeps ptxas from removing the branch.
+GEMMSMITH_DEVICE void end_basic_block(u32 step, u32 place) {
+  asm volatile("{.reg .pred p; again: pmevent 0; setp.eq.u32 p, %0, %1; @p bra.uni again;}" ::"r"(step), "r"(~place)
+               : "memory");
+}
+
+/// Starts a copy of 4 or 8 bytes into shared memory, or of zeros.
+template <class Word>
+GEMMSMITH_DEVICE void copy_word(u32 offset, const Word* from, bool exists = true) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p;}" ::"r"(
+                   shared_address(offset)),
+               "l"(from), "r"(u32{exists}), "n"(sizeof(Word))
+               : "memory");
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,107 @@
+#pragma once
+
+// Turns numbers into tiles, for `hopper` and for `portable`, whose clusters are single blocks.
+
+#include "cuda/device/common/groups.cuh"
+
+namespace gemmsmith::device {
+
+/// What a kernel whose operands pass through stages in shared memory knows.
+template <class C>
+concept StagesConfig = AxesConfig<C> && requires {
+  has(C::tile_rows, C::tile_columns, C::tile_width, C::elastic);  // The width counts base columns.
+  has(C::cluster_rows, C::cluster_columns, C::share_rows);  // Ragged rows are shared out in units of `share_rows`.
+  has(C::stages, C::stage_bytes, C::a_k_major, C::b_k_major, C::sparse_a);
+  has(C::segments, C::splits_k);     // The operands along K, and whether a tile sums only one split of K.
+  has(C::gathers, C::expands);       // Whether it gathers A, and expands B.
+  has(C::promotes, C::scales_rows);  // Whether k steps are summed afresh, and A has scales for each.
+};
+
+/// A block's place in its cluster, which covers `cluster_rows` × `cluster_columns` adjacent tiles.
+template <class Config>
+struct ClusterPlace {
+  static constexpr u32 size = Config::cluster_rows * Config::cluster_columns;
+  u32 row;
+  u32 column;
+
+  static GEMMSMITH_DEVICE ClusterPlace of(u32 rank) {
+    return {rank % Config::cluster_rows, rank / Config::cluster_rows};
+  }
+  static GEMMSMITH_DEVICE ClusterPlace own() { return of(blockIdx.x % size); }
+  static GEMMSMITH_DEVICE u32 cluster() { return blockIdx.x / size; }
+  static GEMMSMITH_DEVICE u32 clusters() { return gridDim.x / size; }
+
+  /// The ranks that share this block's part of A, and of B, as bit masks.
+  GEMMSMITH_DEVICE u16 same_row() const { return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << row; }
+  GEMMSMITH_DEVICE u16 same_column() const {
+    return ((1U << Config::cluster_rows) - 1) << column * Config::cluster_rows;
+  }
+};
+
+template <class Config>
+GEMMSMITH_DEVICE u32 used_width(const Geometry& geometry) {
+  return Config::elastic ? geometry.tile_width : Config::tile_width;
+}
+
+/// The steps of k that a tile sums, unless K is ragged.
+template <class Config>
+GEMMSMITH_DEVICE Span steps_of(const Geometry& geometry, const Tile& tile) {
+  if constexpr (!Config::splits_k) return {0, geometry.k_steps};
+  const u32 first = tile.split * geometry.split_steps;
+  return {first, min(first + geometry.split_steps, geometry.k_steps)};
+}
+
+/// Turns the number of a cluster's tile into the tile of the block at `place`. Under ragged rows a whole warp must ask,
+/// in rising order. See `LineFinder` for `early`.
+template <class Config, bool early = false>
+class TileFinder {
+  using Place = ClusterPlace<Config>;
+  using Shares = RowShares<Config::tile_rows / Config::share_rows, Config::cluster_rows, Config::share_rows>;
+
+ public:
+  /// False if there are not that many tiles.
+  GEMMSMITH_DEVICE bool find(const Geometry& geometry, u32 index, Place place, Tile& tile) {
+    if (index >= geometry.order.count) return false;
+    u32 split = 0;
+    if constexpr (Config::splits_k) {
+      split = index;
+      index = geometry.splits.divide(split);
+    }
+    if constexpr (Config::ragged == Ragged::rows) {
+      if (!find_in_groups(geometry, index, place, tile)) return false;
+    } else {
+      tile = geometry.order.at<Config::batch_rank>(index);
+      tile.row = (tile.row * Config::cluster_rows + place.row) * Config::tile_rows;
+      tile.row_end = geometry.rows;
+    }
+    if constexpr (Config::ragged == Ragged::depth) {
+      const RankedGroup group = geometry.longest_first[tile.batch[0]];
+      tile.batch[0] = group.index;
+      tile.terms = Config::splits_k ? split_of(group.span, split, geometry.splits.value) : group.span;
+    }
+    tile.split = split;
+    tile.column = (tile.column * Config::cluster_columns + place.column) * used_width<Config>(geometry);
+    return true;
+  }
+
+ private:
+  /// Groups follow one another, each in bands of its own.
+  GEMMSMITH_DEVICE bool find_in_groups(const Geometry& geometry, u32 index, Place place, Tile& tile) {
+    const u32 across = divide_up(geometry.width, Config::tile_width * Config::cluster_columns);
+    typename LineFinder<Shares, early>::Found found;
+    if (!lines_.find(geometry, index / across, found)) return false;
+    const Shares shares{found.rows};
+    const BandOrder<Divisor>& whole = geometry.order.bands;
+    BandOrder<PlainDivisor>::of(shares.lines(), across, whole.thickness.value, whole.column_bands != 0)
+        .place(index - found.first_line * across, tile);
+    const Span rows = shares.of(tile.row, place.row);
+    tile.row = rows.begin;
+    tile.row_end = rows.end;
+    tile.batch[0] = found.group;
+    return true;
+  }
+
+  LineFinder<Shares, early> lines_;
+};
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,214 @@
+#pragma once
+
+// Takes a warp's sums through the generated epilogue to its outputs: chunk by chunk, and in each patch by patch.
+
+#include "cuda/device/hopper/multiply.cuh"
+#include "cuda/device/hopper/quantize.cuh"
+#include "cuda/device/hopper/reductions.cuh"
+#include "cuda/device/hopper/staging.cuh"
+#include "cuda/device/hopper/vectors.cuh"
+
+namespace gemmsmith::device {
+
+/// The sums of one chunk, by panel. Integers travel as the bits of floats.
+template <class Config>
+class ChunkSums {
+  static constexpr int per_panel = Config::chunk_width * Config::interleave / 2;
+
+ public:
+  static constexpr int lanes = Config::panels * Config::interleave;
+
+  /// Registers cannot be indexed, so this branches to the chunk. In an unrolled loop, that and the copies vanish.
+  template <u32 first = 0, u32 end = Chunks<Config>::count>
+  GEMMSMITH_DEVICE void take(const Sums<Config>& sums, u32 chunk) {
+    if constexpr (end - first > 1) {
+      constexpr u32 middle = (first + end) / 2;
+      chunk < middle ? take<first, middle>(sums, chunk) : take<middle, end>(sums, chunk);
+    } else {
+      const auto* source = sums.at[first / Chunks<Config>::per_slab] + first % Chunks<Config>::per_slab * per_panel;
+#pragma unroll
+      for (int i = 0; i < Config::panels * per_panel; ++i) {
+        at_[i] = bits_as_float(source[i / per_panel * (sums.per_slab / Config::panels) + i % per_panel]);
+        // Without this the compiler turns the branches into a chain of selects for each sum.
+        if constexpr (!Config::unrolled) asm volatile("" : "+f"(at_[i]));
+      }
+    }
+  }
+
+  /// The product's lanes at one of this thread's positions, as `FragmentMap` numbers them.
+  GEMMSMITH_DEVICE void lanes_at(int patch, int position, float (&product)[lanes]) const {
+    const float* own = at_ + (patch * patch_positions + position) * Config::interleave;
+    if constexpr (Config::interleave == 4) {
+      const bool odd = thread_in_warp() % 2 != 0;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float traded = __shfl_xor_sync(~0U, odd ? own[i] : own[2 + i], 1);
+        product[i] = odd ? traded : own[i];
+        product[2 + i] = odd ? own[2 + i] : traded;
+      }
+    } else {
+#pragma unroll
+      for (int lane = 0; lane < lanes; ++lane) product[lane] = own[Config::interleave == 2 ? lane : lane * per_panel];
+    }
+  }
+
+ private:
+  float at_[Config::panels * per_panel];
+};
+
+template <class Config, class Epilogue>
+class TileFinisher {
+  using Inputs = typename Epilogue::Inputs;
+  using Outputs = typename Epilogue::Outputs;
+  using Map = FragmentMap<Config::interleave>;
+  using Reduction = SlabReduction<Config, Outputs>;
+  static constexpr bool has_vectors = Config::vector_bytes > 0;
+
+ public:
+  static GEMMSMITH_DEVICE void initialise_barriers() {
+    if constexpr (has_vectors)
+      VectorRing<Config>::initialise(vector_threads<Config>, MathWarp<Config>::per_tile * warp_size);
+    InputStaging<Config, Inputs>::initialise_barriers();
+  }
+
+  GEMMSMITH_DEVICE TileFinisher(const Parameters& parameters, MathWarp<Config> warp)
+      : parameters_(parameters), warp_(warp), inputs_(parameters, warp), outputs_(parameters, warp) {
+    vectors_.advance(warp.first_tile());
+  }
+
+  GEMMSMITH_DEVICE void prefetch(const Tile& tile) const { inputs_.prefetch(tile); }
+
+  GEMMSMITH_DEVICE void finish(const Sums<Config>& sums, const Tile& tile) {
+    inputs_.prefetch_rest(tile);
+    if constexpr (has_vectors) vectors_.wait_until_full();
+    Reduction reduction(parameters_);
+#pragma unroll(Config::unrolled ? Chunks<Config>::count : 1)
+    for (u32 index = 0; index < Chunks<Config>::count; ++index) {
+      if (index % Chunks<Config>::per_slab == 0 && index == Chunks<Config>::live(tile, warp_)) break;
+      if (!Chunks<Config>::is_used(parameters_.geometry, index)) {
+        inputs_.skip(tile, index);
+        continue;
+      }
+      ChunkSums<Config> chunk_sums;
+      chunk_sums.take(sums, index);
+      const Chunk chunk{Chunks<Config>::at(tile, warp_, index), Chunks<Config>::at({}, warp_, index), inputs_.acquire(),
+                        outputs_.acquire()};
+      finish_chunk(chunk_sums, chunk, reduction);
+      if ((index + 1) % Chunks<Config>::per_slab == 0) reduction.finish(chunk.in_result);
+      outputs_.release(chunk.in_result, index);
+      inputs_.release(tile, index);
+    }
+    if constexpr (has_vectors) vectors_.empty().arrive();
+    vectors_.advance(warp_.tile_stride);
+  }
+
+  GEMMSMITH_DEVICE void drain() const { outputs_.drain(); }
+
+ private:
+  struct Chunk {
+    Tile in_result;
+    Tile in_tile;
+    u32 input_buffer;
+    u32 output_buffer;
+  };
+
+  static GEMMSMITH_DEVICE u32 row(const Tile& origin, int position) {
+    return origin.row + Map::row(thread_in_warp(), position);
+  }
+  static GEMMSMITH_DEVICE u32 column(const Tile& origin, int patch, int position) {
+    return origin.column + patch * patch_size + Map::column(thread_in_warp(), position);
+  }
+
+  /// Outputs are written patch by patch, but for those that wait for their blocks' scales.
+  GEMMSMITH_DEVICE void finish_chunk(const ChunkSums<Config>& sums, const Chunk& chunk, Reduction& reduction) const {
+    constexpr int patches = Config::chunk_width / patch_size;
+    Words<Outputs> outputs[patches][patch_positions];
+#pragma unroll
+    for (int patch = 0; patch < patches; ++patch) {
+      compute(sums, chunk, patch, outputs[patch]);
+      Outputs::for_each([&]<class Port>() {
+        if constexpr (!Port::quantizes) write<Port>(chunk, patch, outputs[patch], reduction);
+      });
+    }
+    Outputs::for_each([&]<class Port>() {
+      if constexpr (Port::quantizes) {
+        Tile origin = chunk.in_result;
+#pragma unroll
+        for (int patch = 0; patch < patches;
+             patch += Port::block_columns / patch_size, origin.column += Port::block_columns)
+          quantize_blocks<Config, Port>(parameters_, origin, outputs + patch);
+#pragma unroll
+        for (int patch = 0; patch < patches; ++patch) write<Port>(chunk, patch, outputs[patch], reduction);
+      }
+    });
+  }
+
+  GEMMSMITH_DEVICE void compute(const ChunkSums<Config>& sums, const Chunk& chunk, int patch,
+                                Words<Outputs> (&outputs)[patch_positions]) const {
+    Words<Inputs> inputs[patch_positions];
+    Inputs::for_each([&]<class Port>() { read<Port>(chunk, patch, inputs); });
+#pragma unroll
+    for (int i = 0; i < patch_positions; ++i) {
+      float product[ChunkSums<Config>::lanes];
+      sums.lanes_at(patch, i, product);
+      const Position at{row(chunk.in_result, i), column(chunk.in_result, patch, i), parameters_.geometry.width};
+      Epilogue::apply(at, product, inputs[i].at, outputs[i].at);
+    }
+  }
+
+  template <class Port>
+  GEMMSMITH_DEVICE void read(const Chunk& chunk, int patch, Words<Inputs> (&words)[patch_positions]) const {
+    if constexpr (is_staged<Port>) {
+      StagedPort<Config, Port>(chunk.input_buffer).read(patch, words);
+    } else if constexpr (Port::access == Access::row_vector) {
+      using Widened = Run<Port, Map::run, float32>;
+#pragma unroll
+      for (int i = 0; i < patch_positions; i += Map::run) {
+        const u32 offset = vector_offset<Config, Port>(vectors_, column(chunk.in_tile, patch, i) * Port::lanes);
+        const auto* packets = &shared_at<typename Widened::Packet>(offset);
+#pragma unroll
+        for (int index = 0; index < Widened::packets; ++index) Widened::unpack(packets[index], index, words + i);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < patch_positions; ++i) read_position<Port>(chunk, patch, i, words[i].at);
+    }
+  }
+
+  template <class Port>
+  GEMMSMITH_DEVICE void read_position(const Chunk& chunk, int patch, int i, u32* words) const {
+    if constexpr (Port::access == Access::host_number) {
+      words[Port::word] = parameters_.tensors[Port::tensor].number;
+    } else if constexpr (Port::access == Access::column_vector) {
+      words[Port::word] = shared_at<u32>(vector_offset<Config, Port>(vectors_, row(chunk.in_tile, i)));
+    } else {
+      const Tile& origin = chunk.in_result;
+      GlobalMatrix<Port>(parameters_, origin).read(row(origin, i), column(origin, patch, i), words);
+    }
+  }
+
+  template <class Port>
+  GEMMSMITH_DEVICE void write(const Chunk& chunk, int patch, Words<Outputs> (&words)[patch_positions],
+                              Reduction& reduction) const {
+    if constexpr (is_staged<Port>) {
+      StagedPort<Config, Port>(chunk.output_buffer).write(patch, words);
+    } else if constexpr (Port::access == Access::reduced) {
+      Tile origin = chunk.in_result;
+      origin.column += patch * patch_size;
+      reduction.template add<Port>(origin, words);
+    } else {
+      const Tile& origin = chunk.in_result;
+      const GlobalMatrix<Port> matrix(parameters_, origin);
+#pragma unroll
+      for (int i = 0; i < patch_positions; ++i) matrix.write(row(origin, i), column(origin, patch, i), words[i].at);
+    }
+  }
+
+  const Parameters& parameters_;
+  MathWarp<Config> warp_;
+  VectorRing<Config> vectors_;
+  InputStaging<Config, Inputs> inputs_;
+  OutputStaging<Config, Outputs> outputs_;
+};
+
+}  // namespace gemmsmith::device

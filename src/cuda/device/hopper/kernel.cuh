@@ -1,0 +1,113 @@
+#pragma once
+
+// The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
+// A fourth expands narrow weights.
+
+#include "cuda/device/hopper/epilogue.cuh"
+#include "cuda/device/hopper/expand.cuh"
+#include "cuda/device/hopper/loader.cuh"
+#include "cuda/device/hopper/multiply.cuh"
+#include "cuda/device/hopper/schedule.cuh"
+#include "cuda/device/hopper/vectors.cuh"
+
+namespace gemmsmith::device {
+
+/// It also has a function `wgmma` for `wgmma_columns`, and one for each narrower width of an elastic tile.
+template <class C>
+concept HopperConfig = StagesConfig<C> && OperandsConfig<C> && requires {
+  has(C::ping_pong, C::has_scheduler, C::loader_registers, C::math_registers, C::expander_registers);
+  has(C::streams_a, C::b_swizzle);                       // Whether A holds the weights, and the bytes of a line of B.
+  has(C::a_has_edge, C::b_has_edge, C::first_edge_map);  // Whether it has an edge map, and where those start.
+  has(C::wgmma_columns, C::columns_per_scale);           // See scales.cuh.
+  has(C::unrolled, C::chunk_width, C::has_half_chunk, C::input_buffers, C::output_buffers);
+  // The rest are bytes of shared memory: where something starts, the size of one buffer, and the pitch of buffers.
+  has(C::inputs, C::input_bytes, C::input_pitch, C::outputs, C::output_pitch);
+  has(C::vectors, C::vector_bytes, C::scales, C::scale_bytes);
+  has(C::tiles, C::tile_barriers, C::stage_barriers, C::vector_barriers, C::input_barriers);
+};
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
+  if (warp == 0 && elect_one()) {
+    Multiplier<Config>::initialise_barriers();
+    TileFinisher<Config, Epilogue>::initialise_barriers();
+    if constexpr (Config::has_scheduler) TileRing<Config>::initialise_barriers();
+  } else if (warp == 1 && elect_one()) {
+#pragma unroll
+    for (int map = 0; map < Config::first_edge_map; ++map) prefetch_map(parameters.maps[map]);
+  }
+  publish_barriers<ClusterPlace<Config>::size>();
+}
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Config> warp) {
+  Multiplier<Config> multiplier(parameters.geometry, warp);
+  TileFinisher<Config, Epilogue> finisher(parameters, warp);
+  TileSchedule<Config> tiles(parameters.geometry);
+  Tile tile;
+  bool more = tiles.first(tile);
+  // In ping-pong, every other tile is the other group's.
+  const auto pass_over = [&] {
+    if (!more) return;
+    multiplier.pass_over(tile);
+    more = tiles.next(tile);
+  };
+  if (warp.first_tile() != 0) pass_over();
+  while (more) {
+    Sums<Config> sums;
+    finisher.prefetch(tile);
+    multiplier.multiply(tile, sums);
+    finisher.finish(sums, tile);
+    more = tiles.next(tile);
+    if constexpr (Config::ping_pong) pass_over();
+  }
+  if constexpr (Config::ragged == Ragged::rows) {
+    zero_unused_rows<typename Epilogue::Outputs>(parameters, warp.index, math_warps);
+    zero_unused_rows<typename Epilogue::OutputScales>(parameters, warp.index, math_warps);
+  }
+  finisher.drain();
+}
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void supply_tiles(const Parameters& parameters, u32 warp) {
+  using Group = LoaderGroup<Config>;
+  if (warp == 0 && Group::first_copy_warp > 0) {
+    if (elect_one()) load_operands<Config, Epilogue, false>(parameters, warp);
+  } else if (warp < Group::operand_warps) {
+    if constexpr (Group::copies_by_thread) load_operands<Config, Epilogue, true>(parameters, warp);
+  } else if (warp < Group::first_vector_warp) {
+    if constexpr (Config::has_scheduler) schedule_tiles<Config>(parameters.geometry);
+  } else if constexpr (Group::vector_warps > 0) {
+    load_vectors<Config, Epilogue>(parameters);
+  }
+}
+
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
+  static_assert(HopperConfig<Config>);
+  // Asking for more registers than the block was launched with compiles, and then waits for ever.
+  static_assert(Config::loader_registers + 2 * Config::math_registers + Config::expander_registers <=
+                (Config::expands ? 4 * 128 : 3 * 168));
+  const u32 warp = warp_in_block();
+  prepare_block<Config, Epilogue>(parameters, warp);
+
+  if (warp < warps_per_group) {
+    shrink_registers<Config::loader_registers>();
+    if (warp == 1) prefetch_weights<Config>(parameters);
+    __syncwarp();
+    await_previous_kernel();
+    supply_tiles<Config, Epilogue>(parameters, warp);
+  } else if (Config::expands && warp >= warps_per_group + math_warps) {
+    if constexpr (Config::expands) {
+      shrink_registers<Config::expander_registers>();
+      await_previous_kernel();
+      expand_weights<Config, Epilogue>(parameters);
+    }
+  } else {
+    grow_registers<Config::math_registers>();
+    await_previous_kernel();
+    compute_tiles<Config, Epilogue>(parameters, {warp - warps_per_group});
+  }
+}
+
+}  // namespace gemmsmith::device

@@ -1,0 +1,108 @@
+#pragma once
+
+// Which warps of the `hopper` kernel do what.
+
+#include "cuda/device/common/barriers.cuh"
+#include "cuda/device/common/tile_finder.cuh"
+
+namespace gemmsmith::device {
+
+/// The first group's warps, in order: those that load operands, one that finds tiles, and those that load vectors.
+template <class Config>
+struct LoaderGroup {
+  /// Whether a stage has more than what one thread can have TMA load. The last two operand warps then copy the rest.
+  static constexpr bool copies_by_thread = Config::gathers || Config::scale_bytes > 0;
+  static constexpr u32 copy_warps = copies_by_thread ? 2 : 0;
+  /// The first operand warp drives TMA. It copies too if no warp is spare, or only scales for a large tile: one more
+  /// warp that waits then takes issue slots from promotion. A small tile's step is too short for one warp to do both.
+  static constexpr bool first_warp_copies =
+      copies_by_thread && ((Config::has_scheduler && Config::vector_bytes > 0) ||
+                           (!Config::gathers && Config::tile_rows * Config::tile_columns >= 128 * 128));
+  static constexpr u32 first_copy_warp = first_warp_copies ? 0 : 1;
+  static constexpr u32 operand_warps = first_copy_warp + copy_warps;
+  static constexpr u32 first_vector_warp = operand_warps + (Config::has_scheduler ? 1 : 0);
+  static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
+};
+
+/// A group gives up registers, or waits for those that others give up.
+template <int count>
+GEMMSMITH_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+template <int count>
+GEMMSMITH_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+/// Numbers the threads of the two warps that copy.
+GEMMSMITH_DEVICE u32 copy_thread() { return threadIdx.x % slab_rows; }
+
+template <class Config>
+constexpr u32 expander_warps = Config::expands ? warps_per_group : 0;
+
+/// How much of a tile there is to multiply.
+template <class Config>
+struct TileWork {
+  const Geometry& geometry;
+  const Tile& tile;
+
+  GEMMSMITH_DEVICE u32 slabs() const {
+    return Config::ragged == Ragged::rows ? divide_up(tile.row_end - tile.row, slab_rows)
+                                          : Config::tile_rows / slab_rows;
+  }
+  /// The rows of a sparse A whose positions are loaded. A tile that is wholly outside takes the first row's.
+  GEMMSMITH_DEVICE Span rows_with_positions() const {
+    return tile.row < geometry.rows ? Span{tile.row, min(tile.row + Config::tile_rows, geometry.rows)} : Span{0, 1};
+  }
+  /// The tile's k steps. Those of a ragged K count from the tile's own first k.
+  GEMMSMITH_DEVICE Span step_span() const {
+    if constexpr (Config::ragged == Ragged::depth) return {0, DepthSteps{tile.terms}.count()};
+    return steps_of<Config>(geometry, tile);
+  }
+  GEMMSMITH_DEVICE u32 steps() const { return step_span().size(); }
+  /// Whether it is the last k step of a ragged K, which is padded with zeros and may have fewer slices.
+  GEMMSMITH_DEVICE bool is_short(u32 step) const { return Config::ragged == Ragged::depth && step + 1 == steps(); }
+  static constexpr u32 whole_slices = Config::sparse_a ? sparse_stage_slices : stage_slices;
+  GEMMSMITH_DEVICE u32 slices(u32 step) const {
+    return is_short(step) ? DepthSteps{tile.terms}.last_slices() : whole_slices;
+  }
+};
+
+/// One of the 8 warps that multiply, in two groups. Cooperating groups each take every other slab of every tile.
+/// In ping-pong each takes every other tile, and they take turns at the tensor cores.
+template <class Config>
+struct MathWarp {
+  static constexpr u32 tile_stride = Config::ping_pong ? 2 : 1;
+  static constexpr u32 slab_stride = Config::ping_pong ? 1 : 2;
+  /// The warps that work on one tile.
+  static constexpr u32 per_tile = math_warps / tile_stride;
+  static constexpr int slabs = Config::tile_rows / slab_rows / slab_stride;
+  u32 index;
+
+  GEMMSMITH_DEVICE u32 group() const { return index / warps_per_group; }
+  GEMMSMITH_DEVICE u32 first_tile() const { return Config::ping_pong ? group() : 0; }
+  GEMMSMITH_DEVICE u32 first_slab() const { return Config::ping_pong ? 0 : group(); }
+  /// The first of this warp's 16 rows in one of its slabs, counted within the tile.
+  GEMMSMITH_DEVICE u32 first_row(u32 slab) const {
+    return (first_slab() + slab * slab_stride) * slab_rows + index % warps_per_group * 16;
+  }
+
+  /// How many of its slabs the group must multiply, and in how many this warp has rows to finish.
+  GEMMSMITH_DEVICE u32 slabs_to_multiply(const Tile& tile) const { return slabs_from(first_slab() * slab_rows, tile); }
+  GEMMSMITH_DEVICE u32 slabs_to_finish(const Tile& tile) const { return slabs_from(first_row(0), tile); }
+
+  GEMMSMITH_DEVICE void take_turn() const {
+    if constexpr (Config::ping_pong) asm volatile("bar.sync %0, 256;" ::"r"(1 + group()) : "memory");
+  }
+  GEMMSMITH_DEVICE void pass_turn() const {
+    if constexpr (Config::ping_pong) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group()) : "memory");
+  }
+
+ private:
+  static GEMMSMITH_DEVICE u32 slabs_from(u32 row, const Tile& tile) {
+    constexpr u32 pitch = slab_stride * slab_rows;
+    return Config::ragged == Ragged::rows ? (tile.row_end - tile.row + pitch - 1 - row) / pitch : slabs;
+  }
+};
+
+}  // namespace gemmsmith::device

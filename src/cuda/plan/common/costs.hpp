@@ -1,0 +1,108 @@
+#pragma once
+
+// The constants of all cost models, and the numbers of rows at which plans change. They were measured on an H100 SXM,
+// and are microseconds or factors. Costs are meant to rank configs, also across families, and not to predict times.
+
+#include <cstdint>
+
+namespace gemmsmith::cuda {
+
+/// "Rows" are tokens: M, or the mean of a ragged product's groups.
+namespace rows_limit {
+constexpr int thin = 48;                    // Up to here `thin` contends for narrow weights, and is tuned for any.
+constexpr int thin_per_group = 32;          // It contends only up to here under ragged rows.
+constexpr int unfused_quantize = 16;        // Up to here a tile as wide as a quantized block would leave most SMs idle.
+constexpr int equal_groups = 32;            // Up to here each group is one tile, and all take the same time.
+constexpr int weight_stream = 128;          // Up to here `hopper`'s time is that of reading the weights.
+constexpr int evict_weights = 32;           // Up to here weights are marked to leave the L2 cache first.
+constexpr int prefetch_weights = 512;       // Up to here `hopper` prefetches weights before the previous kernel ends.
+constexpr int prefetch_as_a = 2048;         // The limit for that where the weights are the kernel's A.
+constexpr int widen_sparse_fp8 = 256;       // From here on `portable` gains more from large tiles than from fp8.
+constexpr int widen_scaled_weights = 1024;  // From here on `hopper` gains more from large tiles than from a narrow B.
+}  // namespace rows_limit
+
+constexpr double memory_bytes_per_microsecond = 3.33e6;
+constexpr double copied_bytes_per_microsecond = 2.3e6;
+constexpr double launch_latency = 1.5;
+/// The step that adds the sums of a split K, beyond reading them.
+constexpr double split_launch = 3, per_split = 0.02;
+
+namespace hopper {
+/// What timings of dense 16-bit products determine. benchmarks/fit_costs.cpp fits them, and reports the model's regret.
+struct Costs {
+  /// For each element of a tile and each k step: where the tensor cores are the limit, and where shared memory is.
+  double tensor_per_element = 1.54e-5;
+  double shared_per_element = 1.33e-5;
+  double shared_columns_of_a = 26;  // A wgmma's read of A costs as much as this many columns of B.
+  double throttle_at_full_load = 0.194;
+  double step_latency = 0.12;
+  double sm_per_line = 5.17e-4;
+  double multicast_per_line = 1.9e-3;  // A block receives a shared operand no faster than this.
+  double l2_per_line = 8.46e-6;
+  double partial_tile_factor = 1.17;
+  double per_instruction = 7.0e-4;
+  double store_per_byte = 2.43e-5;
+  double load_per_byte = 3.33e-5;
+  double short_line_per_byte = 2e-5;  // Added where a staged line has only 32 bytes, and so takes more requests.
+  /// What ping-pong cannot hide of an epilogue, which shares power, issue slots and memory with the other product.
+  double unhidden_instructions = 0.65;
+  double unhidden_store_per_byte = 1.27e-5;
+  double unhidden_load_per_byte = 2.34e-5;
+  double reread_share = 0.24;  // The share of an operand that L2 fetches twice if many clusters read it.
+  double cluster_launch = 0.4;
+  double fill_per_line = 4.05e-3;
+  double swap_of_few_rows = 1.2;
+  double swap_in_waves = 1.02;
+  /// What a stream of weights takes beyond reading them. It takes nearly all SMs to keep memory busy, so the first two
+  /// scale the share that is idle.
+  double idle_in_only_wave = 0.1;
+  double idle_in_last_wave = 0.4;
+  double unhidden_compute = 0.03;
+};
+inline constexpr Costs h100_costs;
+
+// These are set from sweeps of the features that they name.
+constexpr double reference_sms = 132;
+constexpr double promoted_step_latency = 0.16, scaled_step_latency = 0.17, sparse_step_latency = 0.2;
+constexpr double gather_per_line = 7e-4, expand_per_column = 3e-3;
+constexpr double ragged_in_three_stages = 1.05;  // A group's short tiles take less time than a load does.
+/// Where a k step has one wgmma, so that its fixed costs are not shared between two.
+constexpr double one_promotion_per_step = 1.15, one_sparse_slab = 1.05;
+/// The requests for the same bytes, where lines straddle cache lines or sectors, and where they are short.
+constexpr double pitch_of_32_bytes = 1.32, pitch_of_16_bytes = 2.35, line_of_64_bytes = 1.6, line_of_32_bytes = 3.45;
+/// The last three of `Costs` and the start of a second tile, for ragged rows.
+struct StreamCost {
+  double idle_in_only_wave, idle_in_last_wave, unhidden_compute, second_tile;
+};
+constexpr StreamCost grouped_stream{0.4, 0.15, 0.01, 0.3};
+constexpr int few_groups = 8;
+}  // namespace hopper
+
+/// For one SM. Other GPUs are taken to differ only in their SMs' number, shared memory and tensor cores.
+namespace portable {
+constexpr double tensor_per_element = 2.9e-5;  // For each element of a tile and each k step.
+constexpr double consumer_gpu_slowness = 2.5, tf32x3_slowness = 3.5;
+constexpr double shared_per_line = 5e-4, l2_per_line = 1.7e-3, expand_per_column = 1.5e-3, finish_per_element = 1.3e-4;
+constexpr double start_latency = 2, tile_latency = 2, step_latency = 0.12, memory_latency = 0.95;
+/// What is not hidden of the lesser of shared memory and the tensor cores, and of compute under memory.
+constexpr double unhidden_in_step = 0.25, unhidden_compute = 0.05;
+}  // namespace portable
+
+namespace thin {
+constexpr double start_latency = 2;
+/// For each microsecond.
+constexpr double bytes_per_warp = 6e3, l2_bytes = 6e6, expanded_per_sm = 5e4;
+}  // namespace thin
+
+/// The time of a kernel. If it splits K, that is with the best number of splits, and with the step that adds them.
+struct Cost {
+  double microseconds = 0;
+  int splits = 1;
+};
+
+/// The time of `map` steps that write this much of the operands.
+inline double copy_microseconds(std::size_t steps, std::int64_t bytes) {
+  return 2 * launch_latency * static_cast<double>(steps) + static_cast<double>(bytes) / copied_bytes_per_microsecond;
+}
+
+}  // namespace gemmsmith::cuda

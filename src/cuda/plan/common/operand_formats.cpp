@@ -1,0 +1,213 @@
+#include "cuda/plan/common/operand_formats.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "core/fail.hpp"
+#include "cuda/plan/common/costs.hpp"
+#include "epilogue/builder.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+using problem::Matrix;
+using problem::Product;
+
+bool is_narrow(DType dtype) { return size_of(dtype) == 1; }
+bool is_microscale(const Matrix* scales) { return scales != nullptr && scales->dtype == DType::float8_e8m0fnu; }
+Matrix* scales_of_a(Product& product) { return product.a_scales ? &*product.a_scales : nullptr; }
+
+/// A sparse `mma.sync` that converts its fp8 has the registers only for the smallest tile, which many rows outweigh.
+bool outgrows_sparse_fp8(const Product& product, const Target& target) {
+  const bool is_portable = !target.has_wgmma() || product.groups || product.gather;
+  const Sizes sizes = sizes_of(product);
+  return product.is_sparse() && product.a.dtype != DType::int8 && target.converts_fp8() && is_portable &&
+         !product.batch_invariant && (product.a_positions ? sizes.columns : sizes.rows) >= rows_limit::widen_sparse_fp8;
+}
+
+/// The type to widen 8-bit operands to, which holds their values exactly. None if they are multiplied as they are.
+std::optional<DType> wide_type(const Product& product, const Target& target) {
+  const DType a = product.a.dtype;
+  const DType b = product.b.front().dtype;
+  if (a == DType::float32 || b == DType::float32) return DType::float32;
+  // Only bfloat16 has the range of MX scales.
+  if (is_microscaled(product) || (product.a_scales && is_microscale(&*product.a_scales))) return DType::bfloat16;
+  if (!is_narrow(a) || !is_narrow(b)) return is_narrow(a) ? b : a;
+  if (outgrows_sparse_fp8(product, target)) return DType::bfloat16;
+  // 8-bit lines must run along k, and no copy can start those where a group does.
+  const bool is_known = a == DType::int8 ? b == a : b != DType::int8 && target.multiplies_fp8();
+  const bool native = is_known && !product.is_ragged(problem::Groups::Axis::depth);
+  return native ? std::nullopt : std::optional(DType::bfloat16);
+}
+
+class Converter {
+ public:
+  Converter(Product& product, const Target& target)
+      : product_(product), target_(target), wide_(wide_type(product, target)) {}
+
+  /// `scales` are the operand's, if they vary along k. Returns whether they have been multiplied in.
+  bool convert(Matrix& operand, Matrix* scales, std::string_view name, std::int64_t scale_depth) {
+    const bool dequantizes = scales != nullptr && wide_ && is_narrow(operand.dtype) &&
+                             (is_microscale(scales) || scale_depth % device::stage_depth != 0);
+    if (dequantizes && product_.groups && operand.slot == problem::Slot::a && scales->batch_strides[0] != 0) {
+      fail(
+          "'a' has scales per group in blocks of {} along K, but on a GPU those need a multiple of 128. Dequantize it.",
+          scale_depth);
+    }
+    if (wide_ && is_narrow(operand.dtype)) {
+      operand = copy(operand, dequantizes ? scales : nullptr, *wide_);
+      steps_.back().purpose =
+          fmt::format("{} '{}' to {} in the workspace", dequantizes ? "dequantize" : "widen", name, to_string(*wide_));
+    }
+    return dequantizes;
+  }
+
+  void convert_scales(Matrix& scales, std::string_view name) {
+    if (scales.dtype == DType::float32 || is_microscale(&scales)) return;
+    scales = problem::covering_like(scales, copy(problem::stored_elements(scales), nullptr, DType::float32));
+    steps_.back().purpose = fmt::format("convert the scales of '{}' to float32", name);
+  }
+
+  /// Makes a float16 operand the exact sum of two in bfloat16, and returns the second.
+  Matrix as_two_terms(Matrix& operand, std::string_view name) {
+    const Matrix whole = operand;
+    Matrix rest;
+    for (Matrix* part : {&operand, &rest}) {
+      *part = copy(whole, nullptr, DType::bfloat16, part == &rest);
+      steps_.back().purpose =
+          fmt::format("copy half the bits of '{}' to bfloat16, which has the range of MX scales", name);
+    }
+    return rest;
+  }
+
+  std::vector<Step> steps() && { return std::move(steps_); }
+
+ private:
+  /// `from`, times `scales` if there are any, in the workspace. It keeps its major. With `lost`, it is
+  /// what rounding to `dtype` loses.
+  Matrix copy(const Matrix& from, const Matrix* scales, DType dtype, bool lost = false) {
+    const bool column_major = from.is_column_major() || (from.columns == 1 && from.rows > 1);
+    const auto oriented = [&](const Matrix& matrix) { return column_major ? matrix.transposed() : matrix; };
+    std::vector<Matrix> inputs = {oriented(from)};
+    Matrix to = inputs.front();
+    to.dtype = dtype;
+    to.blocks = {};
+    epilogue::Builder builder;
+    int value = builder.input({.dtype = from.dtype}, 0);
+    if (scales != nullptr) {
+      inputs.emplace_back(oriented(*scales)).gathered = false;
+      value = builder.apply("*", {value, builder.input({.argument = 1, .dtype = scales->dtype}, 0)});
+      problem::vary_with(to, *scales);
+    }
+    if (lost) {
+      const int difference = builder.apply("-", {value, builder.cast(value, dtype)});
+      value = builder.apply("where", {builder.apply("==", {difference, difference}), difference, builder.real(0)});
+    }
+    builder.store({{.dtype = dtype}, {value}});
+    to = problem::place_in_workspace(to, product_);
+    const Dims batch = problem::distinct(product_.batch, to);
+    steps_.push_back(map_step(problem::pointwise_product(batch, std::move(builder).finish(), inputs, to), target_));
+    return oriented(to);
+  }
+
+  Product& product_;
+  const Target& target_;
+  std::optional<DType> wide_;
+  std::vector<Step> steps_;
+};
+
+/// The greatest k that divides the length of every block of scales along k.
+std::int64_t depth_of(const std::vector<Matrix>& b_scales) {
+  std::int64_t depth = 0;
+  for (const Matrix& scales : b_scales) {
+    if (scales.row_stride != 0) depth = std::gcd(depth, scales.blocks.rows);
+  }
+  return depth;
+}
+
+}  // namespace
+
+std::vector<Step> convert_a(Product& product, const Target& target) {
+  Converter converter(product, target);
+  Matrix* scales = scales_of_a(product);
+  if (converter.convert(product.a, scales, "a", scales != nullptr ? depth_of({scales->transposed()}) : 0))
+    product.a_scales.reset();
+  if (product.rest) converter.convert(product.rest->a, nullptr, "a", 0);
+  if (product.a.dtype == DType::bfloat16 && product.b.front().dtype == DType::float16) {
+    problem::Segment& rest = product.rest.emplace(problem::Segment{product.a, {}});
+    for (Matrix& panel : product.b) rest.b.push_back(converter.as_two_terms(panel, "b"));
+  }
+  return std::move(converter).steps();
+}
+
+std::vector<Step> convert_b(Product& product, bool stays_narrow, const Target& target) {
+  Converter converter(product, target);
+  const bool a_has_two_terms = is_microscaled(product) && product.a.dtype == DType::float16;
+  const std::int64_t depth = depth_of(product.b_scales);
+  bool dequantized = false;
+  for (std::size_t panel = 0; panel < product.b.size() && !stays_narrow; ++panel) {
+    dequantized =
+        converter.convert(product.b[panel], product.b_scales.empty() ? nullptr : &product.b_scales[panel], "b", depth);
+    if (product.rest) converter.convert(product.rest->b[panel], nullptr, "b", 0);
+  }
+  if (dequantized) product.b_scales.clear();
+  if (a_has_two_terms) product.rest = {converter.as_two_terms(product.a, "a"), product.b};
+  if (product.a_scales) converter.convert_scales(*product.a_scales, "a");
+  for (Matrix& scales : product.b_scales) converter.convert_scales(scales, "b");
+  return std::move(converter).steps();
+}
+
+int bits_of(DType dtype) { return 8 * size_of(dtype) / packing_of(dtype); }
+
+double bytes_per_element(const Product& product, bool of_a) {
+  const double bytes = bits_of((of_a ? product.a : product.b.front()).dtype) / 8.0;
+  const bool is_sparse = of_a ? product.a_positions.has_value() : !product.b_positions.empty();
+  return is_sparse ? bytes / 2 + 1.0 * device::record_bytes / device::record_depth : bytes;
+}
+
+bool has_whole_packets(const Matrix& lines) {
+  const bool packs_along_rows = lines.blocks == problem::Blocks{.columns = bits_of(lines.dtype) == 4 ? 2 : 1};
+  return packs_along_rows && has_aligned_rows(lines) && lines.columns * bits_of(lines.dtype) % 128 == 0;
+}
+
+bool has_readable_microscales(const Matrix& scales) {
+  return scales.column_stride == 0 || (scales.blocks.columns == 32 && scales.blocks.first_column == 0);
+}
+
+bool is_microscaled(const Product& product) {
+  return !product.b_scales.empty() && is_microscale(product.b_scales.data());
+}
+
+bool has_column_scales(const Product& product) { return !product.b_scales.empty() && !is_microscaled(product); }
+
+bool widens_b(const Product& product, const Target& target) {
+  return is_narrow(product.b.front().dtype) && wide_type(product, target);
+}
+
+bool is_tf32x3(const Product& product) {
+  return product.a.dtype == DType::float32 && product.precision == Precision::standard;
+}
+
+bool is_expandable(const Product& product) {
+  if (product.a.dtype == DType::float32 || product.is_sparse()) return false;
+  if (!expands(product) || product.rest || product.is_ragged(problem::Groups::Axis::depth)) return false;
+  const bool k_major = has_whole_packets(product.b.front().transposed());
+  const auto lines_of = [&](const Matrix& matrix) { return k_major ? matrix.transposed() : matrix; };
+  if (!std::ranges::all_of(product.b, has_whole_packets, lines_of)) return false;
+  // Each step must find its scales one stride after the last one's.
+  const auto suits = [&](const Matrix& scales) {
+    return has_readable_microscales(lines_of(scales)) && (k_major || scales.row_stride == 0 || scales.blocks.rows == 1);
+  };
+  return is_microscaled(product) ? std::ranges::all_of(product.b_scales, suits)
+                                 : depth_of(product.b_scales) % device::stage_depth == 0;
+}
+
+bool promotes(const Product& product) {
+  if (product.a_scales || has_column_scales(product)) return true;
+  // Widened integers are exact in fp32 over one step.
+  if (product.epilogue.acc_type == epilogue::Type::integer) return product.a.dtype != DType::int8;
+  return is_narrow(product.a.dtype) && product.precision != Precision::fast;
+}
+
+}  // namespace gemmsmith::cuda

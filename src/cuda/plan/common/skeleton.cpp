@@ -1,0 +1,118 @@
+#include "cuda/plan/common/skeleton.hpp"
+
+#include "cuda/plan/common/operand_formats.hpp"
+
+namespace gemmsmith::cuda {
+namespace {
+
+std::string_view ptx_type(DType dtype) {
+  switch (dtype) {
+    case DType::float8_e4m3fn: return "e4m3";
+    case DType::float8_e5m2: return "e5m2";
+    case DType::float32: return "tf32";
+    case DType::int8: return "s8";
+    case DType::float4_e2m1fn_x2: return "e2m1";
+    default: return dtype == DType::bfloat16 ? "bf16" : "f16";
+  }
+}
+
+}  // namespace
+
+std::pair<DType, DType> multiplied_types(const problem::Product& product) {
+  if (is_microscaled(product)) return {DType::bfloat16, DType::bfloat16};
+  return {product.a.dtype, expands(product) ? product.a.dtype : product.b.front().dtype};
+}
+
+void Skeleton::define_axes(const problem::Product& product) {
+  constexpr std::string_view axes[] = {"none", "rows", "depth", "pieces"};
+  const std::string_view axis = axes[static_cast<int>(ragged_axis(product))];
+  define("batch_rank", batch_rank(product));
+  members += fmt::format("  static constexpr Ragged ragged = Ragged::{};\n", axis);
+  if (product.groups) variant += fmt::format("_ragged_{}", axis);
+  if (gathers(product)) variant += "_gather";
+  if (product.row_sum) variant += "_row_sum";
+}
+
+void Skeleton::define_runs(const Runs& runs) {
+  define("tile_rows", runs.tile_rows).define("tile_width", runs.tile_width);
+  define("run", runs.run).define("rows_per_thread", runs.rows_per_thread).define("rows_in_flight", runs.rows_in_flight);
+}
+
+void Skeleton::define_operands(const problem::Product& product, int stage_depth) {
+  const int panels = static_cast<int>(product.b.size());
+  const DType a = product.a.dtype;
+  const DType b = product.b.front().dtype;
+  define("panels", panels).define("interleave", product.epilogue.acc_lanes / panels);
+  define("operand_bytes", size_of(a)).define("stage_depth", stage_depth);
+  define_type("Activation", to_string(a));
+  define_type("Weight", to_string(b));
+  define_type("Wide", to_string(multiplied_types(product).second));
+  define_type("Partial", a == DType::int8 ? "int" : "float");
+  define_type("Sum", product.epilogue.acc_type == epilogue::Type::integer ? "int" : "float");
+  variant += fmt::format("_{}", ptx_type(a));
+  if (a != b) variant += fmt::format("_{}{}", is_microscaled(product) ? "mx" : "", ptx_type(b));
+}
+
+void Skeleton::define_stages(const problem::Product& product, std::string_view tile, bool splits_k) {
+  const auto [a_k_major, b_k_major] = k_majors(product);
+  define("splits_k", splits_k).define("segments", product.rest ? 2 : 1);
+  define("expands", expands(product)).define("gathers", gathers(product));
+  define("a_k_major", a_k_major).define("b_k_major", b_k_major).define("sparse_a", product.a_positions.has_value());
+  define("promotes", promotes(product)).define("scales_rows", product.a_scales.has_value());
+  define_operands(product, stage_depth_of(product));
+  if (is_tf32x3(product)) variant += "x3";
+  if (product.is_sparse()) variant += "_sparse";
+  variant += fmt::format("_{}{}_{}", a_k_major ? 'k' : 'm', b_k_major ? 'k' : 'n', tile);
+  if (splits_k) variant += "_split";
+  if (promotes(product)) variant += product.a_scales || has_column_scales(product) ? "_block_scaled" : "_promoted";
+  if (is_quantizing(product)) variant += "_quantize";
+  define_axes(product);
+}
+
+void Skeleton::define_wgmma(const Factors& factors, int columns, bool a_k_major, bool b_k_major) {
+  const int count = columns / 2;
+  const bool is_integer = factors.left == DType::int8;
+  std::string registers;
+  std::string constraints;
+  for (int i = 0; i < count; ++i) {
+    registers += fmt::format("{}%{}{}", i % 16 == 0 ? "\"\n        \"" : " ", i, i + 1 < count ? "," : "");
+    constraints += fmt::format("{}\"+{}\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", is_integer ? 'r' : 'f',
+                               i, i + 1 < count ? "," : "");
+  }
+  std::string operands =
+      fmt::format("%{}, %{}, {}p{}", count, count + 1, factors.is_sparse ? fmt::format("%{}, 0, ", count + 3) : "",
+                  is_integer ? "" : ", 1, 1");
+  if (size_of(factors.left) == 2) operands += fmt::format(", {:d}, {:d}", !a_k_major, !b_k_major);
+  const std::string opcode =
+      fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}.{}.{}", factors.is_sparse ? ".sp" : "", columns,
+                  factors.depth(), is_integer ? "s32" : "f32", ptx_type(factors.left), ptx_type(factors.right));
+  members += fmt::format(
+      "\n  static GEMMSMITH_DEVICE void wgmma(Partial (&d)[{}], u64 a, u64 b, u32 accumulate{}) {{\n"
+      "    asm volatile(\n        \"{{.reg .pred p; setp.ne.b32 p, %{}, 0; \"\n"
+      "        \"{} {{{}}}, {};}}\"\n"
+      "        :{}\n        : \"l\"(a), \"l\"(b), \"r\"(accumulate){});\n  }}\n",
+      count, factors.is_sparse ? ", u32 positions" : "", count + 2, opcode, registers, operands, constraints,
+      factors.is_sparse ? ", \"r\"(positions)" : "");
+}
+
+void Skeleton::define_mma(const Factors& factors) {
+  const bool is_integer = factors.left == DType::int8;
+  const bool sparse = factors.is_sparse;
+  members += fmt::format(
+      R"(
+  static GEMMSMITH_DEVICE void mma(Partial (&d)[4], const u32 (&a)[4], const u32 (&b){parameters}) {{
+    asm("mma{variant}.sync.aligned.m16n8k{depth}.row.col.{sum}.{left}.{right}.{sum} "
+        "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9{more_words}}}, {{%0, %1, %2, %3}}{positions};"
+        : "+{kind}"(d[0]), "+{kind}"(d[1]), "+{kind}"(d[2]), "+{kind}"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]){more_inputs});
+  }}
+)",
+      fmt::arg("parameters", sparse ? "[4], u32 positions" : "[2]"),
+      fmt::arg("variant", sparse ? ".sp::ordered_metadata" : ""), fmt::arg("depth", factors.depth()),
+      fmt::arg("sum", is_integer ? "s32" : "f32"), fmt::arg("left", ptx_type(factors.left)),
+      fmt::arg("right", ptx_type(factors.right)), fmt::arg("more_words", sparse ? ", %10, %11" : ""),
+      fmt::arg("positions", sparse ? ", %12, 0" : ""), fmt::arg("kind", is_integer ? 'r' : 'f'),
+      fmt::arg("more_inputs", sparse ? R"x(, "r"(b[2]), "r"(b[3]), "r"(positions))x" : ""));
+}
+
+}  // namespace gemmsmith::cuda

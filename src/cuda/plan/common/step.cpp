@@ -1,0 +1,41 @@
+#include "cuda/plan/common/step.hpp"
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+
+namespace gemmsmith::cuda {
+
+device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands,
+                               std::optional<std::int64_t> padding) {
+  const std::int64_t groups = product.groups ? product.batch[0] : 0;
+  const bool has_ragged_rows = product.is_ragged(problem::Groups::Axis::rows);
+  const std::int64_t added = has_ragged_rows ? padding.value_or(sizes_of(product).batch * (rows - 1)) : 0;
+  const std::int64_t down = ceil_div(product.rows + added, rows);
+  const std::int64_t across = ceil_div(product.width, width);
+  std::int64_t count = down * across;
+  device::u32 sizes[device::batch_axes];
+  for (int axis = 0; axis < device::batch_axes; ++axis) {
+    sizes[axis] = axis < product.batch.size() && !has_ragged_rows ? product.batch[-1 - axis] : 1;
+    count *= sizes[axis];
+  }
+  if (count > INT32_MAX) fail("the result takes {} tiles, but the limit is 2^31 - 1. Split the batch.", count);
+  return {.rows = static_cast<device::u32>(product.rows),
+          .width = static_cast<device::u32>(product.width),
+          .depth = static_cast<device::u32>(product.row_sum ? product.row_sum->indices.columns : product.depth),
+          .order = device::TileOrder::of(down, across, sizes, bands.thickness, bands.of_columns),
+          .groups = static_cast<device::u32>(groups)};
+}
+
+void divide_depth(const problem::Product& product, int splits, device::Geometry& geometry) {
+  geometry.segment_depths[0] = product.rest ? product.a.columns : product.depth;
+  geometry.segment_depths[1] = product.rest ? product.rest->a.columns : 0;
+  geometry.first_k_steps = ceil_div(geometry.segment_depths[0], stage_depth_of(product));
+  geometry.k_steps = k_step_count(product);
+  geometry.splits = device::Divisor::of(splits);
+  geometry.split_steps = ceil_div(geometry.k_steps, splits);
+  if (std::int64_t{geometry.order.count} * splits > INT32_MAX)
+    fail("'config' splits K in {}, which makes more than 2^31 tiles. Take fewer.", splits);
+  geometry.order.count *= splits;
+}
+
+}  // namespace gemmsmith::cuda

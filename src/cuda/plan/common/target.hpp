@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace gemmsmith::cuda {
+
+/// What planning and compiling need to know of a GPU.
+struct Target {
+  /// 90 for compute capability 9.0.
+  int capability = 0;
+  int sms = 0;
+  /// Whether `sms` is fewer than the GPU has.
+  bool limited = false;
+
+  /// The most that one block may have. An SM has 1 KiB more, and each block takes 1 KiB beyond what it asks for.
+  int shared_bytes = 232448;
+  /// The capability of the GPU that stands in for this one, or 0.
+  int emulated_on = 0;
+
+  bool has_wgmma() const { return capability == 90; }
+  /// Whether `mma.sync` takes fp8.
+  bool multiplies_fp8() const { return capability >= 89; }
+  /// Whether it does so only by converting each instruction's operands to float16.
+  bool converts_fp8() const { return capability >= 90 && capability < 120; }
+  /// Whether a kernel can start before the previous one ends, and wait for it.
+  bool has_dependent_launch() const { return capability >= 90; }
+  /// The instructions that device code may use, which it knows as GEMMSMITH_ARCH: those of sm_80, sm_89 or sm_90.
+  int level() const { return capability >= 90 ? 90 : capability == 89 ? 89 : 80; }
+  /// Whether the library has heard of the architecture.
+  bool is_known() const;
+  std::string name() const { return "sm_" + std::to_string(capability); }
+  bool supported() const { return capability >= 80; }
+  Target limited_to(std::optional<int> max_sms) const {
+    return max_sms && *max_sms < sms ? Target{capability, *max_sms, true, shared_bytes, emulated_on} : *this;
+  }
+  /// How many clusters of `size` blocks run at once. Those of 4 strand some SMs, whose groups are of uneven sizes.
+  int clusters_of(int size) const { return size <= 2 || limited ? sms / size : sms * 10 / 11 / size; }
+};
+
+constexpr const char* supported_gpus = "gemmsmith has kernels for GPUs from sm_80 (Ampere) on";
+
+/// The most common GPU of an architecture, given as "sm_90". An unknown one gets the least shared memory of any.
+Target typical_target(std::string_view architecture);
+
+/// An architecture with the SMs of `hardware`, which is to run its kernels. Refuses one that asks too much of that.
+Target emulated_target(std::string_view architecture, const Target& hardware);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,60 @@
+#pragma once
+
+// What planners ask about a product and its matrices.
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "cuda/device/common/parameters.hpp"
+#include "problem/product.hpp"
+
+namespace gemmsmith::cuda {
+
+/// Along a ragged axis, these are the mean group's.
+struct Sizes {
+  std::int64_t batch = 1;
+  std::int64_t rows = 0;
+  /// B's columns, not base columns.
+  std::int64_t columns = 0;
+  std::int64_t depth = 0;
+};
+
+Sizes sizes_of(const problem::Product& product);
+
+device::Ragged ragged_axis(const problem::Product& product);
+/// How many batch axes its kernel is compiled for.
+int batch_rank(const problem::Product& product);
+/// Whether the kernel's loader gathers A. The planner marks such an A as `gathered`, along either axis.
+inline bool gathers(const problem::Product& product) { return product.a.gathered; }
+/// Whether a kernel must expand B's elements to A's width.
+inline bool expands(const problem::Product& product) {
+  return size_of(product.b.front().dtype) < size_of(product.a.dtype);
+}
+/// Whether a kernel that starts early can tell which weights it needs. A gathered product tends to follow the kernel
+/// that writes its offsets.
+inline bool can_guess_weights(const problem::Product& product) { return !(product.groups && product.gather); }
+
+/// The k that one stage holds, which is one k step.
+inline int stage_depth_of(const problem::Product& product) { return device::line_bytes / size_of(product.a.dtype); }
+/// The k steps that all of K takes.
+std::int64_t k_step_count(const problem::Product& product);
+std::vector<problem::Segment> segments_of(const problem::Product& product);
+/// Whether a kernel reads A, and B, in lines that run along k.
+std::pair<bool, bool> k_majors(const problem::Product& product);
+/// The bytes that a stage needs for the positions of that many sparse lines.
+inline int position_bytes(const problem::Product& product, int lines) {
+  return lines * stage_depth_of(product) / device::record_depth * device::record_bytes;
+}
+
+/// Whether tiles of this width keep a product batch invariant. The order of a sum along a row follows from the width.
+bool is_invariant(int tile_columns, const problem::Product& product);
+bool reduces_rows(const problem::Product& product);
+bool is_quantizing(const problem::Product& product);
+
+/// Whether `matrix` is neither gathered nor made of blocks, so that its elements are its tensor's.
+bool is_plain(const problem::Matrix& matrix);
+/// Whether each row of `matrix` is contiguous and starts on a multiple of 16 bytes, as TMA and wide loads need.
+bool has_aligned_rows(const problem::Matrix& matrix);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,85 @@
+#pragma once
+
+// The table of kernel families. A family is a kernel that multiplies, with its device code in cuda/device/<name> and
+// the functions of its row in cuda/plan/<name>. The planner, the tuner and the parser of names know only that row.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cuda/plan/common/config.hpp"
+#include "cuda/plan/common/costs.hpp"
+#include "cuda/plan/common/orientation.hpp"
+#include "cuda/plan/common/step.hpp"
+
+namespace gemmsmith::cuda {
+
+/// One config of a family that fits a product.
+struct Choice {
+  /// Its name, without a strategy.
+  std::string tile;
+  Oriented computes;
+  /// Per thread. If its kernel spills, the planner goes on to choices with fewer.
+  int accumulators = 0;
+  Cost cost;
+  /// Makes the launch and its source. The product is `computes`, or under a split K its `partial_product`.
+  std::function<Step(const problem::Product&, const Strategy&)> step;
+};
+
+/// A config that the tuner may try, with what it needs to know to vary the strategy.
+struct TuningTile {
+  std::string name;
+  int rows = 0;
+  int columns = 0;
+  bool can_split_k = true;
+  bool can_gather = true;
+};
+
+/// What a kernel can load. The planner copies any other operand into the workspace first.
+struct OperandRules {
+  /// Whether the kernel is to expand a narrow B for which `is_expandable` holds. Otherwise a copy widens it.
+  bool (*expands_b)(const problem::Product&, const Request&);
+  /// Whether a copy is to gather A although `loader_can_gather` holds.
+  bool (*copies_gather)(const problem::Product&, const Request&, const Target&);
+  /// Whether operands of this type must be contiguous along K.
+  bool (*needs_k_major)(DType);
+  /// Whether only A can be sparse, so that a sparse B is multiplied as Bᵀ·Aᵀ.
+  bool is_only_a_sparse = false;
+};
+
+struct Family {
+  /// What the names of its configs start with.
+  std::string_view name;
+  /// Checks the tile of a config's name. None if it is malformed.
+  std::optional<TileName> (*read_tile)(const Request&);
+  /// Why it cannot run the product, or nothing if it can.
+  std::string_view (*misfit)(const problem::Product&, const Target&);
+  /// None if it takes operands only where they lie.
+  std::optional<OperandRules> operands = {};
+  /// The few configs to choose among at any M, so that a model compiles few kernels. The last argument says whether all
+  /// of them are to split K, or none.
+  std::vector<Choice> (*menu)(const Oriented&, const Target&, std::optional<bool> splits_k);
+  /// The tile that was asked for. It calls `refuse_config` if that does not fit.
+  Choice (*force)(const Request&, const Oriented&, const Target&, bool splits_k);
+  /// They need not fit.
+  std::vector<TuningTile> (*tuning_tiles)(const problem::Product&, const Target&);
+
+  /// Set for a specialist. Where this holds, it replaces the default family if its cost is lower.
+  bool (*contends)(const problem::Product&) = nullptr;
+  /// Set if it has quantizing stores: whether the tile that was asked for, or else some tile, can serve the product's.
+  bool (*can_quantize)(const problem::Product&, const Request&) = nullptr;
+  /// Whether its names may end in a `Strategy`, and whether it heeds that one's `dynamic`.
+  bool takes_strategy = true;
+  bool claims_tiles = false;
+  /// Whether the tuner also times those of its kernels that spill.
+  bool tolerates_spills = true;
+};
+
+extern const Family thin_family, hopper_family, portable_family;
+
+/// A product's default family is the first that fits it and is no specialist. The last one fits all.
+inline constexpr const Family* families[] = {&thin_family, &hopper_family, &portable_family};
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,150 @@
+// `hopper`'s row of the table of families: its names, and which products and operands it takes.
+
+#include <algorithm>
+#include <limits>
+
+#include "cuda/plan/common/operand_copies.hpp"
+#include "cuda/plan/common/operand_formats.hpp"
+#include "cuda/plan/hopper/kernel.hpp"
+
+namespace gemmsmith::cuda {
+namespace hopper {
+
+std::string Config::name() const {
+  std::string text = fmt::format("hopper-{}-{}x{}-c{}x{}", ping_pong ? "pingpong" : "coop", tile_rows, tile_columns,
+                                 cluster_rows, cluster_columns);
+  if (swapped) text += elastic ? "-swapped-elastic" : "-swapped";
+  if (stages) text += fmt::format("-s{}", *stages);
+  if (staging) text += fmt::format("-e{}x{}x{}", staging->chunk_width, staging->output_buffers, staging->input_buffers);
+  if (unrolled) text += *unrolled ? "-unrolled" : "-rolled";
+  return text;
+}
+
+std::optional<Config> read_config(std::string_view tile) {
+  Config config{.ping_pong = take(tile, "hopper-pingpong")};
+  if (!(config.ping_pong || take(tile, "hopper-coop")) || !take(tile, "-", {&config.tile_rows, &config.tile_columns}) ||
+      !take(tile, "-c", {&config.cluster_rows, &config.cluster_columns})) {
+    return std::nullopt;
+  }
+  config.swapped = take(tile, "-swapped");
+  config.elastic = config.swapped && take(tile, "-elastic");
+  if (int stages = 0; take(tile, "-s", {&stages})) config.stages = stages;
+  if (Staging e; take(tile, "-e", {&e.chunk_width, &e.output_buffers, &e.input_buffers})) config.staging = e;
+  config.unrolled = take_either(tile, "-unrolled", "-rolled");
+  return tile.empty() ? std::optional(config) : std::nullopt;
+}
+
+namespace {
+
+using problem::Product;
+
+std::string_view broken_rule(const Config& config, const Strategy& strategy) {
+  if (config.stages == 1) return "there are at least 2 stages";
+  if (config.tile_rows % (config.ping_pong ? 64 : 128) != 0 || config.tile_rows > (config.ping_pong ? 192 : 256))
+    return "a tile has 128 or 256 rows in coop, and 64, 128 or 192 in pingpong";
+  if (config.tile_columns % 16 != 0 || config.tile_columns > 256) return "a tile has up to 256 columns, in steps of 16";
+  if (config.accumulators() > most_accumulators) return "a thread has room for 208 accumulators";
+  if (config.cluster_rows > 2 || config.cluster_columns > 2) return "a cluster is 1 or 2 tiles each way";
+  if (config.elastic && (config.ping_pong || config.cluster_rows > 1 ||
+                         config.tile_columns < device::least_elastic_columns || strategy.splits > 1))
+    return "an elastic tile is coop, and has at least 144 columns, a cluster of one row, and all of K";
+  const auto [width, outputs, inputs] = config.staging.value_or(Staging{16});
+  if (width != 16 && width != 32 && width != 64) return "a chunk has 16, 32 or 64 columns";
+  return outputs > 8 || inputs > 8 ? "a warp has at most 8 buffers each way" : "";
+}
+
+std::optional<TileName> read_tile(const Request& asked) {
+  const std::optional<Config> config = read_config(asked.tile);
+  return config ? std::optional(TileName{config->name(), broken_rule(*config, asked.strategy)}) : std::nullopt;
+}
+
+std::string_view misfit(const Product& product, const Target& target) {
+  if (!target.has_wgmma()) return "only a Hopper GPU has its instructions";
+  if (is_tf32x3(product)) return "it multiplies float32 only as tf32, under precision='tf32' or 'fast'";
+  if (product.a.dtype == DType::float32 && product.is_ragged(problem::Groups::Axis::depth))
+    return "it takes no float32 with 'k_offsets'";
+  if (!product.is_sparse()) return {};
+  if (product.groups || product.gather) return "it takes a sparse 'b' with neither 'offsets' nor 'gather'";
+  const bool is_aligned = product.a_positions ? has_aligned_rows(product.a_positions->transposed())
+                                              : std::ranges::all_of(product.b_positions, has_aligned_rows);
+  return is_aligned ? std::string_view() : "the positions of its sparse operand must start on 16 bytes";
+}
+
+/// Expanding costs no memory and no pass over B. With promotion it allows only small tiles, which many rows outweigh.
+bool expands_b(const Product& product, const Request& asked) {
+  if (const std::optional<Config> config = read_config(asked.tile)) return can_expand(*config, product);
+  return can_expand({false, 128, 128}, product) &&
+         !(promotes(product) && sizes_of(product).rows >= rows_limit::widen_scaled_weights);
+}
+
+double least_microseconds(const Product& product, const Target& target) {
+  double least = std::numeric_limits<double>::infinity();
+  for (const Choice& choice : menu({product}, target, {})) least = std::min(least, choice.cost.microseconds);
+  return least;
+}
+
+/// A copy costs time in proportion to A, and gathering in the loader in proportion to the product.
+bool copies_gather(const Product& product, const Request& asked, const Target& target) {
+  if (product.a.dtype == DType::float32) return true;  // Only TMA rounds to tf32.
+  if (asked.strategy.copies_gather) return *asked.strategy.copies_gather;
+  if (const std::optional<Config> config = read_config(asked.tile)) return config->cluster_columns > 1;
+  Product of_copy = product;
+  copy_gathered_operand(of_copy, target);
+  return copy_microseconds(1, of_copy.workspace_bytes - product.workspace_bytes) + least_microseconds(of_copy, target) <
+         least_microseconds(product, target);
+}
+
+Choice force(const Request& asked, const Oriented& given, const Target& target, bool splits_k) {
+  const Config config = *read_config(asked.tile);
+  if (config.swapped && (!can_swap(given.product) || given.product.is_sparse()))
+    refuse_config(asked, "its rows and columns cannot be exchanged");
+  if (target.clusters_of(config.cluster_size()) == 0)
+    refuse_config(asked, "its cluster has more blocks than 'max_sms' allows");
+  const Oriented computes = config.swapped ? given.transposed(Orientation::swapped_tile) : given;
+  std::string_view reason;
+  const std::optional<Kernel> kernel = fit(config, computes.product, splits_k, &reason);
+  if (!kernel) refuse_config(asked, reason);
+  return choice_of(*kernel, computes, target);
+}
+
+std::vector<TuningTile> tuning_tiles(const Product& product, const Target& target) {
+  if (!target.has_wgmma()) return {};
+  constexpr std::pair<bool, int> heights[] = {{false, 128}, {false, 256}, {true, 64}, {true, 128}, {true, 192}};
+  std::vector<TuningTile> tiles;
+  for (const auto& [ping_pong, rows] : heights) {
+    for (int columns = 16; columns <= 256; columns += 16) {
+      for (const auto& [down, across] : {std::pair(1, 1), {2, 1}, {1, 2}}) {
+        Config config{ping_pong, rows, columns, down, across};
+        if (config.accumulators() > most_accumulators) continue;
+        tiles.push_back({config.name(), rows, columns, down * across == 1 && columns % 64 == 0, across == 1});
+        config.swapped = can_swap(product) && !product.groups && !product.is_sparse();
+        if (config.swapped) tiles.push_back({.name = config.name(), .can_split_k = false});
+      }
+    }
+  }
+  return tiles;
+}
+
+bool quantizes(const Product& product, const Request& asked) {
+  const bool has_floats = product.a.dtype == DType::float32 || product.b.front().dtype == DType::float32;
+  return !has_floats && !product.is_sparse() && can_quantize(read_config(asked.tile).value_or(Config()), product);
+}
+
+}  // namespace
+}  // namespace hopper
+
+const Family hopper_family{.name = "hopper",
+                           .read_tile = hopper::read_tile,
+                           .misfit = hopper::misfit,
+                           .operands = OperandRules{.expands_b = hopper::expands_b,
+                                                    .copies_gather = hopper::copies_gather,
+                                                    .needs_k_major = [](DType dtype) { return size_of(dtype) != 2; },
+                                                    .is_only_a_sparse = true},
+                           .menu = hopper::menu,
+                           .force = hopper::force,
+                           .tuning_tiles = hopper::tuning_tiles,
+                           .can_quantize = hopper::quantizes,
+                           .claims_tiles = true,
+                           .tolerates_spills = false};
+
+}  // namespace gemmsmith::cuda

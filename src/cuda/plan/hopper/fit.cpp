@@ -1,0 +1,235 @@
+// Fits a config to a product: how it sums, and how it reaches each tensor.
+
+#include <algorithm>
+#include <numeric>
+
+#include "cuda/plan/common/operand_formats.hpp"
+#include "cuda/plan/common/split.hpp"
+#include "cuda/plan/hopper/kernel.hpp"
+
+namespace gemmsmith::cuda::hopper {
+namespace {
+
+using device::stage_depth;
+using Axis = problem::Groups::Axis;
+using problem::Matrix;
+using problem::Product;
+
+/// An epilogue is unrolled up to this many instructions. Longer code compiles slowly and falls out of the cache.
+constexpr int longest_unrolled = 3400;
+
+/// The box of an operand whose rows are the tile's `extent`, and whose columns are k. Each of the `sharers` that need
+/// it loads an equal share of its lines.
+KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int sharers) {
+  const int line_bytes = k_major || extent % 64 == 0 ? 128 : extent % 32 == 0 ? 64 : 32;
+  return {.matrix = operand,
+          .access = k_major ? Access::staged : Access::staged_transposed,
+          .box = Box{.transposed = !k_major,
+                     .line_bytes = line_bytes,
+                     .lines = (k_major ? extent : stage_depth) / sharers,
+                     .rounds = operand.dtype == DType::float32}};
+}
+
+/// The tensor's box, cut to what is left of `lines` after the whole boxes.
+Box last_box(const KernelTensor& tensor, std::int64_t lines) {
+  Box box = tensor.box.value_or(Box());
+  box.lines = static_cast<int>((lines - 1) % box.lines + 1);
+  return box;
+}
+
+Summation choose_summation(const Config& config, const Product& product) {
+  Summation summation{.promotes = promotes(product), .wgmma_columns = config.tile_columns};
+  // Promotion takes a second set of accumulators, for one wgmma.
+  if (summation.promotes && config.tile_columns == 256) summation.wgmma_columns = 128;
+  if (product.b_scales.empty() || is_microscaled(product)) return summation;
+  std::int64_t columns = std::gcd<std::int64_t>(summation.wgmma_columns, config.tile_columns / std::ssize(product.b));
+  for (const Matrix& scales : product.b_scales) {
+    if (scales.column_stride != 0)
+      columns = std::gcd(columns, std::gcd(scales.blocks.columns, scales.blocks.first_column));
+  }
+  // Scales of 32 columns or more are held in registers. Finer ones are read for each column as they are needed.
+  summation.columns_per_scale = columns % 32 == 0 ? static_cast<int>(columns) : 1;
+  return summation;
+}
+
+bool can_narrow(const Config& config, const Product& product, const KernelTensor& b) {
+  const auto reduces = [](const epilogue::Store& store) { return store.port.fold != nullptr; };
+  return b.access == Access::staged && !promotes(product) && !product.is_sparse() &&
+         std::ranges::none_of(product.epilogue.stores, reduces) &&
+         (!config.staging || config.staging->chunk_width == device::elastic_step);
+}
+
+/// The widths below an elastic tile's own. The least ends in half a chunk, and the outputs get boxes for that. It needs
+/// them transposed, as TMA can end a box at any line but not within one, and int8 has no wgmma of that width.
+std::vector<int> narrower_widths(const Config& config, const Product& product, KernelTensors& tensors) {
+  std::vector<int> widths;
+  const auto is_transposed = [](const KernelTensor& port) { return port.access == Access::staged_transposed; };
+  if (product.a.dtype != DType::int8 && std::ranges::all_of(tensors.outputs, is_transposed) &&
+      std::ranges::count(tensors.inputs, Access::staged, &KernelTensor::access) == 0) {
+    widths.push_back(device::half_chunk_columns);
+    for (KernelTensor& output : tensors.outputs) output.edge = last_box(output, device::half_chunk_columns);
+  }
+  for (int columns = device::least_elastic_columns; columns < config.tile_columns; columns += device::elastic_step)
+    widths.push_back(columns);
+  return widths;
+}
+
+bool can_stage(const Matrix& matrix) {
+  const int size = size_of(matrix.dtype);
+  return size <= 4 && matrix.dtype != DType::float8_e8m0fnu && is_plain(matrix) && has_aligned_rows(matrix) &&
+         matrix.columns * size % 16 == 0;
+}
+
+Access best_access(const KernelTensor& tensor, bool is_input, const Product& product) {
+  const Matrix& matrix = tensor.matrix;
+  if (tensor.access != Access::direct) return tensor.access;
+  if (is_input && matrix.column_stride == 0 && tensor.lanes == 1) return Access::column_vector;
+  if (is_input && matrix.row_stride == 0) return Access::row_vector;
+  if (can_stage(matrix)) return Access::staged;
+  return can_stage(matrix.transposed()) && !product.is_ragged(Axis::rows) ? Access::staged_transposed : Access::direct;
+}
+
+/// The issue slots that one position takes for its arithmetic, and for reaching some ports.
+int code_cost(const epilogue::Program& program) {
+  int cost = 0;
+  for (const epilogue::Instruction& instruction : program.code) {
+    if (instruction.primitive != nullptr) cost += instruction.primitive->cost;
+  }
+  return cost;
+}
+
+int access_cost(std::span<const KernelTensor> ports) {
+  int cost = 0;
+  for (const KernelTensor& port : ports) {
+    switch (port.access) {
+      case Access::direct: cost += 16 * port.lanes; break;
+      case Access::reduced: cost += 6 * port.lanes; break;
+      case Access::staged_transposed: cost += 3 * port.lanes; break;
+      case Access::staged: cost += (size_of(port.matrix.dtype) == 2 ? 1 : 2) * port.lanes; break;
+      default: break;
+    }
+  }
+  return cost;
+}
+
+/// The most base columns per chunk that leave registers to spare.
+int widest_chunk(const Kernel& kernel, const Product& product) {
+  if (is_quantizing(product)) return device::quantized_columns;
+  if (kernel.config.elastic) return device::elastic_step;
+  const auto has = [&](Access access) { return kernel.tensors.count_ports(access) != 0; };
+  const bool tight = kernel.config.accumulators() > (expands(product) ? 96 : 128);
+  if (kernel.unrolled) return tight && has(Access::staged_transposed) ? 32 : 64;
+  // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
+  return tight || product.epilogue.acc_lanes > 1 || has(Access::direct) ? 16 : 32;
+}
+
+/// Gives up the shared memory of the last port that has any. False if none has.
+bool demote_one(KernelTensors& tensors) {
+  for (std::vector<KernelTensor>* ports : {&tensors.outputs, &tensors.inputs}) {
+    const auto found =
+        std::find_if(ports->rbegin(), ports->rend(), [](auto& port) { return port.access >= Access::row_vector; });
+    if (found == ports->rend()) continue;
+    *found = {found->matrix, Access::direct, found->lanes};
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool can_expand(const Config& config, const Product& product) {
+  const Matrix& b = product.b.front();
+  const int per_panel = config.tile_columns / static_cast<int>(product.b.size());
+  const int accumulators = config.accumulators() + (promotes(product) ? config.tile_columns / 2 : 0);
+  // A block of four groups is launched with 128 registers a thread, and ptxas holds every wgmma to that.
+  return config.cluster_rows == 1 && accumulators <= 128 && config.tile_columns <= 128 &&
+         (has_whole_packets(b.transposed()) || per_panel % device::stage_depth == 0);
+}
+
+bool can_quantize(const Config& config, const Product& product) {
+  constexpr int longest_code = 64;
+  const int lanes = product.epilogue.acc_lanes;
+  return lanes <= 2 && config.tile_columns % (lanes * device::quantized_columns) == 0 && !config.staging &&
+         config.unrolled != false && code_cost(product.epilogue) <= lanes * longest_code;
+}
+
+std::optional<Kernel> fit(const Config& config, const Product& whole, bool splits_k, std::string_view* misfit) {
+  const std::optional<Product> partial = splits_k ? std::optional(partial_product(whole)) : std::nullopt;
+  const Product& product = partial ? *partial : whole;
+  const auto refuse = [&](std::string_view why) {
+    if (misfit != nullptr) *misfit = why;
+    return std::nullopt;
+  };
+  const int lanes = product.epilogue.acc_lanes;
+  if (config.tile_columns % (16 * lanes) != 0)
+    return refuse("each part of a split tile needs a multiple of 16 columns");
+  if (gathers(product) && config.cluster_columns > 1)
+    return refuse("blocks cannot share the rows that their loaders gather");
+
+  const Summation summation = choose_summation(config, product);
+  if (summation.promotes && config.accumulators() + summation.wgmma_columns / 2 > 192) {
+    return refuse(
+        "sums that are promoted or scaled along K leave room for tiles of up to 128x192, 128x256 and 256x128");
+  }
+  if (expands(product) && !can_expand(config, product)) return refuse("it leaves no room for the warps that expand B");
+  if (product.batch_invariant && !is_invariant(config.tile_columns, product)) {
+    return refuse(
+        "a reduction along rows is batch invariant only with tiles of 128 columns, or 128 that are quantized");
+  }
+  if (is_quantizing(product) && !can_quantize(config, product))
+    return refuse("its chunks are not the blocks to quantize");
+
+  Kernel kernel{config, splits_k, summation, product_tensors(product)};
+  KernelTensors& tensors = kernel.tensors;
+  box_operands(config, product, tensors);
+  if (config.elastic && !can_narrow(config, product, tensors.first_panel())) {
+    return refuse(
+        "an elastic tile needs an 'a' that is contiguous along K, chunks of 16, and neither promoted sums nor "
+        "reductions");
+  }
+  for (KernelTensor& input : tensors.inputs) input.access = best_access(input, true, product);
+  for (KernelTensor& output : tensors.outputs) output.access = best_access(output, false, product);
+
+  for (;;) {
+    const int cost = code_cost(product.epilogue) + access_cost(tensors.inputs) + access_cost(tensors.outputs);
+    kernel.epilogue_instructions = cost * config.accumulators() / lanes;
+    const bool is_light = tensors.count_ports(Access::direct) == 0 && kernel.epilogue_instructions <= longest_unrolled;
+    kernel.unrolled = config.unrolled.value_or(is_quantizing(product) || is_light);
+    if (lay_out_shared_memory(kernel, product, widest_chunk(kernel, product))) break;
+    if (config.stages || config.staging || !demote_one(tensors))
+      return refuse("its stages and staging do not fit shared memory, or its chunks do not divide the tile");
+  }
+  if (config.elastic) kernel.narrower = narrower_widths(config, product, tensors);
+  for (KernelTensor& output : tensors.outputs) {
+    if (output.box && product.is_ragged(Axis::rows)) output.box->windows = Box::Windows::ending;
+  }
+  return kernel;
+}
+
+void box_operands(const Config& config, const Product& product, KernelTensors& tensors) {
+  const auto [a_k_major, b_k_major] = k_majors(product);
+  const bool ragged_rows = product.is_ragged(Axis::rows);
+  const auto add_windows = [&](KernelTensor& operand) {
+    if (product.is_ragged(Axis::depth) && operand.box)
+      operand.edge = Box{true, operand.box->line_bytes, device::window_lines, Box::Windows::starting};
+  };
+  for (auto& [a, b] : tensors.segments) {
+    a = operand_tensor(a.matrix, a_k_major, ragged_rows ? device::slab_rows : config.tile_rows, config.cluster_columns);
+    if (gathers(product)) {
+      a.box.reset();
+    } else if (a_k_major && !ragged_rows) {
+      if (product.a_positions) a.box->line_bytes /= 2;
+      a.edge = last_box(a, product.rows);
+    }
+    add_windows(a);
+    for (KernelTensor& panel : b) {
+      panel = operand_tensor(panel.matrix, b_k_major, config.tile_columns / static_cast<int>(b.size()),
+                             config.cluster_rows);
+      if (streams_a(config, product) && b_k_major && b.size() == 1) panel.edge = last_box(panel, panel.matrix.rows);
+      if (expands(product)) panel.box.reset();
+      add_windows(panel);
+    }
+  }
+}
+
+}  // namespace gemmsmith::cuda::hopper

@@ -1,0 +1,111 @@
+#pragma once
+
+// The `hopper` family: a persistent kernel that loads by TMA and multiplies by wgmma.
+
+#include "cuda/plan/families.hpp"
+
+namespace gemmsmith::cuda::hopper {
+
+constexpr int shared_bytes = 232448;
+constexpr int most_accumulators = 208;
+
+/// How the epilogue's tensors pass through shared memory.
+struct Staging {
+  /// Base columns per chunk: 16, 32 or 64.
+  int chunk_width = 0;
+  /// Chunks in flight per warp.
+  int output_buffers = 1;
+  int input_buffers = 1;
+};
+
+/// The tile of a name such as "hopper-coop-128x256-c1x2-swapped-elastic-s4-e16x2x1-unrolled". `fit` settles what is
+/// left open.
+struct Config {
+  bool ping_pong = false;
+  int tile_rows = 0;
+  int tile_columns = 0;
+  int cluster_rows = 1;
+  int cluster_columns = 1;
+  /// See `Orientation::swapped_tile`.
+  bool swapped = false;
+  /// Whether a swapped tile narrows at run time to the width that fills its waves best, so that it serves many M.
+  bool elastic = false;
+  std::optional<int> stages = {};
+  std::optional<Staging> staging = {};
+  std::optional<bool> unrolled = {};
+
+  int cluster_size() const { return cluster_rows * cluster_columns; }
+  /// Per thread. One warpgroup holds a tile in ping-pong, and otherwise two do.
+  int accumulators() const { return tile_rows * tile_columns / (ping_pong ? 128 : 256); }
+  std::string name() const;
+};
+
+/// None if the tile is malformed or empty.
+std::optional<Config> read_config(std::string_view tile);
+
+/// The offsets and sizes, in bytes, of what a block keeps in shared memory after its stages: each math warp's input and
+/// output buffers, two buffers of vectors, each stage's scales, the scheduler's ring of tiles, and the barriers.
+struct SharedLayout {
+  int inputs = 0, input_bytes = 0, input_pitch = 0;
+  int outputs = 0, output_pitch = 0;
+  int vectors = 0, vector_bytes = 0;
+  int scales = 0, scale_bytes = 0;
+  int tiles = 0;
+  int tile_barriers = 0, stage_barriers = 0, vector_barriers = 0, input_barriers = 0;
+  int total = 0;
+};
+
+/// How a kernel forms its sums.
+struct Summation {
+  /// See `cuda::promotes`.
+  bool promotes = false;
+  int wgmma_columns = 0;
+  /// How many adjacent columns always share B's scale, or 0 if it has none along k.
+  int columns_per_scale = 0;
+};
+
+/// A config made to fit one product, whose operands TMA can address. Its source does not depend on the product's sizes.
+struct Kernel {
+  Config config;
+  bool splits_k = false;
+  Summation summation;
+  KernelTensors tensors;
+  /// About how many instructions a thread spends on the epilogue of one tile.
+  int epilogue_instructions = 0;
+  bool unrolled = false;
+  int stages = 0;
+  Staging staging = {};
+  SharedLayout shared = {};
+  /// The other widths of an elastic tile, in rising order.
+  std::vector<int> narrower = {};
+};
+
+/// Whether the weights are the kernel's A, and the tokens its columns.
+inline bool streams_a(const Config& config, const problem::Product& product) {
+  return config.swapped || product.a_positions;
+}
+
+/// Whether a kernel of this config has the registers to expand `product`'s weights, which no cluster can share.
+bool can_expand(const Config& config, const problem::Product& product);
+/// Whether a kernel of this config, or of some config if it has no tile, can serve `product`'s quantizing stores. It
+/// takes whole blocks as chunks, in an epilogue that is short enough to unroll.
+bool can_quantize(const Config& config, const problem::Product& product);
+
+/// `whole` is already swapped if the config is. None if the config does not fit, and then `misfit`, if given, says why.
+std::optional<Kernel> fit(const Config& config, const problem::Product& whole, bool splits_k,
+                          std::string_view* misfit = nullptr);
+/// Gives the operands among `tensors` their boxes for a tile of `config`.
+void box_operands(const Config& config, const problem::Product& product, KernelTensors& tensors);
+
+/// The bytes of a stage: the operands, and the positions of a sparse one.
+int stage_bytes(const Config& config, const problem::Product& product);
+/// Chooses the stages and the staging that the config leaves open, and gives the ports their offsets and boxes. It
+/// returns false if they leave too few stages. A chunk has at most `widest_chunk` base columns, or exactly that many
+/// if it is `quantized_columns`.
+bool lay_out_shared_memory(Kernel& kernel, const problem::Product& product, int widest_chunk);
+
+std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<bool> splits_k);
+Choice choice_of(const Kernel& kernel, const Oriented& computes, const Target& target);
+Step make_step(const Kernel& kernel, const problem::Product& product, const Strategy& strategy, const Target& target);
+
+}  // namespace gemmsmith::cuda::hopper

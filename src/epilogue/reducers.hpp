@@ -1,0 +1,48 @@
+#pragma once
+
+// The table of reducers: the ways in which many values become one. Text, both back ends and gradients read it.
+
+#include <algorithm>
+#include <limits>
+#include <string_view>
+
+namespace gemmsmith::epilogue {
+
+/// Its state is one float32. Partial results are combined in a fixed order, and at last with `start` or an initial
+/// value.
+struct Reducer {
+  std::string_view name;
+  /// The primitive that makes a term of each value, if any.
+  std::string_view term;
+  /// The primitive that combines two states, and the same in float64 for the CPU.
+  std::string_view combine;
+  double (*combine_on_cpu)(double, double);
+  float identity;
+  /// The result for no values.
+  float start;
+  /// Whether the result is one of the terms, which then alone gets the gradient. Otherwise each gets all of it.
+  bool selects = false;
+};
+
+/// The maximum of anything and NaN is NaN.
+constexpr double greater_of(double total, double value) { return value < total || total != total ? total : value; }
+
+inline constexpr float lowest = -std::numeric_limits<float>::infinity();
+inline constexpr Reducer reducers[] = {
+    {"sum", "", "+", [](double total, double value) { return total + value; }, 0, 0},
+    {"amax", "", "maximum", greater_of, lowest, lowest, true},
+    {"absmax", "abs", "maximum", greater_of, lowest, 0, true},
+};
+
+/// Null if there is none.
+constexpr const Reducer* find_reducer(std::string_view name) {
+  const auto* found = std::ranges::find(reducers, name, &Reducer::name);
+  return found == std::end(reducers) ? nullptr : found;
+}
+
+/// The first one that combines in the same way. Ports have that one, so that such reducers share kernels.
+constexpr const Reducer* fold_of(const Reducer& reducer) {
+  return std::ranges::find(reducers, reducer.combine, &Reducer::combine);
+}
+
+}  // namespace gemmsmith::epilogue

@@ -1,0 +1,101 @@
+#include "ops/jobs.hpp"
+
+#include "cpu/backend.hpp"
+#include "cpu/quantize.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/offsets.hpp"
+#include "cuda/plan/planner.hpp"
+#include "cuda/quantize.hpp"
+#include "cuda/runtime/gpu.hpp"
+
+namespace gemmsmith::ops {
+namespace {
+
+class Calling final : public problem::Executable {
+ public:
+  Calling(const Job& job, Job::Run run, std::size_t bytes) : tensors_(job.slots), run_(std::move(run)), bytes_(bytes) {
+    for (const Job::Use& use : job.tensors) tensors_[use.slot] = use.tensor;
+  }
+
+  std::size_t workspace_bytes() const override { return bytes_; }
+
+  void run(const problem::Bindings& bindings, Stream stream) const override {
+    std::vector<TensorView> tensors = tensors_;
+    for (std::size_t slot = 0; slot < tensors.size(); ++slot) tensors[slot].data = bindings[slot].data;
+    run_(tensors, bindings[problem::Slot::workspace].data, stream);
+  }
+
+ private:
+  std::vector<TensorView> tensors_;
+  Job::Run run_;
+  std::size_t bytes_;
+};
+
+}  // namespace
+
+Hardware hardware_of(Device device) {
+  return device.kind == Device::Kind::cpu ? Hardware() : cuda::supported_target(device.index);
+}
+
+std::vector<Part> parts_of(const problem::Validated& problem, const Hardware& hardware) {
+  std::vector<Part> parts;
+  if (problem.offsets_check) parts.push_back({*problem.offsets_check});
+  for (const auto& [product, purpose] : problem.preparations) {
+    parts.push_back({product, problem.options, purpose});
+    // A forced config is meant for the call's own product, and may not fit another that multiplies.
+    if (product.depth > 0) parts.back().options.config.clear();
+  }
+  const bool in_tile = hardware && problem.in_tile &&
+                       cuda::should_quantize_in_tile(problem.in_tile->product, problem.options, *hardware);
+  const problem::Task& task = in_tile ? *problem.in_tile : problem.task;
+  parts.push_back({task.product, problem.options});
+  for (const problem::Quantization& quantization : task.quantizations) parts.push_back({quantization, problem.options});
+  return parts;
+}
+
+std::unique_ptr<problem::Executable> prepare(const std::vector<Part>& parts, Device device) {
+  const bool on_cpu = device.kind == Device::Kind::cpu;
+  auto steps = std::make_unique<problem::Sequence>();
+  for (const auto& [what, options, purpose] : parts) {
+    if (const auto* check = std::get_if<problem::OffsetsCheck>(&what)) {
+      steps->add(on_cpu ? cpu::prepare(*check) : cuda::prepare(*check, device.index));
+    } else if (const auto* blocks = std::get_if<problem::Quantization>(&what)) {
+      steps->add(on_cpu ? cpu::prepare(*blocks) : cuda::prepare(*blocks, options, device.index));
+    } else if (const auto& product = std::get<problem::Product>(what); !product.empty()) {
+      steps->add(on_cpu ? cpu::prepare(product, options) : cuda::prepare(product, options, device.index));
+    } else if (!options.config.empty()) {
+      // Only a back end knows its configs, so one is asked even if there is nothing to compute.
+      on_cpu ? cpu::explain(product, options) : cuda::explain(product, options, cuda::supported_target(device.index));
+    }
+  }
+  return steps;
+}
+
+Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
+  Job job{{}, problem::Entry(epilogue, arguments, options).line(), [=](const Hardware& hardware) {
+            return parts_of(Problem(epilogue, arguments, options).validated(), hardware);
+          }};
+  problem::for_each_tensor(arguments, [&](const TensorView& tensor, int slot) {
+    job.tensors.push_back({slot, tensor, slot >= problem::Slot::first_output});
+  });
+  return job;
+}
+
+Job& Job::use(const TensorView* tensor, bool is_written) {
+  if (tensor != nullptr) tensors.push_back({slots, *tensor, is_written});
+  ++slots;
+  return *this;
+}
+
+Job& Job::being(const Part& part, const problem::Entry& entry) {
+  line = entry.line();
+  parts = [part](const Hardware& /*hardware*/) { return std::vector{part}; };
+  return *this;
+}
+
+Job& Job::calling(const Run& run, std::size_t bytes) {
+  direct = [executable = Calling(*this, run, bytes)] { return std::make_unique<Calling>(executable); };
+  return *this;
+}
+
+}  // namespace gemmsmith::ops

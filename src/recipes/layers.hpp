@@ -1,0 +1,69 @@
+#pragma once
+
+// What the recipes of layers share.
+
+#include <optional>
+#include <string_view>
+
+#include "recipes/rule.hpp"
+
+namespace gemmsmith::recipes {
+
+/// What follows a layer's product and its bias.
+struct Tail {
+  GateLayout layout = GateLayout::halves;
+  bool accumulates = false;
+  std::optional<Format> format = {};
+  QuantizeOptions quantizing = {};
+  std::optional<Activation> activation = {};
+  /// Whether the pre-activation is a last output.
+  bool keeps_z = false;
+};
+
+/// Its inputs are `bias` unless that is empty, and then `out` if it accumulates.
+Epilogue layer_epilogue(std::string_view name, std::string_view bias, const Tail& tail);
+
+/// That a weight is (out_features, in_features), and that a bias has a value for each of its rows.
+void check_weight(const Argument& weight, const Argument& bias);
+void check_features(const Argument& x, const Argument& weight);
+
+/// An activation between two products.
+class Hidden {
+ public:
+  Hidden(Fields& fields, std::string_view default_activation);
+
+  /// In which a layer of `dtype` keeps the pre-activation z.
+  DType saved_type(DType dtype) const;
+
+  /// The epilogue of the product that starts a backward pass, as it is put together.
+  struct Backward {
+    /// A new input, for `given`.
+    Value take(std::string_view name, const Input& given);
+    void store(const Value& value, const TensorView& output);
+    void run(Builder& builder, const Operand& dy, const Operand& weight, const std::optional<TensorView>& scale,
+             const std::optional<TensorView>& offsets = {});
+
+    std::vector<Value> names = {}, values = {};
+    Arguments arguments = {};
+  };
+  /// The activation of `z`, and the gradient of each of its arguments given the activation's. `cotangent` is z's own,
+  /// which only a second derivative has.
+  std::pair<Value, std::vector<Value>> pull_back(const Activation& function, Backward& backward, const TensorView& z,
+                                                 const Value& dh, const std::optional<TensorView>& cotangent) const;
+  /// The inverse of `Activation::arguments_in`.
+  Value joined(const std::vector<Value>& parts) const;
+  /// Memory for z's gradient: z is the largest tensor of a pass, so that takes its place where nothing will miss it.
+  static TensorView place_of_gradient(const Call& call, const TensorView& z, DType dtype);
+
+  GateLayout layout;
+  /// Whether z is kept in bfloat16 whatever the activation, as a model's own layers would have rounded it.
+  bool rounds_z;
+  Activation activation;
+};
+
+/// A layer's result, which has x's leading axes and `columns`, as a matrix.
+TensorView token_rows(const TensorView& out, const Argument& x, const Size& columns);
+/// The cotangent of a layer's result as a matrix, or zeros.
+TensorView cotangent_rows(const Call& call);
+
+}  // namespace gemmsmith::recipes

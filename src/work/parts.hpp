@@ -1,0 +1,26 @@
+#pragma once
+
+// Operands taken apart and put together.
+
+#include <string_view>
+#include <vector>
+
+#include "gemmsmith/problem.hpp"
+
+namespace gemmsmith::work {
+
+/// "dense", "quantized" or "sparse".
+std::string_view kind_of(const Operand& operand);
+/// Whether it is one tensor, with no scales and no positions.
+bool is_plain(const Operand& operand);
+/// The operand itself, or the parts of a `concat`.
+std::vector<Operand> parts_of(const Operand& operand);
+/// The axis of a `concat`, counted from the end, or else -1.
+int joint_of(const Operand& operand);
+/// That of all its parts together.
+Dims shape_of(const Operand& operand);
+/// The inverse of `parts_of`. Parts of different kinds are refused.
+Operand joined(const std::vector<Operand>& parts, int axis);
+Operand transposed(const Operand& operand);
+
+}  // namespace gemmsmith::work

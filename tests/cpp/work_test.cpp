@@ -1,0 +1,127 @@
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "gemmsmith/deploy.hpp"
+#include "refusal.hpp"
+#include "tensors.hpp"
+
+namespace gemmsmith {
+namespace {
+
+Floats floats_of(const std::optional<TensorView>& view) { return Tensor::copy_of(view.value(), {}).to_floats(); }
+
+TensorView unread(const Dims& shape, DType dtype = DType::bfloat16) { return {nullptr, dtype, shape}; }
+
+TEST(Work, AnMlpGoesForwardAndBackward) {
+  const Tensor x = tensor({1, 2, -1, 1}, {2, 2}), up = tensor({1, 1, 1, 0}, {2, 2}), down = tensor({2, 3}, {1, 2});
+  const Work forward(Recipe("mlp activation=relu").training({true, false, true, true}), {x, std::nullopt, up, down});
+  const Tensors results = forward.run();
+  EXPECT_EQ(floats_of(results[0]), (Floats{9, 0}));
+  EXPECT_TRUE(forward.results()[1].value().is_kept);
+  EXPECT_EQ(forward.saved(), (std::vector{0, 2, 3, 5}));
+
+  const Work backward = forward.backward(results, {filled({2, 1}, 1)});
+  const Tensors gradients = backward.run();
+  EXPECT_EQ(floats_of(gradients[0]), (Floats{5, 2, 0, 0}));
+  EXPECT_FALSE(gradients[1]);
+  EXPECT_EQ(floats_of(gradients[2]), (Floats{2, 4, 3, 6}));
+  EXPECT_EQ(floats_of(gradients[3]), (Floats{3, 1}));
+  EXPECT_EQ(backward.flops(), 2 * forward.flops());
+}
+
+TEST(Work, RunsInTheCallersWorkspace) {
+  const Tensor x = filled({3, 8}, 1), w = filled({8, 8}, 1), y = filled({3, 8}, 0);
+  const Work work(Recipe("mlp activation=relu"), {x, w, w, w}, {y});
+  const Tensor memory({static_cast<std::int64_t>(work.workspace_bytes()) + 1}, DType::int8, default_device());
+  const std::span workspace(static_cast<std::byte*>(memory.view().data) + 1, work.workspace_bytes());
+  work.run(workspace, nullptr);
+  EXPECT_EQ(y.to_floats(), Floats(24, 512));
+  EXPECT_REFUSED(work.run(workspace.first(8), nullptr), "'workspace'");
+  EXPECT_REFUSED(Work(work.recipe(), work.arguments()).run(workspace, nullptr), "not among the outputs");
+}
+
+TEST(Work, AGradientThatIsNotWantedCostsNoJob) {
+  const auto jobs = [](const std::string& wanted) {
+    const Work forward(Recipe("linear wanted=" + wanted), {unread({4, 8}), unread({16, 8})});
+    return forward.backward({unread({4, 16})}, {unread({4, 16})}).problems().size();
+  };
+  EXPECT_EQ(jobs("11"), 2);
+  EXPECT_EQ(jobs("10"), 1);
+}
+
+TEST(Work, ExtentsHoldForOtherSizes) {
+  const Recipe recipe("product epilogue=quantize(swiglu(*halves(acc)), e4m3, block=(1, 128))");
+  const Work known(recipe, {unread({2, 5, 8}), unread({8, 512})});
+  const std::vector<Dims> shapes = {{3, 70, 16}, {16, 600}};
+  const Work other(recipe, {unread(shapes[0]), unread(shapes[1])});
+  for (int result = 0; result < 2; ++result) {
+    Dims shape;
+    for (const Extent& extent : known.results()[result].value().extents) {
+      std::int64_t sum = extent.divisor - 1;
+      for (Extent::Term term : extent.terms) {
+        for (const auto [leaf, axis] : term.axes) term.factor *= shapes[leaf][axis];
+        sum += term.factor;
+      }
+      shape.push_back(sum / extent.divisor * extent.multiple);
+    }
+    EXPECT_EQ(shape, other.results()[result].value().shape);
+  }
+}
+
+TEST(Work, MistakesAreNamed) {
+  const TensorView square = unread({8, 8});
+  EXPECT_REFUSED(Recipe("attention"), "no kind of recipe");
+  EXPECT_REFUSED(Recipe("matmul version=2"), "later version");
+  EXPECT_REFUSED(Recipe("matmul colour=red"), "colour");
+  EXPECT_REFUSED(Recipe("backward of=matmul"), "wants no gradient");
+  EXPECT_REFUSED(Work(Recipe("matmul"), {square}), "'b'");
+  EXPECT_REFUSED(Work(Recipe("combine"), {square, square, square, square}), "more arguments");
+  EXPECT_REFUSED(Work(Recipe("matmul"), {square, square}).run(), "'a'");
+  EXPECT_REFUSED(Work(Recipe("matmul wanted=1"), {square, square}).backward({square}, {unread({8, 4})}), "cotangent 0");
+  EXPECT_REFUSED(export_source(Work(Recipe("mlp"), {square, square, square, square}), {"sm_80"}), "a single product");
+}
+
+TEST(Work, AnyArgumentsAreEitherPlannedOrRefused) {
+  const std::vector<std::string> recipes = {"matmul activation=swiglu",
+                                            "linear",
+                                            "mlp",
+                                            "moe",
+                                            "route top_k=2",
+                                            "combine",
+                                            "sort_by_expert num_experts=2",
+                                            "quantize format=mxfp4",
+                                            "quantize format=int8 block=[1,2]",
+                                            "dequantize",
+                                            "sparse24",
+                                            "to_dense",
+                                            "product epilogue=amax(acc * c, axis=-1), acc"};
+  const std::vector<std::string> forms = {
+      "quantized:0:0,", "quantized:1:32:mxfp4,", "sparse:4:1:0:0,", "concat:-1,", "concat:-2,", "group,", "x,"};
+  std::mt19937 random(0);
+  const auto pick = [&](const auto& choices) { return *(choices.begin() + random() % choices.size()); };
+  int planned = 0;
+  for (int round = 0; round < 20000; ++round) {
+    Bundle bundle;
+    std::vector<bool> wanted;
+    for (int count = 1 + static_cast<int>(random() % 7); count > 0; --count) {
+      Dims shape;
+      for (int rank = pick(std::array{0, 1, 2, 2, 2, 2, 3}); rank > 0; --rank)
+        shape.push_back(pick(std::array{0, 1, 2, 4, 4, 4, 4, 4, 4}));
+      const DType dtype = random() % 3 != 0 ? DType::bfloat16
+                                            : pick(std::array{DType::int32, DType::int8, DType::uint8, DType::float32});
+      bundle.leaves.push_back(random() % 8 == 0 ? Leaf() : random() % 16 == 0 ? Leaf(2.0) : Leaf(unread(shape, dtype)));
+      bundle.forms += random() % 8 == 0 ? pick(forms) : "t,";
+      wanted.push_back(random() % 4 == 0);
+    }
+    const auto plan = [&] {
+      const Work work(Recipe(pick(recipes)).training(wanted), bundle);
+      if (!work.recipe().wanted().empty()) work.saved();
+    };
+    planned += refusal_of(plan) == "no error" ? 1 : 0;
+  }
+  EXPECT_GT(planned, 100);
+}
+
+}  // namespace
+}  // namespace gemmsmith

@@ -1,0 +1,241 @@
+"""The parts of the benchmarks that decide what is published."""
+
+import importlib
+import inspect
+import pkgutil
+import shutil
+import sys
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parents[3]
+SETTING = {"hardware": "a test rig", "date": "2000-01-01", "gemmsmith": "0"}
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture
+def report(load):
+    pytest.importorskip("matplotlib")
+    return load("report")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    (tmp_path / "docs").mkdir()
+    for page in ("performance.md", "quantization.md"):
+        shutil.copy(ROOT / "docs" / page, tmp_path / "docs")
+    return tmp_path
+
+
+def dense_result(results, **fields):
+    rows = [
+        results.Row("one", "x", 10, {"slow": 99, "fast": 20}),
+        results.Row("two", "y", 10, {"fast": 9}, {"bare": 1}),
+    ]
+    return results.SuiteResult("dense", SETTING, rows, **fields)
+
+
+def test_the_summary_takes_the_fastest_peer_and_the_geometric_mean(load):
+    results, summary_of = load("results"), load("suites").summary_of
+    assert summary_of(dense_result(results)) == "Mean 1.342, worst 0.900."
+    assert summary_of(dense_result(results, partial=True)) == "Mean 1.342, worst 0.900. Some rows are missing."
+
+
+def test_every_suite_has_its_workloads_and_a_place_on_its_page(load):
+    pytest.importorskip("torch")
+    for name, suite in load("suites").SUITES.items():
+        assert inspect.isgeneratorfunction(pkgutil.resolve_name(suite.source)), name
+        assert f"<!-- {name} -->" in (ROOT / suite.page).read_text()
+
+
+def test_a_report_merges_runs_by_suite(load, report, checkout):
+    results = load("results")
+    first_call = results.SuiteResult("first-call", SETTING, [results.Row("plain", "z", 1.6e6)])
+    for result in (dense_result(results), first_call):
+        results.save([result], checkout / "run.json")
+        report.publish([checkout / "run.json"], checkout)
+    assert results.load(checkout / report.RESULTS) == [dense_result(results), first_call]
+    page = (checkout / report.PAGE).read_text()
+    assert "| two | 10.0 |  | 9.0 | 1.0 | 0.900 | `y` |" in page
+    assert "Slowest 1.60 s." in page
+    assert "0.90" in (checkout / report.CHART).read_text()
+
+
+@pytest.mark.parametrize("fields", [{"partial": True}, {"failures": {"three": "wrong"}}])
+def test_an_incomplete_run_is_not_published(load, report, checkout, fields):
+    results = load("results")
+    results.save([dense_result(results, **fields)], checkout / "run.json")
+    with pytest.raises(SystemExit, match="lacks some rows"):
+        report.publish([checkout / "run.json"], checkout)
+
+
+def test_the_published_page_follows_from_the_committed_results(load, report, checkout):
+    report.publish([path for path in [ROOT / report.RESULTS] if path.exists()], checkout)
+    for page in {suite.page for suite in load("suites").SUITES.values()}:
+        assert (checkout / page).read_text() == (ROOT / page).read_text()
+
+
+def test_a_wrong_contender_is_caught(load):
+    torch = pytest.importorskip("torch")
+    verify = load("verify")
+    a = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected, out = a.float() @ a.float(), a @ a
+    verify.verify({"right": lambda: a @ a}, (), expected)
+    for contender in (lambda: a[:, 1:] @ a[1:], lambda: out):
+        with pytest.raises(verify.WrongResultError, match="are wrong"):
+            verify.verify({"wrong": contender}, (), expected, out)
+
+
+def test_a_row_that_misses_one_expert_is_caught(load):
+    torch = pytest.importorskip("torch")
+    verify = load("verify")
+    terms = torch.randn(8, 500, 64, generator=torch.Generator().manual_seed(0))
+    result = terms.bfloat16().sum(0)
+    assert verify.wrong_rows(result, terms.sum(0)) == 0
+    result[7] -= terms[0, 7]
+    assert verify.wrong_rows(result, terms.sum(0)) == 64
+
+
+@pytest.fixture
+def tiny_suites(load, monkeypatch):
+    """The suites at small sizes on the CPU, with made-up times and with no compiler."""
+    torch = pytest.importorskip("torch")
+    timing, experts = load("timing"), load("expert_suites")
+
+    def times(contenders, argument_sets, *, beside=None, **_):
+        for contender in contenders.values():
+            contender(*argument_sets[-1])
+        if beside:
+            beside()
+        return {name: 10.0 if name == "gemmsmith" else 15.0 for name in contenders}
+
+    def scaled_mm(a, b, a_scales, b_scales, *, out_dtype, use_fast_accum):
+        def real(x, scales):
+            scales = torch.atleast_2d(scales)
+            rows, columns = (size // count for size, count in zip(x.shape, scales.shape, strict=True))
+            return x.float() * scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+
+        return (real(a, a_scales) @ real(b, b_scales)).to(out_dtype)
+
+    def sparse_mm(weight, b, *, transpose_result, alg_id, split_k, split_k_mode):
+        return (weight @ b).T if transpose_result else weight @ b
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
+    monkeypatch.setattr(torch, "_cslt_sparse_mm", sparse_mm)
+    search = SimpleNamespace(mm_search=lambda *_: (0, 1, -1, 1))
+    monkeypatch.setattr(torch._C, "_cusparselt", search, raising=False)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(timing, "time_on_gpu", times)
+    monkeypatch.setattr(timing, "time_eagerly", lambda contenders, arguments, **_: times(contenders, [arguments]))
+    monkeypatch.setattr(timing, "peak_bytes", lambda *_: 2**20)
+    monkeypatch.setattr(load("workloads"), "GPU", "cpu")
+    monkeypatch.setattr(load("grouped_suites"), "SHAPES", [(4, 16, 32, 48)])
+    sizes = {
+        "SIZES": [32],
+        "ALONE_SHAPES": [(8, 32, 32)],
+        "HIDDEN": 64,
+        "INNER": 96,
+        "BUSY_TOKENS": 48,
+        "TF32_TOKENS": 9,
+    }
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("setup_suites"), name, value)
+    monkeypatch.setattr(load("expert_peers"), "triton_kernels_layers", lambda _: {})
+    for name in experts.MODELS:
+        monkeypatch.setitem(experts.MODELS, name, experts.Model(64, 32, 8, 2))
+    monkeypatch.setattr(experts, "TOKENS", 24)
+    sizes = {"SHAPES": [(32, 128, 256)], "DEEPSEEK": experts.Model(128, 128, 4, 2), "TOKENS": 24}
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("eight_bit_suites"), name, value)
+    sizes = {"MATRIX": (16, 256), "PRODUCT": (16, 256, 256), "ERROR_SIDE": 16, "ERROR_DEPTHS": [256]}
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("quantize_suites"), name, value)
+    sizes = {name: [(2, 128, 256)] for name in ("SHAPES", "FP8_SHAPES", "INVARIANT_SHAPES", "INVARIANT_MXFP4_SHAPES")}
+    for name, value in (sizes | {"SIDE": 64, "HEIGHTS": [1, 9], "INVARIANT_TOKENS": [3]}).items():
+        monkeypatch.setattr(load("decode_suites"), name, value)
+    monkeypatch.setattr(load("serving_suites"), "PREFILL_TOKENS", 24)
+    sizes = {
+        "WIDTH": 64,
+        "BERT_WIDTH": 64,
+        "BERT_LAYERS": 1,
+        "BERT_BATCHES": [1],
+        "_times_from_cpp": lambda: defaultdict(float),
+    }
+    for name, value in sizes.items():
+        monkeypatch.setattr(load("host_suites"), name, value)
+    monkeypatch.setattr(load("fp32_suite"), "SIDE", 64)
+    monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
+    monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
+    monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", lambda *_: None)
+    return load("suites").SUITES
+
+
+@pytest.mark.parametrize(
+    ("suite", "expected"),
+    [
+        ("grouped", "Mean 1.500, worst 1.500."),
+        ("grouped-k", "| torch._grouped_mm µs | ratio |"),
+        ("moe-prefill", "worst 1.500. The peer is torch.compile, since triton_kernels is not installed."),
+        ("moe-train", "| ratio | gemmsmith MiB | torch.compile MiB |"),
+        ("moe-scaling", "| 1.5 | 1 | 1 | 0.67 | 0.10 |"),
+        ("fp8-row", "| 32×128×256, fast | 10.0 |"),
+        ("fp8-block", "| torch._scaled_mm µs | ratio |"),
+        ("int8-row", "| torch.compile µs | ratio |"),
+        ("grouped-fp8", "| torch._grouped_mm in bf16 µs | ratio |"),
+        ("moe-fp8", "1.50 times the speed of gemmsmith in bf16"),
+        ("decode", "| only reading µs | share of reading | ratio |"),
+        ("decode-fp8", "Mean 1.500, worst 1.500."),
+        ("moe-decode", "| gpt-oss-20b, MXFP4, T=32 | 10.0 |"),
+        ("mxfp4-prefill", "The peer is gemmsmith in bf16"),
+        ("sparse", "| gemmsmith dense µs | ratio |"),
+        ("fp32", "| ratio | gemmsmith error | cuBLAS error |"),
+        ("rows", "(rows.svg)"),
+        ("invariance", "from 0.67 to 0.67 times as long"),
+        ("quantize", "| GB/s | copy µs | separate µs |"),
+        ("error", "| quantizing, K=256 | sums, K=256 |"),
+        ("busy", "| MLP, 48 tokens | 10.0 |"),
+        ("tf32-switch", "| PyTorch µs | ratio |"),
+        ("host-wide", "| PyTorch µs | from C++ µs | ratio |"),
+        ("host-autograd", "| MLP, forward and backward |"),
+        ("backend-eager", "| Inductor µs | ratio |"),
+        ("schedule", "| config=static µs | ratio |"),
+    ],
+    ids=lambda text: "table" if " " in text else text,
+)
+def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suite, expected):
+    results = load("results")
+    rows = [measure(name) for name, measure in tiny_suites[suite].workloads(load("workloads").Options())]
+    results.save([results.SuiteResult(suite, SETTING, rows)], checkout / "run.json")
+    markers = (f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", "rows-chart", suite))
+    (checkout / report.PAGE).write_text("".join(markers))
+    report.publish([checkout / "run.json"], checkout)
+    assert expected in (checkout / tiny_suites[suite].page).read_text()
+
+
+def test_a_skewed_routing_gives_a_tenth_of_the_experts_most_slots(load, monkeypatch):
+    pytest.importorskip("torch").manual_seed(0)
+    monkeypatch.setattr(load("workloads"), "GPU", "cpu")
+    for model in load("expert_suites").MODELS.values():
+        ids = model.skewed_ids(2000)
+        busiest = ids.flatten().bincount().topk(-(-model.experts // 10)).values
+        assert float(busiest.sum() / ids.numel()) == pytest.approx(0.8, abs=0.02)
+        assert ids.sort().values.diff().all()
+
+
+def test_contenders_take_turns_and_inputs_rotate(load):
+    pytest.importorskip("torch")
+    calls = []
+    contenders = {name: lambda index, name=name: calls.append(f"{name}{index}") for name in "ab"}
+    assert set(load("timing").time_on_host(contenders, [(0,), (1,)], calls=2, rounds=1)) == {"a", "b"}
+    assert " ".join(calls) == "a0 a1 b0 b1 b0 b1 a0 a1 a0 a1 b0 b1"
