@@ -18,17 +18,20 @@ TensorView Tape::source(const TensorView& tensor) {
 
 void Tape::find_varying() {
   end_ = builder_.steps.size();
-  std::set<int> quantized;
+  // What comes from a source through a job with no derivative.
+  std::set<int> dead_ends;
   for (const work::Step& step : std::span(builder_.steps).subspan(first_)) {
     const auto uses = [&](const std::set<int>& roots) {
       return std::ranges::any_of(step.job.tensors,
                                  [&](const auto& use) { return roots.contains(root_of(use.tensor.data)); });
     };
-    if (uses(quantized)) fail("this derivative would have to pass through quantized activations, which have none.");
+    if (uses(dead_ends)) fail("this derivative would have to pass through quantized activations, which have none.");
     if (!uses(varying_)) continue;
     for (const auto& [slot, tensor, is_written] : step.job.tensors) {
       if (is_written && gemmsmith::is_differentiable(tensor.dtype)) varying_.insert(root_of(tensor.data));
-      if (is_written && size_of(tensor.dtype) == 1) quantized.insert(root_of(tensor.data));
+      const bool has_no_derivative =
+          size_of(tensor.dtype) == 1 || (step.call.index() == 0 && is_differentiable(tensor.dtype));
+      if (is_written && has_no_derivative) dead_ends.insert(root_of(tensor.data));
     }
   }
 }

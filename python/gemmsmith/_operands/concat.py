@@ -83,7 +83,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Concat:
             "concat: one part is a Quantized and the other is not, but they must be of one kind. "
             "Make the plain one a Quantized with a scale of 1, or dequantize the other."
         )
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+    if isinstance(axis, bool) or not (isinstance(axis, int) or hasattr(axis, "__index__")):
         raise TypeError(f"concat: 'axis' is {axis!r}, but must be an integer.")
     first, second = tuple(parts[0].shape), tuple(parts[1].shape)
     from_end = operator.index(axis) - (len(first) if axis >= 0 else 0)

@@ -101,7 +101,7 @@ def _is_served(x: Any, tensors: tuple[Any, ...]) -> bool:
     if not all(tensor is None or isinstance(tensor, torch.Tensor) for tensor in tensors):
         return True
     are_plain = all(tensor is None or modes.is_plain(tensor) for tensor in (x, *tensors))
-    return are_plain and modes.is_served(x.device) and not modes.is_transformed()
+    return are_plain and (x.is_meta or modes.is_served(x.device)) and not modes.is_transformed()
 
 
 def experts_forward(

@@ -68,7 +68,15 @@ class _Attach(torch.autograd.Function):
         known = list(ctx.sketches or ctx.work.sketches)
         for position, tensor in zip(ctx.work.saved, ctx.saved_tensors, strict=True):
             known[position] = tensor
-        return None, *_gradients(ctx.work, known, cotangents, ctx.sinks, not _keeps_graph())
+        ctx.is_shared = torch.is_grad_enabled() or getattr(ctx, "is_shared", False)
+        return None, *_gradients(ctx.work, known, cotangents, ctx.sinks, _is_last_use(ctx))
+
+
+def _is_last_use(ctx: Any) -> bool:
+    """A pass that made a graph has saved the same tensors again, and a hook may give them to others too."""
+    if ctx.is_shared or _keeps_graph() or not ctx.work.kept:
+        return False
+    return not any(getattr(saved, "unpack_hook", True) for saved in ctx._raw_saved_tensors)
 
 
 # `Function.apply` spends several microseconds on torch.func, which is refused in any case.
@@ -87,8 +95,10 @@ def _gradients(work: _native.Work, known: list[Any], cotangents: Any, sinks: Seq
         return _native.launch(work.backward_recipe((), is_last_use), work.forms, leaves, None)[1]
     out = [sink() if callable(sink) else sink for sink in sinks] or None
     # A traced backward pass may be run any number of times.
-    consumes = is_last_use and not torch.is_grad_enabled() and not modes.is_traced() and not modes.is_abstract(given[0])
-    gradients = run(work.backward_recipe([sink is not None for sink in sinks], consumes), work.forms, leaves, out)
+    consumes = is_last_use and not modes.is_traced() and not modes.is_abstract(given[0])
+    # The gradients of a gradient go to the same sinks.
+    later = [*sinks, *[None] * (len(leaves) - len(sinks))] if sinks and torch.is_grad_enabled() else ()
+    gradients = run(work.backward_recipe([x is not None for x in sinks], consumes), work.forms, leaves, out, later)
     return [x if sink is None else None for x, sink in zip(gradients, sinks, strict=True)] if sinks else gradients
 
 

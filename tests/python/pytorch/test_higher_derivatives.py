@@ -1,5 +1,7 @@
 """Second and third derivatives of the layers, against plain PyTorch in float64."""
 
+import contextlib
+
 import pytest
 
 import gemmsmith as gs
@@ -73,3 +75,67 @@ def test_a_derivative_of_a_derivative(name, order, device):
     wide = [x.detach().double().cpu().requires_grad_() for x in tensors]
     for found, expected in zip(derivatives(ours, tensors, order), derivatives(theirs, wide, order), strict=True):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def two_layers(x, up, down):
+    return torch.nn.functional.gelu(x @ up.T) @ down.T
+
+
+def as_expert(x, up, down):
+    ids, weights = x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1)
+    return gs.moe(x, ids, weights, up.T[None], down.T[None], activation="gelu")
+
+
+def as_mlp(x, up, down, **options):
+    return mlp(x, None, up, down, activation="gelu", **options)
+
+
+def small_layer():
+    torch.manual_seed(0)
+    return [torch.randn(shape, requires_grad=True) for shape in ((5, 8), (12, 8), (8, 12))]
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+@pytest.mark.parametrize("layer", [as_mlp, as_expert])
+def test_a_later_backward_pass_leaves_what_an_earlier_graph_has_saved(layer, context):
+    def directional(function):
+        x, *weights = small_layer()
+        with context():
+            y = function(x, *weights)
+            v = torch.zeros_like(y, requires_grad=True)
+            (g,) = torch.autograd.grad(y, x, v, create_graph=True)
+        y.sum().backward()
+        return torch.autograd.grad(g, v, torch.ones_like(g))
+
+    torch.testing.assert_close(directional(layer), directional(two_layers), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layer", [as_mlp, as_expert])
+def test_hooks_may_share_what_is_saved(layer):
+    def gradients(function):
+        tensors, known = small_layer(), {}
+
+        def pack(x):
+            return known.setdefault((x.shape, x.detach().numpy().tobytes()), x.detach())
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            y = function(*tensors) + 2 * function(*tensors)
+        return torch.autograd.grad(y.sum(), tensors)
+
+    torch.testing.assert_close(gradients(layer), gradients(two_layers), rtol=1e-4, atol=1e-4)
+
+
+def test_a_penalty_on_a_gradient_goes_into_main_grad_alone():
+    def penalty(y, x):
+        return torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum()
+
+    x, *weights = small_layer()
+    expected = torch.autograd.grad(penalty(two_layers(x, *weights), x), weights)
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    loss = penalty(as_mlp(x, *weights, main_grad=True), x)
+    for weight in weights:
+        weight.main_grad = torch.zeros_like(weight)
+    loss.backward()
+    assert all(weight.grad is None for weight in weights)
+    torch.testing.assert_close(tuple(weight.main_grad for weight in weights), expected, rtol=1e-4, atol=1e-3)

@@ -95,3 +95,14 @@ def test_a_tensor_with_no_values_never_reaches_a_real_result(devices):
     a, b, out = (torch.ones(4, 4, device=device) for device in devices)
     with pytest.raises(ValueError, match=r"matmul: the tensors are on (cpu and meta|meta and cpu)"):
         gs.matmul(a, b, out=out)
+
+
+def test_the_experts_of_transformers_run_on_the_meta_device():
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("gemmsmith.hf")
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2}
+    with torch.device("meta"):
+        config = transformers.Qwen3MoeConfig(vocab_size=100, num_hidden_layers=1, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.set_experts_implementation("gemmsmith")
+        assert model.model.layers[0].mlp(torch.empty(1, 4, 64)).shape == (1, 4, 64)
