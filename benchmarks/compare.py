@@ -18,6 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", default="", metavar="REGEX", help="time only matching rows, such as 'GELU|2048x768'")
     parser.add_argument("--max-autotune", action="store_true", help="also time torch.compile's slow max-autotune mode")
     parser.add_argument("--older-nvrtc", type=Path, action="append", default=[], metavar="FILE", help="for nvrtc-12")
+    parser.add_argument("--seed", type=int, default=0, help="for the draw of the shapes suite")
     parser.add_argument("--report", type=Path, nargs="*", metavar="FILE", help="publish saved results in the docs")
     arguments = parser.parse_args()
     if unknown := [suite for suite in arguments.suites if suite not in SUITES]:
@@ -48,14 +49,15 @@ def main() -> int:
         return 0
 
     os.environ.pop("GEMMSMITH_CHECK", None)  # It selects slower kernels, which are for tests.
+    os.environ["GEMMSMITH_COMPILE_THREADS"] = "0"  # They would take CPUs from whoever is being timed.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # A pool of compilers starts slower than it works.
     from run import run_suite
     from workloads import Options
 
-    results = []
+    results, options = [], Options(arguments.max_autotune, tuple(arguments.older_nvrtc), arguments.seed)
     for suite in arguments.suites:
         start = time.perf_counter()
-        results.append(run_suite(suite, Options(arguments.max_autotune, tuple(arguments.older_nvrtc)), arguments.only))
+        results.append(run_suite(suite, options, arguments.only))
         show(results[-1], time.perf_counter() - start)
         if arguments.output:
             save(results, arguments.output)

@@ -19,7 +19,6 @@ import gemmsmith as gs
 SHAPES = [(m, n, k) for m in (1, 16, 128) for n, k in ((4096, 4096), (28672, 4096), (4096, 14336))]
 FP8_SHAPES = [(1, 7168, 2048), (64, 4096, 7168), (128, 24576, 1536)]
 SIDE = 4096
-STREAMED_ROWS = 512
 HEIGHTS = [1, 2, 7, 8, 9, 16, 17, 24, 32, 33, 48, 64, 96, 128, 192, 256, 320, 384, 512, 640, 777, 1024, 1300, 1536]
 # One row past a multiple of 64 is where a tile wastes most.
 HEIGHTS = sorted([*HEIGHTS, 2048, 3000, 4096, *range(65, SIDE, 64)])
@@ -43,13 +42,9 @@ def rows(_: Options) -> Workloads:
         yield label((m, SIDE, SIDE)), partial(_dense_row, (m, SIDE, SIDE), False)
 
 
-def rotation_bytes(rows: int) -> int:
-    return timing.STREAMED_ROTATION_BYTES if rows <= STREAMED_ROWS else timing.ROTATION_BYTES
-
-
 def _checked_sets(shape: Shape, contenders: dict[str, timing.Contender]) -> list[timing.ArgumentSet]:
     m, n, k = shape
-    sets = timing.rotation(lambda: (normal(m, k), normal(n, k).T, normal(m, n)), rotation_bytes(m))
+    sets = timing.rotation(lambda: (normal(m, k), normal(n, k).T, normal(m, n)), timing.rotation_bytes(m))
     a, b, out = sets[0]
     verify(contenders, sets[0], a.float() @ b.float(), out)
     return sets
@@ -71,7 +66,7 @@ def decode_fp8(_: Options) -> Workloads:
 
 
 def _fp8_row(scheme: Scheme, shape: Shape, name: str) -> Row:
-    sets = timing.rotation(partial(scheme.draw, *shape), rotation_bytes(shape[0]))
+    sets = timing.rotation(partial(scheme.draw, *shape), timing.rotation_bytes(shape[0]))
     a, b = scheme.operands(*sets[0])
     one = torch.ones((), device=a.values.device)
 

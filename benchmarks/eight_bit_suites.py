@@ -1,5 +1,6 @@
 """8-bit products: dense, over ragged rows, and in an expert layer."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 
@@ -12,12 +13,20 @@ from expert_suites import Model
 from results import OUR_BF16, OURS, Row
 from torch import Tensor
 from verify import WrongResultError, verify, wrong_elements, wrong_rows
-from workloads import Options, Workloads, compiled, configs, label, row
+from workloads import Options, Workloads, compiled, configs, label, normal, row
 
 import gemmsmith as gs
 
 Shape = tuple[int, int, int]
 SHAPES = [(4096, 4096, 7168), (4096, 7168, 2048), (4096, 24576, 1536), (8192, 8192, 8192)]  # M, N, K
+DEEPGEMM_SHAPES = [
+    *SHAPES[:3],
+    (3072, 2304, 7168),
+    (8192, 32768, 512),
+    (64, 4096, 7168),
+    (128, 7168, 2048),
+    (1, 7168, 2048),
+]
 FP8_ROWS, FP8_BLOCKS, INT8_ROWS = Scheme(FP8, ROW, ROW), Scheme(FP8, STRIP, SQUARE), Scheme(torch.int8, ROW, ROW)
 DEEPSEEK = Model(7168, 2048, 32, 8)
 TOKENS = 4096
@@ -41,6 +50,39 @@ def fp8_row(_: Options) -> Workloads:
 def fp8_block(_: Options) -> Workloads:
     for shape in SHAPES:
         yield label(shape), partial(_dense_row, FP8_BLOCKS, shape, {"torch._scaled_mm": _scaled_mm})
+
+
+def deepgemm(_: Options) -> Workloads:
+    for shape in DEEPGEMM_SHAPES:
+        yield label(shape), partial(_deepgemm_row, *shape)
+
+
+def _deepgemm_row(m: int, n: int, k: int, name: str) -> Row:
+    library = importlib.import_module("deep_gemm")
+
+    def make() -> timing.ArgumentSet:
+        a, a_scales, w, w_scales = FP8_BLOCKS.draw(m, n, k)
+        # DeepGEMM would copy scales whose columns do not start on 16 bytes.
+        padded = a_scales.new_empty(k // 128, -(-m // 4) * 4).T[:m].copy_(a_scales)
+        return a, padded, w, w_scales, normal(m, n)
+
+    def ours(*tensors: Tensor, call: timing.Contender = gs.matmul) -> object:
+        return call(*FP8_BLOCKS.operands(*tensors[:4]), out=tensors[4])
+
+    def theirs(is_dependent: bool, *tensors: Tensor) -> Tensor:
+        library.set_pdl(is_dependent)
+        library.fp8_gemm_nt(tensors[:2], tensors[2:4], tensors[4])
+        return tensors[4]
+
+    contenders: dict[str, timing.Contender] = {
+        OURS: ours,
+        "DeepGEMM": partial(theirs, False),
+        "DeepGEMM, dependent": partial(theirs, True),
+    }
+    sets = timing.rotation(make, timing.rotation_bytes(m))
+    a, b = FP8_BLOCKS.operands(*sets[0][:4])
+    verify(contenders, sets[0], real(a) @ real(b), sets[0][4])
+    return row(name, configs(ours(*sets[0], call=gs.explain)), timing.time_on_gpu(contenders, sets), 2 * m * n * k)
 
 
 def int8_row(options: Options) -> Workloads:

@@ -1,4 +1,4 @@
-"""What a process's first call takes with empty caches, untuned and tuned."""
+"""What a process's first calls take with empty caches, untuned and tuned."""
 
 import json
 import os
@@ -7,8 +7,9 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from results import Row
+from results import AGAIN, Row
 from workloads import GPU, Options, Workloads
 
 
@@ -21,10 +22,20 @@ def tuning(_: Options) -> Workloads:
     yield "bias+GELU 4096×4096×4096", partial(_row, "tuned")
 
 
+def cold(_: Options) -> Workloads:
+    for length, (first, again) in _on_empty_caches("cold_requests.py").items():
+        yield f"{length} tokens", partial(Row, config="hf.swap_mlps", ours=first, context={AGAIN: again})
+
+
 def _row(kind: str, name: str) -> Row:
+    report = _on_empty_caches("first_call.py", kind, GPU)
+    return Row(name, report["config"], report["seconds"] * 1e6)
+
+
+def _on_empty_caches(script: str, *arguments: str) -> Any:
     with tempfile.TemporaryDirectory() as cache:
         settings = {"GEMMSMITH_CACHE_DIR": cache, "GEMMSMITH_TUNING_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
-        command = [sys.executable, str(Path(__file__).with_name("first_call.py")), kind, GPU]
-        output = subprocess.check_output(command, env=os.environ | settings, text=True, timeout=120)
-    report = json.loads(output.splitlines()[-1])
-    return Row(name, report["config"], report["seconds"] * 1e6)
+        environment = {name: value for name, value in os.environ.items() if name != "GEMMSMITH_COMPILE_THREADS"}
+        command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+        output = subprocess.check_output(command, env=environment | settings, text=True, timeout=120)
+    return json.loads(output.splitlines()[-1])

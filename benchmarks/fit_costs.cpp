@@ -20,17 +20,43 @@ namespace gemmsmith::cuda::hopper {
 namespace {
 
 #define GEMMSMITH_COST(name) std::pair(#name, &Costs::name)
-constexpr std::array constants = {GEMMSMITH_COST(tensor_per_element),    GEMMSMITH_COST(shared_per_element),
-                                  GEMMSMITH_COST(shared_columns_of_a),   GEMMSMITH_COST(throttle_at_full_load),
-                                  GEMMSMITH_COST(step_latency),          GEMMSMITH_COST(sm_per_line),
-                                  GEMMSMITH_COST(l2_per_line),           GEMMSMITH_COST(partial_tile_factor),
-                                  GEMMSMITH_COST(per_instruction),       GEMMSMITH_COST(store_per_byte),
-                                  GEMMSMITH_COST(unhidden_instructions), GEMMSMITH_COST(unhidden_store_per_byte),
-                                  GEMMSMITH_COST(short_line_per_byte),   GEMMSMITH_COST(reread_share),
-                                  GEMMSMITH_COST(cluster_launch),        GEMMSMITH_COST(fill_per_line),
-                                  GEMMSMITH_COST(swap_of_few_rows),      GEMMSMITH_COST(swap_in_waves),
-                                  GEMMSMITH_COST(idle_in_only_wave),     GEMMSMITH_COST(idle_in_last_wave),
-                                  GEMMSMITH_COST(unhidden_compute),      GEMMSMITH_COST(multicast_per_line)};
+constexpr std::array constants = {GEMMSMITH_COST(tensor_per_element),
+                                  GEMMSMITH_COST(shared_per_element),
+                                  GEMMSMITH_COST(shared_columns_of_a),
+                                  GEMMSMITH_COST(throttle_at_full_load),
+                                  GEMMSMITH_COST(throttle_for_a),
+                                  GEMMSMITH_COST(throttle_per_line),
+                                  GEMMSMITH_COST(step_latency),
+                                  GEMMSMITH_COST(sm_per_step),
+                                  GEMMSMITH_COST(sm_per_line),
+                                  GEMMSMITH_COST(multicast_per_line),
+                                  GEMMSMITH_COST(l2_per_line),
+                                  GEMMSMITH_COST(partial_tile_factor),
+                                  GEMMSMITH_COST(per_sum),
+                                  GEMMSMITH_COST(per_instruction),
+                                  GEMMSMITH_COST(store_per_byte),
+                                  GEMMSMITH_COST(short_line_per_byte),
+                                  GEMMSMITH_COST(unhidden_instructions),
+                                  GEMMSMITH_COST(unhidden_store_per_byte),
+                                  GEMMSMITH_COST(reread_share),
+                                  GEMMSMITH_COST(narrow_reads),
+                                  GEMMSMITH_COST(second_tile),
+                                  GEMMSMITH_COST(tile_latency),
+                                  GEMMSMITH_COST(cluster_launch),
+                                  GEMMSMITH_COST(fill_per_line),
+                                  GEMMSMITH_COST(swap_of_few_rows),
+                                  GEMMSMITH_COST(elastic_start),
+                                  GEMMSMITH_COST(swap_in_waves),
+                                  GEMMSMITH_COST(idle_in_only_wave),
+                                  GEMMSMITH_COST(idle_in_last_wave),
+                                  GEMMSMITH_COST(unhidden_compute),
+                                  GEMMSMITH_COST(join_round),
+                                  GEMMSMITH_COST(join_store),
+                                  GEMMSMITH_COST(join_read),
+                                  GEMMSMITH_COST(cluster_join),
+                                  GEMMSMITH_COST(cluster_part),
+                                  GEMMSMITH_COST(cluster_send),
+                                  GEMMSMITH_COST(cluster_read)};
 #undef GEMMSMITH_COST
 
 /// Predictions that are this close count as a tie, which makes the loss smooth.
@@ -38,61 +64,79 @@ constexpr double tie = 0.015;
 /// The weights, beside regret, of the predictions' errors and of leaving the present constants.
 constexpr double error_weight = 2;
 constexpr double change_weight = 1e-3;
+/// A long product counts for more, by this power of its time.
+constexpr double time_weight = 0.35, typical_microseconds = 20;
 
 struct Timed {
   Kernel kernel;
+  Sizes sizes;
+  int splits;
+  double microseconds;
   /// What the kernel computes.
   problem::Product oriented;
-  double microseconds;
-  bool is_on_menu;
 };
 
-/// One product's kernels, each in the tile order and the number of parts that the planner would give it.
-using Sample = std::vector<Timed>;
+struct Sample {
+  std::vector<Timed> kernels = {};
+  /// The times of the planner's own choice, if that was measured, and of cuBLAS, if it does the same work.
+  std::optional<double> chosen = {}, peer = {};
+};
 
 Sample read_sample(const std::string& line, const std::string& times, const Target& target) {
   const problem::Product product = problem::Fields(line).problem().validated().task.product;
-  const std::vector<std::string> menu = plan_steps(product, {}, target).menu;
+  const Steps plan = plan_steps(product, {}, target);
   Sample sample;
+  // The times of copies would hide those of the kernels.
+  if (plan.steps.size() > 1) return sample;
   std::istringstream words(times);
   std::string name;
   for (double microseconds = 0; words >> name >> microseconds;) {
+    if (name == "cuBLAS") {
+      if (product.inputs.empty()) sample.peer = microseconds;
+      continue;
+    }
+    if (name == plan.steps.back().config) sample.chosen = microseconds;
     const Request asked = parse_config(name);
-    const bool splits = asked.strategy.splits > 1;
-    const bool is_on_menu = std::ranges::count(menu, name) > 0;
-    const std::optional<Config> config = read_config(asked.tile);
-    if (!config || asked.strategy.bands || (splits && !is_on_menu)) continue;
-    const problem::Product oriented = config->swapped ? problem::transposed(product) : product;
-    if (const auto kernel = fit(*config, oriented, splits))
-      sample.push_back({*kernel, oriented, microseconds, is_on_menu});
+    const Config config = read_config(asked.tile).value();
+    const int splits = asked.strategy.splits.value_or(1);
+    const problem::Product oriented = config.swapped ? problem::transposed(product) : product;
+    if (const auto kernel = fit(config, oriented, splits > 1))
+      sample.kernels.push_back({*kernel, sizes_of(oriented), splits, microseconds, oriented});
   }
   return sample;
 }
 
-double predicted(const Timed& timed, const Costs& costs, const Target& target) {
-  return CostModel(timed.kernel, timed.oriented, target, costs).cost(sizes_of(timed.oriented)).microseconds;
+std::vector<double> predicted(const Sample& sample, const Costs& costs, const Target& target) {
+  std::vector<double> times(sample.kernels.size());
+  std::ranges::transform(sample.kernels, times.begin(), [&](const Timed& timed) {
+    return CostModel(timed.kernel, timed.oriented, target, costs).cost(timed.sizes, timed.splits).microseconds;
+  });
+  return times;
+}
+
+double fastest(const Sample& sample) {
+  return std::ranges::min_element(sample.kernels, {}, &Timed::microseconds)->microseconds;
 }
 
 /// The expected logarithm of the regret, and the squared errors of the logarithms of the faster kernels' times.
 double loss_of(const Sample& sample, const Costs& costs, const Target& target) {
-  const double best = std::ranges::min_element(sample, {}, &Timed::microseconds)->microseconds;
-  std::vector<double> times(sample.size());
-  std::ranges::transform(sample, times.begin(), [&](const Timed& each) { return predicted(each, costs, target); });
+  const double best = fastest(sample);
+  const std::vector<double> times = predicted(sample, costs, target);
   const double least = std::ranges::min(times);
   double regret = 0;
   double chances = 0;
   double errors = 0;
   double weights = 0;
-  for (std::size_t i = 0; i < sample.size(); ++i) {
-    const double slowdown = sample[i].microseconds / best;
+  for (std::size_t i = 0; i < times.size(); ++i) {
+    const double slowdown = sample.kernels[i].microseconds / best;
     const double chance = std::pow(least / times[i], 1 / tie);
     const double weight = std::pow(slowdown, -4);
     regret += chance * std::log(slowdown);
     chances += chance;
-    errors += weight * std::pow(std::log(times[i] / sample[i].microseconds), 2);
+    errors += weight * std::pow(std::log(times[i] / sample.kernels[i].microseconds), 2);
     weights += weight;
   }
-  return regret / chances + error_weight * errors / weights;
+  return std::pow(best / typical_microseconds, time_weight) * (regret / chances + error_weight * errors / weights);
 }
 
 /// By a search along one constant at a time, in shrinking steps.
@@ -121,18 +165,33 @@ Costs fitted_to(const std::vector<Sample>& samples, const Target& target) {
   return best;
 }
 
-/// The time of the kernel that the model picks over that of the fastest: the geometric mean, and the worst.
-std::string regret_of(const std::vector<Sample>& samples, const Costs& costs, const Target& target, bool of_menu) {
+/// The geometric mean of some ratios, and their range.
+std::string summary_of(const std::vector<double>& ratios) {
   double sum = 0;
-  double worst = 1;
-  for (Sample sample : samples) {
-    std::erase_if(sample, [&](const Timed& each) { return of_menu && !each.is_on_menu; });
-    const auto pick = std::ranges::min_element(sample, {}, [&](const Timed& x) { return predicted(x, costs, target); });
-    const double regret = pick->microseconds / std::ranges::min_element(sample, {}, &Timed::microseconds)->microseconds;
-    sum += std::log(regret);
-    worst = std::max(worst, regret);
+  for (const double ratio : ratios) sum += std::log(ratio);
+  const auto [least, most] = std::ranges::minmax(ratios);
+  return fmt::format("{:.3f} ({:.2f} to {:.2f}, {} products)", std::exp(sum / static_cast<double>(ratios.size())),
+                     least, most, ratios.size());
+}
+
+/// The time of the kernel that the model picks among all, over that of the fastest.
+std::string regret_of(const std::vector<Sample>& samples, const Costs& costs, const Target& target) {
+  std::vector<double> regrets;
+  for (const Sample& sample : samples) {
+    const std::vector<double> times = predicted(sample, costs, target);
+    regrets.push_back(sample.kernels[std::ranges::min_element(times) - times.begin()].microseconds / fastest(sample));
   }
-  return fmt::format("{:.3f} (worst {:.2f})", std::exp(sum / static_cast<double>(samples.size())), worst);
+  return summary_of(regrets);
+}
+
+void report_planner(const std::vector<Sample>& samples) {
+  std::vector<double> regrets, speeds;
+  for (const Sample& sample : samples) {
+    if (sample.chosen) regrets.push_back(*sample.chosen / fastest(sample));
+    if (sample.chosen && sample.peer) speeds.push_back(*sample.peer / *sample.chosen);
+  }
+  if (!speeds.empty())
+    fmt::print("  the planner's choice: regret {}, speed over cuBLAS {}\n", summary_of(regrets), summary_of(speeds));
 }
 
 void run(const char* path) {
@@ -142,17 +201,15 @@ void run(const char* path) {
   std::size_t count = 0;
   for (std::string line, times; std::getline(file, line) && std::getline(file, times);) {
     Sample sample = read_sample(line, times, target);
-    if (std::ranges::any_of(sample, &Timed::is_on_menu)) halves[count++ % 2].push_back(std::move(sample));
+    if (!sample.kernels.empty()) halves[count++ % 2].push_back(std::move(sample));
   }
   if (count < 2) throw std::runtime_error(fmt::format("{} has the times of fewer than two products", path));
   const Costs costs = fitted_to(halves[0], target);
   for (const auto& [name, member] : constants) fmt::print("{} = {:.3g}\n", name, costs.*member);
-  for (const auto& [title, these] : {std::pair("present", h100_costs), {"new", costs}}) {
-    for (const auto& [half, samples] : {std::pair("fitted", &halves[0]), {"other", &halves[1]}}) {
-      fmt::print("{} constants, {} {} products: regret {} within the menu, {} among all kernels\n", title,
-                 samples->size(), half, regret_of(*samples, these, target, true),
-                 regret_of(*samples, these, target, false));
-    }
+  for (const auto& [half, samples] : {std::pair("fitted", &halves[0]), {"other", &halves[1]}}) {
+    fmt::print("the {} half: regret {} with the present constants, and {} with the new\n", half,
+               regret_of(*samples, h100_costs, target), regret_of(*samples, costs, target));
+    report_planner(*samples);
   }
 }
 

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
         page = root / suite.page
         if name in known or f"<!-- {name} -->" in page.read_text(encoding="utf-8"):
             _fill(page, name, _section(known[name]) if name in known else "Not measured yet.")
-    if compared := [result for result in results if peer_of(result) and result.suite != "rows"]:
+    if compared := [result for result in results if peer_of(result) and result.suite not in ("rows", "shapes")]:
         _save(partial(_ratios, compared), root / CHART)
         _fill(root / PAGE, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
     if "rows" in known:
@@ -51,8 +52,13 @@ def _fill(path: Path, name: str, text: str) -> None:
     path.write_text(page, encoding="utf-8")
 
 
+def _as_shown(result: SuiteResult) -> SuiteResult:
+    count = SUITES[result.suite].shown
+    return result if count is None else replace(result, rows=sorted(result.rows, key=lambda row: row.ratio)[:count])
+
+
 def _section(result: SuiteResult) -> str:
-    header, *rows = table_of(result)
+    header, *rows = table_of(_as_shown(result))
     rule = ["---", *["--:"] * (len(header) - 2), "---"]
     table = [f"| {' | '.join(cells)} |" for cells in (header, rule, *([*row[:-1], f"`{row[-1]}`"] for row in rows))]
     setting = dict(result.setting)

@@ -18,6 +18,8 @@ OUR_DENSE = f"{OURS} dense"
 STATIC = "config=static"
 NVRTC_13 = "NVRTC 13"
 LIBRARY = "the library"
+AGAIN = "the second time"
+ALIGNED = "with N rounded up to 64"
 
 
 @dataclass(frozen=True)

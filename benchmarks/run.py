@@ -23,6 +23,7 @@ def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
     if suite != "cpu" and not torch.cuda.is_available():
         sys.exit(f"The {suite} suite needs a GPU, and PyTorch finds none.")
     result = SuiteResult(suite, _setting(on_gpu=suite != "cpu"))
+    gc.freeze()  # Or each collection walks all of PyTorch.
     for name, measure in SUITES[suite].workloads(options):
         if not re.search(only, name.replace("×", "x")):
             result.partial = True

@@ -49,7 +49,7 @@ def schedule(_: Options) -> Workloads:
 def _product_row(shape: tuple[int, ...], peers: dict[str, Any], name: str, beside: Any = None) -> Row:
     m, n, k = shape
     contenders: dict[str, timing.Contender] = {OURS: lambda a, b, out: gs.matmul(a, b, out=out), **peers}
-    sets = timing.rotation(lambda: (normal(m, k), normal(n, k).T, normal(m, n)), decode_suites.rotation_bytes(m))
+    sets = timing.rotation(lambda: (normal(m, k), normal(n, k).T, normal(m, n)), timing.rotation_bytes(m))
     a, b, out = sets[0]
     verify(contenders, sets[0], a.float() @ b.float(), out)
     times = timing.time_on_gpu(contenders, sets, rounds=5 if beside else 15, beside=beside)

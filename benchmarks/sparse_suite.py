@@ -7,7 +7,6 @@ from typing import Any
 
 import timing
 import torch
-from decode_suites import rotation_bytes
 from eight_bit_suites import Shape
 from results import OUR_DENSE, OURS, Row
 from torch import Tensor
@@ -55,7 +54,7 @@ def _searched(x: Tensor, compressed: Tensor, transposes: bool) -> timing.Contend
 
 def _sparse_row(shape: Shape, name: str) -> Row:
     m, n, k = shape
-    sets = timing.rotation(partial(_arguments, *shape), rotation_bytes(m))
+    sets = timing.rotation(partial(_arguments, *shape), timing.rotation_bytes(m))
     x, compressed, weights, out = sets[0]
     peers: dict[str, timing.Contender] = {}
     for peer, transposes in RESULT_LAYOUTS.items():

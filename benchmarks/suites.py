@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import columns
 import summaries
 from columns import Columns
-from results import LIBRARY, OUR_BF16, Row, SuiteResult
+from results import ALIGNED, LIBRARY, OUR_BF16, Row, SuiteResult
 
 if TYPE_CHECKING:
     from workloads import Options, Workloads
@@ -31,6 +31,8 @@ class Suite:
     summary: Callable[[list[Row]], str] = summaries.mean_and_worst
     figures: Callable[[list[Row]], Columns] = columns.measured
     page: Path = PAGE
+    # For a suite of many rows: how many of the worst its page shows.
+    shown: int | None = None
 
     def workloads(self, options: "Options") -> "Workloads":
         return pkgutil.resolve_name(self.source)(options)
@@ -38,6 +40,9 @@ class Suite:
 
 SUITES = {
     "dense": Suite("dense_suites:dense", "cuBLAS"),
+    "shapes": Suite("shape_suites:shapes", "cuBLAS", summary=summaries.spread, shown=10),
+    "odd-of-aligned": Suite("shape_suites:odd_of_aligned", ALIGNED),
+    "sustained": Suite("shape_suites:sustained", "cuBLAS"),
     "fused": Suite("dense_suites:fused", "torch.compile"),
     "grouped": Suite("grouped_suites:grouped", "torch._grouped_mm"),
     "grouped-k": Suite("grouped_suites:grouped_k", "torch._grouped_mm"),
@@ -45,6 +50,7 @@ SUITES = {
     "moe-train": Suite("expert_suites:moe_train", "torch.compile"),
     "fp8-row": Suite("eight_bit_suites:fp8_row", "torch._scaled_mm"),
     "fp8-block": Suite("eight_bit_suites:fp8_block", "torch._scaled_mm"),
+    "deepgemm": Suite("eight_bit_suites:deepgemm", "DeepGEMM"),
     "int8-row": Suite("eight_bit_suites:int8_row", "torch.compile"),
     "grouped-fp8": Suite("eight_bit_suites:grouped_fp8", "torch._grouped_mm in bf16"),
     "decode": Suite("decode_suites:decode", "cuBLAS"),
@@ -52,7 +58,9 @@ SUITES = {
     "moe-decode": Suite("serving_suites:moe_decode", "triton_kernels", stand_in="torch.compile"),
     "mxfp4-prefill": Suite("serving_suites:mxfp4_prefill", "triton_kernels", stand_in=OUR_BF16),
     "sparse": Suite("sparse_suite:sparse", "cuSPARSELt"),
-    "fp32": Suite("fp32_suite:fp32", "cuBLAS"),
+    "fp32-large": Suite("fp32_suite:large", "cuBLAS"),
+    "fp32-small": Suite("fp32_suite:small", "cuBLAS"),
+    "tf32": Suite("fp32_suite:tf32", "cuBLAS"),
     "portable": Suite("dense_suites:portable", "cuBLAS"),
     "rows": Suite("decode_suites:rows", "cuBLAS"),
     "export": Suite("export_suite:export", LIBRARY),
@@ -74,6 +82,7 @@ SUITES = {
     "schedule": Suite("setup_suites:schedule"),
     "nvrtc-12": Suite("setup_suites:nvrtc_12"),
     "first-call": Suite("first_call_suites:first_call", summary=summaries.slowest, figures=columns.seconds),
+    "cold": Suite("first_call_suites:cold", summary=summaries.longest_wait),
     "tuning": Suite("first_call_suites:tuning", summary=summaries.slowest, figures=columns.seconds),
 }
 

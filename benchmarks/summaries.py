@@ -2,7 +2,7 @@
 
 import statistics
 
-from results import COPY, SEPARATE, VARIANT, Row
+from results import AGAIN, COPY, SEPARATE, VARIANT, Row
 
 
 def mean_and_worst(rows: list[Row]) -> str:
@@ -10,8 +10,22 @@ def mean_and_worst(rows: list[Row]) -> str:
     return f"Mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}."
 
 
+def spread(rows: list[Row]) -> str:
+    ratios = sorted(row.ratio for row in rows)
+    ordinary = statistics.geometric_mean([ratio for ratio in ratios if ratio < 2])
+    return (
+        f"{mean_and_worst(rows)} Of all {len(rows)} rows, {sum(ratio < 1 for ratio in ratios)} are below 1, and the median "
+        f"is {statistics.median(ratios):.3f}. Without the {sum(ratio >= 2 for ratio in ratios)} of 2 or more, the mean is "
+        f"{ordinary:.3f}."
+    )
+
+
 def slowest(rows: list[Row]) -> str:
     return f"Slowest {max(row.ours for row in rows) / 1e6:.2f} s."
+
+
+def longest_wait(rows: list[Row]) -> str:
+    return f"The longest wait is {max(row.ours - row.context[AGAIN] for row in rows) / 1e3:.1f} ms."
 
 
 def scaling(rows: list[Row]) -> str:

@@ -11,14 +11,20 @@ import torch
 
 Contender = Callable[..., Any]
 ArgumentSet = tuple[Any, ...]
+Timer = Callable[[Mapping[str, Contender], Sequence[ArgumentSet]], dict[str, float]]
 
 ROTATION_BYTES = 150_000_000  # Three times an H100's L2 cache.
 # Weights that are marked to leave the cache first push nothing else out, so the other tensors must overflow it too.
 STREAMED_ROTATION_BYTES = 2_000_000_000
+STREAMED_ROWS = 512
 MAX_ARGUMENT_SETS = 128
 MAX_CALLS_PER_REPLAY = 48
 WARM_UP_ROUNDS = 2
 REST_SECONDS = 0.01
+
+
+def rotation_bytes(rows: int) -> int:
+    return STREAMED_ROTATION_BYTES if rows <= STREAMED_ROWS else ROTATION_BYTES
 
 
 def rotation(make: Callable[[], ArgumentSet], total_bytes: int = ROTATION_BYTES) -> list[ArgumentSet]:
@@ -69,6 +75,11 @@ def time_on_gpu(
 def time_briefly(contenders: Mapping[str, Contender], argument_sets: Sequence[ArgumentSet]) -> dict[str, float]:
     """`time_on_gpu` with replays and rests a quarter as long, for suites of many small calls."""
     return time_on_gpu(contenders, argument_sets, rounds=7, replay_seconds=0.001, rest_seconds=REST_SECONDS / 4)
+
+
+def time_sustained(contenders: Mapping[str, Contender], argument_sets: Sequence[ArgumentSet]) -> dict[str, float]:
+    """`time_on_gpu` with no rests, for seconds on end, so that the card is at its power limit."""
+    return time_on_gpu(contenders, argument_sets, rounds=15, replay_seconds=0.05, rest_seconds=0)
 
 
 def time_eagerly(

@@ -19,6 +19,7 @@ GPU = "cuda"
 class Options:
     max_autotune: bool = False
     older_nvrtc: tuple[Path, ...] = ()
+    seed: int = 0
 
 
 # A row's name, and the function that measures it, given that name.
@@ -38,7 +39,7 @@ def _torch_mm(library: str, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     previous = torch.backends.cuda.preferred_blas_library()
     torch.backends.cuda.preferred_blas_library(library)
     try:
-        return torch.mm(a, b, out=out)
+        return torch.matmul(a, b, out=out)
     finally:
         torch.backends.cuda.preferred_blas_library(previous)
 

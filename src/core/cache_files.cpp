@@ -11,7 +11,7 @@
 #include <memory>
 #include <random>
 
-#include "core/shared_library.hpp"
+#include "core/environment.hpp"
 
 namespace gemmsmith {
 namespace {

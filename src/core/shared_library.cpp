@@ -4,10 +4,10 @@
 #include <link.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <mutex>
 #include <sstream>
 
+#include "core/environment.hpp"
 #include "core/mutex.hpp"
 
 namespace gemmsmith {
@@ -56,12 +56,6 @@ std::vector<std::filesystem::path> library_folders() {
 void add_library_folder(const std::filesystem::path& folder) {
   const std::lock_guard lock(folders_mutex);
   if (std::ranges::count(added_folders(), folder) == 0) added_folders().push_back(folder);
-}
-
-std::optional<std::string> environment(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
 }
 
 }  // namespace gemmsmith

@@ -33,7 +33,4 @@ class SharedLibrary {
 std::vector<std::filesystem::path> library_folders();
 void add_library_folder(const std::filesystem::path& folder);
 
-/// An environment variable's value, unless it is unset or empty.
-std::optional<std::string> environment(const char* name);
-
 }  // namespace gemmsmith

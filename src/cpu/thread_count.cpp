@@ -1,12 +1,8 @@
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
-#include <charconv>
-#include <thread>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
-#include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
 
 namespace gemmsmith::cpu {
@@ -17,22 +13,9 @@ constexpr int max_threads = 1024;
 /// 0 until it is first set or asked for.
 std::atomic<int> chosen_count = 0;
 
-int usable_cpus() {
-  cpu_set_t mask;
-  const bool known = sched_getaffinity(0, sizeof mask, &mask) == 0;
-  return std::clamp(known ? CPU_COUNT(&mask) : static_cast<int>(std::thread::hardware_concurrency()), 1, max_threads);
-}
-
 int default_count() {
-  const auto text = environment("GEMMSMITH_NUM_THREADS");
-  if (!text) return usable_cpus();
-  int count = 0;
-  const char* end = text->data() + text->size();
-  if (std::from_chars(text->data(), end, count).ptr != end || count < 1 || count > max_threads) {
-    fail("GEMMSMITH_NUM_THREADS is {}, but it must be a whole number from 1 to {}. Unset it to use every CPU.",
-         quoted_text(*text), max_threads);
-  }
-  return count;
+  return environment_number("GEMMSMITH_NUM_THREADS", 1, max_threads, "to use every CPU")
+      .value_or(std::min(usable_cpus(), max_threads));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "cuda/backend.hpp"
 
+#include "cuda/compile_ahead.hpp"
 #include "cuda/plan/planner.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/launch.hpp"
@@ -48,6 +49,7 @@ std::unique_ptr<problem::Executable> load(const Steps& plan, int device) {
 }
 
 std::unique_ptr<problem::Executable> prepare(const problem::Product& product, const Options& options, int device) {
+  compile_ahead(product, options, supported_target(device));
   if (auto untuned = tuning::prepare_to_tune(product, options, device)) return untuned;
   return load(plan_on(product, options, device), device);
 }

@@ -16,14 +16,16 @@ namespace {
 
 std::string initialiser_of(const device::Geometry& geometry) {
   const auto& [rows, width, depth, k_steps, first_k_steps, segment_depths, order, groups, offsets, indices,
-               longest_first, tickets, splits, split_steps, split_width, tile_width, stages, early_blocks, early_bytes,
-               weight_policy] = geometry;
+               longest_first, tickets, splits, tile_width, stages, early_blocks, early_bytes, weight_policy, folds] =
+      geometry;
+  const auto fold_words = std::bit_cast<std::array<device::u32, 2UL * device::FoldSizes::most>>(folds.of);
   const auto order_words = std::bit_cast<std::array<device::u32, sizeof order / sizeof(device::u32)>>(order);
   return fmt::format(
       "{{{}, {}, {}, {}, {}, {{{}}}, {{{}}}, {}, {{}}, {{}}, nullptr, nullptr, "
-      "Divisor::of({}), {}, {}, {}, {}, {}, {}, {:#x}}}",
+      "{{{}, Divisor::of({}), Divisor::of({}), {}, {}, {}}}, {}, {}, {}, {}, {:#x}, {{{{{}}}}}}}",
       rows, width, depth, k_steps, first_k_steps, fmt::join(segment_depths, ", "), fmt::join(order_words, ", "), groups,
-      splits.value, split_steps, split_width, tile_width, stages, early_blocks, early_bytes, weight_policy);
+      splits.whole_tiles, splits.tiles.value, splits.parts.value, splits.steps, splits.long_parts, splits.patience,
+      tile_width, stages, early_blocks, early_bytes, weight_policy, fmt::join(fold_words, ", "));
 }
 
 /// The `data` and the `number` of a tensor's `Strided`.
@@ -35,9 +37,14 @@ std::string binding_of(const cuda::KernelTensor& tensor, const ExportedProduct& 
   return fmt::format("at(nullptr, $), u64(i64{{{}}} >> {})", name, 8 * tensor.matrix.offset);
 }
 
-/// `tickets` is an expression for the counters of a dynamic schedule.
-void add_launch(std::size_t index, const std::string& tickets, const ExportedProduct& product, LaunchCode& code) {
+/// An exported source keeps no memory of its own, so counters cost it workspace and a memset. It takes tickets only on
+/// request, or where it needs counters anyway.
+void add_launch(std::size_t index, bool is_dynamic, const ExportedProduct& product, LaunchCode& code) {
   const cuda::Step& step = code.plan.steps[index];
+  const bool has_counters = step.needed_counters() > 0 || (step.takes_tickets && is_dynamic);
+  const std::int64_t counters = has_counters ? std::max(step.needed_counters(), device::fixed_counters) : 0;
+  const std::int64_t offset = round_up(static_cast<std::int64_t>(code.plan.workspace_bytes), alignof(device::Tickets));
+  if (has_counters) code.plan.workspace_bytes = offset + counters * sizeof(device::u32);
   const cuda::Launch launch(step);
   std::string tensors, maps;
   for (std::size_t i = 0; const cuda::KernelTensor& tensor : step.tensors.all()) {
@@ -67,7 +74,10 @@ void add_launch(std::size_t index, const std::string& tickets, const ExportedPro
                            step.config, step.purpose, tensors, maps, initialiser_of(step.geometry),
                            launch.blocks(INT32_MAX), shape.threads, shape.shared_bytes, shape.cluster, shape.persistent,
                            shape.dependent && code.target.has_dependent_launch(),
-                           step.takes_tickets ? tickets : "nullptr", index, cuda::generate(step).name);
+                           has_counters ? fmt::format("{}, {}, at(scratch, {}), at(scratch, {})", step.takes_tickets,
+                                                      counters, offset, step.join.offset)
+                                        : "false, 0, nullptr, nullptr",
+                           index, cuda::generate(step).name);
 }
 
 /// The code for one config, where the tensor `widened`, if any, has a gap.
@@ -85,15 +95,8 @@ LaunchCode planned(const ExportedProduct& product, const std::string& config, co
     return cuda::Kernel::get(source, rehearsal.target).cubin(false);
   });
   LaunchCode code{rehearsal.target, std::move(rehearsal.products)};
-  // An exported source keeps no memory of its own, so tickets cost it workspace and a memset. It takes them on request.
-  std::string tickets = "nullptr";
-  if (cuda::parse_config(config).strategy.dynamic == true) {
-    const std::int64_t offset =
-        round_up(static_cast<std::int64_t>(code.plan.workspace_bytes), alignof(device::Tickets));
-    tickets = fmt::format("at(scratch, {})", offset);
-    code.plan.workspace_bytes = offset + sizeof(device::Tickets);
-  }
-  for (std::size_t index = 0; index < code.plan.steps.size(); ++index) add_launch(index, tickets, product, code);
+  const bool is_dynamic = cuda::parse_config(config).strategy.dynamic == true;
+  for (std::size_t index = 0; index < code.plan.steps.size(); ++index) add_launch(index, is_dynamic, product, code);
   return code;
 }
 

@@ -12,9 +12,9 @@
 #include <system_error>
 #include <unordered_set>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
-#include "core/shared_library.hpp"
 #include "problem/signature.hpp"
 
 namespace gemmsmith::problem {

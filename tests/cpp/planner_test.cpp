@@ -58,7 +58,8 @@ TEST(ConfigNames, ReadBackOrAreRefused) {
        {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
         "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7", "thin-16x32-w4",
         "hopper-coop-128x208-c2x1-swapped-s4", "hopper-coop-128x256-c1x2-swapped-elastic",
-        "portable-64x64-w2x2-s3-rows2-split4", "portable-copygather", "split4-static"}) {
+        "portable-64x64-w2x2-s3-rows2-split4", "portable-copygather",
+        "hopper-coop-128x64-c1x1-swapped-kcluster-s4-split3", "split4-static"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
   for (const char* name : {"hopper", "hopper-coop-128x256", "hopper-coop-128x256-c2x1-", "hopper-coop-64x64-c1x1",
@@ -93,7 +94,7 @@ TEST(SharedMemory, EveryTileFitsWithItsBuffersAligned) {
   }
 }
 
-TEST(Planner, UsesAtMostTwelveConfigsOverAllM) {
+TEST(Planner, UsesAtMostSixteenConfigsOverAllM) {
   for (const std::int64_t n : {768, 4096, 14336}) {
     std::set<std::string> configs;
     for (std::int64_t m = 2; m <= 16384; m += 1 + m / 50) {
@@ -101,7 +102,7 @@ TEST(Planner, UsesAtMostTwelveConfigsOverAllM) {
       const std::string name = plan(product_of("acc", m, n, 4096)).config;
       configs.insert(name.find("-split") == std::string::npos ? name : name.substr(0, name.find("-split")) + "-split");
     }
-    EXPECT_LE(configs.size(), 12);
+    EXPECT_LE(configs.size(), 16);
     EXPECT_GE(configs.size(), 5);
   }
 }
@@ -153,9 +154,32 @@ TEST(Planner, TakesTicketsWhereTilesOutnumberBlocksWithNoStepBefore) {
 }
 
 TEST(Planner, SplitsKOnlyWhereTilesAreTooFew) {
-  EXPECT_GT(plan(product_of("acc", 256, 256, 65536)).geometry.splits.value, 4);
-  EXPECT_EQ(plan(product_of("acc", 4096, 4096, 65536)).geometry.splits.value, 1);
-  EXPECT_EQ(plan(product_of("acc", 256, 256, 65536), {.config = "split3"}).geometry.splits.value, 3);
+  EXPECT_GT(plan(product_of("acc", 256, 256, 65536)).geometry.splits.parts.value, 4);
+  EXPECT_EQ(plan(product_of("acc", 4096, 4096, 65536)).geometry.splits.parts.value, 1);
+  EXPECT_EQ(plan(product_of("acc", 256, 256, 65536), {.config = "split3"}).geometry.splits.parts.value, 3);
+}
+
+TEST(SplitK, NoPartIsEmptyAndShortOnesEndBeforeTheLongOnes) {
+  for (std::int64_t tiles = 1; tiles < 300; tiles += 1 + tiles / 9) {
+    for (const std::int64_t steps : {1, 2, 9, 64, 225}) {
+      for (const int wanted : {1, 2, 3, 7, 256}) {
+        const Division cut = divide_last_wave(tiles, 66, steps, wanted);
+        const std::int64_t last = steps - (cut.parts - 1) * cut.steps;
+        EXPECT_EQ(cut.whole_tiles + cut.split_tiles, tiles);
+        EXPECT_TRUE(cut.parts <= wanted && last > 0 && last <= cut.steps && cut.split_tiles * cut.parts <= 1024);
+        if (cut.long_parts == cut.parts) continue;
+        const std::int64_t spare = 66 - cut.split_tiles * cut.long_parts;
+        EXPECT_LE((cut.split_tiles + spare - 1) / spare * last, cut.steps);
+      }
+    }
+  }
+}
+
+TEST(SplitK, IsOneLaunch) {
+  for (const char* config : {"", "split5", "portable-split5", "hopper-coop-128x128-c1x1-kcluster-split5"})
+    EXPECT_EQ(
+        plan_steps(product_of("gelu(acc)", 256, 256, 65536), {.config = config}, typical_target("sm_90")).steps.size(),
+        1);
 }
 
 TEST(SplitK, PartsOfAGroupCoverItInWholeSteps) {

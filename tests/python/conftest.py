@@ -44,6 +44,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.setdefault("GEMMSMITH_CHECK", "1")
+    os.environ.setdefault("GEMMSMITH_COMPILE_THREADS", "0")  # Few of the tests' products come with a second M.
     if "GEMMSMITH_CACHE_DIR" not in os.environ:
         os.environ["GEMMSMITH_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="gemmsmith-tests-")
         config.add_cleanup(functools.partial(shutil.rmtree, cache, ignore_errors=True))

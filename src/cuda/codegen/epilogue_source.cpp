@@ -12,10 +12,10 @@ using epilogue::Type;
 using Kind = Instruction::Kind;
 
 std::string_view name_of(Access access) {
-  constexpr std::string_view names[] = {"host_number",   "direct", "counter",          "reduced",
-                                        "folded",        "vector", "per_run",          "row_vector",
-                                        "column_vector", "staged", "staged_transposed"};
-  static_assert(std::size(names) == static_cast<int>(Access::staged_transposed) + 1);
+  constexpr std::string_view names[] = {
+      "host_number", "direct",        "counter", "reduced",           "folded", "vector", "adjacent", "per_run",
+      "row_vector",  "column_vector", "staged",  "staged_transposed", "shifted"};
+  static_assert(std::size(names) == static_cast<int>(Access::shifted) + 1);
   return names[static_cast<int>(access)];
 }
 
@@ -118,7 +118,17 @@ std::string body(const epilogue::Program& program) {
 
 std::string epilogue_source(const Step& step) {
   std::string lists;
-  const std::string structs = declare_ports(step, lists);
+  std::string structs = declare_ports(step, lists);
+  std::vector<std::string> folds;
+  std::size_t first_tensor = step.tensors.all().size() - step.tensors.of_folds.size();
+  for (const Step& fold : step.folds) {
+    structs +=
+        fmt::format("struct {} {{\nstatic constexpr int first_tensor = {};\nstruct Config {{\n{}}};\n\n{}}};\n\n",
+                    folds.emplace_back(fmt::format("Fold{}", folds.size())), first_tensor, fold.kernel.members,
+                    epilogue_source(fold));
+    first_tensor += fold.tensors.all().size();
+  }
+  if (step.family != nullptr) lists += fmt::format("  using Folds = FoldList<{}>;\n", fmt::join(folds, ", "));
   return fmt::format(
       "{}struct Epilogue {{\n{}\n"
       "  static GEMMSMITH_DEVICE void apply(Position at, const float* acc, const u32* in, u32* out) {{\n"

@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "core/arithmetic.hpp"
 #include "cuda/plan/common/split.hpp"
 #include "cuda/plan/planner.hpp"
 #include "gemmsmith/error.hpp"
@@ -30,20 +29,10 @@ std::vector<std::string> in_each_order(Request config, const Product& product) {
   return names;
 }
 
-/// With about as many splits of K as fill the GPU once. None if the tiles do that by themselves.
-std::vector<std::string> with_splits(const TuningTile& tile, const Product& product, const Target& target) {
-  if (!may_split(product) || !tile.can_split_k) return {};
-  const Sizes sizes = sizes_of(product);
-  const auto tiles = static_cast<double>(sizes.batch * ceil_div(std::max<std::int64_t>(sizes.rows, 1), tile.rows) *
-                                         ceil_div(sizes.columns, tile.columns));
-  const double room = target.sms / tiles;
-  if (room < 1) return {};
-  const double most = std::min(static_cast<double>(k_step_count(product)) / 2, 256.0);
+std::vector<std::string> with_splits(const TuningTile& tile, const Product& product) {
   std::vector<std::string> names;
-  for (const double waves : {1.0, 0.5, 2.0, 0.75, 0.25, 3.0}) {
-    const int splits = usable_splits(product, static_cast<int>(std::clamp(waves * room, 2.0, most)));
-    names.push_back(tile.name + to_string(Strategy{.splits = splits}));
-  }
+  for (const int splits : may_split(product) ? tile.splits : std::vector<int>())
+    names.push_back(tile.name + to_string(Strategy{.splits = usable_splits(product, splits)}));
   return names;
 }
 
@@ -73,13 +62,13 @@ std::vector<Candidate> list_candidates(const Product& product, const Options& op
   };
   for (const std::string& name : plan_steps(product, options, target).menu) {
     // A specialist's entry leaves choices open, which its tuning tiles spell out.
-    if (const Request config = parse_config(name); config.family->contends == nullptr)
-      add(in_each_order(config, product));
+    if (const Request config = parse_config(name); !config.family->is_specialist) add(in_each_order(config, product));
   }
   for (const Family* family : families) {
-    for (const TuningTile& tile : family->tuning_tiles(product, target)) {
+    for (const TuningTile& tile : family->tuning_tiles(product, target.limited_to(options.max_sms))) {
+      add(with_splits(tile, product));
+      if (tile.must_split) continue;
       add(family->takes_strategy ? in_each_order({family, tile.name}, product) : std::vector{tile.name});
-      add(with_splits(tile, product, target.limited_to(options.max_sms)));
       // Left to itself, a tile that can gather in its loader does.
       if (product.gather && tile.can_gather) add(in_each_order({family, tile.name, {.copies_gather = true}}, product));
     }

@@ -24,16 +24,16 @@ struct Choice {
   /// Per thread. If its kernel spills, the planner goes on to choices with fewer.
   int accumulators = 0;
   Cost cost;
-  /// Makes the launch and its source. The product is `computes`, or under a split K its `partial_product`.
+  /// Makes the launch and its source. The product is `computes`.
   std::function<Step(const problem::Product&, const Strategy&)> step;
 };
 
 /// A config that the tuner may try, with what it needs to know to vary the strategy.
 struct TuningTile {
   std::string name;
-  int rows = 0;
-  int columns = 0;
-  bool can_split_k = true;
+  /// The numbers of parts of K to try it with. Unless it `must_split`, it is also tried whole.
+  std::vector<int> splits = {};
+  bool must_split = false;
   bool can_gather = true;
 };
 
@@ -43,10 +43,12 @@ struct OperandRules {
   bool (*expands_b)(const problem::Product&, const Request&);
   /// Whether a copy is to gather A although `loader_can_gather` holds.
   bool (*copies_gather)(const problem::Product&, const Request&, const Target&);
-  /// Whether operands of this type must be contiguous along K.
-  bool (*needs_k_major)(DType);
+  /// Which operands must be contiguous along K.
+  KMajors (*needs_k_major)(const problem::Product&);
   /// Whether only A can be sparse, so that a sparse B is multiplied as Bᵀ·Aᵀ.
   bool is_only_a_sparse = false;
+  /// Whether it takes float32 as float_operands.hpp says.
+  bool holds_float_a = false;
 };
 
 struct Family {
@@ -58,16 +60,17 @@ struct Family {
   std::string_view (*misfit)(const problem::Product&, const Target&);
   /// None if it takes operands only where they lie.
   std::optional<OperandRules> operands = {};
-  /// The few configs to choose among at any M, so that a model compiles few kernels. The last argument says whether all
-  /// of them are to split K, or none.
-  std::vector<Choice> (*menu)(const Oriented&, const Target&, std::optional<bool> splits_k);
+  /// The few configs to choose among at any M, so that a model compiles few kernels. The last argument is the number of
+  /// parts of K, if that was asked for.
+  std::vector<Choice> (*menu)(const Oriented&, const Target&, std::optional<int> splits);
   /// The tile that was asked for. It calls `refuse_config` if that does not fit.
-  Choice (*force)(const Request&, const Oriented&, const Target&, bool splits_k);
+  Choice (*force)(const Request&, const Oriented&, const Target&, int splits);
   /// They need not fit.
   std::vector<TuningTile> (*tuning_tiles)(const problem::Product&, const Target&);
 
-  /// Set for a specialist. Where this holds, it replaces the default family if its cost is lower.
+  /// Where this holds, it replaces the default family if its cost is lower. A specialist is never the default.
   bool (*contends)(const problem::Product&) = nullptr;
+  bool is_specialist = false;
   /// Set if it has quantizing stores: whether the tile that was asked for, or else some tile, can serve the product's.
   bool (*can_quantize)(const problem::Product&, const Request&) = nullptr;
   /// Whether its names may end in a `Strategy`, and whether it heeds that one's `dynamic`.

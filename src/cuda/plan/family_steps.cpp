@@ -2,6 +2,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/plan/common/float_operands.hpp"
 #include "cuda/plan/common/operand_copies.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
 #include "cuda/plan/common/split.hpp"
@@ -21,7 +22,11 @@ Oriented prepare_operands(const OperandRules& rules, Product product, const Requ
     strategy.copies_gather = !loader_can_gather(product) || rules.copies_gather(product, asked, target);
   if (strategy.copies_gather == true) plan.add(copy_gathered_operand(product, target));
   Oriented ready = orient(std::move(product), rules.is_only_a_sparse);
-  plan.add(copy_unaddressable_operands(ready.product, rules.needs_k_major(ready.product.a.dtype), target));
+  if (rules.holds_float_a && can_hold_a(ready.product)) {
+    ready = spare_larger_operand(std::move(ready));
+    if (is_full_float32(ready.product)) plan.add(convert_to_terms(ready.product, target));
+  }
+  plan.add(copy_unaddressable_operands(ready.product, rules.needs_k_major(ready.product), target));
   plan.microseconds = copy_microseconds(plan.steps.size(), ready.product.workspace_bytes);
   return ready;
 }
@@ -42,22 +47,24 @@ Choice fastest_of(std::vector<Choice> menu, const std::function<bool(const Choic
 std::string purpose_of(const Step& step, Orientation orientation) {
   const std::string cause = orientation == Orientation::swapped_tile ? fmt::format("{} rows to a tile", step.tile_width)
                             : orientation == Orientation::sparse_b   ? "as 'b' is sparse"
+                            : orientation == Orientation::copied_a   ? "which spares a copy of 'b'"
                                                                      : "as the outputs are column-major";
-  const device::u32 splits = step.geometry.splits.value;
-  const int direct = step.tensors.count_ports(Access::direct);
+  const device::Splits& splits = step.geometry.splits;
+  const std::string parts = fmt::format(" in {} parts of K{}, join them {},", splits.parts.value,
+                                        splits.whole_tiles > 0 ? " for the last wave" : "",
+                                        step.join.counters > 0 ? "in the workspace" : "in a cluster");
+  const int direct = step.tensors.count_ports(Access::direct) + step.tensors.count_ports(Access::adjacent);
   return fmt::format(
-      "{}{}multiply{}{} {}{}", gathers(step.product) ? "gather 'a', " : "", expands(step.product) ? "expand 'b', " : "",
-      step.product.is_sparse() ? " on the sparse tensor cores" : "",
+      "{}{}multiply{}{}{} and apply the epilogue{}", gathers(step.product) ? "gather 'a', " : "",
+      expands(step.product) ? "expand 'b', " : "", step.product.is_sparse() ? " on the sparse tensor cores" : "",
       orientation == Orientation::plain ? "" : fmt::format(" with rows and columns exchanged, {},", cause),
-      splits > 1 ? fmt::format("in {} parts of K", splits) : "and apply the epilogue",
+      splits.parts.value > 1 ? parts : "",
       direct == 0 ? "" : fmt::format(", reaching {} of its tensors element by element", direct));
 }
 
 Step step_of(const Family& family, const Choice& choice, Strategy strategy) {
-  const Product& whole = choice.computes.product;
-  const bool splits_k = choice.cost.splits > 1;
-  if (splits_k) strategy.splits = usable_splits(whole, strategy.splits.value_or(choice.cost.splits));
-  Step step = choice.step(splits_k ? partial_product(whole) : whole, strategy);
+  if (choice.cost.splits > 1) strategy.splits = choice.cost.splits;
+  Step step = choice.step(choice.computes.product, strategy);
   step.family = &family;
   step.config += to_string(strategy);
   if (step.purpose.empty()) step.purpose = purpose_of(step, choice.computes.orientation);
@@ -91,8 +98,7 @@ Steps plan_one_pass(const Family& family, Product& product, const Request& asked
       family.operands ? prepare_operands(*family.operands, product, asked, target, strategy, plan) : Oriented{product};
   if (asked.strategy.splits) strategy.splits = usable_splits(ready.product, *asked.strategy.splits);
 
-  std::vector<Choice> menu =
-      family.menu(ready, target, strategy.splits ? std::optional(strategy.splits > 1) : std::nullopt);
+  std::vector<Choice> menu = family.menu(ready, target, strategy.splits);
   for (const Choice& choice : menu) {
     const Strategy split{.splits = strategy.splits.value_or(choice.cost.splits)};
     plan.menu.push_back(choice.tile + (split.splits > 1 ? to_string(split) : ""));
@@ -101,16 +107,14 @@ Steps plan_one_pass(const Family& family, Product& product, const Request& asked
   if (asked.tile.empty() && strategy.splits == 1) strategy.splits.reset();
   const auto is_spilling = [&](const Choice& choice) { return spills && spills(step_of(family, choice, strategy)); };
   const Choice choice = asked.tile.empty() ? fastest_of(std::move(menu), is_spilling)
-                                           : family.force(asked, ready, target, strategy.splits > 1);
+                                           : family.force(asked, ready, target, strategy.splits.value_or(1));
   plan.microseconds += choice.cost.microseconds;
 
   Step multiply = step_of(family, choice, strategy);
   product = choice.computes.product;
-  std::optional<Step> finish;
-  if (choice.cost.splits > 1) finish = add_partials(multiply, product, target);
+  if (multiply.join.bytes > 0) multiply.join.offset = product.reserve(multiply.join.bytes);
   if (product.is_ragged(problem::Groups::Axis::depth)) plan.steps.push_back(schedule_step(multiply, product, target));
   plan.steps.push_back(std::move(multiply));
-  if (finish) plan.steps.push_back(std::move(*finish));
   return plan;
 }
 
@@ -121,13 +125,16 @@ Product panel_product(const Product& product, std::size_t panel, int lanes) {
   part.b_positions = {product.b_positions[panel]};
   if (!product.b_scales.empty()) part.b_scales = {product.b_scales[panel]};
   part.width *= lanes;
-  part.epilogue.acc_lanes = 1;
-  part.epilogue.acc_interleaved = false;
+  const epilogue::Type type = product.epilogue.acc_type;
+  const DType dtype = type == epilogue::Type::integer ? DType::int32 : DType::float32;
+  part.epilogue = {1, false, type, {}, {}, {}, {}};
+  part.epilogue.code.push_back({.kind = epilogue::Instruction::Kind::acc, .type = type});
+  part.epilogue.stores.push_back({{.dtype = dtype}, {0}});
   part.initials.clear();
-  part = partial_product(part);
-  problem::Matrix& sums = part.outputs.front();
-  sums.batch_strides = part.batch;
-  sums = problem::place_in_workspace(sums, part);
+  part.inputs.clear();
+  const problem::Matrix sums{
+      .dtype = dtype, .rows = part.rows, .columns = round_up(part.width, 4), .batch_strides = part.batch};
+  part.outputs = {problem::place_in_workspace(sums, part)};
   return part;
 }
 

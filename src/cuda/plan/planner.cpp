@@ -1,8 +1,8 @@
 #include "cuda/plan/planner.hpp"
 
 #include "core/fail.hpp"
+#include "cuda/plan/common/folds.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
-#include "problem/reductions.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -13,10 +13,10 @@ using problem::Product;
 const Family& family_for(const Product& product, const Request& asked, const Target& target) {
   if (asked.family != nullptr) return *asked.family;
   return **std::ranges::find_if(
-      families, [&](const Family* each) { return each->contends == nullptr && each->misfit(product, target).empty(); });
+      families, [&](const Family* each) { return !each->is_specialist && each->misfit(product, target).empty(); });
 }
 
-/// The steps up to the one that runs the epilogue. The menu is the default family's, and then the specialists'.
+/// The steps up to the one that runs the epilogue. The menu is the default family's, and then its rivals'.
 Steps plan_product(Product& product, const Request& asked, const Target& target, const Spills& spills) {
   const std::vector<Step> conversions = convert_a(product, target);
   const Family* family = &family_for(product, asked, target);
@@ -24,35 +24,27 @@ Steps plan_product(Product& product, const Request& asked, const Target& target,
 
   const auto try_out = [&](const Family& each, Product copy) { return plan_family(each, copy, asked, target); };
   std::vector<std::string> beaten, offered;
-  for (const Family* specialist : families) {
-    if (specialist->contends == nullptr || specialist == family || !specialist->misfit(product, target).empty())
+  for (const Family* other : families) {
+    if (other->contends == nullptr || other == family || !other->misfit(product, target).empty()) continue;
+    const bool contends = asked == Request() && other->contends(product);
+    if (!contends) {
+      for (const Choice& choice : other->is_specialist ? other->menu({product}, target, {}) : std::vector<Choice>())
+        offered.push_back(choice.tile);
       continue;
-    if (asked == Request() && specialist->contends(product)) {
-      const Steps leader = try_out(*family, product);
-      if (try_out(*specialist, product).microseconds < leader.microseconds) {
-        beaten.insert(beaten.end(), leader.menu.begin(), leader.menu.end());
-        family = specialist;
-        continue;
-      }
     }
-    for (const Choice& choice : specialist->menu({product}, target, {})) offered.push_back(choice.tile);
+    const Steps rival = try_out(*other, product), leader = try_out(*family, product);
+    if (rival.microseconds < leader.microseconds) {
+      beaten.insert(beaten.end(), leader.menu.begin(), leader.menu.end());
+      family = other;
+    } else {
+      offered.insert(offered.end(), rival.menu.begin(), rival.menu.end());
+    }
   }
   Steps plan = plan_family(*family, product, asked, target, spills);
   plan.menu.insert(plan.menu.begin(), beaten.begin(), beaten.end());
   plan.menu.insert(plan.menu.end(), offered.begin(), offered.end());
   plan.steps.insert(plan.steps.begin(), conversions.begin(), conversions.end());
   return plan;
-}
-
-/// Has the last of `steps`, if there are any, write partial results of reductions, and adds the steps that fold them.
-void finish_reductions(Product& product, const Target& target, std::vector<Step>& steps) {
-  const int width = steps.empty() ? 1 : steps.back().tile_width;
-  const std::vector<Product> finishing = problem::defer_reductions(product, {device::piece_rows, width});
-  for (std::size_t i = 0; !steps.empty() && i < product.outputs.size(); ++i)
-    steps.back().tensors.outputs[i].matrix = product.outputs[i];
-  for (const Product& fold : finishing) {
-    steps.emplace_back(map_step(fold, target)).purpose = "fold the partial results of a reduction";
-  }
 }
 
 }  // namespace
@@ -70,7 +62,14 @@ Steps plan_steps(Product product, const Options& options, Target target, const S
     plan.steps.emplace_back(map_step(product, target)).purpose =
         product.row_sum ? "sum the rows that the indices name" : "apply the epilogue to zeros, as nothing is summed";
   } else if (product.has_positions()) {
-    plan = plan_product(product, asked, target, spills);
+    // The kernel to judge is the one that will run, with whatever it folds.
+    const auto spills_when_finished = [&](const Step& step) {
+      std::vector<Step> steps = {step};
+      Product own = step.product;
+      finish_reductions(own, target, steps);
+      return spills(steps.front());
+    };
+    plan = plan_product(product, asked, target, spills ? spills_when_finished : Spills());
   }
   finish_reductions(product, target, plan.steps);
   // A dependent launch would wait on the SMs that `max_sms` is to leave free.
@@ -88,7 +87,7 @@ bool can_quantize_in_tile(const Product& product, const Request& asked, const Ta
 bool should_quantize_in_tile(const Product& product, const Options& options, const Target& target) {
   if (!product.has_positions() || product.depth == 0) return false;
   const Request asked = parse_config(options.config);
-  const auto contends = [&](const Family* family) { return family->contends != nullptr && family->contends(product); };
+  const auto contends = [&](const Family* family) { return family->is_specialist && family->contends(product); };
   const bool has_few_rows =
       std::ranges::any_of(families, contends) || (!product.groups && product.rows <= rows_limit::unfused_quantize);
   // A tile that is wide enough for a block would leave most SMs idle, and a gated one has no room to expand B.

@@ -52,27 +52,27 @@ Context& Context::with_handle(Handle handle) {
   return *last.second;
 }
 
-device::Tickets* Context::tickets_for(Stream stream) {
+std::uint32_t* Context::counters_for(Stream stream, std::size_t count) {
   unsigned long long id = 0;
   const bool is_captured = is_capturing(stream);
   if (!is_captured) check(driver().cuStreamGetId(stream, &id), "asking about a stream");
   const std::lock_guard lock(mutex_);
-  if (is_captured) return take_tickets();
-  device::Tickets*& own = tickets_[id];
-  if (own == nullptr) own = take_tickets();
-  return own;
+  if (is_captured) return take_counters(count).data();
+  std::span<std::uint32_t>& own = counters_[id];
+  if (own.size() < count) own = take_counters(std::bit_ceil(count));
+  return own.data();
 }
 
-device::Tickets* Context::take_tickets() {
-  constexpr std::size_t batch = 1 << 15;
-  if (unused_tickets_.empty()) {
+std::span<std::uint32_t> Context::take_counters(std::size_t count) {
+  constexpr std::size_t batch = 1 << 16;
+  if (unused_counters_.size() < count) {
     const CurrentContext current(*this);
     const RelaxedCapture relaxed;
-    void* memory = allocate_zeros(batch * sizeof(device::Tickets));
-    if (memory == nullptr) return nullptr;
-    unused_tickets_ = {static_cast<device::Tickets*>(memory), batch};
+    void* memory = allocate_zeros(batch * sizeof(std::uint32_t));
+    if (memory == nullptr) return {};
+    unused_counters_ = {static_cast<std::uint32_t*>(memory), batch};
   }
-  return std::exchange(unused_tickets_, unused_tickets_.subspan(1)).data();
+  return std::exchange(unused_counters_, unused_counters_.subspan(count)).first(count);
 }
 
 bool is_capturing(Stream stream) {

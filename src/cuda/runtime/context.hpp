@@ -1,10 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <span>
 
 #include "core/mutex.hpp"
-#include "cuda/device/common/parameters.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "gemmsmith/tensor.hpp"
 
@@ -21,21 +21,21 @@ class Context {
   explicit Context(Handle handle) : handle_(handle) {}
   Handle handle() const { return handle_; }
 
-  /// Counters of zero for a launch on `stream`, which its kernel leaves at zero. Null if there is no memory for them.
+  /// `count` counters of zero for a launch on `stream`, which its kernel leaves at zero. Null if there is no memory.
   ///
   /// Launches that may run at the same time never share them. Each stream has its own. So has each launch that is
   /// captured, since its graph may be replayed on any stream.
-  device::Tickets* tickets_for(Stream stream);
+  std::uint32_t* counters_for(Stream stream, std::size_t count);
 
  private:
   static Context& with_handle(Handle handle);
-  device::Tickets* take_tickets();
+  std::span<std::uint32_t> take_counters(std::size_t count);
 
   Handle handle_;
   Mutex mutex_;
-  std::span<device::Tickets> unused_tickets_;
+  std::span<std::uint32_t> unused_counters_;
   /// By the stream's id, which unlike its handle is never used again.
-  std::map<unsigned long long, device::Tickets*> tickets_;
+  std::map<unsigned long long, std::span<std::uint32_t>> counters_;
 };
 
 /// Makes a context current on this thread for a while.

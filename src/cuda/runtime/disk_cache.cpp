@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/cache_files.hpp"
+#include "core/environment.hpp"
 #include "core/fail.hpp"
-#include "core/shared_library.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -88,12 +88,8 @@ std::optional<DiskCache> DiskCache::standard() {
 }
 
 std::uintmax_t DiskCache::standard_limit() {
-  const std::string text = environment("GEMMSMITH_CACHE_MIB").value_or("2048");
-  std::uint32_t mib = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), mib);
-  if (error != std::errc() || end != text.data() + text.size())
-    fail("GEMMSMITH_CACHE_MIB is {}, but must be a whole number of MiB, such as 2048.", quoted_text(text));
-  return std::uintmax_t{mib} << 20;
+  const int mib = environment_number("GEMMSMITH_CACHE_MIB", 0, INT32_MAX, "for 2048 MiB").value_or(2048);
+  return static_cast<std::uintmax_t>(mib) << 20;
 }
 
 std::optional<fs::path> DiskCache::open_folder() const { return open_to_all(root_, folder_); }

@@ -5,9 +5,9 @@
 #include <mutex>
 #include <vector>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
-#include "core/shared_library.hpp"
 
 namespace gemmsmith::cuda {
 namespace {

@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
-#include "core/shared_library.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
 

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/arithmetic.hpp"
+#include "core/fail.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -42,6 +43,8 @@ Launch::Launch(const Step& step)
     : shape_(step.shape),
       clusters_(step.clusters),
       takes_tickets_(step.takes_tickets),
+      counters_(step.needed_counters()),
+      sums_(step.join.offset),
       geometry_(step.geometry),
       schedule_(step.schedule),
       tensors_(step.tensors.all()) {
@@ -135,7 +138,13 @@ unsigned Launch::blocks(int resident_clusters) const {
 void Launch::run(const Launchable& kernel, Context& context, const problem::Bindings& bindings, Stream stream) const {
   const LoadedKernel loaded = kernel.loaded_in(context);
   device::Geometry geometry = bound_geometry(bindings);
-  if (takes_tickets_) geometry.tickets = context.tickets_for(stream);
+  if (takes_tickets_ || counters_ > 0) {
+    device::u32* counters = context.counters_for(stream, std::max(counters_, device::fixed_counters));
+    // Without tickets, clusters take their tiles in turn.
+    if (counters == nullptr && counters_ > 0)
+      fail<Error>("the GPU is out of memory for a kernel's counters. Free some.");
+    geometry.bind(counters, takes_tickets_, bindings[problem::Slot::workspace].data + sums_);
+  }
   auto* parameters = scratch<device::Strided>(tensors_.size());
   for (std::int64_t outer = 0; outer < element_count(outer_batch_); ++outer) {
     for (std::size_t i = 0; i < tensors_.size(); ++i) {

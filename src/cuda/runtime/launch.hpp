@@ -42,6 +42,9 @@ class Launch {
   LaunchShape shape_;
   int clusters_;
   bool takes_tickets_;
+  int counters_;
+  /// Where the parts of a split K meet in the workspace.
+  std::int64_t sums_;
   device::Geometry geometry_;
   /// What the geometry's pointers point at.
   std::optional<problem::Matrix> offsets_;

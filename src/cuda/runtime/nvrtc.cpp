@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/shared_library.hpp"
 

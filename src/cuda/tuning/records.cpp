@@ -11,8 +11,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/cache_files.hpp"
+#include "core/environment.hpp"
 #include "core/mutex.hpp"
-#include "core/shared_library.hpp"
 #include "cuda/plan/common/traits.hpp"
 
 namespace gemmsmith::cuda::tuning {

@@ -59,7 +59,8 @@ def build(folder, file="kernel.cu"):
 
 
 def test_the_entry_refuses_what_it_cannot_serve(tmp_path):
-    assert export("-m 16 -n 256 -k 16384 --arch sm_90 --name up_gemm", tmp_path / "kernel.cu") == 0
+    problem = "-m 16 -n 256 -k 16384 --config hopper-pingpong-64x64-c1x1-split4"
+    assert export(f"{problem} --arch sm_90 --name up_gemm", tmp_path / "kernel.cu") == 0
     (tmp_path / "refusals.cu").write_text(f"#include <cstdio>{REFUSALS}")
     assert subprocess.check_output([build(tmp_path, "refusals.cu")], text=True) == "01122334"
 

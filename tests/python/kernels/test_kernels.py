@@ -116,12 +116,12 @@ def test_every_config_of_the_menu_compiles_cleanly(name):
     arguments = [untouched(8192, 4096), untouched(n, 4096).T, *(untouched(*shape) for shape in input_shapes)]
     fused = gs.fuse(source)
     menu = fused.explain(*arguments, arch="sm_90").menu
-    assert 1 <= len(menu) <= 12
+    assert 1 <= len(menu) <= 16
     for config in menu:
         explanation = fused.explain(*arguments, arch="sm_90", config=config)
         assert re.sub(r"-w\d$", "", explanation.steps[0].config) == config
-        is_folded = "sum(" in source or "split" in config
-        assert (len(explanation.steps) > 1) == (explanation.workspace_bytes > 0) == is_folded
+        assert (len(explanation.steps) > 1) == ("sum(" in source)
+        assert explanation.workspace_bytes == 0 or "sum(" in source or re.search(r"(?<!kcluster)-split", config)
         assert_compiles_cleanly(explanation)
 
 
@@ -174,3 +174,10 @@ def test_a_config_that_cannot_work_is_refused(config):
 def test_complaints_are_recognised(line, is_complaint):
     explanation = SimpleNamespace(steps=[SimpleNamespace(config="any", compiler_log=f"first line\n{line}\n")])
     assert bool(compiler_complaints(explanation)) == is_complaint
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_few_partial_results_are_folded_with_no_launch(arch):
+    fused, weight = gs.fuse("return acc, sum(acc * acc, axis=-1), amax(acc)"), untouched(1024, 512).T
+    assert [len(fused.explain(untouched(m, 512), weight, arch=arch).steps) for m in (1, 64)] == [1, 1]
+    assert len(fused.explain(untouched(8192, 512), weight, arch=arch).steps) > 2

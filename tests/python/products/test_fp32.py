@@ -1,6 +1,8 @@
 """The accuracy of float32 operands, and their special values."""
 
+import itertools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ import gemmsmith as gs
 LARGEST = float(np.finfo(np.float32).max)
 # In tf32 the first three are exact, and the others leave a positive and a negative rest.
 FACTORS = [1, -3, 2.0**-20, 1 + 2.0**-13, 1 - 2.0**-13, -(1 + 2.0**-23)]
-KERNELS = {"": None, "portable-": "portable-64x64-w2x2"}
+KERNELS = {"": "hopper-coop-128x128-c1x1", "portable-": "portable-64x64-w2x2"}
 
 
 def every_product(precision, name, why, left, right, **fields):
@@ -30,7 +32,7 @@ def special_cases():
     values = [np.inf, -np.inf, np.nan, 0, *FACTORS]
     # Rounding to tf32 by adding to the bits would carry out of these.
     payloads = np.array([0x7FFFFFFF, 0x7FFFF000, 0xFFFFFFFF], np.uint32).view(np.float32)
-    for precision, prefix in (("default", ""), ("fast", ""), ("fast", "portable-")):
+    for precision, prefix in itertools.product(PRECISIONS, KERNELS):
         why = "the rest of an infinity is no NaN, and nor is an infinity times a rest of 0"
         yield every_product(precision, f"{prefix}non-finite", why, values, values, config=KERNELS[prefix])
         both = [*payloads, 1]
@@ -38,11 +40,14 @@ def special_cases():
     large = [LARGEST, -LARGEST, LARGEST * (1 - 2.0**-12), LARGEST * (1 - 2.0**-11)]
     small = [0, 0.5, -0.75, 2.0**-100, (1 + 2.0**-13) / 2, np.inf]
     why = "rounding the largest values to tf32 must not overflow"
-    yield every_product("default", "largest-a", why, large, small)
-    yield every_product("default", "largest-b", why, small, large)
-    for precision in PRECISIONS:
-        yield every_product(precision, "overflow", "products pass fp32's range", [2.0**65, -3e19], [2.0**64, 5e19])
-    yield every_product("default", "far-overflow", "so do those of low parts", [1e30, -3e33, 7e5], [1e30, 9e37])
+    for prefix, config in KERNELS.items():
+        yield every_product("default", f"{prefix}largest-a", why, large, small, config=config)
+        yield every_product("default", f"{prefix}largest-b", why, small, large, config=config)
+        for precision in PRECISIONS:
+            factors = [2.0**65, -3e19], [2.0**64, 5e19]
+            yield every_product(precision, f"{prefix}overflow", "products pass fp32's range", *factors, config=config)
+        factors = [1e30, -3e33, 7e5], [1e30, 9e37]
+        yield every_product("default", f"{prefix}far-overflow", "so do those of low parts", *factors, config=config)
 
 
 @on_every_backend(special_cases())
@@ -55,7 +60,7 @@ def product(backend, a, b, **options):
     return backend.to_numpy(gs.matmul(a, weight.T, **backend.options(), **options))
 
 
-def test_integers_of_22_bits_pass_through_either_side_exactly(backend):
+def test_integers_of_22_bits_pass_through_either_side_exactly(backend, multiply):
     """Two tf32 parts hold them."""
     integers = np.random.default_rng(0).integers(-(2**22), 2**22, (136, 136))
     assert np.array_equal(product(backend, integers, np.eye(136)), integers)
@@ -83,3 +88,49 @@ def test_the_default_is_as_accurate_as_fp32_and_far_more_than_tf32(backend, sign
         assert errors["default"] < errors["tf32"] / 100
         assert errors["fast"] < 1.1 * errors["tf32"]
         assert (errors["fast"] > 0.9 * errors["tf32"]) == (backend.name == "gpu")
+
+
+@pytest.fixture(params=[KERNELS[""], "thin-16x32"])
+def multiply(backend, request):
+    return partial(_multiply, backend, request.param)
+
+
+def _multiply(backend, config, a, b):
+    a, weight = backend.from_numpy(a, FP32), backend.from_numpy(np.ascontiguousarray(b.T), FP32)
+    return backend.to_numpy(gs.matmul(a, weight.T, config=config))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_every_exponent_passes_through_either_side_exactly(backend, multiply):
+    numbers = np.random.default_rng(0).integers(0, 0x7F800000, (136, 136), np.uint32)
+    numbers[:, ::8] >>= np.arange(9, 26, dtype=np.uint32)  # Subnormals of each size.
+    numbers = numbers.view(np.float32) * np.float32(-1) ** np.arange(136, dtype=np.float32)
+    assert np.array_equal(multiply(numbers, np.eye(136)), numbers)
+    assert np.array_equal(multiply(np.eye(136), numbers), numbers)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("left", "right"), [(-140, 100), (100, -140), (-70, -70), (-135, 120), (39, 39), (60, 60), (120, -3)]
+)
+def test_sums_at_the_ends_of_the_range_are_those_of_float32(backend, multiply, left, right):
+    random = np.random.default_rng(0)
+    a, b = (np.ldexp(random.standard_normal((136, 136)), scale).astype(np.float32) for scale in (left, right))
+    exact = a.astype(np.float64) @ b.astype(np.float64)
+    # Among subnormals, each rounding loses up to half of the least. Terms round once in a k step, and `thin` at each k.
+    roundings = 136 if "thin-16x32" in multiply.args else 8
+    assert np.abs(multiply(a, b) - exact).max() <= 2.0**-21 * np.abs(exact).max() + roundings * 2.0**-150
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_an_infinity_changes_no_bit_outside_its_row_or_column(backend, multiply):
+    a, b = np.random.default_rng(0).standard_normal((2, 136, 136))
+    plain = multiply(a, b)
+    a[5, 70], b[3, 9] = np.inf, -np.inf
+    result = multiply(a, b)
+    with np.errstate(invalid="ignore"):
+        exact = np.einsum("mk,kn->mn", a, b)
+    assert np.array_equal(result, np.where(np.isfinite(exact), plain, exact), equal_nan=True)

@@ -173,7 +173,9 @@ def tiny_suites(load, monkeypatch):
     }
     for name, value in sizes.items():
         monkeypatch.setattr(load("host_suites"), name, value)
-    monkeypatch.setattr(load("fp32_suite"), "SIDE", 64)
+    shape = load("shapes").Shape
+    monkeypatch.setattr(load("fp32_suite"), "LARGE", [shape(64, 48, 32, "mn")])
+    monkeypatch.setattr(load("shape_suites"), "ODD_SHAPES", [shape(8, 33, 16)])
     monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
     monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
     monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
@@ -199,7 +201,8 @@ def tiny_suites(load, monkeypatch):
         ("moe-decode", "| gpt-oss-20b, MXFP4, T=32 | 10.0 |"),
         ("mxfp4-prefill", "The peer is gemmsmith in bf16"),
         ("sparse", "| gemmsmith dense µs | ratio |"),
-        ("fp32", "| ratio | gemmsmith error | cuBLAS error |"),
+        ("odd-of-aligned", "| with N rounded up to 64 µs | cuBLAS µs | ratio |"),
+        ("fp32-large", "| ratio | gemmsmith error | cuBLAS error |"),
         ("rows", "(rows.svg)"),
         ("invariance", "from 0.67 to 0.67 times as long"),
         ("quantize", "| GB/s | copy µs | separate µs |"),

@@ -118,8 +118,9 @@ def test_nothing_runs_but_products():
 
 def test_the_pre_activation_is_overwritten_only_by_the_last_backward_pass():
     tensors = leaves(X, *WEIGHTS)
-    y, saved = saved_by(lambda: ours(*tensors).sum())
-    z, before = saved[-1], saved[-1].clone()
+    y = ours(*tensors)
+    z = y.grad_fn.saved_tensors[-1].detach()
+    y, before = y.sum(), z.clone()
     first = torch.autograd.grad(y, tensors, retain_graph=True)
     assert torch.equal(z, before)
     torch.testing.assert_close(torch.autograd.grad(y, tensors), first, rtol=0, atol=0)

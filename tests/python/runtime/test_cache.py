@@ -222,3 +222,14 @@ def test_the_size_limit_removes_the_oldest_kernels_and_nothing_else(sound_entry,
     assert compiles(tmp_path, GEMMSMITH_CACHE_MIB=1)
     assert [path.exists() for path in (*kept, old[0], old[2], old[3])] == [True, True, True, False, False]
     assert is_cached(tmp_path)
+
+
+@pytest.mark.gpu
+def test_compiling_in_the_background_changes_no_bit(tmp_path):
+    caches = {threads: tmp_path / str(threads) for threads in (0, 4)}
+    runs = [
+        start_scenario("serve_while_compiling", GEMMSMITH_CACHE_DIR=cache, GEMMSMITH_COMPILE_THREADS=threads)
+        for threads, cache in caches.items()
+    ]
+    assert result_of(runs[0]) == result_of(runs[1])
+    assert len(list(caches[4].glob("kernels/*"))) > len(list(caches[0].glob("kernels/*")))

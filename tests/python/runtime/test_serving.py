@@ -84,6 +84,7 @@ FEW_TILES = ((16, 2560), (8, 8192))
         pytest.param(splits_of("hopper-pingpong-64x128-c1x1"), id="c1x1"),
         pytest.param(splits_of("hopper-pingpong-64x128-c1x2"), id="c1x2"),
         pytest.param(splits_of("hopper-pingpong-64x128-c2x1"), id="c2x1", marks=pytest.mark.long),
+        pytest.param([f"hopper-pingpong-64x64-c1x1-kcluster-split{parts}" for parts in (2, 3, 8)], id="kcluster"),
         pytest.param(splits_of("portable"), id="portable"),
         pytest.param([f"{THIN}-w{warps}" for warps in (1, 2, 4, 8)], id="thin"),
     ],
@@ -99,6 +100,26 @@ def test_no_split_hangs_even_beside_a_busy_stream(backend, configs):
         with poisoned_allocations():
             result = gs.matmul(ones[:m], ones[:n].T, out_dtype=FP32, config=config and for_this_gpu(config))
         assert result.unique().tolist() == [8192], config
+    other.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_last_waves_folds_and_odd_widths_repeat_their_bits_beside_a_busy_stream(backend, dtype):
+    torch = backend.torch
+    draw = partial(torch.randn, dtype=getattr(torch, dtype), device=backend.device)
+    large, other = draw(4096, 4096), torch.cuda.Stream()
+    with_sums = gs.fuse("return acc, sum(acc * acc, axis=-1), amax(acc)")
+    split = for_this_gpu("hopper-coop-128x128-c2x1-split3")
+    for (m, n, k), config in ((1800, 1280, 2048), split), ((90, 1001, 4096), None), ((768, 768, 8192), None):
+        call = partial(with_sums, draw(m, k), draw(n, k).T, config=config)
+        alone = call()
+        other.wait_stream(torch.cuda.current_stream())
+        for _ in range(8):
+            with torch.cuda.stream(other):
+                torch.mm(large, large)
+            with poisoned_allocations():
+                assert all(map(torch.equal, call(), alone))
     other.synchronize()
 
 

@@ -64,7 +64,8 @@ def _fields():
         "elementwise epilogues": kinds["linear"],
         "gated activations": kinds["halves"],
         "stochastic rounding": kinds["rounding"],
-        "reductions": kinds["reduce"],
+        "reductions to a few hundred elements": kinds["reduce"],
+        "larger reductions": epilogue_kinds((1024, *SIZES[1:]))["reduce"],
         "outputs quantized in blocks of (1, 128)": kinds["quantize-blocks"],
         "outputs quantized per row": kinds["quantize-rows"],
         "2:4 B, 16 bits": sparse_b,
@@ -98,7 +99,7 @@ def word_for(name, case, expected):
     places = [index for index, step in enumerate(steps) if step.config.startswith(("hopper-", "portable-"))]
     if name == HOPPER and steps[places[0]].config.startswith("portable-"):
         return "portable"
-    verbs = {"widen": "widened", "dequantize": "widened", "copy": "copied", "gather": "copied"}
+    verbs = {"widen": "widened", "dequantize": "widened", "copy": "copied", "gather": "copied", "write": "terms"}
     words = [verbs[step.purpose.split()[0]] for step in steps[: places[0]]]
     words += ["separate" for _ in steps[places[-1] + 1 :]]
     return " and ".join(dict.fromkeys(words)) or "native"

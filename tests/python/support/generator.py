@@ -466,7 +466,7 @@ class _Mixed:
             a = replace(a, is_sparse=True)
         elif self.sparse_side and getattr(case.b, "axis", -1) == -1 and not weights[0].format:
             weights = [replace(x, is_sparse=True) for x in weights]
-        config, kind = case.config or "", pick(("portable", "portable", "swapped", "elastic", "order", *[None] * 5))
+        config, kind = case.config or "", pick((*["portable"] * 2, "swapped", "elastic", "order", "split", *[None] * 5))
         if kind == "portable":
             config = as_portable(config, pick((None, *TILES)))
         elif kind == "swapped":
@@ -474,7 +474,11 @@ class _Mixed:
                 f"hopper-{pick(('coop-128x96', 'pingpong-64x48', 'coop-256x144'))}-{pick(('c1x1', 'c1x2'))}-swapped"
             )
         elif kind == "elastic":
-            config = f"hopper-{pick(('coop-128x256', 'coop-256x208'))}-c1x2-swapped-elastic"
+            tile = pick(("coop-128x256-c1x2", "coop-256x208-c1x2", "pingpong-64x64-c1x1", "pingpong-192x128-c1x2"))
+            config = f"hopper-{tile}-swapped-elastic"
+        elif kind == "split":
+            tile = pick(("coop-128x64-c1x1", "coop-128x128-c2x1", "pingpong-64x64-c1x1", "pingpong-64x32-c1x1-swapped"))
+            config = f"hopper-{tile}{pick(('-kcluster', '-kcluster', ''))}-split{pick((2, 3, 4))}"
         elif kind == "order":
             config = f"{_Draw.config(self)}-s3-{pick(('rows', 'columns'))}{pick((1, 2, 8))}"
         return replace(

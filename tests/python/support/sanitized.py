@@ -22,7 +22,7 @@ TOOLS = ("memcheck", "synccheck", "racecheck")
 def traits(case):
     """What chooses a kernel's skeleton, and its loader."""
     kernel = re.match(r"hopper-[a-z]+|[a-z]*", case.config or "")[0]
-    words = re.findall(r"swapped|elastic|split|dynamic|gather", case.config or "")
+    words = re.findall(r"swapped|elastic|kcluster|split|dynamic|gather", case.config or "")
     b = case.weights[0]
     is_narrow = case.a.dtype in ("bfloat16", "float16") and b.dtype != case.a.dtype
     is_sparse = case.a.is_sparse or b.is_sparse
@@ -33,6 +33,8 @@ def traits(case):
     if cluster and (b.block or is_sparse):
         # Scales and positions lie in a stage that another block of the cluster refills.
         yield "cluster", kernel, *cluster, "swapped" in words, bool(case.a.block), is_sparse
+    if path := re.match(r"shifted|fold|split-wave|fp32", case.name):
+        yield "path", kernel, path[0], len(case.inputs) > 0
     yield "types", kernel.partition("-")[0], case.a.dtype
     yield (
         "epilogue",

@@ -101,6 +101,25 @@ def plan_every_height(stride):
     }
 
 
+def serve_while_compiling():
+    """Return a digest of products of many heights, some of them captured and one beside a fork."""
+    import torch
+
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 2048, 1024, dtype=torch.bfloat16, device="cuda")
+    digest = hashlib.sha256()
+    for m in (200, 7, 2000, 577, 64):
+        graph, eager = torch.cuda.CUDAGraph(), gs.matmul(x[:m], weight.T)
+        with torch.cuda.graph(graph):
+            replayed = gs.matmul(x[: m + 1], weight.T)
+        graph.replay()
+        digest.update(torch.cat([eager, replayed]).view(torch.uint8).cpu().numpy())
+        if m == 7:
+            assert _in_forked_child(abs, -1) == 1
+    gs.matmul(x, weight.T, activation="gelu")  # The process ends while this one's menu compiles.
+    return digest.hexdigest()
+
+
 def plan_documented_features():
     return planned_cells()
 

@@ -41,18 +41,24 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, address)) : "memory");
   }
 
-  /// As `arrive_in`, and has that barrier also wait for `bytes` from `send`.
-  GEMMSMITH_DEVICE void expect_in(u32 rank, u32 bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, address)),
-                 "r"(bytes)
-                 : "memory");
+  /// The barrier that has this address in block `rank`, for `announce` and `send` alone.
+  GEMMSMITH_DEVICE Barrier in(u32 rank) const { return {address_in(rank, address)}; }
+  /// Arrives, and has the barrier also wait for `bytes` from `send`.
+  GEMMSMITH_DEVICE void announce(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
-  /// Writes to the address `to` in block `rank`, and counts the bytes at that block's barrier.
-  GEMMSMITH_DEVICE void send(u32 rank, u32 to, uint4 words) const {
+  /// Writes to `to`, an `address_in` the barrier's block, and counts the bytes at the barrier.
+  GEMMSMITH_DEVICE void send(u32 to, uint4 words) const {
     asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-            address_in(rank, to)),
-        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(address_in(rank, address))
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(address)
+        : "memory");
+  }
+  /// Given floats as words, the compiler would keep a wgmma's sums as words too, and serialise the loop.
+  GEMMSMITH_DEVICE void send(u32 to, float4 reals) const {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+        "f"(reals.x), "f"(reals.y), "f"(reals.z), "f"(reals.w), "r"(address)
         : "memory");
   }
   /// Arrives once this thread's `cp.async` copies have landed.
@@ -87,7 +93,6 @@ struct Barrier {
 template <int size, u32 barriers_offset>
 class Ring {
  public:
-  /// If fewer than `size` buffers are `used`, `advance(count)` must not be called.
   GEMMSMITH_DEVICE explicit Ring(u32 used = size) : used_(used) {}
 
   /// One thread calls this, before the block synchronises.
@@ -105,7 +110,7 @@ class Ring {
   GEMMSMITH_DEVICE void wait_until_full() const { full().wait(position_.parity); }
   GEMMSMITH_DEVICE void wait_until_empty() const { empty().wait(position_.parity ^ 1); }
   GEMMSMITH_DEVICE void advance() { position_.step(used_); }
-  GEMMSMITH_DEVICE void advance(u32 count) { position_.advance(count); }
+  GEMMSMITH_DEVICE void advance(u32 count) { position_.advance(count, used_); }
   /// The filler calls this last, as a block's shared memory must outlive other blocks' arrivals at its barriers.
   GEMMSMITH_DEVICE void drain() {
     for (u32 slot = 0; slot < used_; ++slot, advance()) wait_until_empty();
@@ -117,10 +122,10 @@ class Ring {
 };
 
 /// Makes new barriers visible to TMA and to the whole cluster, and waits for its blocks to have done the same.
-template <int cluster_size>
+template <bool has_peers>
 GEMMSMITH_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  if constexpr (cluster_size > 1) {
+  if constexpr (has_peers) {
     asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
   }
   __syncthreads();

@@ -36,6 +36,11 @@ struct FragmentMap {
 /// Where TMA's and wgmma's swizzle of `width` bytes puts the byte at `offset` of an aligned buffer.
 GEMMSMITH_SHARED u32 swizzled(u32 offset, u32 width) { return offset ^ (offset >> 7 & (width / 16 - 1)) << 4; }
 
+/// What the L2 cache writes at once, and the bytes between the rows of a chunk that is `Access::shifted`. They leave
+/// room for a shift, and spread the rows over the banks.
+constexpr u32 sector_bytes = 32;
+GEMMSMITH_SHARED u32 shifted_pitch(u32 chunk_bytes) { return chunk_bytes + sector_bytes + 16; }
+
 /// A warp's 16 rows of one tensor in shared memory, cut into the boxes that TMA moves.
 struct StagedLayout {
   u32 columns = 0;

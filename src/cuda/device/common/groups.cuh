@@ -115,7 +115,10 @@ GEMMSMITH_DEVICE void zero_unused_rows(const Parameters& parameters, u32 warp, u
     // Scales have blocks of a multiple of this.
     constexpr u32 step = Port::blocked ? 32 : 1;
     const u32 columns = geometry.width * Port::lanes;
-    const int vectors = Port::access == Access::direct ? 0 : columns / per_vector;
+    const int vectors =
+        Port::access == Access::direct || Port::access == Access::adjacent || Port::access == Access::shifted
+            ? 0
+            : columns / per_vector;
     const u32 thread = threadIdx.x % warp_size;
     const GlobalMatrix<Port> matrix(parameters, {});
 #pragma unroll 1

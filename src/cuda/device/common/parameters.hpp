@@ -31,6 +31,37 @@ struct Tickets {
   u32 claimed_tiles;
   u32 finished_clusters;
 };
+/// A launch's counters are its tickets, one of the blocks that have ended, and then those of a split K.
+constexpr int ticket_counters = sizeof(Tickets) / sizeof(u32), fixed_counters = ticket_counters + 1;
+
+/// The results of the folds that a kernel's last block runs.
+struct FoldSizes {
+  static constexpr int most = 4;
+  struct Matrix {
+    u32 rows = 0, width = 0;
+  };
+  Matrix of[most] = {};
+  u32* ended_blocks = nullptr;
+};
+
+/// How K is split. A kernel's work is numbered: first the whole tiles, and then each part of each tile that is split.
+struct Splits {
+  u32 whole_tiles = 0;
+  Divisor tiles = {};
+  Divisor parts = {};
+  /// The k steps of each part. The last has what is left, and if that is meant to be less it is not among `long_parts`.
+  u32 steps = 0;
+  u32 long_parts = 1;
+  /// How many more times a part looks whether the others are done, before it leaves the tile to them.
+  u32 patience = 0;
+  /// For parts that meet in the workspace: counters like `Tickets`, and room for the sums of each.
+  u32* arrivals = nullptr;
+  void* sums = nullptr;
+};
+
+/// How many parts are joined at once. The most that a tile may have, 256, take three rounds.
+constexpr u32 join_width = 8;
+GEMMSMITH_SHARED u32 counters_per_tile(u32 parts) { return parts <= join_width ? 1 : 3 * divide_up(parts, join_width); }
 
 /// Cache policies, as loads take them. Weights that are read only once should not push anything else out.
 constexpr u64 keep_in_l2 = 0x1000000000000000;
@@ -55,10 +86,7 @@ struct Geometry {
   RankedGroup* longest_first = nullptr;
   /// If it is null, clusters take tiles in turn.
   Tickets* tickets = nullptr;
-  /// For a split K: how many splits, the k steps of each, and the columns from one split's sums to the next one's.
-  Divisor splits = {};
-  u32 split_steps = 0;
-  u32 split_width = 0;
+  Splits splits = {};
   /// The columns that an elastic tile uses, and how many stages of that size there is room for.
   u32 tile_width = 0;
   u32 stages = 0;
@@ -66,6 +94,15 @@ struct Geometry {
   u32 early_blocks = 0;
   u32 early_bytes = 0;
   u64 weight_policy = keep_in_l2;
+  FoldSizes folds = {};
+
+  void bind(void* counters, bool takes_tickets, void* sums) {
+    if (counters == nullptr) return;
+    if (takes_tickets) tickets = static_cast<Tickets*>(counters);
+    folds.ended_blocks = static_cast<u32*>(counters) + ticket_counters;
+    splits.arrivals = static_cast<u32*>(counters) + fixed_counters;
+    splits.sums = sums;
+  }
 };
 
 /// Strides count elements, and batch axes come innermost first.
@@ -109,17 +146,17 @@ constexpr int slab_bytes = slab_rows * line_bytes;
 constexpr int slice_depth = slice_bytes / 2;
 constexpr int stage_depth = stage_slices * slice_depth;
 
+/// At full precision `hopper` multiplies a float32 as so many terms of bfloat16.
+constexpr int float_terms = 3;
+
 /// A sparse instruction covers twice the k. So a stage has half the slices, and the sparse operand's lines are halved.
 constexpr int sparse_stage_slices = stage_slices / 2;
 /// A *record* says which elements of 64 k a sparse operand keeps.
 constexpr int record_bytes = 8;
 constexpr int record_depth = 64;
 
-/// An elastic tile of `hopper` chooses its width at run time: a multiple of 16 columns, from 144 on.
-constexpr int elastic_step = 16;
-constexpr int least_elastic_columns = 144;
-/// Rounding up to 16 wastes most just past 128 columns. So it may also have this width, which ends in half a chunk.
-constexpr int half_chunk_columns = 136;
+/// An elastic tile of `hopper` chooses its width at run time: above a quarter of its own, in whole chunks or halves.
+constexpr int elastic_chunk = 16;
 
 /// A tile of `thin`.
 constexpr int thin_rows = 16;
@@ -153,6 +190,8 @@ enum class Access : u8 {
   folded,
   /// Not in `hopper`: a thread's whole run of columns, in packets of 16 bytes.
   vector,
+  /// Not in `hopper`: as `direct`, for a tensor whose columns are known to be adjacent.
+  adjacent,
   /// Not in `hopper`: an input that has one value for all of a run.
   per_run,
   /// From here on, ports take shared memory.
@@ -161,7 +200,9 @@ enum class Access : u8 {
   column_vector,
   /// `hopper` only: through shared memory by TMA, for a row-major or a column-major tensor.
   staged,
-  staged_transposed
+  staged_transposed,
+  /// `hopper` only: through shared memory by the warp's own copies, for a row-major tensor that TMA cannot address.
+  shifted
 };
 
 }  // namespace gemmsmith::device

@@ -14,6 +14,8 @@ namespace gemmsmith::device {
 template <class... Ports>
 struct PortList {
   static constexpr int words = (0 + ... + Ports::lanes);
+  template <Access access>
+  static constexpr bool has = (false || ... || (Ports::access == access));
 
   /// Calls `visit.operator()<Port>()` for each port.
   template <class Visit>
@@ -28,6 +30,9 @@ struct PortList {
     });
   }
 };
+
+template <class... Folds>
+struct FoldList {};
 
 /// The reducer of a port that is `reduced` or `folded`, on words.
 template <class Port>
@@ -101,6 +106,7 @@ class GlobalMatrix {
     return data_ + (Port::blocked ? tensor_.block_rows.quotient(row + tensor_.first_row) : row) * tensor_.row_stride;
   }
   GEMMSMITH_DEVICE i64 column_offset(u32 column) const {
+    if constexpr (has_adjacent_columns) return column;
     return (Port::blocked ? tensor_.block_columns.quotient(column + tensor_.first_column) : column) *
            tensor_.column_stride;
   }
@@ -116,7 +122,10 @@ class GlobalMatrix {
   }
 
   /// Reads all lanes of a position into `words`, or zeros if it lies outside.
-  GEMMSMITH_DEVICE void read(u32 row, u32 column, u32* words) const {
+  /// Both reach the position that lies `further` columns past `first`, and check its bounds unless it is `inside`.
+  template <bool inside = false>
+  GEMMSMITH_DEVICE void read(u32 row, u32 first, u32* words, int further = 0) const {
+    const u32 column = first + further;
     if constexpr (Port::access == Access::counter) {
       words[Port::word] = tensor_.number + offset(row, column);
     } else if constexpr (Port::access == Access::folded) {
@@ -126,25 +135,34 @@ class GlobalMatrix {
 #pragma unroll
       for (int lane = 0; lane < Port::lanes; ++lane) {
         Stored stored = 0;
-        if (contains(row, column) && !(Port::gathered && source == no_row))
-          stored = *at(source, column * Port::lanes + lane);
+        if ((inside || contains(row, column)) && !(Port::gathered && source == no_row))
+          stored = *past(source, first * Port::lanes, further * Port::lanes + lane);
         if constexpr (requires { Element::is_packed; }) stored >>= 4 * nibble_of(source, column * Port::lanes + lane);
         words[Port::word + lane] = Element::to_word(stored);
       }
     }
   }
 
-  GEMMSMITH_DEVICE void write(u32 row, u32 column, const u32* words) const {
+  template <bool inside = false>
+  GEMMSMITH_DEVICE void write(u32 row, u32 first, const u32* words, int further = 0) const {
 #pragma unroll
     for (int lane = 0; lane < Port::lanes; ++lane) {
       const Stored stored = Element::from_word(words[Port::word + lane]);
-      if (contains(row, column)) *at(row, column * Port::lanes + lane) = stored;
+      if (inside || contains(row, first + further))
+        *past(row, first * Port::lanes, further * Port::lanes + lane) = stored;
     }
   }
 
   GEMMSMITH_DEVICE bool contains(u32 row, u32 column) const { return row < row_end_ && column < geometry_.width; }
 
  private:
+  static constexpr bool has_adjacent_columns = Port::access == Access::vector || Port::access == Access::adjacent;
+
+  /// Where columns are adjacent, `further` becomes a constant in the instruction.
+  GEMMSMITH_DEVICE Stored* past(u32 row, u32 column, int further) const {
+    return has_adjacent_columns ? at(row, column) + further : at(row, column + further);
+  }
+
   /// Which half of its byte an fp4 element is. Elements pair up along the axis that has blocks of 2.
   GEMMSMITH_DEVICE u32 nibble_of(u32 row, u32 column) const {
     return (tensor_.block_rows.value == 2 ? row + tensor_.first_row : column + tensor_.first_column) % 2;

@@ -34,15 +34,18 @@ struct RowShares {
 /// fill them up. So no k of another group is read into a sum, and an empty group sums zeros.
 struct DepthSteps {
   Span terms;
+  /// The k of a step, and of a slice.
+  u32 depth = stage_depth;
+  u32 unit = slice_depth;
 
-  GEMMSMITH_SHARED u32 count() const { return divide_up(slices(), stage_slices); }
-  GEMMSMITH_SHARED u32 last_slices() const { return (slices() - 1) % stage_slices + 1; }
-  GEMMSMITH_SHARED u32 zeros() const { return slices() * slice_depth - terms.size(); }
+  GEMMSMITH_SHARED u32 count() const { return divide_up(slices(), depth / unit); }
+  GEMMSMITH_SHARED u32 last_slices() const { return (slices() - 1) % (depth / unit) + 1; }
+  GEMMSMITH_SHARED u32 zeros() const { return slices() * unit - terms.size(); }
   /// The step's first k, which comes after any zeros.
-  GEMMSMITH_SHARED u32 first_k(u32 step) const { return terms.begin + step * stage_depth; }
+  GEMMSMITH_SHARED u32 first_k(u32 step) const { return terms.begin + step * depth; }
 
  private:
-  GEMMSMITH_SHARED u32 slices() const { return terms.size() == 0 ? 1 : divide_up(terms.size(), slice_depth); }
+  GEMMSMITH_SHARED u32 slices() const { return terms.size() == 0 ? 1 : divide_up(terms.size(), unit); }
 };
 
 /// The k that one of `splits` splits of a group takes, in whole k steps. It may be empty.

@@ -20,10 +20,10 @@ struct RingPosition {
 
   GEMMSMITH_SHARED void advance() { step(size); }
 
-  GEMMSMITH_SHARED void advance(u32 count) {
+  GEMMSMITH_SHARED void advance(u32 count, u32 used = size) {
     count += slot;
-    parity ^= count / size % 2;
-    slot = count % size;
+    parity ^= count / used % 2;
+    slot = count % used;
   }
 };
 

@@ -54,7 +54,7 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
         for_run<Config, Port, interior>(
             parameters, at,
             [&](const auto& packet, int index) { Run<Port, Config::run>::unpack(packet, index, inputs); },
-            [&](const auto& matrix, int i) { matrix.read(at.row, at.column + i, inputs[i].at); });
+            [&](const auto& matrix, int i) { matrix.template read<interior>(at.row, at.column, inputs[i].at, i); });
       }
     });
     ++at.row;
@@ -65,7 +65,7 @@ template <class Config, class Port, bool interior, class Outputs>
 GEMMSMITH_DEVICE void write_run(const Parameters& parameters, const Tile& at, Words<Outputs> (&outputs)[Config::run]) {
   for_run<Config, Port, interior>(
       parameters, at, [&](auto& packet, int index) { packet = Run<Port, Config::run>::pack(index, outputs); },
-      [&](const auto& matrix, int i) { matrix.write(at.row, at.column + i, outputs[i].at); });
+      [&](const auto& matrix, int i) { matrix.template write<interior>(at.row, at.column, outputs[i].at, i); });
 }
 
 /// Reduces a thread's runs, and across the threads of a row.

@@ -12,7 +12,8 @@ concept StagesConfig = AxesConfig<C> && requires {
   has(C::tile_rows, C::tile_columns, C::tile_width, C::elastic);  // The width counts base columns.
   has(C::cluster_rows, C::cluster_columns, C::share_rows);  // Ragged rows are shared out in units of `share_rows`.
   has(C::stages, C::stage_bytes, C::a_k_major, C::b_k_major, C::sparse_a);
-  has(C::segments, C::splits_k);     // The operands along K, and whether a tile sums only one split of K.
+  has(C::segments, C::splits_k);     // The operands along K, and whether tiles may sum only a part of K.
+  has(C::joins_in_cluster);          // Whether a launch's cluster is the clusters that sum the parts of one tile.
   has(C::gathers, C::expands);       // Whether it gathers A, and expands B.
   has(C::promotes, C::scales_rows);  // Whether k steps are summed afresh, and A has scales for each.
 };
@@ -32,9 +33,18 @@ struct ClusterPlace {
   static GEMMSMITH_DEVICE u32 clusters() { return gridDim.x / size; }
 
   /// The ranks that share this block's part of A, and of B, as bit masks.
-  GEMMSMITH_DEVICE u16 same_row() const { return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << row; }
+  GEMMSMITH_DEVICE u16 same_row() const {
+    return ((1U << size) - 1) / ((1U << Config::cluster_rows) - 1) << (first_rank() + row);
+  }
   GEMMSMITH_DEVICE u16 same_column() const {
-    return ((1U << Config::cluster_rows) - 1) << column * Config::cluster_rows;
+    return ((1U << Config::cluster_rows) - 1) << (first_rank() + column * Config::cluster_rows);
+  }
+
+ private:
+  static GEMMSMITH_DEVICE u32 first_rank() {
+    u32 rank = 0;
+    if constexpr (Config::joins_in_cluster) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank / size * size;
   }
 };
 
@@ -46,9 +56,9 @@ GEMMSMITH_DEVICE u32 used_width(const Geometry& geometry) {
 /// The steps of k that a tile sums, unless K is ragged.
 template <class Config>
 GEMMSMITH_DEVICE Span steps_of(const Geometry& geometry, const Tile& tile) {
-  if constexpr (!Config::splits_k) return {0, geometry.k_steps};
-  const u32 first = tile.split * geometry.split_steps;
-  return {first, min(first + geometry.split_steps, geometry.k_steps)};
+  if (!Config::splits_k || tile.joined == Tile::whole) return {0, geometry.k_steps};
+  const u32 first = tile.split * geometry.splits.steps;
+  return {first, min(first + geometry.splits.steps, geometry.k_steps)};
 }
 
 /// Turns the number of a cluster's tile into the tile of the block at `place`. Under ragged rows a whole warp must ask,
@@ -62,10 +72,19 @@ class TileFinder {
   /// False if there are not that many tiles.
   GEMMSMITH_DEVICE bool find(const Geometry& geometry, u32 index, Place place, Tile& tile) {
     if (index >= geometry.order.count) return false;
-    u32 split = 0;
-    if constexpr (Config::splits_k) {
-      split = index;
-      index = geometry.splits.divide(split);
+    const Splits& splits = geometry.splits;
+    u32 split = 0, joined = Tile::whole;
+    if (Config::splits_k && index >= splits.whole_tiles) {
+      index -= splits.whole_tiles;
+      // Neighbours share operands if they sum the same k. But groups come in order, and a cluster holds one tile.
+      if constexpr (Config::ragged == Ragged::none && !Config::joins_in_cluster) {
+        split = splits.tiles.divide(index);
+      } else {
+        split = index;
+        index = splits.parts.divide(split);
+      }
+      joined = index * Place::size + place.column * Config::cluster_rows + place.row;
+      index += splits.whole_tiles;
     }
     if constexpr (Config::ragged == Ragged::rows) {
       if (!find_in_groups(geometry, index, place, tile)) return false;
@@ -77,9 +96,10 @@ class TileFinder {
     if constexpr (Config::ragged == Ragged::depth) {
       const RankedGroup group = geometry.longest_first[tile.batch[0]];
       tile.batch[0] = group.index;
-      tile.terms = Config::splits_k ? split_of(group.span, split, geometry.splits.value) : group.span;
+      tile.terms = Config::splits_k ? split_of(group.span, split, splits.parts.value) : group.span;
     }
     tile.split = split;
+    tile.joined = joined;
     tile.column = (tile.column * Config::cluster_columns + place.column) * used_width<Config>(geometry);
     return true;
   }

@@ -60,8 +60,10 @@ struct Tile {
   u32 row_end = 0;
   /// What its group sums over, if that is ragged: k, or pieces of a reduction.
   Span terms = {};
-  /// Which split of K it sums.
+  /// If its K is split: which part it sums, and its number among the tiles that are.
+  static constexpr u32 whole = ~0U;
   u32 split = 0;
+  u32 joined = whole;
 };
 
 /// Numbers the tiles of a matrix so that those in work at one time share operands in the L2 cache.

@@ -98,8 +98,13 @@ class TileFinisher {
       outputs_.release(chunk.in_result, index);
       inputs_.release(tile, index);
     }
-    if constexpr (has_vectors) vectors_.empty().arrive();
-    vectors_.advance(warp_.tile_stride);
+    release_vectors();
+  }
+
+  /// In place of `prefetch` and `finish`, where another block finishes this warp's rows.
+  GEMMSMITH_DEVICE void pass_over() {
+    if constexpr (has_vectors) vectors_.wait_until_full();
+    release_vectors();
   }
 
   GEMMSMITH_DEVICE void drain() const { outputs_.drain(); }
@@ -111,6 +116,11 @@ class TileFinisher {
     u32 input_buffer;
     u32 output_buffer;
   };
+
+  GEMMSMITH_DEVICE void release_vectors() {
+    if constexpr (has_vectors) vectors_.empty().arrive();
+    vectors_.advance(warp_.tile_stride);
+  }
 
   static GEMMSMITH_DEVICE u32 row(const Tile& origin, int position) {
     return origin.row + Map::row(thread_in_warp(), position);
@@ -160,6 +170,8 @@ class TileFinisher {
   GEMMSMITH_DEVICE void read(const Chunk& chunk, int patch, Words<Inputs> (&words)[patch_positions]) const {
     if constexpr (is_staged<Port>) {
       StagedPort<Config, Port>(chunk.input_buffer).read(patch, words);
+    } else if constexpr (Port::access == Access::shifted) {
+      ShiftedPort<Config, Port>(parameters_, chunk.in_result, chunk.input_buffer).read(patch, words);
     } else if constexpr (Port::access == Access::row_vector) {
       using Widened = Run<Port, Map::run, float32>;
 #pragma unroll
@@ -192,6 +204,8 @@ class TileFinisher {
                               Reduction& reduction) const {
     if constexpr (is_staged<Port>) {
       StagedPort<Config, Port>(chunk.output_buffer).write(patch, words);
+    } else if constexpr (Port::access == Access::shifted) {
+      outputs_.template shifted<Port>(chunk.in_result).write(patch, words);
     } else if constexpr (Port::access == Access::reduced) {
       Tile origin = chunk.in_result;
       origin.column += patch * patch_size;

@@ -3,8 +3,10 @@
 // The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
 // A fourth expands narrow weights.
 
+#include "cuda/device/common/folds.cuh"
 #include "cuda/device/hopper/epilogue.cuh"
 #include "cuda/device/hopper/expand.cuh"
+#include "cuda/device/hopper/join.cuh"
 #include "cuda/device/hopper/loader.cuh"
 #include "cuda/device/hopper/multiply.cuh"
 #include "cuda/device/hopper/schedule.cuh"
@@ -12,18 +14,20 @@
 
 namespace gemmsmith::device {
 
-/// It also has a function `wgmma` for `wgmma_columns`, and one for each narrower width of an elastic tile.
+/// It also has a function `wgmma` for `wgmma_columns`, or if the tile is elastic `wgmmas`: see `Skeleton`.
 template <class C>
 concept HopperConfig = StagesConfig<C> && OperandsConfig<C> && requires {
   has(C::ping_pong, C::has_scheduler, C::loader_registers, C::math_registers, C::expander_registers);
   has(C::streams_a, C::b_swizzle);                       // Whether A holds the weights, and the bytes of a line of B.
   has(C::a_has_edge, C::b_has_edge, C::first_edge_map);  // Whether it has an edge map, and where those start.
   has(C::wgmma_columns, C::columns_per_scale);           // See scales.cuh.
-  has(C::unrolled, C::chunk_width, C::has_half_chunk, C::input_buffers, C::output_buffers);
+  has(C::least_columns, C::column_step);                 // The widths that the tile may have.
+  has(C::holds_a, C::terms);  // Whether A passes through registers, and the terms of each of B's elements.
+  has(C::unrolled, C::chunk_width, C::input_buffers, C::output_buffers);
   // The rest are bytes of shared memory: where something starts, the size of one buffer, and the pitch of buffers.
-  has(C::inputs, C::input_bytes, C::input_pitch, C::outputs, C::output_pitch);
+  has(C::inputs, C::input_bytes, C::input_pitch, C::outputs, C::output_bytes, C::output_pitch);
   has(C::vectors, C::vector_bytes, C::scales, C::scale_bytes);
-  has(C::tiles, C::tile_barriers, C::stage_barriers, C::vector_barriers, C::input_barriers);
+  has(C::tiles, C::tile_barriers, C::stage_barriers, C::vector_barriers, C::input_barriers, C::join_barriers);
 };
 
 template <class Config, class Epilogue>
@@ -32,11 +36,13 @@ GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
     Multiplier<Config>::initialise_barriers();
     TileFinisher<Config, Epilogue>::initialise_barriers();
     if constexpr (Config::has_scheduler) TileRing<Config>::initialise_barriers();
+    if constexpr (Config::joins_in_cluster)
+      ClusterJoin<Config>::initialise_barriers(parameters.geometry.splits.parts.value);
   } else if (warp == 1 && elect_one()) {
 #pragma unroll
     for (int map = 0; map < Config::first_edge_map; ++map) prefetch_map(parameters.maps[map]);
   }
-  publish_barriers<ClusterPlace<Config>::size>();
+  publish_barriers<(ClusterPlace<Config>::size > 1 || Config::joins_in_cluster)>();
 }
 
 template <class Config, class Epilogue>
@@ -55,9 +61,15 @@ GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Confi
   if (warp.first_tile() != 0) pass_over();
   while (more) {
     Sums<Config> sums;
-    finisher.prefetch(tile);
+    const bool is_whole = !Config::splits_k || tile.joined == Tile::whole;
+    if (is_whole) finisher.prefetch(tile);
     multiplier.multiply(tile, sums);
-    finisher.finish(sums, tile);
+    if (is_whole || join_parts(parameters.geometry, tile, warp, sums)) {
+      if (!is_whole) finisher.prefetch(tile);
+      finisher.finish(sums, tile);
+    } else {
+      finisher.pass_over();
+    }
     more = tiles.next(tile);
     if constexpr (Config::ping_pong) pass_over();
   }
@@ -65,6 +77,8 @@ GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Confi
     zero_unused_rows<typename Epilogue::Outputs>(parameters, warp.index, math_warps);
     zero_unused_rows<typename Epilogue::OutputScales>(parameters, warp.index, math_warps);
   }
+  fold_in_last_block<math_warps * warp_size>(parameters, warp.index * warp_size + thread_in_warp(),
+                                             typename Epilogue::Folds());
   finisher.drain();
 }
 

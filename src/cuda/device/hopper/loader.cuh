@@ -30,17 +30,16 @@ class StepLoader {
     const TileWork<Config> work{geometry, tile_};
     const u32 a_bytes = Layout::by_slab ? work.slabs() * slab_bytes
                                         : Layout::A::loaded_bytes({tile_.row, Config::tile_rows, geometry.rows});
-    const u32 b_bytes = Config::panels * Layout::Panel::loaded_bytes(panel_columns<Config>(geometry, tile_));
+    const u32 b_bytes = Layout::b_tensors * Layout::Panel::loaded_bytes(panel_columns<Config>(geometry, tile_));
     const u32 bytes = (Config::gathers ? 0 : a_bytes) + (Config::expands ? 0 : b_bytes);
     // The whole stage, whichever blocks send its shares.
     ring_.full().arrive_expecting(bytes / work.whole_slices * work.slices(step) + position_bytes() * records);
     load_positions(step);
     if constexpr (Config::ragged == Ragged::depth) {
-      const DepthSteps steps{tile_.terms};
+      const DepthSteps steps = work.depth_steps();
       if (!work.is_short(step)) return load_whole(0, steps.first_k(step));
       for_each_operand(0, [&]<class Operand>(Operand, int tensor, const Extent& extent, const Destination& to) {
-        Operand::load_slices(edge_of(tensor, map_of(tensor)), extent, steps.first_k(step), steps.last_slices(),
-                             steps.zeros(), to);
+        Operand::load_last_step(edge_of(tensor, map_of(tensor)), extent, steps, to);
       });
     } else {
       // A second segment has tensors of its own, after the first one's.
@@ -88,7 +87,7 @@ class StepLoader {
   GEMMSMITH_DEVICE void for_each_operand(int segment, const Visit& visit) const {
     const Geometry& geometry = parameters_.geometry;
     const auto place = ClusterPlace<Config>::own();
-    const int a = segment * (1 + Config::panels);
+    const int a = segment * (1 + Layout::b_tensors);
     if constexpr (!Config::gathers) {
       constexpr u32 slabs_at_once = Layout::by_slab ? 1 : Config::tile_rows / slab_rows;
 #pragma unroll
@@ -100,7 +99,7 @@ class StepLoader {
       }
     }
 #pragma unroll
-    for (int panel = 0; panel < (Config::expands ? 0 : Config::panels); ++panel) {
+    for (int panel = 0; panel < (Config::expands ? 0 : Layout::b_tensors); ++panel) {
       visit(typename Layout::Panel(), a + 1 + panel, panel_columns<Config>(geometry, tile_),
             {ring_.b() + panel * Layout::Panel::bytes, ring_.full(), place.row, place.same_column(),
              Config::streams_a ? keep_in_l2 : geometry.weight_policy});
@@ -115,7 +114,7 @@ class StepLoader {
 /// While the previous kernel still runs, one warp brings the start of the block's first weights into the L2 cache.
 template <class Config>
 GEMMSMITH_DEVICE void prefetch_weights(const Parameters& parameters) {
-  if constexpr (Config::ragged != Ragged::depth && !Config::expands && Config::segments == 1) {
+  if constexpr (Config::ragged != Ragged::depth && !Config::expands && Config::segments == 1 && Config::terms == 1) {
     using Place = ClusterPlace<Config>;
     const Geometry& geometry = parameters.geometry;
     Tile tile;

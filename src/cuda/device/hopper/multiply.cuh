@@ -2,7 +2,7 @@
 
 // The multiply loop of the `hopper` kernel. A *step* here is a k step.
 
-#include "cuda/device/hopper/operands.cuh"
+#include "cuda/device/hopper/floats.cuh"
 #include "cuda/device/hopper/scales.cuh"
 
 namespace gemmsmith::device {
@@ -26,6 +26,7 @@ struct Sums {
 /// Keeps the compiler from moving readers of a sum above the wait for it.
 GEMMSMITH_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 GEMMSMITH_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+GEMMSMITH_DEVICE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 template <class T, int size>
 GEMMSMITH_DEVICE void pin(T (&sums)[size]) {
 #pragma unroll
@@ -37,7 +38,7 @@ class Multiplier {
   using Layout = Stage<Config>;
   using Place = ClusterPlace<Config>;
   static constexpr u32 whole_slices = TileWork<Config>::whole_slices;
-  static constexpr bool threads_read_stage = Config::scale_bytes > 0 || Config::sparse_a;
+  static constexpr bool threads_read_stage = Config::scale_bytes > 0 || Config::sparse_a || Config::holds_a;
 
  public:
   /// A stage is free once every warp has left it in each block to which this block's loader sends a share of it.
@@ -57,6 +58,8 @@ class Multiplier {
 
   /// Sums the slabs of `tile` that this warp's group has. The sums of the others are left as they were.
   GEMMSMITH_DEVICE void multiply(const Tile& tile, Sums<Config>& sums) {
+    // ptxas 13.0 serialises all wgmmas if a join reads sums that a loop with no slabs left undefined.
+    if constexpr (Config::splits_k && Config::ragged == Ragged::rows) sums = {};
     // Take the turn before waiting for a stage: a barrier's parity is the same two laps of the ring later.
     warp_.take_turn();
     choose_loop<Sums<Config>::slabs>({geometry_, tile}, warp_.slabs_to_multiply(tile), sums);
@@ -64,23 +67,20 @@ class Multiplier {
   }
 
  private:
-  /// There is a loop for each height that a tile may have, or each width.
-  template <u32 most, int columns = Config::tile_columns>
+  /// There is a loop for each height that a tile may have.
+  template <u32 most>
   GEMMSMITH_DEVICE void choose_loop(TileWork<Config> work, u32 slabs, Sums<Config>& sums) {
     if constexpr (Config::ragged == Ragged::rows && most > 0) {
       if (slabs < most) return choose_loop<most - 1>(work, slabs, sums);
     }
-    if constexpr (Config::elastic && columns > least_elastic_columns) {
-      if (geometry_.tile_width < columns) return choose_loop<most, columns - elastic_step>(work, slabs, sums);
-    } else if constexpr (Config::has_half_chunk && columns == least_elastic_columns) {
-      if (geometry_.tile_width < columns) return choose_loop<most, half_chunk_columns>(work, slabs, sums);
-    }
     if constexpr (Config::sparse_a) {
       sparse_steps(work, sums);
+    } else if constexpr (Config::holds_a) {
+      float_steps<most>(work, sums);
     } else if constexpr (Config::promotes && most > 0) {
       promote_steps<most>(work, sums);
     } else {
-      accumulate_steps<most, columns>(work, sums);
+      accumulate_steps<most>(work, sums);
     }
   }
 
@@ -90,20 +90,25 @@ class Multiplier {
   }
 
   /// Accumulates all of K in the tensor cores. One k step stays in flight, so each releases the previous one's stage.
-  template <int slabs, int columns>
+  template <int slabs>
   GEMMSMITH_DEVICE void accumulate_steps(TileWork<Config> work, Sums<Config>& sums) {
-    using Used = typename Config::Sum[columns / 2];
     Barrier in_use = ring_.empty();
     const auto take = [&]<bool whole>(u32 step) {
       wait_for_stage();
-      issue<whole>(whole ? whole_slices : work.slices(step), [&](u32 slice) {
-        if constexpr (slabs > 0) {
+      if constexpr (Config::elastic) {
+        const u32 width = (geometry_.tile_width - Config::least_columns) / Config::column_step;
 #pragma unroll
-          for (int slab = 0; slab < slabs; ++slab)
-            wgmma(reinterpret_cast<Used&>(sums.at[slab]), slab, 0, slice, slice > 0 || step > 0);
-        }
-      });
-      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        for (int slab = 0; slab < slabs; ++slab)
+          Config::wgmmas(sums.at[slab], a_of(slab, 0), Layout::A::descriptor_step, b_of(0, 0), step > 0, width);
+      } else {
+        issue<whole>(whole ? whole_slices : work.slices(step), [&](u32 slice) {
+          if constexpr (slabs > 0) {
+#pragma unroll
+            for (int slab = 0; slab < slabs; ++slab) wgmma(sums.at[slab], slab, 0, slice, slice > 0 || step > 0);
+          }
+        });
+      }
+      asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Config::elastic ? slabs : 1) : "memory");
       if (step > 0) release(in_use);
       in_use = ring_.empty();
       ring_.advance();
@@ -134,13 +139,13 @@ class Multiplier {
     };
     // A step begins with its first unit started, and starts that of the next.
     const auto finish = [&](u32 step, bool has_next) {
-      const StageScales<Config> scales{ring_.slot()};
+      const StepScales<Config> scales({ring_.slot()}, warp_);
       const Barrier in_use = ring_.empty();
 #pragma unroll
       for (int unit = 0; unit < units; ++unit) {
         const u32 column = unit % per_slab * Config::wgmma_columns;
         const bool is_last = unit + 1 == units;
-        const Promoter<Config> promoter(scales, warp_.first_row(unit / per_slab), column);
+        const Promoter<Config> promoter(scales, unit / per_slab, column);
         if (is_last) ring_.advance();
         if (is_last && has_next) wait_for_stage();
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
@@ -200,10 +205,11 @@ class Multiplier {
   template <int slabs>
   GEMMSMITH_DEVICE void promote_sparse_step(const u32 (&positions)[slabs][whole_slices], Sums<Config>& sums) const {
     constexpr int per_slab = Config::tile_columns / Config::wgmma_columns;
+    const StepScales<Config> scales({ring_.slot()}, warp_);
 #pragma unroll
     for (int unit = 0; unit < slabs * per_slab; ++unit) {
       const u32 slab = unit / per_slab, column = unit % per_slab * Config::wgmma_columns;
-      const Promoter<Config> promoter({ring_.slot()}, warp_.first_row(slab), column);
+      const Promoter<Config> promoter(scales, slab, column);
       typename Config::Partial partials[Config::wgmma_columns / 2];
       issue<true>(whole_slices,
                   [&](u32 slice) { wgmma(partials, slab, column, slice, slice > 0, positions[slab][slice]); });
@@ -211,6 +217,57 @@ class Multiplier {
       pin(partials);
       promoter.add(partials, sums.at[slab] + column / 2);
     }
+  }
+
+  /// While one group reads its A and promotes its sums, the other has the tensor cores.
+  template <int slabs>
+  GEMMSMITH_DEVICE void float_steps(TileWork<Config> work, Sums<Config>& sums) {
+#pragma unroll
+    for (int i = 0; i < slabs * sums.per_slab; ++i) sums.at[i / sums.per_slab][i % sums.per_slab] = 0;
+#pragma unroll 1
+    for (u32 step = 0; step < work.steps(); ++step, ring_.advance()) {
+      wait_for_stage();
+#pragma unroll
+      for (int slab = 0; slab < slabs; ++slab) {
+        const StageFloats<Config> floats{ring_.offset(), warp_.first_row(slab)};
+        if constexpr (Config::terms > 1) {
+          float partials[Config::tile_columns / 2] GEMMSMITH_OVERWRITTEN;
+          multiply_terms(floats, partials);
+          floats.promote(partials, sums.at[slab], work.tile.row_end - min(work.tile.row, work.tile.row_end));
+        } else {
+          u32 a[stage_slices][4];
+          floats.read_tf32(a);
+          pin(a);
+          issue<true>(stage_slices, [&](u32 slice) { Config::wgmma(sums.at[slab], a[slice], b_of(0, slice), 1); });
+          wait_for_all();
+          pin(a);
+        }
+      }
+      release(ring_.empty());
+    }
+    warp_.pass_turn();
+  }
+
+  /// Of the nine products of terms, the three least are below float32's precision. The others go from the least to the
+  /// greatest, since the tensor cores cut each sum off at the precision of its greatest term.
+  GEMMSMITH_DEVICE void multiply_terms(const StageFloats<Config>& floats, float (&partials)[Config::tile_columns / 2]) {
+    constexpr int slices = StageFloats<Config>::term_slices;
+    u32 a[float_terms][slices][4];
+    floats.read_terms(a);
+    pin(a);
+    issue<true>(whole_slices, [&](u32) {
+#pragma unroll
+      for (int order = float_terms - 1; order >= 0; --order) {
+#pragma unroll
+        for (int i = 0; i < (order + 1) * slices; ++i) {
+          const u64 b = b_of((order - i / slices) * Layout::term_bytes, i % slices);
+          Config::wgmma(partials, a[i / slices][i % slices], b, order < float_terms - 1 || i > 0);
+        }
+      }
+    });
+    wait_for_all();
+    pin(a);
+    pin(partials);
   }
 
   /// Keeps a word in its register up to here, by a store that never happens.
@@ -236,12 +293,21 @@ class Multiplier {
   template <class Registers, class... Positions>
   GEMMSMITH_DEVICE void wgmma(Registers& sums, u32 slab, u32 column, u32 slice, bool adds,
                               Positions... positions) const {
+    const u64 a = a_of(slab, slice), b = b_of(column * line_bytes, slice * (stage_slices / whole_slices));
+    Config::wgmma(sums, a, b, adds, positions...);
+  }
+
+  GEMMSMITH_DEVICE u64 a_of(u32 slab, u32 slice) const {
     constexpr u32 a_slab_bytes = slab_rows * Layout::a_line_bytes;
-    const u32 a = Layout::A::descriptor(ring_.a() + warp_.first_slab() * a_slab_bytes) +
-                  slab * warp_.slab_stride * a_slab_bytes / 16 + slice * Layout::A::descriptor_step;
-    const u32 b = Layout::Panel::descriptor(ring_.b()) + column * line_bytes / 16 +
-                  slice * (stage_slices / whole_slices) * Layout::Panel::descriptor_step;
-    Config::wgmma(sums, Layout::A::descriptor_top | a, Layout::Panel::descriptor_top | b, adds, positions...);
+    const u32 low = Layout::A::descriptor(ring_.a() + warp_.first_slab() * a_slab_bytes) +
+                    slab * warp_.slab_stride * a_slab_bytes / 16 + slice * Layout::A::descriptor_step;
+    return Layout::A::descriptor_top | low;
+  }
+
+  /// The descriptor of a dense slice of the B that starts at `offset` of the stage's.
+  GEMMSMITH_DEVICE u64 b_of(u32 offset, u32 slice) const {
+    using Panel = typename Layout::Panel;
+    return Panel::descriptor_top | (Panel::descriptor(ring_.b()) + offset / 16 + slice * Panel::descriptor_step);
   }
 
   /// The branch is never taken, but it ends the basic block. Within one, ptxas 13.0 may merge two conversions of sums

@@ -2,6 +2,7 @@
 
 // How A and B lie in a stage of shared memory, and how TMA puts them there.
 
+#include "cuda/device/common/fragment.hpp"
 #include "cuda/device/common/positions.cuh"
 #include "cuda/device/common/tma.cuh"
 #include "cuda/device/hopper/roles.cuh"
@@ -25,19 +26,25 @@ struct Destination {
 };
 
 /// `extent` rows of A or columns of B in one stage, which `sharers` blocks need. A K-major operand is one box with a
-/// line of k for each of those, half as long if it is sparse. Otherwise it is a box for every `swizzle` bytes of the
-/// extent, with a line for each k.
+/// line of k for each of those, half as long if it is sparse or one of several terms. Otherwise it is a box for every
+/// `swizzle` bytes of the extent, with a line for each k.
 ///
 /// TMA takes several times as long to fill a line with zeros as to load one. What lies outside the extent is never
 /// stored, so a box that is wholly outside takes the operand's first lines instead.
-template <class Config, bool k_major, int extent, int swizzle, int sharers, bool has_edge>
+template <class Config, int element_bytes, bool k_major, int extent, int swizzle, int sharers, bool has_edge>
 struct OperandTile {
   using Matrix = TmaMatrix<Config::batch_rank>;
-  static constexpr u32 bytes = extent * (k_major ? swizzle : line_bytes);
-  static constexpr u32 box_extent = k_major ? extent : swizzle / Config::operand_bytes;
-  static constexpr u32 box_lines = k_major ? extent : stage_depth;
+  static constexpr u32 bytes = extent * (k_major ? swizzle : Config::stage_depth * element_bytes);
+  static constexpr u32 box_extent = k_major ? extent : swizzle / element_bytes;
+  static constexpr u32 box_lines = k_major ? extent : Config::stage_depth;
   static constexpr u32 box_bytes = box_lines * swizzle;
   static constexpr u32 shared_lines = box_lines / sharers;
+
+  /// Where the element `k` of the extent's `index`-th row or column lies, for threads that read a dense operand.
+  static GEMMSMITH_SHARED u32 offset(u32 index, u32 k) {
+    if (k_major) return swizzled(index * swizzle + k * element_bytes, swizzle);
+    return index / box_extent * box_bytes + swizzled(k * swizzle + index % box_extent * element_bytes, swizzle);
+  }
 
   /// Calls `visit(inner, outer, place)` for a share of each box's lines.
   template <class Visit>
@@ -47,7 +54,7 @@ struct OperandTile {
     for (u32 box = 0; box < extent / box_extent; ++box) {
       const u32 first = at.start + (k_major ? line : box * box_extent);
       const u32 inside = first < at.end ? first : 0;
-      visit(k_major ? k / (line_bytes / swizzle) : inside, k_major ? inside : k + line,
+      visit(k_major ? k / (Config::stage_depth * element_bytes / swizzle) : inside, k_major ? inside : k + line,
             box * box_bytes + line * swizzle);
     }
   }
@@ -67,18 +74,18 @@ struct OperandTile {
     return has_edge ? min(at.end - min(at.start, at.end), at.size) * swizzle : bytes;
   }
 
-  /// Loads this block's share of `slices` slices: `zeros` lines of zeros, and then the lines from `k` on.
-  static GEMMSMITH_DEVICE void load_slices(const Matrix& windows, Extent at, u32 k, u32 slices, u32 zeros,
-                                           const Destination& to) {
-    static_assert(!k_major && window_lines == slice_depth);
+  /// Loads this block's share of a ragged K's last step: zeros, and then the group's last lines.
+  static GEMMSMITH_DEVICE void load_last_step(const Matrix& windows, Extent at, const DepthSteps& steps,
+                                              const Destination& to) {
+    static_assert(!k_major);
 #pragma unroll 1
-    for (u32 slice = to.share; slice < slices; slice += sharers) {
-      const Matrix window = windows.window(slice == 0 ? k : k + slice * slice_depth - zeros);
+    for (u32 line = to.share * window_lines; line < steps.last_slices() * steps.unit; line += sharers * window_lines) {
+      const int ahead = line - steps.zeros();
+      const Matrix window = windows.window(steps.first_k(steps.count() - 1) + max(ahead, 0));
 #pragma unroll
       for (u32 box = 0; box < extent / box_extent; ++box) {
         const u32 first = at.start + box * box_extent;
-        copy(window, first < at.end ? first : 0, slice == 0 ? -zeros : 0,
-             box * box_bytes + slice * slice_depth * swizzle, to);
+        copy(window, first < at.end ? first : 0, min(ahead, 0), box * box_bytes + line * swizzle, to);
       }
     }
   }
@@ -109,11 +116,15 @@ struct Stage {
   /// Ragged rows are loaded slab by slab, as many as a tile has.
   static constexpr bool by_slab = Config::ragged == Ragged::rows;
   static constexpr u32 a_line_bytes = Config::sparse_a ? line_bytes / 2 : line_bytes;
-  using A = OperandTile<Config, Config::a_k_major, by_slab ? slab_rows : Config::tile_rows, a_line_bytes,
-                        Config::cluster_columns, Config::a_has_edge>;
-  using Panel = OperandTile<Config, Config::b_k_major, Config::tile_columns / Config::panels, Config::b_swizzle,
-                            Config::cluster_rows, Config::b_has_edge>;
+  using A = OperandTile<Config, Config::operand_bytes, Config::a_k_major, by_slab ? slab_rows : Config::tile_rows,
+                        a_line_bytes, Config::cluster_columns, Config::a_has_edge>;
+  using Panel =
+      OperandTile<Config, (Config::terms > 1 ? 2 : Config::operand_bytes), Config::b_k_major,
+                  Config::tile_columns / Config::panels, Config::b_swizzle, Config::cluster_rows, Config::b_has_edge>;
   static constexpr u32 a_bytes = Config::tile_rows * a_line_bytes;
+  /// B's tensors follow each other: all panels of its first term, and then of any others.
+  static constexpr int b_tensors = Config::terms * Config::panels;
+  static constexpr u32 term_bytes = Config::panels * Panel::bytes;
 };
 
 template <class Config>

@@ -56,16 +56,18 @@ struct TileWork {
   }
   /// The tile's k steps. Those of a ragged K count from the tile's own first k.
   GEMMSMITH_DEVICE Span step_span() const {
-    if constexpr (Config::ragged == Ragged::depth) return {0, DepthSteps{tile.terms}.count()};
+    if constexpr (Config::ragged == Ragged::depth) return {0, depth_steps().count()};
     return steps_of<Config>(geometry, tile);
   }
   GEMMSMITH_DEVICE u32 steps() const { return step_span().size(); }
   /// Whether it is the last k step of a ragged K, which is padded with zeros and may have fewer slices.
   GEMMSMITH_DEVICE bool is_short(u32 step) const { return Config::ragged == Ragged::depth && step + 1 == steps(); }
-  static constexpr u32 whole_slices = Config::sparse_a ? sparse_stage_slices : stage_slices;
-  GEMMSMITH_DEVICE u32 slices(u32 step) const {
-    return is_short(step) ? DepthSteps{tile.terms}.last_slices() : whole_slices;
+  /// A k step of terms is never cut short, and so counts as one slice.
+  static constexpr u32 whole_slices = Config::terms > 1 ? 1 : Config::sparse_a ? sparse_stage_slices : stage_slices;
+  GEMMSMITH_DEVICE DepthSteps depth_steps() const {
+    return {tile.terms, Config::stage_depth, Config::stage_depth / whole_slices};
   }
+  GEMMSMITH_DEVICE u32 slices(u32 step) const { return is_short(step) ? depth_steps().last_slices() : whole_slices; }
 };
 
 /// One of the 8 warps that multiply, in two groups. Cooperating groups each take every other slab of every tile.

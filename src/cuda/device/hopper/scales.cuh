@@ -13,8 +13,10 @@ struct StageScales {
   static constexpr u32 rows = Config::scales_rows ? Config::tile_rows : 0;
   u32 slot;
 
-  GEMMSMITH_DEVICE u32 of_row(u32 row) const { return Config::scales + slot * Config::scale_bytes + 4 * row; }
-  GEMMSMITH_DEVICE u32 of_columns(u32 index) const { return of_row(rows + index); }
+  /// The two rows of a thread, which are 8 apart, lie side by side.
+  GEMMSMITH_DEVICE u32 of_row(u32 row) const { return at(row / 16 * 16 + row % 8 * 2 + row / 8 % 2); }
+  GEMMSMITH_DEVICE u32 of_columns(u32 index) const { return at(rows + index); }
+  GEMMSMITH_DEVICE u32 at(u32 index) const { return Config::scales + slot * Config::scale_bytes + 4 * index; }
 };
 
 /// Run by the threads that load operands, each of which has one row of every slab, and perhaps some of B's scales.
@@ -80,6 +82,32 @@ class ScaleLoader {
   const u32* columns_[Config::panels][rounds];
 };
 
+/// A thread's scales of one step. Its wgmmas leave shared memory few spare cycles, so these take the fewest reads.
+template <class Config>
+struct StepScales {
+  static constexpr int held = Config::columns_per_scale > 1 ? Config::tile_columns / Config::columns_per_scale : 0;
+  StageScales<Config> stage;
+  float2 rows[MathWarp<Config>::slabs];
+  float2 columns[held / 2 + 1];
+
+  GEMMSMITH_DEVICE StepScales(StageScales<Config> from, MathWarp<Config> warp) : stage(from) {
+#pragma unroll
+    for (int slab = 0; slab < warp.slabs; ++slab) {
+      const u32 offset = from.at(warp.first_row(slab) + 2 * FragmentMap<1>::row(thread_in_warp(), 0));
+      rows[slab] = Config::scales_rows ? shared_at<float2>(offset) : float2{1, 1};
+    }
+#pragma unroll
+    for (int i = 0; i < held; i += 2) {
+      const u32 offset = from.of_columns(i);
+      columns[i / 2] = i + 1 < held ? shared_at<float2>(offset) : float2{shared_at<float>(offset), 0};
+    }
+  }
+
+  GEMMSMITH_DEVICE float of_columns(int index) const {
+    return held == 0 ? 1 : index % 2 == 0 ? columns[index / 2].x : columns[index / 2].y;
+  }
+};
+
 /// Adds one wgmma's sums over one step, times their scales, to a thread's totals.
 template <class Config>
 class Promoter {
@@ -89,17 +117,13 @@ class Promoter {
   static constexpr int column_scales = Config::wgmma_columns / per_scale;
 
  public:
-  /// Reads the scales of 16 rows from `row` on, and of the columns from `column` on. Both count within the tile.
-  GEMMSMITH_DEVICE Promoter(StageScales<Config> scales, u32 row, u32 column)
-      : own_columns_(by_column ? scales.of_columns(column + FragmentMap<1>::column(thread_in_warp(), 0)) : 0) {
+  /// For one of the warp's slabs, and the tile's columns from `column` on.
+  GEMMSMITH_DEVICE Promoter(const StepScales<Config>& scales, u32 slab, u32 column)
+      : own_columns_(by_column ? scales.stage.of_columns(column + FragmentMap<1>::column(thread_in_warp(), 0)) : 0) {
 #pragma unroll
     for (int i = 0; i < 2 * column_scales; ++i) {
-      float& factor = factors_[i / 2][i % 2];
-      factor = Config::scales_rows
-                   ? shared_at<float>(scales.of_row(row + FragmentMap<1>::row(thread_in_warp(), i % 2 * 2)))
-                   : 1;
-      if constexpr (scales_columns && !by_column)
-        factor *= shared_at<float>(scales.of_columns(column / per_scale + i / 2));
+      factors_[i / 2][i % 2] =
+          (i % 2 == 0 ? scales.rows[slab].x : scales.rows[slab].y) * scales.of_columns(column / per_scale + i / 2);
     }
   }
 

@@ -36,14 +36,14 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
   GEMMSMITH_DEVICE void send(u32 rank, const Tile& tile, bool exists) const {
     const uint4 words[] = {{exists ? tile.row : no_tile, tile.column, tile.batch[0], tile.row_end},
                            {tile.batch[1], tile.batch[2], tile.terms.begin, tile.terms.end},
-                           {tile.split}};
+                           {tile.split, tile.joined}};
     static_assert(sizeof words == scheduled_tile_bytes);
     constexpr u32 count = Config::splits_k ? 3 : 2;
-    if constexpr (Place::size > 1) this->full().expect_in(rank, count * sizeof(uint4));
+    if constexpr (Place::size > 1) this->full().in(rank).announce(count * sizeof(uint4));
 #pragma unroll
     for (u32 i = 0; i < count; ++i) {
       if constexpr (Place::size > 1) {
-        this->full().send(rank, shared_address(offset(4 * i)), words[i]);
+        this->full().in(rank).send(address_in(rank, shared_address(offset(4 * i))), words[i]);
       } else {
         shared_at<uint4>(offset(4 * i)) = words[i];
       }
@@ -56,7 +56,7 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
   GEMMSMITH_DEVICE bool receive(const Geometry& geometry, Tile& tile) {
     this->wait_until_full();
     // Shuffles tell the compiler that all threads agree, without which it serialises the wgmmas.
-    const u32 own = whole_warp ? shared_at<u32>(offset(min(thread_in_warp(), Config::splits_k ? 8 : 7))) : 0;
+    const u32 own = whole_warp ? shared_at<u32>(offset(min(thread_in_warp(), Config::splits_k ? 9 : 7))) : 0;
     const auto word = [&](u32 i) { return whole_warp ? __shfl_sync(~0U, own, i) : shared_at<u32>(offset(i)); };
     tile = {word(0), word(1)};
     if constexpr (Config::batch_rank > 0) tile.batch[0] = word(2);
@@ -66,7 +66,10 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
       tile.batch[2] = word(5);
     }
     if constexpr (Config::ragged == Ragged::depth) tile.terms = {word(6), word(7)};
-    if constexpr (Config::splits_k) tile.split = word(8);
+    if constexpr (Config::splits_k) {
+      tile.split = word(8);
+      tile.joined = word(9);
+    }
     release<whole_warp>();
     this->advance();
     return tile.row != no_tile;

@@ -1,12 +1,12 @@
 #pragma once
 
-// Epilogue tensors that TMA moves through shared memory, a *chunk* of 16 rows by `chunk_width` base columns at a time.
+// Epilogue tensors that move through shared memory, a *chunk* of 16 rows by `chunk_width` base columns at a time.
 // Each math warp has buffers of its own and issues its own copies, so warps never wait for each other.
 
 #include "cuda/device/common/fragment.hpp"
 #include "cuda/device/common/matrices.cuh"
 #include "cuda/device/common/tma.cuh"
-#include "cuda/device/hopper/roles.cuh"
+#include "cuda/device/hopper/shifted.cuh"
 
 namespace gemmsmith::device {
 
@@ -135,12 +135,12 @@ struct Chunks {
 
   static GEMMSMITH_DEVICE bool is_used(const Geometry& geometry, u32 index) {
     const u32 column = index % per_slab * Config::chunk_width;
-    return !Config::elastic || column < least_elastic_columns || column < geometry.tile_width;
+    return !Config::elastic || column < Config::least_columns || column < geometry.tile_width;
   }
 
   static GEMMSMITH_DEVICE bool is_halved(const Geometry& geometry, u32 index) {
-    return Config::has_half_chunk && index % per_slab == half_chunk_columns / elastic_step &&
-           geometry.tile_width == half_chunk_columns;
+    return Config::elastic && Config::column_step < elastic_chunk &&
+           index % per_slab * elastic_chunk + Config::column_step == geometry.tile_width;
   }
 
   static GEMMSMITH_DEVICE Tile at(Tile tile, MathWarp<Config> warp, u32 index) {
@@ -154,7 +154,9 @@ struct Chunks {
 template <class Config, class Inputs>
 class InputStaging {
   static constexpr u32 depth = Config::input_buffers;
+  /// Whether TMA loads some of them, and whether the warp itself does.
   static constexpr bool used = Config::input_bytes > 0;
+  static constexpr bool shifts = Inputs::template has<Access::shifted>;
 
  public:
   static GEMMSMITH_DEVICE void initialise_barriers() {
@@ -167,6 +169,11 @@ class InputStaging {
 
   /// Before a tile is multiplied: starts loading its first chunks.
   GEMMSMITH_DEVICE void prefetch(const Tile& tile) const {
+    if constexpr (shifts) {
+      RingPosition<depth> position = position_;
+#pragma unroll 1
+      for (u32 chunk = 0; chunk < depth; ++chunk, position.advance()) load_shifted(tile, chunk, position.slot);
+    }
     if (!used || !elect_one()) return;
     RingPosition<depth> position = position_;
 #pragma unroll 1
@@ -191,6 +198,10 @@ class InputStaging {
   /// Waits for the next chunk, and returns its buffer.
   GEMMSMITH_DEVICE u32 acquire() const {
     if constexpr (used) full(position_.slot).wait(position_.parity);
+    if constexpr (shifts) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(depth - 1) : "memory");
+      __syncwarp();
+    }
     return buffer(position_.slot);
   }
 
@@ -198,8 +209,9 @@ class InputStaging {
   GEMMSMITH_DEVICE void release(const Tile& tile, u32 chunk) {
     if constexpr (used) {
       if (chunk + depth < Chunks<Config>::live(tile, warp_) && elect_one()) load(tile, chunk + depth, position_.slot);
-      position_.advance();
     }
+    if constexpr (shifts) load_shifted(tile, chunk + depth, position_.slot);
+    if constexpr (used || shifts) position_.advance();
   }
 
   GEMMSMITH_DEVICE void skip(const Tile& tile, u32 chunk) {
@@ -223,6 +235,15 @@ class InputStaging {
         [&](const auto& matrix, u32 inner, u32 outer, u32 to) { matrix.load(inner, outer, to, full(slot)); });
   }
 
+  /// It closes a group of copies even past the last chunk, so that `acquire` can count them.
+  GEMMSMITH_DEVICE void load_shifted(const Tile& tile, u32 chunk, u32 slot) const {
+    Inputs::template for_each_with<Access::shifted>([&]<class Port>() {
+      if (chunk < Chunks<Config>::live(tile, warp_))
+        ShiftedPort<Config, Port>(parameters_, Chunks<Config>::at(tile, warp_, chunk), buffer(slot)).load();
+    });
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
   const Parameters& parameters_;
   MathWarp<Config> warp_;
   RingPosition<depth> position_;
@@ -232,7 +253,7 @@ class InputStaging {
 template <class Config, class Outputs>
 class OutputStaging {
   static constexpr u32 depth = Config::output_buffers;
-  static constexpr bool used = Config::output_pitch > 0;
+  static constexpr bool used = Config::output_bytes > 0;
 
  public:
   GEMMSMITH_DEVICE OutputStaging(const Parameters& parameters, MathWarp<Config> warp)
@@ -240,11 +261,15 @@ class OutputStaging {
 
   /// Waits until TMA has read the next buffer, and returns it.
   GEMMSMITH_DEVICE u32 acquire() const {
-    if constexpr (used) {
-      wait_for_stores<depth - 1>();
-      __syncwarp();
-    }
-    return buffer();
+    if constexpr (used) wait_for_stores<depth - 1>();
+    if constexpr (Config::output_pitch > 0) __syncwarp();
+    return buffer(position_.slot);
+  }
+
+  /// Such an output keeps to the first buffer, where one chunk leaves its overhang for the next.
+  template <class Port>
+  GEMMSMITH_DEVICE ShiftedPort<Config, Port> shifted(const Tile& chunk) const {
+    return {parameters_, chunk, buffer(0)};
   }
 
   /// Sends the buffer on its way. It also synchronises the warp.
@@ -255,9 +280,8 @@ class OutputStaging {
       // TMA clips a chunk that is partly outside. One that is wholly outside may lie beyond its signed coordinates.
       if (chunk.row < chunk.row_end && chunk.column < parameters_.geometry.width) {
         for_each_staged_box<Config, Outputs>(
-            parameters_, buffer(), chunk,
+            parameters_, buffer(position_.slot), chunk,
             [&](const auto& matrix, u32 inner, u32 outer, u32 from) {
-              if constexpr (Config::splits_k) inner += chunk.split * parameters_.geometry.split_width;
               if constexpr (Config::ragged == Ragged::rows) {
                 static_assert(window_lines == patch_size);
                 const u32 rows = min(chunk.row_end - chunk.row, window_lines);
@@ -270,6 +294,10 @@ class OutputStaging {
       }
       commit_stores();
     }
+    Outputs::template for_each_with<Access::shifted>([&]<class Port>() {
+      constexpr u32 count = Chunks<Config>::per_slab;
+      shifted<Port>(chunk).store(index % count == 0, index % count == count - 1);
+    });
     position_.advance();
   }
 
@@ -279,8 +307,8 @@ class OutputStaging {
   }
 
  private:
-  GEMMSMITH_DEVICE u32 buffer() const {
-    return Config::outputs + (warp_.index * depth + position_.slot) * Config::output_pitch;
+  GEMMSMITH_DEVICE u32 buffer(u32 slot) const {
+    return Config::outputs + (warp_.index * depth + slot) * Config::output_pitch;
   }
 
   const Parameters& parameters_;

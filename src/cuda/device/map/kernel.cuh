@@ -1,8 +1,7 @@
 #pragma once
 
-// The `map` kernel: an epilogue over zeros, over a sum of rows, or over the partial sums of a split K.
+// The `map` kernel: an epilogue over zeros, or over a sum of rows.
 
-#include "cuda/device/map/partials.cuh"
 #include "cuda/device/map/row_sum.cuh"
 
 namespace gemmsmith::device {
@@ -30,18 +29,13 @@ GEMMSMITH_DEVICE bool find_run(const Geometry& geometry, u32 index, Tile& at) {
 
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void map_kernel(const Parameters& parameters) {
-  static_assert(AxesConfig<Config> && RunsConfig<Config> &&
-                requires { has(Config::adds_partials, Config::terms_in_flight); });
+  static_assert(AxesConfig<Config> && RunsConfig<Config> && requires { has(Config::terms_in_flight); });
   await_previous_kernel();
   for (u32 index = blockIdx.x; index < parameters.geometry.order.count; index += gridDim.x) {
     Tile at;
     if (!find_run<Config>(parameters.geometry, index, at)) continue;
     map_rows<Config, Epilogue>(parameters, at, [&](const Tile& run, RunSums<Config>& sums) {
-      if constexpr (Config::adds_partials) {
-        add_partials<Config, typename Epilogue::Sources>(parameters, run, sums);
-      } else {
-        RowSum<Config, typename Epilogue::Sources>::add(parameters, run, sums);
-      }
+      RowSum<Config, typename Epilogue::Sources>::add(parameters, run, sums);
     });
   }
   if constexpr (Config::ragged == Ragged::rows) {

@@ -3,6 +3,8 @@
 // The `portable` kernel, for every GPU from sm_80 on: `cp.async`, `ldmatrix` and `mma.sync`. A block takes one tile.
 // Its sums meet in shared memory, where the stages were, and the epilogue runs as in `map`.
 
+#include "cuda/device/common/folds.cuh"
+#include "cuda/device/common/join.cuh"
 #include "cuda/device/common/runs.cuh"
 #include "cuda/device/portable/multiply.cuh"
 
@@ -59,17 +61,27 @@ struct TileSums {
   }
 };
 
-template <class Config, class Epilogue>
-GEMMSMITH_DEVICE void finish_tile(const Parameters& parameters, Tile tile) {
-  // The sums of K's splits lie side by side, as if the result were wider.
-  Geometry geometry = parameters.geometry;
-  if constexpr (Config::splits_k) {
-    tile.column += tile.split * geometry.split_width;
-    geometry.width += tile.split * geometry.split_width;
+/// The whole block as a team: see `join_in_memory`.
+template <class Config>
+struct BlockTeam {
+  using Sums = WarpSums<Config, typename Config::Sum>;
+  static constexpr u32 threads = portable_threads<Config>, index = 0;
+  static constexpr int count = Sums::lefts * Sums::rights * 4;
+  Sums& sums;
+  u32 thread = threadIdx.x;
+
+  template <class Test>
+  GEMMSMITH_DEVICE bool agree(const Test& test) const {
+    __syncthreads();
+    return __syncthreads_or(thread == 0 && test()) != 0;
   }
-  map_tile<Config, Epilogue, portable_threads<Config>>({geometry, parameters.tensors}, tile,
-                                                       [](auto... place) { return TileSums<Config>::read(place...); });
-}
+
+  template <class Visit>
+  GEMMSMITH_DEVICE void for_each(const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < count / 4; ++i) visit(4 * i, sums.at[i / Sums::rights][i % Sums::rights]);
+  }
+};
 
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void portable_kernel(const Parameters& parameters) {
@@ -78,14 +90,22 @@ GEMMSMITH_DEVICE void portable_kernel(const Parameters& parameters) {
   Tile tile;
   for (u32 index = blockIdx.x; TileFinder<Config>().find(parameters.geometry, index, {}, tile); index += gridDim.x) {
     tile.row_end = min(tile.row_end, tile.row + Config::tile_rows);
-    TileSums<Config>::write(multiply_tile<Config, Epilogue>(parameters, tile));
+    auto sums = multiply_tile<Config, Epilogue>(parameters, tile);
+    if constexpr (Config::splits_k) {
+      const bool is_split = tile.joined != Tile::whole;
+      if (is_split && !join_in_memory<typename Config::Sum>(parameters.geometry.splits, tile, BlockTeam<Config>{sums}))
+        continue;
+    }
+    TileSums<Config>::write(sums);
     __syncthreads();
-    finish_tile<Config, Epilogue>(parameters, tile);
+    map_tile<Config, Epilogue, portable_threads<Config>>(
+        parameters, tile, [](auto... place) { return TileSums<Config>::read(place...); });
     __syncthreads();
   }
   if constexpr (Config::ragged == Ragged::rows)
     zero_unused_rows<typename Epilogue::Outputs>(parameters, threadIdx.x / warp_size,
                                                  portable_threads<Config> / warp_size);
+  fold_in_last_block<portable_threads<Config>>(parameters, threadIdx.x, typename Epilogue::Folds());
 }
 
 }  // namespace gemmsmith::device

@@ -4,6 +4,7 @@
 // `thin_columns` columns. Its warps share K, their sums meet in shared memory, and the epilogue runs as in `map`.
 // Several blocks share an SM, with those of the next kernel too.
 
+#include "cuda/device/common/folds.cuh"
 #include "cuda/device/common/runs.cuh"
 #include "cuda/device/thin/multiply.cuh"
 
@@ -101,6 +102,7 @@ GEMMSMITH_DEVICE void thin_kernel(const Parameters& parameters) {
   }
   if constexpr (Config::ragged == Ragged::rows)
     zero_unused_rows<typename Epilogue::Outputs>(parameters, threadIdx.x / warp_size, Config::warps);
+  fold_in_last_block<Config::warps * warp_size>(parameters, threadIdx.x, typename Epilogue::Folds());
 }
 
 }  // namespace gemmsmith::device

@@ -42,6 +42,39 @@ struct OctetSums {
   }
 };
 
+/// float32 takes plain multiply-adds, which keep up with memory at these few rows and need no terms. Each thread sums
+/// its own k for all rows, and the threads of a quad add their sums up at the end.
+template <int halves>
+struct FloatSums {
+  float of[8 * halves][octets] = {};
+
+  /// `of_rows` has the same k as `weights`, of this quad's row in each half. Only the first `rows` matter.
+  GEMMSMITH_DEVICE void add(const uint4 (&weights)[octets], const uint4 (&of_rows)[halves], u32 rows) {
+#pragma unroll
+    for (u32 row = 0; row < 8 * halves; ++row) {
+      if (halves == 1 && row >= rows) break;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const float a = __uint_as_float(__shfl_sync(~0U, word_of(of_rows[row / 8], k), row % 8 * 4 + threadIdx.x % 4));
+#pragma unroll
+        for (int i = 0; i < octets; ++i) of[row][i] = fmaf(a, __uint_as_float(word_of(weights[i], k)), of[row][i]);
+      }
+    }
+  }
+
+  GEMMSMITH_DEVICE OctetSums<float, halves> of_quad() const {
+    OctetSums<float, halves> sums;
+#pragma unroll
+    for (u32 i = 0; i < 8 * halves * octets; ++i) {
+      const u32 row = i / octets, octet = i % octets;
+      float sum = of[row][octet] + __shfl_xor_sync(~0U, of[row][octet], 1);
+      sum += __shfl_xor_sync(~0U, sum, 2);
+      if (row % 8 / 2 == threadIdx.x % 4) sums.of_instruction[row / 8][octet / 2][octet % 2 * 2 + row % 2] = sum;
+    }
+    return sums;
+  }
+};
+
 /// One line of the operands, in registers as far as it is not in the L1 cache. A *side* is 64 of its 128 bytes.
 template <class Config, bool microscaled, int halves>
 struct ThinLine {
@@ -68,17 +101,30 @@ struct ThinLine {
     multiply<microscaled ? Microscale::any : Microscale::none>(rows, sums);
   }
 
+  GEMMSMITH_DEVICE void multiply_floats(const uint4* const (&rows)[halves], u32 count, FloatSums<halves>& sums) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      uint4 of_rows[halves] = {};
+      read_rows(rows, side, 0, of_rows);
+      sums.add(weights[side], of_rows, count);
+    }
+  }
+
  private:
+  GEMMSMITH_DEVICE void read_rows(const uint4* const (&rows)[halves], int side, int packet, uint4 (&to)[halves]) const {
+#pragma unroll
+    for (int half = 0; half < halves; ++half) {
+      if (exists[side]) to[half] = rows[half][4 * side * ratio + packet];
+    }
+  }
+
   template <Microscale kind, class Sums>
   GEMMSMITH_DEVICE void multiply(const uint4* const (&rows)[halves], Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < 2 * ratio; ++i) {
       const int side = i / ratio;
       uint4 of_rows[halves] = {};
-#pragma unroll
-      for (int half = 0; half < halves; ++half) {
-        if (exists[side]) of_rows[half] = rows[half][4 * side * ratio + i % ratio];
-      }
+      read_rows(rows, side, i % ratio, of_rows);
 #pragma unroll
       for (int first = 0; first < (widens ? 8 : 4); first += 2)
         multiply_words<kind>(of_rows, first, side, 4 * (i % ratio) + first, sums);
@@ -145,7 +191,8 @@ class ThinMultiplier {
  public:
   using Sums = OctetSums<typename Config::Sum, halves>;
 
-  GEMMSMITH_DEVICE ThinMultiplier(const Parameters& parameters, const Tile& tile) : parameters_(parameters) {
+  GEMMSMITH_DEVICE ThinMultiplier(const Parameters& parameters, const Tile& tile)
+      : parameters_(parameters), row_count_(tile.row_end - tile.row) {
     const auto find = [&]<class Port>(const u8*(&starts)[octets], u32 offset) {
       for_each_octet<Config, Port>(parameters.geometry, tile, [&](int octet, u32 column) {
         starts[octet] = start_of<Port>(tile, column) + offset;
@@ -173,16 +220,20 @@ class ThinMultiplier {
 
   GEMMSMITH_DEVICE Sums multiply() {
     Sums sums;
+    FloatSums<halves> floats;
 #pragma unroll 1
     for (u32 k = threadIdx.x / warp_size * Config::stage_depth; k < parameters_.geometry.depth;
          k += Config::warps * Config::stage_depth, advance()) {
       const Line line = load_line(k + threadIdx.x % 4 * packet_depth);
-      if constexpr (promotes) {
+      if constexpr (Config::operand_bytes == 4) {
+        line.multiply_floats(rows_, row_count_, floats);
+      } else if constexpr (promotes) {
         promote(line, k, sums);
       } else {
         line.multiply(rows_, sums);
       }
     }
+    if constexpr (Config::operand_bytes == 4) sums = floats.of_quad();
     sums.for_each(
         [&](auto& sum, int half, int, u32 row) { sum = __shfl_sync(~0U, has_row_[half], 4 * row) != 0 ? sum : 0; });
     return sums;
@@ -246,6 +297,7 @@ class ThinMultiplier {
   }
 
   const Parameters& parameters_;
+  u32 row_count_;
   const u8* weights_[octets];
   const u8* column_scales_[octets];
   const uint4* rows_[halves];

@@ -24,46 +24,68 @@ constexpr int widen_scaled_weights = 1024;  // From here on `hopper` gains more 
 constexpr double memory_bytes_per_microsecond = 3.33e6;
 constexpr double copied_bytes_per_microsecond = 2.3e6;
 constexpr double launch_latency = 1.5;
-/// The step that adds the sums of a split K, beyond reading them.
-constexpr double split_launch = 3, per_split = 0.02;
+/// About how many k steps a block could do in the time that it takes to leave a part's sums to another.
+constexpr int steps_per_join = 5;
 
 namespace hopper {
 /// What timings of dense 16-bit products determine. benchmarks/fit_costs.cpp fits them, and reports the model's regret.
 struct Costs {
   /// For each element of a tile and each k step: where the tensor cores are the limit, and where shared memory is.
-  double tensor_per_element = 1.54e-5;
-  double shared_per_element = 1.33e-5;
-  double shared_columns_of_a = 26;  // A wgmma's read of A costs as much as this many columns of B.
-  double throttle_at_full_load = 0.194;
-  double step_latency = 0.12;
-  double sm_per_line = 5.17e-4;
-  double multicast_per_line = 1.9e-3;  // A block receives a shared operand no faster than this.
-  double l2_per_line = 8.46e-6;
-  double partial_tile_factor = 1.17;
-  double per_instruction = 7.0e-4;
-  double store_per_byte = 2.43e-5;
+  double tensor_per_element = 1.64e-5;
+  double shared_per_element = 1.17e-5;
+  double shared_columns_of_a = 26.7;  // A wgmma's read of A costs as much as this many columns of B.
+  double throttle_at_full_load = 0.0748;
+  /// More of it for the power that reading A takes, at a wgmma of 128 columns, and for each line that L2 delivers.
+  double throttle_for_a = 0.0316;
+  double throttle_per_line = 1.03e-4;
+  double step_latency = 0.0997;
+  /// How fast one SM takes in a k step's operands.
+  double sm_per_step = 0.0202;
+  double sm_per_line = 6.28e-4;
+  double multicast_per_line = 1.88e-3;  // A block receives a shared operand no faster than this.
+  double l2_per_line = 7.52e-6;
+  double partial_tile_factor = 1.12;
+  double per_sum = 1.34e-3;  // Of a thread, whatever the epilogue.
+  double per_instruction = 1.39e-3;
+  double store_per_byte = 2.17e-5;
   double load_per_byte = 3.33e-5;
-  double short_line_per_byte = 2e-5;  // Added where a staged line has only 32 bytes, and so takes more requests.
+  double short_line_per_byte = 1.53e-5;  // Added where a staged line has only 32 bytes, and so takes more requests.
   /// What ping-pong cannot hide of an epilogue, which shares power, issue slots and memory with the other product.
-  double unhidden_instructions = 0.65;
-  double unhidden_store_per_byte = 1.27e-5;
+  double unhidden_instructions = 0.562;
+  double unhidden_store_per_byte = 7.42e-6;
   double unhidden_load_per_byte = 2.34e-5;
-  double reread_share = 0.24;  // The share of an operand that L2 fetches twice if many clusters read it.
-  double cluster_launch = 0.4;
-  double fill_per_line = 4.05e-3;
-  double swap_of_few_rows = 1.2;
-  double swap_in_waves = 1.02;
+  double reread_share = 0.563;   // The share of an operand that L2 fetches twice if many clusters read it.
+  double narrow_reads = 0.0482;  // Memory is this much slower where it is read in runs of 128 bytes.
+  double second_tile = 0.219;    // Once, if any block has more than one.
+  double tile_latency = 0.255;
+  double cluster_launch = 0.0851;
+  double fill_per_line = 2.07e-3;
+  double swap_of_few_rows = 1.05;
+  double elastic_start = 0.392;
+  double swap_in_waves = 1.01;
   /// What a stream of weights takes beyond reading them. It takes nearly all SMs to keep memory busy, so the first two
   /// scale the share that is idle.
-  double idle_in_only_wave = 0.1;
-  double idle_in_last_wave = 0.4;
-  double unhidden_compute = 0.03;
+  double idle_in_only_wave = 0.439;
+  double idle_in_last_wave = 0.314;
+  double unhidden_compute = 0.0373;
+  /// Joining the parts of K in memory: for each round, and for each sum that is stored, or read from another part.
+  double join_round = 2.68;
+  double join_store = 3.49e-5;
+  double join_read = 2.81e-5;
+  /// The same in a cluster.
+  double cluster_join = 0.14;
+  double cluster_part = 0.0453;
+  double cluster_send = 1.53e-4;
+  double cluster_read = 6.19e-6;
 };
 inline constexpr Costs h100_costs;
 
 // These are set from sweeps of the features that they name.
 constexpr double reference_sms = 132;
+constexpr double split_margin = 1.01;  // A smaller gain is not worth a workspace.
 constexpr double promoted_step_latency = 0.16, scaled_step_latency = 0.17, sparse_step_latency = 0.2;
+/// A k step of float32 terms, which is 12 wgmmas in place of 4, and what a group does between two of its own.
+constexpr double terms_slowness = 3, terms_step_latency = 0.3;
 constexpr double gather_per_line = 7e-4, expand_per_column = 3e-3;
 constexpr double ragged_in_three_stages = 1.05;  // A group's short tiles take less time than a load does.
 /// Where a k step has one wgmma, so that its fixed costs are not shared between two.
@@ -83,6 +105,7 @@ namespace portable {
 constexpr double tensor_per_element = 2.9e-5;  // For each element of a tile and each k step.
 constexpr double consumer_gpu_slowness = 2.5, tf32x3_slowness = 3.5;
 constexpr double shared_per_line = 5e-4, l2_per_line = 1.7e-3, expand_per_column = 1.5e-3, finish_per_element = 1.3e-4;
+constexpr double join_round = 2.5, join_per_sum = 5e-5;
 constexpr double start_latency = 2, tile_latency = 2, step_latency = 0.12, memory_latency = 0.95;
 /// What is not hidden of the lesser of shared memory and the tensor cores, and of compute under memory.
 constexpr double unhidden_in_step = 0.25, unhidden_compute = 0.05;
@@ -91,10 +114,10 @@ constexpr double unhidden_in_step = 0.25, unhidden_compute = 0.05;
 namespace thin {
 constexpr double start_latency = 2;
 /// For each microsecond.
-constexpr double bytes_per_warp = 6e3, l2_bytes = 6e6, expanded_per_sm = 5e4;
+constexpr double bytes_per_warp = 6e3, l2_bytes = 6e6, expanded_per_sm = 5e4, multiply_adds_per_sm = 1e5;
 }  // namespace thin
 
-/// The time of a kernel. If it splits K, that is with the best number of splits, and with the step that adds them.
+/// The time of a kernel. If it splits K, that is with the number of parts that was asked for, or the best.
 struct Cost {
   double microseconds = 0;
   int splits = 1;

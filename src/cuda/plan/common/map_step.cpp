@@ -22,21 +22,18 @@ int rows_in_flight(const problem::Product& product) {
 
 /// A warp takes columns of one row. Where rows are short or some tensor is column-major it takes a few of 16 rows,
 /// which fills whole sectors in either major.
-Runs choose_runs(const problem::Product& product, const std::vector<KernelTensor>& tensors, bool adds_partials) {
+Runs choose_runs(const problem::Product& product, const std::vector<KernelTensor>& tensors) {
   // The tile's width sets the order of a sum along a row. So if that is to be batch invariant the width must not follow
   // the tensors' majors, which are unknown where there is one row.
   const bool keeps_order =
       product.batch_invariant && std::ranges::any_of(product.epilogue.stores, &epilogue::Store::across_columns);
   const bool crosswise =
       !keeps_order && std::ranges::any_of(tensors, &problem::Matrix::is_column_major, &KernelTensor::matrix);
-  const int rows = adds_partials ? 1 : rows_in_flight(product);
+  const int rows = rows_in_flight(product);
   const int rows_per_thread = reduces_rows(product) ? device::piece_rows : rows;
   // Folding is a chain of loads for each element, so it wants all the threads that it can get.
   const auto is_bytes = [](const KernelTensor& tensor) { return size_of(tensor.matrix.dtype) == 1; };
-  const int run = product.epilogue.folds_inputs()          ? 1
-                  : adds_partials                          ? 4
-                  : std::ranges::all_of(tensors, is_bytes) ? 16
-                                                           : 8;
+  const int run = product.epilogue.folds_inputs() ? 1 : std::ranges::all_of(tensors, is_bytes) ? 16 : 8;
   const int threads_per_row = crosswise || product.width <= 8 * std::int64_t{run} ? 2 : 32;
   return {run, rows_per_thread, map_threads / threads_per_row * rows_per_thread, threads_per_row * run, rows};
 }
@@ -54,7 +51,7 @@ Bands choose_bands(const problem::Product& product, const Runs& runs) {
 
 }  // namespace
 
-Step map_step(problem::Product product, const Target& target, const std::vector<problem::Matrix>& partials) {
+Step map_step(problem::Product product, const Target& target) {
   product.a.gathered = false;
   product.b.clear();
   if (product.is_ragged(problem::Groups::Axis::depth)) product.groups.reset();
@@ -63,16 +60,14 @@ Step map_step(problem::Product product, const Target& target, const std::vector<
   KernelTensors tensors = port_tensors(product);
   const std::optional<problem::RowSum>& sum = product.row_sum;
   if (sum) tensors.sources.push_back({sum->source, has_aligned_rows(sum->source) ? Access::vector : Access::direct});
-  // A row sum's weights and the partial sums have no say in the layout.
-  const Runs runs = choose_runs(product, tensors.all(), !partials.empty());
+  // A row sum's weights have no say in the layout.
+  const Runs runs = choose_runs(product, tensors.all());
   if (sum && sum->weights) tensors.sources.push_back({*sum->weights});
-  for (const problem::Matrix& lane : partials) tensors.sources.push_back({lane});
   access_by_runs(tensors, runs.run);
 
   const std::string tile = fmt::format("{}x{}", runs.tile_rows, runs.tile_width);
-  Skeleton skeleton{.name = "map", .variant = "_" + tile + (partials.empty() ? "" : "_split")};
+  Skeleton skeleton{.name = "map", .variant = "_" + tile};
   skeleton.define_runs(runs);
-  skeleton.define("adds_partials", !partials.empty());
   skeleton.define("terms_in_flight", sum && sum->indices.columns > 1 ? 4 : 1);
   skeleton.define_axes(product);
   const std::int64_t padding = runs.rows_per_thread > 1 && product.groups ? runs.rows_per_thread * product.batch[0] : 0;

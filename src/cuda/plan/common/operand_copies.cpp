@@ -26,7 +26,7 @@ std::string reason_for_copy(const Matrix& matrix, bool is_ragged, bool only_k_ma
   if (size_of(matrix.dtype) == 1 && matrix.is_column_major())
     return "8-bit operands must be contiguous along K, so it is transposed";
   if (matrix.dtype == DType::float32 && only_k_major && is_addressable(matrix, true))
-    return "Hopper takes tf32 operands only if they are contiguous along K";
+    return "Hopper needs it to be contiguous along K for tf32";
   if (!matrix.slot_aligned || matrix.offset % 16 != 0) return "it does not start on a multiple of 16 bytes";
   if (is_addressable(matrix, true))
     return is_ragged ? "it is contiguous along the ragged axis" : "its parts differ in major";
@@ -90,22 +90,18 @@ std::vector<Step> copy_gathered_operand(Product& product, const Target& target) 
   return steps;
 }
 
-std::vector<Step> copy_unaddressable_operands(Product& product, bool only_k_major, const Target& target) {
-  std::vector<Matrix*> b;
-  for (std::size_t panel = 0; panel < product.b.size(); ++panel) {
-    b.push_back(&product.b[panel]);
-    if (product.rest) b.push_back(&product.rest->b[panel]);
-  }
+std::vector<Step> copy_unaddressable_operands(Product& product, KMajors needed, const Target& target) {
   const bool along_k = product.is_ragged(Axis::depth);
   const auto major = [](bool is_fixed, bool column_major) {
     return is_fixed ? std::optional(column_major) : std::nullopt;
   };
-  const bool b_k_major = only_k_major || !product.b_positions.empty();
+  const bool b_k_major = needed.b || !product.b_positions.empty();
   std::vector<Step> steps;
   copy_operand(parts_of_a(product),
-               major(product.groups || gathers(product) || only_k_major || product.a_positions, along_k), only_k_major,
-               product, target, steps);
-  if (!expands(product)) copy_operand(b, major(along_k || b_k_major, b_k_major), only_k_major, product, target, steps);
+               major(product.groups || gathers(product) || needed.a || product.a_positions, along_k), needed.a, product,
+               target, steps);
+  if (!expands(product))
+    copy_operand(parts_of_b(product), major(along_k || b_k_major, b_k_major), needed.b, product, target, steps);
   return steps;
 }
 

@@ -14,6 +14,6 @@ std::vector<Step> copy_gathered_operand(problem::Product& product, const Target&
 
 /// Plans a copy into the workspace for each operand that a kernel cannot address, and points `product` at the copies.
 /// All parts of A, and all of B, end up in one major.
-std::vector<Step> copy_unaddressable_operands(problem::Product& product, bool only_k_major, const Target& target);
+std::vector<Step> copy_unaddressable_operands(problem::Product& product, KMajors needed, const Target& target);
 
 }  // namespace gemmsmith::cuda

@@ -161,7 +161,7 @@ std::vector<Step> convert_b(Product& product, bool stays_narrow, const Target& t
 int bits_of(DType dtype) { return 8 * size_of(dtype) / packing_of(dtype); }
 
 double bytes_per_element(const Product& product, bool of_a) {
-  const double bytes = bits_of((of_a ? product.a : product.b.front()).dtype) / 8.0;
+  const double bytes = (of_a ? bits_of(product.a.dtype) : bits_of(product.b.front().dtype) * terms_of(product)) / 8.0;
   const bool is_sparse = of_a ? product.a_positions.has_value() : !product.b_positions.empty();
   return is_sparse ? bytes / 2 + 1.0 * device::record_bytes / device::record_depth : bytes;
 }
@@ -185,7 +185,7 @@ bool widens_b(const Product& product, const Target& target) {
   return is_narrow(product.b.front().dtype) && wide_type(product, target);
 }
 
-bool is_tf32x3(const Product& product) {
+bool is_full_float32(const Product& product) {
   return product.a.dtype == DType::float32 && product.precision == Precision::standard;
 }
 
@@ -204,7 +204,7 @@ bool is_expandable(const Product& product) {
 }
 
 bool promotes(const Product& product) {
-  if (product.a_scales || has_column_scales(product)) return true;
+  if (product.a_scales || has_column_scales(product) || terms_of(product) > 1) return true;
   // Widened integers are exact in fp32 over one step.
   if (product.epilogue.acc_type == epilogue::Type::integer) return product.a.dtype != DType::int8;
   return is_narrow(product.a.dtype) && product.precision != Precision::fast;

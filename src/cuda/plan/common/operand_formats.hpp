@@ -19,7 +19,7 @@ bool is_expandable(const problem::Product& product);
 /// Whether B is narrow and must reach the tensor cores in 16 bits, one way or the other.
 bool widens_b(const problem::Product& product, const Target& target);
 /// Whether each float32 is the sum of two tf32, so that a product takes three instructions.
-bool is_tf32x3(const problem::Product& product);
+bool is_full_float32(const problem::Product& product);
 /// Whether each k step's sums are made afresh and added to the totals, in a product that has been converted.
 bool promotes(const problem::Product& product);
 /// Whether B has scales that vary along k, other than MX ones.

@@ -17,7 +17,9 @@ enum class Orientation : std::uint8_t {
   /// Because only its A can be sparse.
   sparse_b,
   /// So that M is cut by the tile's columns, which come in finer steps than its rows.
-  swapped_tile
+  swapped_tile,
+  /// Because its B is copied, and the call's A is the smaller or the one that needs no copy.
+  copied_a
 };
 
 /// A product as a kernel computes it.

@@ -16,10 +16,34 @@ std::string_view ptx_type(DType dtype) {
   }
 }
 
+/// The sums are the first operands of the `asm` statement.
+std::string wgmma_text(const Skeleton::Factors& factors, int columns, std::string operands, bool a_k_major,
+                       bool b_k_major) {
+  const bool is_integer = factors.left == DType::int8;
+  std::string sums;
+  for (int i = 0; i < columns / 2; ++i)
+    sums += fmt::format("{}%{}{}", i % 16 == 0 ? "\"\n        \"" : " ", i, i + 1 < columns / 2 ? "," : "");
+  if (!is_integer) operands += ", 1, 1";
+  if (size_of(factors.left) == 2)
+    operands += fmt::format("{}, {:d}", factors.holds_left ? "" : a_k_major ? ", 0" : ", 1", !b_k_major);
+  return fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}.{}.{} {{{}}}, {};", factors.is_sparse ? ".sp" : "",
+                     columns, factors.depth(), is_integer ? "s32" : "f32", ptx_type(factors.left),
+                     ptx_type(factors.right), sums, operands);
+}
+
+std::string sum_constraints(const Skeleton::Factors& factors, int columns) {
+  std::string text;
+  for (int i = 0; i < columns / 2; ++i) {
+    text += fmt::format("{}\"+{}\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ",
+                        factors.left == DType::int8 ? 'r' : 'f', i, i + 1 < columns / 2 ? "," : "");
+  }
+  return text;
+}
+
 }  // namespace
 
 std::pair<DType, DType> multiplied_types(const problem::Product& product) {
-  if (is_microscaled(product)) return {DType::bfloat16, DType::bfloat16};
+  if (is_microscaled(product) || terms_of(product) > 1) return {DType::bfloat16, DType::bfloat16};
   return {product.a.dtype, expands(product) ? product.a.dtype : product.b.front().dtype};
 }
 
@@ -60,7 +84,7 @@ void Skeleton::define_stages(const problem::Product& product, std::string_view t
   define("a_k_major", a_k_major).define("b_k_major", b_k_major).define("sparse_a", product.a_positions.has_value());
   define("promotes", promotes(product)).define("scales_rows", product.a_scales.has_value());
   define_operands(product, stage_depth_of(product));
-  if (is_tf32x3(product)) variant += "x3";
+  if (is_full_float32(product)) variant += "x3";
   if (product.is_sparse()) variant += "_sparse";
   variant += fmt::format("_{}{}_{}", a_k_major ? 'k' : 'm', b_k_major ? 'k' : 'n', tile);
   if (splits_k) variant += "_split";
@@ -70,29 +94,46 @@ void Skeleton::define_stages(const problem::Product& product, std::string_view t
 }
 
 void Skeleton::define_wgmma(const Factors& factors, int columns, bool a_k_major, bool b_k_major) {
-  const int count = columns / 2;
-  const bool is_integer = factors.left == DType::int8;
-  std::string registers;
-  std::string constraints;
-  for (int i = 0; i < count; ++i) {
-    registers += fmt::format("{}%{}{}", i % 16 == 0 ? "\"\n        \"" : " ", i, i + 1 < count ? "," : "");
-    constraints += fmt::format("{}\"+{}\"(d[{}]){}", i > 0 && i % 8 == 0 ? "\n          " : " ", is_integer ? 'r' : 'f',
-                               i, i + 1 < count ? "," : "");
-  }
-  std::string operands =
-      fmt::format("%{}, %{}, {}p{}", count, count + 1, factors.is_sparse ? fmt::format("%{}, 0, ", count + 3) : "",
-                  is_integer ? "" : ", 1, 1");
-  if (size_of(factors.left) == 2) operands += fmt::format(", {:d}, {:d}", !a_k_major, !b_k_major);
-  const std::string opcode =
-      fmt::format("wgmma.mma_async{}.sync.aligned.m64n{}k{}.{}.{}.{}", factors.is_sparse ? ".sp" : "", columns,
-                  factors.depth(), is_integer ? "s32" : "f32", ptx_type(factors.left), ptx_type(factors.right));
+  const auto operand = [&](int index) { return fmt::format("%{}", columns / 2 + index); };
+  const std::string a = factors.holds_left
+                            ? fmt::format("{{{}, {}, {}, {}}}", operand(2), operand(3), operand(4), operand(5))
+                            : operand(2);
+  const std::string operands = fmt::format("{}, {}, {}p", a, operand(0), factors.is_sparse ? operand(3) + ", 0, " : "");
   members += fmt::format(
-      "\n  static GEMMSMITH_DEVICE void wgmma(Partial (&d)[{}], u64 a, u64 b, u32 accumulate{}) {{\n"
-      "    asm volatile(\n        \"{{.reg .pred p; setp.ne.b32 p, %{}, 0; \"\n"
-      "        \"{} {{{}}}, {};}}\"\n"
-      "        :{}\n        : \"l\"(a), \"l\"(b), \"r\"(accumulate){});\n  }}\n",
-      count, factors.is_sparse ? ", u32 positions" : "", count + 2, opcode, registers, operands, constraints,
+      "\n  static GEMMSMITH_DEVICE void wgmma(Partial (&d)[{}], {}, u64 b, u32 accumulate{}) {{\n"
+      "    asm volatile(\n        \"{{.reg .pred p; setp.ne.b32 p, {}, 0; \"\n        \"{}}}\"\n"
+      "        :{}\n        : \"l\"(b), \"r\"(accumulate), {}{});\n  }}\n",
+      columns / 2, factors.holds_left ? "const u32 (&a)[4]" : "u64 a", factors.is_sparse ? ", u32 positions" : "",
+      operand(1), wgmma_text(factors, columns, operands, a_k_major, b_k_major), sum_constraints(factors, columns),
+      factors.holds_left ? R"x("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))x" : R"x("l"(a))x",
       factors.is_sparse ? ", \"r\"(positions)" : "");
+}
+
+void Skeleton::define_wgmmas(const Factors& factors, std::span<const int> widths, bool a_k_major) {
+  std::string labels, cases;
+  for (const int columns : widths) {
+    labels += fmt::format("{}n{}", labels.empty() ? "" : ", ", columns);
+    cases += fmt::format("        \"n{}: wgmma.fence.sync.aligned; \"\n", columns);
+    for (int slice = 0; slice < device::stage_slices; ++slice) {
+      cases += fmt::format("        \"{} add.u64 a, a, step; add.u64 b, b, {};\"\n",
+                           wgmma_text(factors, columns, slice == 0 ? "a, b, p" : "a, b, 1", a_k_major, true),
+                           device::slice_bytes / 16);
+    }
+    cases += "        \"wgmma.commit_group.sync.aligned; bra.uni done;\"\n";
+  }
+  const int count = widths.back() / 2;
+  members += fmt::format(
+      R"(
+  static GEMMSMITH_DEVICE void wgmmas(Partial (&d)[{0}], u64 a, u64 a_step, u64 b, u32 accumulate, u32 width) {{
+    asm volatile(
+        "{{.reg .pred p; .reg .b64 a, b, step; mov.b64 a, %{0}; mov.b64 step, %{1}; mov.b64 b, %{2}; "
+        "setp.ne.b32 p, %{3}, 0; widths: .branchtargets {5}; brx.idx.uni %{4}, widths; "
+{6}        "done:}}"
+        :{7}
+        : "l"(a), "l"(a_step), "l"(b), "r"(accumulate), "r"(width));
+  }}
+)",
+      count, count + 1, count + 2, count + 3, count + 4, labels, cases, sum_constraints(factors, widths.back()));
 }
 
 void Skeleton::define_mma(const Factors& factors) {

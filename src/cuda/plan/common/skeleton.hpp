@@ -55,10 +55,15 @@ struct Skeleton {
     DType left;
     DType right;
     bool is_sparse = false;
+    /// Whether wgmma's left operand is in registers.
+    bool holds_left = false;
 
     int depth() const { return device::slice_bytes / size_of(left) * (is_sparse ? 2 : 1); }
   };
   void define_wgmma(const Factors& factors, int columns, bool a_k_major, bool b_k_major);
+  /// `wgmmas` issues and commits a whole k step's, for a K-major B whose width is the `width`-th of `widths`. A branch
+  /// inside one `asm` statement compiles three times as fast as a loop for each width.
+  void define_wgmmas(const Factors& factors, std::span<const int> widths, bool a_k_major);
   void define_mma(const Factors& factors);
 };
 

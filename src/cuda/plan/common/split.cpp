@@ -1,78 +1,76 @@
 #include "cuda/plan/common/split.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "core/arithmetic.hpp"
-#include "core/fail.hpp"
+#include "cuda/plan/common/costs.hpp"
 
 namespace gemmsmith::cuda {
+namespace {
 
-using problem::Matrix;
-using problem::Product;
+/// It bounds the workspace and the library's counters. A GPU is full long before.
+constexpr std::int64_t most_parts_in_all = 1024;
 
-Product partial_product(const Product& product) {
-  const epilogue::Program& whole = product.epilogue;
-  const DType dtype = whole.acc_type == epilogue::Type::integer ? DType::int32 : DType::float32;
-  Product partial = product;
-  partial.epilogue = {whole.acc_lanes, whole.acc_interleaved, whole.acc_type, {}, {}, {}, {}};
-  partial.inputs.clear();
-  partial.outputs.clear();
-  const std::int64_t columns = round_up(product.width, 4);
-  for (int lane = 0; lane < whole.acc_lanes; ++lane) {
-    partial.epilogue.code.push_back({.kind = epilogue::Instruction::Kind::acc, .type = whole.acc_type, .lane = lane});
-    partial.epilogue.stores.push_back({{.dtype = dtype}, {lane}});
-    partial.outputs.push_back(
-        {problem::Slot::workspace, 0, dtype, product.rows, columns, columns, 1, problem::zeros_like(product.batch)});
+}  // namespace
+
+Division divide_all(std::int64_t tiles, std::int64_t k_steps, int wanted) {
+  const std::int64_t steps = ceil_div(k_steps, std::clamp<std::int64_t>(most_parts_in_all / tiles, 1, wanted));
+  const auto parts = static_cast<int>(ceil_div(k_steps, steps));
+  return parts > 1 ? Division{0, tiles, parts, parts, steps} : Division{.whole_tiles = tiles, .steps = k_steps};
+}
+
+Division divide_last_wave(std::int64_t tiles, int clusters, std::int64_t k_steps, int wanted) {
+  const std::int64_t last = (tiles - 1) % clusters + 1;
+  Division division = divide_all(last, k_steps, wanted);
+  division.whole_tiles += tiles - last;
+  const int long_parts = wanted - 1;
+  const std::int64_t spare = clusters - last * long_parts;
+  if (long_parts == 0 || spare <= 0 || spare >= last) return division;
+  const std::int64_t each = ceil_div(last, spare);
+  const std::int64_t rest = (k_steps - long_parts * each * steps_per_join) / (long_parts * each + 1);
+  const std::int64_t steps = ceil_div(k_steps - rest, long_parts);
+  if (rest < 1 || steps * long_parts >= k_steps) return division;
+  return {tiles - last, last, wanted, long_parts, steps};
+}
+
+std::vector<int> likely_splits(double room, std::int64_t k_steps) {
+  constexpr double least_steps = 2, most_splits = 256;
+  const double most = std::clamp(static_cast<double>(k_steps) / least_steps, 2.0, most_splits);
+  std::vector<int> counts;
+  for (const double count : {room, room + 1, room * 3 / 4, room / 2, room / 4, 2 * room, 2.0, 3.0, 4.0, 8.0}) {
+    const auto splits = static_cast<int>(std::clamp(count, 2.0, most));
+    if (std::ranges::count(counts, splits) == 0 && splits <= std::max(2 * room, 2.0)) counts.push_back(splits);
   }
-  return partial;
+  return counts;
 }
 
-int usable_splits(const Product& product, int wanted) {
-  const std::int64_t steps = k_step_count(product);
-  return static_cast<int>(ceil_div(steps, ceil_div(steps, wanted)));
+JoinWork join_work(int parts) {
+  JoinWork work;
+  for (; parts > 1; parts = static_cast<int>(ceil_div(parts, device::join_width)), ++work.rounds)
+    work.reads += std::min<int>(parts, device::join_width) - 1;
+  return work;
 }
 
-bool may_split(const Product& product) {
+void apply(const Division& division, std::optional<int> sums_per_block, Step& step) {
+  if (division.parts == 1) return;
+  step.geometry.splits = {.whole_tiles = static_cast<device::u32>(division.whole_tiles),
+                          .tiles = device::Divisor::of(division.split_tiles),
+                          .parts = device::Divisor::of(division.parts),
+                          .steps = static_cast<device::u32>(division.steps),
+                          .long_parts = static_cast<device::u32>(division.long_parts)};
+  step.geometry.order.count = division.whole_tiles + division.split_tiles * division.parts;
+  if (!sums_per_block) return;
+  const std::int64_t joined = division.split_tiles * step.shape.cluster;
+  step.join = {static_cast<int>(joined * device::counters_per_tile(division.parts)),
+               joined * division.parts * *sums_per_block * std::int64_t{sizeof(float)}};
+}
+
+int usable_splits(const problem::Product& product, int wanted) {
+  return divide_all(1, k_step_count(product), wanted).parts;
+}
+
+bool may_split(const problem::Product& product) {
   return !product.batch_invariant && !is_quantizing(product) && k_step_count(product) >= 8;
-}
-
-Cost fastest_split(const Sizes& sizes, int operand_bytes, double room,
-                   const std::function<double(const Sizes&)>& one_launch) {
-  // As many splits as fill one wave, or a few, if each keeps 4 k steps.
-  const double most =
-      std::clamp(static_cast<double>(sizes.depth * operand_bytes) / (4 * device::line_bytes), 2.0, 256.0);
-  Cost best{std::numeric_limits<double>::infinity(), 2};
-  for (const double waves : {0.25, 0.5, 1.0, 2.0, 3.0}) {
-    const auto splits = static_cast<int>(std::clamp(waves * room, 2.0, most));
-    const auto sums = static_cast<double>(sizes.batch * splits * sizes.rows * sizes.columns);
-    const double time = one_launch({sizes.batch * splits, sizes.rows, sizes.columns, ceil_div(sizes.depth, splits)}) +
-                        split_launch + per_split * splits + 4 * sums / memory_bytes_per_microsecond;
-    if (time < best.microseconds) best = {time, splits};
-  }
-  return best;
-}
-
-Step add_partials(Step& multiply, Product& product, const Target& target) {
-  const std::int64_t splits = multiply.geometry.splits.value;
-  const std::int64_t split_width = round_up(product.width, multiply.tile_width);
-  if (split_width * splits > INT32_MAX)
-    fail("'config' splits K in {}, which gives more than 2^31 columns of sums. Take fewer.", splits);
-  multiply.geometry.split_width = split_width;
-
-  std::vector<Matrix> partials;
-  for (KernelTensor& output : multiply.tensors.outputs) {
-    output.matrix.columns = split_width * splits;
-    // A ragged row is in one group only.
-    for (int axis = 0; axis < product.batch.size(); ++axis)
-      output.matrix.batch_strides[axis] = product.is_ragged(problem::Groups::Axis::rows) ? 0 : 1;
-    output.matrix = partials.emplace_back(problem::place_in_workspace(output.matrix, product));
-  }
-  Step finish = map_step(product, target, partials);
-  finish.geometry.splits = multiply.geometry.splits;
-  finish.geometry.split_width = split_width;
-  finish.purpose = "add the parts in order, and apply the epilogue";
-  return finish;
 }
 
 }  // namespace gemmsmith::cuda

@@ -1,29 +1,46 @@
 #pragma once
 
-// A split K takes two steps, so that no block waits for another and the order of the sum is fixed. The first
-// multiplies, and stores each split's sums side by side in the workspace. The second adds those and runs the epilogue.
+// How K is split among blocks, which join their sums inside the kernel: see cuda/device/common/join.cuh.
 
-#include <functional>
+#include <cstdint>
+#include <optional>
+#include <vector>
 
-#include "cuda/plan/common/costs.hpp"
 #include "cuda/plan/common/step.hpp"
 
 namespace gemmsmith::cuda {
 
-/// What the first step computes, with outputs that have no place in the workspace yet.
-problem::Product partial_product(const problem::Product& product);
+/// See `device::Splits`.
+struct Division {
+  std::int64_t whole_tiles = 0, split_tiles = 0;
+  int parts = 1, long_parts = 1;
+  std::int64_t steps = 0;
+};
 
-/// The second step. It gives the sums of `multiply`, the first, their place in `product`'s workspace.
-Step add_partials(Step& multiply, problem::Product& product, const Target& target);
+/// Cuts each of `tiles` into equal parts: `wanted`, or fewer if some would have no k step.
+Division divide_all(std::int64_t tiles, std::int64_t k_steps, int wanted);
+
+/// Cuts only the tiles of the last wave. If `clusters` can take all parts but one of each, that one is short, and the
+/// clusters that are left over take several of those in the time of a long one.
+Division divide_last_wave(std::int64_t tiles, int clusters, std::int64_t k_steps, int wanted);
+
+/// The numbers of parts that are worth a look, where the GPU could hold all tiles `room` times.
+std::vector<int> likely_splits(double room, std::int64_t k_steps);
+
+/// How many rounds join so many parts in memory, and how many parts' sums the last to arrive reads in all of them.
+struct JoinWork {
+  int rounds = 0, reads = 0;
+};
+JoinWork join_work(int parts);
+
+/// Has `step`, whose geometry numbers whole tiles, run the parts of `division`. Unless they meet in a cluster, each of
+/// a tile's blocks needs room for `sums_per_block`.
+void apply(const Division& division, std::optional<int> sums_per_block, Step& step);
 
 /// Whether the planner should consider a split that was not asked for.
 bool may_split(const problem::Product& product);
 
-/// `wanted`, or fewer if some splits would have no k step.
+/// `wanted`, or fewer if some parts would have no k step.
 int usable_splits(const problem::Product& product, int wanted);
-
-/// The split of K that fills the GPU best. `room` is how many times the GPU could hold all tiles.
-Cost fastest_split(const Sizes& sizes, int operand_bytes, double room,
-                   const std::function<double(const Sizes&)>& one_launch);
 
 }  // namespace gemmsmith::cuda

@@ -26,16 +26,12 @@ device::Geometry make_geometry(const problem::Product& product, int rows, int wi
           .groups = static_cast<device::u32>(groups)};
 }
 
-void divide_depth(const problem::Product& product, int splits, device::Geometry& geometry) {
+void count_steps(const problem::Product& product, device::Geometry& geometry) {
   geometry.segment_depths[0] = product.rest ? product.a.columns : product.depth;
   geometry.segment_depths[1] = product.rest ? product.rest->a.columns : 0;
   geometry.first_k_steps = ceil_div(geometry.segment_depths[0], stage_depth_of(product));
   geometry.k_steps = k_step_count(product);
-  geometry.splits = device::Divisor::of(splits);
-  geometry.split_steps = ceil_div(geometry.k_steps, splits);
-  if (std::int64_t{geometry.order.count} * splits > INT32_MAX)
-    fail("'config' splits K in {}, which makes more than 2^31 tiles. Take fewer.", splits);
-  geometry.order.count *= splits;
+  geometry.splits.whole_tiles = geometry.order.count;
 }
 
 }  // namespace gemmsmith::cuda

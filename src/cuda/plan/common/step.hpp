@@ -42,6 +42,19 @@ struct Step {
   std::optional<std::int64_t> schedule = {};
   /// Whether its clusters claim their tiles, and do not take them in turn.
   bool takes_tickets = false;
+  /// What the parts of a split K need, if they meet in memory: counters, and bytes of the workspace from `offset` on.
+  struct Join {
+    int counters = 0;
+    std::int64_t bytes = 0, offset = 0;
+  };
+  Join join = {};
+  /// The `map` steps that its last block runs. Their tensors follow its own.
+  std::vector<Step> folds = {};
+
+  /// How many of the library's counters it cannot run without, tickets included.
+  int needed_counters() const {
+    return join.counters > 0 || !folds.empty() ? device::fixed_counters + join.counters : 0;
+  }
 };
 
 /// The kernel argument that numbers `product`'s tiles of `rows` × `width`, for the innermost batch axes. The groups of
@@ -49,10 +62,10 @@ struct Step {
 device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands,
                                std::optional<std::int64_t> padding = {});
 
-/// Gives `geometry` its k steps, and makes `splits` tiles of each, one for each split of K.
-void divide_depth(const problem::Product& product, int splits, device::Geometry& geometry);
+/// Gives `geometry` its k steps, with all tiles whole.
+void count_steps(const problem::Product& product, device::Geometry& geometry);
 
-/// Runs `product`'s epilogue with no multiplication: on zeros, on its row sum, or on each lane's `partials`.
-Step map_step(problem::Product product, const Target& target, const std::vector<problem::Matrix>& partials = {});
+/// Runs `product`'s epilogue with no multiplication: on zeros, or on its row sum.
+Step map_step(problem::Product product, const Target& target);
 
 }  // namespace gemmsmith::cuda

@@ -32,11 +32,16 @@ struct Target {
   bool is_known() const;
   std::string name() const { return "sm_" + std::to_string(capability); }
   bool supported() const { return capability >= 80; }
+  auto operator<=>(const Target&) const = default;
   Target limited_to(std::optional<int> max_sms) const {
     return max_sms && *max_sms < sms ? Target{capability, *max_sms, true, shared_bytes, emulated_on} : *this;
   }
-  /// How many clusters of `size` blocks run at once. Those of 4 strand some SMs, whose groups are of uneven sizes.
-  int clusters_of(int size) const { return size <= 2 || limited ? sms / size : sms * 10 / 11 / size; }
+  /// How many clusters of `size` blocks, up to 8, run at once. Those of more than 2 strand some SMs, since a cluster
+  /// lies within one group of SMs. These are the numbers that an H100 with 132 reports.
+  int clusters_of(int size) const {
+    constexpr int of_132[] = {132, 66, 39, 30, 22, 17, 15, 15};
+    return limited ? sms / size : sms * of_132[size - 1] / 132;
+  }
 };
 
 constexpr const char* supported_gpus = "gemmsmith has kernels for GPUs from sm_80 (Ampere) on";

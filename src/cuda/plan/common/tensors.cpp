@@ -17,8 +17,9 @@ std::vector<KernelTensors::List> KernelTensors::lists() const {
   for (const Segment& later : std::span(segments).subspan(1))
     lists.insert(lists.end(), {{"", {&later.a, 1}}, {"", later.b}});
   lists.insert(lists.end(), {{"RowScale", row_scales}, {"ColumnScale", column_scales}, {"Microscale", microscales}});
-  lists.insert(lists.end(),
-               {{"OutputScale", output_scales}, {"Record", positions}, {"Input", inputs}, {"Output", outputs}});
+  lists.insert(
+      lists.end(),
+      {{"OutputScale", output_scales}, {"Record", positions}, {"Input", inputs}, {"Output", outputs}, {"", of_folds}});
   return lists;
 }
 
@@ -59,7 +60,11 @@ KernelTensors product_tensors(const problem::Product& product) {
   };
   for (const auto& [a, b] : segments_of(product)) {
     tensors.segments.push_back({{a}});
-    add_panels(b, tensors.segments.back().b);
+    std::vector<problem::Matrix> panels = b;
+    for (int term = 0; term < terms_of(product); ++term) {
+      add_panels(panels, tensors.segments.back().b);
+      for (problem::Matrix& panel : panels) panel.offset += panel.term_stride * size_of(panel.dtype);
+    }
   }
   if (product.a_scales) tensors.row_scales.push_back({*product.a_scales});
   add_panels(product.b_scales, is_microscaled(product) ? tensors.microscales : tensors.column_scales);
@@ -81,6 +86,8 @@ void access_by_runs(KernelTensors& tensors, int run) {
       port.access = Access::vector;
     } else if (is_input && port.lanes == 1 && is_constant_in_run) {
       port.access = Access::per_run;
+    } else if (is_plain(matrix) && matrix.column_stride == 1) {
+      port.access = Access::adjacent;
     }
   };
   for (KernelTensor& input : tensors.inputs) widen(input, true);

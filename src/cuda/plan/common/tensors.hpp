@@ -41,7 +41,8 @@ struct KernelTensor {
   std::optional<Box> edge = {};
 };
 
-/// Those of an operand have k as their columns, so B's are transposed. B has a tensor of each kind for each panel.
+/// Those of an operand have k as their columns, so B's are transposed. B has a tensor of each kind for each panel,
+/// and if it is several terms, all its panels for each of those.
 struct KernelTensors {
   struct Segment {
     KernelTensor a;
@@ -59,6 +60,8 @@ struct KernelTensors {
   std::vector<KernelTensor> sources;
   /// The epilogue's ports.
   std::vector<KernelTensor> inputs, outputs;
+  /// All those of `Step::folds`.
+  std::vector<KernelTensor> of_folds;
 
   const KernelTensor& a() const { return segments.front().a; }
   const KernelTensor& first_panel() const { return segments.front().b.front(); }

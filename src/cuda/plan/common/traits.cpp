@@ -38,7 +38,16 @@ std::vector<problem::Segment> segments_of(const Product& product) {
   return segments;
 }
 
-std::pair<bool, bool> k_majors(const Product& product) {
+std::vector<problem::Matrix*> parts_of_b(Product& product) {
+  std::vector<problem::Matrix*> parts;
+  for (std::size_t panel = 0; panel < product.b.size(); ++panel) {
+    parts.push_back(&product.b[panel]);
+    if (product.rest) parts.push_back(&product.rest->b[panel]);
+  }
+  return parts;
+}
+
+KMajors k_majors(const Product& product) {
   // A copy can start at any line, but not anywhere within one, so lines never run along a ragged axis.
   bool a_k_major = !product.is_ragged(Axis::depth);
   bool b_k_major = a_k_major;

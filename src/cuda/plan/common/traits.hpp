@@ -18,6 +18,8 @@ struct Sizes {
   /// B's columns, not base columns.
   std::int64_t columns = 0;
   std::int64_t depth = 0;
+
+  auto operator<=>(const Sizes&) const = default;
 };
 
 Sizes sizes_of(const problem::Product& product);
@@ -27,9 +29,13 @@ device::Ragged ragged_axis(const problem::Product& product);
 int batch_rank(const problem::Product& product);
 /// Whether the kernel's loader gathers A. The planner marks such an A as `gathered`, along either axis.
 inline bool gathers(const problem::Product& product) { return product.a.gathered; }
+/// How many matrices of terms each panel of B is. They lie one `term_stride` apart.
+inline int terms_of(const problem::Product& product) {
+  return product.b.front().term_stride != 0 ? device::float_terms : 1;
+}
 /// Whether a kernel must expand B's elements to A's width.
 inline bool expands(const problem::Product& product) {
-  return size_of(product.b.front().dtype) < size_of(product.a.dtype);
+  return size_of(product.b.front().dtype) < size_of(product.a.dtype) && terms_of(product) == 1;
 }
 /// Whether a kernel that starts early can tell which weights it needs. A gathered product tends to follow the kernel
 /// that writes its offsets.
@@ -40,8 +46,13 @@ inline int stage_depth_of(const problem::Product& product) { return device::line
 /// The k steps that all of K takes.
 std::int64_t k_step_count(const problem::Product& product);
 std::vector<problem::Segment> segments_of(const problem::Product& product);
+/// Each panel of each segment.
+std::vector<problem::Matrix*> parts_of_b(problem::Product& product);
 /// Whether a kernel reads A, and B, in lines that run along k.
-std::pair<bool, bool> k_majors(const problem::Product& product);
+struct KMajors {
+  bool a = false, b = false;
+};
+KMajors k_majors(const problem::Product& product);
 /// The bytes that a stage needs for the positions of that many sparse lines.
 inline int position_bytes(const problem::Product& product, int lines) {
   return lines * stage_depth_of(product) / device::record_depth * device::record_bytes;

@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/arithmetic.hpp"
+#include "cuda/device/common/fragment.hpp"
+#include "cuda/plan/common/float_operands.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
-#include "cuda/plan/common/split.hpp"
 #include "cuda/plan/hopper/kernel.hpp"
 
 namespace gemmsmith::cuda::hopper {
 namespace {
 
-using device::stage_depth;
 using Axis = problem::Groups::Axis;
 using problem::Matrix;
 using problem::Product;
@@ -20,14 +21,15 @@ constexpr int longest_unrolled = 3400;
 
 /// The box of an operand whose rows are the tile's `extent`, and whose columns are k. Each of the `sharers` that need
 /// it loads an equal share of its lines.
-KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int sharers) {
-  const int line_bytes = k_major || extent % 64 == 0 ? 128 : extent % 32 == 0 ? 64 : 32;
+KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int sharers, const Product& product) {
+  const int stage_depth = stage_depth_of(product);
+  const int line_bytes = std::gcd((k_major ? stage_depth : extent) * size_of(operand.dtype), device::line_bytes);
   return {.matrix = operand,
           .access = k_major ? Access::staged : Access::staged_transposed,
           .box = Box{.transposed = !k_major,
                      .line_bytes = line_bytes,
                      .lines = (k_major ? extent : stage_depth) / sharers,
-                     .rounds = operand.dtype == DType::float32}};
+                     .rounds = operand.dtype == DType::float32 && terms_of(product) == 1}};
 }
 
 /// The tensor's box, cut to what is left of `lines` after the whole boxes.
@@ -39,6 +41,7 @@ Box last_box(const KernelTensor& tensor, std::int64_t lines) {
 
 Summation choose_summation(const Config& config, const Product& product) {
   Summation summation{.promotes = promotes(product), .wgmma_columns = config.tile_columns};
+  summation.holds_a = can_hold_a(product) && (terms_of(product) > 1 || !k_majors(product).a);
   // Promotion takes a second set of accumulators, for one wgmma.
   if (summation.promotes && config.tile_columns == 256) summation.wgmma_columns = 128;
   if (product.b_scales.empty() || is_microscaled(product)) return summation;
@@ -56,37 +59,47 @@ bool can_narrow(const Config& config, const Product& product, const KernelTensor
   const auto reduces = [](const epilogue::Store& store) { return store.port.fold != nullptr; };
   return b.access == Access::staged && !promotes(product) && !product.is_sparse() &&
          std::ranges::none_of(product.epilogue.stores, reduces) &&
-         (!config.staging || config.staging->chunk_width == device::elastic_step);
+         (!config.staging || config.staging->chunk_width == device::elastic_chunk);
 }
 
-/// The widths below an elastic tile's own. The least ends in half a chunk, and the outputs get boxes for that. It needs
-/// them transposed, as TMA can end a box at any line but not within one, and int8 has no wgmma of that width.
+/// The widths below an elastic tile's own. Every other one ends in half a chunk, and the outputs get boxes for that. It
+/// needs them transposed, as TMA can end a box at any line but not within one, and int8 has no wgmmas of such widths.
 std::vector<int> narrower_widths(const Config& config, const Product& product, KernelTensors& tensors) {
-  std::vector<int> widths;
   const auto is_transposed = [](const KernelTensor& port) { return port.access == Access::staged_transposed; };
+  int step = device::elastic_chunk;
   if (product.a.dtype != DType::int8 && std::ranges::all_of(tensors.outputs, is_transposed) &&
       std::ranges::count(tensors.inputs, Access::staged, &KernelTensor::access) == 0) {
-    widths.push_back(device::half_chunk_columns);
-    for (KernelTensor& output : tensors.outputs) output.edge = last_box(output, device::half_chunk_columns);
+    step /= 2;
+    for (KernelTensor& output : tensors.outputs) output.edge = last_box(output, step);
   }
-  for (int columns = device::least_elastic_columns; columns < config.tile_columns; columns += device::elastic_step)
+  std::vector<int> widths;
+  for (int columns = config.tile_columns / 4 / step * step + step; columns < config.tile_columns; columns += step)
     widths.push_back(columns);
   return widths;
 }
 
-bool can_stage(const Matrix& matrix) {
-  const int size = size_of(matrix.dtype);
-  return size <= 4 && matrix.dtype != DType::float8_e8m0fnu && is_plain(matrix) && has_aligned_rows(matrix) &&
-         matrix.columns * size % 16 == 0;
+/// Whether its elements can lie in shared memory as they are.
+bool can_move(const Matrix& matrix) {
+  return size_of(matrix.dtype) <= 4 && matrix.dtype != DType::float8_e8m0fnu && is_plain(matrix);
 }
 
-Access best_access(const KernelTensor& tensor, bool is_input, const Product& product) {
+bool can_stage(const Matrix& matrix) {
+  return can_move(matrix) && has_aligned_rows(matrix) && matrix.columns * size_of(matrix.dtype) % 16 == 0;
+}
+
+Access best_access(const KernelTensor& tensor, bool is_input, const Config& config, const Product& product) {
   const Matrix& matrix = tensor.matrix;
   if (tensor.access != Access::direct) return tensor.access;
   if (is_input && matrix.column_stride == 0 && tensor.lanes == 1) return Access::column_vector;
   if (is_input && matrix.row_stride == 0) return Access::row_vector;
   if (can_stage(matrix)) return Access::staged;
-  return can_stage(matrix.transposed()) && !product.is_ragged(Axis::rows) ? Access::staged_transposed : Access::direct;
+  if (can_stage(matrix.transposed()) && !product.is_ragged(Axis::rows)) return Access::staged_transposed;
+  // The least chunk that the tile may get must have a whole sector of each row.
+  const int least_chunk =
+      config.staging ? config.staging->chunk_width : std::gcd(config.tile_columns / product.epilogue.acc_lanes, 32);
+  const bool has_sectors = least_chunk * tensor.lanes * size_of(matrix.dtype) >= static_cast<int>(device::sector_bytes);
+  return can_move(matrix) && matrix.column_stride == 1 && has_sectors && !config.elastic ? Access::shifted
+                                                                                         : Access::direct;
 }
 
 /// The issue slots that one position takes for its arithmetic, and for reaching some ports.
@@ -104,6 +117,7 @@ int access_cost(std::span<const KernelTensor> ports) {
     switch (port.access) {
       case Access::direct: cost += 16 * port.lanes; break;
       case Access::reduced: cost += 6 * port.lanes; break;
+      case Access::shifted: cost += 7 * port.lanes; break;
       case Access::staged_transposed: cost += 3 * port.lanes; break;
       case Access::staged: cost += (size_of(port.matrix.dtype) == 2 ? 1 : 2) * port.lanes; break;
       default: break;
@@ -115,7 +129,7 @@ int access_cost(std::span<const KernelTensor> ports) {
 /// The most base columns per chunk that leave registers to spare.
 int widest_chunk(const Kernel& kernel, const Product& product) {
   if (is_quantizing(product)) return device::quantized_columns;
-  if (kernel.config.elastic) return device::elastic_step;
+  if (kernel.config.elastic) return device::elastic_chunk;
   const auto has = [&](Access access) { return kernel.tensors.count_ports(access) != 0; };
   const bool tight = kernel.config.accumulators() > (expands(product) ? 96 : 128);
   if (kernel.unrolled) return tight && has(Access::staged_transposed) ? 32 : 64;
@@ -153,9 +167,7 @@ bool can_quantize(const Config& config, const Product& product) {
          config.unrolled != false && code_cost(product.epilogue) <= lanes * longest_code;
 }
 
-std::optional<Kernel> fit(const Config& config, const Product& whole, bool splits_k, std::string_view* misfit) {
-  const std::optional<Product> partial = splits_k ? std::optional(partial_product(whole)) : std::nullopt;
-  const Product& product = partial ? *partial : whole;
+std::optional<Kernel> fit(const Config& config, const Product& product, bool splits_k, std::string_view* misfit) {
   const auto refuse = [&](std::string_view why) {
     if (misfit != nullptr) *misfit = why;
     return std::nullopt;
@@ -166,11 +178,16 @@ std::optional<Kernel> fit(const Config& config, const Product& whole, bool split
   if (gathers(product) && config.cluster_columns > 1)
     return refuse("blocks cannot share the rows that their loaders gather");
 
+  if (config.joins_in_cluster && product.groups) return refuse("a cluster cannot join the parts of a ragged product");
+
   const Summation summation = choose_summation(config, product);
   if (summation.promotes && config.accumulators() + summation.wgmma_columns / 2 > 192) {
     return refuse(
         "sums that are promoted or scaled along K leave room for tiles of up to 128x192, 128x256 and 256x128");
   }
+  if (summation.holds_a &&
+      config.accumulators() + (summation.promotes ? config.tile_columns / 2 : 0) > (summation.promotes ? 160 : 192))
+    return refuse("it leaves no registers for a float32 'a'");
   if (expands(product) && !can_expand(config, product)) return refuse("it leaves no room for the warps that expand B");
   if (product.batch_invariant && !is_invariant(config.tile_columns, product)) {
     return refuse(
@@ -182,13 +199,13 @@ std::optional<Kernel> fit(const Config& config, const Product& whole, bool split
   Kernel kernel{config, splits_k, summation, product_tensors(product)};
   KernelTensors& tensors = kernel.tensors;
   box_operands(config, product, tensors);
-  if (config.elastic && !can_narrow(config, product, tensors.first_panel())) {
+  if (config.elastic && (summation.holds_a || !can_narrow(config, product, tensors.first_panel()))) {
     return refuse(
         "an elastic tile needs an 'a' that is contiguous along K, chunks of 16, and neither promoted sums nor "
         "reductions");
   }
-  for (KernelTensor& input : tensors.inputs) input.access = best_access(input, true, product);
-  for (KernelTensor& output : tensors.outputs) output.access = best_access(output, false, product);
+  for (KernelTensor& input : tensors.inputs) input.access = best_access(input, true, config, product);
+  for (KernelTensor& output : tensors.outputs) output.access = best_access(output, false, config, product);
 
   for (;;) {
     const int cost = code_cost(product.epilogue) + access_cost(tensors.inputs) + access_cost(tensors.outputs);
@@ -206,6 +223,19 @@ std::optional<Kernel> fit(const Config& config, const Product& whole, bool split
   return kernel;
 }
 
+std::string_view cluster_misfit(const Config& config, int stage_area, int parts) {
+  if (config.cluster_size() * parts > most_blocks_in_cluster) return "a cluster has at most 8 blocks";
+  const std::int64_t owned_warps = ceil_div(config.ping_pong ? device::warps_per_group : device::math_warps, parts);
+  const std::int64_t bytes = owned_warps * (parts - 1) * config.accumulators() * device::warp_size * 4;
+  return bytes > stage_area ? "its stages have no room for the sums of the other parts" : "";
+}
+
+Division division_of(const Config& config, device::Ragged ragged, std::int64_t tiles, int clusters,
+                     std::int64_t k_steps, int wanted) {
+  if (ragged != device::Ragged::none || config.joins_in_cluster) return divide_all(tiles, k_steps, wanted);
+  return divide_last_wave(tiles, clusters, k_steps, wanted);
+}
+
 void box_operands(const Config& config, const Product& product, KernelTensors& tensors) {
   const auto [a_k_major, b_k_major] = k_majors(product);
   const bool ragged_rows = product.is_ragged(Axis::rows);
@@ -214,7 +244,8 @@ void box_operands(const Config& config, const Product& product, KernelTensors& t
       operand.edge = Box{true, operand.box->line_bytes, device::window_lines, Box::Windows::starting};
   };
   for (auto& [a, b] : tensors.segments) {
-    a = operand_tensor(a.matrix, a_k_major, ragged_rows ? device::slab_rows : config.tile_rows, config.cluster_columns);
+    a = operand_tensor(a.matrix, a_k_major, ragged_rows ? device::slab_rows : config.tile_rows, config.cluster_columns,
+                       product);
     if (gathers(product)) {
       a.box.reset();
     } else if (a_k_major && !ragged_rows) {
@@ -223,8 +254,8 @@ void box_operands(const Config& config, const Product& product, KernelTensors& t
     }
     add_windows(a);
     for (KernelTensor& panel : b) {
-      panel = operand_tensor(panel.matrix, b_k_major, config.tile_columns / static_cast<int>(b.size()),
-                             config.cluster_rows);
+      panel = operand_tensor(panel.matrix, b_k_major, config.tile_columns / static_cast<int>(product.b.size()),
+                             config.cluster_rows, product);
       if (streams_a(config, product) && b_k_major && b.size() == 1) panel.edge = last_box(panel, panel.matrix.rows);
       if (expands(product)) panel.box.reset();
       add_windows(panel);

@@ -1,6 +1,7 @@
 // Divides a block's shared memory among the operands' stages and the epilogue's tensors.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "cuda/device/common/fragment.hpp"
@@ -38,11 +39,18 @@ int scale_bytes(const Config& config, const problem::Product& product, const Sum
   return static_cast<int>(round_up(4 * words, 16));
 }
 
-bool is_staged(const KernelTensor& tensor) {
+bool has_box(const KernelTensor& tensor) {
   return tensor.access == Access::staged || tensor.access == Access::staged_transposed;
 }
 
+bool has_chunks(const KernelTensor& tensor) { return has_box(tensor) || tensor.access == Access::shifted; }
+
+int chunk_bytes(const KernelTensor& tensor, int chunk_width) {
+  return chunk_width * tensor.lanes * size_of(tensor.matrix.dtype);
+}
+
 struct Buffer {
+  /// What TMA moves.
   int bytes = 0;
   int pitch = 0;
 };
@@ -56,14 +64,20 @@ Buffer place_chunks(std::span<KernelTensor> tensors, int chunk_width) {
       const device::StagedLayout layout{static_cast<device::u32>(chunk_width * tensor.lanes),
                                         static_cast<device::u32>(size_of(tensor.matrix.dtype)),
                                         tensor.access == Access::staged_transposed};
-      if (!is_staged(tensor) || static_cast<int>(layout.line_bytes()) != line_bytes) continue;
+      if (!has_box(tensor) || static_cast<int>(layout.line_bytes()) != line_bytes) continue;
       tensor.offset = buffer.bytes;
       tensor.box = Box{layout.transposed, line_bytes, static_cast<int>(layout.box_bytes()) / line_bytes};
       buffer.bytes += static_cast<int>(layout.bytes());
       alignment = std::max(alignment, 8 * line_bytes);
     }
   }
-  buffer.pitch = static_cast<int>(round_up(buffer.bytes, alignment));
+  int end = buffer.bytes;
+  for (KernelTensor& tensor : tensors) {
+    if (tensor.access != Access::shifted) continue;
+    tensor.offset = end;
+    end += device::patch_size * static_cast<int>(device::shifted_pitch(chunk_bytes(tensor, chunk_width)));
+  }
+  buffer.pitch = static_cast<int>(round_up(end, alignment));
   return buffer;
 }
 
@@ -83,11 +97,12 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
   const Buffer output = place_chunks(tensors.outputs, staging.chunk_width);
   SharedLayout layout{.input_bytes = input.bytes,
                       .input_pitch = input.pitch,
+                      .output_bytes = output.bytes,
                       .output_pitch = output.pitch,
                       .vector_bytes = place_vectors(config, tensors),
                       .scale_bytes = tensors.scale_bytes};
   layout.inputs = stage_area;
-  layout.outputs = layout.inputs + math_warps * staging.input_buffers * input.pitch;
+  layout.outputs = static_cast<int>(round_up(layout.inputs + math_warps * staging.input_buffers * input.pitch, 1024));
   layout.vectors = layout.outputs + math_warps * staging.output_buffers * output.pitch;
   layout.scales = layout.vectors + 2 * layout.vector_bytes;
   layout.tiles = layout.scales + stages * layout.scale_bytes;
@@ -95,17 +110,20 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
   layout.stage_barriers = layout.tile_barriers + (2 * device::scheduled_tiles + 1) * barrier_bytes;
   layout.vector_barriers = layout.stage_barriers + 2 * stages * barrier_bytes;
   layout.input_barriers = layout.vector_barriers + 4 * barrier_bytes;
-  layout.total = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;
+  layout.join_barriers = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;
+  layout.total = layout.join_barriers + (config.joins_in_cluster ? 1 + math_warps : 0) * barrier_bytes;
   return layout;
 }
 
 /// How many stages fit beside `staging`. It is 0 if the staging does not suit the tile.
 int stages_beside(const Config& config, const EpilogueTensors& tensors, const Staging& staging) {
-  const auto has_tall_box = [&](const KernelTensor& tensor) {
+  const auto misfits = [&](const KernelTensor& tensor) {
+    if (tensor.access == Access::shifted)
+      return std::cmp_less(chunk_bytes(tensor, staging.chunk_width), device::sector_bytes);
     return tensor.access == Access::staged_transposed && staging.chunk_width * tensor.lanes > 256;
   };
-  if (tensors.tile_width % staging.chunk_width != 0 || std::ranges::any_of(tensors.inputs, has_tall_box) ||
-      std::ranges::any_of(tensors.outputs, has_tall_box)) {
+  if (tensors.tile_width % staging.chunk_width != 0 || std::ranges::any_of(tensors.inputs, misfits) ||
+      std::ranges::any_of(tensors.outputs, misfits)) {
     return 0;
   }
   const int left = shared_bytes - place_all(config, tensors, staging, 0, 0).total;
@@ -116,16 +134,18 @@ int stages_beside(const Config& config, const EpilogueTensors& tensors, const St
 Staging trimmed(Staging staging, const Config& config, const EpilogueTensors& tensors) {
   const int slabs = config.tile_rows / (config.ping_pong ? 64 : 128);
   const int chunks = std::max(slabs * tensors.tile_width / staging.chunk_width, 1);
-  staging.input_buffers = std::ranges::any_of(tensors.inputs, is_staged) ? std::min(staging.input_buffers, chunks) : 1;
-  if (std::ranges::none_of(tensors.outputs, is_staged)) staging.output_buffers = 1;
+  staging.input_buffers = std::ranges::any_of(tensors.inputs, has_chunks) ? std::min(staging.input_buffers, chunks) : 1;
+  if (std::ranges::none_of(tensors.outputs, has_box)) staging.output_buffers = 1;
   return staging;
 }
 
 Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
-  if (config.elastic) return trimmed({device::elastic_step, 4, 2}, config, tensors);
+  if (config.elastic) return trimmed({device::elastic_chunk, 4, 2}, config, tensors);
   const bool quantizes = tensors.widest_chunk == device::quantized_columns;
   const std::span<const Staging> choices = quantizes ? std::span<const Staging>(quantizing_stagings) : stagings;
-  const Staging least = trimmed(choices.back(), config, tensors);
+  Staging least = trimmed(choices.back(), config, tensors);
+  // Rows of bytes that are shifted need a wider chunk.
+  if (!quantizes && stages_beside(config, tensors, least) == 0) least.chunk_width *= 2;
   const int most = stages_beside(config, tensors, least);
   for (const auto& [bytes, narrowest_chunk] : {std::pair(ample_stage_bytes, 32), std::pair(enough_stage_bytes, 16)}) {
     const int wanted = config.stages.value_or(std::min<int>(most, ceil_div(bytes, tensors.stage_bytes)));
@@ -141,7 +161,7 @@ Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
 }  // namespace
 
 int stage_bytes(const Config& config, const problem::Product& product) {
-  const int b_bytes = config.tile_columns * device::line_bytes;
+  const int b_bytes = config.tile_columns * b_line_bytes(product);
   if (!product.a_positions) return config.tile_rows * device::line_bytes + b_bytes;
   return config.tile_rows * device::line_bytes / 2 + b_bytes +
          static_cast<int>(round_up(position_bytes(product, config.tile_rows), 1024));

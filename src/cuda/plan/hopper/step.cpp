@@ -59,7 +59,8 @@ void define_registers(const Kernel& kernel, const Product& product, bool has_sch
   const int accumulators =
       kernel.config.accumulators() + (kernel.summation.promotes ? kernel.summation.wgmma_columns / 2 : 0);
   // The loader group spills in 24 registers if it copies by thread, or has a scheduler and no peer to share boxes with.
-  const bool tight = accumulators > 160 && !copies_by_thread && !(has_scheduler && kernel.config.cluster_size() == 1);
+  const bool tight = (accumulators > 160 || (kernel.summation.holds_a && accumulators > 128)) && !copies_by_thread &&
+                     !(has_scheduler && kernel.config.cluster_size() == 1);
   skeleton.define("loader_registers", tight ? 24 : 40);
   skeleton.define("math_registers", expands(product) ? 184 : tight ? 240 : 232);
   skeleton.define("expander_registers", expands(product) ? 104 : 0);
@@ -70,18 +71,25 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Strat
   const SharedLayout& shared = kernel.shared;
   const KernelTensor &a = kernel.tensors.a(), &b = kernel.tensors.first_panel();
   // Whether tiles outnumber clusters has no say in this, so that no size is compiled in.
-  const bool has_scheduler = product.groups || strategy.dynamic.value_or(true);
-  const std::string tile =
-      fmt::format("{}_{}x{}_c{}x{}{}", config.ping_pong ? "pingpong" : "coop", config.tile_rows, config.tile_columns,
-                  config.cluster_rows, config.cluster_columns, config.elastic ? "_elastic" : "");
+  const bool has_scheduler = !config.joins_in_cluster && (product.groups || strategy.dynamic.value_or(true));
+  const std::string tile = fmt::format("{}_{}x{}_c{}x{}{}", config.ping_pong ? "pingpong" : "coop", config.tile_rows,
+                                       config.tile_columns, config.cluster_rows, config.cluster_columns,
+                                       config.elastic            ? "_elastic"
+                                       : config.joins_in_cluster ? "_kcluster"
+                                                                 : "");
   Skeleton skeleton{"hopper"};
   skeleton.define_stages(product, tile, kernel.splits_k);
   skeleton.define("ping_pong", config.ping_pong).define("elastic", config.elastic);
+  skeleton.define("joins_in_cluster", config.joins_in_cluster).define("join_barriers", shared.join_barriers);
+  skeleton.define("holds_a", kernel.summation.holds_a).define("terms", terms_of(product));
+  skeleton.define("output_bytes", shared.output_bytes);
   skeleton.define("tile_rows", config.tile_rows).define("tile_columns", config.tile_columns);
   skeleton.define("tile_width", config.tile_columns / product.epilogue.acc_lanes)
       .define("share_rows", device::slab_rows);
   skeleton.define("cluster_rows", config.cluster_rows).define("cluster_columns", config.cluster_columns);
-  skeleton.define("has_half_chunk", std::ranges::count(kernel.narrower, device::half_chunk_columns) != 0);
+  const std::vector<int>& narrower = kernel.narrower;
+  skeleton.define("least_columns", narrower.empty() ? config.tile_columns : narrower.front());
+  skeleton.define("column_step", narrower.empty() ? device::elastic_chunk : config.tile_columns - narrower.back());
   skeleton.define("stages", kernel.stages).define("stage_bytes", stage_bytes(config, product));
   define_registers(kernel, product, has_scheduler, skeleton);
   skeleton.define("streams_a", streams_a(config, product)).define("has_scheduler", has_scheduler);
@@ -105,8 +113,12 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Strat
   const auto [a_k_major, b_k_major] = k_majors(product);
   std::vector<int> widths = kernel.narrower;
   widths.push_back(kernel.summation.wgmma_columns);
-  for (const int columns : widths)
-    skeleton.define_wgmma({left, right, product.is_sparse()}, columns, a_k_major, b_k_major);
+  const Skeleton::Factors factors{left, right, product.is_sparse(), kernel.summation.holds_a};
+  if (config.elastic) {
+    skeleton.define_wgmmas(factors, widths, a_k_major);
+  } else {
+    skeleton.define_wgmma(factors, widths.back(), a_k_major, b_k_major);
+  }
   return skeleton;
 }
 
@@ -128,18 +140,34 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
   geometry.tile_width = width;
   plan_weight_stream(config, product, geometry);
   if (config.elastic) geometry.stages = std::min(kernel.stages, kernel.shared.inputs / stage_bytes(config, product));
-  divide_depth(product, strategy.splits.value_or(1), geometry);
+  count_steps(product, geometry);
+  const std::int64_t tiles = geometry.order.count;
+  Step step{.config = kernel.config.name(),
+            .kernel = make_skeleton(kernel, product, strategy),
+            .product = product,
+            .tensors = std::move(tensors),
+            .shape = {expands(product) ? 512 : 384, kernel.shared.total, config.cluster_size()},
+            .geometry = geometry,
+            .tile_width = width};
+  const Division division =
+      division_of(config, ragged_axis(product), tiles, clusters, geometry.k_steps, strategy.splits.value_or(1));
+  apply(division, config.joins_in_cluster ? std::nullopt : std::optional(config.tile_rows * config.tile_columns), step);
+  if (config.joins_in_cluster) {
+    step.shape.cluster *= division.parts;
+    step.shape.persistent = false;
+    step.clusters = static_cast<int>(tiles);
+    return step;
+  }
+  const std::int64_t count = step.geometry.order.count;
   // The fewest clusters that need no more waves, which leaves power and SMs to others.
-  const auto needed = static_cast<int>(ceil_div(geometry.order.count, ceil_div(geometry.order.count, clusters)));
-  return {.config = kernel.config.name(),
-          .kernel = make_skeleton(kernel, product, strategy),
-          .product = product,
-          .tensors = std::move(tensors),
-          .shape = {expands(product) ? 512 : 384, kernel.shared.total, config.cluster_size()},
-          .geometry = geometry,
-          .tile_width = width,
-          .clusters = product.groups ? clusters : needed,
-          .takes_tickets = strategy.dynamic.value_or(std::cmp_greater(geometry.order.count, clusters))};
+  const auto needed = static_cast<int>(ceil_div(count, ceil_div(count, clusters)));
+  step.clusters = product.groups || division.parts > 1 ? clusters : needed;
+  step.takes_tickets = strategy.dynamic.value_or(count > clusters);
+  // A cluster has nothing better to do than to wait if this is its last work.
+  constexpr device::u32 patience = 16;
+  if (!product.groups && division.split_tiles * division.long_parts <= clusters)
+    step.geometry.splits.patience = patience;
+  return step;
 }
 
 }  // namespace gemmsmith::cuda::hopper

@@ -27,7 +27,7 @@ class CostModel {
     if (kernel_.runs_alone) return 1;
     constexpr int reserved_bytes = 1024, registers = 65536;
     const int per_thread =
-        std::min(config_.accumulators() * (promotes(product_) || is_tf32x3(product_) ? 3 : 2) + 64, 255);
+        std::min(config_.accumulators() * (promotes(product_) || is_full_float32(product_) ? 3 : 2) + 64, 255);
     return std::max(std::min((target_.shared_bytes + reserved_bytes) / (kernel_.shared_bytes + reserved_bytes),
                              registers / per_thread / config_.threads()),
                     1);
@@ -60,7 +60,7 @@ class CostModel {
     const double a_lines = config_.tile_rows * (product_.a_positions ? 0.5 : 1);
     const double b_lines = config_.tile_columns * (product_.b_positions.empty() ? 1 : 0.5);
     const double shared = shared_per_line * (a_lines * (config_.warps_across + 1) + b_lines * (config_.warps_down + 1));
-    const double products = is_tf32x3(product_) ? tf32x3_slowness : product_.is_sparse() ? 0.5 : 1;
+    const double products = is_full_float32(product_) ? tf32x3_slowness : product_.is_sparse() ? 0.5 : 1;
     const double tensor =
         tensor_per_element * tensor_slowness(target_) * products * config_.tile_rows * config_.tile_columns;
     return std::max(std::max(shared, tensor) + unhidden_in_step * std::min(shared, tensor),
@@ -76,14 +76,23 @@ class CostModel {
 
 }  // namespace
 
-Cost cost_of(const Kernel& kernel, const Product& product, const Target& target) {
+Cost cost_of(const Kernel& kernel, const Product& product, const Target& target, std::optional<int> splits) {
   const CostModel cost(kernel, product, target);
   const Sizes sizes = sizes_of(product);
   if (!kernel.splits_k) return {cost.one_launch(sizes)};
   // Evening out many waves is not worth a workspace that is larger than the result.
-  if (cost.tiles(sizes) > 2 * target.sms) return {2 * cost.one_launch(sizes), 2};
-  return fastest_split(sizes, size_of(product.a.dtype), target.sms / cost.tiles(sizes),
-                       [&](const Sizes& part) { return cost.one_launch(part); });
+  if (cost.tiles(sizes) > 2 * target.sms) return {2 * cost.one_launch(sizes), splits.value_or(2)};
+  const std::int64_t steps = ceil_div(sizes.depth, stage_depth_of(product));
+  Cost best{INFINITY};
+  for (const int wanted : splits ? std::vector{*splits} : likely_splits(target.sms / cost.tiles(sizes), steps)) {
+    const int parts = usable_splits(product, wanted);
+    const auto [rounds, reads] = join_work(parts);
+    const double time =
+        cost.one_launch({sizes.batch * parts, sizes.rows, sizes.columns, ceil_div(sizes.depth, parts)}) +
+        join_round * rounds + join_per_sum * (rounds + reads) * kernel.config.tile_rows * kernel.config.tile_columns;
+    if (time < best.microseconds) best = {time, parts};
+  }
+  return best;
 }
 
 }  // namespace gemmsmith::cuda::portable

@@ -3,6 +3,8 @@
 #include <bit>
 #include <span>
 
+#include "core/arithmetic.hpp"
+#include "cuda/plan/common/operand_formats.hpp"
 #include "cuda/plan/common/split.hpp"
 #include "cuda/plan/portable/kernel.hpp"
 
@@ -53,38 +55,48 @@ bool copies_gather(const Product& product, const Request& asked, const Target& /
   return product.is_ragged(problem::Groups::Axis::depth) || asked.strategy.copies_gather.value_or(false);
 }
 
-Choice choice_of(const Kernel& kernel, const Oriented& given, const Target& target) {
+KMajors needs_k_major(const Product& product) {
+  const bool is_narrow = size_of(product.a.dtype) == 1;
+  return {is_narrow, is_narrow};
+}
+
+Choice choice_of(const Kernel& kernel, const Oriented& given, const Target& target, std::optional<int> splits) {
   return {
-      kernel.config.name(), given, kernel.config.accumulators(), cost_of(kernel, given.product, target),
+      kernel.config.name(), given, kernel.config.accumulators(), cost_of(kernel, given.product, target, splits),
       [=](const Product& product, const Strategy& strategy) { return make_step(kernel, product, strategy, target); }};
 }
 
-std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<bool> splits_k) {
+std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<int> splits) {
   std::vector<Choice> choices;
-  const auto add = [&](std::span<const Config> tiles, bool splits) {
+  const auto add = [&](std::span<const Config> tiles, bool splits_k) {
     for (const Config& config : tiles) {
-      const std::optional<Kernel> kernel = fit(config, given.product, splits, target);
-      if (kernel && kernel->stages >= 3) choices.push_back(choice_of(*kernel, given, target));
+      const std::optional<Kernel> kernel = fit(config, given.product, splits_k, target);
+      if (kernel && kernel->stages >= 3) choices.push_back(choice_of(*kernel, given, target, splits));
     }
   };
-  if (splits_k != true) add(whole_tiles, false);
-  if (splits_k.value_or(may_split(given.product))) add(splitting_tiles, true);
+  if (!(splits > 1)) add(whole_tiles, false);
+  if (splits ? splits > 1 : may_split(given.product)) add(splitting_tiles, true);
   return choices;
 }
 
-Choice force(const Request& asked, const Oriented& given, const Target& target, bool splits_k) {
+Choice force(const Request& asked, const Oriented& given, const Target& target, int splits) {
   std::string_view misfit;
-  const std::optional<Kernel> kernel = fit(*read_config(asked.tile), given.product, splits_k, target, &misfit);
+  const std::optional<Kernel> kernel = fit(*read_config(asked.tile), given.product, splits > 1, target, &misfit);
   if (!kernel) refuse_config(asked, misfit);
-  return choice_of(*kernel, given, target);
+  return choice_of(*kernel, given, target, splits);
 }
 
-std::vector<TuningTile> tuning_tiles(const Product& /*product*/, const Target& /*target*/) {
+std::vector<TuningTile> tuning_tiles(const Product& product, const Target& target) {
+  const Sizes sizes = sizes_of(product);
   std::vector<TuningTile> tiles;
   for (int rows = 16; rows <= 256; rows *= 2) {
     for (int columns = 64; columns <= 256; columns *= 2) {
+      const std::int64_t count =
+          sizes.batch * ceil_div(std::max<std::int64_t>(sizes.rows, 1), rows) * ceil_div(sizes.columns, columns);
+      const double room = target.sms / static_cast<double>(count);
+      const std::vector<int> splits = room < 1 ? std::vector<int>() : likely_splits(room, k_step_count(product));
       for (const auto& [down, across] : {std::pair(1, 4), {2, 2}, {2, 4}, {4, 2}})
-        tiles.push_back({Config{rows, columns, down, across}.name(), rows, columns});
+        tiles.push_back({Config{rows, columns, down, across}.name(), splits});
     }
   }
   return tiles;
@@ -98,7 +110,7 @@ const Family portable_family{.name = "portable",
                              .misfit = [](const problem::Product&, const Target&) { return std::string_view(); },
                              .operands = OperandRules{.expands_b = portable::expands_b,
                                                       .copies_gather = portable::copies_gather,
-                                                      .needs_k_major = [](DType dtype) { return size_of(dtype) == 1; }},
+                                                      .needs_k_major = portable::needs_k_major},
                              .menu = portable::menu,
                              .force = portable::force,
                              .tuning_tiles = portable::tuning_tiles};

@@ -47,7 +47,9 @@ bool can_expand(const Config& config, const problem::Product& product);
 /// None if the config does not fit, and then `misfit`, if given, says why.
 std::optional<Kernel> fit(const Config& config, const problem::Product& product, bool splits_k, const Target& target,
                           std::string_view* misfit = nullptr);
-Cost cost_of(const Kernel& kernel, const problem::Product& product, const Target& target);
+/// With `splits` parts of K if the kernel splits it, or by default with the best number.
+Cost cost_of(const Kernel& kernel, const problem::Product& product, const Target& target,
+             std::optional<int> splits = {});
 Step make_step(const Kernel& kernel, const problem::Product& product, const Strategy& strategy, const Target& target);
 
 }  // namespace gemmsmith::cuda::portable

@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
+#include "cuda/plan/common/split.hpp"
 #include "cuda/plan/portable/kernel.hpp"
 
 namespace gemmsmith::cuda::portable {
@@ -14,7 +15,7 @@ using problem::Product;
 constexpr int run = 8;
 
 /// Whether a thread needs about as many registers for other things as for its sums and operands.
-bool is_heavy(const Product& product) { return promotes(product) || is_tf32x3(product) || product.is_sparse(); }
+bool is_heavy(const Product& product) { return promotes(product) || is_full_float32(product) || product.is_sparse(); }
 
 StageLayout lay_out_stage(const Config& config, const Product& product) {
   const bool sparse_b = !product.b_positions.empty();
@@ -66,9 +67,10 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Runs&
   skeleton.define_runs(runs);
   skeleton.define("tile_columns", columns).define("share_rows", rows);
   skeleton.define("cluster_rows", 1).define("cluster_columns", 1).define("elastic", false);
+  skeleton.define("joins_in_cluster", false);
   skeleton.define("warps_down", down).define("warps_across", across).define("lanes", product.epilogue.acc_lanes);
   skeleton.define("a_has_whole_packets", a_has_whole_packets).define("b_has_whole_packets", b_has_whole_packets);
-  skeleton.define("sparse_b", sparse_b).define("is_tf32x3", is_tf32x3(product));
+  skeleton.define("sparse_b", sparse_b).define("is_tf32x3", is_full_float32(product));
   skeleton.define("stages", kernel.stages).define("stage_bytes", kernel.stage.bytes);
   skeleton.define("b_values", kernel.stage.b_values).define("positions", kernel.stage.positions);
   skeleton.define("scales", kernel.stage.scales).define("scales_columns", has_column_scales(product));
@@ -125,17 +127,20 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
 
   device::Geometry geometry =
       make_geometry(product, config.tile_rows, runs.tile_width, strategy.bands.value_or(choose_bands(config, target)));
-  divide_depth(product, strategy.splits.value_or(1), geometry);
-  return {.config = config.name(),
-          .kernel = make_skeleton(kernel, product, runs),
-          .product = product,
-          .tensors = std::move(tensors),
-          .shape = {.threads = config.threads(),
-                    .shared_bytes = kernel.runs_alone ? target.shared_bytes : kernel.shared_bytes,
-                    .persistent = false},
-          .geometry = geometry,
-          .tile_width = runs.tile_width,
-          .clusters = target.limited ? target.sms : INT32_MAX};
+  count_steps(product, geometry);
+  Step step{.config = config.name(),
+            .kernel = make_skeleton(kernel, product, runs),
+            .product = product,
+            .tensors = std::move(tensors),
+            .shape = {.threads = config.threads(),
+                      .shared_bytes = kernel.runs_alone ? target.shared_bytes : kernel.shared_bytes,
+                      .persistent = false},
+            .geometry = geometry,
+            .tile_width = runs.tile_width,
+            .clusters = target.limited ? target.sms : INT32_MAX};
+  apply(divide_all(geometry.order.count, geometry.k_steps, strategy.splits.value_or(1)),
+        config.tile_rows * config.tile_columns, step);
+  return step;
 }
 
 }  // namespace gemmsmith::cuda::portable

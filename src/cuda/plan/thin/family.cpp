@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/common/float_operands.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
 #include "cuda/plan/families.hpp"
 
@@ -61,6 +62,7 @@ int choose_warps(const Product& product, const Target& target) {
 
 /// Promotion takes a few more registers, which Hopper's largest block can do without. So do MX scales on other GPUs.
 int blocks_per_sm(const Product& product, int warps, const Target& target) {
+  if (is_full_float32(product)) return most_warps / warps;  // A thread has a sum for every row.
   const bool is_tight =
       target.has_wgmma() ? promotes(product) && warps < most_warps : promotes(product) || is_microscaled(product);
   return (is_tight ? warps_per_sm * 3 / 4 : warps_per_sm) / warps;
@@ -75,7 +77,10 @@ bool spans_lines(const Matrix& scales, const Product& product) {
 std::string_view misfit(const Product& product, const Target& /*target*/) {
   if (product.rest || product.is_ragged(problem::Groups::Axis::depth))
     return "it takes neither a concat along K nor 'k_offsets'";
-  if (product.is_sparse() || product.a.dtype == DType::float32) return "it takes neither sparse nor float32 operands";
+  if (product.is_sparse()) return "it takes no sparse operand";
+  const bool is_plain_float = is_full_float32(product) && can_hold_a(product) && !expands(product);
+  if (product.a.dtype == DType::float32 && !is_plain_float)
+    return "it takes float32 only on both sides, at full precision, and with no scales along K";
   if (is_quantizing(product) || product.batch_invariant) return "it neither quantizes nor is batch invariant";
   if (!has_whole_packets(product.a) || !std::ranges::all_of(product.b, has_whole_packets, &Matrix::transposed)) {
     return "both operands must be contiguous along K, in aligned pieces of 16 bytes";
@@ -92,6 +97,8 @@ std::string_view misfit(const Product& product, const Target& /*target*/) {
 }
 
 bool contends(const Product& product) {
+  // It needs no copy of float32 as terms, which counts in any small product.
+  if (is_full_float32(product)) return true;
   // The other kernels stream weights as fast, unless they must expand them.
   return expands(product) && sizes_of(product).rows <= (product.groups ? rows_limit::thin_per_group : rows_limit::thin);
 }
@@ -103,11 +110,13 @@ double microseconds(const Product& product, const Target& target) {
   const auto rows = static_cast<double>(std::min<std::int64_t>(sizes.rows, device::thin_rows));
   const auto depth = static_cast<double>(product.depth);
   const double warps = std::min(tiles * choose_warps(product, target), 1.0 * warps_per_sm * target.sms);
+  const double per_weight =
+      is_full_float32(product) ? (rows > 8 ? 16 : rows) / multiply_adds_per_sm : 1 / expanded_per_sm;
   return start_latency +
          std::max({static_cast<double>(sizes.batch * sizes.columns * row_bytes(product)) / memory_bytes_per_microsecond,
                    tiles * tile_bytes / (warps * bytes_per_warp),
                    tiles * (tile_bytes + rows * depth * size_of(product.a.dtype)) / l2_bytes,
-                   std::ceil(tiles / target.sms) * device::thin_columns * depth / expanded_per_sm});
+                   std::ceil(tiles / target.sms) * device::thin_columns * depth * per_weight});
 }
 
 Skeleton make_skeleton(const Product& product, int warps, const Runs& runs, const Target& target) {
@@ -152,19 +161,18 @@ Choice choice_of(const Config& config, const Oriented& given, const Target& targ
   return {.tile = config.name(), .computes = given, .cost = {microseconds(given.product, target)}, .step = step};
 }
 
-std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<bool> /*splits_k*/) {
-  return expands(given.product) ? std::vector{choice_of({}, given, target)} : std::vector<Choice>();
+std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<int> /*splits*/) {
+  return expands(given.product) || is_full_float32(given.product) ? std::vector{choice_of({}, given, target)}
+                                                                  : std::vector<Choice>();
 }
 
-Choice force(const Request& asked, const Oriented& given, const Target& target, bool /*splits_k*/) {
+Choice force(const Request& asked, const Oriented& given, const Target& target, int /*splits*/) {
   return choice_of(*read_config(asked.tile), given, target);
 }
 
 std::vector<TuningTile> tuning_tiles(const Product& product, const Target& /*target*/) {
   if (sizes_of(product).rows > rows_limit::thin) return {};
-  const auto tile = [](int warps) {
-    return TuningTile{.name = Config{warps}.name(), .can_split_k = false, .can_gather = false};
-  };
+  const auto tile = [](int warps) { return TuningTile{.name = Config{warps}.name(), .can_gather = false}; };
   return {tile(8), tile(4), tile(2)};
 }
 
@@ -178,6 +186,7 @@ const Family thin_family{.name = "thin",
                          .force = thin::force,
                          .tuning_tiles = thin::tuning_tiles,
                          .contends = thin::contends,
+                         .is_specialist = true,
                          .takes_strategy = false};
 
 }  // namespace gemmsmith::cuda

@@ -1,7 +1,7 @@
 """The one table of cases. Every row says why it exists, and runs on every back end present.
 
 Sizes such as 200 x 136 end in partial tiles yet keep rows and columns multiples of 16 bytes, so that the GPU stages
-epilogue tensors with TMA. Odd sizes and shifted or spread layouts take its direct path.
+epilogue tensors with TMA. Odd sizes and shifted layouts are moved by its warps, and spread ones element by element.
 """
 
 from support.table import (
@@ -16,6 +16,7 @@ from support.table import (
     ragged_epilogues,
     reductions,
     schedules,
+    shifted,
     sparse,
     split,
     swapped,
@@ -35,6 +36,7 @@ GROUPS = (
     schedules.tiles_and_clusters,
     schedules.features_by_schedule,
     reductions.reduction_shapes,
+    reductions.folds,
     reductions.reduction_forms,
     reductions.reduction_widths,
     reductions.reductions_by_schedule,
@@ -72,7 +74,11 @@ GROUPS = (
     split.layouts_and_formats,
     split.groups_and_gathers,
     split.epilogues,
+    split.last_waves,
+    split.clusters,
     split.few_rows_unsplit,
+    shifted.widths_and_types,
+    shifted.tiles_and_epilogues,
     swapped.sizes_and_layouts,
     swapped.epilogues,
     swapped.elastic,
@@ -89,6 +95,7 @@ GROUPS = (
     portable.groups_by_tile,
     fp32.layouts_and_sizes,
     fp32.tiles,
+    fp32.in_registers,
     fp32.groups_and_gathers,
     fp32.beside_narrow_operands,
     fp32.epilogues,

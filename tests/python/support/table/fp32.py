@@ -62,6 +62,44 @@ def tiles():
         yield case("fast", tile, "wgmma in tf32", mnk=three_by_three_tiles(config), config=config, rare=i > 1)
 
 
+def in_registers():
+    """At these sizes the planner would often choose `thin`."""
+    for warps, m in ((1, 1), (2, 5), (4, 8), (8, 9), (8, 37)):
+        options = {"config": f"thin-16x32-w{warps}", "runs_on_cpu": False, **operands(majors="kk", dtype=FP32)}
+        yield case("default", f"thin-w{warps}-m{m}", "plain multiply-adds", mnk=(m, 75, 1100), **options)
+
+    def held(name, why, tile="coop-128x128-c2x1", precision="default", **fields):
+        return case(precision, f"held-{name}", why, **{"config": f"hopper-{tile}", "runs_on_cpu": False, **fields})
+
+    tiles = ("coop-128x128-c2x1", "coop-128x96-c1x2", "coop-128x16-c1x1", "pingpong-64x64-c1x1", "coop-256x64-c2x1")
+    for (i, tile), (j, majors) in itertools.product(enumerate(tiles), enumerate(MAJORS)):
+        fields = {"mnk": (264, 200, 77), **operands(majors=majors, dtype=FP32), "rare": i > 0 and i % 4 != j}
+        yield held(f"{tile}-{majors}", "terms in each pair of majors", tile, **fields)
+    for tile in ("coop-128x256-c2x1", "coop-256x128-c1x2", "pingpong-64x64-c1x1"):
+        yield held(
+            tile, "tf32 with no copy of 'a'", tile, "fast", mnk=(264, 200, 77), **operands(majors="mk", dtype=FP32)
+        )
+    for mnk in ((1, 264, 200), (9, 520, 33), (520, 9, 31), (300, 300, 1)):
+        yield held("x".join(map(str, mnk)), "the larger operand is the kernel's 'a'", mnk=mnk)
+    spread = {"a": a_of(FP32, layout=SPREAD), "b": b_of(FP32, layout=SPREAD)}
+    yield held("spread", "terms are made from any strides", **spread)
+    yield held("batch", "batch axes that broadcast", mnk=(72, 80, 72), **operands("2, 1, m, k", "3, k, n", dtype=FP32))
+    parts = stacked(77)
+    parts = replace(parts, first=replace(parts.first, dtype=FP32), second=replace(parts.second, dtype=FP32))
+    yield held("concat-k", "each segment has its terms", b=parts)
+    for suffix in ("split3", "kcluster-split3"):
+        yield held(suffix, "partial sums", f"coop-128x128-c1x1-{suffix}", max_sms=None)
+    for (axis, make), gather in itertools.product({"rows": ragged_rows, "k": ragged_k}.items(), (None, "int32")):
+        given = make((*FEW, 16, 17, 32, 33, 48), unused=9, dtype=FP32, gather=gather)
+        yield held(
+            f"ragged-{axis}-{gather}", "groups end anywhere in a step", **given, nan_groups=() if gather else (3,)
+        )
+    for name, fields in epilogue_kinds((72, 296, 40)).items():
+        fields = {"outputs": (Output(),), "data": "exact", **fields}
+        is_rare = name not in ("linear", "halves", "pairs", "reduce", "quantize-blocks")
+        yield held(f"epilogue-{name}", "each kind of epilogue", **fields, rare=is_rare)
+
+
 def groups_and_gathers():
     for precision, (axis, make) in itertools.product(PRECISIONS, {"rows": ragged_rows, "k": ragged_k}.items()):
         for majors in MAJORS:

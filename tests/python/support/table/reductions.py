@@ -175,3 +175,20 @@ def reductions_by_schedule():
         yield forced("reduce-one-tile", "part of the CTA has no work", f"{config}-unrolled", **reducing((8, 16, 72)))
         yield forced("reduce-others", why, f"{config}-unrolled", **reducing(mnk, OTHER_REDUCERS), long_on_gpu=True)
         yield forced("reduce-others", why, f"{config}-rolled", **reducing(mnk), long_on_gpu=True)
+
+
+def folds():
+    """Few partial results are folded by the block that ends last."""
+    configs = (
+        None,
+        "hopper-coop-128x128-c2x1",
+        "hopper-pingpong-64x64-c1x1-dynamic",
+        "hopper-pingpong-64x64-c1x1-split3",
+        "hopper-pingpong-64x64-c1x1-kcluster-split2",
+        "portable-64x64-w2x2",
+        "thin-16x32-w2",
+    )
+    for config in configs:
+        for mnk in ((40, 136, 520), (250, 440, 520)):
+            name = "fold-{}x{}-{}".format(*mnk[:2], config or "planned")
+            yield Case(name, "along rows, along columns and in two stages", **reducing(mnk), config=config)

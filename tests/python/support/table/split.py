@@ -95,6 +95,42 @@ def epilogues():
         yield case(f"concat-n-{format}", "two weights", (72, 400, 544), **fields, rare=True)
 
 
+def last_waves():
+    for tiles, sms, splits in ((3, 4, 2), (7, 4, 2), (11, 7, 2), (3, 7, 3), (9, 7, 3)):
+        why = "spare blocks take the short ends of the last tiles"
+        yield case(f"wave-{tiles}-of-{sms}-{splits}", why, (64 * tiles - 9, 56, 4104), splits=splits, max_sms=sms)
+    linear = epilogue_kinds((1272, 248, 4104))["linear"]
+    for tile in ("coop-128x256-c2x1", "pingpong-128x192-c2x1"):
+        yield case(f"wave-{tile}", "inputs wait for the join", **linear, tile=f"hopper-{tile}", splits=2, max_sms=6)
+    for splits in (8, 9, 64, 65, 200):
+        for tile in (SMALL_TILE, "portable-64x64-w2x2"):
+            why = "parts are joined in groups of 8"
+            yield case(f"rounds-{splits}-{tile}", why, (72, 40, 64 * splits), tile=tile, splits=splits, max_sms=None)
+
+
+def clusters():
+    def joined(name, why, tile=SMALL_TILE, **fields):
+        return case(f"cluster-{name}", why, **{"tile": f"{tile}-kcluster", "max_sms": None, **fields})
+
+    for splits in range(1, 9):
+        yield joined(f"{splits}", "warps are shared out among the parts", mnk=(72, 136, 2700), splits=splits)
+        wide = {"tile": "hopper-coop-128x256-c1x1", "mnk": (200, 264, 2700), "splits": splits}
+        yield joined(f"wide-{splits}", "the sums fill the stages", **wide)
+    for tile in ("coop-128x128-c2x1", "coop-256x128-c1x2", "coop-128x128-c2x2", "pingpong-128x192-c1x1"):
+        fields = {"tile": f"hopper-{tile}", "mnk": three_by_three_tiles(f"hopper-{tile}", 456), "splits": 2}
+        yield joined(tile, "each part shares its loads within itself", **fields)
+    yield joined("one-row", "most warps have nothing to send", mnk=(1, 264, 4104), splits=4)
+    yield joined("many", "more clusters than the GPU holds", mnk=(1000, 1000, 520), splits=4)
+    yield joined("batch", "each matrix has its clusters", mnk=(40, 72, 328), **operands("2, 1, m, k", "3, k, n"))
+    yield joined("swapped", "few tokens as columns", "hopper-coop-128x16-c1x1-swapped", mnk=(9, 264, 1056))
+    yield joined("gather", "the loader's threads copy too", **operands("90, k"), gather=Tensor("m", "int64"))
+    for name in ("fp8-block", "int8", "bf16-mxfp4"):
+        yield joined(name, "a part starts at its own scales", TILE, **formats()[name])
+    for name, fields in epilogue_kinds((72, 296, 328)).items():
+        is_rare = name not in ("linear", "in-place", "halves", "reduce", "direct")
+        yield joined(name, "the epilogue runs once", **{"outputs": (Output(),), **fields}, rare=is_rare)
+
+
 def few_rows_unsplit():
     """The planner would give these to the thin kernel, or split them."""
     for m, k in ((1, 512), (7, 4104), (16, 72), (17, 2120)):

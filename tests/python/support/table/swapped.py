@@ -37,10 +37,14 @@ def epilogues():
 def elastic():
     # With one cluster of two, a tile is as narrow as half the rows allow.
     low, tall = ({"config": f"hopper-coop-{x}-c1x2-swapped-elastic", "max_sms": 2} for x in ("128x256", "256x208"))
-    for m in (1, 136, 137, 272, 273, 290, 352, 370, 416, 440, 480, 512, 700):
-        yield case(f"elastic-m{m}", "each width has a loop of its own", (m, 296, 328), **low)
-    for m in (100, 265, 288, 310, 330, 384, 416):
+    for m in (1, 137, 273, 290, 700, *range(144, 513, 16)):
+        yield case(f"elastic-m{m}", "each width has wgmmas of its own", (m, 296, 328), **low)
+    for m in (100, 130, 200, 265, 288, 310, 330, 384, 416):
         yield case(f"elastic-tall-m{m}", "and so it has in two slabs", (m, 520, 200), **tall)
+    for tile in ("64x256-c1x2", "192x128-c1x2", "64x64-c1x1"):
+        for m in (20, 77, 176, 230, 1000):
+            options = {"config": f"hopper-pingpong-{tile}-swapped-elastic", "max_sms": 2}
+            yield case(f"elastic-{tile}-m{m}", "a group skips the other's stages", (m, 616, 328), **options)
     kinds = epilogue_kinds((330, 296, 328))
     for name in ("linear", "transposed", "direct", "in-place", "rounding"):
         fields = {

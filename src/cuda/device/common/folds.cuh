@@ -1,0 +1,48 @@
+#pragma once
+
+// The last stage of small reductions, inside the kernel that multiplies. Each block counts itself out as it ends, and
+// the last one folds all partial results. It runs the code of the `map` steps that larger ones take, in their order.
+
+#include "cuda/device/common/runs.cuh"
+
+namespace gemmsmith::device {
+
+/// All `threads` that wrote a block's partial results call this last. Each of `Folds` has the `Config` and `Epilogue`
+/// of a `map` step, and its `first_tensor` among the kernel's.
+template <u32 threads, class... Folds>
+GEMMSMITH_DEVICE void fold_in_last_block(const Parameters& parameters, u32 thread, FoldList<Folds...> /*folds*/) {
+  if constexpr (sizeof...(Folds) > 0) {
+    const auto any = [](u32 vote) {
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 3, %1, p; selp.u32 %0, 1, 0, p;}"
+                   : "+r"(vote)
+                   : "n"(threads)
+                   : "memory");
+      return vote != 0;
+    };
+    any(0);
+    u32 before = ~0U;
+    // The last increment wraps to zero, for the next launch.
+    if (thread == 0) {
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(before)
+                   : "l"(parameters.geometry.folds.ended_blocks), "r"(gridDim.x - 1)
+                   : "memory");
+    }
+    if (!any(before == gridDim.x - 1 ? 1 : 0)) return;
+    const FoldSizes::Matrix* size = parameters.geometry.folds.of;
+    const auto fold = [&]<class Fold>(Fold) {
+      const Geometry geometry{.rows = size->rows, .width = size->width};
+#pragma unroll 1
+      for (u32 i = thread; i < geometry.rows * geometry.width; i += threads) {
+        map_rows<typename Fold::Config, typename Fold::Epilogue>(
+            {geometry, parameters.tensors + Fold::first_tensor, nullptr},
+            {.row = i / geometry.width, .column = i % geometry.width, .row_end = geometry.rows}, [](auto&...) {});
+      }
+      ++size;
+      any(0);
+    };
+    (fold(Folds()), ...);
+  }
+}
+
+}  // namespace gemmsmith::device
