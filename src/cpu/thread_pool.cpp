@@ -30,6 +30,13 @@ void allow_interrupt() {
   interrupt_check();
 }
 
+/// Waking a thread takes as long as a small product. So a thread waits awake for a moment, giving way to any other.
+template <class Condition>
+void linger_until(const Condition& is_met) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  while (!is_met() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+}
+
 /// One call of `parallel_for`. It lives on the caller's stack.
 struct Job {
   const std::function<void(std::int64_t)>& task;
@@ -39,9 +46,9 @@ struct Job {
   std::exception_ptr error = {};
   /// Workers round and flush subnormals as the caller does, or a result would depend on who computed it.
   std::fenv_t float_modes = {};
-  /// How many more workers may join, and how many are at work. The pool's mutex guards both.
+  /// How many more workers may join, and how many are at work. Both change under the pool's mutex.
   int vacancies = 0;
-  int helpers = 0;
+  std::atomic<int> helpers = 0;
 
   void run_tasks() {
     try {
@@ -64,6 +71,10 @@ class Pool {
     job.run_tasks();
     std::unique_lock lock(mutex_);
     std::erase(open_jobs_, &job);
+    lock.unlock();
+    linger_until([&] { return job.helpers == 0; });
+    if (job.helpers == 0) return;
+    lock.lock();
     helper_left_.wait(lock, [&] { return job.helpers == 0; });
   }
 
@@ -75,6 +86,7 @@ class Pool {
       start_workers(wanted);
       open_jobs_.push_back(&job);
     }
+    ++offers_;
     for (int i = 0; i < wanted; ++i) job_offered_.notify_one();
   }
 
@@ -89,6 +101,12 @@ class Pool {
   [[noreturn]] void serve() {
     std::unique_lock lock(mutex_);
     for (;;) {
+      if (open_jobs_.empty()) {
+        const std::uint64_t seen = offers_;
+        lock.unlock();
+        linger_until([&] { return offers_ != seen; });
+        lock.lock();
+      }
       job_offered_.wait(lock, [&] { return !open_jobs_.empty(); });
       Job& job = *open_jobs_.front();
       if (--job.vacancies == 0) open_jobs_.erase(open_jobs_.begin());
@@ -105,6 +123,7 @@ class Pool {
   std::condition_variable job_offered_;
   std::condition_variable helper_left_;
   std::vector<Job*> open_jobs_;
+  std::atomic<std::uint64_t> offers_ = 0;
   int workers_ = 0;
 };
 
