@@ -25,15 +25,22 @@ Config eigen_config() {
 }
 
 Config onednn_config() {
-  return {.name = onednn_name, .float32 = onednn().float32, .bfloat16 = onednn().bfloat16, .needs_padded_b = true};
+  return {.name = onednn_name, .float32 = onednn().float32, .native = onednn().native, .needs_padded_b = true};
 }
 
 bool has_onednn() { return onednn().float32 != nullptr; }
 
-/// A call of oneDNN costs microseconds before it multiplies anything, and it gains nothing where memory is the limit.
+/// A call of oneDNN costs microseconds before it multiplies anything. Where memory is the limit, only packing gains.
 bool suits_onednn(const problem::Product& product) {
-  const std::int64_t area = product.rows * product.width * product.epilogue.acc_lanes;
-  return !is_thin(product) && static_cast<double>(area) * static_cast<double>(product.depth) > 64 * 64 * 64;
+  // Decoding a weight for Eigen takes as long as multiplying it by about this many rows.
+  constexpr std::int64_t decoding_rows = 16;
+  const std::int64_t columns = product.width * product.epilogue.acc_lanes;
+  const auto is_large = [&](std::int64_t rows) {
+    return static_cast<double>(rows * columns) * static_cast<double>(product.depth) > 64 * 64 * 64;
+  };
+  if (!is_thin(product) && is_large(product.rows)) return true;
+  return columns >= slab_columns && is_large(std::max(product.rows, decoding_rows)) &&
+         product.b.front().dtype != DType::float32 && choose_packing(product, onednn().native);
 }
 
 /// Into how many parts `config` asks a GPU to split K, if it names no tile, but only that, a schedule or a way to
@@ -85,6 +92,11 @@ Config choose_config(const problem::Product& product, std::string_view forced) {
   }
   // Sums of integers are exact in any order.
   return product.epilogue.acc_type == epilogue::Type::integer ? library : ordered_config;
+}
+
+Config fitted(Config config, const problem::Product& product) {
+  config.packing = choose_packing(typical(product), config.native);
+  return config;
 }
 
 std::vector<std::string> config_names() {

@@ -32,6 +32,14 @@ Cover Cover::transposed() const {
   return result;
 }
 
+Block Cover::stored(std::int64_t rows, std::int64_t columns) const {
+  const auto touched = [](std::int64_t first, std::int64_t count, std::int64_t size) {
+    return Range{first / size, ceil_div(first + count, size) - first / size};
+  };
+  return tensor_.part(touched(blocks_.first_row, rows, blocks_.rows),
+                      touched(blocks_.first_column, columns, blocks_.columns));
+}
+
 std::optional<std::int64_t> Cover::position_of(std::int64_t row) const {
   if (indices_) {
     row = indices_->integer_at(row, 0);

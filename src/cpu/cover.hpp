@@ -21,6 +21,10 @@ class Cover {
   /// Only if it is not gathered.
   Cover transposed() const;
 
+  const problem::Blocks& blocks() const { return blocks_; }
+  /// The tensor's elements behind the first `rows` and `columns`. Only if it is not gathered.
+  Block stored(std::int64_t rows, std::int64_t columns) const;
+
   /// Whether `row` is known to equal the one before it.
   bool repeats_row(std::int64_t row) const { return tensor_row(row) == tensor_row(row - 1); }
   /// Reads `count` elements of a row, from every `step`-th column, as `load` does.

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "core/fail.hpp"
-#include "core/number_formats.hpp"
 #include "core/shared_library.hpp"
 #include "cpu/onednn_matmul.hpp"
+#include "cpu/packed_weights.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -23,7 +23,9 @@ struct Version {
 };
 constexpr unsigned sequential_runtime = 1;
 constexpr unsigned openmp_runtime = 2;
-constexpr int avx512_bf16_isa = 0xE7;  // Later instruction sets, AMX among them, include these bits.
+// Later instruction sets, AMX among them, include these bits.
+constexpr int avx512_isa = 0x27;
+constexpr int avx512_bf16_isa = 0xE7;
 using Gemm = int(char transpose_a, char transpose_b, std::int64_t m, std::int64_t n, std::int64_t k, float alpha,
                  const void* a, std::int64_t a_stride, const void* b, std::int64_t b_stride, float beta, float* c,
                  std::int64_t c_stride);
@@ -85,9 +87,15 @@ struct InOneDnn {
   SignalsDeferred signals;
 };
 
-void multiply_bfloat16(const Factor& a, const Factor& b, const Sums& sums, bool add) {
+template <DType dtype>
+void multiply_packed(const Factor& a, const void* b, std::int64_t columns, float* sums, bool add) {
   const InOneDnn guard;
-  onednn_matmul(DType::bfloat16, a, b, sums, add);
+  onednn_matmul(dtype, a, b, columns, sums, add);
+}
+
+void multiply_row(const void* a, const Factor& b, float* sums, bool add) {
+  const InOneDnn guard;
+  onednn_row_matmul(a, b, sums, add);
 }
 
 void multiply_float32(const Factor& a, const Factor& b, const Sums& sums, bool add) {
@@ -101,43 +109,67 @@ void multiply_float32(const Factor& a, const Factor& b, const Sums& sums, bool a
   }
 }
 
-/// Whether `candidate` sets and then adds a product of small integers exactly, at sizes that leave every tail.
-bool multiplies_bfloat16(Multiply candidate, bool a_column_major, bool b_column_major) {
-  constexpr std::int64_t m = 35, n = 51, k = 67, stride = 69;
-  std::vector<std::uint16_t> values(stride * stride);
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = to_bfloat16(static_cast<float>(i * i % 13) - 6);
-  const auto at = [&](bool column_major, std::int64_t row, std::int64_t column) {
-    return from_bfloat16(values[column_major ? column * stride + row : row * stride + column]);
+/// Whether `multiply` sets and then adds a product of small integers exactly, at sizes that leave every tail. It takes
+/// A and B, which have `dtype`, no gaps and the same major.
+template <class Candidate>
+bool multiplies_exactly(DType dtype, std::int64_t m, bool column_major, const Candidate& multiply) {
+  constexpr std::int64_t n = 83, k = 67;
+  std::vector<float> values(k * n), typed(k * n), sums(m * n, 1);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i * i % 13) - 6;
+  auto* data = reinterpret_cast<std::byte*>(typed.data());
+  store({data, dtype, 1, k * n, 0, 1}, values.data(), 0);
+  const auto matrix = [&](std::int64_t rows, std::int64_t columns) {
+    return Block{data, dtype, rows, columns, column_major ? 1 : columns, column_major ? rows : 1};
   };
-  std::vector<float> sums(m * stride, 1);
-  for (const bool add : {false, true}) {
-    candidate({values.data(), m, k, stride, a_column_major}, {values.data(), k, n, stride, b_column_major},
-              {sums.data(), stride}, add);
-  }
+  const auto at = [&](const Block& x, std::int64_t i, std::int64_t j) {
+    return values[i * x.row_stride + j * x.column_stride];
+  };
+  const Block a = matrix(m, k), b = matrix(k, n);
+  for (const bool add : {false, true}) multiply(a, b, sums.data(), add);
   for (std::int64_t i = 0; i < m; ++i) {
     for (std::int64_t j = 0; j < n; ++j) {
-      for (std::int64_t l = 0; l < k; ++l)
-        sums[i * stride + j] -= 2 * at(a_column_major, i, l) * at(b_column_major, l, j);
-      if (sums[i * stride + j] != 0) return false;
+      for (std::int64_t l = 0; l < k; ++l) sums[i * n + j] -= 2 * at(a, i, l) * at(b, l, j);
+      if (sums[i * n + j] != 0) return false;
     }
   }
   return true;
 }
 
-/// A CPU may claim instructions that its system does not allow, so the product is tried before it is trusted.
-Multiply native_bfloat16(const SharedLibrary& library) {
-  int (*isa)() = nullptr;
-  if (!library.find("dnnl_get_effective_cpu_isa", isa) || (isa() & avx512_bf16_isa) != avx512_bf16_isa) return nullptr;
-  if (!load_onednn_matmul(library)) return nullptr;
-  const Multiply candidate = multiply_bfloat16;
+/// A CPU may claim instructions that its system does not allow, so a product is tried before it is trusted.
+template <class Candidate>
+bool works(DType dtype, std::int64_t m, const Candidate& multiply) {
   try {
-    for (int majors = 0; majors < 4; ++majors) {
-      if (!multiplies_bfloat16(candidate, (majors & 1) != 0, (majors & 2) != 0)) return nullptr;
-    }
+    return multiplies_exactly(dtype, m, false, multiply) && multiplies_exactly(dtype, m, true, multiply);
   } catch (const Error&) {
-    return nullptr;
+    return false;
   }
-  return candidate;
+}
+
+template <DType dtype>
+MultiplyPacked checked_packed_product() {
+  const auto multiply = [](const Block& a, const Block& b, float* sums, bool add) {
+    Scratch scratch;
+    if (const void* packed = pack_weights({b}, dtype, scratch))
+      multiply_packed<dtype>(*in_place(a), packed, b.columns, sums, add);
+  };
+  return works(dtype, 35, multiply) ? multiply_packed<dtype> : nullptr;
+}
+
+MultiplyRow checked_row_product() {
+  const auto multiply = [](const Block& a, const Block& b, float* sums, bool add) {
+    multiply_row(a.data, *in_place(b), sums, add);
+  };
+  return works(DType::bfloat16, 1, multiply) ? multiply_row : nullptr;
+}
+
+NativeProducts native_products(const SharedLibrary& library) {
+  int (*isa)() = nullptr;
+  if (!library.find("dnnl_get_effective_cpu_isa", isa)) return {};
+  const auto has = [&](int wanted) { return (isa() & wanted) == wanted; };
+  if (!has(avx512_isa) || !load_onednn_matmul(library)) return {};
+  return {.float32 = checked_packed_product<DType::float32>(),
+          .bfloat16 = has(avx512_bf16_isa) ? checked_packed_product<DType::bfloat16>() : nullptr,
+          .bfloat16_row = has(avx512_bf16_isa) ? checked_row_product() : nullptr};
 }
 
 OneDnn adopt(const SharedLibrary& library) {
@@ -155,11 +187,11 @@ OneDnn adopt(const SharedLibrary& library) {
   if (version.cpu_runtime != sequential_runtime && version.cpu_runtime != openmp_runtime) {
     return {.detail = path + " is neither an OpenMP nor a sequential build, so it cannot be kept to one thread"};
   }
-  const Multiply bfloat16 = native_bfloat16(library);
+  const NativeProducts native = native_products(library);
   return {.float32 = multiply_float32,
-          .bfloat16 = bfloat16,
+          .native = native,
           .detail = fmt::format("{}.{}.{} at {}{}", version.major, version.minor, version.patch, path,
-                                bfloat16 != nullptr ? ", with native bfloat16" : "")};
+                                native.bfloat16 != nullptr ? ", with native bfloat16" : "")};
 }
 
 OneDnn search() {

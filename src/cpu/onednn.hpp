@@ -9,8 +9,8 @@ namespace gemmsmith::cpu {
 struct OneDnn {
   /// Null if no usable oneDNN was found.
   Multiply float32 = nullptr;
-  /// Null unless this CPU also has instructions for bfloat16 products.
-  Multiply bfloat16 = nullptr;
+  /// Version 3 has these on CPUs with AVX-512, and that of bfloat16 only where there are instructions for it.
+  NativeProducts native = {};
   /// Its version and path, or why there is none.
   std::string detail;
 };

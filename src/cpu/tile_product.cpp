@@ -1,78 +1,13 @@
 #include "cpu/tile_product.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <functional>
 
+#include "cpu/block_product.hpp"
 #include "cpu/indexed_rows.hpp"
-#include "cpu/operand.hpp"
-#include "epilogue/cpu_functions.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
-
-/// Sums that are int32 lie in the same memory as those that are floats. They wrap around, as on a GPU.
-constexpr float add_as_integers(float a, float b) {
-  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(a) + std::bit_cast<std::uint32_t>(b));
-}
-
-/// One block of A, which is widened at most once however many panels it meets.
-class LeftFactor {
- public:
-  explicit LeftFactor(const OperandBlock& operand) : operand_(operand) {}
-
-  const Factor& as_float32() {
-    thread_local Scratch scratch;
-    if (!factor_ && block().dtype == DType::float32) factor_ = in_place(block());
-    if (!factor_) factor_ = widened(operand_, scratch);
-    return *factor_;
-  }
-  const Block& block() const { return operand_.values; }
-  bool is_sparse() const { return operand_.sparse.has_value(); }
-
- private:
-  OperandBlock operand_;
-  std::optional<Factor> factor_;
-};
-
-Factor right_as_float32(const OperandBlock& b, bool padded) {
-  thread_local Scratch scratch;
-  const auto factor = b.values.dtype == DType::float32 && !padded ? in_place(b.values) : std::nullopt;
-  return factor ? *factor : widened(b, scratch);
-}
-
-void multiply_blocks(const Config& config, LeftFactor& a, const OperandBlock& operand, const Sums& sums, bool add) {
-  const Block& b = operand.values;
-  const bool is_dense = !a.is_sparse() && !operand.sparse;
-  if (is_dense && config.bfloat16 != nullptr && a.block().dtype == DType::bfloat16 && b.dtype == DType::bfloat16) {
-    const auto left = in_place(a.block());
-    const auto right = in_place(b);
-    if (left && right) return config.bfloat16(*left, *right, sums, add);
-  }
-  const bool padded = config.needs_padded_b && !b.column_major() && a.block().rows > thin_size && b.row_stride > 128;
-  config.float32(a.as_float32(), right_as_float32(operand, padded), sums, add);
-}
-
-/// The products of this many pairs of int8 have a sum of at most 2^24, so in fp32 it is exact in any order.
-constexpr std::int64_t exact_depth = 1024;
-
-/// The same for `sums` that hold int32, over at most `exact_depth` k.
-void multiply_integers(const Config& config, LeftFactor& a, const OperandBlock& b, const Sums& sums, bool add) {
-  thread_local Scratch scratch;
-  const std::int64_t rows = a.block().rows;
-  const std::int64_t stride = Scratch::stride_for(b.values.columns);
-  const Sums part{scratch.reserve(rows * stride), stride};
-  multiply_blocks(config, a, b, part, false);
-  epilogue::vectorised([&, columns = b.values.columns] {
-    for (std::int64_t row = 0; row < rows; ++row) {
-      const float* terms = part.data + row * stride;
-      float* __restrict totals = sums.data + row * sums.stride;
-      for (std::int64_t i = 0; i < columns; ++i) {
-        totals[i] = add_as_integers(add ? totals[i] : 0, std::bit_cast<float>(static_cast<std::int32_t>(terms[i])));
-      }
-    }
-  });
-}
 
 /// Cuts blocks out of the operands of one matrix of the batch.
 class OperandReader {
@@ -145,13 +80,14 @@ void multiply_segment(const problem::Product& product, const problem::Matrix& a,
   const OperandReader operands(product, bindings, tile.batch);
   const bool in_integers = product.epilogue.acc_type == epilogue::Type::integer;
   if (in_integers) step = std::min(step, exact_depth);
-  for (std::int64_t k = depth.first; k < depth.end(); k += step) {
-    const Range ks = depth.piece(k, step);
+  const bool promotes = config.packing && config.packing->promotes;
+  for (Range ks{depth.first, 0}; ks.end() < depth.end();) {
+    ks = depth.piece(ks.end(), promotes ? promoted_depth - ks.end() % promoted_depth : step);
     LeftFactor left(operands.left(a, tile.rows, ks));
     Sums panel_sums = sums;
     for (std::size_t panel = 0; panel < panels.size(); ++panel) {
       (in_integers ? multiply_integers : multiply_blocks)(config, left, operands.right(panels, panel, ks, columns),
-                                                          panel_sums, add || k != depth.first);
+                                                          panel_sums, add || ks.first != depth.first);
       panel_sums.data += columns.size;
     }
   }

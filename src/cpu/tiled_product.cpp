@@ -20,22 +20,15 @@ problem::Product writing_in_order(const problem::Product& product) {
   return outputs_are_column_major(product) && can_transpose(product) ? transposed(product) : product;
 }
 
-bool is_dense_bfloat16(const problem::Product& product) {
-  return product.a.dtype == DType::bfloat16 && product.b.front().dtype == DType::bfloat16 && !product.is_sparse();
-}
-
-/// Narrow rows are not padded, so that the epilogue reads a strip of them as one run.
-std::int64_t stride_of_sums(std::int64_t columns) { return columns <= 32 ? columns : Scratch::stride_for(columns); }
-
 }  // namespace
 
 TiledProduct::TiledProduct(const problem::Product& product, const Config& config)
     : product_(writing_in_order(product)),
-      config_(config),
-      tiling_(choose_tiling(product_, config.bfloat16 != nullptr && is_dense_bfloat16(product))),
+      config_(fitted(config, product_)),
+      tiling_(choose_tiling(product_, config_.packing)),
       finishing_(problem::defer_reductions(product_, {tiling_.rows, tiling_.columns})),
       strips_(arrange(product_)),
-      sums_stride_(stride_of_sums(tiling_.columns * product_.epilogue.acc_lanes)),
+      sums_stride_(config_.stride_of_sums(tiling_.columns * product_.epilogue.acc_lanes)),
       sums_size_(Scratch::stride_for(tiling_.rows * sums_stride_)) {}
 
 void TiledProduct::run(const problem::Bindings& bindings, Stream /*stream*/) const {

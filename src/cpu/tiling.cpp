@@ -17,9 +17,13 @@ Tile whole_tile(const Product& product, const Tiling& tiling) {
   return {.rows = {0, tiling.rows}, .columns = {0, tiling.columns}, .depth = {0, product.depth}};
 }
 
-/// The size of the fewest pieces of about `limit` that cover `extent` evenly, in whole cache lines.
-std::int64_t even_size(std::int64_t extent, std::int64_t limit) {
-  return std::min(extent, round_up(ceil_div(extent, ceil_div(extent, limit)), 16));
+/// The size of the fewest pieces of about `limit` that cover `extent` evenly, by default in whole cache lines.
+std::int64_t even_size(std::int64_t extent, std::int64_t limit, std::int64_t multiple = 16) {
+  return std::min(extent, round_up(ceil_div(extent, ceil_div(extent, limit)), multiple));
+}
+
+std::int64_t count_tiles(const Product& product, const Tiling& tiling) {
+  return element_count(product.batch) * ceil_div(product.rows, tiling.rows) * ceil_div(product.width, tiling.columns);
 }
 
 /// `columns` counts those of all lanes together.
@@ -27,8 +31,7 @@ Tiling tiling_within(const Product& product, std::int64_t rows, std::int64_t col
   Tiling tiling{.rows = even_size(product.rows, rows),
                 .columns = even_size(product.width, ceil_div(columns, product.epilogue.acc_lanes)),
                 .depth = even_size(std::max<std::int64_t>(product.depth, 1), depth)};
-  tiling.count =
-      element_count(product.batch) * ceil_div(product.rows, tiling.rows) * ceil_div(product.width, tiling.columns);
+  tiling.count = count_tiles(product, tiling);
   return tiling;
 }
 
@@ -47,21 +50,62 @@ std::optional<Tiling> streaming_tiling(const Product& product) {
 }
 
 /// Large tiles load the operands less often, and small ones share out better. The smaller they are, the fewer will do.
-Tiling square_tiling(const Product& product, bool unwidened) {
-  // Matrix units are so fast that passes over the sums would dominate, so they take k in long runs, of narrow tiles.
-  const std::int64_t depth = unwidened ? 2048 : 256;
+Tiling square_tiling(const Product& product) {
   for (std::int64_t side = 512;; side /= 2) {
-    const Tiling tiling = unwidened ? tiling_within(product, 2 * side, std::min<std::int64_t>(side, 256), depth)
-                                    : tiling_within(product, side, side, depth);
+    const Tiling tiling = tiling_within(product, side, side, widened_depth);
     if (tiling.count >= (side / 64) * (side / 64) || tile_cost(product, whole_tile(product, tiling)) < 2 * task_cost)
       return tiling;
   }
 }
 
-Tiling tile_sizes(const Product& product, bool unwidened) {
+/// Whether a packed product reads A where it lies, if a step has all of K.
+bool has_gapless_a(const Product& product, DType dtype) {
+  const problem::Matrix& a = product.a;
+  return a.dtype == dtype && a.column_stride == 1 && a.row_stride == a.columns && !product.gather &&
+         !product.is_sparse();
+}
+
+/// Tall tiles of whole slabs, since each packs its own B. Long steps of k follow a weight's memory, and spare a copy of
+/// A.
+Tiling packed_tiling(const Product& product, DType dtype) {
+  constexpr std::int64_t kib = 1024, enough_tiles = 16;
+  const std::int64_t size = size_of(dtype);
+  const std::int64_t slab = slab_columns / (product.epilogue.acc_interleaved ? product.epilogue.acc_lanes : 1);
+  const auto within = [&](std::int64_t rows, std::int64_t slabs, std::int64_t depth) {
+    Tiling tiling{.rows = even_size(product.rows, rows),
+                  .columns = even_size(product.width, slabs * slab, slab),
+                  .depth = even_size(product.depth, depth, 32)};
+    tiling.count = count_tiles(product, tiling);
+    return tiling;
+  };
+  const bool is_few = product.rows <= few_rows;
+  if (is_few && product.b.front().column_stride == 1) {
+    const std::int64_t slabs = std::min<std::int64_t>(ceil_div(product.width, slab), 32);
+    return within(few_rows, slabs, 512 * kib / (slabs * slab_columns * size));
+  }
+  const bool copies_much = !is_few && !has_gapless_a(product, dtype);
+  const std::int64_t depth = even_size(product.depth, (copies_much ? 4 : 32) * kib / size, 32);
+  // With few rows, packed weights must stay in the cache. With many, each pass over A must do enough work.
+  const std::int64_t room = (is_few ? 256 : 2048) * kib / (depth * slab_columns * size);
+  // Each tile transposes a column-major A, so those are wide.
+  const bool transposes_a = product.a.is_column_major();
+  std::int64_t slabs = std::clamp<std::int64_t>(room, 1, is_few || transposes_a ? 16 : 4);
+  // A narrow B costs little to pack again, and a shorter copy of A stays in the cache.
+  std::int64_t rows = std::clamp<std::int64_t>(4 * product.width, 128, 1024);
+  for (;;) {
+    const Tiling tiling = within(rows, slabs, depth);
+    const bool is_small = tile_cost(product, whole_tile(product, tiling)) < 2 * task_cost;
+    if (tiling.count >= enough_tiles || is_small || (slabs == 1 && tiling.rows <= 128)) return tiling;
+    (slabs > 1 && tiling.rows <= (transposes_a ? 1 : 4) * slabs * slab_columns ? slabs : rows) /= 2;
+  }
+}
+
+Tiling tile_sizes(const Product& product, const std::optional<Packing>& packing) {
   // A reduction along a row has a partial result per tile, so their columns must not follow the number of rows.
-  if (product.batch_invariant) return tiling_within(product, 256, 128, 256);
-  return streaming_tiling(product).value_or(square_tiling(product, unwidened));
+  if (product.batch_invariant) return tiling_within(product, 256, 128, widened_depth);
+  if (!packing) return streaming_tiling(product).value_or(square_tiling(product));
+  // Promotion passes over the sums in each step, so they must stay in the cache.
+  return packing->promotes ? tiling_within(product, 256, 256, promoted_depth) : packed_tiling(product, packing->dtype);
 }
 
 /// A size that covers an average group grows, so that one a little longer is not cut in two, nor a long one in slivers.
@@ -110,15 +154,15 @@ bool is_thin(const Product& product) {
   return std::min(product.rows, product.width * product.epilogue.acc_lanes) <= thin_size;
 }
 
-Tiling choose_tiling(const Product& product, bool unwidened) {
+Tiling choose_tiling(const Product& product, const std::optional<Packing>& packing) {
   if (product.groups) {
     const Product average = typical(product);
-    Tiling tiling = tile_sizes(average, unwidened);
+    Tiling tiling = tile_sizes(average, packing);
     if (product.is_ragged(Axis::rows)) tiling.rows = with_room(tiling.rows, average.rows, product.rows);
     if (product.is_ragged(Axis::depth)) tiling.depth = with_room(tiling.depth, average.depth, product.depth);
     return tiling;
   }
-  Tiling tiling = tile_sizes(product, unwidened);
+  Tiling tiling = tile_sizes(product, packing);
   const Tile tile = whole_tile(product, tiling);
   tiling.splits = choose_splits(product, tile, tiling.count);
   const std::int64_t per_task = ceil_div(task_cost, tile_cost(product, tile));

@@ -4,8 +4,10 @@
 // order of every sum is fixed.
 
 #include <cstdint>
+#include <optional>
 
 #include "cpu/block.hpp"
+#include "cpu/packing.hpp"
 #include "problem/product.hpp"
 
 namespace gemmsmith::cpu {
@@ -50,7 +52,6 @@ bool is_thin(const problem::Product& product);
 /// For a ragged product, a dense one with the sizes that its groups have on average. Only its sizes are to be used.
 problem::Product typical(problem::Product product);
 
-/// `unwidened` is for a library that multiplies the operands where they lie, in 16 bits.
-Tiling choose_tiling(const problem::Product& product, bool unwidened = false);
+Tiling choose_tiling(const problem::Product& product, const std::optional<Packing>& packing = {});
 
 }  // namespace gemmsmith::cpu

@@ -378,30 +378,17 @@ TEST(CpuProduct, TheBaselineBuildOfEigenIsRightToo) {
   }
 }
 
-/// Stands in for a library's bfloat16 product, which most CPUs lack.
-void naive_bfloat16(const Factor& a, const Factor& b, const Sums& sums, bool add) {
-  const auto at = [](const Factor& x, Index i, Index j) {
-    return from_bfloat16(
-        static_cast<const std::uint16_t*>(x.data)[x.column_major ? j * x.stride + i : i * x.stride + j]);
-  };
-  for (Index i = 0; i < a.rows; ++i) {
-    for (Index j = 0; j < b.columns; ++j) {
-      float& sum = sums.data[i * sums.stride + j];
-      if (!add) sum = 0;
-      for (Index k = 0; k < a.columns; ++k) sum += at(a, i, k) * at(b, k, j);
-    }
-  }
-}
-
 TEST(CpuProduct, ANativeBfloat16ProductGetsTheBlocksUnwidened) {
+  if (onednn().native.bfloat16 == nullptr) GTEST_SKIP() << "needs native bfloat16: " << onednn().detail;
   const Multiply refuse = [](const Factor&, const Factor&, const Sums&, bool) { throw Error("widened"); };
-  for (int majors = 0; majors < 4; ++majors) {
-    Call call({"several tiles and blocks of K", 2, 70, 20, 1100}, DType::bfloat16, Layout(majors % 2),
-              Layout(majors / 2));
-    call.output({call.acc()});
-    TiledProduct(call.product, {.name = "native", .float32 = refuse, .bfloat16 = naive_bfloat16})
-        .run(call.bindings, nullptr);
-    call.expect_product();
+  const Config config{.name = "native", .float32 = refuse, .native = onednn().native};
+  for (const Shape& shape : {Shape{"several blocks of K", 2, 70, 20, 2101}, Shape{"row by row", 1, 2, 70, 300}}) {
+    for (int majors = 0; majors < 4; ++majors) {
+      Call call(shape, DType::bfloat16, Layout(majors % 2), Layout(majors / 2));
+      call.output({call.acc()});
+      TiledProduct(call.product, config).run(call.bindings, nullptr);
+      call.expect_product();
+    }
   }
 }
 

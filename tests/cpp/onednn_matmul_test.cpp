@@ -17,18 +17,20 @@ TEST(OneDnnMatmul, SetsAndAddsInEveryMajor) {
   }();
   if (!library) GTEST_SKIP() << "needs oneDNN 3";
   ASSERT_TRUE(load_onednn_matmul(*library));
-  const std::vector<float> values = {1, 2, 3, 99, 4, 5, 6, 99, 7, 8, 9, 99};
-  for (const int majors : {0, 1, 2, 3}) {
-    const Factor a{values.data(), 2, 3, 4, majors % 2 == 1};
-    const Factor b{values.data(), 3, 2, 4, majors / 2 == 1};
-    const auto at = [&](const Factor& f, int i, int j) { return values[f.column_major ? 4 * j + i : 4 * i + j]; };
-    std::vector<float> sums(6, -1);
-    for (const bool add : {false, true}) onednn_matmul(DType::float32, a, b, {sums.data(), 3}, add);
-    for (int i = 0; i < 6; ++i) {
+  const std::vector<float> values = {1, 2, 3, 4, 5, 6};
+  std::vector<float> packed(slab_row_multiple * slab_columns);
+  for (int i = 0; i < 6; ++i) packed[i / 2 * slab_columns + i % 2] = values[i];
+  for (const bool column_major : {false, true}) {
+    const Factor a{values.data(), 2, 3, column_major ? 2 : 3, column_major};
+    std::vector<float> sums(5, -1);
+    for (const bool add : {false, true}) onednn_matmul(DType::float32, a, packed.data(), 2, sums.data(), add);
+    for (int i = 0; i < 4; ++i) {
       float expected = 0;
-      for (int k = 0; k < 3; ++k) expected += 2 * at(a, i / 3, k) * at(b, k, i % 3);
-      EXPECT_EQ(sums[i], i % 3 == 2 ? -1 : expected);
+      for (int k = 0; k < 3; ++k)
+        expected += 2 * values[column_major ? 2 * k + i / 2 : i / 2 * 3 + k] * values[2 * k + i % 2];
+      EXPECT_EQ(sums[i], expected);
     }
+    EXPECT_EQ(sums[4], -1);
   }
 }
 
