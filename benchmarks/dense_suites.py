@@ -1,21 +1,18 @@
 """The suites of dense products."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from results import OURS, Row
-from timing import ArgumentSet, Contender, rotation, time_on_gpu, time_on_host
+from timing import ArgumentSet, Contender, rotation, time_on_gpu
 from torch import Tensor
 from torch.nn import functional
 from verify import verify
 from workloads import CUBLAS, GPU, Options, Workloads, compiled, configs, label, normal, row
 
 import gemmsmith as gs
-
-CPU_THREADS = 2
 
 Shape = tuple[int, int, int]
 DENSE_SHAPES = [  # M, N, K
@@ -133,34 +130,3 @@ def _fused_row(ours: Any, theirs: Contender, make: Callable[[], ArgumentSet], op
     contenders["bare product"] = lambda x, weight, *_: x @ weight.T
     times = time_on_gpu(contenders, sets)
     return row(name, configs(ours.explain(x, weight.T, *inputs)), times, 2 * len(x) * weight.numel(), ("bare product",))
-
-
-def cpu(_: Options) -> Workloads:
-    for kind, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        yield f"bias+GELU 2048×2048×2048, {kind}", partial(_cpu_row, 2048, dtype)
-
-
-def _our_layer(x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-    return gs.matmul(x, weight.T, bias=bias, activation="gelu_tanh")
-
-
-def _cpu_row(size: int, dtype: torch.dtype, name: str) -> Row:
-    torch.set_num_threads(CPU_THREADS)
-    gs.set_num_threads(CPU_THREADS)
-    draw = partial(normal, dtype=dtype, device="cpu")
-    sets = rotation(lambda: (draw(size, size), draw(size, size, scale=0.02), draw(size)))
-    x, weight, bias = sets[0]
-    explanation = gs.explain(x, weight.T, bias=bias, activation="gelu_tanh")
-    if "cpu-onednn" not in explanation.menu:
-        raise RuntimeError("this suite needs oneDNN: pip install 'gemmsmith[cpu]'")
-    contenders: dict[str, Contender] = {
-        OURS: _our_layer,
-        "PyTorch eager": lambda *arguments: _torch_gelu(*arguments)[1],
-    }
-    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        # The fused operator that Inductor lowers this layer to when it freezes a model.
-        contenders["PyTorch fused"] = lambda *given: torch.ops.mkldnn._linear_pointwise(*given, "gelu", [], "tanh")
-    verify(contenders, sets[0], _torch_gelu(x.double(), weight.double(), bias.double())[1])
-    # The pause lets one library's threads stop spinning before the other's start.
-    times = time_on_host(contenders, sets, calls=1, rounds=11, settle=partial(time.sleep, 0.05))
-    return row(name, configs(explanation), times, 2 * size**3)

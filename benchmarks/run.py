@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 import torch
-from dense_suites import CPU_THREADS
+from cpu_suites import CPU_THREADS
 from results import SuiteResult
 from suites import SUITES
 from workloads import Options
@@ -20,9 +20,10 @@ import gemmsmith as gs
 
 def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
     """Measure the rows whose names match the regular expression `only`. A row that fails does not stop the others."""
-    if suite != "cpu" and not torch.cuda.is_available():
+    on_gpu = not suite.startswith("cpu")
+    if on_gpu and not torch.cuda.is_available():
         sys.exit(f"The {suite} suite needs a GPU, and PyTorch finds none.")
-    result = SuiteResult(suite, _setting(on_gpu=suite != "cpu"))
+    result = SuiteResult(suite, _setting(on_gpu))
     for name, measure in SUITES[suite].workloads(options):
         if not re.search(only, name.replace("×", "x")):
             result.partial = True
