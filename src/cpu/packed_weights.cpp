@@ -150,8 +150,16 @@ class Packer {
 #pragma GCC unroll 1
         for (int word = 0; 4 * word < length; ++word) {
           __builtin_prefetch(next_line + next_byte);
-          if ((next_byte += line_bytes) >= bytes) next_line += stride, next_byte = 0;
-          if (scaled && scales_left == 0) scales = *(next_scales += slab_vectors), scales_left = table.depth;
+          next_byte += line_bytes;
+          if (next_byte >= bytes) {
+            next_line += stride;
+            next_byte = 0;
+          }
+          if (scaled && scales_left == 0) {
+            next_scales += slab_vectors;
+            scales = *next_scales;
+            scales_left = table.depth;
+          }
           scales_left -= per_word;
           note_small_scales(square[word], scales);
 #pragma GCC unroll 8
