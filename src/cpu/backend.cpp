@@ -44,6 +44,14 @@ Finding threads_finding() {
   }
 }
 
+Finding eigen_finding() {
+  try {
+    return {.subject = "Eigen", .found = true, .detail = eigen_detail()};
+  } catch (const InvalidArgument& error) {
+    return {.subject = "Eigen", .detail = error.what(), .remedy = "Correct or unset GEMMSMITH_MAX_CPU_ISA."};
+  }
+}
+
 Finding onednn_finding() {
   const bool found = onednn().float32 != nullptr;
   return {.subject = "oneDNN",
@@ -77,8 +85,6 @@ Explanation explain(const problem::Product& product, const Options& options) {
   return explanation;
 }
 
-std::vector<Finding> diagnose() {
-  return {threads_finding(), {.subject = "Eigen", .found = true, .detail = eigen_detail()}, onednn_finding()};
-}
+std::vector<Finding> diagnose() { return {threads_finding(), eigen_finding(), onednn_finding()}; }
 
 }  // namespace gemmsmith::cpu

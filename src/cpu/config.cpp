@@ -4,11 +4,11 @@
 #include <charconv>
 #include <optional>
 
+#include "core/cpu_features.hpp"
 #include "core/fail.hpp"
 #include "cpu/onednn.hpp"
 #include "cpu/ordered_product.hpp"
 #include "cpu/tiling.hpp"
-#include "epilogue/cpu_functions.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -19,7 +19,7 @@ constexpr Config ordered_config{.name = "cpu-ordered", .float32 = ordered_multip
 
 Config eigen_config() {
 #ifdef GEMMSMITH_EIGEN_AVX2
-  if (epilogue::has_avx2()) return {.name = eigen_name, .float32 = eigen_multiply_avx2};
+  if (instruction_set() >= InstructionSet::avx2) return {.name = eigen_name, .float32 = eigen_multiply_avx2};
 #endif
   return {.name = eigen_name, .float32 = eigen_multiply};
 }

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "cpu/packed_weights.hpp"
+#include "cpu/direct_product.hpp"
+#include "cpu/stored_weights.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -27,17 +28,19 @@ Packing narrowest_packing(const problem::Product& product, const NativeProducts&
   if (native.bfloat16 == nullptr || !fits_bfloat16(product.a) || !fits_bfloat16(product.b.front())) return {};
   if (all_scales(product, &problem::Matrix::is_mx_scales)) return {DType::bfloat16};
   // With fewer rows, short steps of k cost more than bfloat16 saves.
-  if (product.rows >= 8 && all_scales(product, can_be_promoted)) return {DType::bfloat16, true};
+  if (product.rows > most_direct_rows && all_scales(product, can_be_promoted)) return {DType::bfloat16, true};
   return {};
 }
 
 bool repays_packing(const problem::Product& product, DType dtype) {
   const problem::Matrix& b = product.b.front();
   if (!product.b_positions.empty() ||
-      !packs_directly(b, product.b_scales.empty() ? nullptr : &product.b_scales.front()))
+      !decodes_in_place(b, product.b_scales.empty() ? nullptr : &product.b_scales.front()))
     return dtype == DType::bfloat16 && product.rows > few_rows;
+  // Packing in float32 takes a copy of A, which few columns do not repay.
+  if (dtype == DType::float32 && product.width * product.epilogue.acc_lanes < slab_columns) return false;
   // oneDNN's plain product has a kernel for these that reads them where they lie.
-  return b.dtype != DType::float32 || b.row_stride != 1 || product.rows > 8;
+  return b.dtype != DType::float32 || b.row_stride != 1 || product.rows > most_direct_rows;
 }
 
 }  // namespace

@@ -6,22 +6,9 @@
 #include <cstdint>
 
 #include "core/number_formats.hpp"
+#include "cpu/lanes.hpp"
 
 namespace gemmsmith::cpu {
-
-constexpr int word_lanes = 16;
-using Words [[gnu::vector_size(word_lanes * 4)]] = std::uint32_t;
-using Reals [[gnu::vector_size(word_lanes * 4)]] = float;
-
-/// Each lane of `found` is the entry of `table` at that of `indices`, modulo the number of lanes.
-template <class Table, class Indices>
-void look_up(const Table& table, const Indices& indices, Table& found) {
-#ifdef __clang__
-  found = __builtin_shufflevector(table, indices);
-#else
-  found = __builtin_shuffle(table, indices);
-#endif
-}
 
 // A decoder's `Stored` is the least that can be addressed. A call decodes the `index`-th element of each word, from the
 // low end.
@@ -35,6 +22,13 @@ struct HighBitsDecoder {
   void operator()(const Words& words, int index, Reals& reals) const {
     reals = reinterpret_cast<Reals>(per_word == 1 ? words : index == 0 ? words << 16 : words & 0xFFFF0000);
   }
+};
+
+struct Float16Decoder {
+  using Stored = std::uint16_t;
+  static constexpr int per_word = 2;
+
+  void operator()(const Words& words, int index, Reals& reals) const { widen_float16(words >> (16 * index), reals); }
 };
 
 /// Sets a byte into the fraction of a float, at the bit that counts 1, and takes that float away. It needs few shifts.
@@ -108,6 +102,7 @@ bool with_decoder(DType dtype, const Use& use) {
   switch (dtype) {
     case DType::float32: return use(HighBitsDecoder<std::uint32_t>());
     case DType::bfloat16: return use(HighBitsDecoder<std::uint16_t>());
+    case DType::float16: return use(Float16Decoder());
     case DType::float8_e4m3fn: return use(ByteFloatDecoder<from_float8_e4m3fn>());
     case DType::float8_e5m2: return use(ByteFloatDecoder<from_float8_e5m2>());
     case DType::float8_e8m0fnu: return use(ByteFloatDecoder<from_float8_e8m0fnu>());

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "core/cpu_features.hpp"
 #include "epilogue/primitives.hpp"
 
 namespace gemmsmith::epilogue {
@@ -15,14 +16,10 @@ template <class Loop>
 }
 
 #ifdef __x86_64__
-inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
 template <class Loop>
 [[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(const Loop& loop) {
   loop();
 }
-
-inline bool has_avx512() { return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"); }
 
 template <class Loop>
 [[gnu::target("avx512bw,avx512vl"), gnu::flatten]] void run_with_avx512(const Loop& loop) {
@@ -34,8 +31,9 @@ template <class Loop>
 template <class Loop>
 void vectorised(const Loop& loop) {
 #ifdef __x86_64__
-  if (has_avx512()) return run_with_avx512(loop);
-  if (has_avx2()) return run_with_avx2(loop);
+  const InstructionSet best = instruction_set();
+  if (best == InstructionSet::avx512) return run_with_avx512(loop);
+  if (best == InstructionSet::avx2) return run_with_avx2(loop);
 #endif
   run_with_baseline(loop);
 }

@@ -13,6 +13,7 @@
 #include <random>
 #include <thread>
 
+#include "core/cpu_features.hpp"
 #include "core/number_formats.hpp"
 #include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
@@ -378,18 +379,33 @@ TEST(CpuProduct, TheBaselineBuildOfEigenIsRightToo) {
   }
 }
 
-TEST(CpuProduct, ANativeBfloat16ProductGetsTheBlocksUnwidened) {
-  if (onednn().native.bfloat16 == nullptr) GTEST_SKIP() << "needs native bfloat16: " << onednn().detail;
+TEST(CpuProduct, NativeProductsGetNoWidenedBlocks) {
   const Multiply refuse = [](const Factor&, const Factor&, const Sums&, bool) { throw Error("widened"); };
-  const Config config{.name = "native", .float32 = refuse, .native = onednn().native};
-  for (const Shape& shape : {Shape{"several blocks of K", 2, 70, 20, 2101}, Shape{"row by row", 1, 2, 70, 300}}) {
-    for (int majors = 0; majors < 4; ++majors) {
-      Call call(shape, DType::bfloat16, Layout(majors % 2), Layout(majors / 2));
-      call.output({call.acc()});
-      TiledProduct(call.product, config).run(call.bindings, nullptr);
-      call.expect_product();
+  const NativeProducts native = onednn().native;
+  if (native.float32 == nullptr) GTEST_SKIP() << "needs AVX-512 and oneDNN 3: " << onednn().detail;
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    for (const Shape& shape : {Shape{"packed", 2, 70, 83, 1101}, Shape{"direct", 2, 3, 83, 1101}}) {
+      for (int majors = 0; majors < 4; ++majors) {
+        SCOPED_TRACE(testing::Message() << shape.why << ", " << to_string(dtype) << ", majors " << majors);
+        Call call(shape, dtype, Layout(majors % 2), Layout(majors / 2));
+        call.output({call.acc()});
+        TiledProduct(call.product, {.name = "native", .float32 = refuse, .native = native}).run(call.bindings, nullptr);
+        call.expect_product();
+      }
     }
   }
+}
+
+// A product that fails its check at first use is left out silently, which would show only as a slow call.
+TEST(CpuProduct, OneDnn3TakesPackedWeightsWhereTheCpuCan) {
+  if (!onednn().detail.starts_with("3.") || instruction_set() != InstructionSet::avx512 ||
+      environment("ONEDNN_MAX_CPU_ISA")) {
+    GTEST_SKIP() << "needs AVX-512 and oneDNN 3: " << onednn().detail;
+  }
+  EXPECT_NE(onednn().native.float32, nullptr);
+#ifdef __x86_64__
+  EXPECT_EQ(onednn().native.bfloat16 != nullptr, __builtin_cpu_supports("avx512bf16") != 0);
+#endif
 }
 
 TEST(CpuProduct, LeavesTheCallersOpenMpSettingAlone) {

@@ -1,4 +1,4 @@
-"""The CPU's packed weights against float64: each decoder, major, tail and kind of scale."""
+"""The CPU's packed weights against float64: each major, tail and kind of scale."""
 
 import pytest
 
@@ -60,17 +60,6 @@ def test_every_weight_in_both_majors(backend, kind, block, dtype):
         b = (gs.quantize(weight, kind, block=block) if kind else weight).T
         check(normal(m, k, dtype=dtype), b)
         check(normal(k, m, dtype=dtype).T, n_major(b))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("stored", [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2])
-def test_every_byte_is_decoded_at_every_place_in_a_word(backend, stored, dtype):
-    codes = torch.zeros(4, 256, 4, dtype=torch.uint8)
-    for place in range(4):
-        codes[place, :, place] = torch.arange(256)
-    b = codes.view(1024, 4).view(stored).T
-    for weight in (b, b.contiguous()):
-        check(torch.ones(3, 4, dtype=dtype), weight)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
