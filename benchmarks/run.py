@@ -10,7 +10,7 @@ import traceback
 from pathlib import Path
 
 import torch
-from cpu_suites import CPU_THREADS
+from cpu_suites import THREADS
 from results import SuiteResult
 from suites import SUITES
 from workloads import Options
@@ -20,7 +20,7 @@ import gemmsmith as gs
 
 def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
     """Measure the rows whose names match the regular expression `only`. A row that fails does not stop the others."""
-    on_gpu = not suite.startswith("cpu")
+    on_gpu = SUITES[suite].on_gpu
     if on_gpu and not torch.cuda.is_available():
         sys.exit(f"The {suite} suite needs a GPU, and PyTorch finds none.")
     result = SuiteResult(suite, _setting(on_gpu))
@@ -41,7 +41,7 @@ def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
 
 
 def _setting(on_gpu: bool) -> dict[str, str]:
-    hardware = f"{torch.cuda.get_device_name()}, {_cpu_name()}" if on_gpu else f"{_cpu_name()}, {CPU_THREADS} threads"
+    hardware = f"{torch.cuda.get_device_name()}, {_cpu_name()}" if on_gpu else f"{_cpu_name()}, {THREADS} threads"
     versions = {"gemmsmith": gs.__version__, "PyTorch": str(torch.__version__), "Python": platform.python_version()}
     if on_gpu:
         versions |= {"CUDA": str(torch.version.cuda), "driver": _driver_version()}

@@ -31,6 +31,7 @@ class Suite:
     summary: Callable[[list[Row]], str] = summaries.mean_and_worst
     figures: Callable[[list[Row]], Columns] = columns.measured
     page: Path = PAGE
+    on_gpu: bool = True
 
     def workloads(self, options: "Options") -> "Workloads":
         return pkgutil.resolve_name(self.source)(options)
@@ -60,9 +61,7 @@ SUITES = {
     "host-wide": Suite("host_suites:host_wide", "PyTorch"),
     "host-autograd": Suite("host_suites:host_autograd", "PyTorch"),
     "backend-eager": Suite("host_suites:backend_eager", "Inductor"),
-    "cpu": Suite("cpu_suites:cpu", "PyTorch"),
-    "cpu-bf16": Suite("cpu_suites:cpu_bf16", "PyTorch"),
-    "cpu-narrow": Suite("cpu_suites:cpu_narrow", "PyTorch in bf16"),
+    "cpu": Suite("cpu_suites:cpu", "PyTorch", summary=summaries.by_kind, on_gpu=False),
     "moe-scaling": Suite("expert_suites:moe_scaling", summary=summaries.scaling, figures=columns.with_growth),
     "moe-fp8": Suite("eight_bit_suites:moe_fp8", summary=summaries.fp8_layer),
     "invariance": Suite("decode_suites:invariance", summary=summaries.invariance),

@@ -10,6 +10,17 @@ def mean_and_worst(rows: list[Row]) -> str:
     return f"Mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}."
 
 
+def by_kind(rows: list[Row]) -> str:
+    """Rows with narrow weights, and those with an epilogue, have means of their own."""
+    kinds: dict[str, list[Row]] = {}
+    for row in rows:
+        weights = "bf16 weights" if row.name.endswith("bf16") else "narrow weights"
+        kinds.setdefault("an epilogue" if "GELU" in row.name else weights, []).append(row)
+    if len(kinds) == 1:
+        return mean_and_worst(rows)
+    return " ".join(f"With {kind}: {mean_and_worst(own).lower()}" for kind, own in kinds.items())
+
+
 def slowest(rows: list[Row]) -> str:
     return f"Slowest {max(row.ours for row in rows) / 1e6:.2f} s."
 

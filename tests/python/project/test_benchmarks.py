@@ -173,6 +173,9 @@ def tiny_suites(load, monkeypatch):
     }
     for name, value in sizes.items():
         monkeypatch.setattr(load("host_suites"), name, value)
+    sizes = {"SHAPES": [(2, 64, 64)], "FUSED_SIDE": 32, "_configs": load("workloads").configs}
+    for name, value in (sizes | {"_times": lambda contenders, sets, _: times(contenders, sets)}).items():
+        monkeypatch.setattr(load("cpu_suites"), name, value)
     monkeypatch.setattr(load("fp32_suite"), "SIDE", 64)
     monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
     monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
@@ -209,6 +212,7 @@ def tiny_suites(load, monkeypatch):
         ("host-wide", "| PyTorch µs | from C++ µs | ratio |"),
         ("host-autograd", "| MLP, forward and backward |"),
         ("backend-eager", "| Inductor µs | ratio |"),
+        ("cpu", "With narrow weights: mean 1.500, worst 1.500."),
         ("schedule", "| config=static µs | ratio |"),
     ],
     ids=lambda text: "table" if " " in text else text,
