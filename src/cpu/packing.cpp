@@ -39,8 +39,9 @@ bool repays_packing(const problem::Product& product, DType dtype) {
     return dtype == DType::bfloat16 && product.rows > few_rows;
   // Packing in float32 takes a copy of A, which few columns do not repay.
   if (dtype == DType::float32 && product.width * product.epilogue.acc_lanes < slab_columns) return false;
-  // oneDNN's plain product has a kernel for these that reads them where they lie.
-  return b.dtype != DType::float32 || b.row_stride != 1 || product.rows > most_direct_rows;
+  if (b.dtype != DType::float32) return true;
+  // oneDNN's plain product is as fast on a K-major B with very few rows, and on an N-major one with many.
+  return b.row_stride == 1 ? product.rows > most_direct_rows : product.rows <= few_rows;
 }
 
 }  // namespace
