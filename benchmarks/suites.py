@@ -33,6 +33,7 @@ class Suite:
     page: Path = PAGE
     # For a suite of many rows: how many of the worst its page shows.
     shown: int | None = None
+    on_gpu: bool = True
 
     def workloads(self, options: "Options") -> "Workloads":
         return pkgutil.resolve_name(self.source)(options)
@@ -68,7 +69,7 @@ SUITES = {
     "host-wide": Suite("host_suites:host_wide", "PyTorch"),
     "host-autograd": Suite("host_suites:host_autograd", "PyTorch"),
     "backend-eager": Suite("host_suites:backend_eager", "Inductor"),
-    "cpu": Suite("dense_suites:cpu", "PyTorch"),
+    "cpu": Suite("cpu_suites:cpu", "PyTorch", summary=summaries.by_kind, on_gpu=False),
     "moe-scaling": Suite("expert_suites:moe_scaling", summary=summaries.scaling, figures=columns.with_growth),
     "moe-fp8": Suite("eight_bit_suites:moe_fp8", summary=summaries.fp8_layer),
     "invariance": Suite("decode_suites:invariance", summary=summaries.invariance),

@@ -13,6 +13,7 @@
 #include <random>
 #include <thread>
 
+#include "core/cpu_features.hpp"
 #include "core/number_formats.hpp"
 #include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
@@ -378,31 +379,33 @@ TEST(CpuProduct, TheBaselineBuildOfEigenIsRightToo) {
   }
 }
 
-/// Stands in for a library's bfloat16 product, which most CPUs lack.
-void naive_bfloat16(const Factor& a, const Factor& b, const Sums& sums, bool add) {
-  const auto at = [](const Factor& x, Index i, Index j) {
-    return from_bfloat16(
-        static_cast<const std::uint16_t*>(x.data)[x.column_major ? j * x.stride + i : i * x.stride + j]);
-  };
-  for (Index i = 0; i < a.rows; ++i) {
-    for (Index j = 0; j < b.columns; ++j) {
-      float& sum = sums.data[i * sums.stride + j];
-      if (!add) sum = 0;
-      for (Index k = 0; k < a.columns; ++k) sum += at(a, i, k) * at(b, k, j);
+TEST(CpuProduct, NativeProductsGetNoWidenedBlocks) {
+  const Multiply refuse = [](const Factor&, const Factor&, const Sums&, bool) { throw Error("widened"); };
+  const NativeProducts native = onednn().native;
+  if (native.float32 == nullptr) GTEST_SKIP() << "needs AVX-512 and oneDNN 3: " << onednn().detail;
+  for (const DType dtype : {DType::bfloat16, DType::float16}) {
+    for (const Shape& shape : {Shape{"packed", 2, 70, 83, 1101}, Shape{"direct", 2, 3, 83, 1101}}) {
+      for (int majors = 0; majors < 4; ++majors) {
+        SCOPED_TRACE(testing::Message() << shape.why << ", " << to_string(dtype) << ", majors " << majors);
+        Call call(shape, dtype, Layout(majors % 2), Layout(majors / 2));
+        call.output({call.acc()});
+        TiledProduct(call.product, {.name = "native", .float32 = refuse, .native = native}).run(call.bindings, nullptr);
+        call.expect_product();
+      }
     }
   }
 }
 
-TEST(CpuProduct, ANativeBfloat16ProductGetsTheBlocksUnwidened) {
-  const Multiply refuse = [](const Factor&, const Factor&, const Sums&, bool) { throw Error("widened"); };
-  for (int majors = 0; majors < 4; ++majors) {
-    Call call({"several tiles and blocks of K", 2, 70, 20, 1100}, DType::bfloat16, Layout(majors % 2),
-              Layout(majors / 2));
-    call.output({call.acc()});
-    TiledProduct(call.product, {.name = "native", .float32 = refuse, .bfloat16 = naive_bfloat16})
-        .run(call.bindings, nullptr);
-    call.expect_product();
+// A product that fails its check at first use is left out silently, which would show only as a slow call.
+TEST(CpuProduct, OneDnn3TakesPackedWeightsWhereTheCpuCan) {
+  if (!onednn().detail.starts_with("3.") || instruction_set() != InstructionSet::avx512 ||
+      environment("ONEDNN_MAX_CPU_ISA")) {
+    GTEST_SKIP() << "needs AVX-512 and oneDNN 3: " << onednn().detail;
   }
+  EXPECT_NE(onednn().native.float32, nullptr);
+#ifdef __x86_64__
+  EXPECT_EQ(onednn().native.bfloat16 != nullptr, __builtin_cpu_supports("avx512bf16") != 0);
+#endif
 }
 
 TEST(CpuProduct, LeavesTheCallersOpenMpSettingAlone) {

@@ -176,6 +176,9 @@ def tiny_suites(load, monkeypatch):
     shape = load("shapes").Shape
     monkeypatch.setattr(load("fp32_suite"), "LARGE", [shape(64, 48, 32, "mn")])
     monkeypatch.setattr(load("shape_suites"), "ODD_SHAPES", [shape(8, 33, 16)])
+    sizes = {"SHAPES": [(2, 64, 64)], "FUSED_SIDE": 32, "_configs": load("workloads").configs}
+    for name, value in (sizes | {"_times": lambda contenders, sets, _: times(contenders, sets)}).items():
+        monkeypatch.setattr(load("cpu_suites"), name, value)
     monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
     monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
     monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
@@ -212,6 +215,7 @@ def tiny_suites(load, monkeypatch):
         ("host-wide", "| PyTorch µs | from C++ µs | ratio |"),
         ("host-autograd", "| MLP, forward and backward |"),
         ("backend-eager", "| Inductor µs | ratio |"),
+        ("cpu", "With narrow weights: mean 1.500, worst 1.500."),
         ("schedule", "| config=static µs | ratio |"),
     ],
     ids=lambda text: "table" if " " in text else text,
