@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
-#include "core/shared_library.hpp"
 
 namespace gemmsmith {
 namespace {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/direct_product.hpp"
 #include "cpu/packed_weights.hpp"
 #include "epilogue/cpu_functions.hpp"
 
@@ -42,10 +41,19 @@ const float* promoted_scales(const OperandBlock& a, const OperandBlock& b) {
 
 // Each of these two returns false, and does nothing, where it does not apply.
 
-bool multiply_few_rows(const Packing& packing, LeftFactor& a, const OperandBlock& b, const Sums& sums, bool add) {
-  if (packing.promotes || a.operand().values.rows > most_direct_rows) return false;
-  const std::optional<Factor>& left = a.as_needed_by(packing);
-  return left && multiply_directly(*left, packing.dtype, b, sums, add);
+/// For so few rows of bfloat16 that packing would cost more than a pass over `b` for each.
+bool multiply_by_rows(const Config& config, LeftFactor& a, const OperandBlock& b, const Sums& sums, bool add) {
+  constexpr std::int64_t most_rows = 2;
+  if (config.native.bfloat16_row == nullptr || config.packing != Packing{DType::bfloat16}) return false;
+  if (a.operand().values.rows > most_rows || b.values.dtype != DType::bfloat16) return false;
+  const std::optional<Factor> right = b.sparse ? std::nullopt : in_place(b.values);
+  const std::optional<Factor>& left = a.as_needed_by(*config.packing);
+  if (!right || !left || left->column_major) return false;
+  for (std::int64_t row = 0; row < left->rows; ++row) {
+    config.native.bfloat16_row(static_cast<const std::uint16_t*>(left->data) + row * left->stride, *right,
+                               sums.data + row * sums.stride, add);
+  }
+  return true;
 }
 
 bool multiply_by_packing(const Config& config, LeftFactor& a, const OperandBlock& b, const Sums& sums, bool add) {
@@ -59,14 +67,14 @@ bool multiply_by_packing(const Config& config, LeftFactor& a, const OperandBlock
 
   const MultiplyPacked multiply = packing.dtype == DType::bfloat16 ? config.native.bfloat16 : config.native.float32;
   const std::int64_t rows = a.operand().values.rows, columns = b.values.columns;
-  const bool is_in_place = !packing.promotes && (rows == 1 || sums.stride == columns);
-  const Sums part = is_in_place ? sums : Sums{own_sums.reserve(rows * columns), columns};
-  multiply(*left, packed, columns, part.data, is_in_place && add);
+  const bool is_direct = !packing.promotes && (rows == 1 || sums.stride == columns);
+  const Sums part = is_direct ? sums : Sums{own_sums.reserve(rows * columns), columns};
+  multiply(*left, packed, columns, part.data, is_direct && add);
   if (packing.promotes) {
     update_sums(sums, part, rows, columns, [=](float sum, float term, std::int64_t row, std::int64_t column) {
       return (add ? sum : 0) + term * (scales[row] * scales[rows + column]);
     });
-  } else if (!is_in_place) {
+  } else if (!is_direct) {
     update_sums(sums, part, rows, columns, [=](float sum, float term, auto...) { return add ? sum + term : term; });
   }
   return true;
@@ -97,7 +105,7 @@ const std::optional<Factor>& LeftFactor::as_needed_by(const Packing& packing) {
 
 void multiply_blocks(const Config& config, LeftFactor& a, const OperandBlock& b, const Sums& sums, bool add) {
   if (!config.packing) return multiply_widened(config, a, b, sums, add);
-  if (multiply_few_rows(*config.packing, a, b, sums, add) || multiply_by_packing(config, a, b, sums, add)) return;
+  if (multiply_by_rows(config, a, b, sums, add) || multiply_by_packing(config, a, b, sums, add)) return;
   // The blocks were cut for packing, and are too long to be widened whole.
   const Range depth{0, b.values.rows};
   for (std::int64_t k = 0; k < depth.size; k += widened_depth) {

@@ -42,20 +42,6 @@ inline void pair_up(const Reals& first, const Reals& second, Words& pairs) {
 }
 
 #ifdef __x86_64__
-/// Adds `factor` times `reals` to `sums`, with one rounding.
-[[gnu::target("avx512bw,avx512vl")]] inline void add_product(float factor, const Reals& reals, Reals& sums) {
-  sums = _mm512_fmadd_ps(_mm512_set1_ps(factor), reals, sums);
-}
-
-/// The same for two products of bfloat16 in each word. The CPU must have AVX512-BF16, which flushes subnormals.
-[[gnu::target("avx512bw,avx512vl")]] inline void add_pair_products(const std::uint32_t& factors, const Words& pairs,
-                                                                   Reals& sums) {
-  // The intrinsic would need every loop around it to be compiled for that extension too.
-  Reals result;  // An operand that is part of an array would keep the array in memory.
-  asm("vdpbf16ps %3%{1to16%}, %2, %0" : "=v"(result) : "0"(Reals(sums)), "v"(Words(pairs)), "m"(factors));
-  sums = result;
-}
-
 /// Decodes the float16 in the low half of each word.
 [[gnu::target("avx512bw,avx512vl")]] inline void widen_float16(const Words& words, Reals& reals) {
   reals = _mm512_maskz_cvtph_ps(-1, _mm512_maskz_cvtepi32_epi16(-1, reinterpret_cast<__m512i>(words)));
@@ -102,8 +88,6 @@ inline void pair_up(const Reals& first, const Reals& second, Words& pairs) {
 }
 #else
 // These are never called, since `run_on_lanes` runs nothing here.
-inline void add_product(float, const Reals&, Reals&) {}
-inline void add_pair_products(const std::uint32_t&, const Words&, Reals&) {}
 inline void widen_float16(const Words&, Reals&) {}
 inline void load_widened(const std::byte*, int, int, Words&) {}
 inline void load_transposed(const std::byte*, std::int64_t, int, int, Words*) {}

@@ -32,10 +32,14 @@ constexpr std::int64_t slab_row_multiple = 16;
 /// A `Multiply` for packed weights of `a`'s type. Neither `a` nor `sums` has gaps between its lines.
 using MultiplyPacked = void (*)(const Factor& a, const void* b, std::int64_t columns, float* sums, bool add);
 
+/// Adds one row of bfloat16, with no gaps, times `b` where it lies to `sums`, or sets them.
+using MultiplyRow = void (*)(const void* a, const Factor& b, float* sums, bool add);
+
 /// What a library offers beside its plain fp32 product. Each is null where it has no fast one.
 struct NativeProducts {
   MultiplyPacked float32 = nullptr;
   MultiplyPacked bfloat16 = nullptr;
+  MultiplyRow bfloat16_row = nullptr;
 };
 
 /// Up to this many rows or columns, a product is bound by memory and is best done as matrix-vector products.

@@ -93,6 +93,11 @@ void multiply_packed(const Factor& a, const void* b, std::int64_t columns, float
   onednn_matmul(dtype, a, b, columns, sums, add);
 }
 
+void multiply_row(const void* a, const Factor& b, float* sums, bool add) {
+  const InOneDnn guard;
+  onednn_row_matmul(a, b, sums, add);
+}
+
 void multiply_float32(const Factor& a, const Factor& b, const Sums& sums, bool add) {
   const InOneDnn guard;
   const int status =
@@ -104,10 +109,11 @@ void multiply_float32(const Factor& a, const Factor& b, const Sums& sums, bool a
   }
 }
 
-/// Whether packed weights of `dtype` set and then add a product of small integers exactly, at sizes that leave every
-/// tail.
-bool multiplies_exactly(MultiplyPacked multiply, DType dtype, bool column_major) {
-  constexpr std::int64_t m = 35, n = 83, k = 67;
+/// Whether `multiply` sets and then adds a product of small integers exactly, at sizes that leave every tail. It takes
+/// A and B, which have `dtype`, no gaps and the same major.
+template <class Candidate>
+bool multiplies_exactly(DType dtype, std::int64_t m, bool column_major, const Candidate& multiply) {
+  constexpr std::int64_t n = 83, k = 67;
   std::vector<float> values(k * n), typed(k * n), sums(m * n, 1);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i * i % 13) - 6;
   auto* data = reinterpret_cast<std::byte*>(typed.data());
@@ -119,10 +125,7 @@ bool multiplies_exactly(MultiplyPacked multiply, DType dtype, bool column_major)
     return values[i * x.row_stride + j * x.column_stride];
   };
   const Block a = matrix(m, k), b = matrix(k, n);
-  Scratch scratch;
-  const void* packed = pack_weights({b}, dtype, scratch);
-  if (packed == nullptr) return false;
-  for (const bool add : {false, true}) multiply(*in_place(a), packed, n, sums.data(), add);
+  for (const bool add : {false, true}) multiply(a, b, sums.data(), add);
   for (std::int64_t i = 0; i < m; ++i) {
     for (std::int64_t j = 0; j < n; ++j) {
       for (std::int64_t l = 0; l < k; ++l) sums[i * n + j] -= 2 * at(a, i, l) * at(b, l, j);
@@ -133,15 +136,30 @@ bool multiplies_exactly(MultiplyPacked multiply, DType dtype, bool column_major)
 }
 
 /// A CPU may claim instructions that its system does not allow, so a product is tried before it is trusted.
+template <class Candidate>
+bool works(DType dtype, std::int64_t m, const Candidate& multiply) {
+  try {
+    return multiplies_exactly(dtype, m, false, multiply) && multiplies_exactly(dtype, m, true, multiply);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 template <DType dtype>
 MultiplyPacked checked_packed_product() {
-  const MultiplyPacked candidate = multiply_packed<dtype>;
-  try {
-    return multiplies_exactly(candidate, dtype, false) && multiplies_exactly(candidate, dtype, true) ? candidate
-                                                                                                     : nullptr;
-  } catch (const Error&) {
-    return nullptr;
-  }
+  const auto multiply = [](const Block& a, const Block& b, float* sums, bool add) {
+    Scratch scratch;
+    if (const void* packed = pack_weights({b}, dtype, scratch))
+      multiply_packed<dtype>(*in_place(a), packed, b.columns, sums, add);
+  };
+  return works(dtype, 35, multiply) ? multiply_packed<dtype> : nullptr;
+}
+
+MultiplyRow checked_row_product() {
+  const auto multiply = [](const Block& a, const Block& b, float* sums, bool add) {
+    multiply_row(a.data, *in_place(b), sums, add);
+  };
+  return works(DType::bfloat16, 1, multiply) ? multiply_row : nullptr;
 }
 
 NativeProducts native_products(const SharedLibrary& library) {
@@ -150,7 +168,8 @@ NativeProducts native_products(const SharedLibrary& library) {
   const auto has = [&](int wanted) { return (isa() & wanted) == wanted; };
   if (!has(avx512_isa) || !load_onednn_matmul(library)) return {};
   return {.float32 = checked_packed_product<DType::float32>(),
-          .bfloat16 = has(avx512_bf16_isa) ? checked_packed_product<DType::bfloat16>() : nullptr};
+          .bfloat16 = has(avx512_bf16_isa) ? checked_packed_product<DType::bfloat16>() : nullptr,
+          .bfloat16_row = has(avx512_bf16_isa) ? checked_row_product() : nullptr};
 }
 
 OneDnn adopt(const SharedLibrary& library) {

@@ -38,6 +38,8 @@ struct Argument {
   X(dnnl_primitive_attr_set_post_ops, (Handle, Handle))                                                  \
   X(dnnl_primitive_attr_destroy, (Handle))                                                               \
   X(dnnl_matmul_primitive_desc_create, (Handle*, Handle, Handle, Handle, Handle, Handle, Handle))        \
+  X(dnnl_primitive_desc_query, (Handle, int, int, void*))                                                \
+  X(dnnl_primitive_desc_next_impl, (Handle))                                                             \
   X(dnnl_primitive_desc_destroy, (Handle))                                                               \
   X(dnnl_primitive_create, (Handle*, Handle))                                                            \
   X(dnnl_primitive_execute, (Handle, Handle, int, const Argument*))                                      \
@@ -47,6 +49,7 @@ constexpr int cpu_engine = 1;
 constexpr unsigned in_order = 1;
 constexpr int bfloat16_code = 2;
 constexpr int float32_code = 3;
+constexpr int implementation_name = 8;
 constexpr std::array roles = {/*source*/ 1, /*weights*/ 33, /*destination*/ 17};
 constexpr std::size_t most_primitives = 512;
 
@@ -85,14 +88,18 @@ struct MatmulShape {
   std::int64_t m, n, k;
   bool a_column_major;
   bool add;
+  /// Both are 0 for packed weights.
+  std::int64_t b_row_stride = 0;
+  std::int64_t b_column_stride = 0;
 
+  bool is_packed() const { return b_row_stride == 0; }
   auto operator<=>(const MatmulShape&) const = default;
 };
 
 /// Those of the source, the weights and the destination. Version 3.2 has its fast kernels only for ones without gaps.
 std::array<Owned, 3> describe(const MatmulShape& shape) {
   using Pair = std::array<std::int64_t, 2>;
-  const auto [dtype, m, n, k, a_column_major, add] = shape;
+  const auto [dtype, m, n, k, a_column_major, add, b_row_stride, b_column_stride] = shape;
   const int type = dtype == DType::bfloat16 ? bfloat16_code : float32_code;
   const int tag = dtype == DType::bfloat16 ? api.bfloat16_tag : api.float32_tag;
   const auto strided = [](const Pair& sizes, int code, const Pair& strides) {
@@ -100,8 +107,16 @@ std::array<Owned, 3> describe(const MatmulShape& shape) {
                 strides.data());
   };
   return {strided({m, k}, type, a_column_major ? Pair{1, m} : Pair{k, 1}),
-          make(api.dnnl_memory_desc_create_with_tag, api.dnnl_memory_desc_destroy, 2, Pair{k, n}.data(), type, tag),
+          shape.is_packed() ? make(api.dnnl_memory_desc_create_with_tag, api.dnnl_memory_desc_destroy, 2,
+                                   Pair{k, n}.data(), type, tag)
+                            : strided({k, n}, type, {b_row_stride, b_column_stride}),
           strided({m, n}, float32_code, {n, 1})};
+}
+
+bool is_named(Handle description, std::string_view part) {
+  const char* name = nullptr;
+  check(api.dnnl_primitive_desc_query(description, implementation_name, 0, static_cast<void*>(&name)));
+  return std::string_view(name).find(part) != std::string_view::npos;
 }
 
 /// A primitive shares scratch memory with the others of its thread, so it runs only on the one that made it.
@@ -122,6 +137,9 @@ class Primitive {
     const Owned description =
         make(api.dnnl_matmul_primitive_desc_create, api.dnnl_primitive_desc_destroy, api.engine, descriptions[0].get(),
              descriptions[1].get(), nullptr, descriptions[2].get(), attributes.get());
+    // Only the implementation over BLAS has a matrix-vector kernel. Those before it would copy the weights.
+    while (!shape.is_packed() && !is_named(description.get(), "gemm:jit"))
+      check(api.dnnl_primitive_desc_next_impl(description.get()));
     primitive_ = make(api.dnnl_primitive_create, api.dnnl_primitive_destroy, description.get());
   }
 
@@ -162,6 +180,12 @@ bool load_onednn_matmul(const SharedLibrary& library) {
 
 void onednn_matmul(DType dtype, const Factor& a, const void* b, std::int64_t columns, float* sums, bool add) {
   primitive_for({dtype, a.rows, columns, a.columns, a.column_major, add}).run({a.data, b, sums});
+}
+
+void onednn_row_matmul(const void* a, const Factor& b, float* sums, bool add) {
+  primitive_for(
+      {DType::bfloat16, 1, b.columns, b.rows, false, add, b.column_major ? 1 : b.stride, b.column_major ? b.stride : 1})
+      .run({a, b.data, sums});
 }
 
 }  // namespace gemmsmith::cpu

@@ -26,7 +26,6 @@ class SlabWriter {
     }
   }
   void advance() { to_ += step_depth / per_row * Slabs::row_vectors; }
-  void finish() {}
 
  private:
   Words* to_;

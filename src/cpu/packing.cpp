@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 
-#include "cpu/direct_product.hpp"
 #include "cpu/stored_weights.hpp"
 
 namespace gemmsmith::cpu {
@@ -28,7 +27,7 @@ Packing narrowest_packing(const problem::Product& product, const NativeProducts&
   if (native.bfloat16 == nullptr || !fits_bfloat16(product.a) || !fits_bfloat16(product.b.front())) return {};
   if (all_scales(product, &problem::Matrix::is_mx_scales)) return {DType::bfloat16};
   // With fewer rows, short steps of k cost more than bfloat16 saves.
-  if (product.rows > most_direct_rows && all_scales(product, can_be_promoted)) return {DType::bfloat16, true};
+  if (product.rows >= 8 && all_scales(product, can_be_promoted)) return {DType::bfloat16, true};
   return {};
 }
 
@@ -41,7 +40,7 @@ bool repays_packing(const problem::Product& product, DType dtype) {
   if (dtype == DType::float32 && product.width * product.epilogue.acc_lanes < slab_columns) return false;
   if (b.dtype != DType::float32) return true;
   // oneDNN's plain product is as fast on a K-major B with very few rows, and on an N-major one with many.
-  return b.row_stride == 1 ? product.rows > most_direct_rows : product.rows <= few_rows;
+  return b.row_stride == 1 ? product.rows > 8 : product.rows <= few_rows;
 }
 
 }  // namespace

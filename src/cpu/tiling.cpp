@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "core/arithmetic.hpp"
-#include "cpu/direct_product.hpp"
 #include "cpu/multiplier.hpp"
 
 namespace gemmsmith::cpu {
@@ -68,7 +67,7 @@ bool has_gapless_a(const Product& product, DType dtype) {
 
 /// Tall tiles of whole slabs, since each packs its own B. Long steps of k follow a weight's memory, and spare a copy of
 /// A.
-Tiling packed_tiling(const Product& product, DType dtype, bool is_ragged) {
+Tiling packed_tiling(const Product& product, DType dtype) {
   constexpr std::int64_t kib = 1024, enough_tiles = 16;
   const std::int64_t size = size_of(dtype);
   const std::int64_t slab = slab_columns / (product.epilogue.acc_interleaved ? product.epilogue.acc_lanes : 1);
@@ -84,14 +83,12 @@ Tiling packed_tiling(const Product& product, DType dtype, bool is_ragged) {
     const std::int64_t slabs = std::min<std::int64_t>(ceil_div(product.width, slab), 32);
     return within(few_rows, slabs, 512 * kib / (slabs * slab_columns * size));
   }
-  const bool is_direct = product.rows <= most_direct_rows && !is_ragged;
   const bool copies_much = !is_few && !has_gapless_a(product, dtype);
   // The rounding error of a library's sum grows with its length, which shows in float32.
-  const bool must_be_short = dtype == DType::float32 && product.rows > most_direct_rows;
   const std::int64_t depth =
-      even_size(product.depth, must_be_short ? widened_depth : (copies_much ? 4 : 32) * kib / size, 32);
+      even_size(product.depth, dtype == DType::float32 ? widened_depth : (copies_much ? 4 : 32) * kib / size, 32);
   // With few rows, packed weights must stay in the cache. With many, each pass over A must do enough work.
-  const std::int64_t room = (is_few && !is_direct ? 256 : 2048) * kib / (depth * slab_columns * size);
+  const std::int64_t room = (is_few ? 256 : 2048) * kib / (depth * slab_columns * size);
   // Each tile transposes a column-major A, so those are wide.
   const bool transposes_a = product.a.is_column_major();
   std::int64_t slabs = std::clamp<std::int64_t>(room, 1, is_few || transposes_a ? 16 : 4);
@@ -105,14 +102,12 @@ Tiling packed_tiling(const Product& product, DType dtype, bool is_ragged) {
   }
 }
 
-/// `is_ragged` says that `product` has the average of some groups, of which others have more rows.
-Tiling tile_sizes(const Product& product, const std::optional<Packing>& packing, bool is_ragged) {
+Tiling tile_sizes(const Product& product, const std::optional<Packing>& packing) {
   // A reduction along a row has a partial result per tile, so their columns must not follow the number of rows.
   if (product.batch_invariant) return tiling_within(product, 256, 128, widened_depth);
   if (!packing) return streaming_tiling(product).value_or(square_tiling(product));
   // Promotion passes over the sums in each step, so they must stay in the cache.
-  return packing->promotes ? tiling_within(product, 256, 256, promoted_depth)
-                           : packed_tiling(product, packing->dtype, is_ragged);
+  return packing->promotes ? tiling_within(product, 256, 256, promoted_depth) : packed_tiling(product, packing->dtype);
 }
 
 /// A size that covers an average group grows, so that one a little longer is not cut in two, nor a long one in slivers.
@@ -164,12 +159,12 @@ bool is_thin(const Product& product) {
 Tiling choose_tiling(const Product& product, const std::optional<Packing>& packing) {
   if (product.groups) {
     const Product average = typical(product);
-    Tiling tiling = tile_sizes(average, packing, product.is_ragged(Axis::rows) && product.rows > most_direct_rows);
+    Tiling tiling = tile_sizes(average, packing);
     if (product.is_ragged(Axis::rows)) tiling.rows = with_room(tiling.rows, average.rows, product.rows);
     if (product.is_ragged(Axis::depth)) tiling.depth = with_room(tiling.depth, average.depth, product.depth);
     return tiling;
   }
-  Tiling tiling = tile_sizes(product, packing, false);
+  Tiling tiling = tile_sizes(product, packing);
   const Tile tile = whole_tile(product, tiling);
   tiling.splits = choose_splits(product, tile, tiling.count);
   const std::int64_t per_task = ceil_div(task_cost, tile_cost(product, tile));

@@ -12,8 +12,8 @@
 namespace gemmsmith::cpu {
 
 /// A `Sink` is made from its `Target`, a column and a k, for one run of steps down those 16 columns. For each step it
-/// gets `take(index, first, second)` with the weights of k `index` and the next, and then `advance()`. `finish()` ends
-/// the run. A sink that `fears_tiny_scales` feeds bfloat16 instructions. What lies past the block's edges is decoded
+/// gets `take(index, first, second)` with the weights of k `index` and the next, and then `advance()`.
+/// A sink that `fears_tiny_scales` feeds bfloat16 instructions. What lies past the block's edges is decoded
 /// from zero bits.
 template <class Sink, class Decoder, bool scaled>
 class WeightReader {
@@ -27,11 +27,9 @@ class WeightReader {
         table_(weights.scales.value_or(ScaleTable())),
         target_(target) {}
 
-  /// Transposes each square of 16 lines' words, so that a lane has a column. Runs are short, as a sink sums each
-  /// afresh.
+  /// Transposes each square of 16 lines' words, so that a lane has a column.
   [[gnu::always_inline]] void read_along_k() {
     constexpr std::int64_t line_bytes = sizeof(Words), step_words = step_depth / per_word;
-    constexpr std::int64_t run_depth = 128, run_bytes = run_depth / per_stored * size;
     const std::int64_t bytes = depth_ / per_stored * size;
     for (std::int64_t column = 0; column < columns_; column += word_lanes) {
       const std::byte* lines = data_ + column * stride_;
@@ -40,30 +38,27 @@ class WeightReader {
       // Meanwhile the next 16 lines are asked for one after another, since memory is fastest in its own order.
       const std::byte* next_line = lines + word_lanes * stride_;
       std::int64_t next_byte = 0;
-      for (std::int64_t run = 0; run < bytes; run += run_bytes) {
-        Sink sink(target_, column, run / size * per_stored);
-        for (std::int64_t byte = run; byte < std::min(bytes, run + run_bytes); byte += line_bytes) {
-          const int length = std::min(line_bytes, bytes - byte);
-          Words square[word_lanes];
-          load_transposed(lines + byte, stride_, live_lanes(column), length, square);
+      Sink sink(target_, column, 0);
+      for (std::int64_t byte = 0; byte < bytes; byte += line_bytes) {
+        const int length = std::min(line_bytes, bytes - byte);
+        Words square[word_lanes];
+        load_transposed(lines + byte, stride_, live_lanes(column), length, square);
 #pragma GCC unroll 1
-          for (int word = 0; 4 * word < length; word += step_words) {
-            for (int i = 0; i < step_words; ++i) {
-              __builtin_prefetch(next_line + next_byte, 0, to_second_level);
-              next_byte += line_bytes;
-              if (next_byte < bytes) continue;
-              next_line += stride_;
-              next_byte = 0;
-            }
-            if (scaled && scales_left == 0) {
-              scales += Slabs::row_vectors;
-              scales_left = table_.depth;
-            }
-            scales_left -= step_depth;
-            decode_step<per_word>(square + word, scales, sink);
+        for (int word = 0; 4 * word < length; word += step_words) {
+          for (int i = 0; i < step_words; ++i) {
+            __builtin_prefetch(next_line + next_byte, 0, to_second_level);
+            next_byte += line_bytes;
+            if (next_byte < bytes) continue;
+            next_line += stride_;
+            next_byte = 0;
           }
+          if (scaled && scales_left == 0) {
+            scales += Slabs::row_vectors;
+            scales_left = table_.depth;
+          }
+          scales_left -= step_depth;
+          decode_step<per_word>(square + word, scales, sink);
         }
-        sink.finish();
       }
     }
   }
@@ -85,7 +80,6 @@ class WeightReader {
         }
         Sink sink(target_, column, k);
         decode_step<per_stored>(words, scaled ? table_.slabs.at(scale_row, column) : nullptr, sink);
-        sink.finish();
       }
     }
   }

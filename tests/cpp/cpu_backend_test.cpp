@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "core/cpu_features.hpp"
+#include "core/environment.hpp"
 #include "core/number_formats.hpp"
 #include "core/shared_library.hpp"
 #include "cpu/backend.hpp"
@@ -384,7 +385,7 @@ TEST(CpuProduct, NativeProductsGetNoWidenedBlocks) {
   const NativeProducts native = onednn().native;
   if (native.float32 == nullptr) GTEST_SKIP() << "needs AVX-512 and oneDNN 3: " << onednn().detail;
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
-    for (const Shape& shape : {Shape{"packed", 2, 70, 83, 1101}, Shape{"direct", 2, 3, 83, 1101}}) {
+    for (const Shape& shape : {Shape{"packed", 2, 70, 83, 1101}, Shape{"row by row", 2, 2, 83, 1101}}) {
       for (int majors = 0; majors < 4; ++majors) {
         SCOPED_TRACE(testing::Message() << shape.why << ", " << to_string(dtype) << ", majors " << majors);
         Call call(shape, dtype, Layout(majors % 2), Layout(majors / 2));

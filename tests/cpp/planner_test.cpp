@@ -155,7 +155,8 @@ TEST(Planner, TakesTicketsWhereTilesOutnumberBlocksWithNoStepBefore) {
 
 TEST(Planner, SplitsKOnlyWhereTilesAreTooFew) {
   EXPECT_GT(plan(product_of("acc", 256, 256, 65536)).geometry.splits.parts.value, 4);
-  EXPECT_EQ(plan(product_of("acc", 4096, 4096, 65536)).geometry.splits.parts.value, 1);
+  EXPECT_EQ(plan(product_of("acc", 4224, 4096, 65536)).geometry.splits.parts.value, 1);  // Four full waves.
+  EXPECT_GT(plan(product_of("acc", 4096, 4096, 65536)).geometry.splits.whole_tiles, 0);
   EXPECT_EQ(plan(product_of("acc", 256, 256, 65536), {.config = "split3"}).geometry.splits.parts.value, 3);
 }
 

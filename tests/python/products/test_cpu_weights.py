@@ -1,4 +1,4 @@
-"""The CPU's direct, packed and widened products, on every instruction set that it chooses among."""
+"""The CPU's packed and widened products, on every instruction set that it chooses among."""
 
 import pytest
 from support import cpu_weights

@@ -25,7 +25,7 @@ KINDS = {
     "mxfp4": (BF16, "mxfp4", (32, 1)),
     "mxfp4 against fp16": (FP16, "mxfp4", (32, 1)),
 }
-# Each size of the direct product, one that it fills up, and packed ones.
+# Both sides of each number of rows at which the plan changes.
 ROWS = (1, 2, 3, 8, 9, 70)
 
 
@@ -106,7 +106,7 @@ def check_extreme_scales():
 
 
 def check_ragged():
-    """Groups of few rows are multiplied directly, and the others of the same call are packed."""
+    """Groups of few rows go row by row, and the others of the same call are packed."""
     random = np.random.default_rng(0)
     offsets = np.cumsum([0, 1, 0, 21, 3, 8, 2], dtype=np.int32)
     a, b = random.integers(-3, 4, (offsets[-1], 352)), random.integers(-7, 8, (len(offsets) - 1, 147, 352))

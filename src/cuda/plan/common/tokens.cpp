@@ -16,9 +16,9 @@ bool tokens_are_depth(const Product& product) {
 std::vector<std::int64_t> token_counts(const Product& product) {
   constexpr std::int64_t most = 1 << 22;
   std::vector<std::int64_t> counts(std::begin(token_ladder), std::end(token_ladder));
-  for (const std::int64_t tokens : token_ladder) {
-    if (product.groups && tokens * product.batch[0] <= most) counts.push_back(tokens * product.batch[0]);
-  }
+  if (!product.groups) return counts;
+  const std::int64_t last = std::min(counts.back() * product.batch[0], most);
+  for (std::int64_t tokens = 1; tokens <= last; tokens += 1 + tokens / 8) counts.push_back(tokens);
   return counts;
 }
 

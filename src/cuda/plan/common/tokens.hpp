@@ -18,7 +18,7 @@ constexpr std::int64_t token_ladder[] = {1,    2,    8,    16,   24,   32,   48,
 /// Tokens are M, but they are K where both operands have a line for each k, as in the gradient of a weight.
 bool tokens_are_depth(const problem::Product& product);
 
-/// The ladder for a whole product: with groups, also its multiples for all of them.
+/// Totals of tokens that together reach every kernel of a product's menu.
 std::vector<std::int64_t> token_counts(const problem::Product& product);
 
 /// The same product with another number of tokens, to be planned and never run.
