@@ -19,11 +19,13 @@ SMALL = [Shape(512, 512, 512), Shape(1, 4096, 4096), Shape(16, 4096, 4096)]
 
 
 def large(_: Options) -> Workloads:
-    return ((shape.name(), partial(_fp32_row, shape, False)) for shape in LARGE)
+    for shape in LARGE:
+        yield shape.name(), partial(_fp32_row, shape, False)
 
 
 def small(_: Options) -> Workloads:
-    return ((shape.name(), partial(_fp32_row, shape, False)) for shape in SMALL)
+    for shape in SMALL:
+        yield shape.name(), partial(_fp32_row, shape, False)
 
 
 def tf32(_: Options) -> Workloads:

@@ -45,6 +45,11 @@ class GEMMSMITH_API InterruptCheck {
 /// Adds a folder in which to look for NVRTC and oneDNN. It counts only before they are first used.
 GEMMSMITH_API void add_library_path(const std::filesystem::path& folder);
 
+/// Ends the threads that compile kernels ahead of need, for good. They must end before the process does, which the
+/// library sees to unless the process exits from a thread other than the main one, or the main thread neither loaded
+/// nor called it.
+GEMMSMITH_API void stop_compiling_ahead();
+
 /// One thing that the library looks for on this machine.
 struct Finding {
   std::string subject;

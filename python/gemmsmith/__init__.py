@@ -4,6 +4,7 @@
 Tensors may come from PyTorch, NumPy, CuPy or any DLPack producer.
 """
 
+import atexit as _atexit
 import os as _os
 import sys as _sys
 
@@ -114,5 +115,6 @@ for _name in __all__:
 for _name in "concat", "experts", "functions", "fuse", "matmul", "packed", "per_group", "quantize", "sparsify", "value":
     _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]
 
+_atexit.register(_native.stop_compiling_ahead)
 for _folder in _libraries.library_folders():
     _native.add_library_path(_os.fsencode(_folder))

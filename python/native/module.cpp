@@ -58,6 +58,7 @@ void bind_system(nb::module_& module) {
   module.def("set_num_threads", set_num_threads, nb::call_guard<nb::gil_scoped_release>());
   module.def("add_library_path",
              [](const nb::bytes& path) { add_library_path(std::string(path.c_str(), path.size())); });
+  module.def("stop_compiling_ahead", stop_compiling_ahead, nb::call_guard<nb::gil_scoped_release>());
   module.def("diagnose", [] {
     nb::list findings;
     for (const Finding& finding : diagnose()) {

@@ -9,6 +9,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cuda/offsets.hpp"
+#include "cuda/runtime/background.hpp"
 #include "cuda/runtime/diagnose.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/timing.hpp"
@@ -78,6 +79,8 @@ InterruptCheck::InterruptCheck(void (*check)()) : outer_(cpu::exchange_interrupt
 InterruptCheck::~InterruptCheck() { cpu::exchange_interrupt_check(outer_); }
 
 void add_library_path(const std::filesystem::path& folder) { add_library_folder(folder); }
+
+void stop_compiling_ahead() { cuda::stop_background(); }
 
 std::vector<Finding> diagnose() {
   std::vector<Finding> findings = cpu::diagnose();

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from gemmsmith import _native
@@ -50,6 +51,11 @@ class Call:
     @property
     def recipe(self) -> _native.Recipe:
         return _native.Recipe(self.text.encode())
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether each result is the gradient of the leaf in its place."""
+        return self.text.startswith("backward ")
 
     def leaves(self, values: Sequence[Any], other: Callable[[Any], Any] = lambda slot: slot) -> list[Any]:
         """`values` in the places of the arrays."""
@@ -97,18 +103,29 @@ def _without_jit_disabled(*arrays: Any, call: Call) -> Any:
 def _is_transpose(value: Any, rank: int) -> bool:
     owner = getattr(value.owner, "operation", None)
     is_transpose = owner is not None and owner.name == "stablehlo.transpose"
-    return is_transpose and list(owner.attributes["permutation"]) == [*range(rank - 2), rank - 1, rank - 2]  # type: ignore[union-attr]
+    return is_transpose and list(owner.attributes["permutation"]) == _turned_order(rank)  # type: ignore[union-attr]
+
+
+def _turned_order(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+def _turned(aval: Any) -> Any:
+    return jax.core.ShapedArray([aval.shape[axis] for axis in _turned_order(aval.ndim)], aval.dtype)
 
 
 def _lowered(context: Any, *values: Any, call: Call) -> Any:
-    """XLA's buffers have no strides. To spare `w.T` a copy, the handler gets `w` and exchanges the axes itself."""
+    """XLA's buffers have no strides. To spare `w.T` a copy, the handler gets `w` and exchanges the axes itself.
+
+    The gradient of such an operand is written the same way round, so that XLA finds two transposes that cancel.
+    """
     operands, avals, words = list(values), list(context.avals_in), []
     for i, aval in enumerate(context.avals_in):
         is_turned = False
         while _is_transpose(operands[i], aval.ndim):
             operands[i], is_turned = operands[i].owner.operands[0], not is_turned
         if is_turned:
-            avals[i] = jax.core.ShapedArray((*aval.shape[:-2], *aval.shape[:-3:-1]), aval.dtype)
+            avals[i] = _turned(aval)
         words.append(f"{'turned' if is_turned else 'array'} {STORED_NAMES[aval.dtype]}")
 
     def word(slot: Any) -> str:
@@ -117,11 +134,19 @@ def _lowered(context: Any, *values: Any, call: Call) -> Any:
         return "none" if slot is None else f"integer {slot}"
 
     work = call.work(call.leaves(context.avals_in))
-    computed = _computed(work)
-    results = [f"array {computed[i].dtype}" if i in computed else "none" for i in range(len(work.results))]
-    attributes = {"leaves": " ".join(call.leaves(words, word)), "results": " ".join(results)}
-    lower = jax.ffi.ffi_lowering(TARGET)
-    return lower(context.replace(avals_in=avals), *operands, recipe=call.text, forms=call.forms, **attributes)
+    computed, leaves = _computed(work), call.leaves(words, word)
+    turned = {i for i in computed if call.is_backward and leaves[i].startswith("turned")}
+    results = [
+        f"{'turned' if i in turned else 'array'} {computed[i].dtype}" if i in computed else "none"
+        for i in range(len(work.results))
+    ]
+    outs = [_turned(aval) if i in turned else aval for i, aval in zip(computed, context.avals_out, strict=True)]
+    attributes = {"recipe": call.text, "forms": call.forms, "leaves": " ".join(leaves), "results": " ".join(results)}
+    found = jax.ffi.ffi_lowering(TARGET)(context.replace(avals_in=avals, avals_out=outs), *operands, **attributes)
+    return [
+        stablehlo.transpose(x, _turned_order(aval.ndim)) if i in turned else x
+        for i, x, aval in zip(computed, found, outs, strict=True)
+    ]
 
 
 def _only(chosen: Sequence[bool], values: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
@@ -31,20 +32,23 @@ class Pool {
 
   void wait() {
     std::unique_lock lock(mutex_);
-    left_.wait(lock, [&] { return is_idle(); });
+    changed_.wait(lock, [&] { return is_idle(); });
   }
 
   /// Ends every thread once its task is done, and returns with the mutex held. No thread starts until `resume`.
   void halt() {
     std::unique_lock lock(mutex_);
     ++halts_;
-    left_.wait(lock, [&] { return is_idle(); });
+    changed_.notify_all();
+    changed_.wait(lock, [&] { return is_idle(); });
     for (Worker& worker : workers_) worker.join();
     lock.release();
   }
 
+  /// One fork is often the first of several, each of which would otherwise wait for new tasks.
   void resume() {
     --halts_;
+    rests_until_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
     for (std::size_t i = 0; i < std::min(tasks_.size(), workers_.size()); ++i) hire();
     mutex_.unlock();
   }
@@ -80,6 +84,7 @@ class Pool {
   void work(Worker& worker) {
     pthread_setname_np(pthread_self(), "gemmsmith-nvrtc");
     std::unique_lock lock(mutex_);
+    changed_.wait_until(lock, rests_until_, [&] { return halts_ > 0; });
     while (halts_ == 0 && !tasks_.empty()) {
       const std::function<void()> task = std::move(tasks_.front());
       tasks_.pop_front();
@@ -91,14 +96,15 @@ class Pool {
       lock.lock();
     }
     worker.is_busy = false;
-    left_.notify_all();
+    changed_.notify_all();
   }
 
   std::mutex mutex_;
-  std::condition_variable left_;
+  std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;
   std::vector<Worker> workers_;
   int halts_ = 0;
+  std::chrono::steady_clock::time_point rests_until_;
 };
 
 Pool* pool = new Pool;
@@ -118,10 +124,12 @@ struct MainThreadExit {
   }
 };
 
-[[maybe_unused]] const bool watches_loading_thread = [] {
+bool watch_this_thread() {
   thread_local const MainThreadExit watch;
   return true;
-}();
+}
+
+[[maybe_unused]] const bool watches_loading_thread = watch_this_thread();
 
 }  // namespace
 
@@ -135,8 +143,11 @@ int background_threads() {
 void run_in_background(std::function<void()> task) {
   static std::once_flag registered;
   std::call_once(registered, register_handlers);
+  watch_this_thread();
   pool->add(std::move(task));
 }
+
+void stop_background() { pool->stop(); }
 
 void wait_for_background() { pool->wait(); }
 

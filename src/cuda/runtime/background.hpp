@@ -13,6 +13,9 @@ int background_threads();
 /// first. `fork` and `exit` wait for the tasks that have started, and a child has none.
 void run_in_background(std::function<void()> task);
 
+/// Waits for the tasks that have started. No other ever will.
+void stop_background();
+
 /// Returns once no task is left.
 void wait_for_background();
 

@@ -292,3 +292,15 @@ def test_wide_numbers_are_kept_or_refused():
     for inputs, options in ((np.array([2**40]),), {}), ((1e300,), {}), ((1.0,), {"gather": np.array([2**32])}):
         with pytest.raises(ValueError, match="JAX would narrow"):
             gj.fuse("acc * p")(one, one, *inputs, **options)
+
+
+@pytest.mark.parametrize("batch", [(), (E,)])
+def test_transposed_operands_and_their_gradients_cost_no_copy(batch):
+    def gradients(matmul):
+        return jax.jit(jax.grad(lambda x, w: jnp.sin(matmul(x.mT, w.mT)).sum(), (0, 1)))
+
+    operands = arrays((*batch, K, M), (*batch, N, K))
+    program = gradients(gj.matmul).lower(*operands).compile().as_text()
+    assert " transpose(" not in program and " copy(" not in program
+    for ours, expected in zip(gradients(gj.matmul)(*operands), gradients(jnp.matmul)(*operands), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5)

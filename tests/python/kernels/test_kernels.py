@@ -181,3 +181,10 @@ def test_few_partial_results_are_folded_with_no_launch(arch):
     fused, weight = gs.fuse("return acc, sum(acc * acc, axis=-1), amax(acc)"), untouched(1024, 512).T
     assert [len(fused.explain(untouched(m, 512), weight, arch=arch).steps) for m in (1, 64)] == [1, 1]
     assert len(fused.explain(untouched(8192, 512), weight, arch=arch).steps) > 2
+
+
+def test_every_config_that_a_gathered_product_lists_can_be_forced():
+    a, b, gather = untouched(900, 512), untouched(4096, 512).T, np.zeros(700, np.int32)
+    swapped = [name for name in gs.explain(a, b, gather=gather, arch="sm_90").menu if "c1x1-swapped" in name]
+    for name in {*swapped, "hopper-pingpong-64x64-c1x1-swapped-elastic"}:
+        assert name in gs.explain(a, b, gather=gather, arch="sm_90", config=name).steps[-1].config

@@ -134,3 +134,9 @@ def test_an_infinity_changes_no_bit_outside_its_row_or_column(backend, multiply)
     with np.errstate(invalid="ignore"):
         exact = np.einsum("mk,kn->mn", a, b)
     assert np.array_equal(result, np.where(np.isfinite(exact), plain, exact), equal_nan=True)
+
+
+def test_few_rows_never_make_terms_of_whole_weights():
+    x, experts = np.empty((16, 2048), np.float32), np.empty((32, 2048, 1536), np.float32)
+    for b, options in (experts, {"offsets": np.zeros(33, np.int32)}), (experts[0], {"activation": "swiglu"}):
+        assert gs.explain(x, b, arch="sm_90", **options).workspace_bytes < b.nbytes / 4

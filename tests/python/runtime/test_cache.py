@@ -5,10 +5,13 @@ A process with no NVRTC has only the cache to go by, which shows whether an entr
 
 import os
 import re
+import subprocess
+import sys
 import time
 
 import pytest
-from support.processes import NO_NVRTC, result_of, results_of_all, run_scenario, start_scenario
+from support.mock import mock_gpu
+from support.processes import NO_NVRTC, environment_with, result_of, results_of_all, run_scenario, start_scenario
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -190,7 +193,7 @@ def test_threads_race(tmp_path):
 
 
 @pytest.mark.parametrize("stride", [31, pytest.param(1, marks=pytest.mark.long)])
-def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_none(tmp_path, stride):
+def test_every_height_needs_at_most_16_kernels_and_a_second_process_compiles_none(tmp_path, stride):
     first = run_scenario("plan_every_height", stride, GEMMSMITH_CACHE_DIR=tmp_path)
     (menu,) = first["menus"]
     kernels, offered = ({re.sub(r"-(split|w)\d+", "", name) for name in names} for names in (first["configs"], menu))
@@ -198,7 +201,7 @@ def test_every_height_needs_at_most_12_kernels_and_a_second_process_compiles_non
     assert first["all_exist"]
     stored = identities(tmp_path)
     assert len(stored) == first["kernels"] <= first["product_kernels"] + 1
-    assert first["product_kernels"] <= 12
+    assert first["product_kernels"] <= 16
     assert run_scenario("plan_every_height", stride, GEMMSMITH_CACHE_DIR=tmp_path) == first
     assert identities(tmp_path) == stored
 
@@ -233,3 +236,24 @@ def test_compiling_in_the_background_changes_no_bit(tmp_path):
     ]
     assert result_of(runs[0]) == result_of(runs[1])
     assert len(list(caches[4].glob("kernels/*"))) > len(list(caches[0].glob("kernels/*")))
+
+
+LATE_IMPORT = """
+import threading, time
+
+def call():
+    import numpy as np, gemmsmith as gs
+    from gemmsmith._cli.buffers import upload
+    a, b, out = (upload(np.ones(shape, np.float16), 0) for shape in ((200, 1024), (1024, 1024), (200, 1024)))
+    gs.matmul(a, b, out=out)
+
+thread = threading.Thread(target=call)
+thread.start()
+thread.join()
+time.sleep(0.1)
+"""
+
+
+def test_a_process_ends_cleanly_while_compiling_whichever_thread_imported(nvrtc, tmp_path):
+    settings = environment_with(**mock_gpu(tmp_path), GEMMSMITH_CACHE_DIR=tmp_path, GEMMSMITH_COMPILE_THREADS=2)
+    subprocess.run([sys.executable, "-c", LATE_IMPORT], env=settings, check=True, timeout=100)

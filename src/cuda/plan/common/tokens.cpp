@@ -16,8 +16,10 @@ bool tokens_are_depth(const Product& product) {
 std::vector<std::int64_t> token_counts(const Product& product) {
   constexpr std::int64_t most = 1 << 22;
   std::vector<std::int64_t> counts(std::begin(token_ladder), std::end(token_ladder));
-  if (!product.groups) return counts;
-  const std::int64_t last = std::min(counts.back() * product.batch[0], most);
+  // The ladder counts a group's tokens, and a kernel's folds change between its rungs.
+  const auto reduces = [](const epilogue::Store& store) { return store.port.fold != nullptr; };
+  if (!product.groups && std::ranges::none_of(product.epilogue.stores, reduces)) return counts;
+  const std::int64_t last = std::min(counts.back() * (product.groups ? product.batch[0] : 1), most);
   for (std::int64_t tokens = 1; tokens <= last; tokens += 1 + tokens / 8) counts.push_back(tokens);
   return counts;
 }

@@ -92,7 +92,8 @@ double least_microseconds(const Product& product, const Target& target) {
 bool copies_gather(const Product& product, const Request& asked, const Target& target) {
   if (product.a.dtype == DType::float32) return true;  // Only TMA loads those.
   if (asked.strategy.copies_gather) return *asked.strategy.copies_gather;
-  if (const std::optional<Config> config = read_config(asked.tile)) return config->cluster_columns > 1;
+  if (const std::optional<Config> config = read_config(asked.tile))
+    return config->cluster_columns > 1 || config->swapped;
   Product of_copy = product;
   copy_gathered_operand(of_copy, target);
   return copy_microseconds(1, of_copy.workspace_bytes - product.workspace_bytes) + least_microseconds(of_copy, target) <

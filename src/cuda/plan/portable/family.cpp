@@ -60,6 +60,9 @@ KMajors needs_k_major(const Product& product) {
   return {is_narrow, is_narrow};
 }
 
+/// Where the operands cannot change places, `hopper` first writes all of a float32 B as terms, however few the rows.
+bool contends(const Product& product) { return is_full_float32(product) && !can_swap(product); }
+
 Choice choice_of(const Kernel& kernel, const Oriented& given, const Target& target, std::optional<int> splits) {
   return {
       kernel.config.name(), given, kernel.config.accumulators(), cost_of(kernel, given.product, target, splits),
@@ -113,6 +116,7 @@ const Family portable_family{.name = "portable",
                                                       .needs_k_major = portable::needs_k_major},
                              .menu = portable::menu,
                              .force = portable::force,
-                             .tuning_tiles = portable::tuning_tiles};
+                             .tuning_tiles = portable::tuning_tiles,
+                             .contends = portable::contends};
 
 }  // namespace gemmsmith::cuda
