@@ -13,10 +13,10 @@ def mean_and_worst(rows: list[Row]) -> str:
 def spread(rows: list[Row]) -> str:
     ratios = sorted(row.ratio for row in rows)
     ordinary = statistics.geometric_mean([ratio for ratio in ratios if ratio < 2])
+    behind, far_ahead = sum(ratio < 1 for ratio in ratios), sum(ratio >= 2 for ratio in ratios)
     return (
-        f"{mean_and_worst(rows)} Of all {len(rows)} rows, {sum(ratio < 1 for ratio in ratios)} are below 1, and the median "
-        f"is {statistics.median(ratios):.3f}. Without the {sum(ratio >= 2 for ratio in ratios)} of 2 or more, the mean is "
-        f"{ordinary:.3f}."
+        f"{mean_and_worst(rows)} Of all {len(rows)} rows, {behind} are below 1, and the median is "
+        f"{statistics.median(ratios):.3f}. Without the {far_ahead} of 2 or more, the mean is {ordinary:.3f}."
     )
 
 

@@ -8,6 +8,9 @@ import os
 import torch
 import torch.distributed as dist
 
+# The optimizer would import this later, and its default arguments would then keep the group's threads alive at exit.
+import torch.distributed.nn
+
 import gemmsmith as gs
 from gemmsmith.torch import expert_parallel_moe
 

@@ -23,7 +23,7 @@ Oriented prepare_operands(const OperandRules& rules, Product product, const Requ
   if (strategy.copies_gather == true) plan.add(copy_gathered_operand(product, target));
   Oriented ready = orient(std::move(product), rules.is_only_a_sparse);
   if (rules.holds_float_a && can_hold_a(ready.product)) {
-    ready = spare_larger_operand(std::move(ready));
+    ready = spare_larger_operand(ready);
     if (is_full_float32(ready.product)) plan.add(convert_to_terms(ready.product, target));
   }
   plan.add(copy_unaddressable_operands(ready.product, rules.needs_k_major(ready.product), target));

@@ -40,7 +40,7 @@ bool can_hold_a(const Product& product) {
   return product.a.dtype == DType::float32 && !product.a_scales && product.b_scales.empty();
 }
 
-Oriented spare_larger_operand(Oriented given) {
+Oriented spare_larger_operand(const Oriented& given) {
   const Product& product = given.product;
   const bool copies_b = is_full_float32(product) || !has_aligned_rows(product.b.front().transposed());
   const bool copies_a = is_full_float32(product) || !has_aligned_rows(product.a);

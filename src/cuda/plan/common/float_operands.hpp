@@ -13,7 +13,7 @@ namespace gemmsmith::cuda {
 bool can_hold_a(const problem::Product& product);
 
 /// The orientation in which B needs no copy, or else is much the smaller operand.
-Oriented spare_larger_operand(Oriented given);
+Oriented spare_larger_operand(const Oriented& given);
 
 /// Replaces B by its terms in the workspace: see cuda/device/common/terms.cuh.
 std::vector<Step> convert_to_terms(problem::Product& product, const Target& target);

@@ -114,8 +114,8 @@ Choice force(const Request& asked, const Oriented& given, const Target& target, 
   std::string_view reason;
   const std::optional<Kernel> kernel = fit(config, computes.product, splits > 1, &reason);
   if (!kernel) refuse_config(asked, reason);
-  if (config.joins_in_cluster && !(reason = cluster_misfit(config, kernel->shared.inputs, splits)).empty())
-    refuse_config(asked, reason);
+  reason = config.joins_in_cluster ? cluster_misfit(config, kernel->shared.inputs, splits) : "";
+  if (!reason.empty()) refuse_config(asked, reason);
   Choice choice = choice_of(*kernel, computes, target, splits);
   if (std::isinf(choice.cost.microseconds)) refuse_config(asked, "it has more blocks than 'max_sms' allows");
   return choice;
