@@ -109,7 +109,10 @@ int emulation_count() { return emulations.load(std::memory_order_relaxed); }
 CurrentGpu::CurrentGpu(int index) {
   const int wanted = gpu(index).handle;
   int current = -1;
-  if (driver().cuCtxGetDevice(&current) == 0 && current == wanted) return;
+  // Asking a thread with no context for its GPU is an error, which compute-sanitizer would report.
+  Handle context = nullptr;
+  driver().cuCtxGetCurrent(&context);
+  if (context != nullptr && driver().cuCtxGetDevice(&current) == 0 && current == wanted) return;
   check(driver().cuCtxPushCurrent_v2(primary_context(wanted)), "making its context current");
   pushed_ = true;
 }

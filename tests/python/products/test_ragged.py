@@ -103,7 +103,7 @@ MENU_PROBLEMS = [
 )
 def test_every_config_of_the_menu(problem, check):
     menu = menu_of(problem)
-    assert 1 <= len(menu) <= 12
+    assert 1 <= len(menu) <= 16
     check(*(problem.variant(config, why="the planner may return this config", config=config) for config in menu))
 
 

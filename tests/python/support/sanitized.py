@@ -1,6 +1,6 @@
 """Runs compute-sanitizer's tools over each kernel skeleton and loader.
 
-python -m support.sanitized [memcheck synccheck racecheck] [--shards N]
+python -m support.sanitized [memcheck synccheck racecheck] [--shards N] [--only REGEX]
 """
 
 import argparse
@@ -75,11 +75,12 @@ def without_guard_bands():
         assert (gs.quantize(ones(130, 288), format, block=block).dequantize() - 1).abs().max() < 0.01
 
 
-def run_shard(index, count):
+def run_shard(index, count, only):
     backend, kernels = backends.Gpu(), set()
     if index == 0:
         return without_guard_bands()
-    for case in covering_cases()[index - 1 :: count - 1]:
+    cases = [case for case in covering_cases() if re.search(only, f"{case.name} {case.config}")]
+    for case in cases[index - 1 :: count - 1]:
         trial = backends.Trial(backend, case, Data(case).expected())
         print("case", case.name, flush=True)
         trial.run_as(backends.architecture())
@@ -87,13 +88,13 @@ def run_shard(index, count):
     print(len(kernels), "kernels")
 
 
-def start(tool, shard, shards, seconds):
+def start(tool, shard, shards, seconds, only=""):
     """Return a process that runs one shard under `tool`, and the file that it writes to."""
     # A barrier's timeout would fire under a tool, and a caching allocator hides the ends of tensors.
     environment = environment_with(GEMMSMITH_CHECK=0, PYTORCH_NO_CUDA_MEMORY_CACHING=1, OMP_NUM_THREADS=1)
     command = ["timeout", str(seconds), "compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     command += ["--kernel-name", "kns=gemmsmith", "--show-backtrace", "device", "--print-limit", "20"]
-    command += [sys.executable, "-m", "support.sanitized", f"--shard={shard}", f"--shards={shards}"]
+    command += [sys.executable, "-m", "support.sanitized", f"--shard={shard}", f"--shards={shards}", f"--only={only}"]
     log = tempfile.TemporaryFile("w+")  # noqa: SIM115
     return subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT), log
 
@@ -110,13 +111,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", nargs="*", default=TOOLS)
     parser.add_argument("--shards", type=int, default=5, help="processes for each tool, at least 2")
+    parser.add_argument("--only", default="", help="a pattern for the names or configs of the cases to run")
     parser.add_argument("--shard", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--seconds", type=int, default=600, help="after which a process is ended")
     options = parser.parse_args()
     if options.shard is not None:
-        return run_shard(options.shard, options.shards)
+        return run_shard(options.shard, options.shards, options.only)
     shards = range(options.shards)
-    runs = [(tool, *start(tool, shard, options.shards, options.seconds)) for tool in options.tools for shard in shards]
+    runs = [
+        (tool, *start(tool, shard, options.shards, options.seconds, options.only))
+        for tool in options.tools
+        for shard in shards
+    ]
     for tool, process, log in runs:
         status, output = finish(process, log)
         lines = output.splitlines()

@@ -36,7 +36,8 @@ GEMMSMITH_DEVICE void expand_weights(const Parameters& parameters) {
         TileExpander::write(loaded[i], ring.offset() + Stage<Config>::a_bytes);
         // The fence for wgmma is left to those who multiply. Here it would wait for the next steps' loads.
         __syncwarp();
-        if (elect_one()) ring.full().arrive();
+        // A cluster's join later reads this memory, and racecheck sees that order only if each writer arrives.
+        if (Config::joins_in_cluster || elect_one()) ring.full().arrive();
         ring.advance();
       }
     }

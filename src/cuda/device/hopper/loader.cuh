@@ -163,7 +163,7 @@ GEMMSMITH_DEVICE void load_operands(const Parameters& parameters, u32 warp) {
       ring.wait_until_empty();
       if (drives_tma && (!copies || (warp == 0 && elect_one()))) {
         boxes.load(step);
-        demand_tile_in_time<Config>(step, steps);
+        demand_tile_in_time<Config>(parameters.geometry, step, steps);
       }
       lines.copy(step, ring.a());
       scales.copy(step, ring.slot());

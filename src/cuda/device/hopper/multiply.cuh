@@ -44,7 +44,8 @@ class Multiplier {
   /// A stage is free once every warp has left it in each block to which this block's loader sends a share of it.
   static GEMMSMITH_DEVICE void initialise_barriers() {
     constexpr u32 peers = Config::cluster_rows + Config::cluster_columns - 2;
-    StageRing<Config>::initialise(1 + expander_warps<Config> + LoaderGroup<Config>::copy_warps * warp_size,
+    constexpr u32 expanders = expander_warps<Config> * (Config::joins_in_cluster ? warp_size : 1);
+    StageRing<Config>::initialise(1 + expanders + LoaderGroup<Config>::copy_warps * warp_size,
                                   MathWarp<Config>::per_tile * (peers + (threads_read_stage ? warp_size : 1)));
   }
 

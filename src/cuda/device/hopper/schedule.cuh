@@ -170,10 +170,11 @@ class TileSchedule {
 /// The thread that drives TMA calls this before each step. A claim takes a round trip to the L2 cache, which the last
 /// steps of the tile hide.
 template <class Config>
-GEMMSMITH_DEVICE void demand_tile_in_time(u32 step, Span steps) {
+GEMMSMITH_DEVICE void demand_tile_in_time(const Geometry& geometry, u32 step, Span steps) {
   constexpr u32 lead = 2 * Config::stages;
   if constexpr (Config::has_scheduler) {
-    if (step + lead == max(steps.end, steps.begin + lead)) TileRing<Config>::demand().arrive();
+    const bool is_awaited = geometry.tickets != nullptr && blockIdx.x % ClusterPlace<Config>::size == 0;
+    if (step + lead == max(steps.end, steps.begin + lead) && is_awaited) TileRing<Config>::demand().arrive();
   }
 }
 
