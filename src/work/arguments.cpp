@@ -36,10 +36,13 @@ class FormReader {
       return grouped;
     }
     if (kind != "concat") return part(name, {kind.data(), form.data() + form.size()});
-    const auto axis = static_cast<int>(number(form));
+    const std::int64_t axis = number(form);
     Argument first = part(name + ".parts[0]", take_until(forms_, ','));
     const Argument second = part(name + ".parts[1]", take_until(forms_, ','));
-    first.value = joined({first.operand(), second.operand()}, axis);
+    const int rank = std::min(first.operand().values().shape.size(), second.operand().values().shape.size());
+    if (axis < -rank || axis >= rank)
+      fail("'{}' is a concat along axis {}, which its parts do not both have.", name, axis);
+    first.value = joined({first.operand(), second.operand()}, static_cast<int>(axis));
     const int joint = joint_of(*first.value);
     if ((joint == -1 || joint == -2) && std::ssize(first.sizes) >= 2 && std::ssize(second.sizes) >= 2)
       first.sizes.end()[joint] = first.sizes.end()[joint] + second.sizes.end()[joint];

@@ -21,6 +21,10 @@
 #include "gemmsmith/gemmsmith.hpp"
 #include "problem/validated.hpp"
 
+/// NVRTC orders its own accesses with atomics that ThreadSanitizer cannot see.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() { return "race:libnvrtc.so\n"; }
+
 namespace gemmsmith::cuda {
 namespace {
 

@@ -82,6 +82,16 @@ TEST(Work, MistakesAreNamed) {
   EXPECT_REFUSED(export_source(Work(Recipe("mlp"), {square, square, square, square}), {"sm_80"}), "a single product");
 }
 
+TEST(Work, AConcatAlongAnAxisThatItsPartsLackIsRefused) {
+  const Leaf matrix(unread({4, 4}, DType::bfloat16)), vector(unread({4}, DType::bfloat16));
+  for (const auto& [axis, part] : {std::pair("-2", vector), {"9", matrix}, {"-4294967297", matrix}}) {
+    Bundle bundle;
+    bundle.leaves = {matrix, part, part};
+    bundle.forms = std::string("t,concat:") + axis + ",t,t,";
+    EXPECT_NE(refusal_of([&] { Work(Recipe("matmul"), bundle); }).find("do not both have"), std::string::npos) << axis;
+  }
+}
+
 TEST(Work, AnyArgumentsAreEitherPlannedOrRefused) {
   const std::vector<std::string> recipes = {"matmul activation=swiglu",
                                             "linear",

@@ -22,6 +22,9 @@ constexpr std::size_t most_waiting = 1024;
 
 class Pool {
  public:
+  /// A child of a fork cannot destroy its parent's pool. It keeps the address, or a leak checker would report that.
+  explicit Pool(const Pool* inherited = nullptr) : inherited_(inherited) {}
+
   void add(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
     if (workers_.empty()) workers_.resize(background_threads());
@@ -99,6 +102,7 @@ class Pool {
     changed_.notify_all();
   }
 
+  [[maybe_unused]] const Pool* inherited_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> tasks_;
@@ -112,7 +116,7 @@ Pool* pool = new Pool;
 /// Handlers run before a fork in the reverse order of registration. This must run before `Mutex` shuts out the tasks,
 /// so it is registered only on first use.
 void register_handlers() {
-  pthread_atfork([] { pool->halt(); }, [] { pool->resume(); }, [] { pool = new Pool; });
+  pthread_atfork([] { pool->halt(); }, [] { pool->resume(); }, [] { pool = new Pool(pool); });
   std::atexit([] { pool->stop(); });
 }
 
