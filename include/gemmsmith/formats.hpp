@@ -12,7 +12,7 @@
 
 namespace gemmsmith {
 
-enum class Format : std::uint8_t { float8_e4m3fn, float8_e5m2, int8, mxfp8, mxfp8_e5m2, mxfp4 };
+enum class Format : std::uint8_t { float8_e4m3fn, float8_e5m2, int8, mxfp8, mxfp8_e5m2, mxfp4, int4, nvfp4, nf4 };
 
 struct FormatInfo {
   std::string_view name;
@@ -22,10 +22,15 @@ struct FormatInfo {
   float largest;
   /// The type of the scales that `quantize` finds. Without groups, given ones may be any floats.
   DType scales = DType::float32;
-  /// How many neighbours along one axis share a scale. With 0, blocks are of the caller's choice.
+  /// How many neighbours along one axis share a scale. With 0, blocks are of the caller's choice, but those of 4-bit
+  /// values lie along their packed axis, and are all of it or a multiple of `group_step` long.
   int group = 0;
   bool has_zero_points = false;
+  /// Whether a further scale, for whole rows or matrices, multiplies those of its groups.
+  bool has_global_scale = false;
 };
+
+constexpr int group_step = 32;
 
 /// In the order of `Format`. The C interface numbers them from 1.
 inline constexpr FormatInfo formats[] = {
@@ -35,6 +40,9 @@ inline constexpr FormatInfo formats[] = {
     {"mxfp8", DType::float8_e4m3fn, 448, DType::float8_e8m0fnu, 32},
     {"mxfp8_e5m2", DType::float8_e5m2, 57344, DType::float8_e8m0fnu, 32},
     {"mxfp4", DType::float4_e2m1fn_x2, 6, DType::float8_e8m0fnu, 32},
+    {.name = "int4", .values = DType::int4_x2, .largest = 7, .has_zero_points = true},
+    {"nvfp4", DType::float4_e2m1fn_x2, 6, DType::float8_e4m3fn, 16, false, true},
+    {"nf4", DType::nf4_x2, 1},
 };
 
 GEMMSMITH_API const FormatInfo& info_of(Format format);

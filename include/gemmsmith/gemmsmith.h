@@ -56,7 +56,11 @@ enum {
   GEMMSMITH_UINT8 = 11,
   GEMMSMITH_FLOAT8_E8M0FNU = 12,
   /// A byte of two numbers, the first in its low half. Shapes and strides count bytes.
-  GEMMSMITH_FLOAT4_E2M1FN_X2 = 13
+  GEMMSMITH_FLOAT4_E2M1FN_X2 = 13,
+  /// Two in a byte as well. The nibble n is n - 8.
+  GEMMSMITH_INT4_X2 = 14,
+  /// Two in a byte as well. A nibble is an index into NormalFloat4's table.
+  GEMMSMITH_NF4_X2 = 15
 };
 
 /// The constant of a type, by its name in NumPy, such as "bfloat16".

@@ -65,6 +65,9 @@ struct PackedLayout {
   PackedTensor values;
   std::optional<PackedTensor> scales = {};
   std::optional<PackedTensor> zero_point = {};
+  std::optional<PackedTensor> global_scale = {};
+  /// What `Quantized::fragment_order` should be.
+  bool fragment_order = false;
 };
 
 /// The fastest layout for a weight of (…, K, N), in the shapes that its tensors have. Values are contiguous along K, in

@@ -19,16 +19,21 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
-/// A tensor whose real values are `(values - zero_point) · scales`.
+/// A tensor whose real values are `(values - zero_point) · scales · global_scale`.
 struct GEMMSMITH_API Quantized {
-  /// float8_e4m3fn, float8_e5m2 or int8. MX values may be float4_e2m1fn_x2, packed along the axis of their blocks.
+  /// float8_e4m3fn, float8_e5m2 or int8. Or a 4-bit type, packed along the axis of its blocks.
   TensorView values;
   /// Any float type. Without a `block` they broadcast against `values`. With one, their last two axes count blocks.
   /// float8_e8m0fnu makes the tensor an MX one, whose `block` is (1, 32) or (32, 1).
   TensorView scales;
   std::optional<Block> block = {};
-  /// Of int8 only: integers, laid out by the same rule as the scales.
+  /// Of int8 and int4 only: integers, laid out by the same rule as the scales.
   std::optional<TensorView> zero_point = {};
+  /// Of nvfp4 only, where none means 1: floats that broadcast against `values`, with size 1 along the packed axis.
+  std::optional<TensorView> global_scale = {};
+  /// Whether 4-bit values are in the order that tensor cores take them, which `pack` writes. The packed axis is then a
+  /// multiple of 32 long, and element 8i + 2q + h of each 32 (i, q < 4 and h < 2) lies at their nibble 8q + 4h + i.
+  bool fragment_order = false;
 
   /// An MX tensor (..., N, K) with blocks along K, which `transposed` makes a weight. `scales` are (..., N, ceil(K /
   /// 32)). The `values` of mxfp4 are (..., N, K / 2), or (..., N, K / 32, 16) if those two axes can be viewed as one.
@@ -52,7 +57,7 @@ struct QuantizeOptions {
   std::optional<Block> block = {};
   /// Rounds each scale up to a power of two.
   bool power_of_two = false;
-  /// If not, int8 also gets zero points.
+  /// If not, int8 and int4 also get zero points.
   bool symmetric = true;
 };
 

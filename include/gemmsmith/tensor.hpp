@@ -28,15 +28,19 @@ enum class DType : std::uint8_t {
   float8_e4m3fn,
   float8_e5m2,
   int8,
-  /// The last three only hold the parts of an MX tensor: see `Quantized::mx`.
+  /// The types from here on only hold the parts of a `Quantized`.
   uint8,
   /// The byte b is 2^(b - 127), and 255 is NaN.
   float8_e8m0fnu,
   /// A byte of two numbers, the first in its low half. Shapes and strides count bytes.
-  float4_e2m1fn_x2
+  float4_e2m1fn_x2,
+  /// Two in a byte as well. The nibble n is n - 8.
+  int4_x2,
+  /// Two in a byte as well. A nibble is an index into NormalFloat4's table, which rises from -1 to 1.
+  nf4_x2
 };
 /// The C interface numbers them from 1, so a new one goes last.
-constexpr int dtype_count = static_cast<int>(DType::float4_e2m1fn_x2) + 1;
+constexpr int dtype_count = static_cast<int>(DType::nf4_x2) + 1;
 
 /// NumPy's and PyTorch's name for the type, such as "bfloat16" or "bool".
 GEMMSMITH_API std::string_view to_string(DType dtype);
@@ -45,7 +49,7 @@ GEMMSMITH_API DType parse_dtype(std::string_view name);
 /// Bytes per element.
 GEMMSMITH_API int size_of(DType dtype);
 /// Numbers per element.
-constexpr int packing_of(DType dtype) { return dtype == DType::float4_e2m1fn_x2 ? 2 : 1; }
+constexpr int packing_of(DType dtype) { return dtype >= DType::float4_e2m1fn_x2 ? 2 : 1; }
 /// uint8 for the types that only the parts of a `Quantized` have, which most frameworks hold as plain bytes.
 constexpr DType stored_type(DType dtype) { return dtype > DType::uint8 ? DType::uint8 : dtype; }
 
@@ -120,7 +124,7 @@ class GEMMSMITH_API Tensor {
  public:
   /// Uninitialised memory.
   Tensor(const Dims& shape, DType dtype, Device device = {});
-  /// `values`, in row-major order, rounded to `dtype`. An element of float4_e2m1fn_x2 takes two.
+  /// `values`, in row-major order, rounded to `dtype`. An element of a 4-bit type takes two.
   static Tensor from_floats(std::span<const float> values, const Dims& shape, DType dtype, Device device = {});
   /// A copy of a contiguous tensor on any device. It waits for that device's pending work.
   static Tensor copy_of(const TensorView& source, Device device);

@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "cuda/device/common/nibbles.hpp"
 #include "gemmsmith/tensor.hpp"
 
 namespace gemmsmith {
@@ -98,6 +99,19 @@ constexpr std::uint8_t to_float4_e2m1(float value) {
   return (wide >> 4 & 8) | (value == value ? wide & 7 : 0);
 }
 
+/// It reads the low four bits.
+constexpr float from_int4(std::uint8_t bits) { return static_cast<float>((bits & 15) - 8); }
+
+/// It saturates, with 0 for NaN.
+constexpr std::uint8_t to_int4(float value) {
+  const float bounded = value == value ? std::min(std::max(value, -8.0F), 7.0F) : 0;
+  return std::bit_cast<std::uint32_t>(bounded + (0x1.8p23F + 8)) & 15;
+}
+
+/// It reads the low four bits.
+constexpr float from_nf4(std::uint8_t bits) { return device::normal_float4(bits & 15); }
+constexpr std::uint8_t to_nf4(float value) { return device::to_normal_float4(value); }
+
 /// The conversions of a type with two numbers in a byte, the first in its low half.
 struct PairCodec {
   constexpr PairCodec(float (*from)(std::uint8_t), std::uint8_t (*to)(float)) : to_code(to) {
@@ -111,8 +125,13 @@ struct PairCodec {
 
 /// Null for any other type.
 inline const PairCodec* codec_of(DType dtype) {
-  static constexpr PairCodec float4(from_float4_e2m1, to_float4_e2m1);
-  return dtype == DType::float4_e2m1fn_x2 ? &float4 : nullptr;
+  static constexpr PairCodec float4(from_float4_e2m1, to_float4_e2m1), int4(from_int4, to_int4), nf4(from_nf4, to_nf4);
+  switch (dtype) {
+    case DType::float4_e2m1fn_x2: return &float4;
+    case DType::int4_x2: return &int4;
+    case DType::nf4_x2: return &nf4;
+    default: return nullptr;
+  }
 }
 
 /// It saturates, with 0 for NaN.

@@ -27,7 +27,9 @@ constexpr DTypeInfo dtypes[] = {{"float32", "fp32", 4},
                                 {"int8", "int8", 1},
                                 {"uint8", "uint8", 1},
                                 {"float8_e8m0fnu", "e8m0", 1},
-                                {"float4_e2m1fn_x2", "e2m1x2", 1}};
+                                {"float4_e2m1fn_x2", "e2m1x2", 1},
+                                {"int4_x2", "int4x2", 1},
+                                {"nf4_x2", "nf4x2", 1}};
 
 static_assert(std::size(dtypes) == dtype_count);
 

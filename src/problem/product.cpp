@@ -30,6 +30,7 @@ std::vector<Matrix*> panels_of(Product& product) {
     if (product.rest) panels.push_back(&product.rest->b[i]);
   }
   for (Matrix& scales : product.b_scales) panels.push_back(&scales);
+  for (Matrix& zero_points : product.b_zero_points) panels.push_back(&zero_points);
   for (Matrix& positions : product.b_positions) panels.push_back(&positions);
   return panels;
 }
@@ -260,6 +261,7 @@ Product with_merged_batch(Product product) {
 
 bool can_transpose(const Product& product) {
   if (product.gather || product.row_sum || (product.groups && !product.is_ragged(Groups::Axis::depth))) return false;
+  if (!product.b_zero_points.empty()) return false;
   const epilogue::Program& program = product.epilogue;
   return program.acc_lanes == 1 && !product.rest && product.output_scales.empty() && !program.uses(Kind::width) &&
          std::ranges::all_of(program.inputs, [](const epilogue::Port& port) { return port.lanes == 1; }) &&

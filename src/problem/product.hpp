@@ -26,7 +26,8 @@ struct Slot {
   static constexpr int scales = 5;
   static constexpr int zero_point = 8;
   static constexpr int positions = 11;
-  static constexpr int first_input = 14;
+  static constexpr int global_scale = 14;
+  static constexpr int first_input = 17;
   static constexpr int first_output = first_input + 16;
   static constexpr int workspace = first_output + 8;
   static constexpr int count = workspace + 1;
@@ -73,13 +74,18 @@ struct Matrix {
   std::int64_t terms_end = 0;
   /// For an output that keeps ragged rows: whether the rows from the last offset on become zeros.
   bool zero_unused_rows = false;
-  /// Only for scales, input ports and fp4. `rows` and `columns` count the larger matrix, and strides step the tensor.
+  /// Only for scales, input ports and 4-bit values. `rows` and `columns` count the larger matrix, and strides step the tensor.
   /// The parts of an MX tensor have theirs even along a stride of 0: 32 for its scales, and 2 for the bytes of fp4,
   /// where an element at an odd position, counted from `first_row` or `first_column`, is the high half.
   Blocks blocks = {};
   /// For the scales and zero points of a gathered A: row r is the row `Product::gather[r]` of this matrix, which has as
   /// many as `Product::a`. An index outside them gives 0. It is never set where the row stride is 0.
   bool gathered = false;
+  /// For 4-bit values: element e of the packed axis, counted from `first_row` or `first_column`, lies at the nibble
+  /// `device::fragment_nibble(e)` in place of e. `offset` is then that of a whole run of 32, the first row or column
+  /// may be up to 31, and the stride of that axis is never 0. No back end writes such a matrix: `pack` moves nibbles
+  /// with a pointwise product over bytes.
+  bool fragment_order = false;
 
   std::byte* data(const Bindings& bindings) const { return bindings[slot].data + offset; }
   bool is_packed() const { return packing_of(dtype) > 1; }
@@ -149,6 +155,10 @@ struct Product {
   /// epilogue says so.
   std::optional<Matrix> a_scales;
   std::vector<Matrix> b_scales;
+  /// In the shape of each panel, and of any integer type: all zero points of an int4 B, and those of an int8 B beside
+  /// a float A that vary along k. They are subtracted before any scale. Their strides may be 0 where those of the
+  /// scales are not, and `b_scales` may be empty. Along an axis on which both vary, they have the same blocks.
+  std::vector<Matrix> b_zero_points;
   /// Where one operand is 2:4 sparse along k. Its `a`, or each panel, then has only the kept half of k, in order. These
   /// have the operand's whole shape, in blocks of 64 k, and are int64: one *record* for each block and line, whose
   /// nibble j is `i0 + 4·i1` if the j-th 4 k keep the places i0 < i1. Valid records go on to a multiple of 128 k, and
@@ -188,16 +198,22 @@ struct Product {
   std::int64_t reserve(std::int64_t bytes);
 };
 
-/// Finds the scales of `source` block by block, and stores them and the quantized values.
+/// Finds the scales of `source` block by block, and stores them and the quantized values. With m for a block's greatest
+/// magnitude, and 4-bit values in plain order, packed along the axis of the blocks:
+/// - int4 is as int8, with 7 for 127, a range of 15 steps for 255, and -8 for -128: each nibble is
+///   `clamp(nearest(x / scale) + zero_point, -8, 7) + 8`, where `nearest` gives 0 for NaN.
+/// - nf4 is as fp8, with a `largest` of 1: each nibble is `device::to_normal_float4(x * (1 / scale))`.
+/// - nvfp4's scale is `m / (6 * global_scale)`, rounded to e4m3 as any store is. With s for that times the global
+///   scale, each value is `x * (s == 0 ? 0 : 1 / s)`. The rule's floor is 0.
 struct Quantization {
   Dims batch;
   /// Any float type.
   Matrix source;
   Matrix values;
-  /// float32, or float8_e8m0fnu for MX, in the shape of `source`. All the elements that one of them stands for are its
-  /// block, so along an axis with stride 0, a batch axis too, the block is the whole axis.
+  /// float32, or the type of a format with groups, in the shape of `source`. All the elements that one of them stands
+  /// for are its block, so along an axis with stride 0, a batch axis too, the block is the whole axis.
   Matrix scales;
-  /// int32, with the same blocks, if the range of int8 values is not to be symmetric.
+  /// int32, with the same blocks, if the range of integer values is not to be symmetric.
   std::optional<Matrix> zero_points = {};
   epilogue::Quantizing rule = {};
   /// One group of ragged rows, over a batch of {1}. Rows from its end on are in no block. They are left untouched, or
@@ -205,6 +221,8 @@ struct Quantization {
   std::optional<Groups> groups = {};
   /// How much of the workspace is taken.
   std::int64_t workspace_bytes = 0;
+  /// Of nvfp4, where none means 1. It is only read: one float32 for each matrix, so only its batch strides are not 0.
+  std::optional<Matrix> global_scale = {};
 };
 
 Dims zeros_like(const Dims& dims);
@@ -242,7 +260,7 @@ Matrix place_in_workspace(const Matrix& like, Product& owner);
 Product with_merged_batch(Product product);
 
 /// The same results computed as Bᵀ·Aᵀ, with rows and columns exchanged. It needs an epilogue of one lane throughout,
-/// and no ragged rows, gather, row sum or quantizing store.
+/// and no ragged rows, gather, row sum, `b_zero_points` or quantizing store.
 bool can_transpose(const Product& product);
 Product transposed(const Product& product);
 

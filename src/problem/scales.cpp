@@ -57,7 +57,7 @@ TensorView real_view(const Quantized& tensor) {
 }
 
 void check_groups(std::string_view call, std::string_view name, const Quantized& tensor) {
-  const auto& [values, scales, block, zero_point] = tensor;
+  const auto& [values, scales, block, zero_point, global_scale, fragment_order] = tensor;
   const FormatInfo& format = info_of(tensor.format());
   if (values.dtype != format.values || scales.dtype != format.scales) {
     fail<InvalidType>(
@@ -102,7 +102,7 @@ void check_cover(std::string_view call, std::string_view name, const Dims& scale
 
 void check_quantized(std::string_view call, std::string_view name, const Quantized& tensor, Device device,
                      std::string_view first, std::optional<std::int64_t> groups) {
-  const auto& [values, scales, block, zero_point] = tensor;
+  const auto& [values, scales, block, zero_point, global_scale, fragment_order] = tensor;
   check_tensor(call, name, values, device, first);
   const bool has_groups = tensor.group() != 0 || tensor.is_mx();
   if (has_groups) {
@@ -139,6 +139,7 @@ int group_axis(const Quantized& tensor) {
 
 Matrix values_matrix(const Quantized& tensor, int slot, const Dims& batch) {
   Matrix matrix = scales_matrix(real_view(tensor), slot, tensor.shape(), {}, batch);
+  matrix.fragment_order = tensor.fragment_order;
   if (matrix.is_packed())
     (group_axis(tensor) == -1 ? matrix.blocks.columns : matrix.blocks.rows) = packing_of(matrix.dtype);
   return matrix;
