@@ -64,10 +64,11 @@ std::string declare_ports(const Step& step, std::string& lists) {
       const std::string text = fmt::format(
           "struct {} {{\n  using Element = {};\n  static constexpr Access access = Access::{};\n"
           "  static constexpr int lanes = {}, word = {}, tensor = {}, map = {}, edge_map = {}, offset = {};\n"
-          "  static constexpr bool blocked = {}, gathered = {};\n{}}};\n\n",
+          "  static constexpr bool blocked = {}, gathered = {}, fragment_order = {};\n{}}};\n\n",
           names.emplace_back(fmt::format("{}{}", kind, i)), dtype == DType::boolean ? "boolean" : to_string(dtype),
           name_of(tensor.access), tensor.lanes, word, number++, tensor.box ? map++ : -1, tensor.edge ? edge_map++ : -1,
-          tensor.offset, tensor.matrix.blocks != problem::Blocks(), tensor.matrix.gathered, members);
+          tensor.offset, tensor.matrix.blocks != problem::Blocks(), tensor.matrix.gathered,
+          tensor.matrix.fragment_order, members);
       if (!kind.empty()) structs += text;
       word += tensor.lanes;
     }

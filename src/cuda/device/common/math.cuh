@@ -5,6 +5,7 @@
 
 #include "cuda/device/common/basics.hpp"
 #include "cuda/device/common/float8.hpp"
+#include "cuda/device/common/nibbles.hpp"
 
 namespace gemmsmith::device {
 
@@ -149,6 +150,42 @@ struct float4_e2m1fn_x2 {
   }
 };
 
+/// Packed like fp4. Its words are floats, since it is never multiplied as an integer.
+struct int4_x2 {
+  using Stored = u8;
+  static constexpr bool is_integer = false;
+  static constexpr bool is_packed = true;
+  static constexpr float largest = 7;
+
+  /// The last bit of a float from 2^23 on is worth 1.
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
+    return __float_as_uint(__uint_as_float(0x4B000000 | (stored & 15U)) - (0x1p23F + 8));
+  }
+};
+
+/// `normal_float4` in global memory, for codes that are not constants. Its own array would be copied to each stack.
+struct alignas(64) NormalFloats {
+  float of[16];
+};
+template <int... codes>
+GEMMSMITH_SHARED NormalFloats normal_floats_of() {
+  return {{normal_float4(codes)...}};
+}
+__device__ const NormalFloats normal_floats = normal_floats_of<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15>();
+
+/// Packed like fp4.
+struct nf4_x2 {
+  using Stored = u8;
+  static constexpr bool is_integer = false;
+  static constexpr bool is_packed = true;
+  static constexpr float largest = 1;
+
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return __float_as_uint(normal_floats.of[stored & 15]); }
+  static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) {
+    return to_normal_float4(__uint_as_float(low)) | to_normal_float4(__uint_as_float(high)) << 4;
+  }
+};
+
 struct float64 {
   using Stored = double;
   static constexpr bool is_integer = false;
@@ -169,6 +206,9 @@ struct boolean {
   static GEMMSMITH_DEVICE Stored from_word(u32 word) { return word; }
   static GEMMSMITH_DEVICE u16 pack(u32 low, u32 high) { return low | high << 8; }
 };
+
+template <class Element>
+constexpr bool is_packed = requires { Element::is_packed; };
 
 template <class Element>
 GEMMSMITH_DEVICE float rounded(float x) {

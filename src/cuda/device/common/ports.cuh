@@ -4,7 +4,7 @@
 //
 // Generated code describes each port by a struct: its `Element` type, its `access`, its `lanes`, the place of its first
 // lane among the epilogue's words (`word`), and of its parameters (`tensor` and `map`). See `problem::Matrix` for
-// `blocked` and `gathered`.
+// `blocked`, `gathered` and `fragment_order`.
 
 #include "cuda/device/common/math.cuh"
 #include "cuda/device/common/parameters.hpp"
@@ -135,9 +135,13 @@ class GlobalMatrix {
 #pragma unroll
       for (int lane = 0; lane < Port::lanes; ++lane) {
         Stored stored = 0;
-        if ((inside || contains(row, column)) && !(Port::gathered && source == no_row))
-          stored = *past(source, first * Port::lanes, further * Port::lanes + lane);
-        if constexpr (requires { Element::is_packed; }) stored >>= 4 * nibble_of(source, column * Port::lanes + lane);
+        if ((inside || contains(row, column)) && !(Port::gathered && source == no_row)) {
+          if constexpr (is_packed<Element>) {
+            stored = nibble_at(source, column * Port::lanes + lane);
+          } else {
+            stored = *past(source, first * Port::lanes, further * Port::lanes + lane);
+          }
+        }
         words[Port::word + lane] = Element::to_word(stored);
       }
     }
@@ -163,9 +167,13 @@ class GlobalMatrix {
     return has_adjacent_columns ? at(row, column) + further : at(row, column + further);
   }
 
-  /// Which half of its byte an fp4 element is. Elements pair up along the axis that has blocks of 2.
-  GEMMSMITH_DEVICE u32 nibble_of(u32 row, u32 column) const {
-    return (tensor_.block_rows.value == 2 ? row + tensor_.first_row : column + tensor_.first_column) % 2;
+  /// A 4-bit element, in the low half of the result. Elements pair up along the axis that has blocks of 2.
+  GEMMSMITH_DEVICE Stored nibble_at(u32 row, u32 column) const {
+    const bool down = tensor_.block_rows.value == 2;
+    const u32 element = down ? row + tensor_.first_row : column + tensor_.first_column;
+    const u32 nibble = Port::fragment_order ? fragment_nibble(element) : element;
+    const Stored* line = down ? data_ + column_offset(column) : start_of(row);
+    return line[nibble / 2 * (down ? tensor_.row_stride : tensor_.column_stride)] >> nibble % 2 * 4;
   }
 
   GEMMSMITH_DEVICE i64 offset(u32 row, u32 column) const {

@@ -15,8 +15,21 @@ using problem::Matrix;
 using problem::Product;
 
 bool is_narrow(DType dtype) { return size_of(dtype) == 1; }
-bool is_microscale(const Matrix* scales) { return scales != nullptr && scales->dtype == DType::float8_e8m0fnu; }
-Matrix* scales_of_a(Product& product) { return product.a_scales ? &*product.a_scales : nullptr; }
+bool is_microscale(const Matrix& scales) { return scales.dtype == DType::float8_e8m0fnu; }
+
+/// The greatest k that divides the length of every block of scales along k.
+std::int64_t depth_of(const std::vector<Matrix>& b_scales) {
+  std::int64_t depth = 0;
+  for (const Matrix& scales : b_scales) {
+    if (scales.row_stride != 0) depth = std::gcd(depth, scales.blocks.rows);
+  }
+  return depth;
+}
+
+/// Whether promotion cannot apply these scales, which have k as their rows.
+bool are_fine(const std::vector<Matrix>& scales) {
+  return is_microscale(scales.front()) || depth_of(scales) % device::stage_depth != 0;
+}
 
 /// A sparse `mma.sync` that converts its fp8 has the registers only for the smallest tile, which many rows outweigh.
 bool outgrows_sparse_fp8(const Product& product, const Target& target) {
@@ -31,41 +44,43 @@ std::optional<DType> wide_type(const Product& product, const Target& target) {
   const DType a = product.a.dtype;
   const DType b = product.b.front().dtype;
   if (a == DType::float32 || b == DType::float32) return DType::float32;
-  // Only bfloat16 has the range of MX scales.
-  if (is_microscaled(product) || (product.a_scales && is_microscale(&*product.a_scales))) return DType::bfloat16;
+  if (scales_weights(product) && exceeds_float16(product)) return DType::bfloat16;
+  if (product.a_scales && is_microscale(*product.a_scales)) return DType::bfloat16;
   if (!is_narrow(a) || !is_narrow(b)) return is_narrow(a) ? b : a;
-  if (outgrows_sparse_fp8(product, target)) return DType::bfloat16;
+  if (packing_of(b) > 1 || !product.b_zero_points.empty() || outgrows_sparse_fp8(product, target))
+    return DType::bfloat16;
   // 8-bit lines must run along k, and no copy can start those where a group does.
   const bool is_known = a == DType::int8 ? b == a : b != DType::int8 && target.multiplies_fp8();
   const bool native = is_known && !product.is_ragged(problem::Groups::Axis::depth);
   return native ? std::nullopt : std::optional(DType::bfloat16);
 }
 
+/// What is applied to an operand's values as they are copied.
+struct Corrections {
+  const Matrix* scales = nullptr;
+  const Matrix* zero_points = nullptr;
+};
+
 class Converter {
  public:
   Converter(Product& product, const Target& target)
       : product_(product), target_(target), wide_(wide_type(product, target)) {}
 
-  /// `scales` are the operand's, if they vary along k. Returns whether they have been multiplied in.
-  bool convert(Matrix& operand, Matrix* scales, std::string_view name, std::int64_t scale_depth) {
-    const bool dequantizes = scales != nullptr && wide_ && is_narrow(operand.dtype) &&
-                             (is_microscale(scales) || scale_depth % device::stage_depth != 0);
-    if (dequantizes && product_.groups && operand.slot == problem::Slot::a && scales->batch_strides[0] != 0) {
-      fail(
-          "'a' has scales per group in blocks of {} along K, but on a GPU those need a multiple of 128. Dequantize it.",
-          scale_depth);
-    }
-    if (wide_ && is_narrow(operand.dtype)) {
-      operand = copy(operand, dequantizes ? scales : nullptr, *wide_);
-      steps_.back().purpose =
-          fmt::format("{} '{}' to {} in the workspace", dequantizes ? "dequantize" : "widen", name, to_string(*wide_));
-    }
-    return dequantizes;
+  std::optional<DType> wide() const { return wide_; }
+
+  /// Widens `operand` if it is narrow and must not stay so. Returns whether it did.
+  bool convert(Matrix& operand, std::string_view name, Corrections corrections = {}) {
+    if (!wide_ || !is_narrow(operand.dtype)) return false;
+    operand = copy(operand, *wide_, corrections);
+    steps_.back().purpose =
+        fmt::format("{} '{}' to {} in the workspace", corrections.scales != nullptr ? "dequantize" : "widen", name,
+                    to_string(*wide_));
+    return true;
   }
 
   void convert_scales(Matrix& scales, std::string_view name) {
-    if (scales.dtype == DType::float32 || is_microscale(&scales)) return;
-    scales = problem::covering_like(scales, copy(problem::stored_elements(scales), nullptr, DType::float32));
+    if (scales.dtype == DType::float32 || is_microscale(scales)) return;
+    scales = problem::covering_like(scales, copy(problem::stored_elements(scales), DType::float32));
     steps_.back().purpose = fmt::format("convert the scales of '{}' to float32", name);
   }
 
@@ -74,9 +89,9 @@ class Converter {
     const Matrix whole = operand;
     Matrix rest;
     for (Matrix* part : {&operand, &rest}) {
-      *part = copy(whole, nullptr, DType::bfloat16, part == &rest);
+      *part = copy(whole, DType::bfloat16, {}, part == &rest);
       steps_.back().purpose =
-          fmt::format("copy half the bits of '{}' to bfloat16, which has the range of MX scales", name);
+          fmt::format("copy half the bits of '{}' to bfloat16, which has the range of the scales", name);
     }
     return rest;
   }
@@ -84,21 +99,23 @@ class Converter {
   std::vector<Step> steps() && { return std::move(steps_); }
 
  private:
-  /// `from`, times `scales` if there are any, in the workspace. It keeps its major. With `lost`, it is
-  /// what rounding to `dtype` loses.
-  Matrix copy(const Matrix& from, const Matrix* scales, DType dtype, bool lost = false) {
+  /// `from`, corrected, in the workspace. It keeps its major. With `lost`, it is what rounding to `dtype` loses.
+  Matrix copy(const Matrix& from, DType dtype, Corrections corrections = {}, bool lost = false) {
     const bool column_major = from.is_column_major() || (from.columns == 1 && from.rows > 1);
     const auto oriented = [&](const Matrix& matrix) { return column_major ? matrix.transposed() : matrix; };
     std::vector<Matrix> inputs = {oriented(from)};
     Matrix to = inputs.front();
     to.dtype = dtype;
     to.blocks = {};
+    to.fragment_order = false;
     epilogue::Builder builder;
     int value = builder.input({.dtype = from.dtype}, 0);
-    if (scales != nullptr) {
-      inputs.emplace_back(oriented(*scales)).gathered = false;
-      value = builder.apply("*", {value, builder.input({.argument = 1, .dtype = scales->dtype}, 0)});
-      problem::vary_with(to, *scales);
+    for (const auto& [operation, by] : {std::pair("-", corrections.zero_points), {"*", corrections.scales}}) {
+      if (by == nullptr) continue;
+      const int input = builder.input({.argument = static_cast<int>(inputs.size()), .dtype = by->dtype}, 0);
+      value = builder.apply(operation, {value, input});
+      inputs.emplace_back(oriented(*by)).gathered = false;
+      problem::vary_with(to, *by);
     }
     if (lost) {
       const int difference = builder.apply("-", {value, builder.cast(value, dtype)});
@@ -117,23 +134,19 @@ class Converter {
   std::vector<Step> steps_;
 };
 
-/// The greatest k that divides the length of every block of scales along k.
-std::int64_t depth_of(const std::vector<Matrix>& b_scales) {
-  std::int64_t depth = 0;
-  for (const Matrix& scales : b_scales) {
-    if (scales.row_stride != 0) depth = std::gcd(depth, scales.blocks.rows);
-  }
-  return depth;
-}
-
 }  // namespace
 
 std::vector<Step> convert_a(Product& product, const Target& target) {
   Converter converter(product, target);
-  Matrix* scales = scales_of_a(product);
-  if (converter.convert(product.a, scales, "a", scales != nullptr ? depth_of({scales->transposed()}) : 0))
-    product.a_scales.reset();
-  if (product.rest) converter.convert(product.rest->a, nullptr, "a", 0);
+  const bool dequantizes =
+      product.a_scales && converter.wide() && is_narrow(product.a.dtype) && are_fine({product.a_scales->transposed()});
+  if (dequantizes && product.groups && product.a.slot == problem::Slot::a && product.a_scales->batch_strides[0] != 0) {
+    fail("'a' has scales per group in blocks of {} along K, but on a GPU those need a multiple of 128. Dequantize it.",
+         depth_of({product.a_scales->transposed()}));
+  }
+  converter.convert(product.a, "a", {.scales = dequantizes ? &*product.a_scales : nullptr});
+  if (dequantizes) product.a_scales.reset();
+  if (product.rest) converter.convert(product.rest->a, "a");
   if (product.a.dtype == DType::bfloat16 && product.b.front().dtype == DType::float16) {
     problem::Segment& rest = product.rest.emplace(problem::Segment{product.a, {}});
     for (Matrix& panel : product.b) rest.b.push_back(converter.as_two_terms(panel, "b"));
@@ -143,18 +156,23 @@ std::vector<Step> convert_a(Product& product, const Target& target) {
 
 std::vector<Step> convert_b(Product& product, bool stays_narrow, const Target& target) {
   Converter converter(product, target);
-  const bool a_has_two_terms = is_microscaled(product) && product.a.dtype == DType::float16;
-  const std::int64_t depth = depth_of(product.b_scales);
-  bool dequantized = false;
+  const bool dequantizes = scales_weights(product);
+  const bool a_has_two_terms = product.a.dtype == DType::float16 && dequantizes && exceeds_float16(product);
+  bool is_copied = false;
   for (std::size_t panel = 0; panel < product.b.size() && !stays_narrow; ++panel) {
-    dequantized =
-        converter.convert(product.b[panel], product.b_scales.empty() ? nullptr : &product.b_scales[panel], "b", depth);
-    if (product.rest) converter.convert(product.rest->b[panel], nullptr, "b", 0);
+    is_copied = converter.convert(product.b[panel], "b",
+                                  {dequantizes ? &product.b_scales[panel] : nullptr,
+                                   product.b_zero_points.empty() ? nullptr : &product.b_zero_points[panel]});
+    if (product.rest) converter.convert(product.rest->b[panel], "b");
   }
-  if (dequantized) product.b_scales.clear();
+  if (is_copied) product.b_zero_points.clear();
+  if (is_copied && dequantizes) product.b_scales.clear();
   if (a_has_two_terms) product.rest = {converter.as_two_terms(product.a, "a"), product.b};
   if (product.a_scales) converter.convert_scales(*product.a_scales, "a");
-  for (Matrix& scales : product.b_scales) converter.convert_scales(scales, "b");
+  for (Matrix& scales : product.b_scales) {
+    // Decoders read any type that fits a register.
+    if (!dequantizes || scales.dtype == DType::float64) converter.convert_scales(scales, "b");
+  }
   return std::move(converter).steps();
 }
 
@@ -176,10 +194,22 @@ bool has_readable_microscales(const Matrix& scales) {
 }
 
 bool is_microscaled(const Product& product) {
-  return !product.b_scales.empty() && is_microscale(product.b_scales.data());
+  return !product.b_scales.empty() && is_microscale(product.b_scales.front());
 }
 
-bool has_column_scales(const Product& product) { return !product.b_scales.empty() && !is_microscaled(product); }
+bool has_column_scales(const Product& product) { return !product.b_scales.empty() && !scales_weights(product); }
+
+bool scales_weights(const Product& product) {
+  if (product.b_scales.empty() || !is_narrow(product.b.front().dtype)) return false;
+  return are_fine(product.b_scales) || (product.b.front().is_packed() && product.a.dtype != DType::float16);
+}
+
+bool exceeds_float16(const Product& product) {
+  if (product.b_scales.empty()) return false;
+  // The scales of 8-bit values are brought into range beforehand: see `problem::rescale`.
+  const auto fits = [](const Matrix& scales) { return scales.dtype == DType::float8_e4m3fn; };
+  return is_microscaled(product) || (product.b.front().is_packed() && !std::ranges::all_of(product.b_scales, fits));
+}
 
 bool widens_b(const Product& product, const Target& target) {
   return is_narrow(product.b.front().dtype) && wide_type(product, target);
@@ -191,6 +221,9 @@ bool is_full_float32(const Product& product) {
 
 bool is_expandable(const Product& product) {
   if (product.a.dtype == DType::float32 || product.is_sparse()) return false;
+  const Matrix& first = product.b.front();
+  if (!product.b_zero_points.empty() || first.fragment_order || (first.is_packed() && !is_microscaled(product)))
+    return false;
   if (!expands(product) || product.rest || product.is_ragged(problem::Groups::Axis::depth)) return false;
   const bool k_major = has_whole_packets(product.b.front().transposed());
   const auto lines_of = [&](const Matrix& matrix) { return k_major ? matrix.transposed() : matrix; };

@@ -22,7 +22,13 @@ bool widens_b(const problem::Product& product, const Target& target);
 bool is_full_float32(const problem::Product& product);
 /// Whether each k step's sums are made afresh and added to the totals, in a product that has been converted.
 bool promotes(const problem::Product& product);
-/// Whether B has scales that vary along k, other than MX ones.
+/// Whether B's scales along k are multiplied into its values as those are widened, which may round them. Otherwise they
+/// are applied by promotion, which suits only groups of whole k steps, and is worth its cost for 4-bit values only
+/// beside float16.
+bool scales_weights(const problem::Product& product);
+/// Whether B's values times those scales may leave float16's range, so that A must become two terms of bfloat16.
+bool exceeds_float16(const problem::Product& product);
+/// Whether B has scales that promotion applies.
 bool has_column_scales(const problem::Product& product);
 /// Whether B has MX scales.
 bool is_microscaled(const problem::Product& product);

@@ -12,6 +12,8 @@ std::string_view ptx_type(DType dtype) {
     case DType::float32: return "tf32";
     case DType::int8: return "s8";
     case DType::float4_e2m1fn_x2: return "e2m1";
+    case DType::int4_x2: return "int4";
+    case DType::nf4_x2: return "nf4";
     default: return dtype == DType::bfloat16 ? "bf16" : "f16";
   }
 }

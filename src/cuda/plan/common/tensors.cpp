@@ -16,7 +16,10 @@ std::vector<KernelTensors::List> KernelTensors::lists() const {
   std::vector<List> lists = {{"Activation", {&a(), 1}}, {"Weight", segments.front().b}};
   for (const Segment& later : std::span(segments).subspan(1))
     lists.insert(lists.end(), {{"", {&later.a, 1}}, {"", later.b}});
-  lists.insert(lists.end(), {{"RowScale", row_scales}, {"ColumnScale", column_scales}, {"Microscale", microscales}});
+  lists.insert(lists.end(), {{"RowScale", row_scales},
+                             {"ColumnScale", column_scales},
+                             {"Microscale", microscales},
+                             {"ZeroPoint", zero_points}});
   lists.insert(
       lists.end(),
       {{"OutputScale", output_scales}, {"Record", positions}, {"Input", inputs}, {"Output", outputs}, {"", of_folds}});
@@ -68,6 +71,7 @@ KernelTensors product_tensors(const problem::Product& product) {
   }
   if (product.a_scales) tensors.row_scales.push_back({*product.a_scales});
   add_panels(product.b_scales, is_microscaled(product) ? tensors.microscales : tensors.column_scales);
+  add_panels(product.b_zero_points, tensors.zero_points);
   for (std::size_t i = 0; i < product.outputs.size(); ++i) {
     if (product.epilogue.stores[i].quantizing) tensors.output_scales.push_back({product.output_scales[i]});
   }

@@ -52,6 +52,8 @@ struct KernelTensors {
   std::vector<Segment> segments;
   /// The scales that vary along k: A's, B's, and B's if they are MX scales.
   std::vector<KernelTensor> row_scales, column_scales, microscales;
+  /// B's, which are subtracted as it is expanded.
+  std::vector<KernelTensor> zero_points;
   /// One for each quantizing store.
   std::vector<KernelTensor> output_scales;
   /// Those of a sparse operand.

@@ -78,6 +78,9 @@ std::string_view misfit(const Product& product, const Target& /*target*/) {
   if (product.rest || product.is_ragged(problem::Groups::Axis::depth))
     return "it takes neither a concat along K nor 'k_offsets'";
   if (product.is_sparse()) return "it takes no sparse operand";
+  const Matrix& first = product.b.front();
+  if (!product.b_zero_points.empty() || first.fragment_order || (first.is_packed() && !is_microscaled(product)))
+    return "it takes no zero points along K, and of 4-bit values only MXFP4 in plain order";
   const bool is_plain_float = is_full_float32(product) && can_hold_a(product) && !expands(product);
   if (product.a.dtype == DType::float32 && !is_plain_float)
     return "it takes float32 only on both sides, at full precision, and with no scales along K";
