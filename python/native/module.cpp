@@ -38,7 +38,7 @@ void bind_system(nb::module_& module) {
   module.def("formats", [] {
     std::vector<std::tuple<std::string_view, std::string_view, std::string_view, int, std::string_view, int, bool>>
         rows;
-    for (const auto& [name, values, largest, scales, group, has_zero_points] : formats) {
+    for (const auto& [name, values, largest, scales, group, has_zero_points, has_global_scale] : formats) {
       rows.emplace_back(name, to_string(values), to_string(stored_type(values)), packing_of(values), to_string(scales),
                         group, has_zero_points);
     }
