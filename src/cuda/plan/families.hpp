@@ -39,8 +39,8 @@ struct TuningTile {
 
 /// What a kernel can load. The planner copies any other operand into the workspace first.
 struct OperandRules {
-  /// Whether the kernel is to expand a narrow B for which `is_expandable` holds. Otherwise a copy widens it.
-  bool (*expands_b)(const problem::Product&, const Request&);
+  /// Converts B and the scales to what the kernel can apply, and A where those need it.
+  std::vector<Step> (*convert_b)(problem::Product&, const Request&, const Target&);
   /// Whether a copy is to gather A although `loader_can_gather` holds.
   bool (*copies_gather)(const problem::Product&, const Request&, const Target&);
   /// Which operands must be contiguous along K.
@@ -80,9 +80,9 @@ struct Family {
   bool tolerates_spills = true;
 };
 
-extern const Family thin_family, hopper_family, portable_family;
+extern const Family thin_family, narrow_family, hopper_family, portable_family;
 
 /// A product's default family is the first that fits it and is no specialist. The last one fits all.
-inline constexpr const Family* families[] = {&thin_family, &hopper_family, &portable_family};
+inline constexpr const Family* families[] = {&thin_family, &narrow_family, &hopper_family, &portable_family};
 
 }  // namespace gemmsmith::cuda

@@ -16,7 +16,7 @@ using problem::Product;
 /// Adds to `plan` the copies that leave operands which the kernel can load, and notes in `strategy` who gathers.
 Oriented prepare_operands(const OperandRules& rules, Product product, const Request& asked, const Target& target,
                           Strategy& strategy, Steps& plan) {
-  plan.add(convert_b(product, is_expandable(product) && rules.expands_b(product, asked), target));
+  plan.add(rules.convert_b(product, asked, target));
   product.a.gathered = product.gather.has_value();
   if (product.gather)
     strategy.copies_gather = !loader_can_gather(product) || rules.copies_gather(product, asked, target);
@@ -56,7 +56,7 @@ std::string purpose_of(const Step& step, Orientation orientation) {
   const int direct = step.tensors.count_ports(Access::direct) + step.tensors.count_ports(Access::adjacent);
   return fmt::format(
       "{}{}multiply{}{}{} and apply the epilogue{}", gathers(step.product) ? "gather 'a', " : "",
-      expands(step.product) ? "expand 'b', " : "", step.product.is_sparse() ? " on the sparse tensor cores" : "",
+      expands(step.product) ? "decode 'b', " : "", step.product.is_sparse() ? " on the sparse tensor cores" : "",
       orientation == Orientation::plain ? "" : fmt::format(" with rows and columns exchanged, {},", cause),
       splits.parts.value > 1 ? parts : "",
       direct == 0 ? "" : fmt::format(", reaching {} of its tensors element by element", direct));

@@ -68,7 +68,11 @@ FAMILIES = [
     "thin-halves-fp8-block",
     "split-ragged-rows",
     "swapped-linear",
-    "mx-layer-coop-256x128-c1x2-pairs",
+    "mx-layer-pairs",
+    "narrow-reduce-256x128-c1x2",
+    "narrow-pairs-32x128-c1x1-kcluster-split3",
+    "narrow-across-mxfp4",
+    "narrow-gather-row-scales",
     "mx-fp16-mxfp4",
 ]
 

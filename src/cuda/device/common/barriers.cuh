@@ -13,6 +13,20 @@ GEMMSMITH_DEVICE u32 address_in(u32 rank, u32 address) {
   return address;
 }
 
+/// The same for a pointer.
+template <class T>
+GEMMSMITH_DEVICE const T* pointer_in(u32 rank, const T* pointer) {
+  asm volatile("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
+/// Waits for all threads of the cluster. After the first, each sees what the others have written. The second only keeps
+/// a block's shared memory until the others have read it.
+GEMMSMITH_DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory"); }
+GEMMSMITH_DEVICE void leave_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
 /// True in one thread of a converged warp, always the same one.
 GEMMSMITH_DEVICE bool elect_one() {
   u32 elected;

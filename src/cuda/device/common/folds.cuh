@@ -4,6 +4,7 @@
 // the last one folds all partial results. It runs the code of the `map` steps that larger ones take, in their order.
 
 #include "cuda/device/common/runs.cuh"
+#include "cuda/device/common/shared.cuh"
 
 namespace gemmsmith::device {
 
@@ -12,14 +13,8 @@ namespace gemmsmith::device {
 template <u32 threads, class... Folds>
 GEMMSMITH_DEVICE void fold_in_last_block(const Parameters& parameters, u32 thread, FoldList<Folds...> /*folds*/) {
   if constexpr (sizeof...(Folds) > 0) {
-    const auto any = [](u32 vote) {
-      asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 3, %1, p; selp.u32 %0, 1, 0, p;}"
-                   : "+r"(vote)
-                   : "n"(threads)
-                   : "memory");
-      return vote != 0;
-    };
-    any(0);
+    const auto any = [](bool vote) { return any_at_barrier<threads>(3, vote); };
+    any(false);
     u32 before = ~0U;
     // The last increment wraps to zero, for the next launch.
     if (thread == 0) {
@@ -28,7 +23,7 @@ GEMMSMITH_DEVICE void fold_in_last_block(const Parameters& parameters, u32 threa
                    : "l"(parameters.geometry.folds.ended_blocks), "r"(gridDim.x - 1)
                    : "memory");
     }
-    if (!any(before == gridDim.x - 1 ? 1 : 0)) return;
+    if (!any(before == gridDim.x - 1)) return;
     const FoldSizes::Matrix* size = parameters.geometry.folds.of;
     const auto fold = [&]<class Fold>(Fold) {
       const Geometry geometry{.rows = size->rows, .width = size->width};
@@ -39,7 +34,7 @@ GEMMSMITH_DEVICE void fold_in_last_block(const Parameters& parameters, u32 threa
             {.row = i / geometry.width, .column = i % geometry.width, .row_end = geometry.rows}, [](auto&...) {});
       }
       ++size;
-      any(0);
+      any(false);
     };
     (fold(Folds()), ...);
   }

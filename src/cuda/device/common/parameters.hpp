@@ -162,6 +162,27 @@ constexpr int elastic_chunk = 16;
 constexpr int thin_rows = 16;
 constexpr int thin_columns = 32;
 
+/// How `narrow` applies B's scales along k.
+enum class Scaling : u8 {
+  none,
+  /// To each weight as it is decoded: by one 16-bit factor, by two where one lacks the range, or by the sum of two
+  /// terms where one lacks the precision.
+  factor,
+  two_factors,
+  two_terms,
+  /// To the sums of each group, in float32.
+  promoted
+};
+
+/// The words of an entry in `narrow`'s table of scales, which is read by one load.
+GEMMSMITH_SHARED int entry_words(Scaling scaling, bool has_zero_points) {
+  const int words = scaling == Scaling::none ? 0 : scaling == Scaling::factor ? 1 : 2;
+  return has_zero_points ? 1 << words : words;
+}
+
+/// The bytes between rows of 64 sums that `narrow` leaves in shared memory. The padding spreads them over the banks.
+constexpr int sums_pitch = (slab_rows + 4) * 4;
+
 /// The chunk in which `hopper` quantizes, which is a whole number of blocks.
 constexpr int quantized_columns = 128;
 

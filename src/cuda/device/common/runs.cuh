@@ -153,27 +153,34 @@ GEMMSMITH_DEVICE u32 product_column(u32 base_column, int lane) {
   return Config::interleave > 1 ? base_column * Config::interleave + lane : lane * Config::tile_width + base_column;
 }
 
+/// Has whole warps of `threads` finish a tile. `add` is as for `map_rows`.
+template <class Config, class Epilogue, class Add>
+GEMMSMITH_DEVICE void map_jobs(const Parameters& parameters, const Tile& tile, u32 thread, u32 threads,
+                               const Add& add) {
+  constexpr u32 runs_per_row = Config::tile_width / Config::run;
+  const u32 jobs = divide_up(tile.row_end - tile.row, Config::rows_per_thread) * runs_per_row;
+#pragma unroll 1
+  for (u32 job = thread; job / warp_size * warp_size < jobs; job += threads) {
+    Tile at = tile;
+    at.row += job / runs_per_row * Config::rows_per_thread;
+    at.column += job % runs_per_row * Config::run;
+    map_rows<Config, Epilogue>(parameters, at, add);
+  }
+}
+
 /// Has a block of `threads` finish a tile whose sums all can read. `sum(row, first, position, lane)` gives one of the
 /// run that starts at the base column `first`. Both count within the tile.
 template <class Config, class Epilogue, u32 threads, class Sum>
 GEMMSMITH_DEVICE void map_tile(const Parameters& parameters, const Tile& tile, const Sum& sum) {
-  constexpr u32 runs_per_row = Config::tile_width / Config::run;
-  const u32 jobs = divide_up(tile.row_end - tile.row, Config::rows_per_thread) * runs_per_row;
-#pragma unroll 1
-  for (u32 job = threadIdx.x; job / warp_size * warp_size < jobs; job += threads) {
-    const u32 first = job % runs_per_row * Config::run;
-    Tile at = tile;
-    at.row += job / runs_per_row * Config::rows_per_thread;
-    at.column += first;
-    map_rows<Config, Epilogue>(parameters, at, [&](const Tile& run, RunSums<Config>& sums) {
+  map_jobs<Config, Epilogue>(parameters, tile, threadIdx.x, threads, [&](const Tile& run, RunSums<Config>& sums) {
+    const u32 first = (run.column - tile.column) % Config::tile_width / Config::run * Config::run;
 #pragma unroll
-      for (int i = 0; i < Config::rows_in_flight * Config::run * Config::lanes; ++i) {
-        const int row = i / Config::lanes / Config::run, position = i / Config::lanes % Config::run,
-                  lane = i % Config::lanes;
-        sums[row][position][lane] = sum((run.row + row - tile.row) % Config::tile_rows, first, position, lane);
-      }
-    });
-  }
+    for (int i = 0; i < Config::rows_in_flight * Config::run * Config::lanes; ++i) {
+      const int row = i / Config::lanes / Config::run, position = i / Config::lanes % Config::run,
+                lane = i % Config::lanes;
+      sums[row][position][lane] = sum((run.row + row - tile.row) % Config::tile_rows, first, position, lane);
+    }
+  });
 }
 
 }  // namespace gemmsmith::device

@@ -36,4 +36,22 @@ GEMMSMITH_DEVICE void copy_word(u32 offset, const Word* from, bool exists = true
                : "memory");
 }
 
+/// Likewise 16 bytes, to a shared address.
+GEMMSMITH_DEVICE void copy_packet(u32 to, const void* from, bool exists) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
+               "l"(from), "r"(u32{exists})
+               : "memory");
+}
+
+/// Waits until `threads` have come to the block's barrier `number`, and tells whether any of them votes yes.
+template <u32 threads>
+GEMMSMITH_DEVICE bool any_at_barrier(u32 number, bool yes) {
+  u32 vote = yes ? 1 : 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "+r"(vote)
+               : "r"(number), "n"(threads)
+               : "memory");
+  return vote != 0;
+}
+
 }  // namespace gemmsmith::device

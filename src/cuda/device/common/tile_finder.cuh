@@ -1,19 +1,25 @@
 #pragma once
 
-// Turns numbers into tiles, for `hopper` and for `portable`, whose clusters are single blocks.
+// Turns numbers into tiles, for `hopper`, `narrow` and `portable`, whose clusters are single blocks.
 
 #include "cuda/device/common/groups.cuh"
 
 namespace gemmsmith::device {
 
-/// What a kernel whose operands pass through stages in shared memory knows.
+/// What a kernel that finds its tiles in this way knows.
 template <class C>
-concept StagesConfig = AxesConfig<C> && requires {
+concept TilesConfig = AxesConfig<C> && requires {
   has(C::tile_rows, C::tile_columns, C::tile_width, C::elastic);  // The width counts base columns.
   has(C::cluster_rows, C::cluster_columns, C::share_rows);  // Ragged rows are shared out in units of `share_rows`.
+  has(C::splits_k);                                         // Whether tiles may sum only a part of K.
+  has(C::joins_in_cluster);  // Whether a launch's cluster is the clusters that sum the parts of one tile.
+};
+
+/// What one knows whose stages in shared memory hold both operands as the tensor cores take them.
+template <class C>
+concept StagesConfig = TilesConfig<C> && requires {
   has(C::stages, C::stage_bytes, C::a_k_major, C::b_k_major, C::sparse_a);
-  has(C::segments, C::splits_k);     // The operands along K, and whether tiles may sum only a part of K.
-  has(C::joins_in_cluster);          // Whether a launch's cluster is the clusters that sum the parts of one tile.
+  has(C::segments);                  // The operands along K.
   has(C::gathers, C::expands);       // Whether it gathers A, and expands B.
   has(C::promotes, C::scales_rows);  // Whether k steps are summed afresh, and A has scales for each.
 };

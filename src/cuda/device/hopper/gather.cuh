@@ -92,15 +92,9 @@ class Gatherer {
 #pragma unroll
       for (u32 slab = 0; slab < count; ++slab) {
         const bool inside = start + slab * slab_rows + own_element() < end;
-        copy_or_zero(place + slab * slab_bytes, from + slab * line_bytes, inside && source != no_row);
+        copy_packet(place + slab * slab_bytes, from + slab * line_bytes, inside && source != no_row);
       }
     }
-  }
-
-  static GEMMSMITH_DEVICE void copy_or_zero(u32 to, const u8* from, bool exists) {
-    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
-                 "l"(from), "r"(u32{exists})
-                 : "memory");
   }
 
   const Geometry& geometry_;

@@ -1,15 +1,13 @@
 #pragma once
 
 // The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
-// A fourth expands narrow weights.
 
 #include "cuda/device/common/folds.cuh"
+#include "cuda/device/common/weights.cuh"
 #include "cuda/device/hopper/epilogue.cuh"
-#include "cuda/device/hopper/expand.cuh"
 #include "cuda/device/hopper/join.cuh"
 #include "cuda/device/hopper/loader.cuh"
 #include "cuda/device/hopper/multiply.cuh"
-#include "cuda/device/hopper/schedule.cuh"
 #include "cuda/device/hopper/vectors.cuh"
 
 namespace gemmsmith::device {
@@ -17,7 +15,7 @@ namespace gemmsmith::device {
 /// It also has a function `wgmma` for `wgmma_columns`, or if the tile is elastic `wgmmas`: see `Skeleton`.
 template <class C>
 concept HopperConfig = StagesConfig<C> && OperandsConfig<C> && requires {
-  has(C::ping_pong, C::has_scheduler, C::loader_registers, C::math_registers, C::expander_registers);
+  has(C::ping_pong, C::has_scheduler, C::loader_registers, C::math_registers);
   has(C::streams_a, C::b_swizzle);                       // Whether A holds the weights, and the bytes of a line of B.
   has(C::a_has_edge, C::b_has_edge, C::first_edge_map);  // Whether it has an edge map, and where those start.
   has(C::wgmma_columns, C::columns_per_scale);           // See scales.cuh.
@@ -35,7 +33,10 @@ GEMMSMITH_DEVICE void prepare_block(const Parameters& parameters, u32 warp) {
   if (warp == 0 && elect_one()) {
     Multiplier<Config>::initialise_barriers();
     TileFinisher<Config, Epilogue>::initialise_barriers();
-    if constexpr (Config::has_scheduler) TileRing<Config>::initialise_barriers();
+    using Group = LoaderGroup<Config>;
+    if constexpr (Config::has_scheduler)
+      TileRing<Config>::initialise_barriers(Group::copy_warps + Group::vector_warps + math_warps,
+                                            Group::first_copy_warp);
     if constexpr (Config::joins_in_cluster)
       ClusterJoin<Config>::initialise_barriers(parameters.geometry.splits.parts.value);
   } else if (warp == 1 && elect_one()) {
@@ -100,8 +101,7 @@ template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
   static_assert(HopperConfig<Config>);
   // Asking for more registers than the block was launched with compiles, and then waits for ever.
-  static_assert(Config::loader_registers + 2 * Config::math_registers + Config::expander_registers <=
-                (Config::expands ? 4 * 128 : 3 * 168));
+  static_assert(Config::loader_registers + 2 * Config::math_registers <= 3 * 168);
   const u32 warp = warp_in_block();
   prepare_block<Config, Epilogue>(parameters, warp);
 
@@ -111,12 +111,6 @@ GEMMSMITH_DEVICE void hopper_kernel(const Parameters& parameters) {
     __syncwarp();
     await_previous_kernel();
     supply_tiles<Config, Epilogue>(parameters, warp);
-  } else if (Config::expands && warp >= warps_per_group + math_warps) {
-    if constexpr (Config::expands) {
-      shrink_registers<Config::expander_registers>();
-      await_previous_kernel();
-      expand_weights<Config, Epilogue>(parameters);
-    }
   } else {
     grow_registers<Config::math_registers>();
     await_previous_kernel();

@@ -2,10 +2,10 @@
 
 // Fills the ring of stages with the operands of all of a block's tiles.
 
+#include "cuda/device/common/schedule.cuh"
 #include "cuda/device/hopper/gather.cuh"
 #include "cuda/device/hopper/operands.cuh"
 #include "cuda/device/hopper/scales.cuh"
-#include "cuda/device/hopper/schedule.cuh"
 
 namespace gemmsmith::device {
 
@@ -15,7 +15,7 @@ GEMMSMITH_DEVICE Extent panel_columns(const Geometry& geometry, const Tile& tile
           geometry.width * Config::interleave};
 }
 
-/// Has TMA load this block's share of one step, but for an A that is gathered and a B that is expanded.
+/// Has TMA load this block's share of one step, but for an A that is gathered.
 template <class Config, class Epilogue>
 class StepLoader {
   using Layout = Stage<Config>;
@@ -31,7 +31,7 @@ class StepLoader {
     const u32 a_bytes = Layout::by_slab ? work.slabs() * slab_bytes
                                         : Layout::A::loaded_bytes({tile_.row, Config::tile_rows, geometry.rows});
     const u32 b_bytes = Layout::b_tensors * Layout::Panel::loaded_bytes(panel_columns<Config>(geometry, tile_));
-    const u32 bytes = (Config::gathers ? 0 : a_bytes) + (Config::expands ? 0 : b_bytes);
+    const u32 bytes = (Config::gathers ? 0 : a_bytes) + b_bytes;
     // The whole stage, whichever blocks send its shares.
     ring_.full().arrive_expecting(bytes / work.whole_slices * work.slices(step) + position_bytes() * records);
     load_positions(step);
@@ -67,9 +67,7 @@ class StepLoader {
     });
   }
 
-  static GEMMSMITH_DEVICE int map_of(int tensor) {
-    return Config::expands ? tensor / (1 + Config::panels) : tensor - (Config::gathers ? 1 : 0);
-  }
+  static GEMMSMITH_DEVICE int map_of(int tensor) { return tensor - (Config::gathers ? 1 : 0); }
 
   GEMMSMITH_DEVICE Matrix edge_of(int tensor, int number) const {
     return {parameters_, tensor, Config::first_edge_map + number, tile_};
@@ -99,7 +97,7 @@ class StepLoader {
       }
     }
 #pragma unroll
-    for (int panel = 0; panel < (Config::expands ? 0 : Layout::b_tensors); ++panel) {
+    for (int panel = 0; panel < Layout::b_tensors; ++panel) {
       visit(typename Layout::Panel(), a + 1 + panel, panel_columns<Config>(geometry, tile_),
             {ring_.b() + panel * Layout::Panel::bytes, ring_.full(), place.row, place.same_column(),
              Config::streams_a ? keep_in_l2 : geometry.weight_policy});
@@ -114,7 +112,7 @@ class StepLoader {
 /// While the previous kernel still runs, one warp brings the start of the block's first weights into the L2 cache.
 template <class Config>
 GEMMSMITH_DEVICE void prefetch_weights(const Parameters& parameters) {
-  if constexpr (Config::ragged != Ragged::depth && !Config::expands && Config::segments == 1 && Config::terms == 1) {
+  if constexpr (Config::ragged != Ragged::depth && Config::segments == 1 && Config::terms == 1) {
     using Place = ClusterPlace<Config>;
     const Geometry& geometry = parameters.geometry;
     Tile tile;

@@ -23,16 +23,6 @@ struct Sums {
   typename Config::Sum at[slabs][per_slab] GEMMSMITH_OVERWRITTEN;
 };
 
-/// Keeps the compiler from moving readers of a sum above the wait for it.
-GEMMSMITH_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
-GEMMSMITH_DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
-GEMMSMITH_DEVICE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
-template <class T, int size>
-GEMMSMITH_DEVICE void pin(T (&sums)[size]) {
-#pragma unroll
-  for (T& sum : sums) pin(sum);
-}
-
 template <class Config>
 class Multiplier {
   using Layout = Stage<Config>;
@@ -44,8 +34,7 @@ class Multiplier {
   /// A stage is free once every warp has left it in each block to which this block's loader sends a share of it.
   static GEMMSMITH_DEVICE void initialise_barriers() {
     constexpr u32 peers = Config::cluster_rows + Config::cluster_columns - 2;
-    constexpr u32 expanders = expander_warps<Config> * (Config::joins_in_cluster ? warp_size : 1);
-    StageRing<Config>::initialise(1 + expanders + LoaderGroup<Config>::copy_warps * warp_size,
+    StageRing<Config>::initialise(1 + LoaderGroup<Config>::copy_warps * warp_size,
                                   MathWarp<Config>::per_tile * (peers + (threads_read_stage ? warp_size : 1)));
   }
 
@@ -87,7 +76,7 @@ class Multiplier {
 
   GEMMSMITH_DEVICE void wait_for_stage() const {
     ring_.wait_until_full();
-    if constexpr (Config::gathers || Config::expands) publish_to_tma();
+    if constexpr (Config::gathers) publish_to_tma();
   }
 
   /// Accumulates all of K in the tensor cores. One k step stays in flight, so each releases the previous one's stage.
@@ -109,7 +98,7 @@ class Multiplier {
           }
         });
       }
-      asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Config::elastic ? slabs : 1) : "memory");
+      wait_for_wgmmas<Config::elastic ? slabs : 1>();
       if (step > 0) release(in_use);
       in_use = ring_.empty();
       ring_.advance();
@@ -120,7 +109,7 @@ class Multiplier {
     for (u32 step = 0; step < whole_steps; ++step) take.template operator()<true>(step);
     if constexpr (ends_short) take.template operator()<false>(whole_steps);
     warp_.pass_turn();
-    wait_for_all();
+    wait_for_all_wgmmas();
     release(in_use);
   }
 
@@ -149,7 +138,7 @@ class Multiplier {
         const Promoter<Config> promoter(scales, unit / per_slab, column);
         if (is_last) ring_.advance();
         if (is_last && has_next) wait_for_stage();
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        wait_for_wgmmas<0>();
         pin(partials);
         promoter.add(partials, sums.at[unit / per_slab] + column / 2);
         if (!is_last || has_next) start(is_last ? step + 1 : step, is_last ? 0 : unit + 1);
@@ -194,7 +183,7 @@ class Multiplier {
           for (int slab = 0; slab < slabs; ++slab)
             wgmma(sums.at[slab], slab, 0, slice, slice > 0 || step > 0, positions[slab][slice]);
         });
-        wait_for_all();
+        wait_for_all_wgmmas();
       }
 #pragma unroll
       for (u32 i = 0; i < slabs * whole_slices; ++i) hold(positions[i / whole_slices][i % whole_slices]);
@@ -214,7 +203,7 @@ class Multiplier {
       typename Config::Partial partials[Config::wgmma_columns / 2];
       issue<true>(whole_slices,
                   [&](u32 slice) { wgmma(partials, slab, column, slice, slice > 0, positions[slab][slice]); });
-      wait_for_all();
+      wait_for_all_wgmmas();
       pin(partials);
       promoter.add(partials, sums.at[slab] + column / 2);
     }
@@ -240,7 +229,7 @@ class Multiplier {
           floats.read_tf32(a);
           pin(a);
           issue<true>(stage_slices, [&](u32 slice) { Config::wgmma(sums.at[slab], a[slice], b_of(0, slice), 1); });
-          wait_for_all();
+          wait_for_all_wgmmas();
           pin(a);
         }
       }
@@ -266,7 +255,7 @@ class Multiplier {
         }
       }
     });
-    wait_for_all();
+    wait_for_all_wgmmas();
     pin(a);
     pin(partials);
   }
@@ -284,9 +273,9 @@ class Multiplier {
   static GEMMSMITH_DEVICE void issue(u32 slices, const Wgmmas& wgmmas) {
 #pragma unroll(whole ? whole_slices : 1)
     for (u32 slice = 0; slice < slices; ++slice) {
-      if (!whole || slice == 0) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+      if (!whole || slice == 0) fence_wgmmas();
       wgmmas(slice);
-      if (!whole || slice + 1 == slices) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+      if (!whole || slice + 1 == slices) commit_wgmmas();
     }
   }
 
@@ -309,16 +298,6 @@ class Multiplier {
   GEMMSMITH_DEVICE u64 b_of(u32 offset, u32 slice) const {
     using Panel = typename Layout::Panel;
     return Panel::descriptor_top | (Panel::descriptor(ring_.b()) + offset / 16 + slice * Panel::descriptor_step);
-  }
-
-  /// The branch is never taken, but it ends the basic block. Within one, ptxas 13.0 may merge two conversions of sums
-  /// into one instruction that it no longer orders after the wait, with no warning.
-  static GEMMSMITH_DEVICE void wait_for_all() {
-    asm volatile(
-        "{.reg .pred p; .reg .b32 bytes;\n"
-        "again: wgmma.wait_group.sync.aligned 0;\n"
-        "mov.u32 bytes, %dynamic_smem_size; setp.eq.u32 p, bytes, 0; @p bra.uni again;}" ::
-            : "memory");
   }
 
   /// Thread r tells block r, if that one writes into this block's stages. Threads that read scales or positions each

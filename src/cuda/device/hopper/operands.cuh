@@ -91,10 +91,7 @@ struct OperandTile {
   }
 
   /// The high word of wgmma's descriptor, its low word for the tile at `address`, and what to add for the next slice.
-  static constexpr u64 descriptor_top = u64{8 * swizzle / 16} << 32 | u64{swizzle == 128  ? 1
-                                                                          : swizzle == 64 ? 2
-                                                                                          : 3}
-                                                                          << 62;
+  static constexpr u64 descriptor_top = device::descriptor_top(swizzle);
   static GEMMSMITH_DEVICE u32 descriptor(u32 address) {
     constexpr u32 between_boxes = k_major ? 0 : box_bytes / 16;
     return (address & 0x3FFFF) / 16 | between_boxes << 16;

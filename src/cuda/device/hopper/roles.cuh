@@ -4,6 +4,7 @@
 
 #include "cuda/device/common/barriers.cuh"
 #include "cuda/device/common/tile_finder.cuh"
+#include "cuda/device/common/wgmma.cuh"
 
 namespace gemmsmith::device {
 
@@ -24,21 +25,8 @@ struct LoaderGroup {
   static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
 };
 
-/// A group gives up registers, or waits for those that others give up.
-template <int count>
-GEMMSMITH_DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
-}
-template <int count>
-GEMMSMITH_DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
-}
-
 /// Numbers the threads of the two warps that copy.
 GEMMSMITH_DEVICE u32 copy_thread() { return threadIdx.x % slab_rows; }
-
-template <class Config>
-constexpr u32 expander_warps = Config::expands ? warps_per_group : 0;
 
 /// How much of a tile there is to multiply.
 template <class Config>

@@ -3,7 +3,8 @@
 // Epilogue inputs with one value per row or per column. The loader group's spare warps widen each tile's values into
 // shared memory ahead of time, so the math warps never wait for global memory, whatever the type and stride.
 
-#include "cuda/device/hopper/schedule.cuh"
+#include "cuda/device/common/schedule.cuh"
+#include "cuda/device/hopper/roles.cuh"
 
 namespace gemmsmith::device {
 

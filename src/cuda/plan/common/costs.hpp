@@ -9,16 +9,16 @@ namespace gemmsmith::cuda {
 
 /// "Rows" are tokens: M, or the mean of a ragged product's groups.
 namespace rows_limit {
-constexpr int thin = 48;                    // Up to here `thin` contends for narrow weights, and is tuned for any.
-constexpr int thin_per_group = 32;          // It contends only up to here under ragged rows.
-constexpr int unfused_quantize = 16;        // Up to here a tile as wide as a quantized block would leave most SMs idle.
-constexpr int equal_groups = 32;            // Up to here each group is one tile, and all take the same time.
-constexpr int weight_stream = 128;          // Up to here `hopper`'s time is that of reading the weights.
-constexpr int evict_weights = 32;           // Up to here weights are marked to leave the L2 cache first.
-constexpr int prefetch_weights = 512;       // Up to here `hopper` prefetches weights before the previous kernel ends.
-constexpr int prefetch_as_a = 2048;         // The limit for that where the weights are the kernel's A.
-constexpr int widen_sparse_fp8 = 256;       // From here on `portable` gains more from large tiles than from fp8.
-constexpr int widen_scaled_weights = 1024;  // From here on `hopper` gains more from large tiles than from a narrow B.
+constexpr int thin = 48;                  // Up to here `thin` contends for narrow weights, and is tuned for any.
+constexpr int thin_per_group = 32;        // It contends only up to here under ragged rows.
+constexpr int unfused_quantize = 16;      // Up to here a tile as wide as a quantized block would leave most SMs idle.
+constexpr int equal_groups = 32;          // Up to here each group is one tile, and all take the same time.
+constexpr int weight_stream = 128;        // Up to here `hopper`'s time is that of reading the weights.
+constexpr int evict_weights = 32;         // Up to here weights are marked to leave the L2 cache first.
+constexpr int prefetch_weights = 512;     // Up to here `hopper` prefetches weights before the previous kernel ends.
+constexpr int prefetch_as_a = 2048;       // The limit for that where the weights are the kernel's A.
+constexpr int widen_sparse_fp8 = 256;     // From here on `portable` gains more from large tiles than from fp8.
+constexpr int gather_beside_narrow = 64;  // Up to here `narrow` gathers A in its loader.
 }  // namespace rows_limit
 
 constexpr double memory_bytes_per_microsecond = 3.33e6;
@@ -86,7 +86,7 @@ constexpr double split_margin = 1.01;  // A smaller gain is not worth a workspac
 constexpr double promoted_step_latency = 0.16, scaled_step_latency = 0.17, sparse_step_latency = 0.2;
 /// A k step of float32 terms, which is 12 wgmmas in place of 4, and what a group does between two of its own.
 constexpr double terms_slowness = 3, terms_step_latency = 0.3;
-constexpr double gather_per_line = 7e-4, expand_per_column = 3e-3;
+constexpr double gather_per_line = 7e-4;
 constexpr double ragged_in_three_stages = 1.05;  // A group's short tiles take less time than a load does.
 /// Where a k step has one wgmma, so that its fixed costs are not shared between two.
 constexpr double one_promotion_per_step = 1.15, one_sparse_slab = 1.05;
@@ -110,6 +110,17 @@ constexpr double start_latency = 2, tile_latency = 2, step_latency = 0.12, memor
 /// What is not hidden of the lesser of shared memory and the tensor cores, and of compute under memory.
 constexpr double unhidden_in_step = 0.25, unhidden_compute = 0.05;
 }  // namespace portable
+
+namespace narrow {
+/// For one group and one slice: in the tensor cores for each row, to decode, and from one wgmma to its next.
+constexpr double per_row = 3.2e-4, decoding = 0.014, group_latency = 0.035, promotion_slowness = 1.15;
+/// For each microsecond.
+constexpr double l2_bytes_per_sm = 5e4, streamed_bytes = 3e6;
+constexpr double start_latency = 2, tile_latency = 0.3, per_sum = 3e-5;
+constexpr double cluster_join = 0.3, cluster_part = 0.05, memory_join = 1.5;
+/// What a block prefetches of each of its columns before the previous kernel has finished.
+constexpr int early_line_bytes = 512;
+}  // namespace narrow
 
 namespace thin {
 constexpr double start_latency = 2;

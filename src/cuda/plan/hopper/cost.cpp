@@ -42,7 +42,6 @@ CostModel::CostModel(const Kernel& kernel, const problem::Product& product, cons
       operand_bytes_(size_of(product.a.dtype)),
       a_bytes_(bytes_per_element(product, true)),
       weight_bytes_(bytes_per_element(product, false)),
-      expands_(expands(product)),
       density_(product.is_sparse() ? 0.5 : 1),
       target_(target),
       clusters_(target.clusters_of(config_.cluster_size())),
@@ -99,7 +98,6 @@ double CostModel::k_step(double height, double load, bool has_partial_tiles) con
   const double l2 =
       costs_->l2_per_line * reference_sms * load * requested * (has_partial_tiles ? costs_->partial_tile_factor : 1);
   const double step = soft_maximum(multiply, latency_ + (products_ > 1 ? multiply * device::slab_rows / height : 0),
-                                   expands_ ? expand_per_column * config_.tile_columns : 0,
                                    costs_->sm_per_step + costs_->sm_per_line * (a_lines + b_lines_), l2);
   const double shared_lines =
       (config_.cluster_columns > 1 ? height * density_ : 0) + (config_.cluster_rows > 1 ? config_.tile_columns : 0);

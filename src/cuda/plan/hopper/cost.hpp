@@ -47,7 +47,6 @@ class CostModel {
   int operand_bytes_;
   double a_bytes_;
   double weight_bytes_;
-  bool expands_;
   /// The share of a dense product's work that it does.
   double density_;
   Target target_;

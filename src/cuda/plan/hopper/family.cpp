@@ -75,11 +75,9 @@ std::string_view misfit(const Product& product, const Target& target) {
   return is_aligned ? std::string_view() : "the positions of its sparse operand must start on 16 bytes";
 }
 
-/// Expanding costs no memory and no pass over B. With promotion it allows only small tiles, which many rows outweigh.
-bool expands_b(const Product& product, const Request& asked) {
-  if (const std::optional<Config> config = read_config(asked.tile)) return can_expand(*config, product);
-  return can_expand({false, 128, 128}, product) &&
-         !(promotes(product) && sizes_of(product).rows >= rows_limit::widen_scaled_weights);
+/// `narrow` takes all the narrow weights that it can address.
+std::vector<Step> widen_b(Product& product, const Request& /*asked*/, const Target& target) {
+  return convert_b(product, false, target);
 }
 
 double least_microseconds(const Product& product, const Target& target) {
@@ -173,7 +171,7 @@ bool quantizes(const Product& product, const Request& asked) {
 const Family hopper_family{.name = "hopper",
                            .read_tile = hopper::read_tile,
                            .misfit = hopper::misfit,
-                           .operands = OperandRules{.expands_b = hopper::expands_b,
+                           .operands = OperandRules{.convert_b = hopper::widen_b,
                                                     .copies_gather = hopper::copies_gather,
                                                     .needs_k_major = hopper::needs_k_major,
                                                     .is_only_a_sparse = true,

@@ -131,7 +131,7 @@ int widest_chunk(const Kernel& kernel, const Product& product) {
   if (is_quantizing(product)) return device::quantized_columns;
   if (kernel.config.elastic) return device::elastic_chunk;
   const auto has = [&](Access access) { return kernel.tensors.count_ports(access) != 0; };
-  const bool tight = kernel.config.accumulators() > (expands(product) ? 96 : 128);
+  const bool tight = kernel.config.accumulators() > 128;
   if (kernel.unrolled) return tight && has(Access::staged_transposed) ? 32 : 64;
   // A rolled loop copies each chunk's sums, and holds all the others meanwhile.
   return tight || product.epilogue.acc_lanes > 1 || has(Access::direct) ? 16 : 32;
@@ -150,15 +150,6 @@ bool demote_one(KernelTensors& tensors) {
 }
 
 }  // namespace
-
-bool can_expand(const Config& config, const Product& product) {
-  const Matrix& b = product.b.front();
-  const int per_panel = config.tile_columns / static_cast<int>(product.b.size());
-  const int accumulators = config.accumulators() + (promotes(product) ? config.tile_columns / 2 : 0);
-  // A block of four groups is launched with 128 registers a thread, and ptxas holds every wgmma to that.
-  return config.cluster_rows == 1 && accumulators <= 128 && config.tile_columns <= 128 &&
-         (has_whole_packets(b.transposed()) || per_panel % device::stage_depth == 0);
-}
 
 bool can_quantize(const Config& config, const Product& product) {
   constexpr int longest_code = 64;
@@ -188,7 +179,6 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
   if (summation.holds_a &&
       config.accumulators() + (summation.promotes ? config.tile_columns / 2 : 0) > (summation.promotes ? 160 : 192))
     return refuse("it leaves no registers for a float32 'a'");
-  if (expands(product) && !can_expand(config, product)) return refuse("it leaves no room for the warps that expand B");
   if (product.batch_invariant && !is_invariant(config.tile_columns, product)) {
     return refuse(
         "a reduction along rows is batch invariant only with tiles of 128 columns, or 128 that are quantized");
@@ -257,7 +247,6 @@ void box_operands(const Config& config, const Product& product, KernelTensors& t
       panel = operand_tensor(panel.matrix, b_k_major, config.tile_columns / static_cast<int>(product.b.size()),
                              config.cluster_rows, product);
       if (streams_a(config, product) && b_k_major && b.size() == 1) panel.edge = last_box(panel, panel.matrix.rows);
-      if (expands(product)) panel.box.reset();
       add_windows(panel);
     }
   }

@@ -102,8 +102,6 @@ inline bool can_swap_tile(const problem::Product& product) {
          (product.a.dtype != DType::float32 || k_majors(product).a);
 }
 
-/// Whether a kernel of this config has the registers to expand `product`'s weights, which no cluster can share.
-bool can_expand(const Config& config, const problem::Product& product);
 /// Whether a kernel of this config, or of some config if it has no tile, can serve `product`'s quantizing stores. It
 /// takes whole blocks as chunks, in an epilogue that is short enough to unroll.
 bool can_quantize(const Config& config, const problem::Product& product);

@@ -43,10 +43,6 @@ constexpr Config promoting_candidates[] = {
     {coop, 128, 256, 2, 1}, {coop, 128, 256, 1, 2}, {coop, 128, 256, 1, 1}, {coop, 128, 128, 2, 1},
     {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1}, {coop, 128, 96, 2, 1}, {coop, 128, 64, 2, 1},
     {coop, 128, 64, 1, 2}, {coop, 128, 96, 1, 2}, {ping_pong, 64, 32, 1, 2}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
-// Each block expands B for itself, so tall tiles do least of that.
-constexpr Config expanding_candidates[] = {
-    {coop, 256, 128, 1, 2}, {coop, 256, 128, 1, 1}, {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1}, {coop, 128, 64, 1, 2},
-    {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
 // For the values of M that tiles of 64 or 128 rows cannot spread over whole waves.
 constexpr Config elastic_candidates[] = {
     {coop, 256, 208, 1, 2}, {coop, 128, 256, 1, 2}, {coop, 128, 256, 1, 1}, {ping_pong, 192, 128, 1, 2},
@@ -75,7 +71,6 @@ std::span<const Config> candidates_for(const problem::Product& product) {
   const bool has_ragged_rows = product.is_ragged(problem::Groups::Axis::rows);
   if (product.is_sparse()) return sparse_candidates;
   if (terms_of(product) > 1) return term_candidates;
-  if (expands(product)) return expanding_candidates;
   if (promotes(product)) return std::span(promoting_candidates).subspan(has_ragged_rows ? 2 : 0);
   return has_ragged_rows ? std::span<const Config>(ragged_candidates) : candidates;
 }
@@ -120,8 +115,8 @@ std::vector<Choice> menu(const Oriented& given, const Target& target, std::optio
   if (!(splits > 1)) add(candidates_for(product), {}, false);
   if (pool.empty()) return {};
   std::vector<Choice> choices;
-  // Narrow weights and float32 leave a place to the `thin` kernel.
-  const int most = menu_size - (expands(product) || terms_of(product) > 1 ? 1 : 0);
+  // float32 leaves a place to the `thin` kernel.
+  const int most = menu_size - (terms_of(product) > 1 ? 1 : 0);
   for (const std::size_t i : choose_best(std::move(ladders), most))
     choices.push_back(choice_of(pool[i], pool[i].config.swapped ? swapped : given, target, splits));
   std::erase_if(choices, [](const Choice& choice) { return std::isinf(choice.cost.microseconds); });

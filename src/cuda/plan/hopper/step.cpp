@@ -62,8 +62,7 @@ void define_registers(const Kernel& kernel, const Product& product, bool has_sch
   const bool tight = (accumulators > 160 || (kernel.summation.holds_a && accumulators > 128)) && !copies_by_thread &&
                      !(has_scheduler && kernel.config.cluster_size() == 1);
   skeleton.define("loader_registers", tight ? 24 : 40);
-  skeleton.define("math_registers", expands(product) ? 184 : tight ? 240 : 232);
-  skeleton.define("expander_registers", expands(product) ? 104 : 0);
+  skeleton.define("math_registers", tight ? 240 : 232);
 }
 
 Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Strategy& strategy) {
@@ -146,7 +145,7 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
             .kernel = make_skeleton(kernel, product, strategy),
             .product = product,
             .tensors = std::move(tensors),
-            .shape = {expands(product) ? 512 : 384, kernel.shared.total, config.cluster_size()},
+            .shape = {384, kernel.shared.total, config.cluster_size()},
             .geometry = geometry,
             .tile_width = width};
   const Division division =

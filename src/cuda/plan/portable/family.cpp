@@ -46,8 +46,9 @@ std::optional<TileName> read_tile(const Request& asked) {
   return config ? std::optional(TileName{config->name(), broken_rule(*config)}) : std::nullopt;
 }
 
-bool expands_b(const Product& product, const Request& asked) {
-  return can_expand(read_config(asked.tile).value_or(Config{64, 128, 2, 2}), product);
+std::vector<Step> expand_or_widen_b(Product& product, const Request& asked, const Target& target) {
+  const Config config = read_config(asked.tile).value_or(Config{64, 128, 2, 2});
+  return convert_b(product, is_expandable(product) && can_expand(config, product), target);
 }
 
 /// The indices of a ragged K change with each k step, and the loader would wait for them.
@@ -111,7 +112,7 @@ std::vector<TuningTile> tuning_tiles(const Product& product, const Target& targe
 const Family portable_family{.name = "portable",
                              .read_tile = portable::read_tile,
                              .misfit = [](const problem::Product&, const Target&) { return std::string_view(); },
-                             .operands = OperandRules{.expands_b = portable::expands_b,
+                             .operands = OperandRules{.convert_b = portable::expand_or_widen_b,
                                                       .copies_gather = portable::copies_gather,
                                                       .needs_k_major = portable::needs_k_major},
                              .menu = portable::menu,

@@ -1,4 +1,4 @@
-"""Cases about the MX formats, and about the tiles that expand a weight as they go."""
+"""Cases about the MX formats."""
 
 import itertools
 from dataclasses import replace
@@ -23,8 +23,7 @@ from support.case import (
 from support.memory import Layout
 from support.microscaling import MXFP4, MXFP8, MXFP8_E5M2, STORED_TYPES
 from support.ranges import E4M3, E5M2, INT8
-from support.table.common import three_by_three_tiles
-from support.table.eight_bit import BYTE_COLUMNS, BYTE_ROWS, GROUPS, IN_FP32, TILE, a_of, b_of, per_row
+from support.table.eight_bit import BYTE_COLUMNS, BYTE_ROWS, GROUPS, IN_FP32, a_of, b_of, per_row
 from support.table.features import (
     epilogue_kinds,
     experts,
@@ -35,14 +34,15 @@ from support.table.features import (
     side_by_side,
 )
 
-EXPANDING_TILES = ("coop-128x128-c1x1", "coop-256x128-c1x2", "coop-128x256-c1x1", "pingpong-64x128-c1x1")
+TILE = "narrow-128x128-c1x1"
+WIDE_TILE = "hopper-coop-128x128-c1x1"
 # The last block along K or N is short.
 SIZES = (136, 272, 304)
 
 
 def case(name, why, mnk=SIZES, *, rare=False, **fields):
     return Case(
-        f"mx-{name}", why, mnk, **{"config": TILE, "max_sms": 2, "outputs": IN_FP32, "long_on_gpu": rare, **fields}
+        f"mx-{name}", why, mnk, **{"config": None, "max_sms": 2, "outputs": IN_FP32, "long_on_gpu": rare, **fields}
     )
 
 
@@ -52,13 +52,6 @@ def along_n(format, shape="k, n"):
 
 
 def tiles():
-    why = "each block takes several tiles, and both rings wrap"
-    weights = {name: formats()[name] for name in ("bf16-mxfp4", "bf16-mxfp8", "fp16-mxfp4", "bf16-fp8", "fp16-int8")}
-    weights["along-n"] = {"b": along_n(MXFP4)}
-    for (i, tile), (j, (name, given)) in itertools.product(enumerate(EXPANDING_TILES), enumerate(weights.items())):
-        config = f"hopper-{tile}"
-        fields = {"config": config, "runs_on_cpu": False, "rare": j != 0 and (i, j) not in ((0, 4), (1, 2), (3, 3))}
-        yield case(f"{tile}-{name}", why, three_by_three_tiles(config, 1184), **given, **fields)
     for format in ("bf16-mxfp4", "fp16-mxfp8"):
         fields = {"config": "hopper-pingpong-128x192-c2x1", "runs_on_cpu": False, "rare": format != "bf16-mxfp4"}
         yield case(f"copied-{format}", "this tile takes an expanded copy", **formats()[format], **fields)
@@ -91,7 +84,7 @@ def pairings():
         "along-n-fp16": (a_of(FP16), along_n(MXFP4)),
     }
     for name, (a, b) in pairs.items():
-        fields = {"rare": name not in ("left-bf16", "along-n-mxfp4"), "config": None if a.dtype == FP32 else TILE}
+        fields = {"rare": name not in ("left-bf16", "along-n-mxfp4")}
         yield case(f"pair-{name}", "either operand, with blocks along either axis", a=a, b=b, **fields)
 
 
@@ -135,13 +128,11 @@ def groups_and_gates():
             yield base.variant(way, **gathered, config=f"{TILE}-static-{way}", runs_on_cpu=way == "loadgather")
     backward = experts("bf16", GROUPS, 144, 136) | {"b": along_n(MXFP4, "e, k, n")}
     yield case("ragged-along-n", "an input's gradient through experts", **backward)
-    for (index, tile), split in itertools.product(enumerate(EXPANDING_TILES), ("halves", "pairs")):
-        fields = {"config": f"hopper-{tile}", "runs_on_cpu": index == 0}
-        layer = (
-            experts("bf16-mxfp4", (*GROUPS, 530), 400, 160, gather="int32") | grouped_epilogue_kinds()[f"group-{split}"]
+    for split in ("halves", "pairs"):
+        layer = experts("bf16-mxfp4", (*GROUPS, 530), 400, 160, gather="int32")
+        yield case(
+            f"layer-{split}", "an expert layer's first product", **layer | grouped_epilogue_kinds()[f"group-{split}"]
         )
-        is_rare = (index, split) not in ((1, "pairs"), (0, "halves"))
-        yield case(f"layer-{tile}-{split}", "an expert layer's first product", **layer, **fields, rare=is_rare)
     for format, split in itertools.product((MXFP4, MXFP8), ("halves", "pairs")):
         why = "the second half starts inside a block, and at an odd element"
         fields = {"b": along_n(format), **gated(split), "rare": (format, split) != (MXFP4, "halves")}
@@ -155,11 +146,11 @@ def groups_and_gates():
     yield case("concat-along-n", "each part's blocks start anew", b=parts, rare=True)
     for name, fields in epilogue_kinds((72, 296, 96)).items():
         fields = {"outputs": (Output(),), **formats()["bf16-mxfp4"], **fields}
-        yield case(f"epilogue-{name}", "beside a fourth warpgroup", **fields, rare=name != "linear")
+        yield case(f"epilogue-{name}", "each kind of epilogue", **fields, rare=True)
 
 
 def outputs():
-    base = case("out", "blocks of 32, the last short", (200, 272, 72), **quantizing(f"'{MXFP8}'"))
+    base = case("out", "blocks of 32, the last short", (200, 272, 72), **quantizing(f"'{MXFP8}'"), config=WIDE_TILE)
     yield base
     yield base.variant("normal", data="normal")
     yield base.variant("odd", mnk=(131, 141, 72))

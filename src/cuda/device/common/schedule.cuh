@@ -1,6 +1,6 @@
 #pragma once
 
-// Which tiles a block of the `hopper` kernel works on. All blocks of a cluster have equally many; one whose tile lies
+// Which tiles a persistent block works on. All blocks of a cluster have equally many; one whose tile lies
 // outside the result still loads and multiplies, as its peers share its loads.
 //
 // Where clusters take the tiles of a dense product in turn, each warp works them out for itself, as it does for a dense
@@ -10,7 +10,8 @@
 // With tickets, a cluster claims each further tile when it is about to need it. So clusters that start late, because
 // another stream holds their SMs, leave their share to the others.
 
-#include "cuda/device/hopper/roles.cuh"
+#include "cuda/device/common/barriers.cuh"
+#include "cuda/device/common/tile_finder.cuh"
 
 namespace gemmsmith::device {
 
@@ -21,10 +22,8 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
   static constexpr u32 no_tile = ~0U;
 
  public:
-  static GEMMSMITH_DEVICE void initialise_barriers() {
-    using Group = LoaderGroup<Config>;
-    constexpr u32 lone_threads = Group::first_copy_warp;
-    constexpr u32 warps = Group::copy_warps + Group::vector_warps + math_warps + expander_warps<Config>;
+  /// Those who receive tiles in each block.
+  static GEMMSMITH_DEVICE void initialise_barriers(u32 warps, u32 lone_threads) {
     TileRing::initialise(1, Place::size * (lone_threads + warps * (Place::size == 1 ? warp_size : 1)));
     demand().initialise(1);
   }

@@ -1,0 +1,121 @@
+#pragma once
+
+// Turns the codes of narrow weights into pairs of 16-bit numbers, exactly. A word of 4-bit codes is in fragment order,
+// so its pair i has the nibbles i and i + 4, which lie 16 bits apart. Of 8-bit codes a word has one pair, at its start.
+
+#include "cuda/device/common/math.cuh"
+#include "cuda/device/common/shared.cuh"
+
+namespace gemmsmith::device {
+
+/// Arithmetic on both halves of a word.
+template <class Wide>
+struct Pairs {
+  static constexpr bool is_half = is_same<Wide, float16>;
+  /// The least number whose last bit stands for 1, as bits and as a value.
+  static constexpr u32 integer_bits = is_half ? 0x64006400 : 0x43004300;
+  static constexpr float integer_base = is_half ? 1024 : 128;
+  static constexpr u32 one = is_half ? 0x3C003C00 : 0x3F803F80;
+
+  static GEMMSMITH_DEVICE u32 of(float low, float high) {
+    return Wide::pack(__float_as_uint(low), __float_as_uint(high));
+  }
+  /// One half in both. The instructions below can read a word in this way at no cost.
+  static GEMMSMITH_DEVICE u32 twice(u32 pair, int half) {
+    if (half == 0) asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+    if (half == 1) asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+    return pair;
+  }
+  static GEMMSMITH_DEVICE u32 minus(u32 a, u32 b) {
+    if constexpr (is_half) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (!is_half) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static GEMMSMITH_DEVICE u32 times(u32 a, u32 b) {
+    if constexpr (is_half) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (!is_half) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+  static GEMMSMITH_DEVICE u32 times_plus(u32 a, u32 b, u32 c) {
+    if constexpr (is_half) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    if constexpr (!is_half) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
+};
+
+/// The bits of `ones` where `mask` is set, and elsewhere those of `zeros`.
+GEMMSMITH_DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  asm("lop3.b32 %0, %1, %0, %2, 0xCA;" : "+r"(ones) : "r"(mask), "r"(zeros));
+  return ones;
+}
+
+/// A decoder's pairs are `(value + bias) / gain`. Whoever applies zero points and scales takes these out with them.
+struct PlainCodes {
+  static constexpr float bias = 0, gain = 1;
+  static GEMMSMITH_DEVICE void prepare(u32 /*offset*/) {}
+};
+
+/// For fp8.
+template <class Element, class Wide>
+struct PairDecoder : PlainCodes {
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int /*index*/, u32 /*offset*/) {
+    if constexpr (is_same<Wide, float16>) return Element::widened(word);
+    return __byte_perm(Element::low_word(word), Element::high_word(word), 0x7632);
+  }
+};
+
+/// The low 7 bits count up from the base, and the sign bit adds 128 to what is taken away.
+template <class Wide>
+struct PairDecoder<int8, Wide> : PlainCodes {
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int /*index*/, u32 /*offset*/) {
+    const u32 spread = __byte_perm(word, 0, 0x4140);
+    return Pairs<Wide>::minus(select_bits(0x007F007F, spread, Pairs<Wide>::integer_bits),
+                              select_bits(0x00800080, spread, Pairs<Wide>::integer_bits));
+  }
+};
+
+template <class Wide>
+struct PairDecoder<int4_x2, Wide> : PlainCodes {
+  static constexpr float bias = Pairs<Wide>::integer_base + 8;
+
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*offset*/) {
+    return select_bits(0x000F000F, word >> 4 * index, Pairs<Wide>::integer_bits);
+  }
+};
+
+/// The sign goes to the sign's place and the rest to the lowest exponents, where the code for 0.5 is subnormal too.
+template <class Wide>
+struct PairDecoder<float4_e2m1fn_x2, Wide> : PlainCodes {
+  static constexpr float gain = Pairs<Wide>::is_half ? 0x1p14F : 0x1p126F;
+
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*offset*/) {
+    if constexpr (Pairs<Wide>::is_half) {
+      const u32 magnitudes = index < 3 ? word << 9 - 4 * index : word >> 3;
+      return select_bits(0x80008000, word << 12 - 4 * index, magnitudes & 0x0E000E00);
+    }
+    // One multiplication makes both shifts.
+    const int place = index % 2 * 4;
+    return (word >> index / 2 * 8 & 0x000F000F << place) * (0x1040 >> place) & 0x81C081C0;
+  }
+};
+
+/// Looks each pair up in shared memory at `offset`. Every bank has all 256, so that no two threads meet in one.
+template <class Wide>
+struct PairDecoder<nf4_x2, Wide> : PlainCodes {
+  /// The whole block calls this, before it synchronises.
+  static GEMMSMITH_DEVICE void prepare(u32 offset) {
+    const u32 own = nf4_x2::to_word(thread_in_warp() % 16);
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < 256 * 8; i += blockDim.x) {
+      const u32 pair = Wide::pack(__shfl_sync(~0U, own, i / 8 % 16), __shfl_sync(~0U, own, i / 128));
+      shared_at<uint4>(offset + 16 * i) = {pair, pair, pair, pair};
+    }
+  }
+
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 offset) {
+    const u32 sixteenfold = (index == 0 ? word << 4 : word >> 4 * index - 4) & 0x00F000F0;
+    return shared_at<u32>(offset + __dp2a_lo(sixteenfold, 0x8008U, 4 * thread_in_warp()));
+  }
+};
+
+}  // namespace gemmsmith::device
