@@ -54,18 +54,34 @@ Step plan(const problem::Product& product, const Options& options = {}, int most
 }
 
 TEST(ConfigNames, ReadBackOrAreRefused) {
-  for (const char* name :
-       {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
-        "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7", "thin-16x32-w4",
-        "hopper-coop-128x208-c2x1-swapped-s4", "hopper-coop-128x256-c1x2-swapped-elastic",
-        "portable-64x64-w2x2-s3-rows2-split4", "portable-copygather",
-        "hopper-coop-128x64-c1x1-swapped-kcluster-s4-split3", "split4-static"}) {
+  for (const char* name : {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
+                           "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7",
+                           "thin-16x32-w4", "hopper-coop-128x208-c2x1-swapped-s4",
+                           "hopper-coop-128x256-c1x2-swapped-elastic", "portable-64x64-w2x2-s3-rows2-split4",
+                           "portable-copygather", "hopper-coop-128x64-c1x1-swapped-kcluster-s4-split3", "split4-static",
+                           "narrow", "narrow-256x128-c1x2-k64-b1-s4-rows4", "narrow-16x64-c1x1-kcluster-split8"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
-  for (const char* name : {"hopper", "hopper-coop-128x256", "hopper-coop-128x256-c2x1-", "hopper-coop-64x64-c1x1",
-                           "hopper-coop-256x256-c1x1", "hopper-coop-128x-16-c1x1", "hopper-coop-128x99999999999-c1x1",
-                           "hopper-coop-128x128-c3x1", "hopper-coop-128x128-c1x1-e24x1x1", "cpu-eigen", "dynamic-",
-                           "copygather-dynamic", "-split4", "rows8", "portable-rows8", "thin-16x32-split2"}) {
+  for (const char* name : {"hopper",
+                           "hopper-coop-128x256",
+                           "hopper-coop-128x256-c2x1-",
+                           "hopper-coop-64x64-c1x1",
+                           "hopper-coop-256x256-c1x1",
+                           "hopper-coop-128x-16-c1x1",
+                           "hopper-coop-128x99999999999-c1x1",
+                           "hopper-coop-128x128-c3x1",
+                           "hopper-coop-128x128-c1x1-e24x1x1",
+                           "cpu-eigen",
+                           "dynamic-",
+                           "copygather-dynamic",
+                           "-split4",
+                           "rows8",
+                           "portable-rows8",
+                           "thin-16x32-split2",
+                           "narrow-24x128-c1x1",
+                           "narrow-16x96-c1x1",
+                           "narrow-16x128-c1x2-kcluster",
+                           "narrow-16x128-c1x1-kcluster-split9"}) {
     EXPECT_THROW(parse_config(name), InvalidArgument) << name;
   }
 }

@@ -1,7 +1,9 @@
 // The configs that the tuner tries for a product.
 
+#include <algorithm>
 #include <set>
 
+#include "cuda/plan/common/operand_formats.hpp"
 #include "cuda/plan/common/split.hpp"
 #include "cuda/plan/planner.hpp"
 #include "gemmsmith/error.hpp"
@@ -36,6 +38,11 @@ std::vector<std::string> with_splits(const TuningTile& tile, const Product& prod
   return names;
 }
 
+bool decodes_b(const Steps& plan) {
+  return std::ranges::any_of(plan.steps,
+                             [](const Step& step) { return step.family != nullptr && expands(step.product); });
+}
+
 }  // namespace
 
 Steps plan_with(const std::string& config, const Product& product, Options options, const Target& target) {
@@ -43,8 +50,12 @@ Steps plan_with(const std::string& config, const Product& product, Options optio
   if (is_quantizing(product) && !can_quantize_in_tile(product, asked, target)) {
     refuse_config(asked, "its tile cannot quantize the result");
   }
+  const Options planners = options;
   options.config = config;
-  return plan_steps(product, options, target);
+  Steps plan = plan_steps(product, options, target);
+  if (expands(product) && !decodes_b(plan) && decodes_b(plan_steps(product, planners, target)))
+    refuse_config(asked, "it needs an expanded copy of 'b'");
+  return plan;
 }
 
 std::vector<Candidate> list_candidates(const Product& product, const Options& options, const Target& target) {

@@ -20,11 +20,11 @@ from support.microscaling import (
 )
 from support.parameters import on_every_backend
 from support.ranges import numpy_dtype
-from support.table.eight_bit import SHORT_NAMES, TILE, a_of, b_of
-from support.table.mx import case
+from support.table.eight_bit import SHORT_NAMES, a_of, b_of
+from support.table.mx import TILE, case
 from support.table.thin import THIN
 
-KERNELS = {"thin": f"{THIN}-w4", "hopper": TILE, "copied": "hopper-pingpong-128x192-c2x1"}
+KERNELS = {"thin": f"{THIN}-w4", "narrow": TILE, "copied": "hopper-pingpong-128x192-c2x1"}
 DEPTH = 160
 # bfloat16 cannot hold the second.
 FACTORS = {BF16: 1, FP16: 1 + 2**-10}
@@ -63,7 +63,7 @@ def every_code_and_scale():
         for dtype, (kernel, config) in itertools.product(FACTORS, KERNELS.items()):
             fields = {"a": replace(a_of(dtype), values=FACTORS[dtype]), "b": b, "config": config, "max_sms": None}
             is_rare = kernel == "copied" or (format, dtype) in ((MXFP8, FP16), (MXFP8_E5M2, BF16))
-            fields |= {"mnk": (3, len(terms), DEPTH), "runs_on_cpu": kernel == "hopper", "rare": is_rare}
+            fields |= {"mnk": (3, len(terms), DEPTH), "runs_on_cpu": kernel == "narrow", "rare": is_rare}
             name = f"codes-{format}-{SHORT_NAMES[dtype]}-{kernel}"
             yield case(name, "subnormal, infinite and NaN products too", **fields), terms * FACTORS[dtype]
 
@@ -74,7 +74,7 @@ def past_the_end():
     for m, (kernel, config) in itertools.product(
         (1, 257), {**KERNELS, "split": f"{TILE}-split4", "planned": None}.items()
     ):
-        fields = {"a": a, "b": b, "config": config, "max_sms": None, "runs_on_cpu": kernel == "hopper"}
+        fields = {"a": a, "b": b, "config": config, "max_sms": None, "runs_on_cpu": kernel == "narrow"}
         yield case(f"past-the-end-{kernel}-{m}", "rows of 90 scales, in poison", (m, 256, 2880), **fields), 2880.0
 
 

@@ -44,7 +44,7 @@ FAMILIES = [
     (named("ragged-rows-halves-gather", config="portable"), {"portable"}),
     (named("8bit-size-block-n-major", config="portable"), {"portable"}),
     (named("8bit-default-scaled-int8", config="portable"), {"portable"}),
-    (named("mx-layer-coop-256x128-c1x2-pairs", config="portable"), {"portable"}),
+    (named("mx-layer-pairs", config="portable"), {"portable"}),
     (named("split-ragged-rows", config="portable-split3"), {"portable"}),
 ]
 

@@ -46,7 +46,7 @@ def configs_to_try(case, architecture):
     """
     config, fallback = case.config or "", [None] * case.config_is_optional
     is_portable = bool(re.match(r"portable-\d", config))
-    if architecture == HOPPER or not (is_portable or config.startswith("hopper-")):
+    if architecture == HOPPER or not (is_portable or config.startswith(("hopper-", "narrow"))):
         return [case.config, *fallback]
     kernel = (STRATEGY.sub("", config), case.epilogue, case.a.dtype, case.weights[0].dtype)
     level = next((index for index, names in enumerate(LEVELS) if architecture in names), len(LEVELS))

@@ -33,6 +33,8 @@ def traits(case):
     if cluster and (b.block or is_sparse):
         # Scales and positions lie in a stage that another block of the cluster refills.
         yield "cluster", kernel, *cluster, "swapped" in words, bool(case.a.block), is_sparse
+    if kernel == "narrow":
+        yield "decoder", b.dtype, b.format, b.block, case.name.startswith("narrow-across"), case.batch_invariant
     if path := re.match(r"shifted|fold|split-wave|fp32", case.name):
         yield "path", kernel, path[0], len(case.inputs) > 0
     yield "types", kernel.partition("-")[0], case.a.dtype

@@ -91,7 +91,7 @@ def plan_every_height(stride):
         plan = gs.explain(x[:m], x[:4096].T, arch="sm_90")
         steps |= {(step.config, step.source, bool(step.compiler_log)) for step in plan.steps}
         menus.add(tuple(plan.menu))
-    products = [(config, source) for config, source, _ in steps if config.startswith(("hopper-", "thin-"))]
+    products = [(config, source) for config, source, _ in steps if config.startswith(("hopper-", "narrow-", "thin-"))]
     return {
         "configs": sorted({config for config, _ in products}),
         "product_kernels": len({source for _, source in products}),

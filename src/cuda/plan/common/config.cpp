@@ -86,7 +86,7 @@ Request parse_config(std::string_view name) {
   if (!tile || (tile->text.empty() && request.strategy.bands)) {
     fail(
         "'config' is {}, which names no config of a GPU. They look like 'hopper-coop-128x256-c2x1', 'portable', "
-        "'thin-16x32' or 'split4'; explain lists some.",
+        "'narrow-64x128-c1x1' or 'split4'; explain lists some.",
         quoted_text(name));
   }
   const std::string_view rule = request.strategy.splits > 256 ? "K has at most 256 parts" : tile->broken_rule;
