@@ -66,11 +66,6 @@ bool lies_in_vectors(const Matrix& matrix, const Parameters::Axis& axis, int byt
          std::ranges::all_of(matrix.batch_strides, is_aligned);
 }
 
-/// By `Parameters::Role`. The scales stand in for zero points that there are not.
-std::array<const Matrix*, Parameters::roles> matrices_of(const BlockGrid& grid) {
-  return {&grid.source, &grid.values, &grid.scales, grid.zero_points ? &*grid.zero_points : &grid.scales};
-}
-
 u32 counted(const Parameters::Batch& batch, std::int64_t per_matrix) {
   std::int64_t count = per_matrix;
   for (int axis = 0; axis < batch.axes && count <= INT32_MAX; ++axis) count *= batch.sizes[axis];
@@ -81,7 +76,10 @@ u32 counted(const Parameters::Batch& batch, std::int64_t per_matrix) {
 }  // namespace
 
 QuantizePlan::QuantizePlan(const problem::Quantization& quantization, const Target& target)
-    : grid_(quantization), groups_(quantization.groups), team_(choose_team(grid_)) {
+    : grid_(quantization),
+      global_scale_(quantization.global_scale),
+      groups_(quantization.groups),
+      team_(choose_team(grid_)) {
   parameters_.rows = describe_axis(grid_.rows, team_.joins_rows, team_.height(), groups_ && !grid_.is_transposed);
   parameters_.columns =
       describe_axis(grid_.columns, team_.joins_columns, team_.width(), groups_ && grid_.is_transposed);
@@ -92,8 +90,13 @@ QuantizePlan::QuantizePlan(const problem::Quantization& quantization, const Targ
   share_out(quantization, target);
 }
 
+std::array<const Matrix*, Parameters::roles> QuantizePlan::matrices_by_role() const {
+  const auto or_scales = [&](const std::optional<Matrix>& matrix) { return matrix ? &*matrix : &grid_.scales; };
+  return {&grid_.source, &grid_.values, &grid_.scales, or_scales(grid_.zero_points), or_scales(global_scale_)};
+}
+
 void QuantizePlan::describe_tensors(const Dims& batch) {
-  const auto matrices = matrices_of(grid_);
+  const auto matrices = matrices_by_role();
   for (int role = 0; role < Parameters::roles; ++role) {
     const Matrix& matrix = *matrices[role];
     const int size = size_of(matrix.dtype);
@@ -154,13 +157,13 @@ KernelSource QuantizePlan::source(QuantizePhase phase) const {
   using Scales = {};
   static constexpr int per_byte = {};
   static constexpr QuantizePhase phase = QuantizePhase::{};
-  static constexpr bool has_zero_points = {}, ragged = {};
+  static constexpr bool has_zero_points = {}, has_global_scale = {}, ragged = {};
   static constexpr bool joins_rows = {}, joins_columns = {}, stores_down = {};
   static constexpr int threads = {}, down = {}, across = {}, rows = {}, runs = {};
 )",
       source, values, to_string(grid_.scales.dtype), per_byte(grid_.values), phase_name, grid_.zero_points.has_value(),
-      groups_.has_value(), team_.joins_rows, team_.joins_columns, team_.stores_down, team_.threads(), team_.down,
-      team_.across, team_.rows, team_.runs);
+      global_scale_.has_value(), groups_.has_value(), team_.joins_rows, team_.joins_columns, team_.stores_down,
+      team_.threads(), team_.down, team_.across, team_.rows, team_.runs);
   // As many threads on an SM as have registers for their elements, so that some load while others compute.
   const int size = size_of(grid_.source.dtype);
   const int resident_threads = size == 8 ? 256 : size == 2 && phase != QuantizePhase::scale ? 768 : 512;
@@ -170,7 +173,7 @@ KernelSource QuantizePlan::source(QuantizePhase phase) const {
 
 Parameters QuantizePlan::parameters(const problem::Bindings& bindings) const {
   Parameters parameters = parameters_;
-  const auto matrices = matrices_of(grid_);
+  const auto matrices = matrices_by_role();
   for (int role = 0; role < Parameters::roles; ++role) {
     parameters.tensors[role].data = reinterpret_cast<device::u8*>(matrices[role]->data(bindings));
   }

@@ -3,6 +3,7 @@
 // How the `quantize` kernel divides a quantization among its threads.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -40,10 +41,13 @@ class QuantizePlan {
   device::QuantizeParameters parameters(const problem::Bindings& bindings) const;
 
  private:
+  /// The scales stand in for what a format lacks.
+  std::array<const problem::Matrix*, device::QuantizeParameters::roles> matrices_by_role() const;
   void describe_tensors(const Dims& batch);
   void share_out(const problem::Quantization& quantization, const Target& target);
 
   problem::BlockGrid grid_;
+  std::optional<problem::Matrix> global_scale_;
   std::optional<problem::Groups> groups_;
   QuantizeTeam team_;
   device::QuantizeParameters parameters_ = {};

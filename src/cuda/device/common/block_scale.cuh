@@ -20,13 +20,20 @@ class BlockScale {
     return BlockScale(power_of_two && scale == scale ? raised : scale);
   }
 
+  /// NVFP4's: an e4m3, beside which each element has the scale `global`. It may be subnormal, so this divides in full.
+  static GEMMSMITH_DEVICE BlockScale under(float global, float extent) {
+    const float scale = rounded<float8_e4m3fn>(__fdiv_rn(extent, Element::largest * global));
+    return {scale, scale * global == 0 ? 0 : __frcp_rn(scale * global)};
+  }
+
   GEMMSMITH_DEVICE float value() const { return value_; }
 
   /// The word that `Element` stores for `x`. A float is multiplied by the inverse, and an integer is a true quotient.
-  GEMMSMITH_DEVICE u32 word_of(float x) const {
+  GEMMSMITH_DEVICE u32 word_of(float x, int zero_point = 0) const {
     const float estimate = x * inverse_;
-    if constexpr (Element::is_integer) {
-      return __float2int_rn(fmaf(fmaf(-value_, estimate, x), inverse_, estimate));
+    if constexpr (Element::is_integer || is_same<Element, int4_x2>) {
+      const u32 integer = __float2int_rn(fmaf(fmaf(-value_, estimate, x), inverse_, estimate)) + u32(zero_point);
+      return Element::is_integer ? integer : __float_as_uint(__int2float_rn(integer));
     } else {
       return __float_as_uint(estimate);
     }

@@ -161,6 +161,11 @@ struct int4_x2 {
   static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
     return __float_as_uint(__uint_as_float(0x4B000000 | (stored & 15U)) - (0x1p23F + 8));
   }
+  /// Nearest, with ties to even. It saturates, with 0 for NaN.
+  static GEMMSMITH_DEVICE Stored from_word(u32 word) {
+    return max(min(__float2int_rn(__uint_as_float(word)), 7), -8) + 8;
+  }
+  static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) { return from_word(low) | from_word(high) << 4; }
 };
 
 /// `normal_float4` in global memory, for codes that are not constants. Its own array would be copied to each stack.

@@ -12,7 +12,8 @@ namespace gemmsmith::device {
 
 template <class C>
 concept QuantizeConfig = requires {
-  has<typename C::Source, typename C::Values, typename C::Scales>(C::per_byte, C::phase, C::has_zero_points, C::ragged);
+  has<typename C::Source, typename C::Values, typename C::Scales>(C::per_byte, C::phase, C::ragged);
+  has(C::has_zero_points, C::has_global_scale);
   has(C::joins_rows, C::joins_columns, C::stores_down, C::threads, C::down, C::across, C::rows, C::runs);  // A team.
 };
 
@@ -92,15 +93,19 @@ template <class Config>
 struct FittedScales {
   using Scale = BlockScale<typename Config::Values>;
   static constexpr int count = Extremes<Config>::scales;
-  static constexpr bool is_mx = sizeof(typename Config::Scales::Stored) == 1;
+  static constexpr bool is_mx = is_same<typename Config::Scales, float8_e8m0fnu>;
 
-  GEMMSMITH_DEVICE FittedScales(const Extremes<Config>& extremes, const QuantizeParameters& parameters) {
+  GEMMSMITH_DEVICE FittedScales(const Extremes<Config>& extremes, const QuantizeParameters& parameters,
+                                float global_scale) {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       if constexpr (Config::has_zero_points) {
+        constexpr float lowest = -Config::Values::largest - 1, steps = Config::Values::largest - lowest;
         const float below = extremes.items[count + i];
-        scales[i] = Scale::fitting(extremes.items[i] + below, parameters.floor, parameters.power_of_two, 255);
-        zero_points[i] = __float2int_rn(divide(below, scales[i].value()) - 128);
+        scales[i] = Scale::fitting(extremes.items[i] + below, parameters.floor, parameters.power_of_two, steps);
+        zero_points[i] = __float2int_rn(divide(below, scales[i].value()) + lowest);
+      } else if constexpr (is_same<typename Config::Scales, float8_e4m3fn>) {
+        scales[i] = Scale::under(global_scale, extremes.items[i]);
       } else {
         scales[i] = Scale::fitting(extremes.items[i], is_mx ? 0 : parameters.floor, parameters.power_of_two);
       }
@@ -138,7 +143,7 @@ class CellShare {
       const Held tile = load(place);
       extremes.add(tile);
       extremes.share();
-      const FittedScales<Config> fitted(extremes, parameters_);
+      const FittedScales<Config> fitted(extremes, parameters_, global_scale());
       store(place, tile, fitted);
       store(fitted);
     } else if constexpr (Config::phase == QuantizePhase::measure) {
@@ -154,7 +159,7 @@ class CellShare {
         for (int i = 0; i < extremes.count; ++i) extremes.raise(i, partials_of(share)[i]);
       }
       extremes.share();
-      const FittedScales<Config> fitted(extremes, parameters_);
+      const FittedScales<Config> fitted(extremes, parameters_, global_scale());
       // What was measured last is still in the L2 cache.
       for (u32 i = own_tiles(); i-- > 0;) {
         const Place place = place_of(share_ + i * parameters_.shares);
@@ -186,6 +191,13 @@ class CellShare {
   GEMMSMITH_DEVICE i64 offset_of(const Place& place, int role) const {
     const i64 outer = offset_of(parameters_.outer, matrix_, role);
     return is_whole ? outer : outer + offset_of(parameters_.inner, place.matrix, role);
+  }
+
+  GEMMSMITH_DEVICE float global_scale() const {
+    if constexpr (!Config::has_global_scale) return 1;
+    constexpr int role = Parameters::global_scale;
+    return *reinterpret_cast<const float*>(parameters_.tensors[role].data +
+                                           offset_of(parameters_.outer, matrix_, role));
   }
 
   /// For the thread `within` a tile of `length`.
@@ -230,7 +242,7 @@ class CellShare {
     }
     Held::store(values, start, down.live, across.live, [&](int r, int j, int i) {
       const int scale = Extremes<Config>::scale_of(r, i);
-      return fitted.scales[scale].word_of(tile.at(r, j, i)) + fitted.zero_points[scale];
+      return fitted.scales[scale].word_of(tile.at(r, j, i), fitted.zero_points[scale]);
     });
   }
 

@@ -13,7 +13,7 @@ constexpr int quantize_run = 8;
 enum class QuantizePhase : u8 { both, measure, scale };
 
 struct QuantizeParameters {
-  enum Role : u8 { source, values, scales, zero_points, roles };
+  enum Role : u8 { source, values, scales, zero_points, global_scale, roles };
 
   struct Tensor {
     u8* data;
