@@ -140,6 +140,7 @@ Key key_of(const problem::Product& product, const Options& options, std::string_
   }
   if (product.a_scales) key.details += ", scales of a " + describe(*product.a_scales);
   for (const Matrix& scales : product.b_scales) key.details += ", scales of b " + describe(scales);
+  for (const Matrix& zero_points : product.b_zero_points) key.details += ", zero points of b " + describe(zero_points);
   for (const Matrix& input : product.inputs) key.details += ", input " + describe(input);
   for (const Matrix& output : product.outputs) key.details += ", output " + describe(output);
   return key;

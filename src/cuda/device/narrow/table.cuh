@@ -7,7 +7,7 @@
 // each thread's two columns. If scales change with every k (`scales_each_k`), as in a transposed weight, groups run
 // along the columns, and a row has an entry for each two k. What a row counts is its *places*.
 
-#include "cuda/device/narrow/decoders.cuh"
+#include "cuda/device/common/decoders.cuh"
 #include "cuda/device/narrow/stage.cuh"
 
 namespace gemmsmith::device {

@@ -3,8 +3,8 @@
 // Fills the stages of the `portable` kernel by `cp.async`. All threads take part. Nothing here branches, so that the
 // copies can be issued between multiplications: those of a step after the last one are zeros.
 
-#include "cuda/device/common/expander.cuh"
 #include "cuda/device/common/tile_finder.cuh"
+#include "cuda/device/portable/expander.cuh"
 #include "cuda/device/portable/stage.cuh"
 
 namespace gemmsmith::device {
@@ -94,27 +94,6 @@ class PacketCopier {
   u32 sources_[rounds];
 };
 
-/// Takes narrow weights through registers, where they wait for one step.
-template <class Config, class Epilogue>
-class ExpandingCopier {
-  using TileExpander = Expander<Config, Epilogue, portable_threads<Config>>;
-
- public:
-  GEMMSMITH_DEVICE ExpandingCopier(const Parameters& parameters, const Tile& tile, u32 first_step)
-      : expander_(parameters, tile) {
-    expander_.fetch(first_step, loaded_);
-  }
-
-  GEMMSMITH_DEVICE void copy(u32 step, u32 stage) {
-    TileExpander::write(loaded_, stage + Config::b_values);
-    expander_.fetch(step + 1, loaded_);
-  }
-
- private:
-  TileExpander expander_;
-  typename TileExpander::Loaded loaded_;
-};
-
 template <class Config, class Epilogue>
 class StageLoader {
   using A = Side<Config, true>;
@@ -142,7 +121,7 @@ class StageLoader {
     if (share + 1 < shares) return;
     const u32 known_k = min(step, steps().end - 1) * Config::stage_depth;
     copy_words<A, typename Epilogue::RowScales>(known_k, stage + A::scales);
-    copy_words<B, typename Epilogue::ColumnScales>(known_k, stage + B::scales);
+    if constexpr (B::has_scales) copy_words<B, typename Epilogue::ColumnScales>(known_k, stage + B::scales);
     using Sparse = Either<A::is_sparse, A, B>;
 #pragma unroll
     for (int record = 0; record < Config::stage_depth / record_depth; ++record)
@@ -159,7 +138,7 @@ class StageLoader {
   }
 
  private:
-  using CopierOfB = Either<Config::expands, ExpandingCopier<Config, Epilogue>, PacketCopier<Config, B, false>>;
+  using CopierOfB = Either<Config::expands, Expander<Config, Epilogue>, PacketCopier<Config, B, false>>;
 
   GEMMSMITH_DEVICE CopierOfB make_b() const {
     if constexpr (Config::expands) {

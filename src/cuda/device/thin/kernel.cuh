@@ -10,6 +10,12 @@
 
 namespace gemmsmith::device {
 
+template <class C>
+concept ThinConfig = AxesConfig<C> && OperandsConfig<C> && RunsConfig<C> && requires {
+  has(&C::mma, C::warps, C::lanes, C::groups_per_packet, C::a_has_two_terms);
+  has(C::sides_per_scale);  // How many of a line's two sides are promoted together.
+};
+
 struct ThinShares {
   Span rows;
 
@@ -76,8 +82,7 @@ GEMMSMITH_DEVICE void multiply_thin_tile(const Parameters& parameters, const Til
 
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void thin_kernel(const Parameters& parameters) {
-  static_assert(AxesConfig<Config> && OperandsConfig<Config> && RunsConfig<Config> &&
-                requires { has(&Config::mma, Config::warps, Config::lanes); });
+  static_assert(ThinConfig<Config>);
   __shared__ ThinSums<Config> shared;
   const Geometry& geometry = parameters.geometry;
   prefetch_weights<Config, Epilogue>(parameters);

@@ -5,7 +5,7 @@
 // A. The order of k within an instruction is then not the usual one, which is harmless as both operands share it.
 
 #include "cuda/device/common/groups.cuh"
-#include "cuda/device/common/weights.cuh"
+#include "cuda/device/common/weight_packets.cuh"
 
 namespace gemmsmith::device {
 
@@ -76,29 +76,32 @@ struct FloatSums {
 };
 
 /// One line of the operands, in registers as far as it is not in the L1 cache. A *side* is 64 of its 128 bytes.
-template <class Config, bool microscaled, int halves>
+template <class Config, class Epilogue, int halves>
 struct ThinLine {
+  using Groups = PacketGroups<Config, Epilogue>;
   /// The bytes of A for each byte of B.
   static constexpr int ratio = Config::stage_depth * Config::operand_bytes / line_bytes;
   /// Hopper's `mma.sync` has no fp8 of its own, so two such operands both become float16.
   static constexpr bool widens = Config::operand_bytes == 1 && !Config::Activation::is_integer;
   /// The words of either operand that a word of B makes.
   static constexpr int expansion = widens ? 2 : ratio;
-  /// MX weights become bfloat16 for its range, so an A of float16 is multiplied as two of those.
-  static constexpr bool a_has_two_terms = microscaled && is_same<typename Config::Activation, float16>;
+  /// Where scaled weights become bfloat16 for its range, an A of float16 is multiplied as two of those.
+  static constexpr bool a_has_two_terms = Config::a_has_two_terms;
+  using Wide = Either<widens, float16, Either<a_has_two_terms, bfloat16, typename Config::Wide>>;
 
   bool exists[2];
   uint4 weights[2][octets];
-  u32 scales[2][octets] = {};
+  Groups groups[2][octets];
 
   /// `rows` point at this thread's first packet of A.
   template <class Sums>
-  GEMMSMITH_DEVICE void multiply(const uint4* const (&rows)[halves], Sums& sums) const {
-    u32 greatest = 0;
-#pragma unroll
-    for (int i = 0; i < 2 * octets; ++i) greatest = max(greatest, scales[i % 2][i / 2]);
-    if (ratio == 4 && __all_sync(~0U, greatest <= greatest_small_scale)) return multiply<Microscale::small>(rows, sums);
-    multiply<microscaled ? Microscale::any : Microscale::none>(rows, sums);
+  GEMMSMITH_DEVICE void multiply(const uint4* const (&rows)[halves], Sums& sums, int first_side = 0,
+                                 int sides = 2) const {
+    if constexpr (Groups::may_be_small) {
+      if (__all_sync(~0U, Groups::are_small(groups[0]) && Groups::are_small(groups[1])))
+        return multiply_as<true>(rows, sums, first_side, sides);
+    }
+    multiply_as<false>(rows, sums, first_side, sides);
   }
 
   GEMMSMITH_DEVICE void multiply_floats(const uint4* const (&rows)[halves], u32 count, FloatSums<halves>& sums) const {
@@ -118,25 +121,25 @@ struct ThinLine {
     }
   }
 
-  template <Microscale kind, class Sums>
-  GEMMSMITH_DEVICE void multiply(const uint4* const (&rows)[halves], Sums& sums) const {
+  template <bool is_small, class Sums>
+  GEMMSMITH_DEVICE void multiply_as(const uint4* const (&rows)[halves], Sums& sums, int first_side, int sides) const {
 #pragma unroll
-    for (int i = 0; i < 2 * ratio; ++i) {
+    for (int i = first_side * ratio; i < (first_side + sides) * ratio; ++i) {
       const int side = i / ratio;
       uint4 of_rows[halves] = {};
       read_rows(rows, side, i % ratio, of_rows);
 #pragma unroll
       for (int first = 0; first < (widens ? 8 : 4); first += 2)
-        multiply_words<kind>(of_rows, first, side, 4 * (i % ratio) + first, sums);
+        multiply_words<is_small>(of_rows, first, side, 4 * (i % ratio) + first, sums);
     }
   }
 
   /// An instruction takes two words of each row and column, once they are expanded.
-  template <Microscale kind, class Sums>
+  template <bool is_small, class Sums>
   GEMMSMITH_DEVICE void multiply_words(const uint4 (&of_rows)[halves], int of_a, int side, int of_b, Sums& sums) const {
 #pragma unroll
     for (int pair = 0; pair < octets / 2; ++pair) {
-      const auto word = [&](int i) { return word_of_b<kind>(side, 2 * pair + i % 2, of_b + i / 2); };
+      const auto word = [&](int i) { return word_of_b<is_small>(side, 2 * pair + i % 2, of_b + i / 2); };
       const u32 columns[] = {word(0), word(1), word(2), word(3)};
 #pragma unroll
       for (int half = 0; half < halves; ++half) {
@@ -150,20 +153,18 @@ struct ThinLine {
 
   static GEMMSMITH_DEVICE u32 word_of_a(const uint4& words, int index) {
     if constexpr (widens) return Config::Activation::widened(word_of(words, index / 2) >> index % 2 * 16);
-    // MXFP4's pairs are not in order.
-    if constexpr (ratio == 4)
+    // See `place_of_pair`.
+    if constexpr (ratio == 4 && !Groups::fragment_order)
       return halves_of(word_of(words, index / 2), word_of(words, 2 + index / 2), index % 2 != 0);
     return word_of(words, index);
   }
 
-  template <Microscale kind>
+  template <bool is_small>
   GEMMSMITH_DEVICE u32 word_of_b(int side, int octet, int index) const {
-    const u32 word = word_of(weights[side][octet], index / expansion);
     if constexpr (expansion == 1) {
-      return word;
+      return word_of(weights[side][octet], index);
     } else {
-      using Decoder = WeightDecoder<typename Config::Weight, Either<widens, float16, typename Config::Wide>, kind>;
-      return Decoder(scales[side][octet]).pair(word, index % expansion);
+      return groups[side][octet].template pair<Wide, is_small>(weights[side][octet], index);
     }
   }
 
@@ -183,25 +184,28 @@ struct ThinLine {
 /// `halves` is 1 if the tile has no more than 8 rows.
 template <class Config, class Epilogue, int halves>
 class ThinMultiplier {
-  static constexpr bool microscaled = Epilogue::Microscales::words > 0;
-  static constexpr bool promotes = Epilogue::RowScales::words + Epilogue::ColumnScales::words > 0;
+  using ColumnScales = Either<Config::groups_per_packet == 0, typename Epilogue::ColumnScales, PortList<>>;
+  static constexpr bool promotes = Epilogue::RowScales::words + ColumnScales::words > 0;
+  static constexpr int octets_per_panel = octets / Config::panels;
   static constexpr u32 packet_depth = Config::stage_depth / 8;
-  using Line = ThinLine<Config, microscaled, halves>;
+  using Line = ThinLine<Config, Epilogue, halves>;
 
  public:
   using Sums = OctetSums<typename Config::Sum, halves>;
 
   GEMMSMITH_DEVICE ThinMultiplier(const Parameters& parameters, const Tile& tile)
       : parameters_(parameters), row_count_(tile.row_end - tile.row) {
-    const auto find = [&]<class Port>(const u8*(&starts)[octets], u32 offset) {
+    Epilogue::Weights::for_each([&]<class Port>() {
       for_each_octet<Config, Port>(parameters.geometry, tile, [&](int octet, u32 column) {
-        starts[octet] = start_of<Port>(tile, column) + offset;
+        weights_[octet] = start_of<Port>(tile, column) + 16 * first_packet();
+        groups_[octet].find(parameters, tile, Port::word, column);
       });
-    };
-    Epilogue::Weights::for_each([&]<class Port>() { find.template operator()<Port>(weights_, 16 * first_packet()); });
-    Epilogue::Microscales::for_each(
-        [&]<class Port>() { find.template operator()<Port>(column_scales_, first_packet() * packet_depth / 32); });
-    Epilogue::ColumnScales::for_each([&]<class Port>() { find.template operator()<Port>(column_scales_, 0); });
+    });
+    ColumnScales::for_each([&]<class Port>() {
+      for_each_octet<Config, Port>(parameters.geometry, tile, [&](int octet, u32 column) {
+        column_scales_[octet] = start_of<Port>(tile, column);
+      });
+    });
 #pragma unroll
     for (int half = 0; half < halves; ++half) {
       const u32 row = min(tile.row + 8 * half + own_quad(), tile.row_end - 1);
@@ -228,7 +232,8 @@ class ThinMultiplier {
       if constexpr (Config::operand_bytes == 4) {
         line.multiply_floats(rows_, row_count_, floats);
       } else if constexpr (promotes) {
-        promote(line, k, sums);
+#pragma unroll
+        for (int side = 0; side < 2; side += Config::sides_per_scale) promote(line, k, side, sums);
       } else {
         line.multiply(rows_, sums);
       }
@@ -255,17 +260,17 @@ class ThinMultiplier {
     for (int i = 0; i < 2 * octets; ++i)
       line.weights[i % 2][i / 2] = load_weights(weights_[i / 2] + i % 2 * 64, line.exists[i % 2]);
 #pragma unroll
-    for (int i = 0; microscaled && i < 2 * octets; ++i)
-      line.scales[i % 2][i / 2] = line.exists[i % 2] ? column_scales_[i / 2][i % 2 * 4 * packet_depth / 32] : 0;
+    for (int i = 0; i < 2 * octets; ++i) {
+      const int side = i % 2, octet = i / 2;
+      line.groups[side][octet] = groups_[octet].template load<true>(parameters_, octet / octets_per_panel,
+                                                                    k + 4 * side * packet_depth, line.exists[side]);
+    }
     return line;
   }
 
   GEMMSMITH_DEVICE void advance() {
 #pragma unroll
-    for (int octet = 0; octet < octets; ++octet) {
-      weights_[octet] += Config::warps * line_bytes;
-      if constexpr (microscaled) column_scales_[octet] += Config::warps * Config::stage_depth / 32;
-    }
+    for (const u8*& weights : weights_) weights += Config::warps * line_bytes;
 #pragma unroll
     for (const uint4*& row : rows_) row += Config::warps * 8 * Line::ratio;
   }
@@ -276,20 +281,21 @@ class ThinMultiplier {
     return __uint_as_float(Port::Element::to_word(scales[GlobalMatrix<Port>(parameters_, {}).column_offset(k)]));
   }
 
-  /// Sums the line afresh, and adds that times its scales.
-  GEMMSMITH_DEVICE void promote(const Line& line, u32 k, Sums& sums) const {
+  /// Sums the sides of a line that share their scales afresh, from `side` on, and adds that times those scales.
+  GEMMSMITH_DEVICE void promote(const Line& line, u32 k, int side, Sums& sums) const {
+    if (side > 0) k = min(k + 4 * packet_depth, parameters_.geometry.depth - 1);
     float rows[2] = {1, 1};
     float columns[octets] = {1, 1, 1, 1};
     Epilogue::RowScales::for_each([&]<class Port>() {
 #pragma unroll
       for (int half = 0; half < halves; ++half) rows[half] = scale_at<Port>(row_scales_[half], k);
     });
-    Epilogue::ColumnScales::for_each([&]<class Port>() {
+    ColumnScales::for_each([&]<class Port>() {
       for_each_octet<Config, Port>(parameters_.geometry, {},
                                    [&](int octet, u32) { columns[octet] = scale_at<Port>(column_scales_[octet], k); });
     });
     OctetSums<typename Config::Partial, halves> partials;
-    line.multiply(rows_, partials);
+    line.multiply(rows_, partials, side, Config::sides_per_scale);
     const auto* partial = &partials.of_instruction[0][0][0];
     sums.for_each([&](float& sum, int half, int octet, u32 row) {
       sum = fmaf(*partial++, __shfl_sync(~0U, rows[half], 4 * row) * columns[octet], sum);
@@ -299,6 +305,7 @@ class ThinMultiplier {
   const Parameters& parameters_;
   u32 row_count_;
   const u8* weights_[octets];
+  ColumnGroups<Config, Epilogue> groups_[octets];
   const u8* column_scales_[octets];
   const uint4* rows_[halves];
   const u8* row_scales_[halves];

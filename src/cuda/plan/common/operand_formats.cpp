@@ -17,11 +17,11 @@ using problem::Product;
 bool is_narrow(DType dtype) { return size_of(dtype) == 1; }
 bool is_microscale(const Matrix& scales) { return scales.dtype == DType::float8_e8m0fnu; }
 
-/// The greatest k that divides the length of every block of scales along k.
+/// The greatest k that divides the length of every block of scales along k, and the place where each starts.
 std::int64_t depth_of(const std::vector<Matrix>& b_scales) {
   std::int64_t depth = 0;
   for (const Matrix& scales : b_scales) {
-    if (scales.row_stride != 0) depth = std::gcd(depth, scales.blocks.rows);
+    if (scales.row_stride != 0) depth = std::gcd(depth, std::gcd(scales.blocks.rows, scales.blocks.first_row));
   }
   return depth;
 }
@@ -29,6 +29,15 @@ std::int64_t depth_of(const std::vector<Matrix>& b_scales) {
 /// Whether promotion cannot apply these scales, which have k as their rows.
 bool are_fine(const std::vector<Matrix>& scales) {
   return is_microscale(scales.front()) || depth_of(scales) % device::stage_depth != 0;
+}
+
+/// Whether each of `groups` equal parts of a packet of B has one element of `cover`, and the next part the next one.
+bool cuts_packets(const Matrix& cover, int groups, const Product& product, bool k_major) {
+  const Matrix lines = k_major ? cover.transposed() : cover;
+  const int part = 128 / bits_of(product.b.front().dtype) / groups;
+  const problem::Blocks& blocks = lines.blocks;
+  return lines.column_stride == 0 ||
+         ((groups == 1 ? blocks.columns % part == 0 : blocks.columns == part) && blocks.first_column % part == 0);
 }
 
 /// A sparse `mma.sync` that converts its fp8 has the registers only for the smallest tile, which many rows outweigh.
@@ -49,6 +58,8 @@ std::optional<DType> wide_type(const Product& product, const Target& target) {
   if (!is_narrow(a) || !is_narrow(b)) return is_narrow(a) ? b : a;
   if (packing_of(b) > 1 || !product.b_zero_points.empty() || outgrows_sparse_fp8(product, target))
     return DType::bfloat16;
+  // A k step of 8-bit operands has one scale.
+  if (depth_of(product.b_scales) % device::line_bytes != 0) return DType::bfloat16;
   // 8-bit lines must run along k, and no copy can start those where a group does.
   const bool is_known = a == DType::int8 ? b == a : b != DType::int8 && target.multiplies_fp8();
   const bool native = is_known && !product.is_ragged(problem::Groups::Axis::depth);
@@ -189,8 +200,23 @@ bool has_whole_packets(const Matrix& lines) {
   return packs_along_rows && has_aligned_rows(lines) && lines.columns * bits_of(lines.dtype) % 128 == 0;
 }
 
-bool has_readable_microscales(const Matrix& scales) {
-  return scales.column_stride == 0 || (scales.blocks.columns == 32 && scales.blocks.first_column == 0);
+int groups_per_packet(const Product& product, bool k_major) {
+  const auto suits = [&](int groups) {
+    return std::ranges::all_of(product.b_scales, [&](const Matrix& scales) {
+      return scales.dtype == product.b_scales.front().dtype && cuts_packets(scales, groups, product, k_major);
+    });
+  };
+  return suits(1) ? 1 : product.b.front().is_packed() && suits(2) ? 2 : 0;
+}
+
+bool has_readable_panels(const Product& product, bool k_major) {
+  const auto is_readable = [&](const Matrix& panel) {
+    return has_whole_packets(k_major ? panel.transposed() : panel) &&
+           panel.fragment_order == product.b.front().fragment_order;
+  };
+  return std::ranges::all_of(product.b, is_readable) &&
+         std::ranges::all_of(product.b_zero_points,
+                             [&](const Matrix& zero_points) { return cuts_packets(zero_points, 1, product, k_major); });
 }
 
 bool is_microscaled(const Product& product) {
@@ -217,23 +243,6 @@ bool widens_b(const Product& product, const Target& target) {
 
 bool is_full_float32(const Product& product) {
   return product.a.dtype == DType::float32 && product.precision == Precision::standard;
-}
-
-bool is_expandable(const Product& product) {
-  if (product.a.dtype == DType::float32 || product.is_sparse()) return false;
-  const Matrix& first = product.b.front();
-  if (!product.b_zero_points.empty() || first.fragment_order || (first.is_packed() && !is_microscaled(product)))
-    return false;
-  if (!expands(product) || product.rest || product.is_ragged(problem::Groups::Axis::depth)) return false;
-  const bool k_major = has_whole_packets(product.b.front().transposed());
-  const auto lines_of = [&](const Matrix& matrix) { return k_major ? matrix.transposed() : matrix; };
-  if (!std::ranges::all_of(product.b, has_whole_packets, lines_of)) return false;
-  // Each step must find its scales one stride after the last one's.
-  const auto suits = [&](const Matrix& scales) {
-    return has_readable_microscales(lines_of(scales)) && (k_major || scales.row_stride == 0 || scales.blocks.rows == 1);
-  };
-  return is_microscaled(product) ? std::ranges::all_of(product.b_scales, suits)
-                                 : depth_of(product.b_scales) % device::stage_depth == 0;
 }
 
 bool promotes(const Product& product) {

@@ -14,8 +14,6 @@ std::vector<Step> convert_a(problem::Product& product, const Target& target);
 /// Converts B and all scales. A narrow B beside a wide A is widened, unless it `stays_narrow` for the kernel to expand.
 std::vector<Step> convert_b(problem::Product& product, bool stays_narrow, const Target& target);
 
-/// Whether a kernel could expand B from where it lies.
-bool is_expandable(const problem::Product& product);
 /// Whether B is narrow and must reach the tensor cores in 16 bits, one way or the other.
 bool widens_b(const problem::Product& product, const Target& target);
 /// Whether each float32 is the sum of two tf32, so that a product takes three instructions.
@@ -38,7 +36,9 @@ int bits_of(DType dtype);
 double bytes_per_element(const problem::Product& product, bool of_a);
 /// Whether the rows of an operand are contiguous, and made of whole, aligned packets of 16 bytes.
 bool has_whole_packets(const problem::Matrix& lines);
-/// Whether each of those packets has one MX scale.
-bool has_readable_microscales(const problem::Matrix& scales);
+/// Whether all of B's panels are such packets, along k or else across it, in one order and with one zero point each.
+bool has_readable_panels(const problem::Product& product, bool k_major);
+/// How many of B's scales each of those packets has: 1, or 2 for groups of 16 nibbles. 0 if no decoder can apply them.
+int groups_per_packet(const problem::Product& product, bool k_major);
 
 }  // namespace gemmsmith::cuda

@@ -45,7 +45,7 @@ Product with_tokens(Product product, std::int64_t tokens) {
   }
   using Lists = std::vector<std::vector<Matrix>*>;
   for (std::vector<Matrix>* list :
-       is_depth ? Lists{&product.b, &product.b_scales}
+       is_depth ? Lists{&product.b, &product.b_scales, &product.b_zero_points}
                 : Lists{&product.inputs, &product.outputs, &product.initials, &product.output_scales}) {
     for (Matrix& matrix : *list) {
       if (!matrix.gathered) set_rows(matrix);

@@ -46,6 +46,14 @@ std::optional<TileName> read_tile(const Request& asked) {
   return config ? std::optional(TileName{config->name(), broken_rule(*config)}) : std::nullopt;
 }
 
+/// Whether the loader could expand B from where it lies.
+bool is_expandable(const Product& product) {
+  if (product.a.dtype == DType::float32 || product.is_sparse()) return false;
+  if (!expands(product) || product.rest || product.is_ragged(problem::Groups::Axis::depth)) return false;
+  const bool k_major = k_majors(product).b;
+  return has_readable_panels(product, k_major) && (!scales_weights(product) || groups_per_packet(product, k_major) > 0);
+}
+
 std::vector<Step> expand_or_widen_b(Product& product, const Request& asked, const Target& target) {
   const Config config = read_config(asked.tile).value_or(Config{64, 128, 2, 2});
   return convert_b(product, is_expandable(product) && can_expand(config, product), target);

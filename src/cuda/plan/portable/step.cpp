@@ -74,6 +74,7 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Runs&
   skeleton.define("stages", kernel.stages).define("stage_bytes", kernel.stage.bytes);
   skeleton.define("b_values", kernel.stage.b_values).define("positions", kernel.stage.positions);
   skeleton.define("scales", kernel.stage.scales).define("scales_columns", has_column_scales(product));
+  skeleton.define("groups_per_packet", scales_weights(product) ? groups_per_packet(product, b_k_major) : 0);
   const auto [a, b] = multiplied_types(product);
   skeleton.define_mma({sparse_b ? b : a, sparse_b ? a : b, product.is_sparse()});
   return skeleton;

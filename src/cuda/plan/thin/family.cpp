@@ -18,6 +18,8 @@ using problem::Product;
 
 constexpr int most_warps = 8;
 constexpr int warps_per_sm = 16;
+/// What a quad of threads loads of a column at once.
+constexpr int side_bytes = device::line_bytes / 2;
 
 struct Config {
   /// How many warps share K.
@@ -60,41 +62,52 @@ int choose_warps(const Product& product, const Target& target) {
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(wanted, 1, most_warps)));
 }
 
-/// Promotion takes a few more registers, which Hopper's largest block can do without. So do MX scales on other GPUs.
-int blocks_per_sm(const Product& product, int warps, const Target& target) {
-  if (is_full_float32(product)) return most_warps / warps;  // A thread has a sum for every row.
-  const bool is_tight =
-      target.has_wgmma() ? promotes(product) && warps < most_warps : promotes(product) || is_microscaled(product);
-  return (is_tight ? warps_per_sm * 3 / 4 : warps_per_sm) / warps;
+/// Whether each of these scales, which have k as their columns, serves whole runs of `bytes` of weights.
+bool spans(const Matrix& scales, int bytes, const Product& product) {
+  return scales.column_stride == 0 || scales.blocks.columns * bits_of(product.b.front().dtype) % (8 * bytes) == 0;
 }
 
-/// Whether one scale serves a whole line of 128 bytes of weights.
-bool spans_lines(const Matrix& scales, const Product& product) {
-  return scales.column_stride == 0 ||
-         scales.blocks.columns * bits_of(product.b.front().dtype) % (8 * device::line_bytes) == 0;
+bool spans_in_b(int bytes, const Product& product) {
+  return std::ranges::all_of(product.b_scales,
+                             [&](const Matrix& scales) { return spans(scales.transposed(), bytes, product); });
+}
+
+/// An instruction mixes the k of a whole side, so finer groups than that cannot be promoted.
+bool decodes_scales(const Product& product) {
+  return scales_weights(product) || (product.b.front().is_packed() && !spans_in_b(side_bytes, product));
+}
+
+/// Whether each of the scales that promotion applies serves whole runs of `bytes` of weights.
+bool can_promote(int bytes, const Product& product) {
+  return (!product.a_scales || spans(*product.a_scales, bytes, product)) &&
+         (decodes_scales(product) || spans_in_b(bytes, product));
+}
+
+/// Promotion takes a few more registers, which Hopper's largest block can do without. So do MX scales on other GPUs,
+/// and all other groups everywhere.
+int blocks_per_sm(const Product& product, int warps, const Target& target) {
+  if (is_full_float32(product)) return most_warps / warps;  // A thread has a sum for every row.
+  const bool has_groups = !product.b_zero_points.empty() || !can_promote(device::line_bytes, product) ||
+                          (decodes_scales(product) && !is_microscaled(product));
+  const bool is_tight =
+      target.has_wgmma() ? promotes(product) && warps < most_warps : promotes(product) || is_microscaled(product);
+  return (has_groups || is_tight ? warps_per_sm * 3 / 4 : warps_per_sm) / warps;
 }
 
 std::string_view misfit(const Product& product, const Target& /*target*/) {
   if (product.rest || product.is_ragged(problem::Groups::Axis::depth))
     return "it takes neither a concat along K nor 'k_offsets'";
   if (product.is_sparse()) return "it takes no sparse operand";
-  const Matrix& first = product.b.front();
-  if (!product.b_zero_points.empty() || first.fragment_order || (first.is_packed() && !is_microscaled(product)))
-    return "it takes no zero points along K, and of 4-bit values only MXFP4 in plain order";
   const bool is_plain_float = is_full_float32(product) && can_hold_a(product) && !expands(product);
   if (product.a.dtype == DType::float32 && !is_plain_float)
     return "it takes float32 only on both sides, at full precision, and with no scales along K";
   if (is_quantizing(product) || product.batch_invariant) return "it neither quantizes nor is batch invariant";
-  if (!has_whole_packets(product.a) || !std::ranges::all_of(product.b, has_whole_packets, &Matrix::transposed)) {
-    return "both operands must be contiguous along K, in aligned pieces of 16 bytes";
-  }
-  const auto suits = [&](const Matrix& scales) {
-    const bool is_contiguous = scales.row_stride == 1 || product.depth <= 32;
-    return is_microscaled(product) ? is_contiguous && has_readable_microscales(scales.transposed())
-                                   : spans_lines(scales.transposed(), product);
-  };
-  if ((product.a_scales && !spans_lines(*product.a_scales, product)) || !std::ranges::all_of(product.b_scales, suits)) {
-    return "its scales must cover blocks of 128 bytes of weights, or be MX scales that are contiguous along K";
+  if (!has_whole_packets(product.a) || !has_readable_panels(product, true))
+    return "both operands must be contiguous along K, in aligned pieces of 16 bytes, and the parts of 'b' packed alike";
+  if (!can_promote(side_bytes, product)) return "scales that it applies to sums must cover 64 bytes of weights";
+  if (decodes_scales(product) &&
+      (groups_per_packet(product, true) == 0 || product.b_scales.front().dtype == DType::float64)) {
+    return "scales that it applies to weights must cover 16 of them or more, and have one type of 32 bits at most";
   }
   return {};
 }
@@ -127,7 +140,11 @@ Skeleton make_skeleton(const Product& product, int warps, const Runs& runs, cons
   skeleton.define("warps", warps).define("lanes", product.epilogue.acc_lanes);
   skeleton.define_runs(runs);
   skeleton.define_operands(product, 8 * device::line_bytes / bits_of(product.b.front().dtype));
-  const DType type = multiplied_types(product).first;
+  const bool a_has_two_terms = product.a.dtype == DType::float16 && decodes_scales(product) && exceeds_float16(product);
+  skeleton.define("a_has_two_terms", a_has_two_terms);
+  skeleton.define("groups_per_packet", decodes_scales(product) ? groups_per_packet(product, true) : 0);
+  skeleton.define("sides_per_scale", can_promote(device::line_bytes, product) ? 2 : 1);
+  const DType type = a_has_two_terms ? DType::bfloat16 : product.a.dtype;
   const DType wide = size_of(type) == 1 && type != DType::int8 ? DType::float16 : type;
   skeleton.define_mma({wide, wide});
   skeleton.variant += fmt::format("_w{}", warps);

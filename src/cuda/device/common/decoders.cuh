@@ -3,19 +3,20 @@
 // Turns the codes of narrow weights into pairs of 16-bit numbers, exactly. A word of 4-bit codes is in fragment order,
 // so its pair i has the nibbles i and i + 4, which lie 16 bits apart. Of 8-bit codes a word has one pair, at its start.
 
+#include "cuda/device/common/code_bits.hpp"
 #include "cuda/device/common/math.cuh"
 #include "cuda/device/common/shared.cuh"
 
 namespace gemmsmith::device {
 
-/// Arithmetic on both halves of a word.
+/// Arithmetic on both halves of a word. Before sm_90, bfloat16 has only the multiply-add.
 template <class Wide>
 struct Pairs {
   static constexpr bool is_half = is_same<Wide, float16>;
   /// The least number whose last bit stands for 1, as bits and as a value.
   static constexpr u32 integer_bits = is_half ? 0x64006400 : 0x43004300;
   static constexpr float integer_base = is_half ? 1024 : 128;
-  static constexpr u32 one = is_half ? 0x3C003C00 : 0x3F803F80;
+  static constexpr u32 one = is_half ? 0x3C003C00 : 0x3F803F80, signs = 0x80008000;
 
   static GEMMSMITH_DEVICE u32 of(float low, float high) {
     return Wide::pack(__float_as_uint(low), __float_as_uint(high));
@@ -28,12 +29,15 @@ struct Pairs {
   }
   static GEMMSMITH_DEVICE u32 minus(u32 a, u32 b) {
     if constexpr (is_half) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    if constexpr (!is_half) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (!is_half && GEMMSMITH_ARCH >= 90) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (!is_half && GEMMSMITH_ARCH < 90) a = times_plus(b, signs | one, a);
     return a;
   }
   static GEMMSMITH_DEVICE u32 times(u32 a, u32 b) {
     if constexpr (is_half) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    if constexpr (!is_half) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (!is_half && GEMMSMITH_ARCH >= 90) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    // Adding -0 changes nothing, not even the sign of a zero.
+    if constexpr (!is_half && GEMMSMITH_ARCH < 90) a = times_plus(a, b, signs);
     return a;
   }
   static GEMMSMITH_DEVICE u32 times_plus(u32 a, u32 b, u32 c) {
@@ -42,12 +46,6 @@ struct Pairs {
     return a;
   }
 };
-
-/// The bits of `ones` where `mask` is set, and elsewhere those of `zeros`.
-GEMMSMITH_DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
-  asm("lop3.b32 %0, %1, %0, %2, 0xCA;" : "+r"(ones) : "r"(mask), "r"(zeros));
-  return ones;
-}
 
 /// A decoder's pairs are `(value + bias) / gain`. Whoever applies zero points and scales takes these out with them.
 struct PlainCodes {
@@ -79,23 +77,16 @@ struct PairDecoder<int4_x2, Wide> : PlainCodes {
   static constexpr float bias = Pairs<Wide>::integer_base + 8;
 
   static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*offset*/) {
-    return select_bits(0x000F000F, word >> 4 * index, Pairs<Wide>::integer_bits);
+    return nibbles_above(Pairs<Wide>::integer_bits, word, index);
   }
 };
 
-/// The sign goes to the sign's place and the rest to the lowest exponents, where the code for 0.5 is subnormal too.
 template <class Wide>
 struct PairDecoder<float4_e2m1fn_x2, Wide> : PlainCodes {
   static constexpr float gain = Pairs<Wide>::is_half ? 0x1p14F : 0x1p126F;
 
   static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*offset*/) {
-    if constexpr (Pairs<Wide>::is_half) {
-      const u32 magnitudes = index < 3 ? word << 9 - 4 * index : word >> 3;
-      return select_bits(0x80008000, word << 12 - 4 * index, magnitudes & 0x0E000E00);
-    }
-    // One multiplication makes both shifts.
-    const int place = index % 2 * 4;
-    return (word >> index / 2 * 8 & 0x000F000F << place) * (0x1040 >> place) & 0x81C081C0;
+    return small_pair_of_e2m1<Pairs<Wide>::is_half>(word, index);
   }
 };
 
