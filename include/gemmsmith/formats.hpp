@@ -28,6 +28,8 @@ struct FormatInfo {
   bool has_zero_points = false;
   /// Whether a further scale, for whole rows or matrices, multiplies those of its groups.
   bool has_global_scale = false;
+  /// For 4-bit values with no `group`: the one that `quantize` takes if it is given no block.
+  int default_group = 0;
 };
 
 constexpr int group_step = 32;
@@ -40,9 +42,9 @@ inline constexpr FormatInfo formats[] = {
     {"mxfp8", DType::float8_e4m3fn, 448, DType::float8_e8m0fnu, 32},
     {"mxfp8_e5m2", DType::float8_e5m2, 57344, DType::float8_e8m0fnu, 32},
     {"mxfp4", DType::float4_e2m1fn_x2, 6, DType::float8_e8m0fnu, 32},
-    {.name = "int4", .values = DType::int4_x2, .largest = 7, .has_zero_points = true},
+    {.name = "int4", .values = DType::int4_x2, .largest = 7, .has_zero_points = true, .default_group = 128},
     {"nvfp4", DType::float4_e2m1fn_x2, 6, DType::float8_e4m3fn, 16, false, true},
-    {"nf4", DType::nf4_x2, 1},
+    {.name = "nf4", .values = DType::nf4_x2, .largest = 1, .default_group = 64},
 };
 
 GEMMSMITH_API const FormatInfo& info_of(Format format);

@@ -109,6 +109,10 @@ typedef struct gemmsmith_operand {
   /// A second weight of the same kind, which continues this one along N (`concat_axis` -1) or K (-2).
   const struct gemmsmith_operand* concat;
   int64_t concat_axis;
+  /// Of nvfp4, whose values are float4_e2m1fn_x2 and whose scales are float8_e4m3fn: a further factor. Null is 1.
+  const gemmsmith_tensor* global_scale;
+  /// 1 for 4-bit values in fragment order: see `gemmsmith_pack`.
+  int64_t fragment_order;
 } gemmsmith_operand;
 
 /// The tensors of a 2:4 sparse weight of `shape`, (…, K, N). Their memory must start on 16 bytes.
@@ -126,19 +130,25 @@ GEMMSMITH_API gemmsmith_status gemmsmith_sparse24(const gemmsmith_tensor* dense,
 /// `out` itself.
 enum { GEMMSMITH_SCALING_FITTED = 0, GEMMSMITH_SCALING_POWER_OF_TWO = 1, GEMMSMITH_SCALING_GIVEN = 2 };
 
-/// Stores `x` in the values, scales and zero points of `out`, whose types and block give the format.
+/// Stores `x` in the values, scales, zero points and global scale of `out`, whose types and block give the format.
 GEMMSMITH_API gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_operand* out,
                                                   int32_t scaling, void* stream);
 /// Stores the real values of `x` in `out`, which is float32, bfloat16 or float16.
 GEMMSMITH_API gemmsmith_status gemmsmith_dequantize(const gemmsmith_operand* x, const gemmsmith_tensor* out,
                                                     void* stream);
 
-enum { GEMMSMITH_PART_VALUES = 0, GEMMSMITH_PART_SCALES = 1, GEMMSMITH_PART_ZERO_POINT = 2 };
+enum {
+  GEMMSMITH_PART_VALUES = 0,
+  GEMMSMITH_PART_SCALES = 1,
+  GEMMSMITH_PART_ZERO_POINT = 2,
+  GEMMSMITH_PART_GLOBAL_SCALE = 3
+};
 
 /// The layout in which products read one part of the weight `b` fastest. Its memory must start on 128 bytes.
 GEMMSMITH_API gemmsmith_status gemmsmith_packed_layout(const gemmsmith_operand* b, int32_t part,
                                                        gemmsmith_layout* layout);
-/// Copies `b` to `out`, whose parts have those layouts. Every value keeps its bits.
+/// Copies `b` to `out`, whose parts have those layouts. Every value keeps its bits. 4-bit values are read fastest if
+/// `out` has `fragment_order`, which it may if their packed axis is a multiple of 32 elements long.
 GEMMSMITH_API gemmsmith_status gemmsmith_pack(const gemmsmith_operand* b, const gemmsmith_operand* out, void* stream);
 
 // Epilogues

@@ -29,7 +29,7 @@ GEMMSMITH_API ScaleLayout scale_layout(const Dims& shape, const std::optional<Bl
 /// Where the scales of `quantize` come from.
 enum class Scaling : std::uint8_t {
   /// Each takes the greatest magnitude among its elements to the format's greatest. With a zero point it takes their
-  /// range, widened to include 0, to that of int8. They are written in float32, and zero points in int32.
+  /// range, widened to include 0, to that of the integers. They are written in float32, and zero points in int32.
   fitted,
   /// The same, rounded up to a power of two.
   power_of_two,
@@ -38,7 +38,8 @@ enum class Scaling : std::uint8_t {
 };
 
 /// Stores `x`, of any float type, in `out`, whose real values have its shape. All may have any strides. The scales
-/// of an MX tensor cannot be given. They are rounded up: to the byte 0 for zeros, and 255 with infinity or NaN.
+/// of an MX or 4-bit tensor cannot be given. MX ones are rounded up: to the byte 0 for zeros, and 255 with infinity or
+/// NaN. A `global_scale` is found too. It is float32, and one in all or one for each matrix.
 GEMMSMITH_API void quantize(const TensorView& x, const Quantized& out, Scaling scaling = Scaling::fitted,
                             Stream stream = nullptr);
 /// The same with the caller's scratch memory, which may hold anything, in place of some from the stream's pool.
@@ -66,12 +67,13 @@ struct PackedLayout {
   std::optional<PackedTensor> scales = {};
   std::optional<PackedTensor> zero_point = {};
   std::optional<PackedTensor> global_scale = {};
-  /// What `Quantized::fragment_order` should be.
+  /// The fastest `Quantized::fragment_order`. A weight that is packed without it keeps the plain order.
   bool fragment_order = false;
 };
 
-/// The fastest layout for a weight of (…, K, N), in the shapes that its tensors have. Values are contiguous along K, in
-/// lines that start on 128 bytes. So are MX scales, on 16 bytes, and other scales become float32. It reads no tensor.
+/// The fastest layout for a weight of (…, K, N), in the shapes that its tensors have. Values are contiguous along K, or
+/// along their packed axis, in lines that start on 128 bytes. The scales and zero points of groups are contiguous along
+/// the other axis, on 16 bytes, and int4's zero points are int8. Other scales become float32. It reads no tensor.
 GEMMSMITH_API PackedLayout packed_layout(const TensorView& b);
 GEMMSMITH_API PackedLayout packed_layout(const Quantized& b);
 

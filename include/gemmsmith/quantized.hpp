@@ -53,7 +53,8 @@ struct GEMMSMITH_API Quantized {
 
 /// How scales are found from the values that they cover.
 struct QuantizeOptions {
-  /// Without one, the whole tensor has one scale. An MX format has its own, (1, 32).
+  /// Without one, the whole tensor has one scale. A 4-bit or MX format has groups along its rows, by default
+  /// of the length that `formats` gives.
   std::optional<Block> block = {};
   /// Rounds each scale up to a power of two.
   bool power_of_two = false;

@@ -17,7 +17,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
 }
 NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 STORED_DTYPES = {**NUMPY_DTYPES, "uint8": np.dtype(np.uint8)}
-"""With the type that only the parts of an MX `Quantized` have."""
+"""With the type that only the parts of a `Quantized` have."""
 STORED_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
 
 
@@ -32,12 +32,18 @@ class Format(NamedTuple):
     scales: str
     group: int
     has_zero_points: bool
+    has_global_scale: bool
+    default_group: int
 
 
 FORMATS = {row[0]: Format(*row) for row in _native.formats()}
-PLAIN_FORMATS = tuple(name for name, own in FORMATS.items() if not own.group)
+PLAIN_FORMATS = tuple(name for name, own in FORMATS.items() if not own.group and own.packing == 1)
 """Those that are types too, and take any blocks."""
-GROUPED_FORMATS = tuple(name for name, own in FORMATS.items() if own.group)
+GROUPED_FORMATS = tuple(name for name in FORMATS if name not in PLAIN_FORMATS)
+"""Those whose blocks are groups: runs of neighbours along one axis."""
+MX_FORMATS = tuple(name for name, own in FORMATS.items() if own.scales == "float8_e8m0fnu")
+GROUP_STEP = 32
+"""It divides the length of a group, where that is the caller's choice."""
 
 
 def unsupported(dtype: object) -> TypeError:

@@ -36,11 +36,13 @@ void translate_error(const std::exception_ptr& pointer, void* /*payload*/) {
 void bind_system(nb::module_& module) {
   module.def("version", version);
   module.def("formats", [] {
-    std::vector<std::tuple<std::string_view, std::string_view, std::string_view, int, std::string_view, int, bool>>
+    std::vector<
+        std::tuple<std::string_view, std::string_view, std::string_view, int, std::string_view, int, bool, bool, int>>
         rows;
-    for (const auto& [name, values, largest, scales, group, has_zero_points, has_global_scale] : formats) {
+    for (const auto& [name, values, largest, scales, group, has_zero_points, has_global_scale, default_group] :
+         formats) {
       rows.emplace_back(name, to_string(values), to_string(stored_type(values)), packing_of(values), to_string(scales),
-                        group, has_zero_points);
+                        group, has_zero_points, has_global_scale, default_group);
     }
     return rows;
   });

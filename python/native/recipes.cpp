@@ -85,29 +85,31 @@ void bind_explanation(nb::module_& module) {
       .def("__repr__", summary);
 }
 
-/// `parts` are the values, and of a `Quantized` also the scales, zero points, block and format.
+/// `parts` are the values, and of a `Quantized` also the scales, zero points, global scale, block and format.
 Operand read_weight(Reader& reader, const nb::tuple& parts) {
   TensorView values = reader.tensor(parts[0], "b");
   if (parts.size() == 1) return values;
-  const Format format = parse_format(nb::cast<std::string_view>(parts[4]));
-  Quantized weight{values, reader.tensor(parts[1], "b"), read_block(parts[3])};
+  const Format format = parse_format(nb::cast<std::string_view>(parts[5]));
+  Quantized weight{values, reader.tensor(parts[1], "b"), read_block(parts[4])};
   weight.values.dtype = dtype_of(format);
   if (info_of(format).group != 0) weight.scales.dtype = info_of(format).scales;
   if (!parts[2].is_none()) weight.zero_point = reader.tensor(parts[2], "b");
+  if (!parts[3].is_none()) weight.global_scale = reader.tensor(parts[3], "b");
   return weight;
 }
 
-nb::list packed_layouts(const nb::tuple& b) {
+/// The layout of each tensor, and whether the values take fragment order.
+std::tuple<nb::list, bool> packed_layouts(const nb::tuple& b) {
   Reader reader("pack", /*describe_only=*/true);
   const Operand weight = read_weight(reader, b);
   const PackedLayout layout = weight.quantized() ? packed_layout(*weight.quantized()) : packed_layout(weight.values());
   nb::list layouts;
-  for (const auto& each : {std::optional(layout.values), layout.scales, layout.zero_point}) {
+  for (const auto& each : {std::optional(layout.values), layout.scales, layout.zero_point, layout.global_scale}) {
     if (!each) continue;
     layouts.append(nb::make_tuple(to_string(stored_type(each->dtype)), to_tuple(each->shape), to_tuple(each->strides),
                                   each->bytes));
   }
-  return layouts;
+  return {layouts, layout.fragment_order};
 }
 
 }  // namespace

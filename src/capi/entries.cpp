@@ -102,6 +102,7 @@ gemmsmith_status gemmsmith_packed_layout(const gemmsmith_operand* b, int32_t par
     const std::optional<PackedTensor> chosen = part == 0   ? all.values
                                                : part == 1 ? all.scales
                                                : part == 2 ? all.zero_point
+                                               : part == 3 ? all.global_scale
                                                            : std::nullopt;
     if (!chosen) call.field("part").refuse("is {}, but 'b' has no such part. Use a GEMMSMITH_PART_ constant.", part);
     write(to_layout(*chosen), layout, call.field("layout"));

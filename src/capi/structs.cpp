@@ -24,7 +24,7 @@ T choose(std::int64_t value, std::initializer_list<T> meanings, std::string_view
   return meanings.begin()[value];
 }
 
-bool to_flag(std::int32_t value, const Place& place) { return choose(value, {false, true}, "0 or 1", place); }
+bool to_flag(std::int64_t value, const Place& place) { return choose(value, {false, true}, "0 or 1", place); }
 
 Device to_device(const gemmsmith_tensor& tensor, const Place& place) {
   const Device::Kind kind = choose(tensor.device, {Device::Kind::cpu, Device::Kind::cuda},
@@ -46,7 +46,14 @@ Operand to_part(const gemmsmith_operand& operand, const Place& place, bool is_le
   if (!scales && (block || zero_point)) {
     place.field("scales").refuse("is null, but a block or a zero point needs scales. Pass them, or leave those zero.");
   }
-  if (operand.positions == nullptr) return scales ? Operand(Quantized{values, *scales, block, zero_point}) : values;
+  const std::optional<TensorView> global = to_optional_tensor(operand.global_scale, place.field("global_scale"));
+  const bool fragment_order = to_flag(operand.fragment_order, place.field("fragment_order"));
+  if ((global || fragment_order) && (!scales || operand.positions != nullptr)) {
+    place.field(global ? "global_scale" : "fragment_order")
+        .refuse("is set, but only a dense 4-bit operand with scales has that. Leave it zero.");
+  }
+  if (operand.positions == nullptr)
+    return scales ? Operand(Quantized{values, *scales, block, zero_point, global, fragment_order}) : values;
   if (zero_point) place.field("zero_point").refuse("is set, but a sparse operand has none. Quantize it symmetrically.");
   return Sparse24{values, to_tensor(operand.positions, place.field("positions")), scales, block, is_left};
 }

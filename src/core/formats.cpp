@@ -30,6 +30,22 @@ Format format_of(DType values, DType scales) {
   return static_cast<Format>(std::ranges::max_element(formats, {}, nearness) - formats);
 }
 
+bool is_group(const FormatInfo& format, const Block& block) {
+  if (block.rows != 1) return false;
+  if (format.group != 0) return block.columns == format.group;
+  return block.columns == -1 || (block.columns > 0 && block.columns % group_step == 0);
+}
+
+std::string describe_groups(const FormatInfo& format) {
+  if (format.group != 0) return fmt::format("(1, {})", format.group);
+  return fmt::format("(1, g), where g is a multiple of {} or -1", group_step);
+}
+
+std::optional<Block> default_block(Format format) {
+  const int size = info_of(format).default_group;
+  return size == 0 ? group_of(format) : Block{1, size};
+}
+
 std::string format_names(bool (*chosen)(const FormatInfo&)) {
   std::vector<std::string_view> names;
   for (const FormatInfo& row : formats) {

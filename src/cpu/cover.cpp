@@ -1,16 +1,20 @@
 #include "cpu/cover.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "core/number_formats.hpp"
 #include "cpu/scratch.hpp"
+#include "epilogue/cpu_functions.hpp"
 
 namespace gemmsmith::cpu {
 
 Cover::Cover(const problem::Matrix& matrix, const problem::Product& product, const problem::Bindings& bindings,
              std::int64_t index)
-    : tensor_(block_of(matrix, bindings, product.batch, index)), blocks_(matrix.blocks) {
+    : tensor_(block_of(matrix, bindings, product.batch, index)),
+      blocks_(matrix.blocks),
+      fragment_order_(matrix.fragment_order) {
   if (matrix.gathered && product.gather) indices_ = block_of(*product.gather, bindings, {}, 0);
 }
 
@@ -57,25 +61,51 @@ std::optional<std::int64_t> Cover::tensor_row(std::int64_t row) const {
 void Cover::unpack_row(std::int64_t row, std::int64_t count, float* to, int step) const {
   const std::optional<std::int64_t> position = position_of(row);
   if (!position) return void(std::fill_n(to, count, 0.0F));
-  const auto* bytes =
-      reinterpret_cast<const std::uint8_t*>(tensor_.data) + *position / blocks_.rows * tensor_.row_stride;
+  const auto nibble_of = [&](std::int64_t element) {
+    return fragment_order_ ? device::fragment_nibble(element) : element;
+  };
+  const std::int64_t line = blocks_.rows == 2 ? nibble_of(*position) : *position;
+  const auto* bytes = reinterpret_cast<const std::uint8_t*>(tensor_.data) + line / blocks_.rows * tensor_.row_stride;
   const std::int64_t stride = tensor_.column_stride, first = blocks_.first_column;
   const auto& unpacked = codec_of(tensor_.dtype)->numbers;
   if (blocks_.rows == 2) {
-    for (std::int64_t i = 0; i < count; ++i) to[i] = unpacked[bytes[(first + i * step) * stride]][*position % 2];
+    for (std::int64_t i = 0; i < count; ++i) to[i] = unpacked[bytes[(first + i * step) * stride]][line % 2];
     return;
   }
-  std::int64_t i = 0;
-  if (step == 1 && first % 2 == 0) {
-    const std::uint8_t* run = bytes + first / 2 * stride;
-    for (std::int64_t pair = 0; pair < count / 2; ++pair)
-      std::memcpy(to + 2 * pair, unpacked[run[pair * stride]].data(), 2 * sizeof(float));
-    i = count / 2 * 2;
+  const auto unpack_singly = [&](std::int64_t from, std::int64_t end) {
+    for (std::int64_t i = from; i < end; ++i) {
+      const std::int64_t nibble = nibble_of(first + i * step);
+      to[i] = unpacked[bytes[nibble / 2 * stride]][nibble % 2];
+    }
+  };
+  // Whole bytes, or whole runs of fragment order, lie between `head` and `tail`.
+  const std::int64_t unit = fragment_order_ ? device::fragment_run : 2;
+  const std::int64_t head = step == 1 ? std::min(count, round_up(first, unit) - first) : count;
+  const std::int64_t tail = head + (count - head) / unit * unit;
+  unpack_singly(0, head);
+  unpack_singly(tail, count);
+  const std::uint8_t* byte = bytes + (first + head) / 2 * stride;
+  if (!fragment_order_) {
+    for (std::int64_t i = head; i < tail; i += 2, byte += stride)
+      std::memcpy(to + i, unpacked[*byte].data(), 2 * sizeof(float));
+    return;
   }
-  for (; i < count; ++i) {
-    const std::int64_t column = first + i * step;
-    to[i] = unpacked[bytes[column / 2 * stride]][column % 2];
+  for (float* run = to + head; run < to + tail; run += device::fragment_run) {
+#pragma GCC unroll 16
+    for (int index = 0; index < device::fragment_run / 2; ++index, byte += stride) {
+      const int element = index % 2 * 16 + index / 2;
+      run[element] = unpacked[*byte][0];
+      run[element + 8] = unpacked[*byte][1];
+    }
   }
+}
+
+void Cover::load_real_row(std::int64_t row, std::int64_t count, float* to) const {
+  load_row(row, count, to);
+  if (epilogue::type_of(tensor_.dtype) != epilogue::Type::integer) return;
+  epilogue::vectorised([=] {
+    for (std::int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(std::bit_cast<std::int32_t>(to[i]));
+  });
 }
 
 void Cover::load_row(std::int64_t row, std::int64_t count, float* to, int step) const {

@@ -22,6 +22,10 @@ class Cover {
   Cover transposed() const;
 
   const problem::Blocks& blocks() const { return blocks_; }
+  DType dtype() const { return tensor_.dtype; }
+  bool fragment_order() const { return fragment_order_; }
+  /// Whether the tensor has a single row for all.
+  bool has_one_row() const { return tensor_.row_stride == 0; }
   /// The tensor's elements behind the first `rows` and `columns`. Only if it is not gathered.
   Block stored(std::int64_t rows, std::int64_t columns) const;
 
@@ -29,6 +33,8 @@ class Cover {
   bool repeats_row(std::int64_t row) const { return tensor_row(row) == tensor_row(row - 1); }
   /// Reads `count` elements of a row, from every `step`-th column, as `load` does.
   void load_row(std::int64_t row, std::int64_t count, float* to, int step = 1) const;
+  /// The same with integers as floats too.
+  void load_real_row(std::int64_t row, std::int64_t count, float* to) const;
 
  private:
   /// The row of the larger matrix, from the start of the tensor's first block. None for an index that is out of range.
@@ -40,6 +46,7 @@ class Cover {
   Block tensor_;
   /// Its first row and column may lie beyond the first block.
   problem::Blocks blocks_;
+  bool fragment_order_;
   std::optional<Block> indices_;
 };
 

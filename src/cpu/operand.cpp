@@ -2,24 +2,24 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "epilogue/cpu_functions.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
 
-void multiply_run(float* __restrict values, const float* factors, std::int64_t count) {
-  epilogue::vectorised([=] {
-    for (std::int64_t i = 0; i < count; ++i) values[i] *= factors[i];
-  });
-}
-
-void scale_rows(float* data, std::int64_t stride, const Block& shape, const Cover& scales) {
+/// Sets each element to `combine(it, that of cover)`.
+template <class Combine>
+void apply_cover(float* data, std::int64_t stride, const Block& shape, const Cover& cover, Combine combine) {
   thread_local Scratch scratch;
-  float* factors = scratch.reserve(shape.columns);
+  float* terms = scratch.reserve(shape.columns);
   for (std::int64_t row = 0; row < shape.rows; ++row) {
-    if (row == 0 || !scales.repeats_row(row)) scales.load_row(row, shape.columns, factors);
-    multiply_run(data + row * stride, factors, shape.columns);
+    if (row == 0 || !cover.repeats_row(row)) cover.load_real_row(row, shape.columns, terms);
+    epilogue::vectorised([=, count = shape.columns] {
+      float* __restrict values = data + row * stride;
+      for (std::int64_t i = 0; i < count; ++i) values[i] = combine(values[i], terms[i]);
+    });
   }
 }
 
@@ -35,7 +35,7 @@ bool has_small_values(const float* values, std::int64_t count) {
 }
 
 Factor widen(const OperandBlock& operand, bool padded, Scratch& scratch) {
-  const auto& [block, packed, scales, sparse] = operand;
+  const auto& [block, packed, scales, sparse, zero_points] = operand;
   const bool column_major = sparse ? sparse->are_columns : block.column_major() && !(scales && scales->is_gathered());
   const Block runs = column_major ? block.transposed() : block;
   // Short runs that touch stay so, which makes their conversion one loop.
@@ -49,7 +49,9 @@ Factor widen(const OperandBlock& operand, bool padded, Scratch& scratch) {
   } else {
     load_real(runs, data, stride);
   }
-  if (scales) scale_rows(data, stride, runs, column_major ? scales->transposed() : *scales);
+  const auto oriented = [&](const Cover& cover) { return column_major ? cover.transposed() : cover; };
+  if (zero_points) apply_cover(data, stride, runs, oriented(*zero_points), std::minus<>());
+  if (scales) apply_cover(data, stride, runs, oriented(*scales), std::multiplies<>());
   return {data, block.rows, block.columns, stride, column_major};
 }
 
@@ -61,6 +63,7 @@ OperandBlock OperandBlock::part(Range rows, Range columns) const {
       has_data ? values.part(rows, columns) : values.part({0, rows.size}, {0, columns.size}), {}, {}, sparse};
   if (packed) result.packed = packed->from(rows.first, columns.first);
   if (scales) result.scales = scales->from(rows.first, columns.first);
+  if (zero_points) result.zero_points = zero_points->from(rows.first, columns.first);
   if (sparse) {
     const Range ks = sparse->are_columns ? rows : columns;
     result.sparse->ks = {sparse->ks.first + ks.first, ks.size};

@@ -14,7 +14,7 @@ constexpr std::int64_t few_rows = 32;
 constexpr std::int64_t promoted_depth = 128;
 
 struct Packing {
-  /// float32, or bfloat16 where that holds both operands exactly.
+  /// float32, or bfloat16 where that holds both operands exactly, or where A is bfloat16 and B has 4 bits.
   DType dtype = DType::float32;
   /// Whether scales that vary along k are left out of the operands, and multiply the sums of each `promoted_depth` k.
   bool promotes = false;

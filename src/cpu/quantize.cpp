@@ -131,30 +131,45 @@ class Quantizer {
 
   void fit_scales() {
     const float largest = largest_of(grid_.values.dtype);
+    const std::int64_t per_matrix = grid_.rows.count * grid_.columns.count;
     for (const auto& [above, below] : extremes_) {
       const auto greatest = std::bit_cast<float>(std::max(above, below)), depth = std::bit_cast<float>(below);
       if (grid_.scales.is_mx_scales()) {
         scales_.push_back(std::bit_cast<float>(std::uint32_t{to_mx_scale(greatest / largest)} << 23));
+      } else if (grid_.scales.dtype == DType::float8_e4m3fn) {
+        const float global = global_scale(std::ssize(scales_) / per_matrix);
+        const float scale = greatest / (largest * global);
+        scales_.push_back(from_float8_e4m3fn(to_float8_e4m3fn(std::isnan(scale) ? NAN : scale)));
       } else if (grid_.zero_points) {
-        scales_.push_back(fitting_scale(std::bit_cast<float>(above) + depth, 255, quantization_.rule));
-        zero_points_.push_back(nearest(depth / scales_.back() - 128));
+        scales_.push_back(fitting_scale(std::bit_cast<float>(above) + depth, 2 * largest + 1, quantization_.rule));
+        zero_points_.push_back(nearest(depth / scales_.back() - (largest + 1)));
       } else {
         scales_.push_back(fitting_scale(greatest, largest, quantization_.rule));
       }
     }
   }
 
+  float global_scale(std::int64_t matrix) const {
+    float scale = 1;
+    if (const auto& given = quantization_.global_scale)
+      load(block_of(*given, bindings_, quantization_.batch, matrix).part({0, 1}, {0, 1}), &scale, 1);
+    return scale;
+  }
+
   void store_values(const Tile& tile) const {
-    const bool is_integer = grid_.values.dtype == DType::int8;
+    const DType dtype = grid_.values.dtype;
+    const float global = global_scale(tile.matrix);
     for_each_run(tile, [&](std::int64_t block, std::span<float> elements) {
-      const float scale = scales_[block], inverse = scale == 0 ? 0 : 1 / scale;
-      if (!is_integer) {
+      const float scale = scales_[block] * global, inverse = scale == 0 ? 0 : 1 / scale;
+      const std::int32_t zero_point = grid_.zero_points ? zero_points_[block] : 0;
+      if (dtype == DType::int8) {
+        for (float& x : elements) x = std::bit_cast<float>(std::clamp(nearest(x / scale) + zero_point, -128, 127));
+      } else if (dtype == DType::int4_x2) {
+        for (float& x : elements) x = static_cast<float>(nearest(x / scale) + zero_point);
+      } else {
         // A GPU's NaN has no sign.
         for (float& x : elements) x = std::isnan(x * inverse) ? NAN : x * inverse;
-        return;
       }
-      const std::int32_t zero_point = grid_.zero_points ? zero_points_[block] : 0;
-      for (float& x : elements) x = std::bit_cast<float>(std::clamp(nearest(x / scale) + zero_point, -128, 127));
     });
     grid_.values.is_packed() ? store_pairs(tile) : store(part_of(grid_.values, tile), tile.elements, tile.columns.size);
   }

@@ -33,7 +33,7 @@ struct Slabs {
   }
 };
 
-/// Row r of `slabs` has the scales of the `depth` k from `r * depth - skipped` on.
+/// Row r of `slabs` has the scales, or the zero points, of the `depth` k from `r * depth - skipped` on.
 struct ScaleTable {
   Slabs slabs;
   std::int64_t depth = 1;
@@ -46,12 +46,18 @@ struct StoredWeights {
   Factor lines;
   std::int64_t depth;
   std::optional<ScaleTable> scales = {};
+  /// If it has these, it has scales too, and its real values may not fit bfloat16.
+  std::optional<ScaleTable> zero_points = {};
+  bool fragment_order = false;
 };
 
-/// Whether blocks of such a B usually have `stored_weights`. Others have to be converted into a copy first.
-bool decodes_in_place(const problem::Matrix& b, const problem::Matrix* scales);
+/// Whether bfloat16 has the bits for any such value times any such scale.
+bool fits_bfloat16(DType values, std::optional<DType> scales = {});
 
-/// Nothing if the block is sparse, if its lines have gaps, or if a step would not have one scale. The table lasts until
+/// Whether blocks of its B usually have `stored_weights`. Others have to be converted into a copy first.
+bool decodes_in_place(const problem::Product& product);
+
+/// Nothing if the block is sparse, if its lines have gaps, or if a step would not have one scale. The tables last until
 /// the thread's next call.
 std::optional<StoredWeights> stored_weights(const OperandBlock& b);
 

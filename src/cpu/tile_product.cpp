@@ -34,8 +34,11 @@ class OperandReader {
 
   OperandBlock right(const std::vector<problem::Matrix>& panels, std::size_t panel, Range ks, Range columns) const {
     const problem::Matrix* scales = product_.b_scales.empty() ? nullptr : &product_.b_scales[panel];
-    if (product_.b_positions.empty()) return part(panels[panel], scales, ks, columns, false);
-    return sparse_part(panels[panel], product_.b_positions[panel], scales, ks, columns, true);
+    if (!product_.b_positions.empty())
+      return sparse_part(panels[panel], product_.b_positions[panel], scales, ks, columns, true);
+    OperandBlock block = part(panels[panel], scales, ks, columns, false);
+    if (!product_.b_zero_points.empty()) block.zero_points = cover(&product_.b_zero_points[panel], ks, columns, false);
+    return block;
   }
 
  private:

@@ -36,7 +36,12 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
     return ops::combining(take("y_rows"), take("rows"), fields.optional_tensor("weights"), take("out"), options)
         .value_or(ops::Job());
   if (call == "dequantize") return ops::dequantizing(fields.quantized("x"), take("out"));
-  if (call == "pack") return ops::packing(take("b"), take("out"));
+  if (call == "pack") {
+    std::optional<ops::Reordering> reordering;
+    if (const std::optional<int> axis = fields.number("axis", -2, -1))
+      reordering = {*axis, fields.number("fragment_order", 0, 1) == 1};
+    return ops::packing(take("b"), take("out"), reordering);
+  }
   if (call == "quantize") {
     const Scaling found = fields.number("power_of_two", 0, 1) == 1 ? Scaling::power_of_two : Scaling::fitted;
     return ops::quantizing(take("x"), fields.quantized("out"),

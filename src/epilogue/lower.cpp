@@ -111,7 +111,8 @@ class Lowering {
       const int fits = builder_.apply("<", {builder_.apply("abs", {estimate}), builder_.real(0x1p30F)});
       value = builder_.apply("where", {fits, builder_.convert(value, Type::real), estimate});
     }
-    for (const Corrections::Ports* scales : {&ports.b_scales, &ports.a_scales}) {
+    for (const Corrections::Ports* scales :
+         {&ports.b_scales, &ports.b_global_scale, &ports.a_scales, &ports.a_global_scale}) {
       if (!scales->empty()) value = builder_.apply("*", {value, read(*scales, lane)});
     }
     return value;

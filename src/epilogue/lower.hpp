@@ -14,12 +14,13 @@ namespace gemmsmith::epilogue {
 ///
 ///     (sums - a_zero_point · b_sums - b_zero_point · (a_sums - a_zero_point · depth)) · b_scales · a_scales
 ///
-/// Each has no port, or one for all of the product's lanes, or one for each.
+/// and times the global scales. Each has no port, or one for all of the product's lanes, or one for each.
 struct Corrections {
   using Ports = std::vector<Port>;
   /// Of the stored values' sums.
   Type type = Type::real;
   Ports a_scales, b_scales;
+  Ports a_global_scale, b_global_scale;
   Ports a_zero_point, b_zero_point;
   /// Along k: of a's stored values, of b's, and of ones.
   Ports a_sums, b_sums, depth;

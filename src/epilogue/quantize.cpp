@@ -16,20 +16,24 @@ void epilogue::check_block(std::string_view call, const Block& block) {
 
 void epilogue::check_quantize_options(std::string_view call, Format format, const QuantizeOptions& options) {
   if (options.block) check_block(call, *options.block);
-  if (const std::optional<Block> own = group_of(format); own && options.block && options.block != own) {
-    fail("{}: 'block' is ({}, {}), but {} has blocks of (1, {}). Leave it out, and for the other axis transpose first.",
-         call, options.block->rows, options.block->columns, to_string(format), own->columns);
+  const FormatInfo& info = info_of(format);
+  if (has_groups(info) && options.block && !is_group(info, *options.block)) {
+    fail("{}: 'block' is ({}, {}), but {} has blocks of {}. Leave it out, and for the other axis transpose first.",
+         call, options.block->rows, options.block->columns, info.name, describe_groups(info));
   }
-  if (!options.symmetric && !info_of(format).has_zero_points) {
+  if (options.power_of_two && info.has_global_scale)
+    fail("{}: 'power_of_two' is true, but the scales of {} are {}. Leave it out.", call, info.name,
+         to_string(info.scales));
+  if (!options.symmetric && !info.has_zero_points) {
     const std::string others = format_names([](const FormatInfo& row) { return row.has_zero_points; });
-    fail("{}: 'symmetric' is false for {}, but only {} has zero points. Leave it out, or use {}.", call,
+    fail("{}: 'symmetric' is false for {}, but only {} can have zero points. Leave it out, or use {}.", call,
          to_string(format), others, others);
   }
 }
 
 epilogue::Quantizing epilogue::quantizing_rule(Format format, bool power_of_two) {
-  // The floor keeps the scale of a block of zeros, and its inverse, finite. An MX scale has a least value of its own.
-  Quantizing rule{is_mx(format) ? 0 : 0x1p-100F, power_of_two || is_mx(format)};
+  // The floor keeps the scale of a block of zeros, and its inverse, finite. A scale of one byte has its own limits.
+  Quantizing rule{group_of(format) ? 0 : 0x1p-100F, power_of_two || is_mx(format)};
   if (info_of(format).group != 0) rule.columns = info_of(format).group;
   return rule;
 }
@@ -75,8 +79,12 @@ Operation quantization(Format format, int parts, const std::optional<Block>& blo
 
 std::vector<Value> quantize(const Value& value, Format format, const QuantizeOptions& options) {
   epilogue::check_quantize_options("quantize", format, options);
+  if (info_of(format).has_global_scale) {
+    fail("quantize: an epilogue cannot give {}, whose global scale needs the whole result first. Quantize the result.",
+         to_string(format));
+  }
   Operation operation =
-      quantization(format, options.symmetric ? 2 : 3, group_of(format) ? group_of(format) : options.block);
+      quantization(format, options.symmetric ? 2 : 3, options.block ? options.block : default_block(format));
   operation.power_of_two = options.power_of_two && !is_mx(format);
   std::vector<Value> parts;
   for (; operation.part < operation.parts; ++operation.part) parts.push_back(epilogue::make_value(operation, {value}));
@@ -84,7 +92,7 @@ std::vector<Value> quantize(const Value& value, Format format, const QuantizeOpt
 }
 
 Value quantize(const Value& value, Format format, const Value& scale, const std::optional<Block>& block) {
-  if (group_of(format))
+  if (has_groups(format))
     fail("quantize: 'scale' is given, but {} finds its own scales. Leave it out.", to_string(format));
   if (block) epilogue::check_block("quantize", *block);
   const Operation::Kind kind = scale.expression().operation.kind;

@@ -1,6 +1,7 @@
 #include "gradient/multiply.hpp"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "core/arithmetic.hpp"
@@ -12,10 +13,16 @@ namespace {
 using work::Builder;
 using Term = std::pair<Operand, Operand>;
 
+/// Whether an int8 weight's zero points vary along K, or its scales do, and neither along N. Those of groups, which
+/// lie within the values' range, are left to the product.
 bool has_zero_points_along_k(const Operand& part) {
   const Quantized* weight = part.quantized();
-  const auto varies = [](const TensorView& tensor) { return tensor.shape.size() > 1 && tensor.shape[-2] != 1; };
-  return weight != nullptr && weight->zero_point && (varies(*weight->zero_point) || varies(weight->scales));
+  if (weight == nullptr || !weight->zero_point || weight->values.dtype != DType::int8) return false;
+  const auto varies = [&](int axis) {
+    return std::ranges::any_of(std::array{weight->scales.shape, weight->zero_point->shape},
+                               [&](const Dims& shape) { return shape.size() >= -axis && shape[axis] != 1; });
+  };
+  return varies(-2) && !varies(-1);
 }
 
 /// What a weight's zero points add to every column of a product, as a weight of one column.
@@ -28,7 +35,7 @@ Quantized zero_point_column(Builder& builder, const Quantized& weight) {
   return column;
 }
 
-/// Products that add up to `a · b`. In none of them do zero points, or the joint of two scaled parts, lie along K.
+/// Products that add up to `a · b`. In none of them do such zero points, or the joint of two scaled parts, lie along K.
 std::vector<Term> terms_of(Builder& builder, const Operand& a, const Operand& b) {
   std::vector<Operand> parts = work::parts_of(b);
   const bool is_joined_along_n = parts.size() > 1 && work::joint_of(b) == -1;
@@ -105,7 +112,8 @@ Operand widened(Builder& builder, const Operand& part, DType dtype) {
     return is_column_major(values) ? builder.copy(values.transposed(), dtype).transposed()
                                    : builder.copy(values, dtype);
   }
-  const int rank = std::max(scaled->scales.shape.size(), scaled->zero_point.value_or(TensorView()).shape.size());
+  const int rank = std::max({scaled->scales.shape.size(), scaled->zero_point.value_or(TensorView()).shape.size(),
+                             scaled->global_scale.value_or(TensorView()).shape.size()});
   if (rank > scaled->values.shape.size()) return part;
   return builder.dequantize(*scaled, dtype == DType::float16 ? DType::float32 : dtype);
 }

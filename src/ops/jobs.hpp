@@ -69,10 +69,16 @@ std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, c
 Job scattering(const problem::Scatter& call);
 Job routing(const TensorView& logits, const Routing& out, const RouteOptions& options);
 Job sorting(const TensorView& ids, const SortedSlots& out);
+/// It only reads a global scale.
 Job quantizing(const TensorView& x, const Quantized& out, Scaling scaling, const Options& options);
 Job dequantizing(const Quantized& x, const TensorView& out);
+/// A change in the order of 4-bit values, which are packed along `axis`: -1 or -2.
+struct Reordering {
+  int axis = -1;
+  bool to_fragments = true;
+};
 /// Copies one tensor, bit for bit.
-Job packing(const TensorView& source, const TensorView& target);
+Job packing(const TensorView& source, const TensorView& target, std::optional<Reordering> reordering = {});
 Job compressing(const TensorView& dense, const Sparse24& out, Pruning pruning);
 Job importing(const TensorView& packed, const TensorView& meta, const Sparse24& out);
 Job expanding(const Sparse24& sparse, const TensorView& out);

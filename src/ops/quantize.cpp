@@ -20,12 +20,13 @@ using problem::Matrix;
 
 /// The tensors of either call, as matrices in the shape of the values.
 struct Parts {
-  static constexpr int real_slot = 0, values_slot = 1, scales_slot = 2, zero_point_slot = 3;
+  static constexpr int real_slot = 0, values_slot = 1, scales_slot = 2, zero_point_slot = 3, global_scale_slot = 4;
 
   const TensorView& real;
   const Quantized& quantized;
 
   const TensorView* zero_point() const { return quantized.zero_point ? &*quantized.zero_point : nullptr; }
+  const TensorView* global_scale() const { return quantized.global_scale ? &*quantized.global_scale : nullptr; }
 
   Dims batch() const {
     Dims batch;
@@ -38,24 +39,28 @@ struct Parts {
   Matrix values() const { return problem::values_matrix(quantized, values_slot, batch()); }
   Matrix scales() const { return matrix(quantized.scales, scales_slot, quantized.block); }
   Matrix zero_points() const { return matrix(*zero_point(), zero_point_slot, quantized.block); }
+  Matrix global_scales() const { return matrix(*global_scale(), global_scale_slot); }
 
-  /// A product that stores `formula(builder, first, scale, zero point)` in `output`. A missing zero point is negative.
+  /// A product that stores `formula(builder, first, scale, zero point, global scale)` in `output`. What is missing of
+  /// those is negative.
   template <class Formula>
   problem::Product pointwise(const Matrix& first, const Matrix& output, const Formula& formula) const {
-    std::vector<Matrix> inputs = {first, scales()};
-    if (zero_point() != nullptr) inputs.push_back(zero_points());
+    std::vector<Matrix> inputs;
     epilogue::Builder builder;
-    std::array<int, 3> values = {-1, -1, -1};
-    for (int i = 0; i < std::ssize(inputs); ++i)
-      values[i] = builder.input({.argument = i, .dtype = inputs[i].dtype}, 0);
-    builder.store({{.dtype = output.dtype}, {formula(builder, values[0], values[1], values[2])}});
+    const auto read = [&](const Matrix& input) {
+      inputs.push_back(input);
+      return builder.input({.argument = static_cast<int>(inputs.size()) - 1, .dtype = input.dtype}, 0);
+    };
+    const std::array values = {read(first), read(scales()), zero_point() != nullptr ? read(zero_points()) : -1,
+                               global_scale() != nullptr ? read(global_scales()) : -1};
+    builder.store({{.dtype = output.dtype}, {formula(builder, values[0], values[1], values[2], values[3])}});
     return problem::pointwise_product(batch(), std::move(builder).finish(), std::move(inputs), output);
   }
 
   ops::Job job(bool writes_values, bool writes_scales) const {
     ops::Job job;
     job.use(&real, !writes_values).use(&quantized.values, writes_values);
-    return job.use(&quantized.scales, writes_scales).use(zero_point(), writes_scales);
+    return job.use(&quantized.scales, writes_scales).use(zero_point(), writes_scales).use(global_scale());
   }
 };
 
@@ -68,7 +73,7 @@ int nearest_integer(epilogue::Builder& builder, int x) {
 
 problem::Product scaling_product(const Parts& parts) {
   const Matrix values = parts.values();
-  const auto formula = [&](epilogue::Builder& builder, int x, int scale, int zero_point) {
+  const auto formula = [&](epilogue::Builder& builder, int x, int scale, int zero_point, int /*global*/) {
     if (values.dtype != DType::int8) return builder.apply("*", {x, builder.apply("/", {builder.real(1), scale})});
     const int quotient = builder.apply("/", {x, scale});
     return builder.cast(
@@ -85,6 +90,7 @@ problem::Quantization quantization_of(const Parts& parts, Scaling scaling) {
                                      .scales = parts.scales(),
                                      .rule = epilogue::quantizing_rule(out.format(), scaling == Scaling::power_of_two)};
   if (out.zero_point) quantization.zero_points = parts.zero_points();
+  if (out.global_scale) quantization.global_scale = parts.global_scales();
   return quantization;
 }
 
@@ -100,13 +106,25 @@ Dims values_shape(Dims shape, const Quantized& out) {
   return shape;
 }
 
+void check_global_scale(const TensorView& scale, const TensorView& x, const CallChecks& checks) {
+  checks.require_type(scale, {DType::float32});
+  if (element_count(scale.shape) == 1) return;
+  Dims matrices = x.shape;
+  for (int axis = -std::min(matrices.size(), 2); axis < 0; ++axis) matrices[axis] = 1;
+  checks.require_shape(scale, matrices, "one element in all, or one for each matrix");
+}
+
 void check_quantizing(const Parts& parts, const CallChecks& checks, Scaling scaling) {
   const auto& [x, out] = parts;
   checks.require_type(x, {DType::float32, DType::bfloat16, DType::float16, DType::float64});
   checks.require_shape(out.values, values_shape(x.shape, out),
                        packing_of(out.values.dtype) > 1 ? "a byte for each two elements of 'x'" : "the shape of 'x'");
   problem::check_quantized("quantize", "'out'", out, x.device, "'x'");
-  if (out.group() != 0 && scaling == Scaling::given) {
+  if (out.fragment_order) fail("quantize: 'out' is in fragment order, but only pack writes that. Quantize, then pack.");
+  if (out.global_scale) check_global_scale(*out.global_scale, x, checks);
+  if (scaling == Scaling::power_of_two)
+    epilogue::check_quantize_options("quantize", out.format(), {.power_of_two = true});
+  if (has_groups(out.format()) && scaling == Scaling::given) {
     fail("quantize: the scales are given, but those of {} are always found from 'x'. Leave them out.",
          to_string(out.format()));
   }
@@ -121,8 +139,11 @@ void check_quantizing(const Parts& parts, const CallChecks& checks, Scaling scal
 
 ops::Job ops::quantizing(const TensorView& x, const Quantized& out, Scaling scaling, const Options& options) {
   const Parts parts{x, out};
-  const CallChecks::Argument named[] = {
-      {"'x'", &x}, {"'out.scales'", &out.scales}, {"'out.zero_point'", parts.zero_point()}, {"'out'", &out.values}};
+  const CallChecks::Argument named[] = {{"'x'", &x},
+                                        {"'out.scales'", &out.scales},
+                                        {"'out.zero_point'", parts.zero_point()},
+                                        {"'out.global_scale'", parts.global_scale()},
+                                        {"'out'", &out.values}};
   check_quantizing(parts, CallChecks("quantize", named, 1), scaling);
   const bool is_given = scaling == Scaling::given;
   Job job = parts.job(true, !is_given);
@@ -143,8 +164,9 @@ ops::Job ops::dequantizing(const Quantized& x, const TensorView& out) {
   checks.require_shape(out, x.shape(), "the shape of 'x'");
   Job job = parts.job(false, false);
   if (element_count(out.shape) == 0) return job;
-  const auto formula = [](epilogue::Builder& builder, int value, int scale, int zero_point) {
-    return builder.apply("*", {zero_point < 0 ? value : builder.apply("-", {value, zero_point}), scale});
+  const auto formula = [](epilogue::Builder& builder, int value, int scale, int zero_point, int global) {
+    const int scaled = builder.apply("*", {zero_point < 0 ? value : builder.apply("-", {value, zero_point}), scale});
+    return global < 0 ? scaled : builder.apply("*", {scaled, global});
   };
   return job.being({parts.pointwise(parts.values(), parts.matrix(out, Parts::real_slot), formula)},
                    problem::Entry("dequantize").add("x", x).add("out", out));

@@ -55,9 +55,9 @@ DType dtype_of(Format format) { return info_of(format).values; }
 
 Quantized Quantized::mx(Format format, const TensorView& values, const TensorView& scales) {
   const FormatInfo& info = info_of(format);
-  if (info.group == 0) {
+  if (!gemmsmith::is_mx(format)) {
     fail("Quantized::mx: 'format' is {}, but it must be {}.", info.name,
-         format_names([](const FormatInfo& row) { return row.group != 0; }));
+         format_names([](const FormatInfo& row) { return row.scales == DType::float8_e8m0fnu; }));
   }
   const bool has_block_axis =
       packing_of(info.values) > 1 && !scales.shape.empty() && values.shape.size() == scales.shape.size() + 1;
@@ -74,9 +74,12 @@ Dims Quantized::shape() const {
 }
 
 Quantized Quantized::transposed() const {
-  return {values.transposed(), transposed_cover(scales),
+  return {values.transposed(),
+          transposed_cover(scales),
           block ? std::optional(Block{block->columns, block->rows}) : std::nullopt,
-          zero_point ? std::optional(transposed_cover(*zero_point)) : std::nullopt};
+          zero_point ? std::optional(transposed_cover(*zero_point)) : std::nullopt,
+          global_scale ? std::optional(transposed_cover(*global_scale)) : std::nullopt,
+          fragment_order};
 }
 
 ScaleLayout scale_layout(const Dims& shape, const std::optional<Block>& block) {

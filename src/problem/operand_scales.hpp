@@ -1,7 +1,7 @@
 #pragma once
 
-// Hands the operands' scales and zero points to the product: to its epilogue as input ports, unless they vary along k
-// or are MX scales.
+// Hands the operands' scales and zero points to the product: to its epilogue as input ports, unless they vary along k,
+// are MX scales, or are the zero points of int4.
 
 #include <vector>
 
@@ -13,6 +13,13 @@ namespace gemmsmith::problem {
 
 /// `tensor`, which is the scales or the zero points of the operand in `operand_slot`, in that operand's shape.
 Matrix operand_cover(const Quantized& operand, const TensorView& tensor, int operand_slot, int slot, const Dims& batch);
+
+/// The size of its blocks along k, if `tensor`, which is a part of the operand in `slot`, varies along k. Otherwise 0.
+std::int64_t depth_of_blocks(const Quantized& operand, const TensorView& tensor, int slot);
+
+/// Whether B has zero points that are subtracted from its values, as `Product::b_zero_points`. Any others correct the
+/// finished sums.
+bool subtracts_zero_points(const Arguments& arguments);
 
 /// What `acc` is to the epilogue's author.
 epilogue::Type acc_type(const Arguments& arguments, const Shapes& shapes);

@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "cuda/device/common/nibbles.hpp"
+#include "problem/fragment_order.hpp"
 #include "problem/scales.hpp"
 
 namespace gemmsmith::problem {
@@ -21,7 +23,7 @@ Matrix operand_matrix(const Arguments& arguments, int slot, const Dims& batch) {
 /// Side by side, the MX blocks of two weights must stay whole.
 void check_seam(std::string_view call, const Operand& b) {
   const Quantized* first = b.quantized();
-  if (first == nullptr || first->group() == 0 || group_axis(*first) != -1) return;
+  if (first == nullptr || !first->is_mx() || group_axis(*first) != -1) return;
   if (b.shape()[-1] % first->group() == 0 || b.continuation()->shape()[-1] == 0) return;
   fail(
       "{}: 'b' is a concat of {} and {} in {} with blocks along N, which this call must join, but the first part ends "
@@ -60,10 +62,12 @@ Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dim
 
 Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count) {
   Blocks& blocks = matrix.blocks;
-  matrix.offset += (blocks.first_column + first) / blocks.columns * matrix.column_stride * size_of(matrix.dtype);
-  blocks.first_column = (blocks.first_column + first) % blocks.columns;
+  const bool in_runs = matrix.fragment_order && blocks.columns > 1;
+  const std::int64_t start = blocks.first_column + first;
+  blocks.first_column = start % (in_runs ? device::fragment_run : blocks.columns);
+  matrix.offset += (start - blocks.first_column) / blocks.columns * matrix.column_stride * size_of(matrix.dtype);
   matrix.columns = count;
-  if (count == 1) {
+  if (count == 1 && !in_runs) {
     matrix.column_stride = 0;
     if (!matrix.is_packed() && !matrix.is_mx_scales()) blocks = {blocks.rows, 1, blocks.first_row, 0};
   }
@@ -106,8 +110,19 @@ Matrix join_in_workspace(Product& product, const Matrix& first, const Matrix& se
       along_k ? !product.is_ragged(Groups::Axis::depth) : first.is_packed() && first.blocks.columns > 1;
   whole =
       keeps_major ? place_in_workspace(whole, product) : place_in_workspace(whole.transposed(), product).transposed();
+  const std::size_t earlier = copies.size();
   copy_side_by_side(product.batch, left, right, whole, purpose, copies);
+  if (first.fragment_order != second.fragment_order && copies.size() == earlier + 2) {
+    // The whole has the plain order, which any width can have.
+    const auto lines = [&](const Matrix& bytes) { return first.blocks.rows > 1 ? bytes.transposed() : bytes; };
+    const Matrix& part = first.fragment_order ? left : right;
+    const Matrix place = columns_of(whole, first.fragment_order ? 0 : left.columns, part.columns);
+    copies[earlier + (first.fragment_order ? 0 : 1)].product =
+        reordering_product(product.batch, lines(part), lines(place), /*to_fragments=*/false);
+  }
   whole = turned(whole);
+  whole.fragment_order = first.columns == 0 ? second.fragment_order
+                                            : first.fragment_order && (second.fragment_order || second.columns == 0);
   whole.dtype = first.dtype;
   whole.blocks = first.blocks;
   whole.rows = first.rows + (along_k ? second.rows : 0);

@@ -19,13 +19,10 @@ using epilogue::Operation;
 /// `fallback` is the type of an output that has none of its own.
 OutputSpec spec_of(const Graph& graph, const Shapes& shapes, int output, DType fallback) {
   const Operation& last = graph.expanded.nodes[graph.expanded.outputs[output]].operation;
-  if (group_of(last.format)) {
-    const auto [values, scales] =
-        grouped_specs(graph.name, "the value to quantize", shapes.output_shape(output), last.format);
-    return last.part == 0 ? values : scales;
-  }
+  if (has_groups(last.format) && last.part == 0)
+    return grouped_values_spec(graph.name, "the value to quantize", shapes.output_shape(output), last.format);
   if (last.finds_scales() && last.part > 0) {
-    OutputSpec spec = scales_spec(shapes.output_shape(output), last.block());
+    OutputSpec spec = scales_spec(shapes.output_shape(output), last.block(), last.format);
     if (last.part == 2) spec.dtype = DType::int32;
     return spec;
   }
@@ -40,9 +37,10 @@ void check_type(const Graph& graph, const epilogue::Node& last, std::string_view
     fail<InvalidType>("{}: {} is {}, but the {} of its quantize are {}. Pass a tensor of that type.", graph.name, name,
                       to_string(dtype), parts[last.operation.part], to_string(inferred));
   }
-  if (epilogue::is_only_storage(dtype) && !group_of(last.operation.format)) {
+  if (epilogue::is_only_storage(dtype) && !has_groups(last.operation.format)) {
     fail<InvalidType>(
-        "{}: {} is {}, but only the parts of an MX tensor may be. Use another type, or quantize in the epilogue.",
+        "{}: {} is {}, but only the parts of an MX or 4-bit tensor may be. Use another type, or quantize in the "
+        "epilogue.",
         graph.name, name, to_string(dtype));
   }
   if (size_of(dtype) > 4) {
@@ -98,8 +96,8 @@ std::vector<OutputSpec> infer_outputs(const Epilogue& epilogue, const Arguments&
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
   DType fallback = arguments.a.values().dtype;
   std::vector<DType> types;
-  const bool has_mx_b = arguments.b.quantized() != nullptr && arguments.b.quantized()->group() != 0;
-  if (fallback == DType::int8 && arguments.a.quantized() == nullptr && !has_mx_b) {
+  const bool b_has_groups = arguments.b.quantized() != nullptr && has_groups(arguments.b.quantized()->format());
+  if (fallback == DType::int8 && arguments.a.quantized() == nullptr && !b_has_groups) {
     types = epilogue::output_types(graph, problem::acc_type(arguments, shapes), problem::input_types(arguments));
   } else if (size_of(fallback) == 1) {
     fallback = DType::bfloat16;

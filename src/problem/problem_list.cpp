@@ -136,7 +136,9 @@ Entry& Entry::add(std::string_view name, const Block& block) {
 Entry& Entry::add(std::string_view name, const Quantized& tensor) {
   const std::string prefix = std::string(name) + ".";
   add(name, tensor.values).add(prefix + "scales", tensor.scales);
-  return add(prefix + "block", tensor.block).add(prefix + "zero_point", tensor.zero_point);
+  add(prefix + "block", tensor.block).add(prefix + "zero_point", tensor.zero_point);
+  add(prefix + "global_scale", tensor.global_scale);
+  return tensor.fragment_order ? add(prefix + "fragment_order", 1) : *this;
 }
 
 void Entry::add_part(const std::string& name, const TensorView& values, const Quantized* quantized,
@@ -229,7 +231,12 @@ std::optional<Block> Fields::block(const std::string& name) {
 }
 
 Quantized Fields::quantized(const std::string& name) {
-  return {tensor(name), tensor(name + ".scales"), block(name + ".block"), optional_tensor(name + ".zero_point")};
+  return {tensor(name),
+          tensor(name + ".scales"),
+          block(name + ".block"),
+          optional_tensor(name + ".zero_point"),
+          optional_tensor(name + ".global_scale"),
+          number(name + ".fragment_order", 0, 1) == 1};
 }
 
 Sparse24 Fields::sparse(const std::string& name) {

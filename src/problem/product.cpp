@@ -160,12 +160,18 @@ void vary_with(Matrix& like, const Matrix& other) {
 
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
                           const Matrix& output, const std::optional<Groups>& groups) {
-  Product product = without_depth(batch, std::move(program), output);
+  return pointwise_product(batch, std::move(program), std::move(inputs), std::vector{output}, groups);
+}
+
+Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
+                          std::vector<Matrix> outputs, const std::optional<Groups>& groups) {
+  Product product = without_depth(batch, std::move(program), outputs.front());
+  product.outputs = std::move(outputs);
   product.groups = groups;
   product.inputs = std::move(inputs);
   for (Matrix& input : product.inputs) {
-    input.rows = output.rows;
-    input.columns = output.columns;
+    input.rows = product.rows;
+    input.columns = product.width;
   }
   return with_merged_batch(std::move(product));
 }
@@ -175,6 +181,7 @@ Matrix as_bits(Matrix matrix) {
     matrix.rows = ceil_div(matrix.rows, matrix.blocks.rows);
     matrix.columns = ceil_div(matrix.columns, matrix.blocks.columns);
     matrix.blocks = {};
+    matrix.fragment_order = false;
     if (matrix.rows == 1) matrix.row_stride = 0;
     if (matrix.columns == 1) matrix.column_stride = 0;
   }

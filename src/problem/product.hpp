@@ -74,9 +74,9 @@ struct Matrix {
   std::int64_t terms_end = 0;
   /// For an output that keeps ragged rows: whether the rows from the last offset on become zeros.
   bool zero_unused_rows = false;
-  /// Only for scales, input ports and 4-bit values. `rows` and `columns` count the larger matrix, and strides step the tensor.
-  /// The parts of an MX tensor have theirs even along a stride of 0: 32 for its scales, and 2 for the bytes of fp4,
-  /// where an element at an odd position, counted from `first_row` or `first_column`, is the high half.
+  /// Only for scales, input ports and 4-bit values. `rows` and `columns` count the larger matrix, and strides step the
+  /// tensor. The parts of an MX tensor have theirs even along a stride of 0: 32 for its scales, and 2 for the bytes of
+  /// fp4, where an element at an odd position, counted from `first_row` or `first_column`, is the high half.
   Blocks blocks = {};
   /// For the scales and zero points of a gathered A: row r is the row `Product::gather[r]` of this matrix, which has as
   /// many as `Product::a`. An index outside them gives 0. It is never set where the row stride is 0.
@@ -234,9 +234,12 @@ void vary_with(Matrix& like, const Matrix& other);
 /// A product with K = 0 that runs `program`, which has one store, at each element of `output`.
 Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
                           const Matrix& output, const std::optional<Groups>& groups = {});
+/// The same with a store for each of `outputs`, which have one shape.
+Product pointwise_product(const Dims& batch, epilogue::Program program, std::vector<Matrix> inputs,
+                          std::vector<Matrix> outputs, const std::optional<Groups>& groups = {});
 
-/// For a copy. A conversion to fp8 would saturate infinities, so 8-bit elements are moved as integers. For fp4, which
-/// must start with a whole byte, this is the smaller matrix of its bytes.
+/// For a copy. A conversion to fp8 would saturate infinities, so 8-bit elements are moved as integers. For 4-bit
+/// values, which must start with a whole byte or run, this is the smaller matrix of its bytes.
 Matrix as_bits(Matrix matrix);
 
 /// `matrix` itself, or for a port that reads one word of each of its int64, the matrix of those words.

@@ -7,7 +7,10 @@ namespace gemmsmith::problem {
 namespace {
 
 /// The greatest power of two by which any of its values can be multiplied within float16.
-float headroom_of(DType values) { return values == DType::int8 ? 256 : values == DType::float8_e4m3fn ? 128 : 1; }
+float headroom_of(DType values) {
+  if (packing_of(values) > 1) return 4096;
+  return values == DType::int8 ? 256 : values == DType::float8_e4m3fn ? 128 : 1;
+}
 
 /// The greatest of a column's scales, rounded up to a power of two, over the headroom.
 epilogue::Program power_program(DType scales, DType values) {

@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "core/formats.hpp"
+#include "cuda/device/common/nibbles.hpp"
 #include "epilogue/quantize.hpp"
 #include "problem/operands.hpp"
 #include "problem/tensor_checks.hpp"
@@ -59,7 +60,7 @@ TensorView real_view(const Quantized& tensor) {
 void check_groups(std::string_view call, std::string_view name, const Quantized& tensor) {
   const auto& [values, scales, block, zero_point, global_scale, fragment_order] = tensor;
   const FormatInfo& format = info_of(tensor.format());
-  if (values.dtype != format.values || scales.dtype != format.scales) {
+  if (values.dtype != format.values || (format.group != 0 ? scales.dtype != format.scales : tensor.is_mx())) {
     fail<InvalidType>(
         "{}: the values of {} are {} and its scales {}, but no format has those. Give their format, or convert the "
         "scales to float32.",
@@ -68,12 +69,17 @@ void check_groups(std::string_view call, std::string_view name, const Quantized&
   if (values.shape.empty()) {
     fail("{}: {} has no axes, but {} needs one for its blocks. Reshape it.", call, name, to_string(tensor.format()));
   }
-  if (block != Block{1, format.group} && (block != Block{format.group, 1} || values.shape.size() < 2)) {
+  const bool is_matrix = values.shape.size() > 1;
+  if (!block || !(is_group(format, *block) || (is_matrix && is_group(format, {block->columns, block->rows})))) {
+    const std::string given = block ? fmt::format("blocks of ({}, {})", block->rows, block->columns) : "no block";
+    if (!tensor.is_mx()) {
+      fail("{}: {} has {}, but {} needs blocks of {}, or their transpose in a matrix. Give it its block.", call, name,
+           given, format.name, describe_groups(format));
+    }
     fail(
         "{0}: {1} has {2}, but {3} scales are for blocks of (1, {4}), or ({4}, 1) in a matrix. Give its format, or "
         "convert the scales to float32.",
-        call, name, block ? fmt::format("blocks of ({}, {})", block->rows, block->columns) : "no block",
-        to_string(scales.dtype), format.group);
+        call, name, given, to_string(scales.dtype), format.group);
   }
   if (tensor.shape()[group_axis(tensor)] > INT32_MAX) {
     fail("{}: {} is {}, but each size must be from 0 to 2^31 - 1. Split the call.", call, name,
@@ -81,7 +87,42 @@ void check_groups(std::string_view call, std::string_view name, const Quantized&
   }
 }
 
+void check_floats(std::string_view call, std::string_view name, std::string_view verb, const TensorView& tensor) {
+  if (epilogue::type_of(tensor.dtype) == epilogue::Type::real && !epilogue::is_only_storage(tensor.dtype)) return;
+  fail<InvalidType>("{}: {} {} {}, but must be floats. Convert them.", call, name, verb, to_string(tensor.dtype));
+}
+
+void check_order(std::string_view call, std::string_view name, const Quantized& tensor) {
+  if (!tensor.fragment_order || has_fragments(tensor)) return;
+  fail(
+      "{}: {} is {} {} in fragment order, but that is for 4-bit values whose packed axis is a multiple of {} long. "
+      "Take the order from packed_layout.",
+      call, name, to_string(tensor.format()), to_string(tensor.shape()), device::fragment_run);
+}
+
+/// `global_name` is what errors call the global scale.
+void check_global_scale(std::string_view call, std::string_view global_name, const Quantized& tensor,
+                        std::optional<std::int64_t> groups) {
+  const TensorView& scale = tensor.global_scale.value();
+  if (!info_of(tensor.format()).has_global_scale) {
+    fail<InvalidType>("{}: {} is given for {}, but only {} may have one. Multiply it into the scales.", call,
+                      global_name, to_string(tensor.format()),
+                      format_names([](const FormatInfo& row) { return row.has_global_scale; }));
+  }
+  check_floats(call, global_name, "is", scale);
+  Dims lines = tensor.shape();
+  lines[group_axis(tensor)] = 1;
+  if (covers(scale.shape, lines, {})) return;
+  if (groups && lines.size() == 2 && covers(scale.shape, {*groups, lines[0], lines[1]}, {})) return;
+  fail("{}: the shape of {} is {}, but it must broadcast to {}, which has 1 along the packed axis. Reshape it.", call,
+       global_name, to_string(scale.shape), to_string(lines));
+}
+
 }  // namespace
+
+bool has_fragments(const Quantized& tensor) {
+  return packing_of(tensor.values.dtype) > 1 && tensor.shape()[group_axis(tensor)] % device::fragment_run == 0;
+}
 
 void check_cover(std::string_view call, std::string_view name, const Dims& scales, const Dims& shape,
                  const std::optional<Block>& block, std::optional<std::int64_t> groups) {
@@ -104,21 +145,23 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
                      std::string_view first, std::optional<std::int64_t> groups) {
   const auto& [values, scales, block, zero_point, global_scale, fragment_order] = tensor;
   check_tensor(call, name, values, device, first);
-  const bool has_groups = tensor.group() != 0 || tensor.is_mx();
-  if (has_groups) {
+  if (has_groups(tensor.format()) || tensor.is_mx()) {
     check_groups(call, name, tensor);
   } else if (!takes_any_blocks(values.dtype)) {
     fail<InvalidType>("{}: the values of {} are {}, but must be {}, unless its format has groups. Use quantize.", call,
                       name, to_string(values.dtype),
-                      format_names([](const FormatInfo& row) { return row.group == 0; }));
+                      format_names([](const FormatInfo& row) { return !has_groups(row); }));
   }
   const std::string scales_name = fmt::format("the scales of {}", name);
   check_tensor(call, scales_name, scales, device, first);
-  if (!has_groups &&
-      (epilogue::type_of(scales.dtype) != epilogue::Type::real || epilogue::is_only_storage(scales.dtype))) {
-    fail<InvalidType>("{}: {} are {}, but must be floats. Convert them.", call, scales_name, to_string(scales.dtype));
-  }
+  if (!tensor.is_mx()) check_floats(call, scales_name, "are", scales);
   check_cover(call, scales_name, scales.shape, tensor.shape(), block, groups);
+  check_order(call, name, tensor);
+  if (global_scale) {
+    const std::string global_name = fmt::format("the global_scale of {}", name);
+    check_tensor(call, global_name, *global_scale, device, first);
+    check_global_scale(call, global_name, tensor, groups);
+  }
   if (!zero_point) return;
   const std::string zero_name = fmt::format("the zero_point of {}", name);
   check_tensor(call, zero_name, *zero_point, device, first);
@@ -130,7 +173,7 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
     fail<InvalidType>("{}: {} is {}, but it must be int8, int32 or int64. Convert it.", call, zero_name,
                       to_string(zero_point->dtype));
   }
-  if (!zero_point->shape.empty()) check_cover(call, zero_name, zero_point->shape, values.shape, block, groups);
+  if (!zero_point->shape.empty()) check_cover(call, zero_name, zero_point->shape, tensor.shape(), block, groups);
 }
 
 int group_axis(const Quantized& tensor) {
@@ -149,8 +192,7 @@ Matrix scales_matrix(const Quantized& tensor, int slot, const Dims& batch) {
   return scales_matrix(tensor.scales, slot, tensor.shape(), tensor.block, batch);
 }
 
-std::pair<OutputSpec, OutputSpec> grouped_specs(std::string_view call, std::string_view name, const Dims& shape,
-                                                Format format) {
+OutputSpec grouped_values_spec(std::string_view call, std::string_view name, const Dims& shape, Format format) {
   if (shape.empty())
     fail("{}: {} has no axes, but {} needs one for its blocks. Reshape it.", call, name, to_string(format));
   const FormatInfo& info = info_of(format);
@@ -160,10 +202,12 @@ std::pair<OutputSpec, OutputSpec> grouped_specs(std::string_view call, std::stri
          to_string(shape), info.name);
   }
   values.shape[-1] /= packing_of(info.values);
-  return {values, {with_blocks_counted(shape, {1, info.group}), info.scales}};
+  return values;
 }
 
-OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block) {
+OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block, Format format) {
+  if (const std::optional<Block> own = group_of(format))
+    return {with_blocks_counted(shape, *own), info_of(format).scales};
   if (!block) return {{}, DType::float32};
   OutputSpec spec{with_blocks_counted(shape, *block), DType::float32};
   if (shape.size() < 2 || block->rows != 1 || spec.shape[-1] <= 1) return spec;

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
-#include <utility>
 
 #include "gemmsmith/problem.hpp"
 #include "problem/product.hpp"
@@ -24,18 +23,19 @@ void check_quantized(std::string_view call, std::string_view name, const Quantiz
 /// The axis along which a tensor's groups lie: -1 or -2.
 int group_axis(const Quantized& tensor);
 
+/// Whether a checked tensor's values can be in fragment order.
+bool has_fragments(const Quantized& tensor);
+
 /// The values of a checked `tensor` as matrices of its real shape, with a stride for each axis of `batch`.
 Matrix values_matrix(const Quantized& tensor, int slot, const Dims& batch);
 /// Likewise its scales.
 Matrix scales_matrix(const Quantized& tensor, int slot, const Dims& batch);
 
-/// The row-major values and scales that quantizing `shape` to a format with groups gives. It refuses what cannot be
-/// packed.
-std::pair<OutputSpec, OutputSpec> grouped_specs(std::string_view call, std::string_view name, const Dims& shape,
-                                                Format format);
+/// The row-major values that quantizing `shape` to a format with groups gives. It refuses what cannot be packed.
+OutputSpec grouped_values_spec(std::string_view call, std::string_view name, const Dims& shape, Format format);
 
-/// The float32 scales that quantizing values of `shape` finds.
-OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block);
+/// The scales that quantizing values of `shape` finds. They are float32, unless the format has a type of its own.
+OutputSpec scales_spec(const Dims& shape, const std::optional<Block>& block, Format format = Format::int8);
 
 /// Checked scales or zero points, as matrices in the shape of the values, with a stride for each axis of `batch`.
 Matrix scales_matrix(const TensorView& scales, int slot, const Dims& shape, const std::optional<Block>& block,

@@ -287,7 +287,7 @@ std::string slot_name(const Graph& graph, const Arguments& arguments, int slot) 
   if (slot == Slot::offsets) return arguments.k_offsets ? "'k_offsets'" : "'offsets'";
   if (slot == Slot::gather) return "'gather'";
   if (slot >= Slot::scales && slot < Slot::first_input) {
-    constexpr std::string_view kinds[] = {"scales", "zero_point", "positions"};
+    constexpr std::string_view kinds[] = {"scales", "zero_point", "positions", "global_scale"};
     constexpr int parts = Slot::zero_point - Slot::scales;
     return fmt::format("the {} of {}", kinds[(slot - Slot::scales) / parts],
                        slot_name(graph, arguments, (slot - Slot::scales) % parts));

@@ -7,8 +7,8 @@
 namespace gemmsmith::problem {
 namespace {
 
-/// The last has a bit for each slot that is marked: an input as per group, the offsets as those of K, or positions as
-/// transposed.
+/// The last has a bit for each slot that is marked: an input as per group, the offsets as those of K, positions as
+/// transposed, or values as in fragment order.
 constexpr std::size_t header_words = 8;
 /// Where the header has the blocks of a, b and the rest of b.
 constexpr std::size_t first_block_word = 4;
@@ -35,11 +35,14 @@ void Signature::assign(const Arguments& arguments) {
   for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
     const Input& input = arguments.inputs[i];
     number_kinds_ = number_kinds_ << 2 | (is_int32(input) ? 2 : input.integer() != nullptr ? 1 : 0);
-    if (input.is_per_group() && Slot::first_input + i < Slot::first_output) marked |= 1 << (Slot::first_input + i);
+    if (input.is_per_group() && Slot::first_input + i < Slot::first_output)
+      marked |= std::int64_t{1} << (Slot::first_input + i);
   }
   for (int part = Slot::a; part <= Slot::rest_of_b; ++part) {
     const Sparse24* sparse = sparse_in(arguments, part);
     if (sparse != nullptr && sparse->is_transposed) marked |= 1 << (Slot::positions + part);
+    const Quantized* quantized = quantized_in(arguments, part);
+    if (quantized != nullptr && quantized->fragment_order) marked |= 1 << part;
   }
   words_.assign({std::ssize(arguments.inputs), std::ssize(arguments.outputs), join_of(arguments.a),
                  join_of(arguments.b), block_of(arguments, Slot::a), block_of(arguments, Slot::b),
@@ -70,7 +73,8 @@ std::string Signature::describe(int slot) const {
     }
     const Device device{static_cast<Device::Kind>(words_[at + 2]), static_cast<int>(words_[at + 3])};
     const bool is_marked = (words_[header_words - 1] >> slot & 1) != 0;
-    const std::string_view mark = slot == Slot::offsets      ? " along K"
+    const std::string_view mark = slot <= Slot::rest_of_b    ? " in fragment order"
+                                  : slot == Slot::offsets    ? " along K"
                                   : slot < Slot::first_input ? " transposed"
                                                              : " per group";
     const bool is_scales = slot >= Slot::scales && slot < Slot::zero_point;

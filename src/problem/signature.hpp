@@ -39,6 +39,7 @@ void for_each_tensor(const Arguments& arguments, const Visit& visit) {
     if (quantized == nullptr) continue;
     visit(quantized->scales, Slot::scales + part);
     if (quantized->zero_point) visit(*quantized->zero_point, Slot::zero_point + part);
+    if (quantized->global_scale) visit(*quantized->global_scale, Slot::global_scale + part);
   }
   if (arguments.offsets) visit(*arguments.offsets, Slot::offsets);
   if (arguments.k_offsets) visit(*arguments.k_offsets, Slot::offsets);

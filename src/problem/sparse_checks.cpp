@@ -39,9 +39,9 @@ void check_company(std::string_view call, const Arguments& arguments, std::strin
   if (other.values().dtype == DType::float32) {
     fail<InvalidType>("{}, but the other operand is float32, and it must have 16 or 8 bits. Convert it.", described);
   }
-  if (other.quantized() != nullptr && other.quantized()->group() != 0) {
-    fail<InvalidType>("{}, but the other operand is {}, and it cannot have an MX format. Dequantize it.", described,
-                      to_string(other.quantized()->format()));
+  if (other.quantized() != nullptr && has_groups(other.quantized()->format())) {
+    fail<InvalidType>("{}, but the other operand is {}, and it cannot have an MX format or 4 bits. Dequantize it.",
+                      described, to_string(other.quantized()->format()));
   }
   if (arguments.k_offsets) fail("{}, but with 'k_offsets' operands must be dense. Expand it with to_dense.", described);
 }

@@ -52,12 +52,17 @@ Work sort_work(const TensorView& ids, const SortedSlots& out) {
 }
 
 Tensors tensors_of(const Quantized& x) {
-  return x.zero_point ? Tensors{x.values, x.scales, x.zero_point} : Tensors{x.values, x.scales};
+  Tensors tensors = {x.values, x.scales};
+  if (x.zero_point) tensors.push_back(x.zero_point);
+  if (x.global_scale) tensors.push_back(x.global_scale);
+  return tensors;
 }
 
 Work quantize_work(const TensorView& x, const Quantized& out, Scaling scaling) {
-  const Recipe recipe(fmt::format("quantize format={} power_of_two={:d} zero_point={:d}{}", to_string(out.format()),
-                                  scaling == Scaling::power_of_two, out.zero_point.has_value(),
+  if (out.fragment_order) fail("quantize: 'out' is in fragment order, but only pack writes that. Quantize, then pack.");
+  const Recipe recipe(fmt::format("quantize format={} power_of_two={:d} zero_point={:d} global_scale={:d}{}",
+                                  to_string(out.format()), scaling == Scaling::power_of_two, out.zero_point.has_value(),
+                                  out.global_scale.has_value(),
                                   out.block ? fmt::format(" block=[{},{}]", out.block->rows, out.block->columns) : ""));
   if (scaling == Scaling::given) return {recipe, {x, out.scales, out.zero_point}, {out.values}};
   return {recipe, {x}, tensors_of(out)};
@@ -137,11 +142,13 @@ std::size_t quantize_workspace_bytes(const TensorView& x, const Quantized& out, 
 void pack(const TensorView& b, const TensorView& out, Stream stream) { Work(Recipe("pack"), {b}, {out}).run(stream); }
 
 void pack(const Quantized& b, const Quantized& out, Stream stream) {
-  if (out.block != b.block || out.zero_point.has_value() != b.zero_point.has_value()) {
-    fail("pack: 'out' differs from 'b' in {}, but packing changes only strides. Give it the same.",
-         out.block != b.block ? "its block" : "whether it has a zero_point");
-  }
-  Work(Recipe("pack"), {b}, tensors_of(out)).run(stream);
+  const auto refuse = [](std::string_view what) {
+    fail("pack: 'out' differs from 'b' in {}, but packing changes only the layout. Give it the same.", what);
+  };
+  if (out.block != b.block) refuse("its block");
+  if (out.zero_point.has_value() != b.zero_point.has_value()) refuse("whether it has a zero_point");
+  if (out.global_scale.has_value() != b.global_scale.has_value()) refuse("whether it has a global_scale");
+  Work(Recipe(out.fragment_order ? "pack fragment_order=1" : "pack"), {b}, tensors_of(out)).run(stream);
 }
 
 void dequantize(const Quantized& x, const TensorView& out, Stream stream) {

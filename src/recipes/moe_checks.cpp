@@ -4,6 +4,7 @@
 #include "core/formats.hpp"
 #include "gemmsmith/quantize.hpp"
 #include "ops/call_checks.hpp"
+#include "problem/operand_scales.hpp"
 #include "problem/scales.hpp"
 #include "problem/sparse_checks.hpp"
 
@@ -27,7 +28,7 @@ Dims check_experts(const Argument& weight, const TensorView& x) {
     const DType own = parts[i].values().dtype;
     if (own != x.dtype && !holds_codes(own)) {
       fail<InvalidType>(
-          "'x' is {} and {} is {}, but they must have one type, unless the weight has 8 bits or an MX format. Convert "
+          "'x' is {} and {} is {}, but they must have one type, unless the weight has 8 bits or 4. Convert "
           "one of them.",
           to_string(x.dtype), weight.name, to_string(own));
     }
@@ -63,12 +64,15 @@ void check_quantized_activations(const Argument& weight, Format format, bool mee
   const std::string both = fmt::format("'quantize_activations' is {} and {}", to_string(format), weight.name);
   for (const Operand& part : work::parts_of(weight.operand())) {
     if (!holds_codes(part.values().dtype)) {
-      fail<InvalidType>("{} is {}, but only 8-bit and MX weights gain from it. Quantize the weights, or leave it out.",
-                        both, to_string(part.values().dtype));
+      fail<InvalidType>(
+          "{} is {}, but only 8-bit and 4-bit weights gain from it. Quantize the weights, or leave it out.", both,
+          to_string(part.values().dtype));
     }
     if (group_of(format) && part.sparse() != nullptr)
       fail("{} is 2:4 sparse, but that cannot meet an MX format. Use {}.", both, to_string(dtype_of(format)));
-    if ((meets_blocks || group_of(format)) && part.quantized() != nullptr && part.quantized()->zero_point) {
+    if (part.quantized() == nullptr || !part.quantized()->zero_point) continue;
+    const TensorView rows(nullptr, dtype_of(format), {0, 0});
+    if ((meets_blocks || group_of(format)) && !problem::subtracts_zero_points({rows, weight.operand()})) {
       fail(
           "{} has zero points, but those cannot meet an activation with block scales. Quantize {} symmetrically, or "
           "leave the option out.",

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/formats.hpp"
 #include "problem/validated.hpp"
 #include "recipes/layers.hpp"
 
@@ -29,7 +30,8 @@ bool scales_in_place(const epilogue::Graph& graph, int input, const Quantized& t
                              node.operation.kind == epilogue::Operation::Kind::join;
     return !is_function && node.operands.size() > 1 && graph.expanded.nodes[node.operands[1]].input == input;
   };
-  return rank <= tensor.values.shape.size() && std::ranges::none_of(graph.expanded.nodes, takes_as_it_is) &&
+  return !has_groups(tensor.format()) && rank <= tensor.values.shape.size() &&
+         std::ranges::none_of(graph.expanded.nodes, takes_as_it_is) &&
          (!tensor.block || (is_whole(tensor.block->rows) && is_whole(tensor.block->columns)));
 }
 

@@ -58,7 +58,7 @@ std::pair<Sizes, Output::Kind> quantized_layout(Sizes sizes, Format format, cons
     sizes.back() = sizes.back().blocks(packing);
   if (part == 0) return {sizes, {}};
   if (!block) return {};
-  if (sizes.size() < (group_of(format) ? 1 : 2)) {
+  if (sizes.size() < (has_groups(format) ? 1 : 2)) {
     fail("'block' is given for a result of {}, but blocks need two axes. Pass the vector as a matrix.",
          to_string(shape_of(sizes)));
   }
@@ -67,7 +67,8 @@ std::pair<Sizes, Output::Kind> quantized_layout(Sizes sizes, Format format, cons
     sizes.end()[axis] = length == -1 ? Size(1) : sizes.end()[axis].blocks(length);
   }
   // A product reads the scales of blocks within a row fastest if their rows are adjacent.
-  return {sizes, {.is_column_major = !group_of(format) && block->rows == 1 && block->columns != -1}};
+  return {sizes,
+          {.is_column_major = !group_of(format) && sizes.size() > 1 && block->rows == 1 && block->columns != -1}};
 }
 
 std::string to_text(const std::vector<bool>& flags) {

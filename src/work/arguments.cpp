@@ -107,9 +107,20 @@ class FormReader {
     Argument argument = frozen(name + ".values");
     Quantized tensor{argument.tensor(), frozen(name + ".scales").tensor(), block(form),
                      frozen(name + ".zero_point").optional_tensor()};
-    if (const std::optional<Format> format = form.empty() ? std::nullopt : std::optional(parse_format(form))) {
-      tensor.values = holding(tensor.values, dtype_of(*format));
-      tensor.scales = holding(tensor.scales, info_of(*format).scales);
+    if (const std::string_view own = take_until(form, ':'); !own.empty()) {
+      const FormatInfo& format = info_of(parse_format(own));
+      tensor.values = holding(tensor.values, format.values);
+      tensor.scales = holding(tensor.scales, format.scales);
+    }
+    while (!form.empty()) {
+      const std::string_view mark = take_until(form, ':');
+      if (mark == "global" && !tensor.global_scale) {
+        tensor.global_scale = frozen(name + ".global_scale").tensor();
+      } else if (mark == "fragments") {
+        tensor.fragment_order = true;
+      } else {
+        refuse();
+      }
     }
     const Dims real = tensor.shape();
     for (int axis = 0; axis < real.size(); ++axis) {
@@ -222,7 +233,10 @@ void Bundle::add(const Operand& operand) {
     } else if (const Quantized* tensor = part.quantized()) {
       const Block block = tensor->block.value_or(Block{0, 0});
       leaves.insert(leaves.end(), {tensor->values, tensor->scales, tensor->zero_point});
-      forms += fmt::format("quantized:{}:{},", block.rows, block.columns);
+      if (tensor->global_scale) leaves.emplace_back(*tensor->global_scale);
+      const std::string marks =
+          fmt::format("{}{}", tensor->global_scale ? ":global" : "", tensor->fragment_order ? ":fragments" : "");
+      forms += fmt::format("quantized:{}:{}{}{},", block.rows, block.columns, marks.empty() ? "" : ":", marks);
     } else {
       leaves.emplace_back(part.values());
       forms += "t,";

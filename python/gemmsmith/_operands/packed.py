@@ -76,8 +76,8 @@ def pack(b: Any) -> Any:
 
         w = gs.pack(gs.Quantized(checkpoint["blocks"], checkpoint["scales"], format="mxfp4").mT)
 
-    Every value keeps its bits and its size. The copy gets no gradient, and passes one on to `a`. A sparse weight has
-    that layout already, and is returned as it is.
+    Every value keeps its bits and its size, but 4-bit ones change places. The copy gets no gradient, and passes one on
+    to `a`. A sparse weight has that layout already, and is returned as it is.
     """
     if isinstance(_parts(b)[0], Sparse24):
         return b
@@ -98,10 +98,16 @@ def pack(b: Any) -> Any:
 
 
 def _laid_out(part: Any) -> Any:
-    described = (*part._children(), part.block, part.format) if isinstance(part, Quantized) else (part,)
-    layouts = iter(_native.packed_layout(described))
+    described: tuple[Any, ...] = (part,)
+    if isinstance(part, Quantized):
+        described = part.values, part.scales, part.zero_point, part.global_scale, part.block, part.format
+    found, fragment_order = _native.packed_layout(described)
+    layouts = iter(found)
     out = mapped(part, lambda tensor: storage.aligned_zeros(tensors_of(part)[0], *next(layouts)))
-    _native.launch(_native.Recipe(b"pack"), *untracked((part,)), tuple(tensors_of(out)))
+    if isinstance(out, Quantized):
+        out._fragment_order = fragment_order
+    recipe = _native.Recipe(b"pack fragment_order=%d" % fragment_order)
+    _native.launch(recipe, *untracked((part,)), tuple(tensors_of(out)))
     return out
 
 

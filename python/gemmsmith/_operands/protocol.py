@@ -23,8 +23,12 @@ class Composite:
     _fields: ClassVar[tuple[str, ...]]
     """The attributes that hold its children: tensors, other composites, or None."""
 
+    def _names(self) -> tuple[str, ...]:
+        """Its `_fields`, or as many others."""
+        return self._fields
+
     def _children(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in self._fields])
+        return tuple([getattr(self, name) for name in self._names()])
 
     def _static(self) -> list[Any]:
         """The rest of it, in values that JSON holds."""

@@ -34,18 +34,25 @@ class Quantized(Operand):
     The MX formats have a scale byte b, which stands for 2^(b - 127), for every 32 elements of the last axis. The values
     of "mxfp4" are uint8 (..., N, K/2) or (..., N, K/32, 16), its scales are (..., N, K/32), and `.mT` makes a weight.
 
+    The values of "int4", "nf4" and "nvfp4" are uint8 (..., N, K/2) too, with the even element in a byte's low half. A
+    nibble n of int4 is n - 8. That and nf4 have float scales in `block=(1, g)`, where g is a multiple of 32 or -1.
+    nvfp4 has a float8_e4m3fn scale for every 16 elements, and a `global_scale` that multiplies those.
+
     Args:
         values: float8_e4m3fn, float8_e5m2 or int8, with any strides; or uint8 storage, with a `format`.
         scales: A number, or a float tensor. Without a `block` it broadcasts against `values`: (), (M, 1), (1, N),
             (E, 1, 1). For a ragged product, a matrix's scales may have a leading axis of groups.
         block: The rows and columns that share a scale, where -1 is a whole axis. The last two axes of `scales` then
             count blocks, and the last block of an axis may be short.
-        zero_point: Of int8 only: an integer, or a tensor of them that is laid out by the rule of the scales.
-        format: The values' type, by name or as a framework's dtype; or "mxfp8", "mxfp8_e5m2" or "mxfp4". Scales
-            of uint8 or float8_e8m0fnu imply one of those, which for uint8 values is "mxfp4".
+        zero_point: Of int8 and int4: an integer, or a tensor of them that is laid out by the rule of the scales.
+            Those of int4 are from -8 to 7.
+        format: The values' type, by name or as a framework's dtype; or "mxfp8", "mxfp8_e5m2", "mxfp4", "int4", "nvfp4"
+            or "nf4". Scales of uint8 or float8_e8m0fnu imply an MX format, which for uint8 values is "mxfp4".
+        global_scale: Of nvfp4 only: a number, or a float tensor that broadcasts over matrices and rows, as () and
+            (E, 1, 1) and (N, 1) do.
     """
 
-    __slots__ = ("_origin", "block", "format", "scales", "values", "zero_point")
+    __slots__ = ("_fragment_order", "_origin", "block", "format", "global_scale", "scales", "values", "zero_point")
     _fields = ("values", "scales", "zero_point")
     _as_array = "Use .dequantize() for its real values, or .values."
 
@@ -53,7 +60,10 @@ class Quantized(Operand):
     scales: Tensor
     block: Block | None
     zero_point: Tensor | None
+    global_scale: Tensor | None
     format: str
+    _fragment_order: bool
+    """Whether `gs.pack` has put its 4-bit values in the order that tensor cores take them."""
     _origin: tuple[Any, ...] | None
     """Set if it was quantized from tensors that require grad. See `torch/_ops/origins.py`."""
 
@@ -65,6 +75,7 @@ class Quantized(Operand):
         block: Block | None = None,
         zero_point: Tensor | int | None = None,
         format: DType | None = None,
+        global_scale: Tensor | float | None = None,
     ) -> None:
         shape, dtype = described("Quantized", "values", values, "a tensor")
         is_number = not storage.is_torch(scales) and as_number(scales) is not None
@@ -74,20 +85,18 @@ class Quantized(Operand):
         if self.format in GROUPED_FORMATS:
             self.block = groups.checked_block("Quantized", self.format, self.block, may_transpose=len(shape) > 1)
             self.values = groups.stored_values(values, shape, dtype, self.format, scales_shape)
-            self.scales = _checked_bytes(self, scales, scales_type)
+            self.scales = _checked_group_scales(self, scales, scales_type)
         else:
             self.values = values if dtype == self.format else storage.reinterpreted(values, self.format)
-            names = "scales", "values"
-            self.scales = _checked("Quantized", names, scales, self.values, shape, self.block, _SCALE_TYPES)
-        self.zero_point, self._origin = None, origin_of_values(values)
+            self.scales = _checked_part(self, "scales", scales, _SCALE_TYPES)
+        self.zero_point, self._origin, self._fragment_order = None, origin_of_values(values), False
         if zero_point is not None:
             if not FORMATS[self.format].has_zero_points:
                 raise TypeError(
-                    f"Quantized: 'values' is {self.format}, but only int8 has a 'zero_point'. Leave it out."
+                    f"Quantized: 'values' is {self.format}, but only int8 and int4 have a 'zero_point'. Leave it out."
                 )
-            self.zero_point = _checked(
-                "Quantized", ("zero_point", "values"), zero_point, self.values, shape, self.block, _ZERO_POINT_TYPES
-            )
+            self.zero_point = _checked_part(self, "zero_point", zero_point, _ZERO_POINT_TYPES)
+        self.global_scale = None if global_scale is None else _checked_global_scale(self, global_scale)
         hooks_for(values)
 
     @property
@@ -95,24 +104,29 @@ class Quantized(Operand):
         """The shape of the real values."""
         return groups.real_shape(storage.shape_of(self.values), self.format, self.block)
 
+    def _names(self) -> tuple[str, ...]:
+        return ("values", "scales", "global_scale") if FORMATS[self.format].has_global_scale else self._fields
+
     def _static(self) -> list[Any]:
-        return [self.format, *(self.block or ())]
+        return [self.format, *(self.block or ()), *([True] if self._fragment_order else [])]
 
     @classmethod
     def _assemble(cls, children: Sequence[Any], static: Sequence[Any]) -> Quantized:
         block = (static[1], static[2]) if len(static) > 1 else None
-        result = assembled(children[0], children[1], block, children[2], static[0])
-        result._origin = origin_of_values(children[0])
+        result = of_parts(children, block, static[0])
+        result._origin, result._fragment_order = origin_of_values(children[0]), len(static) > 3
         return result
 
     def _flatten(self) -> tuple[str, tuple[Any, ...]]:
         mark = TRACKED if self._origin is not None and self._origins() else ""
-        return f"{mark}quantized:{block_form(self.block)}:{self.format},", (self.values, self.scales, self.zero_point)
+        form = f"{mark}quantized:{block_form(self.block)}:{self.format}{':fragments' if self._fragment_order else ''}"
+        if self.global_scale is None:
+            return form + ",", (self.values, self.scales, self.zero_point)
+        return form + ":global,", (self.values, self.scales, self.zero_point, self.global_scale)
 
     def _mapped(self, function: Callable[[Tensor], Tensor]) -> Quantized:
-        values, scales = function(self.values), function(self.scales)
-        zero_point = None if self.zero_point is None else function(self.zero_point)
-        result = assembled(values, scales, self.block, zero_point, self.format)
+        result = of_parts([None if x is None else function(x) for x in self._children()], self.block, self.format)
+        result._fragment_order = self._fragment_order
         result._origin = self._origin
         return result
 
@@ -135,6 +149,7 @@ class Quantized(Operand):
         fields = [f"shape={self.shape}", f"format={self.format!r}", f"scales={_shown(self.scales)}"]
         fields += [] if self.block is None else [f"block={self.block}"]
         fields += [] if self.zero_point is None else [f"zero_point={_shown(self.zero_point)}"]
+        fields += [] if self.global_scale is None else [f"global_scale={_shown(self.global_scale)}"]
         fields += [f"device='{self.values.device}'"] if hasattr(self.values, "device") else []
         return f"<gemmsmith.Quantized {', '.join(fields)}>"
 
@@ -142,15 +157,21 @@ class Quantized(Operand):
         return self._mapped(lambda tensor: tensor)
 
     def __getstate__(self) -> dict[str, Any]:
-        # PyTorch cannot unpickle fp8 tensors outside torch.load, so values travel as their bytes.
-        values = storage.reinterpreted(self.values, "uint8") if storage.is_torch(self.values) else self.values
-        return {**{name: getattr(self, name) for name in self.__slots__[1:]}, "values": values}
+        state = {name: getattr(self, name) for name in ("block", "format", *self._names())}
+        # PyTorch cannot unpickle fp8 tensors outside torch.load, so they travel as their bytes.
+        for name in ("values", "scales") if FORMATS[self.format].group else ("values",):
+            if storage.is_torch(state[name]):
+                state[name] = storage.reinterpreted(state[name], "uint8")
+        return {**state, "fragment_order": True} if self._fragment_order else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An epilogue's input may have become the scales, and there a vector is always a row.
+        state = dict(state)
         if _fits_either_axis(storage.shape_of(state["scales"]), storage.shape_of(state["values"])):
-            state = {**state, "scales": state["scales"][None]}
+            state["scales"] = state["scales"][None]
+        fragment_order = state.pop("fragment_order", False)
         Quantized.__init__(self, **state)
+        self._fragment_order = fragment_order
 
 
 def _dequantize_text(dtype: DType) -> str:
@@ -165,16 +186,34 @@ def block_form(block: Block | None) -> str:
     return "0:0" if block is None else f"{operator.index(block[0])}:{operator.index(block[1])}"
 
 
-def assembled(values: Tensor, scales: Tensor, block: Block | None, zero_point: Tensor | None, format: str) -> Quantized:
+def assembled(
+    values: Tensor,
+    scales: Tensor,
+    block: Block | None,
+    zero_point: Tensor | None,
+    format: str,
+    global_scale: Tensor | None = None,
+    fragment_order: bool = False,
+) -> Quantized:
     """A `Quantized` of parts that are known to fit."""
     result = object.__new__(Quantized)
     result.values = values
     result.scales = scales
     result.block = block
     result.zero_point = zero_point
+    result.global_scale = global_scale
     result.format = format
+    result._fragment_order = fragment_order
     result._origin = None
     return result
+
+
+def of_parts(parts: Sequence[Any], block: Block | None, format: str) -> Quantized:
+    """The same of values, scales and perhaps a third part: zero points, or the global scale of a format with one."""
+    third = parts[2] if len(parts) > 2 else None
+    if FORMATS[format].has_global_scale:
+        return assembled(parts[0], parts[1], block, None, format, third)
+    return assembled(parts[0], parts[1], block, third, format)
 
 
 def origin_of_values(values: Tensor) -> tuple[Any, ...] | None:
@@ -214,29 +253,57 @@ def refuse_gradient(call: str, subject: str, argument: Any) -> None:
 def checked_scales(call: str, names: tuple[str, str], scales: Any, values: Any, block: Block | None) -> Tensor:
     """`scales` as a tensor that fits `values`. `names` are those of the two arguments."""
     shape, _ = described(call, names[1], values, "a tensor")
+    _require_matrix(call, names[1], shape, block)
     return _checked(call, names, scales, values, shape, block, _SCALE_TYPES)
 
 
-def _checked_bytes(owner: Quantized, scales: Any, dtype: str) -> Tensor:
-    """The scales of an MX format, as uint8."""
-    own = FORMATS[owner.format]
-    if dtype not in ("uint8", own.scales):
-        raise TypeError(
-            f"Quantized: 'scales' is {dtype or repr(scales)}, but those of {owner.format} must be uint8 or "
-            f"{own.scales}. Pass the byte e + 127 for a scale of 2^e."
-        )
-    scales = scales if dtype == "uint8" else storage.reinterpreted(scales, "uint8")
-    names = "scales", "values"
+def _checked_part(owner: Quantized, name: str, given: Any, types: tuple[str, ...]) -> Tensor:
+    """Scales or zero points. A vector can only have blocks if they are groups."""
+    shape = owner.shape
+    if owner.format not in GROUPED_FORMATS:
+        _require_matrix("Quantized", "values", shape, owner.block)
     try:
-        return _checked("Quantized", names, scales, owner.values, owner.shape, owner.block, ("uint8",))
+        return _checked("Quantized", (name, "values"), given, owner.values, shape, owner.block, types)
     except ValueError as error:
-        if own.packing == 1:
+        own = FORMATS[owner.format]
+        if own.packing == 1 or "blocks of" not in str(error):
             raise
-        raise ValueError(
-            f"{error} That counts two values in each of the {storage.shape_of(owner.values)} bytes of {own.name}, "
-            f"whose values of (..., K/{own.group}, {own.group // 2}) need scales of (..., K/{own.group}). If the bytes "
-            "are fp8, pass 'format'."
-        ) from None
+        text = f"{error} That counts two values in each of the {storage.shape_of(owner.values)} bytes of {own.name}"
+        if own.group:
+            text += (
+                f", whose values of (..., K/{own.group}, {own.group // 2}) need scales of (..., K/{own.group}). "
+                "If the bytes are fp8, pass 'format'"
+            )
+        raise ValueError(text + ".") from None
+
+
+def _checked_group_scales(owner: Quantized, scales: Any, dtype: str) -> Tensor:
+    if not FORMATS[owner.format].group:
+        return _checked_part(owner, "scales", scales, _SCALE_TYPES)
+    scales = groups.stored_scales(scales, dtype, owner.format)
+    return _checked_part(owner, "scales", scales, (groups.scales_type(owner.format),))
+
+
+def _checked_global_scale(owner: Quantized, given: Any) -> Tensor:
+    if not FORMATS[owner.format].has_global_scale:
+        raise TypeError(
+            f"Quantized: 'values' is {owner.format}, but only nvfp4 has a 'global_scale'. Multiply it into the scales."
+        )
+    assert owner.block is not None
+    lines = block_counts(owner.shape, (1, -1) if owner.block[0] == 1 else (-1, 1))
+    if storage.is_torch(given) or as_number(given) is None:
+        shape, _ = described("Quantized", "global_scale", given, _SCALES)
+        if not _fits(shape, lines, False):
+            raise ValueError(
+                f"Quantized: 'global_scale' is {shape} and 'values' is {owner.shape}, but it must broadcast to "
+                f"{lines}, since it cannot vary along the axis of the groups. Reshape it."
+            )
+    return _checked("Quantized", ("global_scale", "values"), given, owner.values, lines, None, _SCALE_TYPES)
+
+
+def _require_matrix(call: str, name: str, shape: tuple[int, ...], block: Block | None) -> None:
+    if block is not None and len(shape) < 2:
+        raise ValueError(f"{call}: '{name}' is {shape}, but a 'block' needs two axes. Leave 'block' out.")
 
 
 def _checked(
@@ -250,8 +317,6 @@ def _checked(
 ) -> Tensor:
     """Scales or zero points. A number becomes a tensor of the first of `types`."""
     name, owner = names
-    if block is not None and len(values_shape) < 2 and types[0] != "uint8":
-        raise ValueError(f"{call}: '{owner}' is {values_shape}, but a 'block' needs two axes. Leave 'block' out.")
     counts, is_real = block_counts(values_shape, block), types[0] == "float32"
     if storage.is_torch(given):
         if storage.is_torch(values) and given.device != values.device:
@@ -294,7 +359,7 @@ def block_counts(shape: tuple[int, ...], block: Block | None) -> tuple[int, ...]
         return shape
     rows, columns = block
     last = 1 if columns == -1 else (shape[-1] + columns - 1) // columns
-    if len(shape) == 1:  # Only an MX vector has blocks.
+    if len(shape) == 1:  # Only a vector with groups has blocks.
         return (last,)
     return *shape[:-2], 1 if rows == -1 else (shape[-2] + rows - 1) // rows, last
 

@@ -60,7 +60,7 @@ def _form_of(out: Quantized, accumulate: bool) -> tuple[str, Block, bool]:
         )
     if out.format in GROUPED_FORMATS and out.block[0] != 1:
         raise ValueError(
-            f"matmul: 'out' is a transposed {out.format}, but a result's MX blocks lie along its rows. "
+            f"matmul: 'out' is a transposed {out.format}, but a result's groups lie along its rows. "
             "Pass out.mT, and swap the operands."
         )
     return out.format, out.block, out.zero_point is None

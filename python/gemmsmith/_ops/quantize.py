@@ -3,7 +3,7 @@
 from typing import Any
 
 from gemmsmith import _dispatch, _native
-from gemmsmith._dtypes import GROUPED_FORMATS, DType, format_name
+from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, DType, format_name
 from gemmsmith._epilogue.value import QuantizedValue, Value, node_of
 from gemmsmith._frameworks import Tensor
 from gemmsmith._operands import groups
@@ -31,19 +31,23 @@ def quantize(
     Args:
         x: A float tensor with any strides.
         format: "float8_e4m3fn", "float8_e5m2" or "int8", or such a dtype. Or "mxfp8", "mxfp8_e5m2" or "mxfp4", with
-            a power of two for every 32 elements of the last axis, and no `scale`.
+            a power of two for every 32 elements of the last axis. Or "int4", "nf4" or "nvfp4", with groups along the
+            last axis too. nvfp4 gets a global scale for each matrix, so `gs.fuse` cannot give it. Those six take no
+            `scale`.
         block: The rows and columns that share a scale, where -1 is a whole axis: (1, -1) gives a scale per row.
-            Without it, the whole tensor has one.
+            Without it, the whole tensor has one, but int4 has (1, 128) and nf4 (1, 64).
         scale: Scales to use, in place of finding them: a number, or a tensor that broadcasts against `x` or has an
             element per `block`. Values that do not fit saturate. The result holds these scales.
         power_of_two: Rounds each scale that is found up to a power of two.
-        symmetric: If False, int8 also gets zero points, so that its range covers that of the values and 0.
+        symmetric: If False, int8 and int4 also get zero points, so that their range covers that of the values and 0.
         out: A `Quantized` of the same format and block to write to, which is also returned. With `scale`, it gets a
             copy of that, or may be the values alone.
     """
     format, block = _dispatch.constant(format_name, format, "quantize"), checked_block("quantize", block)
     _check_flags(format, scale, power_of_two, symmetric)
     if format in GROUPED_FORMATS:
+        if block is None and FORMATS[format].default_group:
+            block = 1, FORMATS[format].default_group
         block = groups.checked_block("quantize", format, block, may_transpose=False)
     if isinstance(x, (Value, QuantizedValue)):
         if out is not None:
@@ -57,7 +61,7 @@ def quantize(
         raise TypeError("quantize: 'x' is a Quantized already, but must be a float tensor. Pass x.dequantize().")
     if scale is not None:
         scale = checked_scales("quantize", ("scale", "x"), scale, x, block)
-    count = 1 if scale is not None else 2 if symmetric else 3
+    count = 1 if scale is not None else 2 if symmetric and not FORMATS[format].has_global_scale else 3
     targets = written_parts("quantize", "out", out, format, block, count, scale)
     refuse_gradient("quantize", "'out'", out)
     constants = format, block, power_of_two, symmetric

@@ -4,13 +4,13 @@ import contextlib
 from typing import Any
 
 from gemmsmith._dispatch import constant, per_output
-from gemmsmith._dtypes import format_name
+from gemmsmith._dtypes import FORMATS, format_name
 from gemmsmith._epilogue.tracing import Packing
 from gemmsmith._frameworks import Tensor, as_number
 from gemmsmith._operands import storage
 from gemmsmith._operands.per_group import PerGroup
 from gemmsmith._operands.protocol import tensors_of
-from gemmsmith._operands.quantized import Block, Quantized, assembled, note_origin
+from gemmsmith._operands.quantized import Block, Quantized, assembled, note_origin, of_parts
 
 
 def packing_of_each(packings: tuple[Packing, ...], count: int) -> list[Packing | None]:
@@ -122,7 +122,12 @@ def written_parts(
         raise ValueError(
             f"{call}: '{argument}' has block={out.block}, but the result has block={block}. Pass one with that block."
         )
-    if (out.zero_point is not None) != (count == 3):
+    if out._fragment_order:
+        raise ValueError(f"{call}: '{argument}' is a part of a packed weight, which is frozen. Pass another.")
+    if FORMATS[format].has_global_scale:
+        if out.global_scale is None:
+            raise ValueError(f"{call}: '{argument}' has no global scale, but the result has. Pass an earlier result.")
+    elif (out.zero_point is not None) != (count == 3):
         raise ValueError(
             f"{call}: '{argument}' has {'no ' if count == 3 else ''}zero points, but the result has "
             f"{'them' if count == 3 else 'none'}. Pass one that agrees with 'symmetric'."
@@ -150,7 +155,7 @@ def result_of(tensors: tuple[Tensor, ...], format: str, block: Block | None, sca
             storage.assign(out.scales, scale)
         return out
     if len(tensors) > 1:
-        return assembled(tensors[0], tensors[1], block, tensors[2] if len(tensors) == 3 else None, format)
+        return of_parts(tensors, block, format)
     values = tensors[0]
     if storage.is_torch(scale) and storage.is_torch(values):
         scale = scale if scale.device == values.device else scale.to(values.device)  # A scalar may be on the host.

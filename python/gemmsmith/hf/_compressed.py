@@ -44,11 +44,12 @@ class Compressed(torch.nn.Module):
 
     def fill(self, weight: gs.Quantized) -> None:
         packed = unpacked(gs.pack(weight.mT)).mT
+        self.fragment_order = packed._fragment_order
         self.register_buffer("values", packed.values)
         self.register_buffer("scales", packed.scales)
 
     def quantized(self) -> gs.Quantized:
-        return assembled(self.values, self.scales, self.block, None, self.format)
+        return assembled(self.values, self.scales, self.block, None, self.format, None, self.fragment_order)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         own, device = {id(buffer) for buffer in self.buffers(recurse=False)}, self.values.device

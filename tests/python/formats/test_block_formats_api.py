@@ -157,7 +157,7 @@ def test_a_packed_weight_is_an_aligned_copy():
     assert_same(product(X, gs.concat((packed, packed), -1)), np.tile(to_numpy(X) @ real.T, 2))
     for same in (packed, pickle.loads(pickle.dumps(packed))):
         values, scales = same._operand.values, same._operand.scales
-        assert (values.ctypes.data % 128, values.strides, scales.strides) == (0, (1, 128), (1, 16))
+        assert (values.ctypes.data % 128, values.strides, scales.strides) == (0, (1, 128), (48, 1))
 
 
 def test_torch_save_and_load():

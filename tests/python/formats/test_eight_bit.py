@@ -254,7 +254,7 @@ def refusals():
             r"\(8, 3\).*\(8, 2\)",
         ),
         "block-depth": (lambda: (in_blocks(a.shape, (1, 32)), b, {}), "'a'.*128"),
-        "block-depth-192": (lambda: (a, in_blocks(b.shape, (192, 1)), {}), "'b'.*128"),
+        "block-depth-192": (lambda: (a, in_blocks(b.shape, (192, 2)), {}), "'b'.*128"),
         "per-k": (lambda: (a, gs.Quantized(b, ones(256, 1, dtype=FP32)), {}), r"'b'.*\(1, 8\)"),
         "ragged-k-blocks": (lambda: (in_blocks(a.shape, (1, 128)), b, {"k_offsets": offsets}), "k_offsets"),
         "group-axis": (lambda: (gs.Quantized(a, ones(3, 1, 1, dtype=FP32)), b, {"k_offsets": offsets}), r"\(3, 1, 1\)"),

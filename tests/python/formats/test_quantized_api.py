@@ -231,7 +231,7 @@ V = integers(N, K, dtype=E4M3)
         (lambda: gs.fuse("quantize(acc, int8, block=(1, 128))")(X[0], V.T), ValueError, "blocks need two axes"),
         (lambda: weight().dequantize("int8"), TypeError, "'dtype' is int8"),
         (lambda: gs.matmul(V, V.T, out=gs.Quantized(V[:, :N], 1)), TypeError, "'out' is a Quantized.*gs.quantize"),
-        (lambda: gs.quantize(X, "int4"), ValueError, "'format' is 'int4'"),
+        (lambda: gs.quantize(X, "int3"), ValueError, "'format' is 'int3'"),
         (lambda: gs.quantize(weight(), E4M3), TypeError, "Quantized already"),
         (lambda: gs.quantize(X, E4M3, symmetric=False), ValueError, "only int8"),
         (lambda: gs.quantize(X, E4M3, scale=1, power_of_two=True), ValueError, "'power_of_two'.*'scale'"),
@@ -337,7 +337,7 @@ def test_matmul_quantizes_into_out_when_compiled():
         out = gs.quantize(torch.zeros(4, 64), E4M3, block=(1, columns))
         compiled(out)
         torch.testing.assert_close(out.dequantize(), a @ b)
-    with pytest.raises(ValueError, match="MX blocks lie along its rows"):
+    with pytest.raises(ValueError, match="groups lie along its rows"):
         gs.matmul(a, b, out=gs.quantize(torch.zeros(64, 4), "mxfp8").T)
 
 
@@ -413,7 +413,7 @@ def test_a_square_result_with_a_vector_of_scales_can_be_pickled():
 def test_scales_along_k_are_blamed_for_refusing_a_zero_point():
     w = gs.Quantized(integers(N, K, dtype="int8"), powers(N, 2), block=(1, 128), zero_point=3)
     with pytest.raises(ValueError, match="change every 128 k, but then there can be no zero points"):
-        gs.matmul(integers(M, K), w.T)
+        gs.matmul(integers(M, K, dtype="int8"), w.T)
 
 
 def test_ndim_counts_the_real_axes():

@@ -20,7 +20,7 @@ def _flatten(operand: Operand) -> tuple[list[Any], list[Any]]:
 
 def _flatten_with_keys(operand: Operand) -> tuple[list[tuple[Any, Any]], list[Any]]:
     children, static = _flatten(operand)
-    keys: list[Any] = [*map(pytree.GetAttrKey, operand._fields)] or [*map(pytree.SequenceKey, range(len(children)))]
+    keys: list[Any] = [*map(pytree.GetAttrKey, operand._names())] or [*map(pytree.SequenceKey, range(len(children)))]
     return list(zip(keys, children, strict=False)), static
 
 
