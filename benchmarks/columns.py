@@ -17,9 +17,11 @@ def measured(rows: list[Row]) -> Columns:
         columns["GB/s"] = [f"{row.moved_bytes / row.ours / 1e3:.0f}" if row.moved_bytes else "" for row in rows]
     columns |= _by_contender([row.peers | row.context for row in rows], "µs", lambda us: f"{us:.1f}")
     if any(READING in row.context for row in rows):
-        columns["share of reading"] = [f"{row.context[READING] / row.ours:.2f}" for row in rows]
+        columns["share of reading"] = [
+            f"{row.context[READING] / row.ours:.2f}" if READING in row.context else "" for row in rows
+        ]
     if any(row.peers for row in rows):
-        columns["ratio"] = [f"{row.ratio:.3f}" for row in rows]
+        columns["ratio"] = [f"{row.ratio:.3f}" if row.peers else "" for row in rows]
     return columns | _by_contender([row.peak_bytes for row in rows], "MiB", lambda x: f"{x / 2**20:.0f}") | errors(rows)
 
 

@@ -9,7 +9,6 @@ from eight_bit_data import Scheme, real
 from eight_bit_suites import FP8_BLOCKS, FP8_ROWS, Shape
 from expert_suites import MODELS, Model
 from results import OURS, READING, VARIANT, Row
-from serving_suites import mxfp4_values
 from torch import Tensor
 from verify import verify, wrong_rows
 from workloads import CUBLAS, Options, Workloads, configs, label, normal, reading, row
@@ -24,7 +23,6 @@ HEIGHTS = [1, 2, 7, 8, 9, 16, 17, 24, 32, 33, 48, 64, 96, 128, 192, 256, 320, 38
 HEIGHTS = sorted([*HEIGHTS, 2048, 3000, 4096, *range(65, SIDE, 64)])
 INVARIANT_SHAPES = [*((m, SIDE, SIDE) for m in (1, 16, 128, 641, 1024, 4096)), (16, 28672, 4096), (16, 4096, 14336)]
 INVARIANT_SHAPES += [(16, 512, 14336), (256, 256, 65536)]
-INVARIANT_MXFP4_SHAPES = [(m, 8192, 8192) for m in (1, 16, 128)]
 INVARIANT_TOKENS = [1, 32, 2048]
 INVARIANT_OR_NOT: dict[str, timing.Contender] = {
     OURS: lambda a, b, out: gs.matmul(a, b, out=out, batch_invariant=True),
@@ -84,26 +82,13 @@ def _fp8_row(scheme: Scheme, shape: Shape, name: str) -> Row:
 def invariance(_: Options) -> Workloads:
     for shape in INVARIANT_SHAPES:
         yield label(shape), partial(_invariant_row, shape)
-    for shape in INVARIANT_MXFP4_SHAPES:
-        yield f"{label(shape)}, MXFP4", partial(_invariant_mxfp4_row, shape)
     name, model = next(iter(MODELS.items()))
     for tokens in INVARIANT_TOKENS:
         yield f"{name}, T={tokens}", partial(_invariant_layer_row, model, tokens)
 
 
 def _invariant_row(shape: Shape, name: str) -> Row:
-    return _invariance(name, _checked_sets(shape, INVARIANT_OR_NOT))
-
-
-def _invariant_mxfp4_row(shape: Shape, name: str) -> Row:
-    m, n, k = shape
-    sets = [(normal(m, k), gs.quantize(normal(n, k), "mxfp4").mT, normal(m, n)) for _ in range(32)]
-    a, b, out = sets[0]
-    verify(INVARIANT_OR_NOT, sets[0], a.float() @ mxfp4_values(b.mT).T, out)
-    return _invariance(name, sets)
-
-
-def _invariance(name: str, sets: list[timing.ArgumentSet]) -> Row:
+    sets = _checked_sets(shape, INVARIANT_OR_NOT)
     a, b, out = sets[0]
     config = configs(gs.explain(a, b, out=out, batch_invariant=True))
     return row(name, config, timing.time_briefly(INVARIANT_OR_NOT, sets), context=(VARIANT,))

@@ -21,6 +21,8 @@ TRITON_CHOICES: dict[str, Constraints] = {
     "triton_kernels": {},
     "triton_kernels, not persistent": {"is_persistent": False},
 }
+TRITON_UNSPLIT: dict[str, Constraints] = {"triton_kernels, K not split": {"split_k": 1}}
+TRITON_DECODE_CHOICES = TRITON_CHOICES | TRITON_UNSPLIT
 
 
 def swiglu(z: Tensor) -> Tensor:
@@ -84,6 +86,8 @@ def triton_mxfp4(values: Tensor, scales: Tensor) -> tuple[Any, Any]:
     tensor, layout = _triton_kernels("tensor"), _triton_kernels("tensor_details.layout")
     value_layout, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
     scale_layout, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+    # As vLLM does, since its Hopper kernel reads four scales at a time, past the end of a row too.
+    scales = functional.pad(scales, (0, -scales.shape[-1] % 4))
     return (
         tensor.convert_layout(tensor.wrap_torch_tensor(values.mT, tensor.FP4), value_layout, **value_options),
         tensor.convert_layout(tensor.wrap_torch_tensor(scales.mT), scale_layout, **scale_options),

@@ -1,6 +1,7 @@
 """Whole expert layers: prefill, a training step, and how both grow with the work."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -84,18 +85,26 @@ def routed_layer(x: Tensor, logits: Tensor, top_k: int, w_in: Any, w_out: Any, *
     return gs.moe(x, *gs.route(logits, top_k), w_in, w_out, **activation)
 
 
+def routed_layers(
+    choices: Mapping[str, expert_peers.Constraints], options: Options
+) -> tuple[dict[str, timing.Contender], Callable[[Tensor], Tensor]]:
+    """Ours and the peer's, and their form of SwiGLU, which is the one that suits the peer."""
+    if peers := expert_peers.triton_kernels_layers(choices):
+        return {OURS: partial(routed_layer, **CLAMPED_PAIRS), **peers}, expert_peers.clamped_swiglu_of_pairs
+    return {OURS: routed_layer, **compiled(expert_peers.routed_grouped_mm_layer, options)}, expert_peers.swiglu
+
+
+def routed_reference(
+    x: Tensor, logits: Tensor, top_k: int, w_in: Tensor, w_out: Tensor, gated: Callable[[Tensor], Tensor]
+) -> Tensor:
+    return expert_peers.loop_layer(x.float(), *expert_peers.route(logits, top_k), w_in.float(), w_out.float(), gated)
+
+
 def _prefill_row(model: Model, options: Options, name: str) -> Row:
-    """Both sides use the form of SwiGLU that suits the peer."""
-    if peers := expert_peers.triton_kernels_layers(expert_peers.TRITON_CHOICES):
-        gated, activation = expert_peers.clamped_swiglu_of_pairs, CLAMPED_PAIRS
-    else:
-        peers, gated, activation = compiled(expert_peers.routed_grouped_mm_layer, options), expert_peers.swiglu, {}
-    contenders: dict[str, timing.Contender] = {OURS: partial(routed_layer, **activation), **peers}
+    contenders, gated = routed_layers(expert_peers.TRITON_CHOICES, options)
     weights = model.weights()
     sets = [(normal(TOKENS, model.hidden), model.logits(TOKENS), model.top_k, *weights) for _ in range(2)]
-    x, logits, *_ = sets[0]
-    expected = expert_peers.loop_layer(*_widened((x, *expert_peers.route(logits, model.top_k), *weights)), gated=gated)
-    verify(contenders, sets[0], expected, count_wrong=wrong_rows)
+    verify(contenders, sets[0], routed_reference(*sets[0], gated), count_wrong=wrong_rows)
     measured = row(name, "gs.route + gs.moe", timing.time_on_gpu(contenders, sets), model.flops(TOKENS))
     return _with_peaks(measured, contenders, sets[0])
 

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from results import OURS, SuiteResult, load, save
+from results import OURS, READING, SuiteResult, load, save
 from suites import PAGE, SUITES, peer_of, summary_of, table_of
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = Path("benchmarks/results.json")
 CHART = Path("docs/performance.svg")
-ROWS_CHART = Path("docs/rows.svg")
 
 AHEAD, BEHIND, INK = "#2a6fb0", "#d9822b", "#333333"
+OUR_COLORS = AHEAD, "#2a9d8f"
 
 
 def publish(runs: list[Path], root: Path = ROOT) -> None:
@@ -25,8 +25,12 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
     known = {result.suite: result for result in (load(root / RESULTS) if (root / RESULTS).exists() else [])}
     for path in runs:
         for result in load(path):
+            if result.suite not in SUITES:
+                sys.exit(f"{path}: there is no suite {result.suite!r}.")
             if result.partial or result.failures:
                 sys.exit(f"{path}: the {result.suite} suite lacks some rows. Only complete runs are published.")
+            if SUITES[result.suite].peer and not all(row.peers for row in result.rows):
+                sys.exit(f"{path}: some rows of the {result.suite} suite have no peer's time.")
             known[result.suite] = result
     results = [known[suite] for suite in SUITES if suite in known]
     save(results, root / RESULTS)
@@ -35,12 +39,18 @@ def publish(runs: list[Path], root: Path = ROOT) -> None:
         page = root / suite.page
         if name in known or f"<!-- {name} -->" in page.read_text(encoding="utf-8"):
             _fill(page, name, _section(known[name]) if name in known else "Not measured yet.")
-    if compared := [result for result in results if peer_of(result) and result.suite not in ("rows", "shapes")]:
+    if compared := [result for result in results if peer_of(result) and _is_in_chart(result.suite)]:
         _save(partial(_ratios, compared), root / CHART)
         _fill(root / PAGE, "chart", f"![The peer's time over gemmsmith's, for each row below]({CHART.name})")
-    if "rows" in known:
-        _save(partial(_times_by_height, known["rows"]), root / ROWS_CHART)
-        _fill(root / PAGE, "rows-chart", f"![Time against the number of rows, beside cuBLAS]({ROWS_CHART.name})")
+    for result in (result for result in results if SUITES[result.suite].is_sweep):
+        chart = CHART.with_stem(result.suite)
+        _save(partial(_times_by_height, result), root / chart)
+        caption = f"Time against the number of rows, beside {peer_of(result)}"
+        _fill(root / PAGE, f"{result.suite}-chart", f"![{caption}]({chart.name})")
+
+
+def _is_in_chart(suite: str) -> bool:
+    return not SUITES[suite].is_sweep and SUITES[suite].shown is None
 
 
 def _fill(path: Path, name: str, text: str) -> None:
@@ -94,16 +104,22 @@ def _ratios(results: list[SuiteResult]) -> Figure:
 
 
 def _times_by_height(result: SuiteResult) -> Figure:
-    heights = [int(row.name.split("×")[0]) for row in result.rows]
+    """Rows of several kinds at one height share their peers."""
+    kinds = {kind: [row for row in result.rows if row.kind == kind] for kind in (row.kind for row in result.rows)}
+    first = next(iter(kinds.values()))
+    heights = [int(row.name.split("×")[0]) for row in first]
     figure = Figure(figsize=(8, 5), layout="constrained")
     times, ratios = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    times.loglog(heights, [row.peer for row in result.rows], ".-", color=BEHIND, label=peer_of(result), base=2)
-    times.loglog(heights, [row.ours for row in result.rows], ".-", color=AHEAD, label=OURS, base=2)
+    times.loglog(heights, [row.peer for row in first], ".-", color=BEHIND, label=peer_of(result), base=2)
+    for (kind, rows), color in zip(kinds.items(), OUR_COLORS, strict=False):
+        times.plot(heights, [row.ours for row in rows], ".-", color=color, label=f"{OURS} {kind}".strip())
+        ratios.plot(heights, [row.ratio for row in rows], ".-", color=color)
+    if all(READING in row.context for row in first):
+        times.plot(heights, [row.context[READING] for row in first], "--", color=INK, label=f"{READING} the weight")
     times.set_ylabel("µs")
     times.legend(frameon=False)
-    ratios.plot(heights, [row.ratio for row in result.rows], ".-", color=AHEAD)
     ratios.axhline(1, color=INK, linewidth=0.8)
-    ratios.set(xlabel="M", ylabel=f"{peer_of(result)}'s time over {OURS}'s")
+    ratios.set(xlabel="M", ylabel=f"the peer's time\nover {OURS}'s")
     for axis in (times.yaxis, ratios.xaxis):
         axis.set_major_formatter("{x:.0f}")
     for panel in (times, ratios):

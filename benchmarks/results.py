@@ -11,6 +11,7 @@ OUR_BF16 = f"{OURS} in bf16"
 COPY = "copy"
 SEPARATE = "separate"
 VARIANT = "not invariant"
+PACKED = "packed, with bf16 activations"
 # Times that are shown beside a peer's.
 READING = "only reading"
 UNPACKED = "without gs.pack"
@@ -42,6 +43,13 @@ class Row:
     moved_bytes: int = 0
     # Relative errors by their cause or their contender.
     errors: dict[str, float] = field(default_factory=dict)
+    # Why a contender has no time, by its name.
+    absent: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        """What follows the shape in the name."""
+        return self.name.partition(", ")[2]
 
     @property
     def peer(self) -> float:

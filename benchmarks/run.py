@@ -24,6 +24,7 @@ def run_suite(suite: str, options: Options, only: str = "") -> SuiteResult:
     if on_gpu and not torch.cuda.is_available():
         sys.exit(f"The {suite} suite needs a GPU, and PyTorch finds none.")
     result = SuiteResult(suite, _setting(on_gpu))
+    gc.collect()  # What an earlier suite left would be frozen too.
     gc.freeze()  # Or each collection walks all of PyTorch.
     for name, measure in SUITES[suite].workloads(options):
         if not re.search(only, name.replace("×", "x")):

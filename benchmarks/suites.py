@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 import columns
 import summaries
 from columns import Columns
-from results import ALIGNED, LIBRARY, OUR_BF16, Row, SuiteResult
+from results import ALIGNED, LIBRARY, Row, SuiteResult
 
 if TYPE_CHECKING:
     from workloads import Options, Workloads
 
 PAGE = Path("docs/performance.md")
+FASTEST_PEER = "the fastest peer"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Suite:
     page: Path = PAGE
     # For a suite of many rows: how many of the worst its page shows.
     shown: int | None = None
+    # A sweep over M has a chart of its own, docs/NAME.svg, between the markers of `NAME-chart`.
+    is_sweep: bool = False
     on_gpu: bool = True
 
     def workloads(self, options: "Options") -> "Workloads":
@@ -57,13 +60,19 @@ SUITES = {
     "decode": Suite("decode_suites:decode", "cuBLAS"),
     "decode-fp8": Suite("decode_suites:decode_fp8", "torch._scaled_mm per tensor"),
     "moe-decode": Suite("serving_suites:moe_decode", "triton_kernels", stand_in="torch.compile"),
-    "mxfp4-prefill": Suite("serving_suites:mxfp4_prefill", "triton_kernels", stand_in=OUR_BF16),
+    "four-bit": Suite("narrow_suites:four_bit", FASTEST_PEER, summary=summaries.by_format),
+    "four-bit-rows": Suite(
+        "narrow_suites:four_bit_rows", FASTEST_PEER, summary=summaries.by_format, shown=10, is_sweep=True
+    ),
+    "four-bit-experts": Suite("narrow_expert_suite:four_bit_experts", FASTEST_PEER),
+    "four-bit-gradient": Suite("narrow_suites:four_bit_gradient", "cuBLAS in bf16", summary=summaries.by_format),
+    "narrow-8": Suite("narrow_suites:narrow_8", "cuBLAS in bf16", summary=summaries.by_format),
     "sparse": Suite("sparse_suite:sparse", "cuSPARSELt"),
     "fp32-large": Suite("fp32_suite:large", "cuBLAS"),
     "fp32-small": Suite("fp32_suite:small", "cuBLAS"),
     "tf32": Suite("fp32_suite:tf32", "cuBLAS"),
     "portable": Suite("dense_suites:portable", "cuBLAS"),
-    "rows": Suite("decode_suites:rows", "cuBLAS"),
+    "rows": Suite("decode_suites:rows", "cuBLAS", is_sweep=True),
     "export": Suite("export_suite:export", LIBRARY),
     "host": Suite("host_suites:host", "torch.mm"),
     "host-wide": Suite("host_suites:host_wide", "PyTorch"),
@@ -73,6 +82,9 @@ SUITES = {
     "moe-scaling": Suite("expert_suites:moe_scaling", summary=summaries.scaling, figures=columns.with_growth),
     "moe-fp8": Suite("eight_bit_suites:moe_fp8", summary=summaries.fp8_layer),
     "invariance": Suite("decode_suites:invariance", summary=summaries.invariance),
+    "four-bit-formats": Suite("narrow_suites:four_bit_formats", summary=summaries.by_format, shown=10),
+    "four-bit-setups": Suite("narrow_suites:four_bit_setups", summary=summaries.by_format),
+    "four-bit-invariant": Suite("narrow_suites:four_bit_invariant", summary=summaries.invariance),
     "quantize": Suite("quantize_suites:quantize", summary=summaries.quantize),
     "error": Suite(
         "quantize_suites:error", summary=summaries.error, figures=columns.errors, page=Path("docs/quantization.md")
@@ -97,7 +109,7 @@ def summary_of(result: SuiteResult) -> str:
     if not result.rows:
         return "Nothing was measured."
     suite = SUITES[result.suite]
-    sentences = [suite.summary(result.rows)]
+    sentences = [suite.summary(result.rows), *summaries.absences(result.rows)]
     if peer_of(result) != suite.peer:
         sentences.append(f"The peer is {suite.stand_in}, since {suite.peer} is not installed.")
     if result.partial or result.failures:

@@ -6,8 +6,24 @@ from results import AGAIN, COPY, SEPARATE, VARIANT, Row
 
 
 def mean_and_worst(rows: list[Row]) -> str:
-    ratios = [row.ratio for row in rows]
-    return f"Mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}."
+    ratios = [row.ratio for row in rows if row.peers]
+    return f"Mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}." if ratios else "No peer was timed."
+
+
+def by_format(rows: list[Row]) -> str:
+    kinds = dict.fromkeys(row.kind for row in rows)
+    return " ".join(
+        f"For {kind}: {mean_and_worst([row for row in rows if row.kind == kind]).lower()}" for kind in kinds
+    )
+
+
+def absences(rows: list[Row]) -> list[str]:
+    """A sentence for each contender that some rows lack, with the first reason."""
+    reasons: dict[str, list[str]] = {}
+    for row in rows:
+        for name, reason in row.absent.items():
+            reasons.setdefault(name, []).append(reason)
+    return [f"{name} has no time in {len(own)} of {len(rows)} rows ({own[0]})." for name, own in reasons.items()]
 
 
 def spread(rows: list[Row]) -> str:

@@ -27,12 +27,15 @@ def rotation_bytes(rows: int) -> int:
     return STREAMED_ROTATION_BYTES if rows <= STREAMED_ROWS else ROTATION_BYTES
 
 
+def set_count(set_bytes: int, total_bytes: int) -> int:
+    return min(MAX_ARGUMENT_SETS, max(2, total_bytes // set_bytes + 1))
+
+
 def rotation(make: Callable[[], ArgumentSet], total_bytes: int = ROTATION_BYTES) -> list[ArgumentSet]:
     """Call `make` for 2 to 128 argument sets, as many as it takes for their tensors to overflow the L2 cache."""
     first = make()
     set_bytes = sum(argument.nbytes for argument in first if isinstance(argument, torch.Tensor))
-    count = min(MAX_ARGUMENT_SETS, max(2, total_bytes // set_bytes + 1))
-    return [first, *(make() for _ in range(count - 1))]
+    return [first, *(make() for _ in range(set_count(set_bytes, total_bytes) - 1))]
 
 
 def time_on_gpu(

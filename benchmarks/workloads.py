@@ -20,6 +20,8 @@ class Options:
     max_autotune: bool = False
     older_nvrtc: tuple[Path, ...] = ()
     seed: int = 0
+    # A regular expression for the contenders that the suites of narrow weights leave out.
+    without: str = ""
 
 
 # A row's name, and the function that measures it, given that name.

@@ -6,6 +6,7 @@ import pkgutil
 import shutil
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -115,7 +116,7 @@ def tiny_suites(load, monkeypatch):
             contender(*argument_sets[-1])
         if beside:
             beside()
-        return {name: 10.0 if name == "gemmsmith" else 15.0 for name in contenders}
+        return {name: 10.0 if name in ("gemmsmith", "gemmsmith int4") else 15.0 for name in contenders}
 
     def scaled_mm(a, b, a_scales, b_scales, *, out_dtype, use_fast_accum):
         def real(x, scales):
@@ -160,10 +161,15 @@ def tiny_suites(load, monkeypatch):
     sizes = {"MATRIX": (16, 256), "PRODUCT": (16, 256, 256), "ERROR_SIDE": 16, "ERROR_DEPTHS": [256]}
     for name, value in sizes.items():
         monkeypatch.setattr(load("quantize_suites"), name, value)
-    sizes = {name: [(2, 128, 256)] for name in ("SHAPES", "FP8_SHAPES", "INVARIANT_SHAPES", "INVARIANT_MXFP4_SHAPES")}
+    sizes = {name: [(2, 128, 256)] for name in ("SHAPES", "FP8_SHAPES", "INVARIANT_SHAPES")}
     for name, value in (sizes | {"SIDE": 64, "HEIGHTS": [1, 9], "INVARIANT_TOKENS": [3]}).items():
         monkeypatch.setattr(load("decode_suites"), name, value)
-    monkeypatch.setattr(load("serving_suites"), "PREFILL_TOKENS", 24)
+    sizes = {name: [(64, 256)] for name in ("WEIGHTS", "SETUP_WEIGHTS", "SWEEP_WEIGHTS")}
+    for name, value in (sizes | {name: [2, 65] for name in ("HEIGHTS", "GRADIENT_HEIGHTS", "SWEEP_HEIGHTS")}).items():
+        monkeypatch.setattr(load("narrow_suites"), name, value)
+    monkeypatch.setattr(load("narrow_expert_suite"), "BATCHES", {1: 2, 40: 2})
+    for name in ("humming", "vllm"):
+        monkeypatch.setitem(sys.modules, name, None)
     sizes = {
         "WIDTH": 64,
         "BERT_WIDTH": 64,
@@ -201,8 +207,12 @@ def tiny_suites(load, monkeypatch):
         ("moe-fp8", "1.50 times the speed of gemmsmith in bf16"),
         ("decode", "| only reading µs | share of reading | ratio |"),
         ("decode-fp8", "Mean 1.500, worst 1.500."),
-        ("moe-decode", "| gpt-oss-20b, MXFP4, T=32 | 10.0 |"),
-        ("mxfp4-prefill", "The peer is gemmsmith in bf16"),
+        ("moe-decode", "| gpt-oss-20b, T=32 | 10.0 |"),
+        ("four-bit-formats", "For int4 with zero points: mean 0.667, worst 0.667."),
+        ("four-bit-setups", "For int4 without gs.pack: mean 0.667"),
+        ("four-bit-invariant", "from 1.00 to 1.50 times as long"),
+        ("four-bit-gradient", "| 65×256×64, int4 | 10.0 |"),
+        ("narrow-8", "| cuBLAS µs | cuBLASLt µs | only reading µs | share of reading | ratio |"),
         ("sparse", "| gemmsmith dense µs | ratio |"),
         ("odd-of-aligned", "| with N rounded up to 64 µs | cuBLAS µs | ratio |"),
         ("fp32-large", "| ratio | gemmsmith error | cuBLAS error |"),
@@ -221,13 +231,69 @@ def tiny_suites(load, monkeypatch):
     ids=lambda text: "table" if " " in text else text,
 )
 def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suite, expected):
-    results = load("results")
-    rows = [measure(name) for name, measure in tiny_suites[suite].workloads(load("workloads").Options())]
-    results.save([results.SuiteResult(suite, SETTING, rows)], checkout / "run.json")
-    markers = (f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", "rows-chart", suite))
+    assert expected in published(load, checkout, measured(load, suite))
+
+
+def measured(load, suite, **options):
+    workloads = load("suites").SUITES[suite].workloads(load("workloads").Options(**options))
+    return load("results").SuiteResult(suite, SETTING, [measure(name) for name, measure in workloads])
+
+
+def published(load, checkout, result):
+    report, suite = load("report"), result.suite
+    load("results").save([result], checkout / "run.json")
+    markers = (f"<!-- {name} -->\n<!-- /{name} -->\n" for name in ("chart", f"{suite}-chart", suite))
     (checkout / report.PAGE).write_text("".join(markers))
     report.publish([checkout / "run.json"], checkout)
-    assert expected in (checkout / tiny_suites[suite].page).read_text()
+    return (checkout / load("suites").SUITES[suite].page).read_text()
+
+
+def set_peer(load, monkeypatch, name, product):
+    """`product` takes x and the real (N, K) weight."""
+    suites = load("narrow_suites")
+    side = replace(suites.FOUR_BIT_PEERS[name], prepare=lambda weight, _: lambda x, _: product(x, weight.real))
+    monkeypatch.setitem(suites.FOUR_BIT_PEERS, name, side)
+
+
+def linear(x, w):
+    return (x.float() @ w.T).bfloat16()
+
+
+def test_a_peer_with_no_time_is_named_and_the_others_go_on(load, tiny_suites, report, checkout, monkeypatch):
+    set_peer(load, monkeypatch, "Marlin MXFP4", linear)
+    set_peer(load, monkeypatch, "Machete int4", lambda x, w: linear(x, w.roll(1, 1)))
+    set_peer(load, monkeypatch, "PyTorch int4", lambda x, w: linear(x, w.T))
+    page = published(load, checkout, measured(load, "four-bit", without="Humming int4"))
+    assert "For int4: mean 1.500, worst 1.500. For MXFP4: mean 1.000, worst 1.000." in page
+    assert "Humming int4 has no time in 4 of 4 rows (left out on request)." in page
+    assert "Marlin int4 has no time in 4 of 4 rows (vllm is not installed)." in page
+    assert "Machete int4 has no time in 4 of 4 rows (WrongResultError" in page
+    assert "PyTorch int4 has no time in 2 of 4 rows (RuntimeError" in page
+
+
+def test_a_sweep_of_four_bit_weights_has_a_line_for_each_format(load, tiny_suites, report, checkout, monkeypatch):
+    set_peer(load, monkeypatch, "Marlin int4", linear)
+    assert "(four-bit-rows.svg)" in published(load, checkout, measured(load, "four-bit-rows", without="PyTorch"))
+    chart = (checkout / "docs/four-bit-rows.svg").read_text()
+    for line in ("gemmsmith int4", "gemmsmith MXFP4", "the fastest peer", "only reading the weight"):
+        assert line in chart
+
+
+def test_a_suite_whose_peers_are_all_absent_is_shown_but_not_published(load, tiny_suites, report, checkout):
+    result = measured(load, "four-bit-experts")
+    assert [list(row.context) for row in result.rows] == [["without gs.pack", "only reading"], ["without gs.pack"]]
+    summary = load("suites").summary_of(result)
+    assert summary.startswith("No peer was timed.")
+    assert "triton_kernels has no time in 2 of 2 rows (triton_kernels is not installed)." in summary
+    with pytest.raises(SystemExit, match="have no peer's time"):
+        published(load, checkout, result)
+
+
+def test_a_wrong_result_of_ours_fails_its_row(load, tiny_suites, monkeypatch):
+    data = load("narrow_data")
+    monkeypatch.setitem(data.LEVELS, "nf4", tuple(level / 8 for level in range(-7, 9)))
+    with pytest.raises(RuntimeError, match="gemmsmith NF4: WrongResultError"):
+        measured(load, "four-bit-formats")
 
 
 def test_a_skewed_routing_gives_a_tenth_of_the_experts_most_slots(load, monkeypatch):
