@@ -9,7 +9,9 @@ namespace gemmsmith::device {
 template <class Element>
 class BlockScale {
  public:
-  GEMMSMITH_DEVICE explicit BlockScale(float value = 1) : value_(value), inverse_(divide(1, value)) {}
+  /// Only the `quantize` kernel stores 4 bits, and it can afford the subroutine of an exact reciprocal.
+  GEMMSMITH_DEVICE explicit BlockScale(float value = 1)
+      : value_(value), inverse_(is_packed<Element> ? __frcp_rn(value) : divide(1, value)) {}
 
   /// The scale that takes `extent`, or `floor` if that is more, to `limit`. With no floor it is an MX scale.
   static GEMMSMITH_DEVICE BlockScale fitting(float extent, float floor, bool power_of_two,
