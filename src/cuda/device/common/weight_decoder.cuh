@@ -16,7 +16,8 @@ struct SmallMicroscale {
   static constexpr u32 greatest = 128;
 };
 
-/// Gives `(element - zero point) * scale`, rounded once. `word` and `index` are as for `PairDecoder`.
+/// Gives `(element - zero point) * scale`, rounded to `Wide`. `word` and `index` are as for `PairDecoder`. Whole warps
+/// decode.
 template <class Element, class Wide, class Scale, bool has_zero_point>
 class WeightDecoder {
  public:
@@ -25,14 +26,22 @@ class WeightDecoder {
 
   GEMMSMITH_DEVICE u32 pair(u32 word, int index) const {
     if constexpr (is_same<Element, nf4_x2>) {
-      // These kernels have no shared memory to spare for a table of pairs.
-      return scaled(Element::to_word(word >> 4 * index), Element::to_word(word >> 4 * index + 16));
+      // These kernels have no shared memory to spare, so each half of a warp holds the table. A shuffle ignores the
+      // nibbles above the one that it needs.
+      const u32 own = Element::to_word(thread_in_warp() % 16);
+      return scaled(__shfl_sync(~0U, own, word >> 4 * index, 16), __shfl_sync(~0U, own, word >> 4 * index + 16, 16));
     } else if constexpr (is_same<Scale, Unscaled>) {
       return unscaled(word, index);
     } else if constexpr (!is_packed<Element> && !Element::is_integer) {
       return scaled(Element::low_word(word), Element::high_word(word));
     } else if constexpr (is_same<Scale, Wide> || is_same<Scale, float8_e4m3fn>) {
       return Pair::times(unscaled(word, index), Wide::pack(scale_, scale_));
+    } else if constexpr (!Pair::is_half) {
+      // Two terms keep 16 bits of the scale. The first is cut off and not rounded, so that it cannot overflow.
+      const float scale = __uint_as_float(scale_), first = __uint_as_float(scale_ & 0xFFFF0000);
+      const float second = isinf(scale) ? scale : scale - first;
+      const u32 values = unscaled(word, index);
+      return Pair::times_plus(values, Pair::of(first, first), Pair::times(values, Pair::of(second, second)));
     } else {
       const u32 values = unscaled(word, index);
       return scaled(Wide::low_word(values), Wide::high_word(values));

@@ -84,11 +84,12 @@ bool can_promote(int bytes, const Product& product) {
 }
 
 /// Promotion takes a few more registers, which Hopper's largest block can do without. So do MX scales on other GPUs,
-/// and all other groups everywhere.
+/// and all other groups everywhere. Those groups together with A's scales take yet more.
 int blocks_per_sm(const Product& product, int warps, const Target& target) {
   if (is_full_float32(product)) return most_warps / warps;  // A thread has a sum for every row.
   const bool has_groups = !product.b_zero_points.empty() || !can_promote(device::line_bytes, product) ||
                           (decodes_scales(product) && !is_microscaled(product));
+  if (has_groups && product.a_scales) return most_warps / warps;
   const bool is_tight =
       target.has_wgmma() ? promotes(product) && warps < most_warps : promotes(product) || is_microscaled(product);
   return (has_groups || is_tight ? warps_per_sm * 3 / 4 : warps_per_sm) / warps;
