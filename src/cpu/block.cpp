@@ -18,7 +18,10 @@ constexpr Element unchanged(Element value) {
 }
 constexpr float narrowed(double value) { return static_cast<float>(value); }
 constexpr std::int32_t from_int8(std::int8_t value) { return value; }
-constexpr float real_from_int8(std::int8_t value) { return value; }
+template <class Integer>
+constexpr float real_from(Integer value) {
+  return static_cast<float>(value);
+}
 constexpr std::int8_t clamped(std::int32_t value) { return static_cast<std::int8_t>(std::clamp(value, -128, 127)); }
 constexpr std::int32_t from_boolean(std::uint8_t byte) { return byte != 0 ? 1 : 0; }
 constexpr std::uint8_t to_boolean(std::int32_t value) { return value != 0 ? 1 : 0; }
@@ -110,9 +113,13 @@ void load(const Block& block, void* to, std::int64_t stride) {
 }
 
 void load_real(const Block& block, float* to, std::int64_t stride) {
-  if (block.dtype != DType::int8) return load(block, to, stride);
   const auto [tensor, dense] = in_memory_order(block, to, stride);
-  copy<real_from_int8>(tensor, dense);
+  switch (block.dtype) {
+    case DType::int8: return copy<real_from<std::int8_t>>(tensor, dense);
+    case DType::int32: return copy<real_from<std::int32_t>>(tensor, dense);
+    case DType::int64: return copy<real_from<std::int64_t>>(tensor, dense);
+    default: return load(block, to, stride);
+  }
 }
 
 void store(const Block& block, void* from, std::int64_t stride) {

@@ -51,7 +51,7 @@ void prefetch(const Block& block);
 
 /// Reads `block` into rows that are `stride` elements apart: floats as float, integers and booleans as int32.
 void load(const Block& block, void* to, std::int64_t stride);
-/// The same for a block of floats or int8, all as float.
+/// The same for a block of floats or integers, all as float.
 void load_real(const Block& block, float* to, std::int64_t stride);
 /// The inverse of `load`, rounding to nearest. There are no 64-bit outputs.
 void store(const Block& block, void* from, std::int64_t stride);

@@ -36,6 +36,11 @@ void look_up(const Table& table, const Indices& indices, Table& found) {
 #endif
 }
 
+/// To nearest, and away from 0 at a tie. A NaN must have a fraction that fits.
+inline void round_to_bfloat16(Reals& reals) {
+  reals = reinterpret_cast<Reals>((reinterpret_cast<Words>(reals) + 0x8000) & 0xFFFF0000);
+}
+
 /// Puts two vectors of values that fit bfloat16, and so have no bits in their low halves, in one.
 inline void pair_up(const Reals& first, const Reals& second, Words& pairs) {
   pairs = reinterpret_cast<Words>(first) >> 16 | reinterpret_cast<Words>(second);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/transposed_reader.hpp"
 #include "cpu/weight_reader.hpp"
 
 namespace gemmsmith::cpu {
@@ -31,6 +32,14 @@ class SlabWriter {
   Words* to_;
 };
 
+/// False if the block has to be converted into a copy first.
+bool decode_in_place(const OperandBlock& b, DType dtype, const Slabs& slabs) {
+  if (const std::optional<StoredWeights> weights = stored_weights(b)) return write_slabs(*weights, dtype, slabs);
+  const std::optional<TransposedWeights> lines = transposed_weights(b, dtype);
+  return lines &&
+         (dtype == DType::bfloat16 ? read_transposed<SlabWriter<2>> : read_transposed<SlabWriter<1>>)(*lines, slabs);
+}
+
 }  // namespace
 
 bool write_slabs(const StoredWeights& weights, DType dtype, const Slabs& slabs) {
@@ -40,8 +49,7 @@ bool write_slabs(const StoredWeights& weights, DType dtype, const Slabs& slabs) 
 const void* pack_weights(const OperandBlock& b, DType dtype, Scratch& scratch) {
   const std::int64_t rows = ceil_div(b.values.rows, dtype == DType::bfloat16 ? 2 : 1), columns = b.values.columns;
   const Slabs slabs(rows, columns, scratch);
-  const std::optional<StoredWeights> weights = stored_weights(b);
-  if (!weights || !write_slabs(*weights, dtype, slabs)) {
+  if (!decode_in_place(b, dtype, slabs)) {
     thread_local Scratch converted;
     const std::optional<Factor> copy = without_gaps(b, dtype, converted);
     if (!copy || !write_slabs({dtype, *copy, b.values.rows}, dtype, slabs)) return nullptr;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/stored_weights.hpp"
+#include "cpu/transposed_weights.hpp"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -33,7 +34,8 @@ Packing narrowest_packing(const problem::Product& product, const NativeProducts&
 
 bool repays_packing(const problem::Product& product, DType dtype) {
   const problem::Matrix& b = product.b.front();
-  if (!decodes_in_place(product)) return dtype == DType::bfloat16 && product.rows > few_rows;
+  if (!decodes_in_place(product) && !decodes_transposed(product))
+    return dtype == DType::bfloat16 && product.rows > few_rows;
   // Packing in float32 takes a copy of A, which few columns do not repay.
   if (dtype == DType::float32 && product.width * product.epilogue.acc_lanes < slab_columns) return false;
   if (b.dtype != DType::float32) return true;

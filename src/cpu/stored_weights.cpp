@@ -8,9 +8,6 @@
 namespace gemmsmith::cpu {
 namespace {
 
-/// A depth that no block reaches.
-constexpr std::int64_t endless = std::int64_t{1} << 40;
-
 ScaleTable constant_table(float value, std::int64_t columns, Scratch& scratch) {
   const ScaleTable table{.slabs = Slabs(1, columns, scratch), .depth = endless};
   for (std::int64_t column = 0; column < columns; column += slab_columns)

@@ -13,6 +13,8 @@ namespace gemmsmith::cpu {
 
 /// Weights are decoded in steps of this many k, which share a scale.
 constexpr int step_depth = 8;
+/// The length of a group that spans any block.
+constexpr std::int64_t endless = std::int64_t{1} << 40;
 
 /// Packed weights, or a table of scales in the same layout.
 struct Slabs {

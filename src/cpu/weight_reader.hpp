@@ -140,11 +140,6 @@ class WeightReader {
 
   int live_lanes(std::int64_t column) const { return std::min<std::int64_t>(word_lanes, columns_ - column); }
 
-  /// To nearest, and away from 0 at a tie. It is not for every NaN.
-  [[gnu::always_inline]] static void round_to_bfloat16(Reals& reals) {
-    reals = reinterpret_cast<Reals>((reinterpret_cast<Words>(reals) + 0x8000) & 0xFFFF0000);
-  }
-
   /// Each of `words` has `count` k, which lie `spacing` elements apart.
   template <int count, int spacing = 1>
   [[gnu::always_inline]] void decode_step(const Words* words, const Words* scales, const Words* zero_points,
