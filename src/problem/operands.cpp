@@ -159,13 +159,13 @@ std::vector<Preparation> place_operands(std::string_view call, Product& product,
 
   const Matrix second = weight(Slot::rest_of_b);
   std::vector<Preparation> copies;
-  if (comes_in_halves(arguments.b) && panels > 1) {
+  if (comes_in_halves(arguments.b) && panels > 1 && first.fragment_order == second.fragment_order) {
     add_panels(first, panels / 2, product.b);
     add_panels(second, panels / 2, product.b);
   } else if (joins_columns(arguments.b)) {
     check_seam(call, arguments.b);
     constexpr std::string_view purpose =
-        "copy a part of 'b' to the workspace: the parts differ in width, or the product is split in pairs";
+        "copy a part of 'b' to the workspace: the parts differ in width or order, or the product is split in pairs";
     add_panels(join_in_workspace(product, first, second, /*along_k=*/false, purpose, copies), panels, product.b);
   } else if (first.rows == 0 || second.rows == 0) {
     add_panels(first.rows == 0 ? second : first, panels, product.b);

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from support.combinations import outcome_of
 from support.generator import (
+    FIRST_4BIT_SEED,
     FIRST_8BIT_SEED,
     FIRST_MIXED_SEED,
     FIRST_RAGGED_SEED,
@@ -20,6 +21,7 @@ TRAINING_SEEDS = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + 400)
 RAGGED_SEEDS = range(FIRST_RAGGED_SEED, FIRST_RAGGED_SEED + 600)
 EIGHT_BIT_SEEDS = range(FIRST_8BIT_SEED, FIRST_8BIT_SEED + 600)
 SERVING_SEEDS = range(FIRST_SERVING_SEED, FIRST_SERVING_SEED + 400)
+FOUR_BIT_SEEDS = range(FIRST_4BIT_SEED, FIRST_4BIT_SEED + 400)
 
 
 @on_every_backend(map(random_case, QUICK_SEEDS), map(random_case, LONG_SEEDS))
@@ -56,6 +58,14 @@ def test_random_8bit_case(case, check):
     map(random_case, SERVING_SEEDS[16:]),
 )
 def test_random_serving_case(case, check):
+    check(case)
+
+
+@on_every_backend(
+    [replace(random_case(seed), long_on_gpu=seed not in FOUR_BIT_SEEDS[:4]) for seed in FOUR_BIT_SEEDS[:24]],
+    map(random_case, FOUR_BIT_SEEDS[24:]),
+)
+def test_random_4bit_case(case, check):
     check(case)
 
 

@@ -17,6 +17,7 @@ from support import architectures, reference
 from support.architectures import HOPPER
 from support.case import FP32, ROW_MAJOR, Data
 from support.checker import assert_within
+from support.four_bit import FOUR_BIT
 from support.memory import POISON, Guarded, poisoned_allocations
 from support.microscaling import BLOCKS, BYTE
 from support.quantized import QuantizedOutput
@@ -129,8 +130,11 @@ def _fused(source, input_names):
     return gs.fuse(reference.python_function(source, input_names, {n: getattr(gs, n) for n in gs.__all__}))
 
 
-def quantized(values, scales, *, block, zero_point, format):
-    """A gs.Quantized, whose MX blocks may lie along either axis."""
+def quantized(values, scales, *, block, zero_point, format, global_scale=None):
+    """A gs.Quantized, whose groups may lie along either axis."""
+    if format in FOUR_BIT:
+        parts = {"zero_point": zero_point, "global_scale": global_scale}
+        return gs.Quantized(values, scales, block=block, format=format, **parts)
     if not format:
         if len(values.shape) > 1 and values.shape[-2] == values.shape[-1]:  # Beside these a vector is refused.
             scales, zero_point = (x[None] if getattr(x, "ndim", 0) == 1 else x for x in (scales, zero_point))
@@ -151,6 +155,10 @@ def _call(data, outputs, tensor_of, options, *, explain=False):
     case, tensor_of = data.case, data.with_scales(tensor_of, quantized)
 
     def operand(guarded):
+        if guarded in data.packed:
+            # A backward pass meets the transpose of a packed weight.
+            weight = tensor_of(guarded)
+            return gs.pack(weight.mT).mT if weight.block[0] == 1 else gs.pack(weight)
         axis = data.sparse_axes.get(guarded)
         return sparse(tensor_of(guarded), axis) if axis else tensor_of(guarded)
 
@@ -219,7 +227,7 @@ class Trial:
         labels |= {output: f"output {index}" for index, output in enumerate(self.outputs) if output}
         self._targets = set(filter(None, self.outputs))
         for guarded, scaling in data.scalings.items():
-            parts = {scaling.scales: "scales", scaling.zero_point: "zero points"}
+            parts = {scaling.scales: "scales", scaling.zero_point: "zero points", scaling.global_scale: "global scale"}
             parts = {x: f"the {name} of {labels[guarded]}" for x, name in parts.items() if isinstance(x, Guarded)}
             labels |= parts
             self._targets.update(parts if guarded in self._targets else ())

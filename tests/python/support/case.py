@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from support import reference
+from support.four_bit import INT4, NVFP4, NVFP4_GROUP
 from support.grouping import Grouping, PerGroup
 from support.memory import POISON, Guarded, Layout
 from support.microscaling import BLOCKS, BYTE, MXFP4, SCALE_OF_ONE, STORED_TYPES
 from support.quantized import WHOLE_AXIS, Operand, QuantizedOutput
-from support.ranges import INT8, numpy_dtype
+from support.ranges import E4M3, INT8, numpy_dtype
 
 BF16, FP16, FP32 = "bfloat16", "float16", "float32"
 
@@ -40,8 +41,11 @@ class Tensor:
     scales: "Tensor | float | None" = None
     block: tuple | None = None
     zero_point: "Tensor | None" = None
-    # An MX format, under which the other fields describe the stored bytes.
+    global_scale: "Tensor | None" = None
+    # An MX or 4-bit format, under which the other fields describe the stored bytes.
     format: str | None = None
+    # A weight that goes through gs.pack. The reference takes it as it is.
+    is_packed: bool = False
     # An operand that is 2:4 along K, and goes through gs.sparse24. The reference takes it as it is.
     is_sparse: bool = False
 
@@ -60,6 +64,24 @@ class Tensor:
         sizes[axis] = f"({sizes[axis]}) // {2 if format == MXFP4 else 1}"
         blocked = self.in_blocks(BLOCKS[axis], BYTE, layout or Layout(column_major=axis == -2), values)
         return replace(blocked, shape=", ".join(sizes), dtype=STORED_TYPES[format], format=format)
+
+    def in_groups(self, format, axis, length=NVFP4_GROUP, dtype=FP32, layout=None):
+        """In int4, nvfp4 or nf4, with groups along `axis`."""
+        sizes = self.shape.split(", ")
+        sizes[axis] = f"({sizes[axis]}) // 2"
+        block, layout = (1, length) if axis == -1 else (length, 1), layout or Layout(column_major=axis == -2)
+        blocked = self.in_blocks(block, E4M3 if format == NVFP4 else dtype, layout)
+        return replace(blocked, shape=", ".join(sizes), dtype=BYTE, format=format)
+
+    def with_zero_points(self, dtype="int32", layout=ROW_MAJOR):
+        """One for each scale."""
+        return self.shifted_by(self.scales.shape, dtype, layout)
+
+    def times(self, shape, dtype=FP32, layout=ROW_MAJOR):
+        return replace(self, global_scale=Tensor(shape, dtype, layout))
+
+    def packed(self):
+        return replace(self, is_packed=True)
 
     def shifted_by(self, shape, dtype="int32", layout=ROW_MAJOR, values=None):
         return replace(self, zero_point=Tensor(shape, dtype, layout, values))
@@ -98,6 +120,7 @@ class Scaling:
     block: tuple | None
     zero_point: Guarded | None
     format: str | None
+    global_scale: Guarded | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +172,7 @@ class Case:
     @property
     def runs_on_gpu(self):
         tensors = [self.a, *self.weights, *self.indices.values(), *self.inputs.values(), *self.outputs]
-        tensors += [part for x in tensors if isinstance(x, Tensor) for part in (x.scales, x.zero_point)]
+        tensors += [part for x in tensors if isinstance(x, Tensor) for part in (x.scales, x.zero_point, x.global_scale)]
         # PyTorch has no negative strides.
         return not any(x.layout.flipped for x in tensors if isinstance(x, Tensor | Output))
 
@@ -182,6 +205,7 @@ class Data:
         self.grouping = Grouping(**{name: x.view() for name, x in self.indices.items()})
         if case.indices:
             self._poison_operands()
+        self.packed = {guarded for tensor, guarded in zip(case.weights, self.weights, strict=True) if tensor.is_packed}
         self.sparse_axes = {}
         for tensor, guarded in zip((case.a, *case.weights), (self.a, *self.weights), strict=True):
             if tensor.is_sparse:
@@ -210,6 +234,7 @@ class Data:
             scaling = self.scalings[guarded]
             scales, zero_point = extended(scaling.scales), extended(scaling.zero_point)
             options = {"block": scaling.block, "zero_point": zero_point, "format": scaling.format}
+            options["global_scale"] = extended(scaling.global_scale)
             return quantized(tensor_of(guarded), scales, **options)
 
         return extended
@@ -245,10 +270,14 @@ class Data:
         # The values use more of their type's range, and the scales bring them back.
         is_exact = self.case.data == "exact"
         size = {INT8: 4 if is_exact else 64, BYTE: 2}.get(tensor.dtype, 1 if is_exact else 16)
+        size = 8 if tensor.format == INT4 else size
         guarded, scales = self._fill(tensor, self._draw, size), tensor.scales
         scales = self._fill(scales, self._draw_scales, scale / size) if isinstance(scales, Tensor) else scales
         zero_point = tensor.zero_point and self._make(tensor.zero_point, 1)
-        self.scalings[guarded] = Scaling(scales, tensor.block, zero_point, tensor.format)
+        if zero_point and tensor.format == INT4:
+            zero_point.view()[...] = (zero_point.view().astype(int) + 8) % 16 - 8
+        global_scale = tensor.global_scale and self._fill(tensor.global_scale, self._draw_scales, 1)
+        self.scalings[guarded] = Scaling(scales, tensor.block, zero_point, tensor.format, global_scale)
         return guarded
 
     def _fill(self, tensor, draw, scale):

@@ -6,6 +6,7 @@ import json
 import numpy as np
 
 import gemmsmith as gs
+from support import four_bit
 from support.case import BF16, FP16, FP32
 from support.ranges import numpy_dtype
 
@@ -105,6 +106,28 @@ def check_extreme_scales():
         check_picked_rows(BF16, mx_weight(codes, scale_bytes, "mxfp4", order), FLOAT4[codes] * scales)
 
 
+def check_four_bit_weights():
+    """In both orders and both directions. Where bfloat16 does not hold a weight, it is the nearest that does."""
+    random = np.random.default_rng(0)
+    codes = random.integers(0, 16, (150, 352))
+    for format, group in (("int4", 32), ("int4", 128), ("int4", -1), ("nvfp4", 16), ("nf4", 64)):
+        length = group if group > 0 else codes.shape[1]
+        shape = (len(codes), -(-codes.shape[1] // length))
+        scales = np.float32(random.choice((-1, 1, 1), shape) * 2.0 ** random.integers(-3, 3, shape))
+        zeros = random.integers(-8, 8, shape, np.int8) * (format == "int4")
+        spread = [x.repeat(length, 1)[:, : codes.shape[1]] for x in (zeros, scales)]
+        real = (four_bit.TABLES[format][codes] - spread[0]) * spread[1]
+        scales = scales.astype(numpy_dtype(FLOAT8[0])) if format == "nvfp4" else scales
+        parts = {"block": (1, group), "format": format, "zero_point": zeros if format == "int4" else None}
+        plain = gs.Quantized(four_bit.bytes_of(codes), scales, **parts).T
+        for b, dtype, m in itertools.product((plain, gs.pack(plain)), (BF16, FP16), (1, 9, 70)):
+            for weight, rows in ((b, real.T), (b.T, real)):
+                picked = random.integers(0, len(rows), m)
+                result, expected = product(np.eye(len(rows))[picked], dtype, weight), rows[picked]
+                rounded = expected.astype(numpy_dtype(dtype if dtype == BF16 else FP32))
+                assert ((result == expected) | (result == rounded)).all(), (format, group, dtype, weight.shape, m)
+
+
 def check_ragged():
     """Groups of few rows go row by row, and the others of the same call are packed."""
     random = np.random.default_rng(0)
@@ -116,7 +139,7 @@ def check_ragged():
         np.testing.assert_array_equal(result, expected)
 
 
-CHECKS = (check_every_code, check_extreme_scales, check_ragged)
+CHECKS = (check_every_code, check_extreme_scales, check_four_bit_weights, check_ragged)
 
 if __name__ == "__main__":
     for kind in KINDS:

@@ -10,6 +10,7 @@ from support.ranges import E4M3, INT8
 from support.table.common import operands, ragged_k, ragged_rows, stacked
 from support.table.eight_bit import BYTE_COLUMNS, BYTE_ROWS, a_of, b_of, by_line, per_column, plain
 from support.table.features import epilogue_kinds, formats
+from support.table.four_bit import weights
 from support.table.sparse import of_type, sparse
 
 PAGE = Path(__file__).parents[3] / "docs/support.md"
@@ -33,7 +34,7 @@ def _fields():
     by_format, kinds, fast = formats(), epilogue_kinds(SIZES), {"precision": "fast"}
     lengths, loader = (72, 0, 64), {"config": "split1-loadgather"}
     rows, depth = ragged_rows(lengths, 256, 256), ragged_k(lengths)
-    sparse_b = sparse("b", by_format["bf16"])
+    sparse_b, grouped = sparse("b", by_format["bf16"]), weights()
     return {
         "bfloat16": by_format["bf16"],
         "float16": by_format["fp16"],
@@ -51,6 +52,12 @@ def _fields():
         "16-bit A, fp8 B": by_format["bf16-fp8"],
         "16-bit A, int8 B": by_format["fp16-int8"],
         "bfloat16 A, MXFP4 B": by_format["bf16-mxfp4"],
+        "bfloat16 A, int4 B with zero points": plain(a_of(BF16), grouped["int4-zeros"].packed()),
+        "bfloat16 A, NVFP4 B": plain(a_of(BF16), grouped["nvfp4"].packed()),
+        "bfloat16 A, NF4 B": plain(a_of(BF16), grouped["nf4"].packed()),
+        "bfloat16 A, int8 B in groups of 32": plain(a_of(BF16), grouped["int8-32"]),
+        "bfloat16 A, transposed NF4 B": plain(a_of(BF16), weights(axis=-1)["nf4"].packed()),
+        "fp8 A, int4 B": plain(a_of(), grouped["int4"].packed()),
         "MXFP8 A, MXFP4 B": by_format["mxfp8-mxfp4"],
         "batches": operands("2, m, k", "2, k, n"),
         "ragged rows": rows,
@@ -96,7 +103,7 @@ def word_for(name, case, expected):
         ]
     except (TypeError, ValueError):
         return "no"
-    places = [index for index, step in enumerate(steps) if step.config.startswith(("hopper-", "portable-"))]
+    places = [index for index, step in enumerate(steps) if step.config.startswith(("hopper-", "narrow-", "portable-"))]
     if name == HOPPER and steps[places[0]].config.startswith("portable-"):
         return "portable"
     verbs = {"widen": "widened", "dequantize": "widened", "copy": "copied", "gather": "copied", "write": "terms"}

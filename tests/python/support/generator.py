@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from support.architectures import TILES, as_portable
 from support.case import BF16, FP16, FP32, Case, Concat, Output, Tensor, offsets_of
+from support.four_bit import INT4, NF4, NVFP4
 from support.memory import Layout
 from support.microscaling import MXFP4, MXFP8, MXFP8_E5M2, STORED_TYPES
 from support.ranges import E4M3, E5M2, FP8, INT8
@@ -57,6 +58,8 @@ FIRST_RAGGED_SEED = 2000
 FIRST_8BIT_SEED = 3000
 # And from this one on, the thin kernel, a split K and the MX formats.
 FIRST_SERVING_SEED = 4000
+# And from this one on, weights in groups, of 4 bits or 8.
+FIRST_4BIT_SEED = 4500
 # And from this one on, any of those together with float32, sparse operands, batch invariance and every kind of tile.
 FIRST_MIXED_SEED = 5000
 PAIRINGS = (
@@ -69,7 +72,10 @@ PAIRINGS = (
 def random_case(seed, variation=0):
     """The variations of a mixed case have other sizes and data, and mostly the same kernels."""
     if seed >= FIRST_MIXED_SEED:
-        return _MIXED_DRAWS[seed % len(_MIXED_DRAWS)](seed, variation).case()
+        draw = _MixedFourBitDraw if seed % 7 == 3 else _MIXED_DRAWS[seed % len(_MIXED_DRAWS)]
+        return draw(seed, variation).case()
+    if seed >= FIRST_4BIT_SEED:
+        return _FourBitDraw(seed).case()
     if seed >= FIRST_SERVING_SEED:
         return _ServingDraw(seed).case()
     if seed >= FIRST_8BIT_SEED:
@@ -442,6 +448,56 @@ class _ServingDraw(_EightBitDraw):
         )
 
 
+class _FourBitDraw(_ServingDraw):
+    depths = (2, 32, 48, 64, 96, 160, 288, 416, 1056)
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        if self.axis == "k_offsets":
+            self.axis, self.batch = "offsets", []
+        self.kernel = self.pick(("thin", "split", "narrow", "narrow", "planned"))
+        self.format = self.pick((INT4, INT4, NVFP4, NF4, MXFP4, INT8))
+        self.types = self.pick((BF16, BF16, BF16, FP16, FP16, E4M3)), INT8
+        self.has_outer_part = self.chance(0.6)
+        self.is_across = self.chance(0.25)
+
+    def sizes(self, choices, multiple):
+        m, n, k = super().sizes(choices, multiple)
+        return m, -(-n // 4) * 4 if self.is_across else n, k
+
+    def in_two_parts(self, b, n, k):
+        return b if self.is_across else super().in_two_parts(b, n, k)
+
+    def operand(self, tensor, side, is_plain, varies):
+        if side == 0:
+            return super().operand(tensor, side, is_plain, varies)
+        axis, tensor = -1 if self.is_across else -2, replace(tensor, is_packed=self.chance(0.5))
+        if self.format == MXFP4:
+            return tensor.in_mx(MXFP4, axis, self.layout())
+        form = self.pick((FP32, BF16, FP16)), self.layout()
+        if self.format == NVFP4:
+            *batch, rows, columns = tensor.shape.split(", ")
+            lines = ", ".join([*batch, self.pick((f"{rows}, 1" if self.is_across else f"1, {columns}", "1, 1"))])
+            tensor = tensor.in_groups(NVFP4, axis, layout=self.layout())
+            return tensor.times(self.pick((lines, lines, "")), *form) if self.has_outer_part else tensor
+        length = self.pick((32, 64, 128, 128, -1))
+        if self.format == INT8:
+            is_across = self.is_across and self.types[0] != E4M3
+            tensor = replace(tensor, dtype=INT8).in_blocks((1, length) if is_across else (length, 1), *form)
+        else:
+            tensor = tensor.in_groups(self.format, axis, length, *form)
+        has_zero_points = self.has_outer_part and (
+            self.format == INT4 or (self.format == INT8 and self.types[0] != E4M3)
+        )
+        return tensor.with_zero_points(self.pick(("int32", INT8)), self.layout()) if has_zero_points else tensor
+
+    def with_suffixes(self, config):
+        if self.kernel != "narrow":
+            return None if self.kernel == "planned" else super().with_suffixes(config)
+        tile = self.pick(("16x128-c1x1", "64x64-c1x1", "128x128-c1x2", "32x128-c1x1-kcluster-split3"))
+        return f"narrow-{tile}"
+
+
 class _Mixed:
     """Changes what another draw gives with no regard for the rules, so the library refuses some of its cases."""
 
@@ -465,7 +521,7 @@ class _Mixed:
         if self.sparse_side == "a" and not a.format and not (case.k_offsets and case.gather):
             a = replace(a, is_sparse=True)
         elif self.sparse_side and getattr(case.b, "axis", -1) == -1 and not weights[0].format:
-            weights = [replace(x, is_sparse=True) for x in weights]
+            weights = [replace(x, is_sparse=True, is_packed=False) for x in weights]
         config, kind = case.config or "", pick((*["portable"] * 2, "swapped", "elastic", "order", "split", *[None] * 5))
         if kind == "portable":
             config = as_portable(config, pick((None, *TILES)))
@@ -489,6 +545,10 @@ class _Mixed:
             config=config or None,
             batch_invariant=self.own.random() < 0.1,
         )
+
+
+class _MixedFourBitDraw(_Mixed, _FourBitDraw):
+    pass
 
 
 _MIXED_DRAWS = [

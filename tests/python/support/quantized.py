@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from support import microscaling, ranges
+from support import four_bit, microscaling, ranges
 from support.ranges import FP8, FP32_ROUNDING, INT8, INTEGER, REAL, Range, Stored
 
 WHOLE_AXIS = -1
@@ -34,13 +34,17 @@ class Operand:
     is_sparse: bool = False
 
     @classmethod
-    def of(cls, values, scales, *, block=None, zero_point=None, format=None):
+    def of(cls, values, scales, *, block=None, zero_point=None, format=None, global_scale=None):
         """Takes the arguments of gs.Quantized. An MX tensor is as good as the numbers that it stands for."""
-        if format:
+        if format in four_bit.FOUR_BIT:
+            values = four_bit.TABLES[format][four_bit.codes_of(values, four_bit.axis_of(block))]
+        elif format:
             return cls(microscaling.expanded(values, scales, block))
         scales = np.atleast_2d(np.asarray(scales).astype(np.float32))
         zeros = np.atleast_2d(0 if zero_point is None else zero_point)
-        spread = (_spread(x, block, values.shape).astype(np.float64) for x in (scales, zeros))
+        spread = [_spread(x, block, values.shape).astype(np.float64) for x in (scales, zeros)]
+        if global_scale is not None:
+            spread[0] = spread[0] * global_scale.astype(np.float32)
         block = block or tuple(1 if count > 1 else WHOLE_AXIS for count in scales.shape[-2:])
         return cls(*np.broadcast_arrays(values, *spread), block)
 
@@ -58,6 +62,11 @@ class Operand:
     @property
     def dtype(self):
         return self.values.dtype.name
+
+    @property
+    def has_four_bits(self):
+        """Only the numbers that nibbles stand for are held in float64."""
+        return self.dtype == "float64"
 
     @property
     def real(self):
@@ -89,6 +98,8 @@ class Operand:
 def product(a, b, *, fast=False, on_tensor_cores=True):
     dtypes = {a.dtype, b.dtype}
     loss = _tf32_loss(a, b, fast) if on_tensor_cores and "float32" in dtypes else 0
+    if a.has_four_bits or b.has_four_bits or _is_in_groups(b, a):
+        return _decoded_product(a, b, loss, on_tensor_cores)
     if dtypes.isdisjoint((*FP8, INT8)):
         return ranges.product(a.values, b.values, loss=loss)
     is_plain, depths = a.scales is None and b.scales is None, (a.block[1], b.block[0])
@@ -108,6 +119,48 @@ def product(a, b, *, fast=False, on_tensor_cores=True):
         a_rounded, b_rounded = (ranges.nearest(x.real.astype(np.float32), wide) for x in (a, b))
         loss = loss + np.abs(a_rounded @ b_rounded - a.real @ b.real)
     return ranges.product(a.real, b.real, error=error, loss=loss)
+
+
+def _is_in_groups(b, a):
+    """Whether an 8-bit weight is decoded as a 4-bit one is, and in no other way."""
+    if b.scales is None:
+        return False
+    is_fine = b.block[0] != WHOLE_AXIS and b.block[0] % PROMOTION_DEPTH
+    varies = b.block[0] != WHOLE_AXIS or (b.zeros != b.zeros[..., :1, :]).any()
+    return (varies and b.zeros.any()) or (is_fine and a.dtype in (*FP8, INT8, "float32"))
+
+
+def _decoded_product(a, b, loss, on_tensor_cores):
+    if on_tensor_cores and a.has_four_bits:
+        weight = replace(a.rearranged(_transposed), block=a.block[::-1])
+        loss = loss + _transposed(_decoding_loss(_transposed(b.real), weight, b.dtype))
+    if b.scales is not None and (on_tensor_cores or (a.dtype == "bfloat16" and b.has_four_bits)):
+        loss = loss + _decoding_loss(a.real, b, a.dtype)
+    error = (a.values.shape[-1] + 16 + SCALING_ROUNDINGS) * FP32_ROUNDING * (a.magnitudes @ b.magnitudes)
+    return ranges.product(a.real, b.real, error=error, loss=loss)
+
+
+def _transposed(array):
+    return array.swapaxes(-1, -2)
+
+
+def _rounded(x, bits):
+    """To so many significant bits, and one last place where `x` is so near a tie that it may go either way."""
+    fractions, exponents = np.frexp(np.nan_to_num(x))
+    units, place = fractions * 2**bits, np.ldexp(1.0, exponents - bits)
+    return np.rint(units) * place, place * (np.abs(units % 1 - 0.5) < 2.0**-6)
+
+
+def _decoding_loss(left, weight, other):
+    """A weight may be rounded to 16 bits as a value, times its scale, or both. It is not if it has so few."""
+    stored, real, loss = weight.values.astype(np.float64) - weight.zeros, np.nan_to_num(weight.real), 0
+    for bits in (8, 11) if other == "float16" else (8,):
+        narrow = np.nan_to_num(_rounded(stored, bits)[0] * weight.scales)
+        scaled_first = [_rounded(real, bits), _rounded(narrow, bits)] * (weight.block[0] != WHOLE_AXIS)
+        for decoded, doubt in ((narrow, 0 * real), *scaled_first):
+            # The errors of ties have random signs, so they add up as squares.
+            loss = np.maximum(loss, np.abs(left @ (decoded - real)) + 3 * np.sqrt(left**2 @ doubt**2))
+    return loss
 
 
 def _tf32_loss(a, b, fast):

@@ -56,7 +56,7 @@ std::optional<DType> wide_type(const Product& product, const Target& target) {
   if (scales_weights(product) && exceeds_float16(product)) return DType::bfloat16;
   if (product.a_scales && is_microscale(*product.a_scales)) return DType::bfloat16;
   if (!is_narrow(a) || !is_narrow(b)) return is_narrow(a) ? b : a;
-  if (packing_of(b) > 1 || !product.b_zero_points.empty() || outgrows_sparse_fp8(product, target))
+  if (packing_of(a) > 1 || packing_of(b) > 1 || !product.b_zero_points.empty() || outgrows_sparse_fp8(product, target))
     return DType::bfloat16;
   // A k step of 8-bit operands has one scale.
   if (depth_of(product.b_scales) % device::line_bytes != 0) return DType::bfloat16;
