@@ -31,6 +31,9 @@ build_packages := 'cmake>=3.24' ninja 'cmeel-eigen==3.4.*' 'cmeel-fmt==12.*' 'na
   $(if $(filter x86_64,$(shell uname -m)),onednn-cpu-gomp) $(if $(DRIVER_CUDA),$(NVRTC))
 test_packages := numpy ml_dtypes safetensors pytest pytest-xdist pytest-timeout hypothesis matplotlib build \
   'torch==2.11.*' 'transformers==5.*' accelerate compressed-tensors peft jax
+# They write checkpoints for the tests, and lie apart because peft and transformers would import them.
+writers_packages := 'bitsandbytes==0.51.*' 'nvidia-modelopt==0.49.*' 'antlr4-python3-runtime==4.9.*' nvidia-ml-py omegaconf \
+  'pulp<4' scipy
 lint_packages := clang-format==21.1.8 clang-tidy==22.1.8 ruff==0.17.8 mypy==2.5.0 numpy ml_dtypes safetensors \
   'torch==2.11.*' jax
 
@@ -42,6 +45,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The stamp of a set of packages is named after the list, so that a change to the list installs it again.
 installed = .venv/installed-$(1)-$(firstword $(shell echo $($(1)_packages) | cksum))
+WRITERS_FOLDER := $(subst installed-,,$(call installed,writers))
 
 # Where pip put oneDNN and NVRTC, for C++ programs. The Python package finds them by itself.
 WHEEL_LIBRARIES = GEMMSMITH_LIBRARY_PATH="$${GEMMSMITH_LIBRARY_PATH:+$$GEMMSMITH_LIBRARY_PATH:}$$($(RUN_PYTHON) \
@@ -68,11 +72,14 @@ demo: $(call installed,build) $(BUILD)/cmake/build.ninja
 	  $($(firstword $(subst -, ,$*))_packages)
 	@touch $@
 
+$(WRITERS_FOLDER): | .venv/bin/python
+	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps --target $@ $(writers_packages)
+
 .venv/nvrtc/%/nvidia/cuda_nvrtc/lib/libnvrtc.so.12: | .venv/bin/python
 	"$(BIN)/python" -m pip install --quiet --disable-pip-version-check --target .venv/nvrtc/$* 'nvidia-cuda-nvrtc-cu12==$*.*'
 
 # What `test` and `lint` would install, so that it can be fetched during a build.
-packages: $(call installed,test) $(call installed,lint) $(OLDER_NVRTC)
+packages: $(call installed,test) $(call installed,lint) $(OLDER_NVRTC) $(WRITERS_FOLDER)
 
 $(BUILD)/cmake/build.ninja: | $(call installed,build)
 	$(MAKE) --no-print-directory configure
@@ -91,9 +98,9 @@ build: $(call installed,build) $(BUILD)/cmake/build.ninja
 	    >/dev/null || exit; \
 	done
 
-test: build $(call installed,test) $(OLDER_NVRTC)
+test: build $(call installed,test) $(OLDER_NVRTC) $(WRITERS_FOLDER)
 	$(run_cpp_tests)
-	OLDER_NVRTC="$(OLDER_NVRTC)" $(STAGED) $(RUN_PYTHON) -m pytest -n $(JOBS) $(PYTEST_ARGS)
+	OLDER_NVRTC="$(OLDER_NVRTC)" WRITERS="$(WRITERS_FOLDER) $$WRITERS" $(STAGED) $(RUN_PYTHON) -m pytest -n $(JOBS) $(PYTEST_ARGS)
 
 # A stage that was built on another machine comes without its build tree, and is used as it is.
 gpu-test: $(if $(wildcard $(BUILD)/cmake/build.ninja),build)

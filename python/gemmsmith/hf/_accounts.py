@@ -6,11 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from gemmsmith.hf._checkpoint import Checkpoint, listed, type_name
 from gemmsmith.hf._places import Place, Places
-from gemmsmith.hf._schemes import Layer, Schemes
-from gemmsmith.hf._stored import Stored, claim_weight, refuse_unscaled, scale_keys
+from gemmsmith.hf._readers import plain_name
+from gemmsmith.hf._readers.reader import Entry, Reader, refuse_incomplete
+from gemmsmith.hf._readers.scaled import scale_keys
+from gemmsmith.hf._schemes import Layer
+from gemmsmith.hf._stored import Stored, real_values
 
 # Constants that older versions of transformers saved, and that models now compute.
 _CONSTANTS = r"\.inv_freq$|(^|\.)position_ids$|\.masked_bias$"
@@ -22,21 +26,29 @@ class Piece(NamedTuple):
 
     key: str
     place: Place
-    tensor: torch.Tensor
+    files: Checkpoint
     stored: Stored | None = None
     """If it is quantized."""
     is_turned: bool = False
     """Whether the model has the transpose."""
 
     @property
+    def tensor(self) -> torch.Tensor:
+        """With no values."""
+        return self.files[self.key]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Of its real values, as the model has them."""
         if self.stored is None:
             return tuple(self.tensor.shape)
-        return (self.stored.quantized.mT if self.is_turned else self.stored.quantized).shape
+        shape = self.stored.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_turned else shape
 
     def real(self, dtype: torch.dtype) -> torch.Tensor:
-        weight = self.stored.read().dequantize(dtype) if self.stored else self.tensor.to(dtype)
+        if self.stored is None:
+            return self.files.read(self.key).to(dtype)
+        weight = real_values(self.stored.read(torch.device("cpu")), self.stored.order, dtype)
         return weight.mT if self.is_turned else weight
 
 
@@ -74,25 +86,28 @@ class Accounts:
         """The weights in floats that have no scale, though the config asks for their layers."""
         for key in files.unclaimed():
             name, place = key, places.of(key)
-            if place is None and key.endswith("_blocks") and files[key].dtype == torch.uint8:
-                place = places.of(name := key.removesuffix("_blocks"))
+            if place is None and not files[key].is_floating_point() and (plain := plain_name(key)):
+                place = places.of(name := plain)
             if place is not None:
                 files.claim(key)
                 self._names[key] = name
-                self.pieces[place.parameter].append(Piece(key, place, files[key]))
+                self.pieces[place.parameter].append(Piece(key, place, files))
 
-    def claim_scales(self, schemes: Schemes | None, quantize_activations: bool) -> None:
+    def claim_scales(self, reader: Reader | None, quantize_activations: bool) -> None:
         """Gives every quantized piece all that belongs to it. None of them reaches a parameter as it is."""
         for pieces in self.pieces.values():
             # A model's own rule may take the scales too, and apply them as it loads.
             keys = {piece.key for piece in pieces}
-            if not any(keys.intersection(scale_keys(key, self._names[key])) for key in keys):
-                pieces[:] = [self._with_scales(piece, schemes, quantize_activations) for piece in pieces]
+            if not any(keys.intersection(scale_keys(key)) for key in keys):
+                pieces[:] = [self._with_scales(piece, reader, quantize_activations) for piece in pieces]
+        for pattern in reader.unread if reader else ():
+            for key in filter(re.compile(pattern).search, self._files.unclaimed()):
+                self._files.claim(key)
         # Beside weights in 8 bits, one in floats is just not quantized. Beside others in floats, it has lost a scale.
-        if self._bare and any(x.stored and x.stored.unrounded for pieces in self.pieces.values() for x in pieces):
-            refuse_unscaled(self._bare[0], self._bare[0])
+        if self._bare and any(x.stored and x.stored.is_unrounded for pieces in self.pieces.values() for x in pieces):
+            refuse_incomplete(self._bare[0], *scale_keys(self._bare[0]))
 
-    def _with_scales(self, piece: Piece, schemes: Schemes | None, quantize_activations: bool) -> Piece:
+    def _with_scales(self, piece: Piece, reader: Reader | None, quantize_activations: bool) -> Piece:
         key, place, tensor, name = piece.key, piece.place, piece.tensor, self._names[piece.key]
         wanted = self._places.state[place.parameter]
         if not isinstance(wanted, torch.Tensor) or not wanted.is_floating_point() or wanted.itemsize == 1:
@@ -100,12 +115,13 @@ class Accounts:
         is_whole = not tensor.is_floating_point()
         is_narrow = tensor.itemsize == 1 and tensor.dtype != torch.bool
         is_coded = is_narrow or (is_whole and isinstance(wanted, torch.nn.Parameter))
-        if is_coded and schemes is None:
+        is_coded = is_coded or (reader is not None and reader.is_disguised(self._files, key))
+        if is_coded and reader is None:
             raise ValueError(
-                f"load_model: '{key}' is {type_name(tensor)}, but the config has no "
+                f"load_model: '{key}' is {type_name(tensor.dtype)}, but the config has no "
                 "quantization_config to say what its values stand for. Restore that in config.json."
             )
-        if schemes is None or not (is_coded or (schemes.is_frozen and not is_whole)):
+        if reader is None or not (is_coded or (reader.is_frozen and not is_whole)):
             return piece
         path, _, leaf = place.parameter.rpartition(".")
         module = self._model.get_submodule(path)
@@ -115,13 +131,14 @@ class Accounts:
         classes = {x.__name__ for x in (torch.nn.Linear if was_linear else type(module)).__mro__}
         names = tuple(x.removesuffix(".weight") for x in (name, self._places.name_of(name)))
         layer = Layer(names, frozenset(classes))
-        if not is_coded and not schemes.asks_for(layer):
+        if not is_coded and not reader.asks_for(layer):
             return piece
-        stored = claim_weight(self._files, key, name, layer, schemes, quantize_activations)
+        stored = reader.claim(Entry(self._files, key, name, layer, quantize_activations))
         if stored is None and name.endswith(".weight") and classes & {"Linear", "Embedding"}:
             self._bare.append(key)
-        is_turned = stored is not None and stored.scheme.format == "mxfp4" and getattr(module, "is_transposed", False)
-        return piece._replace(stored=stored, is_turned=is_turned)
+        # A rule takes its pieces as they are stored.
+        is_in_by_out = place.rule is None and (isinstance(module, Conv1D) or getattr(module, "is_transposed", False))
+        return piece._replace(stored=stored, is_turned=stored is not None and stored.is_out_by_in and is_in_by_out)
 
     def _check_experts(self, parameter: str, pieces: list[Piece]) -> None:
         """transformers stacks whichever it finds, in their order."""

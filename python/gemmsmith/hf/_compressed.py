@@ -2,70 +2,23 @@
 
 import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
 import gemmsmith as gs
-from gemmsmith._operands.packed import unpacked
 from gemmsmith._operands.quantized import assembled
 from gemmsmith._operands.storage import needs_gradient
-from gemmsmith.hf._modules import settings_of
+from gemmsmith.hf._modules import options_of
 from gemmsmith.hf._schemes import Inputs, Scheme
+from gemmsmith.hf._weight import Compressed
 from gemmsmith.torch._ops.calls import autocast
-from gemmsmith.torch._ops.modes import precision_for
 
-_SAME_SIZE = {1: torch.uint8, 4: torch.int32}
 _NOT_A_TENSOR = (
     "gemmsmith keeps this layer's weight compressed, but the model reads it without calling the layer. "
     "Load the checkpoint with transformers' from_pretrained."
 )
 _SHIFTED = gs.fuse("cast(acc + x / scale + zero_point, int8)")
-
-
-def real_scales(scales: torch.Tensor) -> torch.Tensor:
-    """In float32. Bytes are exponents."""
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-
-
-class Compressed(torch.nn.Module):
-    """A weight of (..., N, K). Its buffers follow `.to` to a device, but never to another type."""
-
-    values: torch.Tensor
-    scales: torch.Tensor
-
-    def __init__(self, scheme: Scheme, elements: int) -> None:
-        """Until `fill`, `values` only has the weight's size, by which transformers chooses its device."""
-        torch.nn.Module.__init__(self)
-        self.format, self.block = scheme.format, scheme.block
-        size = elements * 17 // 32 if scheme.format == "mxfp4" else elements
-        self.register_buffer("values", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
-        self._is_hf_initialized = True
-
-    def fill(self, weight: gs.Quantized) -> None:
-        packed = unpacked(gs.pack(weight.mT)).mT
-        self.fragment_order = packed._fragment_order
-        self.register_buffer("values", packed.values)
-        self.register_buffer("scales", packed.scales)
-
-    def quantized(self) -> gs.Quantized:
-        return assembled(self.values, self.scales, self.block, None, self.format, None, self.fragment_order)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        own, device = {id(buffer) for buffer in self.buffers(recurse=False)}, self.values.device
-
-        def moved(tensor: torch.Tensor) -> torch.Tensor:
-            return fn(tensor.view(_SAME_SIZE[tensor.itemsize])).view(tensor.dtype) if id(tensor) in own else fn(tensor)
-
-        super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
-        # A move closes the gaps between packed lines.
-        if self.values.device != device and hasattr(self, "scales") and not self.values.is_meta:
-            self.fill(self.quantized())
-        return self
-
-    def extra_repr(self) -> str:
-        shape = self.quantized().shape if hasattr(self, "scales") else None
-        return f"shape={shape}, format={self.format!r}, block={self.block}"
 
 
 class CompressedStack(torch.nn.ModuleList):
@@ -80,9 +33,16 @@ class CompressedStack(torch.nn.ModuleList):
         self.like = fn(self.like)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
+    def parts(self) -> list[Compressed]:
+        return cast(list[Compressed], list(self))
+
+    @property
+    def is_reordered(self) -> bool:
+        return any(part.order is not None for part in self)
+
     def operand(self) -> Any:
-        """As (E, K, N)."""
-        parts = [part.quantized().mT for part in self]  # type: ignore[operator]
+        """As (E, K, N). If it `is_reordered`, each part's K is in that part's order."""
+        parts = [part.quantized().mT for part in self.parts()]
         return parts[0] if len(parts) == 1 else gs.concat((parts[0], parts[1]), axis=-1)
 
 
@@ -101,7 +61,7 @@ def agree_on_inputs(experts: torch.nn.Module) -> None:
 def expand_stack(experts: Any, name: str) -> None:
     """Puts a frozen parameter of the real values in the place of a compressed projection."""
     stack = experts._modules.pop(name)
-    weight = torch.cat([part.quantized().dequantize(stack.like.dtype) for part in stack], 1)
+    weight = torch.cat([part.real(stack.like.dtype) for part in stack], 1)
     weight = weight.mT if experts.is_transposed else weight
     experts._parameters[name] = torch.nn.Parameter(weight.contiguous(), requires_grad=False)
     agree_on_inputs(experts)
@@ -115,7 +75,7 @@ class _Described:
 
     def __init__(self, layer: "CompressedLinear") -> None:
         self.shape = torch.Size((layer.out_features, layer.in_features))
-        self.dtype, self.device = layer.like.dtype, layer.values.device
+        self.dtype, self.device = layer.like.dtype, layer.storage.device
         self._layer = layer
 
     @property
@@ -162,7 +122,7 @@ class CompressedLinear(Compressed, torch.nn.Linear):
     def expand(self) -> None:
         """Becomes, in place, a plain linear layer with a frozen weight of the real values."""
         layer: Any = self
-        weight = self.quantized().dequantize(self.like.dtype).contiguous()
+        weight = self.real(self.like.dtype).contiguous()
         for name in (*self._buffers, "format", "block", "inputs", "like"):
             delattr(self, name)
         layer.__class__ = torch.nn.Linear
@@ -182,15 +142,13 @@ class CompressedLinear(Compressed, torch.nn.Linear):
     def product_in_8_bits(self, x: torch.Tensor, bias: torch.Tensor | None) -> Any:
         assert self.inputs is not None
         a = self._quantized_input(x, self.inputs)
-        return gs.matmul(a, self.quantized().mT, bias=bias, out_dtype=x.dtype, **self.options(x))
-
-    def options(self, x: torch.Tensor) -> dict[str, Any]:
-        precision, batch_invariant, max_sms = settings_of(self)
-        return {"precision": precision_for(precision, x), "batch_invariant": batch_invariant, "max_sms": max_sms}
+        return gs.matmul(a, self.quantized().mT, bias=bias, out_dtype=x.dtype, **options_of(self, x))
 
     def forward(self, input: torch.Tensor) -> Any:
+        if self.order is not None:
+            input = input.index_select(-1, self.order)
         if self.inputs is None:
-            return gs.matmul(input, self.quantized().mT, bias=self.bias, **self.options(input))
+            return gs.matmul(input, self.quantized().mT, bias=self.bias, **options_of(self, input))
         x = autocast(input).reshape(-1, self.in_features)
         if needs_gradient(x) or needs_gradient(self.bias):
             y = _StraightThrough.apply(x, self.bias, self)  # type: ignore[no-untyped-call]
@@ -209,5 +167,5 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
-        dx = gs.matmul(dy, ctx.layer.quantized(), **ctx.layer.options(dy)) if ctx.needs_input_grad[0] else None
+        dx = gs.matmul(dy, ctx.layer.quantized(), **options_of(ctx.layer, dy)) if ctx.needs_input_grad[0] else None
         return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None

@@ -11,9 +11,10 @@ import gemmsmith as gs
 from gemmsmith._epilogue.sandbox import sandbox_of
 from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _modules
-from gemmsmith.hf._compressed import CompressedStack, real_scales
+from gemmsmith.hf._compressed import CompressedStack
 from gemmsmith.hf._formulas import activation_of
 from gemmsmith.hf._recorder import Recorder
+from gemmsmith.hf._stored import real_scales
 from gemmsmith.torch._ops import modes
 
 NAME = "gemmsmith"
@@ -58,7 +59,7 @@ def _first_name(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def _weight(module: Any, name: str) -> Any:
+def weight_of(module: Any, name: str) -> Any:
     """As (E, K, N), and a view of the module's own."""
     weight = getattr(module, name)
     if isinstance(weight, CompressedStack):
@@ -81,18 +82,42 @@ def _activation_format(module: Any) -> str | None:
     return "float8_e4m3fn" if is_fp8 else None
 
 
+def _is_reordered(weight: Any) -> bool:
+    return isinstance(weight, CompressedStack) and weight.is_reordered
+
+
+def _reordered_product(stack: Any, rows: Any, owners: Any, bias: Any, options: dict[str, Any]) -> Any:
+    """Each row takes the order of inputs that its expert has in each part. `owners` has the rows' experts."""
+    products = []
+    for part, own_bias in zip(stack, [None] * len(stack) if bias is None else bias.chunk(len(stack), -1), strict=True):
+        a = rows if part.order is None else rows.gather(-1, part.order[owners].long())
+        products.append(gs.matmul(a, part.quantized().mT, bias=own_bias, **options))
+    return torch.cat(products, -1) if len(products) > 1 else products[0]
+
+
 def _unfused(module: Any, x: Any, ids: Any, weights: Any, tensors: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """The same products, with the model's own code between and after them."""
     w_in, w_out, bias_in, bias_out = tensors
-    experts = w_in.shape[0]
+    experts, first = w_in.shape[0], getattr(module, _first_name(module))
     order = gs.sort_by_expert(ids, experts)
-    z = gs.matmul(x, w_in, bias=bias_in, offsets=order.offsets, gather=order.tokens, **options)
+    ragged = {"offsets": order.offsets, **options}
+
+    def owners() -> Any:
+        return ids.flatten()[order.slots].clamp(0, experts - 1)
+
+    if _is_reordered(first):
+        z = _reordered_product(first, x[order.tokens], owners(), bias_in, ragged)
+    else:
+        z = gs.matmul(x, w_in, bias=bias_in, gather=order.tokens, **ragged)
     # Rows past the last live one are zeros, of which the model's code may make NaN, or a NaN of their gradient.
     is_live = (order.tokens >= 0).unsqueeze(-1)
     h = _activated(module, torch.where(is_live, z, z.detach()[:1]))
-    y = gs.matmul(h, w_out, bias=bias_out, offsets=order.offsets, **options)
+    if _is_reordered(module.down_proj):
+        y = _reordered_product(module.down_proj, h, owners(), bias_out, ragged)
+    else:
+        y = gs.matmul(h, w_out, bias=bias_out, **ragged)
     if getattr(module, "has_post_expert_norm", False):
-        y = module._apply_post_expert_norm(y, ids.flatten()[order.slots].clamp(0, experts - 1))
+        y = module._apply_post_expert_norm(y, owners())
     return gs.combine(y, order.rows, weights, out_dtype=x.dtype)
 
 
@@ -110,23 +135,19 @@ def experts_forward(
     """Slots of other ranks' experts come with an id past the last, which `gs.moe` skips."""
     first, x = _first_name(module), hidden_states
     bias_in, bias_out = (getattr(module, first + "_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    w_in, w_out = _weight(module, first), _weight(module, "down_proj")
+    w_in, w_out = weight_of(module, first), weight_of(module, "down_proj")
     tensors = w_in, w_out, bias_in, bias_out
     autocast, gate = modes.autocast_type(x.device), None
     dtype = w_in.dtype if isinstance(w_in, torch.Tensor) and autocast is None else x.dtype
     if _is_served(x, tensors):
-        has_norm = getattr(module, "has_post_expert_norm", False)
-        gate = () if has_norm else _modules.proven(_prove, module, dtype, autocast, w_in.shape[-1])
+        is_reordered = _is_reordered(getattr(module, first)) or _is_reordered(module.down_proj)
+        is_apart = is_reordered or getattr(module, "has_post_expert_norm", False)
+        gate = () if is_apart else _modules.proven(_prove, module, dtype, autocast, w_in.shape[-1])
     gate = _modules.as_in_forward(module, gate)
     if gate is None:
         return _modules.own_class(module).forward.__wrapped__(module, x, top_k_index, top_k_weights)
     x = x.to(dtype)
-    precision, batch_invariant, max_sms = _modules.settings_of(module)
-    options: Any = {
-        "precision": modes.precision_for(precision, x),
-        "batch_invariant": batch_invariant,
-        "max_sms": max_sms,
-    }
+    options = _modules.options_of(module, x)
     if not gate:
         return _unfused(module, x, top_k_index, top_k_weights, tensors, options).to(hidden_states.dtype)
     y = gs.moe(

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 from transformers import modeling_utils
-from transformers.utils import find_adapter_config_file, is_peft_available
+from transformers.utils import cached_file, find_adapter_config_file, is_peft_available
 
 from gemmsmith._dispatch import Precision
 from gemmsmith.hf._accounts import refuse_left_over, refuse_missing, refuse_shape
@@ -16,7 +16,7 @@ from gemmsmith.hf._checkpoint import listed
 from gemmsmith.hf._experts import NAME
 from gemmsmith.hf._mlps import swap_mlps
 from gemmsmith.hf._quantizer import Checked, Request
-from gemmsmith.hf._schemes import read_schemes
+from gemmsmith.hf._readers import modelopt, reader_for
 from gemmsmith.torch._ops.modes import check_options
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -69,6 +69,14 @@ def _owner(config: Any) -> Any:
     return config if has_own else text
 
 
+def _fields_beside(base: str, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """Older releases of ModelOpt leave config.json alone, and write a file of their own."""
+    own = {name: hub[name] for name in _HUB_OPTIONS if name in hub}
+    optional = {f"_raise_exceptions_for_{x}": False for x in ("missing_entries", "connection_errors", "gated_repo")}
+    file = cached_file(base, modelopt.CONFIG_FILE, **own, **optional)
+    return {"quant_method": "modelopt", **json.loads(Path(file).read_bytes())} if file else None
+
+
 def _from_pretrained(path: str, config: Any, request: Request | None, options: dict[str, Any]) -> Any:
     config = copy.deepcopy(config)
     if request is not None:
@@ -108,8 +116,9 @@ def load_model(
 ) -> Any:
     """Loads a causal language model whose experts, MLPs and quantized layers run on gemmsmith.
 
-    The weights of gpt-oss MXFP4, FP8 and compressed-tensors W8A8 checkpoints stay compressed and frozen. Any other
-    quantization is refused, and so is any checkpoint with a tensor too few or too many for its model.
+    The weights of AWQ, GPTQ, compressed-tensors, ModelOpt, bitsandbytes NF4, FP8 and gpt-oss MXFP4 checkpoints stay
+    compressed and frozen. Any other quantization is refused, and so is any checkpoint with a tensor too few or too
+    many for its model.
 
     Args:
         path: A folder, or a name on the Hugging Face hub. It may hold an adapter of peft's.
@@ -134,9 +143,9 @@ def load_model(
     config, options = transformers.AutoConfig.from_pretrained(base, return_unused_kwargs=True, **hub, **options)
     options |= hub | dtype
 
-    fields = getattr(_owner(config), "quantization_config", None) or None
+    fields = getattr(_owner(config), "quantization_config", None) or _fields_beside(base, hub)
     if fields:
-        read_schemes(fields)  # It refuses before any weight is downloaded.
+        reader_for(fields)  # It refuses before any weight is downloaded.
         quantize_activations = quantize_activations and not fields.get("dequantize")
     reading = {name: options[name] for name in ("key_mapping", "weights_only") if name in options}
     request = Request(fields, quantize_activations, config.model_type, layers=layers, **reading)

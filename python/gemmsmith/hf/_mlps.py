@@ -34,13 +34,14 @@ def _can_multiply(recorder: Recorder, product: Product, dtype: torch.dtype, devi
             if not modes.is_plain(known(tensor).value) or place != device or not (own is dtype or recorder.is_autocast):
                 return False
     has_fitting_bias = product.bias is None or recorder.fact(product.bias, "shape") == product.shape[:1]
-    return has_fitting_bias and (not is_compressed or recorder.fact(layer.values, "device") == device)
+    return has_fitting_bias and (not is_compressed or recorder.fact(layer.scales, "device") == device)
 
 
 def _form(product: Product) -> tuple[Any, ...]:
     """What the two parts of a concat must share."""
     layer: Any = product.weight
-    return product.kind, product.shape, *((layer.format, layer.block) if product.kind == "compressed" else ())
+    own = (layer.format, layer.block, layer.zero_point is None) if product.kind == "compressed" else ()
+    return product.kind, product.shape, *own
 
 
 def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device: Any) -> _Block | None:

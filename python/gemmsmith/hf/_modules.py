@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeAlias
 import torch
 
 from gemmsmith._dispatch import Precision
+from gemmsmith.torch._ops.modes import precision_for
 
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
@@ -22,8 +23,9 @@ _DEFAULT_SETTINGS: Settings = None, False, None
 
 
 def multiplies(module: Any) -> bool:
-    """Whether it is a compressed layer, or has transformers' interface of experts."""
-    return hasattr(type(module), "quantized") or hasattr(type(module), "_apply_gate")
+    """Whether it is a compressed layer, has compressed stacks, or has transformers' interface of experts."""
+    is_compressed = hasattr(type(module), "quantized") or "_gemmsmith_order" in vars(module)
+    return is_compressed or hasattr(type(module), "_apply_gate")
 
 
 def set_settings(module: Any, settings: Settings | None) -> None:
@@ -34,6 +36,12 @@ def set_settings(module: Any, settings: Settings | None) -> None:
 
 def settings_of(module: Any) -> Settings:
     return module.__dict__.get("_gemmsmith_settings", _DEFAULT_SETTINGS)  # type: ignore[no-any-return]
+
+
+def options_of(module: Any, x: torch.Tensor) -> dict[str, Any]:
+    """The settings as keywords of a product with `x`."""
+    precision, batch_invariant, max_sms = settings_of(module)
+    return {"precision": precision_for(precision, x), "batch_invariant": batch_invariant, "max_sms": max_sms}
 
 
 def is_steady(module: torch.nn.Module, formula: str) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from transformers.quantizers.base import SequentialLlama4TextExperts
 
-from gemmsmith.hf._compressed import Compressed, CompressedLinear, agree_on_inputs, expand_stack, stacks_of
+from gemmsmith.hf._compressed import CompressedLinear, agree_on_inputs, expand_stack, stacks_of
 from gemmsmith.hf._llama4 import stack_experts
+from gemmsmith.hf._weight import Compressed
 
 
 class _StandIn(torch.nn.Parameter):

@@ -11,17 +11,18 @@ from transformers.core_model_loading import ConversionOps, WeightConverter, Weig
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-import gemmsmith as gs
-import gemmsmith.hf._peft  # Whatever makes compressed weights needs it.
+import gemmsmith.hf._peft  # noqa: F401  Whatever makes compressed weights needs it.
 from gemmsmith.hf._accounts import Accounts, Piece
-from gemmsmith.hf._checkpoint import Checkpoint, read_files
+from gemmsmith.hf._checkpoint import Checkpoint
 from gemmsmith.hf._compressed import CompressedLinear, CompressedStack, agree_on_inputs
 from gemmsmith.hf._experts import NAME, experts_forward
-from gemmsmith.hf._llama4 import separate_experts
+from gemmsmith.hf._filling import fill_all, fill_linear, fill_stack
+from gemmsmith.hf._llama4 import is_stacked, separate_experts, stacked_forward
 from gemmsmith.hf._modules import set_forward
 from gemmsmith.hf._places import Places
-from gemmsmith.hf._schemes import read_schemes, refuse
-from gemmsmith.hf._stored import Stored, one_number
+from gemmsmith.hf._readers import reader_for
+from gemmsmith.hf._readers.fields import refuse
+from gemmsmith.hf._weight import Compressed
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 # The parts of a model of text, images and sound that its class for text alone does not have.
@@ -81,29 +82,6 @@ def _expansion(source: str, places: Places, pieces: list[Piece], dtype: torch.dt
     return WeightConverter(f".*{source}", pieces[0].place.parameter, [Expand()])
 
 
-def _fill_linear(layer: CompressedLinear, stored: Stored) -> None:
-    device, inputs = layer.values.device, stored.scheme.inputs
-    layer.fill(stored.read().to(device))
-    if inputs and inputs.is_static:
-        layer.register_buffer("input_scale", one_number(*stored.input_scale).to(device, torch.float32, copy=True))
-        if not inputs.is_symmetric:
-            layer.register_buffer("input_zero_point", one_number(*stored.input_zero_point).to(device, torch.int32))
-
-
-def _fill_stack(part: Any, pieces: list[Stored], turn: bool) -> None:
-    """`pieces` is the whole stack, or has one for each expert."""
-    device, weights = part.values.device, [stored.read() for stored in pieces]
-    part.values = part.values.new_empty(0)
-    if weights[0].ndim == 3:
-        weight = weights[0].mT if turn else weights[0]
-        part.block = weight.block
-        part.fill(weight.to(device))
-        return
-    values = torch.stack([weight.values.view(torch.uint8).to(device) for weight in weights])
-    scales = torch.stack(torch.broadcast_tensors(*(weight.scales for weight in weights))).to(device)  # type: ignore[no-untyped-call]
-    part.fill(gs.Quantized(values, scales, block=part.block, format=part.format))
-
-
 def _untie(model: Any, parameter: str, accounts: Accounts) -> bool:
     """Whether the weight is its own layer's alone. A tied head is, if the checkpoint has the embedding too."""
     tied = model.all_tied_weights_keys
@@ -138,18 +116,19 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         request = self.quantization_config
-        schemes = read_schemes(request.checkpoint) if request.checkpoint else None
+        reader = reader_for(request.checkpoint) if request.checkpoint else None
+        unread = reader.unread if reader else ()
         with torch.device("cpu"):  # transformers has made "meta" the default.
-            files = Checkpoint(read_files(checkpoint_files, request.weights_only))
+            files = Checkpoint(checkpoint_files, request.weights_only)
             has_changed = separate_experts(model, files.unclaimed())
             places = Places(model, request.key_mapping)
             accounts = Accounts(model, files, places)
-            accounts.claim_scales(schemes, request.quantize_activations)
+            accounts.claim_scales(reader, request.quantize_activations)
             quantized = {name: pieces for name, pieces in accounts.pieces.items() if any(x.stored for x in pieces)}
             accounts.settle(self._left_out(model))
         if request.only_checks:
             raise Checked(has_changed)
-        if schemes and not quantized:
+        if reader and not quantized:
             refuse("the config says that the checkpoint is quantized, but it has no quantized weight of this model")
 
         in_float32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
@@ -167,21 +146,21 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
                 source = self._diversion.names[keys[0]] = f"gemmsmith_expands_{len(self._expansions)}_here"
                 dtype = self._types.get(parameter, places.state[parameter].dtype)
                 self._expansions.append(_expansion(source, places, pieces, dtype))
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _TAKEN}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *unread, _TAKEN}
 
     def _compress(self, model: Any, parameter: str, pieces: list[Piece], accounts: Accounts) -> bool:
         """Whether the parameter is one that our products can take as it is stored. If so, it is replaced."""
         (path, _, name), first = parameter.rpartition("."), pieces[0].place
         module, stored = model.get_submodule(path), [x.stored for x in pieces if x.stored]
         scheme, *others = {x.scheme for x in stored}
-        if len(stored) < len(pieces) or any((x.format, x.block) != (scheme.format, scheme.block) for x in others):
+        if len(stored) < len(pieces) or len({x.scheme._replace(inputs=None) for x in stored}) > 1:
             return False
         if name == "weight" and type(module).forward is torch.nn.Linear.forward:
             if first.rule or not _untie(model, parameter, accounts):
                 return False
             layer = CompressedLinear(module, scheme)
             model.set_submodule(path, layer)
-            self._fills.append(functools.partial(_fill_linear, layer, stored[0]))
+            self._fills.append(functools.partial(fill_linear, layer, stored[0]))
             return True
         if name not in _PROJECTIONS or not hasattr(module, "is_transposed"):
             return False
@@ -193,20 +172,22 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         module.add_module(name, stack)
         module._is_hf_initialized = True
         # No other implementation could read these weights.
-        set_forward(module, experts_forward)
+        set_forward(module, stacked_forward if is_stacked(module) else experts_forward)
         in_order = sorted(pieces, key=lambda piece: piece.place.number or 0)
-        for index, part in enumerate(stack):
+        for index, part in enumerate(stack.parts()):
             own = [x.stored for x in in_order if x.stored and x.place.part == index]
-            turn = module.is_transposed and scheme.format != "mxfp4"
-            self._fills.append(functools.partial(_fill_stack, part, own, turn))
+            turn = module.is_transposed and not pieces[0].is_turned
+            self._fills.append(functools.partial(fill_stack, part, own, turn))
         return True
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         return [self._diversion, *self._expansions, *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        while self._fills:
-            self._fills.pop()()
+        for module in model.modules():
+            if isinstance(module, Compressed):
+                module.free_room()
+        fill_all(self._fills)
         # An adapter may follow by the same rules, and the model must not keep the files open.
         self._diversion.names.clear()
         if hasattr(model, "_weight_conversions"):

@@ -100,8 +100,8 @@ class Recorder(Sandbox):
         return y
 
     def _compressed(self, layer: Any, x: Term) -> Term:
-        if layer.inputs is not None:
-            self.refuse("it quantizes a layer's input")
+        if layer.inputs is not None or layer.order is not None:
+            self.refuse("it quantizes or reorders a layer's input")
         return self._product(x, Product("compressed", layer, layer.bias, (layer.out_features, layer.in_features)))
 
     def _product(self, x: Term, product: Product) -> Term:

@@ -11,6 +11,7 @@ peft = pytest.importorskip("peft")
 
 from support.checkpoints import edit_json, edit_tensors, from_pretrained, tiny_model, write, write_llama4  # noqa: E402
 from support.models import DEVICES, TOKENS, assert_same, error_of, results_of  # noqa: E402
+from support.packed_checkpoints import PACKED  # noqa: E402
 
 from gemmsmith import hf  # noqa: E402
 
@@ -25,6 +26,9 @@ CASES = {
     "a layer's weight": ("llama", "fp8", {"target_modules": ["q_proj"], "target_parameters": ["up_proj.weight"]}),
     "part of an MLP": ("llama", "w8a8-int8", {"target_modules": ["q_proj", "up_proj"]}),
     "DoRA": ("llama", "fp8", {"target_modules": ["q_proj"], "use_dora": True}),
+    "4-bit layers": ("llama", PACKED["nf4-nested"], {"target_modules": "all-linear"}),
+    "4-bit experts": ("qwen3_moe", PACKED["nvfp4"], BOTH),
+    "reordered inputs": ("mixtral", PACKED["gptq-reordered"], BOTH),
     "modules to save": ("qwen3_moe", "fp8", {"target_modules": ["q_proj"], "modules_to_save": ["o_proj", "experts"]}),
 }
 
@@ -71,6 +75,27 @@ def test_a_saved_adapter_runs_trains_and_merges(case, device, tmp_path):
     assert_same(results_of(model.eval()), results_of(reference.to(device)))
     assert_same_logits(copy.deepcopy(model).merge_and_unload(safe_merge=True), reference)
     assert_same_logits(model.merge_and_unload(), reference)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", ["nf4-nested", "gptq-reordered"])
+def test_qlora_learns_and_leaves_the_weights_compressed(format, device, tmp_path):
+    folder, _ = write(tiny_model("llama", num_hidden_layers=1), PACKED[format], tmp_path)
+    model = load(folder, dtype=torch.bfloat16, device_map=device)
+    if format == "nf4-nested":  # It makes all parameters float32, and computes each layer again in the backward pass.
+        model = peft.prepare_model_for_kbit_training(model)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    frozen = {name: x.clone() for name, x in model.state_dict().items() if "lora" not in name}
+    optimizer, tokens, losses = torch.optim.Adam(model.train().parameters(), lr=0.01), TOKENS.to(device), []
+    for _ in range(12):
+        with torch.autocast(device, torch.bfloat16):
+            losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.6 * losses[0]
+    assert sum(hasattr(x, "quantized") for x in model.modules()) == 7
+    assert all(torch.equal(x.float(), model.state_dict()[name].float()) for name, x in frozen.items())
 
 
 @pytest.mark.parametrize("case", ["both projections", "modules to save"])

@@ -1,7 +1,6 @@
 """`gemmsmith.hf.load_model` on checkpoints in each format, against transformers on the values that they stand for."""
 
 import copy
-import pydoc_data.topics
 
 import pytest
 
@@ -9,7 +8,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from support.checkpoints import FORMATS, edit_fields, from_pretrained, tiny_model, write  # noqa: E402
-from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of  # noqa: E402
+from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, perplexity, pretrained, results_of  # noqa: E402
 
 from gemmsmith import hf  # noqa: E402
 
@@ -111,17 +110,17 @@ def group_of(fields):
 @pytest.mark.parametrize(
     ("format", "change", "words"),
     [
-        ("fp8", lambda x: x.update(quant_method="awq"), "quant_method is 'awq'"),
+        ("fp8", lambda x: x.update(quant_method="hqq"), "quant_method is 'hqq', but must be one of awq, "),
         ("fp8", lambda x: x.update(fmt="e5m2"), "fmt is 'e5m2'"),
         ("fp8", lambda x: x.update(weight_block_size=[64, 64]), "weight_scale_inv' does not fit"),
         ("fp8", lambda x: x.update(quant_method="mxfp4"), "is F8_E4M3, but its scheme says mxfp4"),
-        ("w8a8-int8", lambda x: x.update(format="pack-quantized"), "format is 'pack-quantized'"),
+        ("w8a8-int8", lambda x: x.update(format="lut-b"), "format is 'lut-b'"),
         ("fp8", lambda x: x.update(expert_dtype="fp4"), "expert_dtype is 'fp4'"),
         ("w8a8-int8", lambda x: x.update(quantization_status="calibration"), "status is 'calibration'"),
         ("w8a8-int8", lambda x: x.update(ignore=["re:*.gate"]), "ignore has '.*gate', which is no regular"),
         ("w8a8-int8", lambda x: x.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
         ("w8a8-int8", lambda x: group_of(x)["weights"].update(num_bits=4), "weights.num_bits is 4"),
-        ("w8a8-int8", lambda x: group_of(x)["weights"].update(symmetric=False), "weights.symmetric is False"),
+        ("w8a8-fp8", lambda x: group_of(x)["weights"].update(symmetric=False), "weights.symmetric is False"),
         ("w8a8-int8", lambda x: group_of(x)["input_activations"].update(dynamic=False), "strategy is 'token'"),
     ],
 )
@@ -134,11 +133,5 @@ def test_an_unknown_scheme_is_refused_by_name(format, change, words, tmp_path):
 
 def test_a_pretrained_model_keeps_its_perplexity_with_8_bit_weights(tmp_path):
     model, tokenizer = pretrained(SMALL_LLAMA)
-    tokens = tokenizer(pydoc_data.topics.topics["objects"], return_tensors="pt").input_ids[:, :512]
-
-    def perplexity(model):
-        with torch.no_grad():
-            return float(model(tokens, labels=tokens).loss.exp())
-
     ours = hf.load_model(write(model, "w8a8-int8", tmp_path)[0], quantize_activations=False)
-    assert abs(perplexity(ours) / perplexity(model) - 1) < 0.02
+    assert abs(perplexity(ours, tokenizer) / perplexity(model, tokenizer) - 1) < 0.02

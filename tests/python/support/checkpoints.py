@@ -83,14 +83,14 @@ def _compressed_tensors(kind, strategy, inputs):
     inputs = both | inputs
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     fields = {"quant_method": "compressed-tensors", "format": f"{kind}-quantized", "quantization_status": "compressed"}
-    return {**fields, "config_groups": {"group_0": group}, "ignore": ["lm_head", "re:.*gate$"]}, _LINEAR, convert
+    return {**fields, "config_groups": {"group_0": group}, "ignore": ["lm_head", "re:.*gate$"]}, LINEAR, convert
 
 
-_LINEAR = r".*(_proj(_with_mqa)?|\.w\d)\.weight"
+LINEAR = r".*(_proj(_with_mqa)?|\.w\d)\.weight"
 _DYNAMIC, _STATIC = {"strategy": "token", "dynamic": True}, {"strategy": "tensor", "dynamic": False}
 FORMATS = {
     "mxfp4": ({"quant_method": "mxfp4"}, r".*experts\.\w+_proj", _mxfp4),
-    "fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, _LINEAR, _fp8),
+    "fp8": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}, LINEAR, _fp8),
     "w8a8-int8": _compressed_tensors("int", "channel", _DYNAMIC),
     "w8a8-int8-static": _compressed_tensors("int", "tensor", {**_STATIC, "symmetric": False}),
     "w8a8-fp8": _compressed_tensors("float", "channel", _DYNAMIC),
@@ -147,8 +147,11 @@ def write_llama4(format, folder):
 
 
 def write(model, format, folder, shards=1, pattern=None):
-    """The folders of the quantized checkpoint, and of a plain one with the values that it stands for."""
-    fields, usual, convert = FORMATS[format]
+    """The folders of the quantized checkpoint, and of a plain one with the values that it stands for.
+
+    `format` is a name in `FORMATS`, or a row like those.
+    """
+    fields, usual, convert = FORMATS[format] if isinstance(format, str) else format
     pattern = pattern or usual
     quantized, plain = folder / "quantized é", folder / "plain"
     model.save_pretrained(plain)

@@ -1,5 +1,7 @@
 """Compares language models by their logits and gradients."""
 
+import pydoc_data.topics
+
 import pytest
 import torch
 
@@ -25,6 +27,13 @@ def error_of(ours, theirs):
 def assert_same(ours, theirs, tolerance=1e-4):
     assert len(ours) > 3
     assert {name: error for name in ours if not (error := error_of(ours[name], theirs[name])) <= tolerance} == {}
+
+
+def perplexity(model, tokenizer):
+    """On the start of a section of Python's reference."""
+    tokens = tokenizer(pydoc_data.topics.topics["objects"], return_tensors="pt").input_ids[:, :512].to(model.device)
+    with torch.no_grad():
+        return float(model(tokens, labels=tokens).loss.exp())
 
 
 def pretrained(name, **options):
