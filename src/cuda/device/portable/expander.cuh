@@ -21,7 +21,8 @@ class Expander {
   static constexpr u32 packets = Config::panels * rounds;
 
  public:
-  GEMMSMITH_DEVICE Expander(const Parameters& parameters, const Tile& tile, u32 first_step) : parameters_(parameters) {
+  GEMMSMITH_DEVICE Expander(const Parameters& parameters, const Tile& tile, u32 first_step)
+      : parameters_(parameters), tile_(tile) {
     const Geometry& geometry = parameters.geometry;
 #pragma unroll
     for (u32 round = 0; round < rounds; ++round) {
@@ -32,7 +33,6 @@ class Expander {
         const GlobalMatrix<Port> matrix(parameters, tile);
         starts_[Port::word * rounds + round] = matrix.at(column, k);
         strides_[Port::word] = matrix.column_offset(stage_depth) - matrix.column_offset(0);
-        lines_[Port::word * rounds + round].find(parameters, tile, Port::word, column);
       });
     }
     fetch(first_step);
@@ -50,13 +50,17 @@ class Expander {
     // A second segment of A meets the same weights.
     const u32 first_steps = parameters_.geometry.first_k_steps;
     if (Config::segments > 1 && step >= first_steps) step -= first_steps;
+    u32 first_column = tile_.column * Config::interleave;
+    // Keeps the compiler from holding the addresses of each packet's scales and zero points.
+    asm volatile("" : "+r"(first_column));
 #pragma unroll
     for (u32 i = 0; i < packets; ++i) {
       const u32 panel = i / rounds, round = i % rounds;
       const bool exists = step < steps_[round];
       words_[i] = load_weights(starts_[i] + step * strides_[panel], exists);
-      groups_[i] =
-          lines_[i].template load<Config::b_k_major>(parameters_, panel, step * stage_depth + own_k(round), exists);
+      ColumnGroups<Config, Epilogue> line;
+      line.find(parameters_, tile_, panel, first_column + own_column(round));
+      groups_[i] = line.template load<Config::b_k_major>(parameters_, panel, step * stage_depth + own_k(round), exists);
     }
   }
 
@@ -91,9 +95,9 @@ class Expander {
   }
 
   const Parameters& parameters_;
+  const Tile& tile_;
   const u8* starts_[packets];
   i64 strides_[Config::panels];
-  ColumnGroups<Config, Epilogue> lines_[packets];
   /// In how many steps each round's packet exists.
   u32 steps_[rounds];
   uint4 words_[packets];
