@@ -71,6 +71,25 @@ def test_family_compiles_cleanly(nvrtc, case, kernels, arch):
     assert_compiles_cleanly(explanation)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", *(pytest.param(x, marks=pytest.mark.long) for x in ("sm_89", "sm_90"))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "thin-int4-zeros-beside-float16",
+        "thin-nf4-beside-bfloat16",
+        "thin-nvfp4-beside-bfloat16-plain",
+        "thin-layer-int8-32-halves",
+        "portable-int4-32-along-256x128-w4x2",
+        "portable-nvfp4-across-beside-bfloat16",
+        "portable-nf4-along-beside-bfloat16-plain",
+    ],
+)
+def test_weights_in_groups_are_decoded_in_the_kernel(nvrtc, name, arch):
+    explanation = backends.explain_for(arch, named(name))
+    assert "map" not in kernels_of(explanation)
+    assert_compiles_cleanly(explanation)
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("case", [PLAIN, CONVERTING], ids=lambda case: case.name)
 def test_every_architecture_is_compiled_for(nvrtc, case, arch):

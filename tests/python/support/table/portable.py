@@ -4,8 +4,9 @@ import itertools
 
 from support.architectures import SMALL_TILES, TILES
 from support.case import BF16, FP16, PADDED, PADDED_COLUMNS, Case, Output
+from support.table import four_bit
 from support.table.common import MAJORS, OTHER_REDUCERS, operands, ragged_k, ragged_rows, reducing, stacked
-from support.table.eight_bit import IN_FP32
+from support.table.eight_bit import IN_FP32, a_of
 from support.table.features import formats, gated
 from support.table.ragged import EDGES
 
@@ -79,6 +80,31 @@ def formats_by_tile():
         yield case(f"{name}-normal", "every bit of each format counts", **given, **fields)
     tile = "128x256-w2x4"
     yield case("fp8-fast", "unpromoted sums fit any tile", tile, **formats()["fp8-line"], precision="fast")
+
+
+def weights_in_groups():
+    """N is a multiple of 32, so that a transposed weight has whole packets."""
+    activations = {BF16: a_of(BF16), FP16: a_of(FP16), "fp8-block": a_of().in_blocks((1, 128))}
+    usual = {BF16: four_bit.USUAL, FP16: ("int4-zeros",), "fp8-block": ()}
+    for (way, axis), (own, a) in itertools.product({"along": -2, "across": -1}.items(), activations.items()):
+        for name, b in four_bit.weights(axis=axis).items():
+            if own == "fp8-block" and axis == -1 and not b.format:  # Between 8-bit operands, no scale is for one k.
+                continue
+            fields = {"mnk": (72, 160, 416), "a": a, "b": b.packed(), "rare": name not in usual[own]}
+            base = case(f"{name}-{way}-beside-{own}", "each packet has its scales and its zero point", **fields)
+            yield base
+            is_rare = (name, own) != ("nvfp4", BF16)
+            yield base.variant("plain", why="every bit counts", b=b, data="normal", long_on_gpu=is_rare)
+    for (way, axis), name in itertools.product({"along": -2, "across": -1}.items(), ("int4-32", "nvfp4-lines", "nf4")):
+        b, rare = four_bit.weights(axis=axis)[name].packed(), (way, name) != ("along", "int4-32")
+        base = case(f"{name}-{way}", "a thread has any number of packets", mnk=(264, 320, 224), a=a_of(BF16), b=b)
+        for tile in ("16x64-w1x4", "32x128-w1x4", "128x128-w2x4", "256x128-w4x2"):
+            yield base.variant(tile, config=f"portable-{tile}", long_on_gpu=rare or tile != "256x128-w4x2")
+        why = "a part of K starts inside a group, or in the second term of A"
+        yield base.variant("split", why=why, a=a_of(FP16), config=f"portable-{TILE}-split3", long_on_gpu=rare)
+        given = four_bit.experts(four_bit.weights("e, k, n", axis)[name].packed(), 320, 160, gather="int32")
+        why = "each expert and panel has its scales"
+        yield case(f"{name}-{way}-layer", why, "64x128-w2x2", **given, **gated("halves"), rare=rare)
 
 
 def epilogues_by_tile():

@@ -3,9 +3,10 @@
 import itertools
 from dataclasses import replace
 
-from support.case import Case, Output, Tensor
+from support.case import BF16, FP16, Case, Output, Tensor
 from support.memory import Layout
-from support.table.eight_bit import IN_FP32, integers, plain
+from support.table import four_bit
+from support.table.eight_bit import IN_FP32, a_of, integers, plain
 from support.table.features import epilogue_kinds, experts, formats, gated, grouped_epilogue_kinds, side_by_side
 
 THIN = "thin-16x32"
@@ -47,8 +48,27 @@ def formats_and_sizes():
     for name in ("fp8-block", "bf16-mxfp4"):
         a, b = formats()[name].values()
         b = replace(b, scales=replace(b.scales, layout=Layout(step=3, offset=1)))
-        strided = case(f"{name}-strided-scales", "scales in any order", a=a, b=b, rare=name == "fp8-block")
-        yield strided if name == "fp8-block" else replace(strided, config=None)
+        yield case(f"{name}-strided-scales", "scales in any order", a=a, b=b, rare=name == "fp8-block")
+
+
+def weights_in_groups():
+    # It does not apply float64 scales to weights.
+    kinds = {name: b for name, b in four_bit.weights().items() if name != "int4-96"}
+    activations = {BF16: a_of(BF16), FP16: a_of(FP16), "fp8-block": a_of().in_blocks((1, 128))}
+    usual = {BF16: four_bit.USUAL, FP16: ("int4-zeros", "int4-32"), "fp8-block": ("nvfp4",)}
+    for (name, b), (own, a) in itertools.product(kinds.items(), activations.items()):
+        why = "scales go into the weights, or into the sums of a line or half a line"
+        base = case(f"{name}-beside-{own}", why, a=a, b=b.packed(), rare=name not in usual[own])
+        yield base
+        yield base.variant("normal", why="every bit counts", mnk=(3, 33, 2880), data="normal")
+        yield base.variant("plain", why="pairs are not neighbours", b=b, long_on_gpu=(name, own) != ("nvfp4", BF16))
+    for name, split in itertools.product((*four_bit.USUAL, "int8-32"), ("halves", "pairs")):
+        b = four_bit.weights("e, k, n")[name].packed()
+        given = (
+            experts("bf16", GROUPS, 272, 288, gather="int32") | {"b": b} | grouped_epilogue_kinds()[f"group-{split}"]
+        )
+        is_rare = (name, split) != ("int4-zeros", "halves")
+        yield case(f"layer-{name}-{split}", "each expert and panel has its scales", **given, warps=2, rare=is_rare)
 
 
 def warps_and_batches():
