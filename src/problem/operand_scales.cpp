@@ -108,8 +108,8 @@ class ScalePlacement {
     const auto turned = [&](const Matrix& matrix) { return turns ? matrix.transposed() : matrix; };
     const Matrix placed = place_in_workspace(turned(like), product_);
     epilogue::Builder builder;
-    const int factor = builder.input({.argument = 1, .dtype = global.dtype}, 0);
-    builder.store({{}, {builder.apply("*", {builder.input({.dtype = groups.dtype}, 0), factor})}});
+    const int scale = builder.input({.dtype = groups.dtype}, 0);
+    builder.store({{}, {builder.apply("*", {scale, builder.input({.argument = 1, .dtype = global.dtype}, 0)})}});
     preparations_.push_back({pointwise_product(distinct(product_.batch, placed), std::move(builder).finish(),
                                                {turned(groups), turned(global)}, placed),
                              "multiply the scales by the global scale, which varies along K"});
