@@ -325,6 +325,7 @@ def write_large(format, architecture, folder):
         *(pytest.param("qwen3_moe", format, marks=pytest.mark.long) for format in ONE_OF_EACH[1:]),
     ],
 )
+@pytest.mark.timeout(300)
 def test_peak_memory_stays_near_the_compressed_size(architecture, format, device, tmp_path):
     """In bfloat16 the weights would take 3.5 times as much."""
     if "VmHWM" not in Path("/proc/self/status").read_text() and device == "cpu":
