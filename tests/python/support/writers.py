@@ -155,6 +155,7 @@ def _write_plain(quantized, real, folder):
 
 def write_all(package, folder):
     """How many weights each case has quantized."""
+    os.chdir(folder)  # GPTQModel writes its logs there.
     counts = {}
     for case, (architecture, options) in CASES[package].items():
         own = Path(folder, case)
