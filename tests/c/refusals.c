@@ -112,6 +112,8 @@ static void malformed_products(void) {
   WITH(shift, kind, GEMMSMITH_INPUT_INTEGER, REFUSED(run(), "real' is set"));
   WITH(right, block_rows, 2, REFUSED(run(), "scales' is null"));
   WITH(right, zero_point, &a, REFUSED(run(), "scales' is null"));
+  WITH(right, global_scale, &a, REFUSED(run(), "global_scale' is set"));
+  WITH(right, fragment_order, 2, REFUSED(run(), "fragment_order' is 2"));
   WITH(right, positions, &a, FAILS(make_plan(), INVALID_TYPE, "sparse"));
   WITH(right, concat_axis, -1, REFUSED(run(), "concat' is null"));
   WITH(right, concat, &left, REFUSED(run(), "concat_axis' is 0"));

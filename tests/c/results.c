@@ -226,6 +226,30 @@ static void mxfp4(void) {
   EXPECT(y, dot(a->numbers + i * K, w + j * K, 1, K));
 }
 
+static void packed_nvfp4(void) {
+  // Each byte has a code from 0 to 7 and then the code of 1. The byte 0x40 is 2 in e4m3.
+  const float numbers[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  const Tensor *a = BF16(M, K), *codes = drawn(0x20, 0x27, GEMMSMITH_FLOAT4_E2M1FN_X2, SHAPE(N, K / 2));
+  const Tensor* scales = drawn(0x40, 0x40, GEMMSMITH_FLOAT8_E4M3FN, SHAPE(N, K / 16));
+  const Tensor* global = drawn(1, 3, GEMMSMITH_FLOAT32, SHAPE(1, N));
+  const gemmsmith_operand b = MAKE(operand, .values = transposed(codes), .scales = transposed(scales), .block_rows = 16,
+                                   .block_columns = 1, .global_scale = &global->view);
+  gemmsmith_operand packed = b;
+  const gemmsmith_tensor** parts[] = {&packed.values, &packed.scales, NULL, &packed.global_scale};
+  for (int part = GEMMSMITH_PART_VALUES; part <= GEMMSMITH_PART_GLOBAL_SCALE; ++part) {
+    gemmsmith_layout layout = MAKE(layout, .rank = 0);
+    if (parts[part] == NULL) continue;
+    OK(gemmsmith_packed_layout(&b, part, &layout));
+    *parts[part] = &with_layout(layout)->view;
+  }
+  packed.fragment_order = 1;
+  OK(gemmsmith_pack(&b, &packed, stream));
+  float w[N * K];
+  for (int i = 0; i < N * K; ++i) w[i] = 2 * (i % 2 ? 1 : numbers[(int)codes->numbers[i / 2] % 16]);
+  Tensor* y = product("acc", MAKE(arguments, .a = DENSE(&a->view), .b = &packed), NULL);
+  EXPECT(y, global->numbers[j] * dot(a->numbers + i * K, w + j * K, 1, K));
+}
+
 static void concatenated(void) {
   const Tensor *a = BF16(M, K), *gate = BF16(K, N), *up = BF16(K, N);
   const gemmsmith_operand b = MAKE(operand, .values = &gate->view, .concat = DENSE(&up->view), .concat_axis = -1);
@@ -365,6 +389,7 @@ int main(int count, char** words) {
   if (device == GEMMSMITH_CPU) {
     ragged_k();
     mxfp4();
+    packed_nvfp4();
     concatenated();
   }
   printf("gemmsmith %s passed\n", gemmsmith_version());

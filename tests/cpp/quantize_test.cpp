@@ -103,7 +103,7 @@ TEST(Pack, LinesStartAligned) {
   const PackedLayout layout = packed_layout(weight);
   EXPECT_EQ(layout.values.strides, (Dims{3L * 1536, 1, 1536}));
   EXPECT_EQ(layout.values.bytes, 6U * 1536);
-  EXPECT_EQ(layout.scales.value_or(layout.values).strides, (Dims{3L * 96, 1, 96}));
+  EXPECT_EQ(layout.scales.value_or(layout.values).strides, (Dims{90L * 16, 16, 1}));
   EXPECT_EQ(packed_layout(TensorView(nullptr, DType::bfloat16, {65, 2})).values.strides, (Dims{1, 128}));
 }
 

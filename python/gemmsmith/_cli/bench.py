@@ -39,16 +39,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _summing_error(args: argparse.Namespace, kinds: list[quantized.Described], gpu: int | None) -> float:
     """What a sum may lose, as a share of the sum of its terms' sizes."""
     error = 2.0**-22 * math.sqrt(args.k)
+    if any(kind.dtype in ("int4", "nf4") for kind in kinds):  # A value and its product with a scale may be rounded.
+        error += 2.0**-7
     if gpu is None:
         return error
-    if all(kind.dtype.startswith("float8") for kind in kinds):  # The tensor cores keep about 14 bits of a sum.
-        return error + (2.0**-8 if args.precision == "fast" else 2.0**-10)
     # Scales that cover fewer than 128 k are applied first, and the operand is rounded to 16 bits.
-    # That is exact for an MX format.
+    # That is exact for an MX format and for nvfp4.
     depths = [
         x.block[axis] for x, axis in zip(kinds, (1, 0), strict=True) if x.block and x.dtype not in GROUPED_FORMATS
     ]
-    return error + 2.0**-8 * any(depth > 0 and depth % 128 for depth in depths)
+    if any(depth > 0 and depth % 128 for depth in depths):
+        return error + 2.0**-8
+    if all(kind.dtype.startswith("float8") for kind in kinds):  # The tensor cores keep about 14 bits of a sum.
+        return error + (2.0**-8 if args.precision == "fast" else 2.0**-10)
+    return error
 
 
 def _expected(
@@ -104,6 +108,11 @@ def _samples(
 
 def _rounding(result: Array | Quantized, real: Array) -> tuple[float, float, tuple[float, float]]:
     """The relative and the absolute error of storing a result, and the range that it saturates to."""
+    if isinstance(result, Quantized) and result.format in (
+        "int4",
+        "nf4",
+    ):  # Neither has a step of a third of its range.
+        return 0.0, float(np.fmax.reduce(np.abs(real), None, initial=2.0**-100)) / 6, (-np.inf, np.inf)
     dtype = quantized.number_type(result.format) if isinstance(result, Quantized) else result.dtype
     if dtype.kind == "i":
         relative, absolute, least, most = 0.0, 1.0, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
@@ -180,7 +189,8 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
     def one_copy() -> Call:
         vectors = tuple(PerGroup(upload(x, gpu)) if indices.groups else upload(x, gpu) for x in inputs)
         out = tuple(upload(x, gpu) for x in outputs)
-        return Call(args, epilogue, upload_operand(a, gpu), upload_operand(b, gpu), vectors, on_device, out)
+        weight = upload_operand(b, gpu, packs=args.pack_b)
+        return Call(args, epilogue, upload_operand(a, gpu), weight, vectors, on_device, out)
 
     first = one_copy()
     values, *scales = map(download, first.run())
@@ -197,6 +207,7 @@ def _measure(args: argparse.Namespace) -> dict[str, Any]:
         **{name: getattr(args, name) for name in echoed},
         **{f"dtype_{x}": kind.dtype for x, kind in zip("ab", kinds, strict=True)},
         **{name: getattr(args, name) for name in ("block_a", "block_b", "block_out", "zero_point_a", "zero_point_b")},
+        "pack_b": args.pack_b,
         "groups": indices.groups,
         "ragged": None if indices.groups is None else "k" if indices.offsets is None else "m",
         "bias": bias is not None,

@@ -8,6 +8,7 @@ import numpy as np
 from gemmsmith._dtypes import STORED_DTYPES
 from gemmsmith._frameworks import NumPy
 from gemmsmith._native import Buffer
+from gemmsmith._operands.packed import laid_out_like, pack, unpacked
 from gemmsmith._operands.protocol import mapped
 from gemmsmith._operands.quantized import Quantized
 
@@ -21,8 +22,14 @@ def upload(array: Array, gpu: int | None) -> Buffer:
     return NumPy().export(np.asarray(array, order="C"), "read").copy(gpu)
 
 
-def upload_operand(operand: Array | Quantized, gpu: int | None) -> Any:
-    return mapped(operand, lambda array: upload(array, gpu))
+def upload_operand(operand: Array | Quantized, gpu: int | None, *, packs: bool = False) -> Any:
+    uploaded = mapped(operand, lambda array: upload(array, gpu))
+    return unpacked(pack(uploaded)) if packs else uploaded
+
+
+def packed_placeholder(weight: Any, gpu: int | None) -> Any:
+    """What `gs.pack` would make of a weight that has no memory."""
+    return laid_out_like(weight, lambda dtype, shape, strides, _: Buffer.borrow(None, 0, dtype, shape, strides, gpu))
 
 
 def download(buffer: Buffer) -> Array:

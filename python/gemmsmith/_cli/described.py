@@ -7,7 +7,7 @@ import numpy as np
 
 from gemmsmith import _native
 from gemmsmith._cli import options, quantized, ragged
-from gemmsmith._cli.buffers import placeholder, upload, upload_operand
+from gemmsmith._cli.buffers import packed_placeholder, placeholder, upload, upload_operand
 from gemmsmith._cli.calls import Call
 from gemmsmith._cli.random_data import in_layout, random_array, random_operand
 from gemmsmith._dtypes import STORED_DTYPES
@@ -54,6 +54,7 @@ def call_of(args: argparse.Namespace, gpu: int | None) -> Call:
         kind.operand(shape, layout, described)
         for kind, shape, layout in zip(kinds, indices.operand_shapes(args), (args.layout_a, args.layout_b), strict=True)
     )
+    b = packed_placeholder(b, gpu) if args.pack_b else b
     per_group = indices.per_group_inputs(epilogue.inputs, args.per_group)
     if args.bias and indices.groups:
         input_texts, per_group = ["[e,n]"], [True]
@@ -78,7 +79,8 @@ def random_call_of(args: argparse.Namespace, gpu: int | None) -> Call:
     indices = ragged.Indices.for_sizes(args)
     kinds = [quantized.Described.of(args, x) for x in "ab"]
     operands = zip(kinds, indices.operand_shapes(args), (args.layout_a, args.layout_b), (1, args.k**-0.5), strict=True)
-    a, b = (upload_operand(random_operand(*each, generator), gpu) for each in operands)
+    a, b = (random_operand(*each, generator) for each in operands)
+    a, b = upload_operand(a, gpu), upload_operand(b, gpu, packs=args.pack_b)
     out = tuple(
         upload(in_layout(np.zeros(shape, STORED_DTYPES[dtype]), layout), gpu)
         for shape, dtype, layout in call.planned_outputs()

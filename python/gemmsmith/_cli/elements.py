@@ -4,14 +4,19 @@ import numpy as np
 
 from gemmsmith._cli import files, options, parts, reading
 from gemmsmith._cli.buffers import Array
-from gemmsmith._cli.labels import E2M1_PAIRS, E8M0
+from gemmsmith._cli.labels import E8M0, PAIRS
 from gemmsmith._cli.reading import OPAQUE, Tensor
 from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, NUMPY_DTYPES
 
 
+def formats_of_pairs(array: Array) -> list[str]:
+    """The 4-bit formats that its type allows, if it says that it holds such values."""
+    return [name for name, own in FORMATS.items() if own.packing > 1 and PAIRS[own.values] == array.dtype]
+
+
 def _is_unnamed_fp8(tensor: Tensor) -> bool:
     """Whether it is uint8 with no label and with scales beside it, as fp8 and mxfp4 values are stored."""
-    return tensor.array.dtype == np.uint8 and list(parts.beside(tensor)) == ["scale"]
+    return tensor.array.dtype == np.uint8 and parts.beside(tensor).keys() - {"global_scale"} == {"scale"}
 
 
 def _is_unnamed_e8m0(tensor: Tensor) -> bool:
@@ -28,9 +33,10 @@ def as_numbers(argument: str, tensor: Tensor) -> Array:
     """Its elements as numbers, where no option says what its bytes stand for."""
     array, subject = tensor.array, f"{argument} is {tensor.text}"
     is_operand = argument in ("a", "b")
-    if array.dtype == E2M1_PAIRS:
-        remedy = f"Name their scales with --scale-{argument}." if is_operand else "Only a and b can be mxfp4."
-        raise TypeError(f"{subject}, which holds mxfp4 values, two in each byte. {remedy}")
+    if formats := formats_of_pairs(array):
+        remedy = f"Name their scales with --scale-{argument}." if is_operand else "Only a and b can have 4 bits."
+        remedy += f" For {formats[1]}, also pass --dtype-{argument} {formats[1]}." if is_operand and formats[1:] else ""
+        raise TypeError(f"{subject}, which holds {formats[0]} values, two in each byte. {remedy}")
     if array.dtype == OPAQUE:
         say = (
             f"If they are float8_e4m3fn, say so with --dtype-{argument} e4m3. Otherwise save" if is_operand else "Save"
@@ -43,7 +49,7 @@ def as_numbers(argument: str, tensor: Tensor) -> Array:
         say = f"Say what they are with --dtype-{argument}. " if is_operand else ""
         raise TypeError(
             f"{subject}, which holds uint8 beside the scales {parts.beside(tensor)['scale']}, so its bytes may be fp8 "
-            f"or mxfp4. {say}To use them as numbers, save their values as float32."
+            f"or mxfp4, or of another 4-bit format. {say}To use them as numbers, save their values as float32."
         )
     if _is_unnamed_e8m0(tensor):
         raise TypeError(
@@ -56,11 +62,14 @@ def as_numbers(argument: str, tensor: Tensor) -> Array:
 def of_operand(x: str, tensor: Tensor, dtype: str | None, has_mx_scales: bool) -> Array:
     """An operand's elements. Those that are only bytes in its file need a `dtype` or scales that say what they are."""
     array = tensor.array
-    if array.dtype == E2M1_PAIRS:
-        if (dtype in FORMATS and FORMATS[dtype].packing > 1) or (has_mx_scales and dtype not in GROUPED_FORMATS):
+    if formats := formats_of_pairs(array):
+        if dtype in formats or (has_mx_scales and dtype not in GROUPED_FORMATS and FORMATS[formats[0]].group):
             return array.view(np.uint8)
         if dtype in FORMATS:
-            raise TypeError(f"{tensor.text} holds mxfp4, which is not converted to {dtype}. Choose --dtype-{x} mxfp4.")
+            raise TypeError(
+                f"{tensor.text} holds {formats[0]}, which is not converted to {dtype}. "
+                f"Choose --dtype-{x} {' or '.join(formats)}."
+            )
     if array.dtype == OPAQUE and dtype in FORMATS and FORMATS[dtype].values == "float8_e4m3fn":
         return array.view(NUMPY_DTYPES["float8_e4m3fn"])
     if array.dtype == np.uint8 and (has_mx_scales or dtype in FORMATS):

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from gemmsmith._dtypes import NUMPY_DTYPES, PLAIN_FORMATS
+from gemmsmith._dtypes import FORMATS, NUMPY_DTYPES, PLAIN_FORMATS
 
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-E2M1_PAIRS = np.dtype([("float4_e2m1fn_x2", np.uint8)])
-"""The bytes of mxfp4, in a type that cannot be converted by mistake."""
+PAIRS = {own.values: np.dtype([(own.values, np.uint8)]) for own in FORMATS.values() if own.packing > 1}
+"""The bytes of 4-bit values, in types that cannot be converted by mistake."""
+E2M1_PAIRS = PAIRS["float4_e2m1fn_x2"]
 NPY_PREFIX = " # gemmsmith: "
 METADATA_KEY = "gemmsmith"
 """One entry has all labels, as JSON by key. Several would be written in an order that differs between runs."""
 
-TYPES = {**{name: NUMPY_DTYPES[name] for name in PLAIN_FORMATS}, "float8_e8m0fnu": E8M0, "float4_e2m1fn_x2": E2M1_PAIRS}
+TYPES = {**{name: NUMPY_DTYPES[name] for name in PLAIN_FORMATS}, "float8_e8m0fnu": E8M0, **PAIRS}
 _FORM = re.compile(rf"({'|'.join(TYPES)})((?: scale| given_scale| zero_point)*)(?: ([0-9]+x[0-9]+))?")
 
 

@@ -9,7 +9,7 @@ from gemmsmith._cli import elements, files, narrowing, options, parts, reading
 from gemmsmith._cli.buffers import Array
 from gemmsmith._cli.quantized import block_of, block_within
 from gemmsmith._cli.reading import Tensor
-from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, NAMES, NUMPY_DTYPES, PLAIN_FORMATS
+from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, MX_FORMATS, NAMES, NUMPY_DTYPES, PLAIN_FORMATS
 from gemmsmith._operands.quantized import Quantized
 from gemmsmith._ops.quantize import quantize
 
@@ -69,7 +69,7 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None, b
     scales = elements.mx_scales(scale, is_mx=True)
     if getattr(args, f"zero_point_{x}") is not None:
         raise ValueError(f"--zero-point-{x} was given, but MX formats have no zero points. Leave it out.")
-    group = FORMATS[format or GROUPED_FORMATS[0]].group
+    group = FORMATS[format or MX_FORMATS[0]].group
     if block_text not in (None, f"1x{group}", f"{group}x1"):
         raise ValueError(
             f"--block-{x} is {block_text}, but that of an MX format is 1x{group} or {group}x1. Leave it out."
@@ -94,6 +94,51 @@ def _as_mx(args: argparse.Namespace, x: str, array: Array, format: str | None, b
         raise type(error)(f"{text} does not fit --dtype-{x}, --scale-{x} and --block-{x}. {error}") from None
 
 
+def _nvfp4_scales(x: str, text: str) -> Array:
+    array = None if options.as_number(text) is not None else reading.read(text).array
+    if array is None or array.dtype not in (np.uint8, NUMPY_DTYPES["float8_e4m3fn"], reading.OPAQUE):
+        raise TypeError(f"--scale-{x} is {text}, but nvfp4 needs a file of float8_e4m3fn scales, or of their bytes.")
+    return array.view(np.uint8)
+
+
+def _as_four_bit(args: argparse.Namespace, x: str, array: Array, format: str, block_text: str | None) -> Quantized:
+    """An operand in int4, nvfp4 or nf4. Stored values are packed along the axis of their blocks."""
+    text, own, block = getattr(args, x), FORMATS[format], block_of(block_text)
+    flags = {name: getattr(args, f"{name.replace('-', '_')}_{x}") for name in ("scale", "zero-point", "global-scale")}
+    is_stored = array.dtype == np.uint8
+    if array.ndim < 2:
+        raise ValueError(f"{text} has the shape {array.shape}, but {format} needs two axes. Save it as a matrix.")
+    if is_stored and (flags["scale"] is None or (block_text is None and not own.group)):
+        needed = f"--scale-{x}" if own.group else f"--scale-{x}, and --block-{x} such as 1x{own.default_group}"
+        raise ValueError(f"{text} holds {format} values, so it needs {needed}.")
+    if not is_stored and (given := [name for name, value in flags.items() if value is not None]):
+        raise ValueError(f"--{given[0]}-{x} was given, but {text} holds {array.dtype}, and no {format}. Leave it out.")
+    if block_text is None:
+        length = own.group or own.default_group
+        block = (1, length) if is_stored or _is_k_last(args, x) else (length, 1)
+    if block is None:
+        raise ValueError(f"--block-{x} is {block_text}, but {format} has groups along one axis, such as 1x32.")
+    # A vector has one entry for each line of groups.
+    axis = -2 if block[0] == 1 else -1
+    scales, zero_point, global_scale = (
+        _nvfp4_scales(x, value)
+        if name == "scale" and own.group and value
+        else _read_scales(f"--{name}-{x}", value, axis)
+        for name, value in flags.items()
+    )
+    real = None if is_stored else _converted(args, x, array, "float32")
+    try:
+        if real is None:
+            others = {"zero_point": zero_point, "global_scale": global_scale}
+            return Quantized(array, scales, block=block, format=format, **others)
+        is_turned = block[0] != 1
+        turned = (real.swapaxes(-1, -2), (block[1], block[0])) if is_turned else (real, block)
+        result: Quantized = quantize(turned[0], format, block=turned[1])
+        return result.mT if is_turned else result
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{text} does not fit --dtype-{x}, --scale-{x} and --block-{x}. {error}") from None
+
+
 def _block_text(args: argparse.Namespace, x: str, tensor: Tensor) -> str | None:
     """--block-X, which the label of a result settles when that is given its own scales."""
     text: str | None = getattr(args, f"block_{x}")
@@ -113,9 +158,15 @@ def _as_stored(args: argparse.Namespace, x: str, tensor: Tensor) -> Array | Quan
     flags["block"] = _block_text(args, x, tensor)
     dtype = getattr(args, f"dtype_{x}") or args.dtype
     implies_mx = getattr(args, f"dtype_{x}") is None and elements.mx_scales(flags["scale"], is_mx=False) is not None
+    if len(labelled := elements.formats_of_pairs(tensor.array)) == 1 and flags["scale"] is not None:
+        dtype = getattr(args, f"dtype_{x}") or labelled[0]
     array = elements.of_operand(x, tensor, dtype, implies_mx)
-    if dtype in GROUPED_FORMATS or implies_mx:
-        return _as_mx(args, x, array, dtype if dtype in GROUPED_FORMATS else None, flags["block"])
+    if dtype in GROUPED_FORMATS and dtype not in MX_FORMATS:
+        return _as_four_bit(args, x, array, dtype, flags["block"])
+    if getattr(args, f"global_scale_{x}") is not None:
+        raise ValueError(f"--global-scale-{x} was given, but only nvfp4 has one. Pass --dtype-{x} nvfp4.")
+    if dtype in MX_FORMATS or implies_mx:
+        return _as_mx(args, x, array, dtype if dtype in MX_FORMATS else None, flags["block"])
     dtype = dtype or NAMES.get(array.dtype)
     if given and NAMES.get(array.dtype) in PLAIN_FORMATS:
         dtype = getattr(args, f"dtype_{x}") or NAMES[array.dtype]
@@ -154,7 +205,7 @@ def read_operand(args: argparse.Namespace, x: str, inputs: parts.Inputs) -> Arra
     """The operand `x`, which is "a" or "b"."""
     tensor = reading.read(getattr(args, x))
     parts.require_for_operand(
-        x, tensor, {part: getattr(args, f"{part}_{x}") for part in ("scale", "zero_point")}, inputs
+        x, tensor, {part: getattr(args, f"{part}_{x}") for part in ("scale", "zero_point", "global_scale")}, inputs
     )
     operand = _as_stored(args, x, tensor)
     if not getattr(args, f"transpose_{x}"):

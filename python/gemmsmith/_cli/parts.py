@@ -9,9 +9,9 @@ from gemmsmith._cli import files, reading
 from gemmsmith._cli.files import Location
 from gemmsmith._cli.reading import Tensor
 
-_NOUNS = {"scale": "scales", "zero_point": "zero points"}
-_NEUTRAL = {"scale": 1, "zero_point": 0}
-_ENDINGS = {"scale": ("_scale", "_scale_inv"), "zero_point": ("_zero_point",)}
+_NOUNS = {"scale": "scales", "zero_point": "zero points", "global_scale": "a global scale"}
+_NEUTRAL = {"scale": 1, "zero_point": 0, "global_scale": 1}
+_ENDINGS = {"scale": ("_scale", "_scale_inv"), "zero_point": ("_zero_point",), "global_scale": ("_scale_2",)}
 
 
 class Inputs(NamedTuple):
@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
 
 def beside(tensor: Tensor) -> dict[str, Location]:
-    """Where its "scale" and "zero_point" belong. Without a label, only the names of its neighbours can tell."""
+    """Where its scales and other parts belong. Without a label, only the names of its neighbours can tell."""
     if tensor.label is not None:
         return {part: files.with_ending(tensor.place, f"_{part}") for part in _NOUNS if part in tensor.label.parts}
     if tensor.array.itemsize > 1 or tensor.array.dtype == bool:
@@ -57,7 +57,7 @@ def _described(parts: dict[str, Location]) -> str:
 
 
 def require_for_operand(x: str, tensor: Tensor, given: dict[str, str | None], inputs: Inputs) -> None:
-    """`given` has the values of --scale-X and --zero-point-X, by part."""
+    """`given` has the values of --scale-X, --zero-point-X and --global-scale-X, by part."""
     if _has_given_scale(tensor) and given["scale"] is None:
         raise ValueError(
             f"{x} is {tensor.text}, whose values were divided by the scale= of quantize(). Give that with "

@@ -11,7 +11,8 @@ from gemmsmith import _native
 from gemmsmith._cli import options
 from gemmsmith._cli.buffers import Array
 from gemmsmith._cli.labels import TYPES, Label
-from gemmsmith._dtypes import FORMATS, GROUPED_FORMATS, NAMES, PLAIN_FORMATS
+from gemmsmith._dtypes import FORMATS, GROUP_STEP, GROUPED_FORMATS, NAMES, PLAIN_FORMATS
+from gemmsmith._operands import groups
 from gemmsmith._operands.quantized import Block, Quantized, assembled, block_counts
 from gemmsmith._ops.quantized_outputs import packing_of_each
 
@@ -57,10 +58,33 @@ def add_arguments(parser: argparse.ArgumentParser, *, from_sizes: bool) -> None:
         else:
             group.add_argument(f"--scale-{x}", metavar="VALUE", help=f"a file or a number that multiplies {x}")
             group.add_argument(
-                f"--zero-point-{x}", metavar="VALUE", help=f"likewise, subtracted from an int8 {x} first"
+                f"--zero-point-{x}", metavar="VALUE", help=f"likewise, subtracted from an int8 or int4 {x} first"
             )
+            group.add_argument(
+                f"--global-scale-{x}", metavar="VALUE", help=f"likewise, a further factor of an nvfp4 {x}"
+            )
+    if from_sizes:
+        group.add_argument("--pack-b", action="store_true", help="b is laid out as gs.pack does it, not by --layout-b")
     group.add_argument(
         "--block-out", type=_block_text, metavar="BLOCK", help="quantize to --out-dtype, and find a scale for each"
+    )
+
+
+def _block_along_k(x: str, format: str, text: str | None) -> str:
+    own = FORMATS[format]
+    usual, whole = ("1x{}", "row") if x == "a" else ("{}x1", "column")
+    if text is None:
+        return usual.format(own.group or own.default_group)
+    length = (block_of(text) or (0, 0))[x == "a"]
+    if text == usual.format(own.group) or (not own.group and text == whole):
+        return text
+    if not own.group and text == usual.format(length) and length % GROUP_STEP == 0:
+        return text
+    if own.group:
+        raise ValueError(f"--block-{x} is {text}, but {format} has blocks of {usual.format(own.group)}. Leave it out.")
+    raise ValueError(
+        f"--block-{x} is {text}, but {format} has groups along K. Pass {whole}, or {usual.format('G')} where G is a "
+        f"multiple of {GROUP_STEP}."
     )
 
 
@@ -77,17 +101,15 @@ class Described(NamedTuple):
         dtype, block, has_zero_point = (getattr(args, f"{name}_{x}") for name in ("dtype", "block", "zero_point"))
         dtype = dtype or args.dtype
         if dtype in GROUPED_FORMATS:
-            group = FORMATS[dtype].group
-            along_k = f"1x{group}" if x == "a" else f"{group}x1"
-            if block not in (None, along_k):
-                raise ValueError(f"--block-{x} is {block}, but {dtype} has blocks of {along_k}. Leave it out.")
+            block = _block_along_k(x, dtype, block)
             if args.k % FORMATS[dtype].packing:
                 raise ValueError(f"-k is {args.k}, but {dtype} holds two elements in a byte. Choose an even size.")
-            block = along_k
         elif block is not None and dtype not in PLAIN_FORMATS:
             raise ValueError(f"--block-{x} is {block}, but {x} is {dtype}. Choose an 8-bit type with --dtype-{x}.")
         if has_zero_point and (block is None or not FORMATS[dtype].has_zero_points):
-            raise ValueError(f"--zero-point-{x} needs an int8 {x} with scales. Pass --dtype-{x} int8 and --block-{x}.")
+            raise ValueError(
+                f"--zero-point-{x} needs an int8 or int4 {x} with scales. Pass --dtype-{x} and --block-{x}."
+            )
         return cls(dtype, block, has_zero_point)
 
     @property
@@ -107,11 +129,13 @@ class Described(NamedTuple):
         counts = () if self.block is None else block_counts(shape, self.block)
         layout = "row" if along_rows == bool(own.group) else "column"  # As `gs.quantize` lays them out.
         zero_point = make(counts, "int32", layout) if self.has_zero_point else None
-        scales = make(counts, "uint8" if self.dtype in GROUPED_FORMATS else "float32", layout)
-        return assembled(values, scales, self.block, zero_point, self.dtype)
+        scales = make(counts, groups.scales_type(self.dtype), layout)
+        matrices = (*shape[:-2], 1, 1) if len(shape) > 2 else ()
+        global_scale = make(matrices, "float32", "row") if own.has_global_scale else None
+        return assembled(values, scales, self.block, zero_point, self.dtype, global_scale)
 
     def __str__(self) -> str:
-        scales = "" if self.block_text is None or self.dtype in GROUPED_FORMATS else f" by {self.block_text}"
+        scales = "" if self.block_text is None or FORMATS[self.dtype].group else f" by {self.block_text}"
         return f"{self.dtype}{scales}{' with zero points' * self.has_zero_point}"
 
 
@@ -125,8 +149,17 @@ def number_type(format: str) -> np.dtype[Any]:
     return np.dtype(FORMATS[format].values.removesuffix("_x2"))
 
 
+def _numbers_of(codes: Array, format: str) -> Array:
+    if FORMATS[format].group:
+        return codes.view(number_type(format))
+    # NumPy has neither an int4 that counts from -8 nor NormalFloat4, so the CPU says what each code stands for.
+    each = np.arange(16, dtype=np.uint8)
+    table: Array = Quantized(each[0::2] + 16 * each[1::2], 1, block=(1, -1), format=format).dequantize()
+    return table[codes]
+
+
 def real_values(tensor: Array | Quantized) -> Array:
-    """What a tensor on the host stands for. This is NumPy's work alone, so it can check the engine."""
+    """What a tensor on the host stands for. This is NumPy's work, so it can check the engine."""
     if not isinstance(tensor, Quantized):
         return tensor
 
@@ -138,30 +171,33 @@ def real_values(tensor: Array | Quantized) -> Array:
 
     own, values = FORMATS[tensor.format], tensor.values
     if own.packing > 1:
-        codes = np.stack([values & 15, values >> 4], -1 if tensor.block == (1, own.group) else -2)
-        values = codes.reshape(tensor.shape).view(number_type(own.name))
+        codes = np.stack([values & 15, values >> 4], -1 if tensor.block and tensor.block[0] == 1 else -2)
+        values = _numbers_of(codes.reshape(tensor.shape), own.name)
     real: Array = values.astype(np.float32)
     if tensor.zero_point is not None:
         real -= spread(tensor.zero_point)
     real *= spread(tensor.scales.view(TYPES[own.scales]) if own.group else tensor.scales)
+    if tensor.global_scale is not None:
+        real *= tensor.global_scale
     return real
 
 
 def with_quantized_result(epilogue: _native.Epilogue, args: argparse.Namespace) -> _native.Epilogue:
-    """The epilogue, followed by what --block-out or an MX --out-dtype asks for."""
+    """The epilogue, followed by what --block-out or an MX or 4-bit --out-dtype asks for."""
     group = FORMATS[args.out_dtype].group if args.out_dtype in FORMATS else 0
-    if args.block_out is None and not group:
+    has_groups = args.out_dtype in GROUPED_FORMATS
+    if args.block_out is None and not has_groups:
         return epilogue
     if getattr(args, "epilogue", None) is not None or getattr(args, "epilogue_file", None) is not None:
         flag, rest = (
-            (f"--out-dtype {args.out_dtype}", args.out_dtype) if group else ("--block-out", "format, block=...")
+            (f"--out-dtype {args.out_dtype}", args.out_dtype) if has_groups else ("--block-out", "format, block=...")
         )
         raise ValueError(f"{flag} cannot join an epilogue. Write quantize(value, {rest}) in its text.")
     if group and args.block_out not in (None, f"1x{group}"):
         raise ValueError(
             f"--block-out is {args.block_out}, but {args.out_dtype} has blocks of 1x{group}. Leave it out."
         )
-    if not group and args.out_dtype not in PLAIN_FORMATS:
+    if not has_groups and args.out_dtype not in PLAIN_FORMATS:
         raise ValueError(f"--block-out is {args.block_out}, so --out-dtype must be one of {', '.join(PLAIN_FORMATS)}.")
     inputs = [_native.input(name) for name in epilogue.inputs]
     (result,) = epilogue.apply(_native.acc(), inputs)
@@ -181,6 +217,9 @@ def labels_of(epilogue: _native.Epilogue, outputs: Sequence[Array]) -> list[Labe
         values = outputs[first]
         if (own := FORMATS[format]).group:
             labels[first : first + 2] = Label(TYPES[own.values], ("scale",), f"1x{own.group}"), Label(TYPES[own.scales])
+        elif own.packing > 1 and block is not None:
+            length = block[1] if block[1] > 0 else GROUP_STEP * -(-max(2 * values.shape[-1], 1) // GROUP_STEP)
+            labels[first] = Label(TYPES[own.values], ("scale", "zero_point")[: count - 1], f"1x{length}")
         elif count > 1:
             labels[first] = Label(values.dtype, ("scale", "zero_point")[: count - 1], block_within(block, values.shape))
         elif constant != 1:

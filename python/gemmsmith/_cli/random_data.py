@@ -7,16 +7,17 @@ import numpy as np
 
 from gemmsmith._cli import quantized
 from gemmsmith._cli.buffers import Array
-from gemmsmith._dtypes import FORMATS, STORED_DTYPES
+from gemmsmith._dtypes import STORED_DTYPES
 
 _SCALED_DEVIATION = 64  # The values then fill int8.
 _INTEGER_DEVIATION = 4
-_E2M1_DEVIATION = 3  # Of all codes alike.
+# Of all codes alike.
+_FOUR_BIT_DEVIATIONS = {"mxfp4": 3, "nvfp4": 3, "int4": 5, "nf4": 0.5}
 
 
 def in_layout(array: Array, layout: str) -> Array:
     """The same memory and shape, read as column-major matrices if so asked."""
-    if layout == "row":
+    if layout == "row" or array.ndim < 2:
         return array
     return array.reshape(*array.shape[:-2], array.shape[-1], array.shape[-2]).swapaxes(-1, -2)
 
@@ -42,9 +43,11 @@ def random_operand(
         if dtype == "uint8":
             exponent = 127 + round(math.log2(scale))
             return in_layout(generator.integers(exponent - 1, exponent + 2, shape, np.uint8), layout)
-        drawn = generator.integers(-16, 17, shape) if dtype == "int32" else generator.uniform(0.5, 1.5, shape) * scale
-        return in_layout(np.asarray(drawn, dtype), layout)
+        # Beside a global scale, which has the size, those of one byte are near 1.
+        size = 1 if dtype.startswith("float8") else scale
+        drawn = generator.integers(-8, 8, shape) if dtype == "int32" else generator.uniform(0.5, 1.5, shape) * size
+        return in_layout(np.asarray(drawn).astype(STORED_DTYPES[dtype]), layout)
 
     stored = _SCALED_DEVIATION if kind.block_text else _INTEGER_DEVIATION if kind.dtype == "int8" else deviation
-    scale = deviation / (_E2M1_DEVIATION if kind.dtype in FORMATS and FORMATS[kind.dtype].packing > 1 else stored)
+    scale = deviation / _FOUR_BIT_DEVIATIONS.get(kind.dtype, stored)
     return kind.operand(shape, layout, values, companion)

@@ -34,7 +34,7 @@ def _tensor_files(args: argparse.Namespace, inputs: dict[str, str]) -> dict[str,
     """The files of the operands, their scales and the epilogue's `inputs`, by their arguments."""
     values = {
         f"--{name}-{x}": getattr(args, f"{name.replace('-', '_')}_{x}")
-        for name in ("scale", "zero-point")
+        for name in ("scale", "zero-point", "global-scale")
         for x in "ab"
     }
     named = {argument: text for argument, text in (values | inputs).items() if text and options.as_number(text) is None}

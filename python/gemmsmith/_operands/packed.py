@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, overload
 
 from gemmsmith import _native
@@ -97,16 +99,22 @@ def pack(b: Any) -> Any:
     return Packed(Concat._assemble(parts, [b.axis]) if isinstance(b, Concat) else parts[0])
 
 
-def _laid_out(part: Any) -> Any:
+def laid_out_like(part: Any, make: Callable[[str, tuple[int, ...], tuple[int, ...], int], Tensor]) -> Any:
+    """A weight in the packed layout, of the tensors that `make` gives for a type, shape, strides and count of bytes."""
     described: tuple[Any, ...] = (part,)
     if isinstance(part, Quantized):
         described = part.values, part.scales, part.zero_point, part.global_scale, part.block, part.format
     found, fragment_order = _native.packed_layout(described)
     layouts = iter(found)
-    out = mapped(part, lambda tensor: storage.aligned_zeros(tensors_of(part)[0], *next(layouts)))
+    out = mapped(part, lambda _: make(*next(layouts)))
     if isinstance(out, Quantized):
         out._fragment_order = fragment_order
-    recipe = _native.Recipe(b"pack fragment_order=%d" % fragment_order)
+    return out
+
+
+def _laid_out(part: Any) -> Any:
+    out = laid_out_like(part, functools.partial(storage.aligned_zeros, tensors_of(part)[0]))
+    recipe = _native.Recipe(b"pack fragment_order=%d" % (isinstance(out, Quantized) and out._fragment_order))
     _native.launch(recipe, *untracked((part,)), tuple(tensors_of(out)))
     return out
 

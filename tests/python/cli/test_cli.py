@@ -48,6 +48,7 @@ def test_doctor():
         ("explain -m 8 -n 8 -k 8 --epilogue acc+c --input c=rows", "shape"),
         ("explain -m 1 -n 1 -k 3 --dtype-b mxfp4", "-k is 3"),
         ("bench -m 1 -n 1 -k 32 --dtype-b mxfp4 --block-b 1x32", "blocks of 32x1"),
+        ("bench -m 1 -n 1 -k 32 --dtype-b int4 --block-b 48x1", "Gx1 where G is a multiple of 32"),
     ],
 )
 def test_a_mistake_is_one_line(line, words):
@@ -188,13 +189,27 @@ def test_explain_for_the_cpu():
         "--dtype-b mxfp4 --layout-b row --dtype-a mxfp4",
         "--dtype mxfp8 --out-dtype mxfp8 --activation relu",
         "--dtype-b mxfp8_e5m2 --dtype-a float16 --batch 2 --out-dtype mxfp4",
+        "--dtype-b int4 --block-b 32x1 --zero-point-b --groups 2 --out-dtype nf4",
+        "--dtype-b int4 --block-b column --dtype-a e4m3 --block-a row --out-dtype int4",
+        "--dtype-b nvfp4 --dtype-a nvfp4 --batch 2",
+        "--dtype-b nf4 --dtype-a float16 --pack-b",
+        "--dtype-b int8 --block-b 32x1 --zero-point-b --pack-b",
     ],
 )
-def test_bench_and_explain_with_mx(options, monkeypatch):
+def test_bench_and_explain_with_groups(options, monkeypatch):
     monkeypatch.setattr(_cli.bench._native, "measure", lambda *_: 1.0)
     report = json.loads(succeeds(f"bench -m 9 -n 40 -k 70 {options} --device cpu --json"))
     assert report["batch_invariant"] == ("--batch-invariant" in options)
     assert succeeds(f"explain -m 9 -n 40 -k 70 {options} --arch cpu")
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("format", ["bfloat16", "mxfp4", "int4", "nvfp4", "nf4"])
+def test_bench_with_a_packed_weight(format, device, monkeypatch):
+    monkeypatch.setattr(_cli.bench._native, "measure", lambda *_: 1.0)
+    problem = f"-m 9 -n 40 -k 96 --dtype-b {format} --layout-b row --pack-b"
+    assert json.loads(succeeds(f"bench {problem} --device {device} --json"))["pack_b"]
+    assert json.loads(succeeds(f"explain {problem} --arch cpu --json"))["workspace_bytes"] == 0
 
 
 @pytest.mark.gpu

@@ -12,9 +12,11 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+from formats.test_four_bit import checkpoint
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 from support.cli import ON_EACH_DEVICE, fails, outcome, succeeds
+from support.four_bit import FOUR_BIT
 
 import gemmsmith as gs
 from gemmsmith import _cli
@@ -491,4 +493,77 @@ def test_run_writes_mx_results_that_it_reads_back(mx_files):
     ],
 )
 def test_mx_errors(mx_files, line, message):
+    assert message in fails(line)
+
+
+@pytest.fixture
+def four_bit_files():
+    """Saves x and a checkpoint in each format, and returns x and the weights' real values."""
+    x = np.random.default_rng(0).integers(-3, 4, (5, 160)).astype(np.float32)
+    np.save("x.npy", x)
+    endings = {"values": "", "scales": "_scale", "zero_point": "_zero_point", "global_scale": "_scale_2"}
+    tensors, real = {}, {}
+    for format in FOUR_BIT:
+        parts, real[format] = checkpoint(format, 8)
+        tensors |= {format + endings[name]: part for name, part in parts.items()}
+    save_file(tensors, "w.safetensors")
+    return x, real
+
+
+FOUR_BIT_FLAGS = {
+    "int4": "--block-b 1x64 --zero-point-b w.safetensors:int4_zero_point",
+    "nvfp4": "--global-scale-b w.safetensors:nvfp4_scale_2",
+    "nf4": "--block-b 1x64",
+}
+
+
+def run_four_bit(format, flags):
+    weight = f"w.safetensors:{format} --transpose-b --dtype-b {format} --scale-b w.safetensors:{format}_scale"
+    return f"run x.npy {weight} {flags} -o y.npy"
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("format", FOUR_BIT)
+def test_run_reads_a_4_bit_checkpoint(four_bit_files, format, device):
+    x, real = four_bit_files
+    succeeds(run_four_bit(format, f"{FOUR_BIT_FLAGS[format]} --device {device}"))
+    np.testing.assert_allclose(np.load("y.npy"), x @ real[format].T, atol=1e-3)
+
+
+@pytest.mark.parametrize("format", FOUR_BIT)
+@pytest.mark.parametrize("transposes", [False, True])
+def test_run_quantizes_to_4_bits_along_k(four_bit_files, format, transposes):
+    x, real = four_bit_files
+    np.save("w.npy", real["nf4"] if transposes else real["nf4"].T)
+    succeeds(f"run x.npy w.npy {'--transpose-b' * transposes} --dtype-b {format} --device cpu -o y.npy")
+    assert_array_equal(np.load("y.npy"), gs.matmul(x, gs.quantize(real["nf4"], format).T))
+
+
+@pytest.mark.parametrize("flags", ["int4", "nf4 --block-out 1x32", "int4 --block-out row"])
+def test_run_writes_4_bit_results_that_it_reads_back(four_bit_files, flags):
+    x, (format, *_), block = four_bit_files[0], flags.split(), {"1x32": (1, 32), "row": (1, -1)}.get(flags.split()[-1])
+    np.save("eye.npy", np.eye(160, dtype=np.float32))
+    succeeds(f"run x.npy eye.npy --out-dtype {flags} --device cpu -o h.npy")
+    assert "--scale-a h_scale.npy" in fails("run h.npy eye.npy -o y.npy")
+    assert f"holds {format}" in fails("run h.npy eye.npy --scale-a h_scale.npy --dtype-a mxfp4 -o y.npy")
+    succeeds("run h.npy eye.npy --scale-a h_scale.npy --out-dtype float32 --device cpu -o y.npy")
+    assert_array_equal(np.load("y.npy"), gs.quantize(x, format, block=block).dequantize())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (run_four_bit("int4", "--block-b 1x64"), "Add --zero-point-b w.safetensors:int4_zero_point"),
+        (run_four_bit("nvfp4", ""), "Add --global-scale-b w.safetensors:nvfp4_scale_2"),
+        (run_four_bit("nf4", ""), "--block-b such as 1x64"),
+        (run_four_bit("nf4", "--block-b 1x32"), "need (8, 5)"),
+        (run_four_bit("nf4", "--block-b tensor"), "groups along one axis"),
+        (run_four_bit("nf4", "--block-b 1x64 --global-scale-b 2"), "only nvfp4 has a 'global_scale'"),
+        (run_four_bit("nvfp4", "--global-scale-b 1 --scale-b 2"), "needs a file of float8_e4m3fn scales"),
+        ("run x.npy x.npy --dtype-b int4 --scale-b 2 -o y.npy", "holds float32, and no int4"),
+        ("run x.npy x.npy --global-scale-b 2 -o y.npy", "only nvfp4 has one"),
+        ("run x.npy x.npy --transpose-b --out-dtype nvfp4 -o y.npy", "an epilogue cannot give nvfp4"),
+    ],
+)
+def test_4_bit_errors(four_bit_files, line, message):
     assert message in fails(line)

@@ -1,4 +1,4 @@
-"""`gs.moe` with 8-bit weights and activations, against its parts and against plain PyTorch in float64."""
+"""`gs.moe` with narrow weights and activations, against its parts and against plain PyTorch in float64."""
 
 import functools
 
@@ -27,6 +27,8 @@ KINDS = {
     "plain": lambda w: w.to(torch.float8_e4m3fn),
     "zero points": lambda w: gs.quantize(w, "int8", block=(1, -1), symmetric=False),
     "parts": lambda w: in_parts(w, block=(128, 128)),
+    "int4": lambda w: gs.quantize(w, "int4", symmetric=False),
+    "nvfp4": lambda w: gs.quantize(w, "nvfp4"),
 }
 
 
@@ -82,6 +84,8 @@ def first_product(format):
     [
         ("blocks", FP8, (1, 128)),
         ("channels", "int8", (1, -1)),
+        ("int4", FP8, (1, 128)),
+        pytest.param("nvfp4", "int8", (1, 128), marks=pytest.mark.long),
         pytest.param("parts", FP8, (1, 128), marks=pytest.mark.long),
         pytest.param("plain", "float8_e5m2", (1, -1), marks=pytest.mark.long),
     ],
@@ -137,8 +141,8 @@ def test_compiled(kind, format, backend_name):
 def test_refusals(mode):
     tensors, (w_in, w_out) = layer_of("channels")
     with mode():
-        with pytest.raises(ValueError, match="moe: 'quantize_activations' is 'int4', but must be None or one of"):
-            ours(w_in, w_out, *tensors, quantize_activations="int4")
+        with pytest.raises(ValueError, match="moe: 'quantize_activations' is 'int3', but must be None or one of"):
+            ours(w_in, w_out, *tensors, quantize_activations="int3")
         with pytest.raises(TypeError, match="moe: 'quantize_activations' is int8 and 'w_out' is float32"):
             ours(w_in, w_out.dequantize(), *tensors, quantize_activations="int8")
         with pytest.raises(ValueError, match="'w_out' has zero points"):

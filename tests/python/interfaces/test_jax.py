@@ -187,16 +187,20 @@ def test_second_derivatives_scan_and_remat():
     assert_close(twice(functools.partial(gj.matmul, activation="silu")), twice(lambda x, w: jax.nn.silu(x @ w)), 1e-4)
 
 
-@pytest.mark.parametrize(("format", "block"), [("float8_e4m3fn", (128, 128)), ("int8", (1, -1)), ("mxfp4", None)])
+@pytest.mark.parametrize(
+    ("format", "block"),
+    [("float8_e4m3fn", (128, 128)), ("int8", (1, -1)), ("mxfp4", None), ("nvfp4", None), ("int4", (1, 32))],
+)
 def test_quantized_weights_pass_gradients_on(format, block):
     x, w = arrays((M, 256), (160, 256))
-    quantized = gs.quantize(np.asarray(w), format, block=block)
-    on_device = gs.Quantized(*map(jnp.asarray, (quantized.values, quantized.scales)), block=block, format=format)
+    quantized = gs.quantize(np.asarray(w), format, block=block, symmetric=format != "int4")
+    parts = {name: getattr(quantized, name) for name in ("values", "scales", "zero_point", "global_scale")}
+    on_device = gs.Quantized(**jax.tree.map(jnp.asarray, parts), block=block, format=format)
     check(lambda x: gj.matmul(x, on_device.T), lambda x: x @ quantized.dequantize().T, x)
     assert_close(jax.jit(lambda w: gj.matmul(x, w.T))(on_device), x @ quantized.dequantize().T)
 
 
-@pytest.mark.parametrize("options", ["int8, block=(1, 128)", "mxfp4", "float8_e4m3fn, scale=0.5"])
+@pytest.mark.parametrize("options", ["int8, block=(1, 128)", "mxfp4", "nf4", "float8_e4m3fn, scale=0.5"])
 def test_quantized_outputs(options):
     a, b = (jnp.round(4 * x) for x in arrays((M, K), (K, 256)))
     fused = gs.fuse(f"quantize(acc, {options})")
