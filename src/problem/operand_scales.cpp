@@ -270,8 +270,8 @@ bool subtracts_zero_points(const Arguments& arguments) {
   if (arguments.a.values().dtype == DType::int8 || arguments.a.sparse() != nullptr || arguments.k_offsets) return false;
   return std::ranges::any_of(std::array{Slot::b, Slot::rest_of_b}, [&](int slot) {
     const Quantized* part = quantized_in(arguments, slot);
-    return part != nullptr && (depth_of_blocks(*part, part->scales, slot) != 0 ||
-                               depth_of_blocks(*part, part->zero_point.value(), slot) != 0);
+    return part != nullptr && part->zero_point &&
+           (depth_of_blocks(*part, part->scales, slot) != 0 || depth_of_blocks(*part, *part->zero_point, slot) != 0);
   });
 }
 

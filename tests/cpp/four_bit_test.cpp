@@ -7,16 +7,10 @@
 #include "refusal.hpp"
 #include "tensors.hpp"
 
-namespace gemmsmith {
+namespace gemmsmith::four_bit {
 namespace {
 
 constexpr std::int64_t lines = 3, depth = 64;
-
-Floats real_values(const Quantized& x) {
-  const Tensor real(x.shape(), DType::float32, x.values.device);
-  dequantize(x, real);
-  return real.to_floats();
-}
 
 Floats counting(std::int64_t count, int period, int first) {
   Floats numbers;
@@ -129,4 +123,4 @@ TEST(FourBit, Refusals) {
 }
 
 }  // namespace
-}  // namespace gemmsmith
+}  // namespace gemmsmith::four_bit

@@ -19,12 +19,6 @@
 namespace gemmsmith {
 namespace {
 
-Floats real_values(const Quantized& x) {
-  const Tensor real(x.values.shape, DType::float32, x.values.device);
-  dequantize(x, real);
-  return real.to_floats();
-}
-
 TEST(Quantize, RowsComeBackAndTranspose) {
   const Floats elements = {127, -3, 0, 2, -254, 10};
   const Tensor values({2, 3}, DType::int8, default_device()), scales({2, 1}, DType::float32, default_device());
@@ -61,7 +55,7 @@ TEST(Quantize, Refusals) {
   EXPECT_REFUSED(quantize(x, {values, scales, {}, one}), "'out.zero_point' is (1,)");
   EXPECT_REFUSED(quantize(x, {values, x}), "'out.scales' shares memory with 'x'");
   EXPECT_REFUSED(dequantize({values, scales}, scales), "dequantize: 'out' is (2, 1)");
-  EXPECT_REFUSED(parse_format("int4"), "is not a format");
+  EXPECT_REFUSED(parse_format("int3"), "is not a format");
 }
 
 TEST(Quantize, ALayerMultipliesInEightBits) {

@@ -299,7 +299,7 @@ TEST(QuantizedOperands, BadScalesAreRefused) {
   EXPECT_REFUSED(infer(Quantized{a, shaped({2, 8}), tokens}, b), "need (8, 2)");
   EXPECT_REFUSED(infer(Quantized{a, one, Block{0, 1}}, b), "'block' is (0, 1)");
   EXPECT_REFUSED(infer(Quantized{a, zero}, b), "must be floats");
-  EXPECT_REFUSED(infer(a, Quantized{b, shaped({8, 16}), Block{32, 1}}), "(2, 16) with block=(128, 1)");
+  EXPECT_REFUSED(infer(a, Quantized{b, shaped({16, 16}), Block{16, 1}}), "(2, 16) with block=(128, 1)");
   EXPECT_REFUSED(infer(Quantized{a, one, {}, shaped({256}, DType::int32)}, b), "cannot vary along K");
   EXPECT_REFUSED(infer(Quantized{a, shaped({8, 2}), tokens}, Quantized{b, one, {}, zero}), "no zero points");
   EXPECT_REFUSED(infer(Quantized{shaped({8, 256}, e4m3), one, {}, zero}, b), "only int8");
@@ -328,7 +328,7 @@ TEST(MxOperands, MisusesAreRefused) {
   const TensorView a = shaped({4, 64}), bytes = shaped({4, 4}, DType::uint8);
   const Quantized b = mx({64, 4}, fp4, -2).quantized(), across = mx({64, 4}, fp4, -1).quantized();
   const Quantized shifted{shaped({4, 64}, int8), shaped({}), {}, shaped({}, DType::int32)};
-  EXPECT_REFUSED(infer_outputs({}, {a, b.values}), "MX scales");
+  EXPECT_REFUSED(infer_outputs({}, {a, b.values}), "its scales in a Quantized");
   EXPECT_REFUSED(infer_outputs({}, {a, Quantized{b.values, shaped({3, 4}, e8m0), b.block}}), "need (2, 4)");
   EXPECT_REFUSED(infer_outputs({}, {a, Quantized{shaped({64, 4}, e4m3), b.scales}}), "no block");
   EXPECT_REFUSED(infer_outputs({}, {a, Quantized{shaped({64, 4}, DType::uint8), shaped({})}}), "are uint8");

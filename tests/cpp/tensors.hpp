@@ -19,4 +19,10 @@ inline Tensor filled(const Dims& shape, float value, DType dtype = DType::bfloat
   return tensor(Floats(element_count(shape), value), shape, dtype);
 }
 
+inline Floats real_values(const Quantized& x) {
+  const Tensor real(x.shape(), DType::float32, x.values.device);
+  dequantize(x, real);
+  return real.to_floats();
+}
+
 }  // namespace gemmsmith
