@@ -79,7 +79,7 @@ def test_family_compiles_cleanly(nvrtc, case, kernels, arch):
         "thin-nf4-beside-bfloat16",
         "thin-nvfp4-beside-bfloat16-plain",
         "thin-layer-int8-32-halves",
-        "portable-int4-32-along-256x128-w4x2",
+        "portable-int4-32-along-128x128-w2x4",
         "portable-nvfp4-across-beside-bfloat16",
         "portable-nf4-along-beside-bfloat16-plain",
     ],

@@ -19,6 +19,7 @@ class Expander {
   static constexpr u32 per_panel = Config::tile_columns / Config::panels * per_line;
   static constexpr u32 rounds = divide_up(per_panel, threads);
   static constexpr u32 packets = Config::panels * rounds;
+  static_assert(per_panel % warp_size == 0, "whole warps decode");
 
  public:
   GEMMSMITH_DEVICE Expander(const Parameters& parameters, const Tile& tile, u32 first_step)
@@ -40,7 +41,8 @@ class Expander {
 
   /// Writes `step`, which has waited in registers since the last call, and starts to load the next.
   GEMMSMITH_DEVICE void copy(u32 step, u32 stage) {
-    Groups::may_be_small&& Groups::are_small(groups_) ? write<true>(stage) : write<false>(stage);
+    const bool is_small = Groups::may_be_small && Groups::are_small(groups_);
+    is_small ? write<true>(stage) : write<false>(stage);
     fetch(step + 1);
   }
 
