@@ -39,7 +39,7 @@ def test_epilogue_text_means_what_it_did():
 
 @pytest.mark.parametrize("file", sorted((FORMATS / "config").iterdir()), ids=lambda file: file.stem)
 def test_config_names(file):
-    a, w = np.ones((48, 1024), np.float16), np.ones((256, 1024), np.float16)
+    a, w = np.ones((48, 1024), np.float16), np.ones((256, 1024), np.int8 if file.stem == "narrow" else np.float16)
     options = {"gather": np.arange(48)} if file.stem == "strategy" else {}
     plan = gs.explain(a, w.T, config=file.read_text(), arch="sm_90", **options)
     assert any(step.config.endswith(file.read_text()) for step in plan.steps)
