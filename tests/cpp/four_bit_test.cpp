@@ -101,7 +101,7 @@ TEST(FourBit, AnInputsGradientIsOneProductOfTheStoredWeight) {
 TEST(FourBit, Refusals) {
   const Quantized good = int4_weight();
   const Tensor real = filled({lines, depth}, 0, DType::float32);
-  const auto changed = [&](auto member, auto value) {
+  const auto changed = [&](auto member, const auto& value) {
     Quantized tensor = good;
     tensor.*member = value;
     return tensor;
