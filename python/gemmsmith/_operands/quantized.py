@@ -95,6 +95,11 @@ class Quantized(Operand):
                 raise TypeError(
                     f"Quantized: 'values' is {self.format}, but only int8 and int4 have a 'zero_point'. Leave it out."
                 )
+            if self.format == "int4" and isinstance(zero_point, int) and not -8 <= zero_point <= 7:
+                raise ValueError(
+                    f"Quantized: 'zero_point' is {zero_point}, but those of int4 are from -8 to 7, since a nibble n is "
+                    "n - 8 already. Subtract 8 from one that counts from 0."
+                )
             self.zero_point = _checked_part(self, "zero_point", zero_point, _ZERO_POINT_TYPES)
         self.global_scale = None if global_scale is None else _checked_global_scale(self, global_scale)
         hooks_for(values)
@@ -159,14 +164,20 @@ class Quantized(Operand):
     def __getstate__(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("block", "format", *self._names())}
         # PyTorch cannot unpickle fp8 tensors outside torch.load, so they travel as their bytes.
-        for name in ("values", "scales") if FORMATS[self.format].group else ("values",):
-            if storage.is_torch(state[name]):
+        if storage.is_torch(self.values):
+            state["values"] = storage.reinterpreted(self.values, "uint8")
+        for name in "scales", "global_scale":
+            own = storage.describe(state[name]) if storage.is_torch(state.get(name)) else None
+            if own is not None and own[1] in PLAIN_FORMATS:
                 state[name] = storage.reinterpreted(state[name], "uint8")
+                state.setdefault("types", {})[name] = own[1]
         return {**state, "fragment_order": True} if self._fragment_order else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # An epilogue's input may have become the scales, and there a vector is always a row.
         state = dict(state)
+        for name, dtype in state.pop("types", {}).items():
+            state[name] = storage.reinterpreted(state[name], dtype)
+        # An epilogue's input may have become the scales, and there a vector is always a row.
         if _fits_either_axis(storage.shape_of(state["scales"]), storage.shape_of(state["values"])):
             state["scales"] = state["scales"][None]
         fragment_order = state.pop("fragment_order", False)
@@ -272,7 +283,7 @@ def _checked_part(owner: Quantized, name: str, given: Any, types: tuple[str, ...
         if own.group:
             text += (
                 f", whose values of (..., K/{own.group}, {own.group // 2}) need scales of (..., K/{own.group}). "
-                "If the bytes are fp8, pass 'format'"
+                "If the bytes hold another format, pass 'format'"
             )
         raise ValueError(text + ".") from None
 

@@ -81,7 +81,7 @@ def _refuse_gradient(*tensors: Tensor) -> None:
 def _check_scales(b: Quantized) -> None:
     if b.format in GROUPED_FORMATS:
         raise TypeError(
-            f"sparse24: 'b' is {b.format}, but a sparse operand has no MX format, and 8 bits or more. Use fp8 or int8."
+            f"sparse24: 'b' is {b.format}, but a sparse operand has no MX format and no 4-bit one. Use fp8 or int8."
         )
     if b.zero_point is not None:
         raise ValueError("sparse24: 'b' has a zero_point, but a sparse operand cannot. Quantize it symmetrically.")

@@ -15,6 +15,11 @@ _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BUFFERS = ("values", "fragments", "scales", "zero_point", "global_scale", "order")
 
 
+def _packed(weight: gs.Quantized) -> Any:
+    """Both are (..., N, K)."""
+    return unpacked(gs.pack(weight.mT)).mT
+
+
 class Compressed(torch.nn.Module):
     """A weight of (..., N, K). Its buffers follow `.to` to a device, but never to another type.
 
@@ -47,7 +52,7 @@ class Compressed(torch.nn.Module):
         self.register_buffer("values", self.storage.new_empty(0))
 
     def fill(self, weight: gs.Quantized) -> None:
-        own = unpacked(gs.pack(weight.mT)).mT
+        own = _packed(weight)
         self.values, self.fragments = (None, own.values) if own._fragment_order else (own.values, None)
         self.block, self.scales = own.block, own.scales
         self.zero_point, self.global_scale = own.zero_point, own.global_scale
@@ -64,7 +69,11 @@ class Compressed(torch.nn.Module):
         own, device = {id(buffer) for buffer in self.buffers(recurse=False)}, self.storage.device
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            return fn(tensor.view(_SAME_SIZE[tensor.itemsize])).view(tensor.dtype) if id(tensor) in own else fn(tensor)
+            if id(tensor) not in own:
+                return fn(tensor)
+            result = fn(bits := tensor.view(_SAME_SIZE[tensor.itemsize]))
+            # `Module.type` converts integers too.
+            return result.view(tensor.dtype) if result.dtype == bits.dtype else tensor.to(result.device)
 
         super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
         # A move closes the gaps between packed lines.
@@ -78,11 +87,20 @@ class Compressed(torch.nn.Module):
         if self.fragments is not None and plain is not None and plain.shape == self.fragments.shape:
             values = state_dict.pop(prefix + "values").to(self.fragments.device)
             weight = assembled(values, self.scales, self.block, self.zero_point, self.format, self.global_scale, False)
-            state_dict[prefix + "fragments"] = unpacked(gs.pack(weight.mT)).mT.values
+            state_dict[prefix + "fragments"] = _packed(weight).values
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch cannot unpickle fp8 tensors outside `torch.load`, so buffers of bytes travel as uint8."""
+        narrow = {name: x for name, x in self._buffers.items() if x is not None and x.itemsize == 1}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state["_buffers"] = self._buffers | {name: x.view(torch.uint8) for name, x in narrow.items()}
+        return state | {"types": {name: x.dtype for name, x in narrow.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name, dtype in vars(self).pop("types", {}).items():
+            self._buffers[name] = getattr(self, name).view(dtype)
         for name in _BUFFERS:  # A stored module may have fewer.
             self._buffers.setdefault(name, None)
 

@@ -179,6 +179,17 @@ def test_copies_keep_every_part_and_the_order(format):
             assert_product(product(to_torch(X), b), X, real.T)
 
 
+@each_format
+def test_scales_in_fp8_can_be_pickled(format):
+    torch, (parts, real) = pytest.importorskip("torch"), checkpoint(format, N)
+    parts = {name: to_torch(x.astype(FP8) if "scale" in name else x) for name, x in parts.items()}
+    w = gs.Quantized(**parts, block=(1, GROUPS[format]), format=format)
+    same, packed = pickle.loads(pickle.dumps((w, gs.pack(w.T))))
+    assert same.scales.dtype == torch.float8_e4m3fn
+    assert_same(same.dequantize(), real)
+    assert_product(product(to_torch(X), packed), X, real.T)
+
+
 @pytest.mark.gpu
 @each_format
 def test_packing_on_a_gpu_writes_the_same_bytes(format):
@@ -292,6 +303,9 @@ def int4(**options):
         (lambda: int4(zero_point=S), TypeError, "'zero_point' is float32"),
         (lambda: int4(zero_point=np.zeros((N, 1), np.int8)), ValueError, r"'zero_point' is \(40, 1\)"),
         (lambda: int4(zero_point=1, format=NF4), TypeError, "only int8 and int4 have a 'zero_point'"),
+        (lambda: int4(zero_point=8), ValueError, "'zero_point' is 8, but those of int4 are from -8 to 7"),
+        (lambda: int4(zero_point=-9), ValueError, "'zero_point' is -9"),
+        (lambda: gs.Quantized(V, S16.view(np.uint8)), ValueError, "If the bytes hold another format, pass 'format'"),
         (lambda: int4(global_scale=2), TypeError, "only nvfp4 has a 'global_scale'"),
         (lambda: gs.Quantized(V.view(np.int8), S, block=(1, 32), format=INT4), TypeError, "two elements in each"),
         (lambda: gs.Quantized(V, S.astype(np.uint8), block=(1, 32), format=INT4), TypeError, "'scales' is uint8"),

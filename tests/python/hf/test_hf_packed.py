@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -133,11 +134,20 @@ def test_a_loaded_model_survives_casts_copies_pickles_and_state_dicts(format, de
     assert_same(results_of(twin), expected, 0)
 
 
+@pytest.mark.parametrize("format", ["awq", "nvfp4", "mxfp8", "modelopt-fp8"])
+def test_a_layer_survives_plain_pickling_and_a_cast_of_all_its_tensors(format, tmp_path):
+    layer, x = hf.load_model(written(tmp_path, format)[0]).get_submodule(Q), torch.randn(3, 128)
+    expected, types = layer(x), {name: x.dtype for name, x in layer.named_buffers()}
+    for twin in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer).type(torch.float64).float(), layer:
+        assert {name: x.dtype for name, x in twin.named_buffers()} == types and torch.equal(twin(x), expected)
+
+
 def test_a_state_dict_may_have_values_in_plain_order(tmp_path):
     folder, _ = written(tmp_path, "mxfp4-linear")
     layer, stored = hf.load_model(folder).get_submodule(Q), load_file(folder / "model.safetensors")
     x = torch.randn(3, 128)
     expected = layer(x)
+    assert list(layer.state_dict()) == ["fragments", "scales"]
     layer.storage.zero_()
     layer.load_state_dict({"values": stored[f"{Q}.weight_packed"], "scales": stored[f"{Q}.weight_scale"]})
     assert torch.equal(layer(x), expected)
