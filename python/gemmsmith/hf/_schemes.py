@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from gemmsmith._dtypes import FORMATS
 from gemmsmith._operands.quantized import Block
 
 FP8 = "float8_e4m3fn"
-FOUR_BIT_FORMATS = ("int4", "nf4", "nvfp4", "mxfp4")
 
 
 class Inputs(NamedTuple):
@@ -26,16 +26,25 @@ class Scheme(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 4 if self.format in FOUR_BIT_FORMATS else 8
+        return 8 // FORMATS[self.format].packing
+
+    @property
+    def has_byte_scales(self) -> bool:
+        """Whether the format itself fixes its groups, and the type of their scales."""
+        return FORMATS[self.format].group > 0
+
+    def group_length(self, depth: int) -> int:
+        """How many of a row's `depth` weights share a scale."""
+        return self.block[1] if self.block and self.block[1] > 0 else depth
 
     def groups_in(self, depth: int) -> int:
         """How many scales a row of `depth` weights has."""
-        return -(-depth // self.block[1]) if self.block and self.block[1] > 0 else 1
+        return -(-depth // self.group_length(depth)) if depth else 1
 
     def bytes_for(self, elements: int) -> int:
         """About how much memory that many weights take, with their scales."""
         rows, columns = self.block or (-1, -1)
-        scale = 1 if self.format in ("nvfp4", "mxfp4", "mxfp8") else 4
+        scale = 1 if self.has_byte_scales else 4
         return elements * self.bits // 8 + (elements // (rows * columns) * scale if min(rows, columns) > 0 else 0)
 
     def in_use(self) -> "Scheme":

@@ -31,7 +31,7 @@ def signed(codes: torch.Tensor, bits: int) -> torch.Tensor:
 def claim_order(entry: Entry, scheme: Scheme, depth: int, key: str) -> torch.Tensor | None:
     """`key` has the group of each input. Gives the inputs sorted by group, unless they already are."""
     groups = entry.files.read(entry.checked(key, (depth,), torch.int32, torch.int64))
-    length = scheme.block[1] if scheme.block and scheme.block[1] > 0 else depth
+    length = scheme.group_length(depth)
     in_order, order = groups.sort(stable=True)
     if not torch.equal(in_order, torch.arange(depth, dtype=groups.dtype) // length):
         refuse(f"'{key}' does not put the {depth} inputs in groups of {length}")

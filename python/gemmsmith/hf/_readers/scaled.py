@@ -43,7 +43,7 @@ def one_number(key: str, tensor: torch.Tensor) -> torch.Tensor:
 def scales_for(scheme: Scheme, scales: torch.Tensor, axes: int) -> torch.Tensor:
     """In the type and with the axes that a `gs.Quantized` of that many axes takes. Groups keep a narrow type."""
     is_grouped = scheme.block is not None and scheme.block[0] == 1 and scheme.inputs is None
-    if scheme.format in ("mxfp4", "mxfp8", "nvfp4") or (is_grouped and scales.dtype in FLOATS):
+    if scheme.has_byte_scales or (is_grouped and scales.dtype in FLOATS):
         return scales
     missing = axes - scales.dim() if scheme.block is None else 0
     return real_scales(scales).reshape(*scales.shape, *[1] * missing)
@@ -78,7 +78,7 @@ def claim_idle(entry: Entry, scheme: Scheme, shape: tuple[int, ...]) -> None:
     if (sizes := entry.take(entry.name + "_shape")) and tuple(read(sizes).flatten().tolist()) != shape:
         contradicts(sizes, f"says {read(sizes).tolist()}, but the weight is {shape}")
     if groups := entry.take(entry.name + "_g_idx", entry.beside("g_idx")):
-        length = scheme.block[1] if scheme.block and scheme.block[1] > 0 else shape[-1]
+        length = scheme.group_length(shape[-1])
         if read(groups).tolist() not in ([-1] * shape[-1], [k // length for k in range(shape[-1])]):
             contradicts(groups, "reorders the weight's groups, but the config has them in order")
 
