@@ -44,6 +44,18 @@ problem::Product experts_of(std::int64_t groups, std::int64_t m, std::int64_t n,
       .task.product;
 }
 
+/// Of an MXFP4 weight in fragment order.
+problem::Product narrow_product(std::int64_t m, std::int64_t n, std::int64_t k) {
+  Quantized b = Quantized::mx(TensorView(nullptr, DType::uint8, {n, k / 2}),
+                              TensorView(nullptr, DType::uint8, {n, k / 32}), Format::mxfp4);
+  b.fragment_order = true;
+  return Problem(Epilogue(), {.a = TensorView(nullptr, DType::bfloat16, {m, k}),
+                              .b = b.transposed(),
+                              .outputs = {TensorView(nullptr, DType::bfloat16, {m, n})}})
+      .validated()
+      .task.product;
+}
+
 hopper::Config config_of(const Step& step) { return hopper::read_config(parse_config(step.config).tile).value(); }
 
 /// The step that multiplies.
@@ -54,12 +66,13 @@ Step plan(const problem::Product& product, const Options& options = {}, int most
 }
 
 TEST(ConfigNames, ReadBackOrAreRefused) {
-  for (const char* name : {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
-                           "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7",
-                           "thin-16x32-w4", "hopper-coop-128x208-c2x1-swapped-s4",
-                           "hopper-coop-128x256-c1x2-swapped-elastic", "portable-64x64-w2x2-s3-rows2-split4",
-                           "portable-copygather", "hopper-coop-128x64-c1x1-swapped-kcluster-s4-split3", "split4-static",
-                           "narrow", "narrow-256x128-c1x2-k64-b1-s4-rows4", "narrow-16x64-c1x1-kcluster-split8"}) {
+  for (const char* name :
+       {"hopper-coop-128x256-c2x1", "hopper-pingpong-64x48-c1x1-s5-e16x2x3-rolled-columns4",
+        "hopper-pingpong-192x128-c1x1-static-loadgather", "hopper-coop-128x128-c1x1-split7", "thin-16x32-w4",
+        "hopper-coop-128x208-c2x1-swapped-s4", "hopper-coop-128x256-c1x2-swapped-elastic",
+        "portable-64x64-w2x2-s3-rows2-split4", "portable-copygather",
+        "hopper-coop-128x64-c1x1-swapped-kcluster-s4-split3", "split4-static", "narrow",
+        "narrow-256x128-c1x2-k64-b1-s4-rows4", "narrow-16x64-c1x1-kcluster-g2-t2-split8"}) {
     EXPECT_EQ(to_string(parse_config(name)), name);
   }
   for (const char* name : {"hopper",
@@ -79,6 +92,8 @@ TEST(ConfigNames, ReadBackOrAreRefused) {
                            "portable-rows8",
                            "thin-16x32-split2",
                            "narrow-24x128-c1x1",
+                           "narrow-16x64-c1x1-g2",
+                           "narrow-16x256-c1x1-kcluster-g2",
                            "narrow-16x96-c1x1",
                            "narrow-16x128-c1x2-kcluster",
                            "narrow-16x128-c1x1-kcluster-split9"}) {
@@ -121,6 +136,36 @@ TEST(Planner, UsesAtMostSixteenConfigsOverAllM) {
     EXPECT_LE(configs.size(), 16);
     EXPECT_GE(configs.size(), 5);
   }
+}
+
+TEST(Narrow, DecodesInOneLaunchFromOneMenuAtEveryM) {
+  for (const std::int64_t n : {1024, 4096, 28672}) {
+    std::set<std::string> tiles;
+    for (std::int64_t m = 1; m <= 16384; m += 1 + m / 20) {
+      const Steps planned = plan_steps(narrow_product(m, n, 4096), {}, typical_target("sm_90"));
+      ASSERT_EQ(planned.steps.size(), 1);
+      EXPECT_EQ(planned.steps.front().family, &narrow_family);
+      tiles.insert(generate(planned.steps.front()).text);
+    }
+    EXPECT_LE(tiles.size(), 16);
+  }
+}
+
+TEST(Narrow, KeepsTwoBlocksOffOneSmIfEachCanHaveItsOwn) {
+  const auto blocks_per_sm = [](std::int64_t n) {
+    const Target target = typical_target("sm_90");
+    const Steps planned = plan_steps(narrow_product(1, n, 4096), {.config = "narrow-8x128-c1x1"}, target);
+    return (target.shared_bytes + 1024) / (planned.steps.front().shape.shared_bytes + 1024);
+  };
+  EXPECT_EQ(blocks_per_sm(128 * 132), 1);
+  EXPECT_EQ(blocks_per_sm(128 * 133), 2);
+}
+
+TEST(Narrow, ARecordWhoseTileWouldExpandTheWeightNoLongerFits) {
+  const problem::Product product = narrow_product(512, 4096, 4096);
+  EXPECT_REFUSED(plan_with("hopper-coop-128x128-c1x1", product, {}, typical_target("sm_90")),
+                 "an expanded copy of 'b'");
+  EXPECT_EQ(plan_with("narrow-128x128-c1x1", product, {}, typical_target("sm_90")).steps.size(), 1);
 }
 
 TEST(Planner, PicksAWidthThatFillsOneWave) {

@@ -69,7 +69,7 @@ struct Family {
   std::vector<TuningTile> (*tuning_tiles)(const problem::Product&, const Target&);
 
   /// Where this holds, it replaces the default family if its cost is lower. A specialist is never the default.
-  bool (*contends)(const problem::Product&) = nullptr;
+  bool (*contends)(const problem::Product&, const Target&) = nullptr;
   bool is_specialist = false;
   /// Set if it has quantizing stores: whether the tile that was asked for, or else some tile, can serve the product's.
   bool (*can_quantize)(const problem::Product&, const Request&) = nullptr;

@@ -26,7 +26,7 @@ Steps plan_product(Product& product, const Request& asked, const Target& target,
   std::vector<std::string> beaten, offered;
   for (const Family* other : families) {
     if (other->contends == nullptr || other == family || !other->misfit(product, target).empty()) continue;
-    const bool contends = asked == Request() && other->contends(product);
+    const bool contends = asked == Request() && other->contends(product, target);
     if (!contends) {
       for (const Choice& choice : other->is_specialist ? other->menu({product}, target, {}) : std::vector<Choice>())
         offered.push_back(choice.tile);
@@ -87,7 +87,9 @@ bool can_quantize_in_tile(const Product& product, const Request& asked, const Ta
 bool should_quantize_in_tile(const Product& product, const Options& options, const Target& target) {
   if (!product.has_positions() || product.depth == 0) return false;
   const Request asked = parse_config(options.config);
-  const auto contends = [&](const Family* family) { return family->is_specialist && family->contends(product); };
+  const auto contends = [&](const Family* family) {
+    return family->is_specialist && family->contends(product, target);
+  };
   const bool has_few_rows =
       std::ranges::any_of(families, contends) || (!product.groups && product.rows <= rows_limit::unfused_quantize);
   // A tile that is wide enough for a block would leave most SMs idle, and a gated one has no room to expand B.

@@ -111,6 +111,11 @@ Launch::MapSpec Launch::describe_map(const problem::Product& product, std::size_
     map.sizes[2] = matrix.rows + lines_above;
     map.strides[1] = map.strides[0];
   }
+  const auto is_whole = [](std::uint64_t stride) { return stride % device::line_bytes == 0; };
+  const bool reads_on =
+      box.ends_with_line && is_whole(map.strides[0]) &&
+      std::ranges::all_of(matrix.batch_strides, [&](std::int64_t stride) { return is_whole(stride * size); });
+  map.aligned_size = reads_on ? round_up(matrix.columns, device::line_bytes / size) : matrix.columns;
   map.box[0] = box.line_bytes / size;
   map.box[1] = box.lines;
   map.swizzle = box.line_bytes == 128  ? constant::map_swizzle_128
@@ -175,8 +180,10 @@ device::TensorMap* Launch::encode_maps(const device::Strided* tensors) const {
     const std::pair key(first_map_serial_ + i, std::bit_cast<std::uintptr_t>(start));
     EncodedMap& known = remembered[((key.first + key.second) * 0x9E3779B97F4A7C15 >> 32) % remembered_maps];
     if (known.key != key) {
+      std::array sizes = std::to_array(map.sizes);
+      if (key.second % device::line_bytes == 0) sizes[0] = map.aligned_size;
       // L2 promotion to 256 bytes gains nothing, and costs 10% where rows do not start on a cache line.
-      check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, start, map.sizes, map.strides, map.box,
+      check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, start, sizes.data(), map.strides, map.box,
                                        every_element, 0, map.swizzle, constant::map_promote_128, 0),
             "describing a tensor to TMA");
       known = {maps[i], key};

@@ -22,6 +22,8 @@ class Launch {
     std::uint64_t strides[4] = {};
     std::uint32_t box[5] = {1, 1, 1, 1, 1};
     int swizzle = 0;
+    /// The first size, if the tensor starts on a cache line.
+    std::uint64_t aligned_size = 1;
   };
 
   explicit Launch(const Step& step);

@@ -70,7 +70,7 @@ FAMILIES = [
     "swapped-linear",
     "mx-layer-pairs",
     "narrow-reduce-256x128-c1x2",
-    "narrow-pairs-32x128-c1x1-kcluster-split3",
+    "narrow-pairs-32x64-c1x1-kcluster-g2-split3",
     "narrow-across-mxfp4",
     "narrow-gather-row-scales",
     "mx-fp16-mxfp4",

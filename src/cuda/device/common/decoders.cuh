@@ -50,13 +50,14 @@ struct Pairs {
 /// A decoder's pairs are `(value + bias) / gain`. Whoever applies zero points and scales takes these out with them.
 struct PlainCodes {
   static constexpr float bias = 0, gain = 1;
-  static GEMMSMITH_DEVICE void prepare(u32 /*offset*/) {}
+  template <u32 threads>
+  static GEMMSMITH_DEVICE void prepare(u32 /*offset*/, u32 /*thread*/) {}
 };
 
 /// For fp8.
 template <class Element, class Wide>
 struct PairDecoder : PlainCodes {
-  static GEMMSMITH_DEVICE u32 pair(u32 word, int /*index*/, u32 /*offset*/) {
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int /*index*/, u32 /*table*/) {
     if constexpr (is_same<Wide, float16>) return Element::widened(word);
     return __byte_perm(Element::low_word(word), Element::high_word(word), 0x7632);
   }
@@ -65,7 +66,7 @@ struct PairDecoder : PlainCodes {
 /// The low 7 bits count up from the base, and the sign bit adds 128 to what is taken away.
 template <class Wide>
 struct PairDecoder<int8, Wide> : PlainCodes {
-  static GEMMSMITH_DEVICE u32 pair(u32 word, int /*index*/, u32 /*offset*/) {
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int /*index*/, u32 /*table*/) {
     const u32 spread = __byte_perm(word, 0, 0x4140);
     return Pairs<Wide>::minus(select_bits(0x007F007F, spread, Pairs<Wide>::integer_bits),
                               select_bits(0x00800080, spread, Pairs<Wide>::integer_bits));
@@ -76,7 +77,7 @@ template <class Wide>
 struct PairDecoder<int4_x2, Wide> : PlainCodes {
   static constexpr float bias = Pairs<Wide>::integer_base + 8;
 
-  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*offset*/) {
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*table*/) {
     return nibbles_above(Pairs<Wide>::integer_bits, word, index);
   }
 };
@@ -85,27 +86,32 @@ template <class Wide>
 struct PairDecoder<float4_e2m1fn_x2, Wide> : PlainCodes {
   static constexpr float gain = Pairs<Wide>::is_half ? 0x1p14F : 0x1p126F;
 
-  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*offset*/) {
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*table*/) {
     return small_pair_of_e2m1<Pairs<Wide>::is_half>(word, index);
   }
 };
 
-/// Looks each pair up in shared memory at `offset`. Every bank has all 256, so that no two threads meet in one.
+/// Looks each pair up in a table in shared memory. Every bank has all 256, so that no two threads meet in one.
 template <class Wide>
 struct PairDecoder<nf4_x2, Wide> : PlainCodes {
-  /// The whole block calls this, before it synchronises.
-  static GEMMSMITH_DEVICE void prepare(u32 offset) {
+  /// Whole warps of `threads` call this, and meet at the block's barrier 3.
+  template <u32 threads>
+  static GEMMSMITH_DEVICE void prepare(u32 offset, u32 thread) {
     const u32 own = nf4_x2::to_word(thread_in_warp() % 16);
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < 256 * 8; i += blockDim.x) {
+#pragma unroll 4
+    for (u32 i = thread; i < 256 * 8; i += threads) {
       const u32 pair = Wide::pack(__shfl_sync(~0U, own, i / 8 % 16), __shfl_sync(~0U, own, i / 128));
       shared_at<uint4>(offset + 16 * i) = {pair, pair, pair, pair};
     }
+    any_at_barrier<threads>(3, false);
   }
 
-  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 offset) {
-    const u32 sixteenfold = (index == 0 ? word << 4 : word >> 4 * index - 4) & 0x00F000F0;
-    return shared_at<u32>(offset + __dp2a_lo(sixteenfold, 0x8008U, 4 * thread_in_warp()));
+  /// One dot product of two bytes gives the address.
+  static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 table) {
+    const u32 codes = select_bytes(word, 0, 0x3120) & 0x0F0F0F0FU << index % 2 * 4,
+              strides = 0x08000080U >> index % 2 * 4;
+    const u32 own = table + 4 * thread_in_warp();
+    return shared_object<u32>(index < 2 ? __dp2a_lo(strides, codes, own) : __dp2a_hi(strides, codes, own));
   }
 };
 

@@ -59,6 +59,9 @@ struct Splits {
   void* sums = nullptr;
 };
 
+/// A cluster has nothing better to do than to wait if this is its last work.
+constexpr u32 last_patience = 16;
+
 /// How many parts are joined at once. The most that a tile may have, 256, take three rounds.
 constexpr u32 join_width = 8;
 GEMMSMITH_SHARED u32 counters_per_tile(u32 parts) { return parts <= join_width ? 1 : 3 * divide_up(parts, join_width); }
@@ -165,18 +168,18 @@ constexpr int thin_columns = 32;
 /// How `narrow` applies B's scales along k.
 enum class Scaling : u8 {
   none,
-  /// To each weight as it is decoded: by one 16-bit factor, by two where one lacks the range, or by the sum of two
-  /// terms where one lacks the precision.
+  /// To each weight as it is decoded: by one 16-bit factor, or by the sum of two terms where one lacks the precision.
   factor,
-  two_factors,
   two_terms,
+  /// The same for MXFP4, whose factor includes its decoder's gain in those stages whose scales leave room for that.
+  power,
   /// To the sums of each group, in float32.
   promoted
 };
 
 /// The words of an entry in `narrow`'s table of scales, which is read by one load.
 GEMMSMITH_SHARED int entry_words(Scaling scaling, bool has_zero_points) {
-  const int words = scaling == Scaling::none ? 0 : scaling == Scaling::factor ? 1 : 2;
+  const int words = scaling == Scaling::none ? 0 : scaling == Scaling::factor || scaling == Scaling::power ? 1 : 2;
   return has_zero_points ? 1 << words : words;
 }
 

@@ -257,12 +257,21 @@ class Run {
   }
 };
 
-/// Waits until the previous kernel of the stream has finished and its writes can be seen, and lets the next one start
-/// its own preparations. Nothing before this may touch the caller's memory. Before sm_90 a kernel starts only then.
+/// Lets the stream's next kernel take what room there is, and start its preparations, once every block has said so.
+GEMMSMITH_DEVICE void admit_next_kernel() {
+#if GEMMSMITH_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// Waits until the previous kernel of the stream has finished and its writes can be seen. Nothing before this may touch
+/// the caller's memory. Before sm_90 a kernel starts only then.
+template <bool admits_next = true>
 GEMMSMITH_DEVICE void await_previous_kernel() {
 #if GEMMSMITH_ARCH >= 90
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  if constexpr (admits_next) admit_next_kernel();
 }
 
 }  // namespace gemmsmith::device

@@ -15,6 +15,12 @@ GEMMSMITH_DEVICE T& shared_at(u32 offset) {
   return *reinterpret_cast<T*>(shared_memory + offset);
 }
 
+/// The same, given an address.
+template <class T>
+GEMMSMITH_DEVICE T& shared_object(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 GEMMSMITH_DEVICE u32 thread_in_warp() { return threadIdx.x % warp_size; }
 
 /// The shuffle tells the compiler that all threads agree, so what follows from it stays in uniform registers.

@@ -46,101 +46,134 @@ class GroupFinisher {
   using Thread = NarrowThread<Config>;
   struct Runs {
     static constexpr int tile_width = slab_rows / Config::lanes, run = Config::run;
-    static constexpr int rows_per_thread = Config::rows_per_thread, rows_in_flight = 1;
+    static constexpr int rows_per_thread = Config::rows_per_thread, rows_in_flight = Config::rows_in_flight;
   };
   static constexpr u32 buffer_bytes = Config::chunk_rows * sums_pitch;
+  /// The parts of K that a block has, each with a buffer for every 64 columns.
+  static constexpr u32 own_parts = Config::k_groups * Config::turns;
 
  public:
   GEMMSMITH_DEVICE GroupFinisher(const Parameters& parameters, Thread thread)
-      : parameters_(parameters), thread_(thread), buffer_(Config::sums + thread.group() * buffer_bytes) {}
+      : parameters_(parameters), thread_(thread) {
+    const u32 start = __shfl_sync(~0U, shared_address(Config::sums), 0);
+    buffers_ = start + thread.column_group() * own_parts * buffer_bytes;
+    own_ = buffers_ + thread.k_group() * Config::turns * buffer_bytes + thread_in_warp() % 4 * 2 * sums_pitch +
+           place_of(thread.column(0));
+  }
 
   GEMMSMITH_DEVICE void finish(const NarrowSums<Config>& sums, const Tile& tile) const {
 #pragma unroll 1
     for (u32 row = 0; row < live_rows<Config>(tile); row += Config::chunk_rows) {
       thread_.meet_group();
-      store(sums, row / Config::chunk_rows);
+      store(sums, own_, row / Config::chunk_rows);
       thread_.meet_group();
       run_epilogue(tile, row, thread_.in_group(), 1);
     }
   }
 
-  /// The parts of K are the blocks of a cluster, which has no other tile. All leave their sums where their stages were,
-  /// and each adds up and finishes a share. The whole block must take part in both of the cluster's barriers.
-  GEMMSMITH_DEVICE void finish_in_cluster(const NarrowSums<Config>& sums, const Tile& tile) const {
+  /// The parts of K are in a cluster's blocks, which have no other tile. All leave their sums where their
+  /// stages were, and each adds up and finishes a share. The whole block must take part in both of the cluster's
+  /// barriers.
+  GEMMSMITH_DEVICE void finish_in_cluster(const NarrowSums<Config> (&sums)[Config::turns], const Tile& tile) const {
     const u32 parts = parameters_.geometry.splits.parts.value;
     any_at_barrier<GroupTeam<Config>::threads>(3, false);
-    store(sums, 0);
+#pragma unroll
+    for (int turn = 0; turn < Config::turns; ++turn) store(sums[turn], own_ + turn * buffer_bytes, 0);
     meet_cluster();
-    run_epilogue(tile, 0, (thread_.warp % warps_per_group * parts + tile.split) * warp_size + thread_in_warp(), parts);
+    const u32 warp = thread_.warp % (Config::k_groups * warps_per_group) * parts + tile.split;
+    run_epilogue(tile, 0, warp * warp_size + thread_in_warp(), parts);
     leave_cluster();
   }
 
  private:
+  /// The sums of a panel that a thread finishes in one row.
+  static constexpr int count = Config::run * Config::interleave;
+
+  /// Where a column lies in its row. If a thread reads two packets, all second ones lie apart, to spare the banks.
+  static GEMMSMITH_DEVICE u32 place_of(u32 column) {
+    return 4 * (count == 8 ? column / 4 % 2 * (slab_rows / 2 + 4) + column / 8 * 4 + column % 4 : column);
+  }
+
   /// Registers cannot be indexed, so this branches to the chunk.
   template <u32 first = 0, u32 end = Config::tile_rows / Config::chunk_rows>
-  GEMMSMITH_DEVICE void store(const NarrowSums<Config>& sums, u32 chunk) const {
+  static GEMMSMITH_DEVICE void store(const NarrowSums<Config>& sums, u32 to, u32 chunk) {
     if constexpr (end - first > 1) {
       constexpr u32 middle = (first + end) / 2;
-      chunk < middle ? store<first, middle>(sums, chunk) : store<middle, end>(sums, chunk);
+      chunk < middle ? store<first, middle>(sums, to, chunk) : store<middle, end>(sums, to, chunk);
     } else {
-      const u32 own = buffer_ + thread_in_warp() % 4 * 2 * sums_pitch + 4 * thread_.column(0);
-      const u32 other_column = Config::b_k_major || Config::fragment_order ? 8 : 1;
+      const u32 other_column = place_of(Config::b_k_major || Config::fragment_order ? 8 : 1);
 #pragma unroll
       for (int i = 0; i < Config::chunk_rows / 2; ++i) {
         // As `asm`, so that the compiler does not turn the branches into a chain of selects for each sum.
-        asm volatile("st.shared.f32 [%0], %1;" ::"r"(
-                         shared_address(own + (i / 4 * 8 + i % 2) * sums_pitch + i / 2 % 2 * 4 * other_column)),
+        asm volatile("st.shared.f32 [%0], %1;" ::"r"(to + (i / 4 * 8 + i % 2) * sums_pitch + i / 2 % 2 * other_column),
                      "f"(sums[first * Config::chunk_rows / 2 + i])
                      : "memory");
       }
     }
   }
 
-  /// The threads of this group in all `parts` blocks share the chunk that starts at the tile's `row`.
+  /// All threads that have these columns, in all `parts` blocks, share the chunk that starts at the tile's `row`.
   GEMMSMITH_DEVICE void run_epilogue(Tile tile, u32 row, u32 thread, u32 parts) const {
     tile.row_end = min(tile.row_end, tile.row + min(row + Config::chunk_rows, Config::tile_rows));
     tile.row += row;
-    tile.column += thread_.group() * Runs::tile_width;
-    map_jobs<Runs, Epilogue>(parameters_, tile, thread, parts * Thread::group_threads,
-                             [&](const Tile& at, RunSums<Runs>& sums) {
-                               constexpr int count = Config::run * Config::interleave;
-                               const u32 start = buffer_ + (at.row - tile.row) % Config::chunk_rows * sums_pitch +
-                                                 4 * (at.column - tile.column) * Config::interleave;
+    tile.column += thread_.column_group() * Runs::tile_width;
+    const u32 threads = parts * Config::k_groups * Thread::group_threads;
+    map_jobs<Runs, Epilogue>(parameters_, tile, thread, threads, [&](const Tile& at, RunSums<Runs>& sums) {
+      const u32 start = buffers_ + (at.row - tile.row) % Config::chunk_rows * sums_pitch +
+                        place_of((at.column - tile.column) * Config::interleave);
+      const Sums own = Config::joins_in_cluster ? joined(start, parts) : read(start);
 #pragma unroll
-                               for (int panel = 0; panel < Config::panels; ++panel) {
-                                 const Floats<count> own = read<count>(start + 4 * panel * Thread::per_panel, parts);
-#pragma unroll
-                                 for (int i = 0; i < count; ++i)
-                                   sums[0][i / Config::interleave][panel + i % Config::interleave] =
-                                       own.at[i] * ScaleTable<Config>::gain_of_sums;
-                               }
-                             });
+      for (int i = 0; i < Sums::size; ++i) {
+        const int panel = i / count % Config::panels;
+        sums[i / count / Config::panels][i % count / Config::interleave][panel + i % Config::interleave] =
+            own.at[i] * ScaleTable<Config>::gain_of_sums;
+      }
+    });
   }
 
-  template <int count>
-  struct alignas(count < 4 ? 4 * count : 16) Floats {
-    float at[count];
+  /// Of a thread's rows in flight, in each panel.
+  struct Sums {
+    static constexpr int size = Config::rows_in_flight * Config::panels * count;
+    float at[size];
   };
 
-  template <int count>
-  static GEMMSMITH_DEVICE Floats<count> read(u32 offset, u32 parts) {
-    const Floats<count>* own = &shared_at<Floats<count>>(offset);
-    if constexpr (!Config::joins_in_cluster) return *own;
-    // Loads from other blocks are slow, so several are in flight. Adding -0 changes nothing.
-    constexpr u32 in_flight = 4;
-    Floats<count> total;
+  static GEMMSMITH_DEVICE Sums read(u32 address, u32 rank = 0) {
+    constexpr int length = count < 4 ? count : 4;
+    struct alignas(4 * length) Packet {
+      float at[length];
+    };
+    const u8* start = &shared_object<u8>(address);
+    if constexpr (Config::joins_in_cluster) start = pointer_in(rank, start);
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < Sums::size; i += length) {
+      const u32 column = i / count % Config::panels * Thread::per_panel + i % count;
+      const Packet packet =
+          *reinterpret_cast<const Packet*>(start + i / count / Config::panels * sums_pitch + place_of(column));
+#pragma unroll
+      for (int j = 0; j < length; ++j) sums.at[i + j] = packet.at[j];
+    }
+    return sums;
+  }
+
+  /// Loads from other blocks are slow, so several are in flight. Adding -0 changes nothing.
+  static GEMMSMITH_DEVICE Sums joined(u32 address, u32 parts) {
+    constexpr u32 in_flight = Sums::size <= 8 ? 4 : 2;
+    const u32 terms = parts * own_parts;
+    Sums total;
 #pragma unroll
     for (float& sum : total.at) sum = -0.0F;
 #pragma unroll 1
-    for (u32 first = 0; first < parts; first += in_flight) {
-      Floats<count> terms[in_flight];
+    for (u32 first = 0; first < terms; first += in_flight) {
+      Sums loaded[in_flight];
 #pragma unroll
       for (u32 i = 0; i < in_flight; ++i) {
-        if (first + i < parts) terms[i] = *pointer_in(first + i, own);
+        const u32 term = min(first + i, terms - 1);
+        loaded[i] = read(address + term % own_parts * buffer_bytes, term / own_parts);
       }
 #pragma unroll
-      for (u32 i = 0; i < in_flight * count; ++i) {
-        if (first + i / count < parts) total.at[i % count] += terms[i / count].at[i % count];
+      for (u32 i = 0; i < in_flight * Sums::size; ++i) {
+        if (first + i / Sums::size < terms) total.at[i % Sums::size] += loaded[i / Sums::size].at[i % Sums::size];
       }
     }
     return total;
@@ -148,7 +181,8 @@ class GroupFinisher {
 
   const Parameters& parameters_;
   Thread thread_;
-  u32 buffer_;
+  /// Addresses: of the buffers of all k groups that have this thread's columns, and of its own first sum.
+  u32 buffers_, own_;
 };
 
 }  // namespace gemmsmith::device

@@ -24,7 +24,7 @@ class WeightFragments {
  public:
   static constexpr int slices = Config::batch_depth / slice_depth;
 
-  GEMMSMITH_DEVICE explicit WeightFragments(NarrowThread<Config> thread) {
+  GEMMSMITH_DEVICE WeightFragments(NarrowThread<Config> thread, u32 codebook) : codebook_(codebook) {
     const u32 lane = thread_in_warp(), first = thread.in_panel(thread.warp % warps_per_group * 16);
     const u32 own = thread.in_panel(thread.column(0));
     // `ldmatrix` takes an address from each thread.
@@ -51,29 +51,25 @@ class WeightFragments {
     }
   }
 
-  GEMMSMITH_DEVICE void decode(u32 k, u32 (&operands)[slices][4]) const {
-    const auto entry_of = [&](int i) -> const Entry& { return entries_[i / 2 * 8 / entry_depth]; };
+  /// `lacks_gain` is the stage's: see `Scaling::power`.
+  GEMMSMITH_DEVICE void decode(u32 k, bool lacks_gain, u32 (&operands)[slices][4]) const {
+    const auto each = [&](const auto& step) {
 #pragma unroll
-    for (int i = 0; i < 4 * slices; ++i)
-      operands[i / 4][i % 4] = scaled(decoded(k + i / 2 * 8, i % 2), entry_of(i), i % 2);
-    if constexpr (Config::scaling == Scaling::two_factors) {
-      u32 differing = 0;
-#pragma unroll
-      for (const Entry& each : entries_) differing |= each.at[1] ^ Pair::one;
-      // The scales of real weights need only the first.
-      if (__builtin_expect(__any_sync(~0U, differing != 0), 0)) {
-#pragma unroll
-        for (int i = 0; i < 4 * slices; ++i)
-          operands[i / 4][i % 4] = Pair::times(operands[i / 4][i % 4], own(entry_of(i).at[1], i % 2));
-      }
-    }
+      for (int i = 0; i < 4 * slices; ++i)
+        step(operands[i / 4][i % 4], k + i / 2 * 8, entries_[i / 2 * 8 / entry_depth], i % 2);
+    };
+    each([&](u32& pair, u32 at, const Entry& entry, int half) { pair = centred(decoded(at, half), entry, half); });
+    if (Decoder::gain != 1 &&
+        (Config::scaling == Scaling::power ? __builtin_expect(lacks_gain, 0) : Config::scaling != Scaling::factor))
+      each([](u32& pair, auto&&...) { pair = Pair::times(pair, Pair::is_half ? 0x74007400 : 0x7E807E80); });
+    each([&](u32& pair, u32, const Entry& entry, int half) { pair = scaled(pair, entry, half); });
   }
 
  private:
   GEMMSMITH_DEVICE Entry load_entry(u32 stage, u32 k) const {
     if constexpr (Table::words == 0) return {};
     const u32 index = Config::scales_each_k ? k / 2 : k / Config::granule * (Table::places / 2);
-    return shared_at<Entry>(stage + table_ + index * sizeof(Entry));
+    return shared_object<Entry>(stage + table_ + index * sizeof(Entry));
   }
 
   /// What lies `lines` and `bytes` from this thread's `start`.
@@ -92,16 +88,16 @@ class WeightFragments {
   GEMMSMITH_DEVICE void load_words(u32 start, u32 k) {
     auto& words = reinterpret_cast<u32(&)[4]>(words_[word_of(k, 0)]);
     if constexpr (!Config::b_k_major) {
-      if (k % 32 == 0) load_matrices<true>(shared_address(place(start, k, 0)), words);
+      if (k % 32 == 0) load_matrices<true>(place(start, k, 0), words);
     } else if constexpr (Config::fragment_order) {
-      if (k % 64 == 0) load_matrices<false>(shared_address(place(start, 0, k / 2)), words);
+      if (k % 64 == 0) load_matrices<false>(place(start, 0, k / 2), words);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if constexpr (Config::weight_bits == 8) {
-          words[half] = shared_at<u16>(place(start, 8 * half, k));
+          words[half] = shared_object<u16>(place(start, 8 * half, k));
         } else if (k % 32 == 0) {
-          words[half] = in_fragment_order(shared_at<uint4>(place(start, 8 * half, k / 2)));
+          words[half] = in_fragment_order(shared_object<uint4>(place(start, 8 * half, k / 2)));
         }
       }
     }
@@ -115,7 +111,7 @@ class WeightFragments {
   }
 
   GEMMSMITH_DEVICE u32 decoded(u32 k, int half) const {
-    const auto pair = [](u32 word, int index) { return Decoder::pair(word, index, Config::codebook); };
+    const auto pair = [&](u32 word, int index) { return Decoder::pair(word, index, codebook_); };
     const u32 word = words_[word_of(k, half)];
     if constexpr (Config::b_k_major) return pair(word, k / 8 % 4);
     return Config::weight_bits == 4 ? pair(word >> shift_, half) : pair(__byte_perm(word, 0, 0x20 + 0x11 * half), 0);
@@ -124,21 +120,20 @@ class WeightFragments {
   /// A word of an entry, for both k of a pair in one of this thread's columns.
   static GEMMSMITH_DEVICE u32 own(u32 word, int half) { return Config::scales_each_k ? word : Pair::twice(word, half); }
 
+  static GEMMSMITH_DEVICE u32 centred(u32 pair, const Entry& entry, int half) {
+    if constexpr (Config::has_zero_points) return Pair::minus(pair, own(entry.at[Table::words - 1], half));
+    return Decoder::bias != 0 ? Pair::minus(pair, Pair::integer_bits + 0x00080008) : pair;
+  }
+
   static GEMMSMITH_DEVICE u32 scaled(u32 pair, const Entry& entry, int half) {
-    constexpr bool scale_has_gain = Config::scaling == Scaling::factor || Config::scaling == Scaling::two_factors;
-    if constexpr (Config::has_zero_points) {
-      pair = Pair::minus(pair, own(entry.at[Table::words - 1], half));
-    } else if constexpr (Decoder::bias != 0) {
-      pair = Pair::minus(pair, Pair::integer_bits + 0x00080008);
-    }
-    if constexpr (Decoder::gain != 1 && !scale_has_gain)
-      pair = Pair::times(pair, Pair::is_half ? 0x74007400 : 0x7E807E80);
-    if constexpr (scale_has_gain) return Pair::times(pair, own(entry.at[0], half));
+    if constexpr (Config::scaling == Scaling::factor || Config::scaling == Scaling::power)
+      return Pair::times(pair, own(entry.at[0], half));
     if constexpr (Config::scaling == Scaling::two_terms)
       return Pair::times_plus(pair, own(entry.at[0], half), Pair::times(pair, own(entry.at[1], half)));
     return pair;
   }
 
+  u32 codebook_;
   /// Within a stage.
   u32 weights_, table_;
   /// Two warps share a word of a transposed 4-bit B.

@@ -29,12 +29,14 @@ class RowGatherer {
     Epilogue::Activations::for_each([&]<class Port>() {
       const GlobalMatrix<Port> matrix(parameters_, tile_);
       const u32 k = first_k + thread_in_warp() % 8 * 8;
+      const u32 start = stage + thread_in_warp() / 8 * line_bytes;
 #pragma unroll
       for (u32 i = 0; i < held; ++i) {
-#pragma unroll 1
-        for (u32 first = i * warp_size; first < min((i + 1) * warp_size, live_rows<Config>(tile_)); first += 4) {
-          const u32 source = __shfl_sync(~0U, sources_[i], first + thread_in_warp() / 8);
-          const u32 to = shared_address(stage + swizzled(first * line_bytes + thread_in_warp() * 16, line_bytes));
+        if (i * warp_size >= live_rows<Config>(tile_)) break;
+#pragma unroll
+        for (u32 first = i * warp_size; first < (i + 1) * warp_size && first < Config::tile_rows; first += 4) {
+          const u32 source = __shfl_sync(~0U, sources_[i], first % warp_size + thread_in_warp() / 8);
+          const u32 to = start + first * line_bytes + (thread_in_warp() % 8 ^ (first % 8 + thread_in_warp() / 8)) * 16;
           const auto* from = matrix.start_of(source) + k;
 #pragma unroll
           for (u32 block = 0; block < NarrowStage<Config>::a_blocks; ++block) {
@@ -78,20 +80,28 @@ struct NarrowBoxes {
   }
 
   /// A comes in shares of rows, as many as the tile has, and each block of a cluster loads its part of each for all.
+  static constexpr u32 part = Config::share_rows / Config::cluster_columns;
+  GEMMSMITH_DEVICE u32 shares() const {
+    return Config::gathers                           ? 0
+           : Config::share_rows == Config::tile_rows ? 1
+                                                     : divide_up(live_rows<Config>(tile), Config::share_rows);
+  }
+
+  GEMMSMITH_DEVICE u32 bytes() const {
+    const u32 lines = shares() * Config::cluster_columns * min(parameters.geometry.rows, part);
+    return Config::panels * Stage::panel_bytes + lines * Stage::a_blocks * line_bytes;
+  }
+
   GEMMSMITH_DEVICE void load(u32 stage, Barrier full) const {
-    constexpr u32 part = Config::share_rows / Config::cluster_columns;
-    const u32 shares = Config::gathers ? 0 : divide_up(live_rows<Config>(tile), Config::share_rows);
-    const u32 lines = shares * Config::cluster_columns * min(parameters.geometry.rows, part);
-    full.arrive_expecting(Config::panels * Stage::panel_bytes + lines * Stage::a_blocks * line_bytes);
     for_each_panel([&](const auto& panel, u32 inner, u32 outer, u32 offset) {
-      panel.load(inner, outer, shared_address(stage + offset), full, parameters.geometry.weight_policy);
+      panel.load(inner, outer, stage + offset, full, parameters.geometry.weight_policy);
     });
 #pragma unroll 1
-    for (u32 share = 0; share < shares; ++share) {
+    for (u32 share = 0; share < shares(); ++share) {
       const u32 row = share * Config::share_rows + ClusterPlace<Config>::own().column * part;
 #pragma unroll
       for (u32 block = 0; block < Stage::a_blocks; ++block) {
-        const u32 to = shared_address(stage + block * Stage::a_block_bytes + row * line_bytes);
+        const u32 to = stage + block * Stage::a_block_bytes + row * line_bytes;
         if constexpr (Config::cluster_columns > 1) {
           matrix(0).multicast(k() + block * stage_depth, tile.row + row, to, full, 0b11, keep_in_l2);
         } else {
@@ -108,7 +118,7 @@ struct NarrowBoxes {
   }
 };
 
-/// While the previous kernel still runs, brings the start of the block's first weights into the L2 cache.
+/// While the previous kernel still runs, the warps that multiply bring the block's first weights into the L2 cache.
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void prefetch_narrow_weights(const Parameters& parameters, u32 warp) {
   using Place = ClusterPlace<Config>;
@@ -118,56 +128,106 @@ GEMMSMITH_DEVICE void prefetch_narrow_weights(const Parameters& parameters, u32 
       !TileFinder<Config, true>().find(geometry, Place::cluster(), Place::own(), tile)) {
     return;
   }
-  const Span steps = steps_of<Config>(geometry, tile);
-  const u32 count = geometry.early_bytes / (Config::stage_depth * Config::weight_bits / 8);
+  const Span steps = first_steps<Config>(geometry, tile);
+  const u32 count = min(steps.size(), geometry.early_bytes / (Config::stage_depth * Config::weight_bits / 8));
 #pragma unroll 1
-  for (u32 step = steps.begin + warp; step < min(steps.end, steps.begin + count); step += narrow_loaders) {
+  for (u32 i = warp; i < count * Config::k_groups; i += Config::groups * warps_per_group) {
+    const u32 step = steps.begin + i / Config::k_groups + i % Config::k_groups * part_steps<Config>(geometry);
     const NarrowBoxes<Config> boxes{parameters, tile, step};
     if (elect_one()) {
       boxes.for_each_panel([&](const auto& panel, u32 inner, u32 outer, u32) {
         panel.prefetch_to_l2(inner, outer, geometry.weight_policy);
       });
     }
-    TableLoader<Config, Epilogue>(parameters, tile).prefetch(boxes.k());
+    TableLoader<Config, Epilogue>(parameters, tile, boxes.k()).prefetch();
   }
 }
 
 template <class Config>
 constexpr bool stores_by_thread = Config::table_bytes > 0 || Config::scales_rows;
 
+/// Has the warps start their first loads in order. Mixed, those would all end together, with nothing to multiply till
+/// then.
+struct FirstTurn {
+  u32 warp;
+  bool is_due = true;
+
+  GEMMSMITH_DEVICE void take() const {
+    if (is_due && warp > 0) asm volatile("bar.sync %0, 64;" ::"r"(warp) : "memory");
+  }
+  GEMMSMITH_DEVICE void pass() {
+    if (is_due && warp + 1 < narrow_loaders) asm volatile("bar.arrive %0, 64;" ::"r"(warp + 1) : "memory");
+    is_due = false;
+  }
+};
+
+/// Fills the steps of the k groups from `k_group` on. Their tables' loads all start before the stage is free, and
+/// `when_started` follows.
+template <class Config, class Epilogue, u32 k_group = 0, class Next>
+GEMMSMITH_DEVICE void fill_by_thread(const Parameters& parameters, const Tile& tile, u32 step,
+                                     const NarrowRing<Config>& ring, const Next& when_started) {
+  if constexpr (k_group == Config::k_groups) {
+    when_started();
+  } else {
+    const u32 k = NarrowBoxes<Config>{parameters, tile, step}.k();
+    TableLoader<Config, Epilogue> table(parameters, tile, k);
+    table.start();
+    fill_by_thread<Config, Epilogue, k_group + 1>(parameters, tile, step + part_steps<Config>(parameters.geometry),
+                                                  ring, when_started);
+    table.fill(ring.stage(k_group), ring.lacks_gain(k_group));
+    fill_row_scales<Config, Epilogue>(parameters, tile, k, ring.stage(k_group));
+  }
+}
+
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void load_stages(const Parameters& parameters, u32 warp) {
+  const Geometry& geometry = parameters.geometry;
   NarrowRing<Config> ring;
-  TileSchedule<Config> tiles(parameters.geometry);
+  TileSchedule<Config> tiles(geometry);
+  FirstTurn turn{warp};
   // How many steps come before this warp's next.
   u32 ahead = warp;
   ring.advance(ahead);
   Tile tile;
-  for (bool more = tiles.first(tile); more; more = tiles.next(tile)) {
+  if constexpr (!knows_first_tile<Config>) await_previous_kernel<false>();
+  bool more = tiles.first(tile);
+  if constexpr (knows_first_tile<Config>) await_previous_kernel<false>();
+  for (; more; more = tiles.next(tile)) {
     const RowGatherer<Config, Epilogue> gatherer(parameters, tile);
-    const Span steps = steps_of<Config>(parameters.geometry, tile);
+    const Span steps = first_steps<Config>(geometry, tile);
     u32 step = steps.begin + ahead;
 #pragma unroll 1
     for (; step < steps.end; step += narrow_loaders, ring.advance(narrow_loaders)) {
-      const NarrowBoxes<Config> boxes{parameters, tile, step};
-      ring.wait_until_empty();
-      if (elect_one()) {
-        boxes.load(ring.offset(), ring.full());
-        demand_tile_in_time<Config>(parameters.geometry, step, steps);
-      }
-      __syncwarp();
-      if constexpr (Config::gathers) {
-        gatherer.copy(boxes.k(), ring.offset());
-        ring.full().arrive_after_copies();
-      }
-      TableLoader<Config, Epilogue>(parameters, tile).fill(boxes.k(), ring.offset());
-      fill_row_scales<Config, Epilogue>(parameters, tile, boxes.k(), ring.offset());
+      const auto boxes = [&](u32 k_group) {
+        return NarrowBoxes<Config>{parameters, tile, step + k_group * part_steps<Config>(geometry)};
+      };
+      fill_by_thread<Config, Epilogue>(parameters, tile, step, ring, [&] {
+        ring.wait_until_empty();
+        turn.take();
+        if (elect_one()) {
+          ring.full().arrive_expecting(Config::k_groups * boxes(0).bytes());
+#pragma unroll
+          for (u32 i = 0; i < Config::k_groups; ++i) boxes(i).load(ring.stage(i), ring.full());
+          demand_tile_in_time<Config>(geometry, step, steps);
+        }
+        __syncwarp();
+        turn.pass();
+        if constexpr (Config::gathers) {
+#pragma unroll 1
+          for (u32 i = 0; i < Config::k_groups; ++i) gatherer.copy(boxes(i).k(), ring.stage(i));
+          ring.full().arrive_after_copies();
+        }
+      });
       if constexpr (stores_by_thread<Config>) ring.full().arrive();
     }
     ahead = step - steps.end;
   }
+  // Any sooner, the next kernel's prefetches would hold this one's loads up.
+  admit_next_kernel();
   // Shared memory must outlive this block's copies, and the other block's arrivals.
-  if (ahead == 0 && (Config::gathers || Config::cluster_columns > 1)) ring.drain();
+  if (ahead == 0 && (Config::gathers || Config::cluster_columns > 1)) {
+    for (u32 slot = 0; slot < Config::stages; ++slot, ring.advance()) ring.wait_until_empty();
+  }
 }
 
 }  // namespace gemmsmith::device

@@ -17,25 +17,31 @@ class NarrowMultiplier {
   using Stage = NarrowStage<Config>;
   static constexpr int slices = WeightFragments<Config>::slices;
   static constexpr int batches = Config::stage_depth / Config::batch_depth;
+  /// Whether to skip what a last stage has past K. The test costs 1%, and it is experts that have short and odd K.
+  static constexpr bool ends_early = Config::stage_depth == 256 && Config::ragged == Ragged::rows;
   static_assert(batches % 2 == 0, "each batch of a stage always has the same of two sets of registers");
 
  public:
   GEMMSMITH_DEVICE explicit NarrowMultiplier(NarrowThread<Config> thread)
-      : fragments_(thread), leads_(thread.group() == 0) {
-    if ((Config::knob & 4) != 0 && !leads_) asm volatile("bar.sync 1, 256;");
+      : fragments_(thread, ring_.address(Config::codebook)), k_group_(thread.k_group()) {
+    if constexpr (Config::cluster_columns > 1)
+      to_peer_ =
+          __shfl_sync(~0U, address_in(ClusterPlace<Config>::own().column ^ 1, ring_.address(0)) - ring_.address(0), 0);
   }
 
-  /// There is a loop for each height that a tile may have. The sums of the rows below it are zeros.
+  /// Sums `depth` k, or to the end of their last stage. There is a loop for each height that a tile may have. The sums
+  /// of the rows below it are zeros.
   template <int height = Config::tile_rows>
-  GEMMSMITH_DEVICE void multiply(u32 rows, u32 steps, NarrowSums<Config>& sums) {
+  GEMMSMITH_DEVICE void multiply(u32 rows, u32 depth, NarrowSums<Config>& sums) {
     if constexpr (height == Config::tile_rows) {
 #pragma unroll
-      for (float& sum : sums) sum = 0;
+      for (float& each : sums) each = 0;
+      if (Config::turns > 1 && depth == 0) return;
     }
     if constexpr (height > Config::share_rows) {
-      if (rows <= height - Config::share_rows) return multiply<height - Config::share_rows>(rows, steps, sums);
+      if (rows <= height - Config::share_rows) return multiply<height - Config::share_rows>(rows, depth, sums);
     }
-    sum_steps(steps, reinterpret_cast<float (&)[height / 2]>(sums));
+    sum(depth, reinterpret_cast<float (&)[height / 2]>(sums));
   }
 
  private:
@@ -48,11 +54,12 @@ class NarrowMultiplier {
     u32 row_scales = no_row;
 
     GEMMSMITH_DEVICE void add_to(float (&totals)[count]) {
-      if constexpr ((Config::knob & 2) == 0) wait_for_wgmmas<0>(), pin(at);
+      wait_for_wgmmas<0>();
+      pin(at);
 #pragma unroll
       for (int i = 0; i < count; i += 4) {
         float2 rows = {1, 1};
-        if (Config::scales_rows && row_scales != no_row) rows = shared_at<float2>(row_scales + 8 * i);
+        if (Config::scales_rows && row_scales != no_row) rows = shared_object<float2>(row_scales + 8 * i);
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           totals[i + j] = fmaf(at[i + j], column_scales[j / 2] * (j % 2 == 0 ? rows.x : rows.y), totals[i + j]);
@@ -61,51 +68,37 @@ class NarrowMultiplier {
   };
 
   template <int count>
-  GEMMSMITH_DEVICE void sum_steps(u32 steps, float (&sums)[count]) {
+  GEMMSMITH_DEVICE void sum(u32 depth, float (&sums)[count]) {
     Partials<count> partials;
+    const Barrier in_use = start_wgmmas(depth, partials, sums);
+    if constexpr (Config::promotes) partials.add_to(sums);
+    wait_for_all_wgmmas();
+    pin(sums);
+    release(in_use);
+  }
+
+  /// Returns the barrier of the last stage, which they may still be reading.
+  template <int count>
+  GEMMSMITH_DEVICE Barrier start_wgmmas(u32 left, Partials<count>& partials, float (&sums)[count]) {
     u32 operands[2][slices][4];
     Barrier in_use = ring_.empty();
-    u32 step = 0;
+    bool has_used = false;
 #pragma unroll 1
     do {
       ring_.wait_until_full();
       if constexpr (Config::gathers) publish_to_tma();
-      const u32 stage = ring_.offset();
-      constexpr bool early = (Config::knob & 1) != 0, sync = (Config::knob & 2) != 0;
-      if (early) fragments_.load(stage, 0);
+      const u32 stage = ring_.stage(k_group_);
+      fragments_.load(stage, 0);
+      const bool lacks_gain = Config::scaling == Scaling::power && __any_sync(~0U, ring_.lacks_gain(k_group_) != 0);
 #pragma unroll
       for (int batch = 0; batch < batches; ++batch) {
         const u32 k = batch * Config::batch_depth;
         const bool starts_run = Config::promotes && k % Config::promoted_depth == 0;
-        if (!early) fragments_.load(stage, k);
-        fragments_.decode(k, operands[batch % 2]);
-        if constexpr (sync) {
-          if (starts_run) {
-            start_run(stage, k, partials, sums);
-            for (float& x : partials.at) x = 0;
-          }
-          if (early && batch + 1 < batches) fragments_.load(stage, k + Config::batch_depth);
-#pragma unroll
-          for (int slice = 0; slice < slices; slice += 2) {
-#pragma unroll
-            for (int j = 0; j < count / 4; ++j) {
-              u32 b[4];
-              const u32 at = k + slice * 16;
-              load_matrices<false>(
-                  shared_address(((stage + swizzled(thread_in_warp() % 8 * 128 + thread_in_warp() / 8 * 16, 128)) ^
-                                  (at % 64 * 2)) +
-                                 at / 64 * Stage::a_block_bytes + j * 1024),
-                  b);
-              auto& d = reinterpret_cast<float (&)[4]>((Config::promotes ? partials.at : sums)[4 * j]);
-              Config::mma(d, operands[batch % 2][slice], {b[0], b[1]});
-              Config::mma(d, operands[batch % 2][slice + 1], {b[2], b[3]});
-            }
-          }
-          if (batch + 1 == batches) release(ring_.empty());
-          continue;
-        }
+        fragments_.decode(k, lacks_gain, operands[batch % 2]);
         pin(operands[batch % 2]);
-        if (starts_run) start_run(stage, k, partials, sums);
+        const auto entry = fragments_.entry();
+        if (batch + 1 < batches) fragments_.load(stage, k + Config::batch_depth);
+        if (starts_run) start_run(stage, k, entry, partials, sums);
         fence_wgmmas();
 #pragma unroll
         for (int slice = 0; slice < slices; ++slice) {
@@ -113,30 +106,33 @@ class NarrowMultiplier {
                         rows_at(stage, k + slice * slice_depth), slice > 0 || !starts_run);
         }
         commit_wgmmas();
-        if (early && batch + 1 < batches) fragments_.load(stage, k + Config::batch_depth);
         wait_for_wgmmas<1>();
-        if (batch == 0 && step > 0) release(in_use);
+        if (batch == 0) release(in_use, has_used);
+        const u32 done = k + Config::batch_depth;
+        if (ends_early && done % 64 == 0 && batch + 1 < batches && left <= done) {
+          return leave_stage();
+        }
       }
-      if ((Config::knob & 4) != 0 && leads_ && step == min(steps - 1, Config::knob / 8)) {
-        asm volatile("bar.arrive 1, 256;");
-        leads_ = false;
-      }
-      in_use = ring_.empty();
-      ring_.advance();
-    } while (++step < steps);
-    if constexpr (Config::promotes) partials.add_to(sums);
-    if constexpr ((Config::knob & 2) != 0) return;
-    wait_for_all_wgmmas();
-    pin(sums);
-    release(in_use);
+      in_use = leave_stage();
+      has_used = true;
+      left -= min(left, Config::stage_depth);
+    } while (left > 0);
+    return in_use;
+  }
+
+  GEMMSMITH_DEVICE Barrier leave_stage() {
+    const Barrier empty = ring_.empty();
+    ring_.advance();
+    return empty;
   }
 
   template <int count>
-  GEMMSMITH_DEVICE void start_run(u32 stage, u32 k, Partials<count>& partials, float (&totals)[count]) const {
+  static GEMMSMITH_DEVICE void start_run(u32 stage, u32 k, const typename ScaleTable<Config>::Entry& entry,
+                                         Partials<count>& partials, float (&totals)[count]) {
     partials.add_to(totals);
     if constexpr (Config::scaling == Scaling::promoted) {
-      partials.column_scales[0] = __uint_as_float(fragments_.entry().at[0]);
-      partials.column_scales[1] = __uint_as_float(fragments_.entry().at[1]);
+      partials.column_scales[0] = __uint_as_float(entry.at[0]);
+      partials.column_scales[1] = __uint_as_float(entry.at[1]);
     }
     partials.row_scales =
         stage + Stage::row_scales + 4 * (k / Config::promoted_depth * Config::tile_rows + thread_in_warp() % 4 * 2);
@@ -145,18 +141,29 @@ class NarrowMultiplier {
   /// The descriptor of A's slice at `k`.
   static GEMMSMITH_DEVICE u64 rows_at(u32 stage, u32 k) {
     const u32 offset = k / stage_depth * Stage::a_block_bytes + k % stage_depth * 2;
-    return descriptor_top(line_bytes) | ((shared_address(stage) & 0x3FFFF) / 16 + offset / 16);
+    return (descriptor_top(line_bytes) | (stage & 0x3FFFF) / 16) + offset / 16;
   }
 
   /// Each thread tells its own block, which racecheck can follow, and one the block that shares A with it.
-  static GEMMSMITH_DEVICE void release(Barrier empty) {
-    empty.arrive();
-    if (Config::cluster_columns > 1 && thread_in_warp() == 0) empty.arrive_in(ClusterPlace<Config>::own().column ^ 1);
+  GEMMSMITH_DEVICE void release(Barrier empty, bool was_used = true) const {
+    // Where this branches, ptxas may serialise the wgmmas.
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(empty.address),
+        "r"(u32{was_used})
+        : "memory");
+    if constexpr (Config::cluster_columns > 1) {
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+                       empty.address + to_peer_),
+                   "r"(u32{was_used && thread_in_warp() == 0})
+                   : "memory");
+    }
   }
 
-  WeightFragments<Config> fragments_;
   NarrowRing<Config> ring_;
-  bool leads_;
+  WeightFragments<Config> fragments_;
+  u32 k_group_;
+  /// What turns an address of this block into the same one of the other.
+  u32 to_peer_ = 0;
 };
 
 }  // namespace gemmsmith::device

@@ -9,16 +9,18 @@ namespace gemmsmith::cuda {
 
 /// "Rows" are tokens: M, or the mean of a ragged product's groups.
 namespace rows_limit {
-constexpr int thin = 48;                  // Up to here `thin` contends for narrow weights, and is tuned for any.
-constexpr int thin_per_group = 32;        // It contends only up to here under ragged rows.
-constexpr int unfused_quantize = 16;      // Up to here a tile as wide as a quantized block would leave most SMs idle.
-constexpr int equal_groups = 32;          // Up to here each group is one tile, and all take the same time.
-constexpr int weight_stream = 128;        // Up to here `hopper`'s time is that of reading the weights.
-constexpr int evict_weights = 32;         // Up to here weights are marked to leave the L2 cache first.
-constexpr int prefetch_weights = 512;     // Up to here `hopper` prefetches weights before the previous kernel ends.
-constexpr int prefetch_as_a = 2048;       // The limit for that where the weights are the kernel's A.
-constexpr int widen_sparse_fp8 = 256;     // From here on `portable` gains more from large tiles than from fp8.
-constexpr int gather_beside_narrow = 64;  // Up to here `narrow` gathers A in its loader.
+constexpr int thin = 48;               // Up to here `thin` contends for narrow weights, and is tuned for any.
+constexpr int thin_per_group = 32;     // It contends only up to here under ragged rows.
+constexpr int thin_beside_narrow = 8;  // And only up to here against `narrow`.
+constexpr int unfused_quantize = 16;   // Up to here a tile as wide as a quantized block would leave most SMs idle.
+constexpr int equal_groups = 32;       // Up to here each group is one tile, and all take the same time.
+constexpr int weight_stream = 128;     // Up to here `hopper`'s time is that of reading the weights.
+constexpr int evict_weights = 32;      // Up to here weights are marked to leave the L2 cache first.
+constexpr int prefetch_weights = 512;  // Up to here `hopper` prefetches weights before the previous kernel ends.
+constexpr int prefetch_as_a = 2048;    // The limit for that where the weights are the kernel's A.
+constexpr int widen_sparse_fp8 = 256;  // From here on `portable` gains more from large tiles than from fp8.
+constexpr int promote_four_bits = 16, promote_eight_bits = 128;  // Tiles of `narrow` up to here apply scales to sums.
+constexpr int gather_beside_narrow = 64;                         // Up to here `narrow` gathers A in its loader.
 }  // namespace rows_limit
 
 constexpr double memory_bytes_per_microsecond = 3.33e6;
@@ -112,14 +114,26 @@ constexpr double unhidden_in_step = 0.25, unhidden_compute = 0.05;
 }  // namespace portable
 
 namespace narrow {
-/// For one group and one slice: in the tensor cores for each row, to decode, and from one wgmma to its next.
-constexpr double per_row = 3.2e-4, decoding = 0.014, group_latency = 0.035, promotion_slowness = 1.15;
-/// For each microsecond.
-constexpr double l2_bytes_per_sm = 5e4, streamed_bytes = 3e6;
-constexpr double start_latency = 2, tile_latency = 0.3, per_sum = 3e-5;
-constexpr double cluster_join = 0.3, cluster_part = 0.05, memory_join = 1.5;
+// These are a fit to sweeps of the menu over 113 shapes, in int4, MXFP4, int8 and fp8.
+/// For one group and one slice: in the tensor cores for each row, and to scale a row's sums, were that done for each k.
+constexpr double per_row = 2.91e-4, per_promoted_row = 3.61e-3;
+/// To decode it, to multiply it by one factor, and to bring it into fragment order.
+constexpr double decode_int4 = 0.0154, decode_other = 0.0206, decode_float8 = 0.0257;
+constexpr double decode_factor = 0.00277, decode_plain_order = 0.008;
+/// What a group that has the SM to itself waits for beside decoding, and its share of the tensor cores' time.
+constexpr double group_latency = 0.00747, unhidden_tensor = 0.585;
+/// For each microsecond. A's rows come faster where two blocks share them.
+constexpr double bytes_per_sm = 1.09e5, multicast_share = 0.82, streamed_bytes = 3.04e6;
+/// The factors for weights that several lines of tiles read, and for each row of a stage that stays empty.
+constexpr double rereading = 1.39, per_empty_row = 0.00135;
+constexpr double start_latency = 1.6, per_byte_of_first_stage = 1.04e-5, per_step = 0.0267;
+constexpr double per_sum = 5e-5;
+/// Joining parts of K, and leaving totals in the workspace. The last of each line are multiples of `per_sum`.
+constexpr double cluster_join = 1.31, cluster_part = 0.0608, cluster_read = 4.8;
+constexpr double memory_join = 1.52, memory_read = 1.15;
+constexpr double parking = 2;
 /// What a block prefetches of each of its columns before the previous kernel has finished.
-constexpr int early_line_bytes = 512;
+constexpr int early_line_bytes = 256;
 }  // namespace narrow
 
 namespace thin {

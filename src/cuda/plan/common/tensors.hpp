@@ -25,6 +25,8 @@ struct Box {
   Windows windows = Windows::none;
   /// Whether TMA rounds its float32 to tf32, whose low bits the tensor cores would otherwise cut off.
   bool rounds = false;
+  /// Whether a row's last cache line may be read to its end, which is much faster than to have TMA fill it with zeros.
+  bool ends_with_line = false;
 };
 
 struct KernelTensor {

@@ -162,10 +162,8 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
   const auto needed = static_cast<int>(ceil_div(count, ceil_div(count, clusters)));
   step.clusters = product.groups || division.parts > 1 ? clusters : needed;
   step.takes_tickets = strategy.dynamic.value_or(count > clusters);
-  // A cluster has nothing better to do than to wait if this is its last work.
-  constexpr device::u32 patience = 16;
   if (!product.groups && division.split_tiles * division.long_parts <= clusters)
-    step.geometry.splits.patience = patience;
+    step.geometry.splits.patience = device::last_patience;
   return step;
 }
 

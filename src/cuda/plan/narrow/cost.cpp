@@ -1,6 +1,7 @@
 // How `narrow` splits K, and how long it takes.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -11,50 +12,94 @@
 namespace gemmsmith::cuda::narrow {
 namespace {
 
+using problem::Matrix;
 using problem::Product;
 
 int resident_clusters(const Kernel& kernel, const Target& target) {
   return target.clusters_of(kernel.config.cluster_columns) * (target.limited ? 1 : kernel.blocks_per_sm);
 }
 
-/// The rows that the average tile multiplies.
-double mean_height(const Kernel& kernel, const Product& product) {
-  const std::int64_t rows = sizes_of(product).rows;
-  const std::int64_t padded = product.groups ? std::max(rows + kernel.share_rows / 2, std::int64_t{kernel.share_rows})
-                                             : round_up(rows, kernel.share_rows);
-  return std::min<double>(kernel.config.tile_rows, 1.0 * padded / ceil_div(rows, kernel.config.tile_rows));
+/// The rows that the average tile multiplies, or the tallest.
+double height_of(const Kernel& kernel, const Product& product, bool of_tallest) {
+  const std::int64_t rows = sizes_of(product).rows, share = kernel.share_rows;
+  const std::int64_t padded = product.groups ? std::max(rows + share / 2, share) : round_up(rows, share);
+  const std::int64_t tiles = of_tallest ? 1 : ceil_div(rows, kernel.config.tile_rows);
+  return std::min<double>(kernel.config.tile_rows, static_cast<double>(padded) / static_cast<double>(tiles));
+}
+
+/// What it takes an SM to decode a group's slice.
+double decoding_time(const Kernel& kernel, const Product& product) {
+  const Matrix& b = product.b.front();
+  const double codes = b.dtype == DType::int4_x2                 ? decode_int4
+                       : b.dtype == DType::int8 || b.is_packed() ? decode_other
+                                                                 : decode_float8;
+  const Scaling scaling = kernel.scales.scaling;
+  const int factors = scaling == Scaling::two_terms                              ? 2
+                      : scaling == Scaling::none || scaling == Scaling::promoted ? 0
+                                                                                 : 1;
+  const bool is_plain = b.is_packed() && !b.fragment_order && *is_b_k_major(product);
+  return codes + factors * decode_factor + (is_plain ? decode_plain_order : 0);
+}
+
+/// The norm that stands for the time of things that overlap, but not perfectly.
+double overlapped(double first, double second, double power) {
+  return std::pow(std::pow(first, power) + std::pow(second, power), 1 / power);
+}
+
+/// The bytes that a block takes in for each k, where it loads this share of A's.
+double bytes_per_k(const Kernel& kernel, const Product& product, double height, double share = 1) {
+  return 2 * height * share + kernel.config.tile_columns * bytes_per_element(product, false);
+}
+
+/// One k step of a block, on an SM that has `blocks` at work.
+double step_time(const Kernel& kernel, const Product& product, double height, double blocks) {
+  const Config& config = kernel.config;
+  const double tensor = height * (per_row + (kernel.promoted_depth > 0 ? per_promoted_row / kernel.promoted_depth : 0));
+  const double decoding = decoding_time(kernel, product);
+  const double alone = (group_latency + decoding + unhidden_tensor * tensor) / (blocks * config.groups());
+  const double work = overlapped(std::hypot(tensor, decoding), alone, 6) * config.tile_columns / device::slab_rows;
+  const double intake = device::slice_depth *
+                        bytes_per_k(kernel, product, height, config.cluster_columns > 1 ? multicast_share : 1) /
+                        bytes_per_sm;
+  return (overlapped(work, intake, 6) * kernel.stage_depth / device::slice_depth + per_step) *
+         (1 + per_empty_row * (config.tile_rows - height));
+}
+
+/// What the parts of K add to the `finish` of each of a block's `rounds` of tiles.
+double joining_time(const Kernel& kernel, const Product& product, int parts, double finish, double rounds) {
+  if (kernel.config.joins_in_cluster)
+    return rounds * (cluster_join + cluster_part * parts + finish * kernel.config.parts_per_block() * cluster_read) *
+           (parts - 1) / parts;
+  if (kernel.sums_in_parts && !kernel.holds_totals) return rounds * finish * parking * (fixed_parts(product).count - 1);
+  return (memory_join + finish * memory_read * parts) * join_work(parts).rounds;
 }
 
 double microseconds(const Kernel& kernel, const Product& product, const Target& target, const Division& division) {
   const Config& config = kernel.config;
   const Sizes sizes = sizes_of(product);
-  const double height = mean_height(kernel, product);
-  const double weight_bytes = bytes_per_element(product, false);
-  const double blocks = 1.0 * (division.whole_tiles + division.split_tiles * division.parts) * config.cluster_columns;
-  // The busiest SM's k, and how many groups it has at work at once.
-  const auto per_sm = [&](std::int64_t count) { return std::ceil(1.0 * count * config.cluster_columns / target.sms); };
-  const double depth = kernel.stage_depth * (per_sm(division.whole_tiles) * kernel.k_steps(product) +
-                                             per_sm(division.split_tiles * division.parts) * division.steps);
-  const double together = std::min<double>(std::ceil(blocks / target.sms), kernel.blocks_per_sm);
-  const double rounds = std::ceil(blocks / target.sms / together);
+  // The busiest SM's tiles and parts of tiles, and the k steps that they take.
+  const int room = std::max(target.clusters_of(config.joins_in_cluster ? division.parts : config.cluster_columns), 1);
+  const std::int64_t wholes = ceil_div(division.whole_tiles, room);
+  const std::int64_t parts = ceil_div(division.split_tiles * (config.joins_in_cluster ? 1 : division.long_parts), room);
+  const std::int64_t steps =
+      wholes * (config.joins_in_cluster ? division.steps : kernel.k_steps(product)) + parts * division.steps;
+  const auto tiles = static_cast<double>(wholes + parts);
+  const double blocks = std::min<double>(tiles, kernel.blocks_per_sm), rounds = std::ceil(tiles / blocks);
+  const double height = height_of(kernel, product, rounds == 1);
 
-  const double tensor = per_row * height * (kernel.promoted_depth > 0 ? promotion_slowness : 1);
-  const double slice = std::max(std::hypot(tensor, decoding), (group_latency + tensor) / (together * config.groups()));
-  const double requested = 2 * height / config.cluster_columns + config.tile_columns * weight_bytes;
-  const double load = std::min(1.0, blocks / target.sms);
-  const double sm = depth * std::max(slice * config.groups() / device::slice_depth, requested * load / l2_bytes_per_sm);
-  const double memory = 1.0 * sizes.batch * sizes.columns * sizes.depth * weight_bytes / streamed_bytes;
-  const double finish = tile_latency + per_sum * height * config.tile_columns;
-  const double join = division.parts == 1 ? 0
-                      : config.joins_in_cluster
-                          ? cluster_join + cluster_part * division.parts
-                          : (memory_join + finish * division.parts) * join_work(division.parts).rounds;
-  return start_latency + std::pow(std::pow(sm, 4) + std::pow(memory, 4), 0.25) + rounds * finish + join +
-         (kernel.sums_in_parts ? rounds * finish * (fixed_parts(product).count - 1) : 0);
+  const double start = start_latency + per_byte_of_first_stage * config.k_groups * kernel.stage_depth *
+                                           bytes_per_k(kernel, product, height);
+  const double memory = static_cast<double>(sizes.batch * sizes.columns * sizes.depth) *
+                        bytes_per_element(product, false) * (sizes.rows > config.tile_rows ? rereading : 1) /
+                        streamed_bytes;
+  const double finish = per_sum * height * config.tile_columns;
+  // A block that is not persistent has nothing in flight as it starts.
+  return start * (config.joins_in_cluster ? rounds : 1) +
+         overlapped(static_cast<double>(steps) * step_time(kernel, product, height, blocks), memory, 5) +
+         rounds * finish + joining_time(kernel, product, division.parts, finish, rounds);
 }
 
-}  // namespace
-
+/// The tiles of a cluster that the product has, or under ragged rows is expected to have.
 std::int64_t tile_count(const Kernel& kernel, const Product& product) {
   const Sizes sizes = sizes_of(product);
   const Config& config = kernel.config;
@@ -67,35 +112,45 @@ std::int64_t tile_count(const Kernel& kernel, const Product& product) {
          ceil_div(sizes.columns, config.tile_columns * config.cluster_columns);
 }
 
+}  // namespace
+
 FixedParts fixed_parts(const Product& product) {
   if (!product.batch_invariant || product.groups || product.rest) return {};
-  // The fewest with which one row keeps most of an H100 busy, in whole stages of any depth.
-  constexpr std::int64_t wanted_columns = 8192, deepest_stage = 256, least_depth = 1024, most = 4;
-  const std::int64_t count = std::clamp<std::int64_t>(
-      std::min(ceil_div(wanted_columns, sizes_of(product).columns), product.depth / least_depth), 1, most);
+  // Those with which one row keeps an H100 busy, in whole stages of any depth.
+  constexpr std::int64_t wanted_columns = 16384, deepest_stage = 256, least_depth = 512, most = 8;
+  const auto count = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(
+      std::min(wanted_columns / sizes_of(product).columns, product.depth / least_depth), 1, most)));
   const std::int64_t depth = round_up(ceil_div(product.depth, count), deepest_stage);
   return {static_cast<int>(ceil_div(product.depth, depth)), depth};
 }
 
-Division division_of(const Kernel& kernel, const Product& product, const Target& target, int wanted) {
-  const std::int64_t tiles = tile_count(kernel, product), steps = kernel.k_steps(product);
+Division division_of(const Kernel& kernel, const Product& product, const Target& target, std::int64_t tiles,
+                     int wanted) {
+  const std::int64_t steps = kernel.k_steps(product);
   if (!kernel.splits_k) return {.whole_tiles = tiles, .steps = steps};
-  if (const FixedParts fixed = fixed_parts(product); fixed.count > 1)
-    return {0, tiles, fixed.count, fixed.count, fixed.depth / kernel.stage_depth};
-  if (kernel.config.joins_in_cluster || product.groups) return divide_all(tiles, steps, wanted);
+  if (kernel.config.joins_in_cluster) {
+    const int own = kernel.config.parts_per_block();
+    const FixedParts fixed = fixed_parts(product);
+    const std::int64_t each = own * (fixed.count > 1           ? fixed.depth / kernel.stage_depth
+                                     : product.batch_invariant ? steps
+                                                               : ceil_div(steps, own * wanted));
+    const auto parts = static_cast<int>(ceil_div(steps, each));
+    return parts > 1 ? Division{0, tiles, parts, parts, each} : Division{.whole_tiles = tiles, .steps = each};
+  }
+  if (product.groups) return divide_all(tiles, steps, wanted);
   return divide_last_wave(tiles, resident_clusters(kernel, target), steps, wanted);
 }
 
 Cost cost_of(const Kernel& kernel, const Product& product, const Target& target, std::optional<int> splits) {
   const auto cost = [&](int wanted) {
-    const Division division = division_of(kernel, product, target, wanted);
-    const bool is_useless = kernel.splits_k && division.parts == 1 && (!splits || kernel.config.joins_in_cluster);
+    const Division division = division_of(kernel, product, target, tile_count(kernel, product), wanted);
+    const bool is_useless = kernel.splits_k && division.parts == 1 && !splits && kernel.config.parts_per_block() == 1;
     return Cost{is_useless ? std::numeric_limits<double>::infinity() : microseconds(kernel, product, target, division),
                 product.batch_invariant ? 1 : wanted};
   };
   if (splits || !kernel.splits_k || product.batch_invariant) return cost(splits.value_or(1));
-  Cost best = cost(2);
-  for (int wanted = 3; wanted <= most_parts_in_cluster; ++wanted) {
+  Cost best = cost(1);
+  for (int wanted = 2; wanted <= most_parts_in_cluster; ++wanted) {
     if (const Cost other = cost(wanted); other.microseconds < best.microseconds) best = other;
   }
   return best;

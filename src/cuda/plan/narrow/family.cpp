@@ -12,11 +12,11 @@ namespace narrow {
 std::string Config::name() const {
   std::string text = fmt::format("narrow-{}x{}-c1x{}{}", tile_rows, tile_columns, cluster_columns,
                                  joins_in_cluster ? "-kcluster" : "");
+  if (k_groups > 1) text += fmt::format("-g{}", k_groups);
+  if (turns > 1) text += fmt::format("-t{}", turns);
   if (stage_depth) text += fmt::format("-k{}", *stage_depth);
   if (blocks_per_sm) text += fmt::format("-b{}", *blocks_per_sm);
   if (stages) text += fmt::format("-s{}", *stages);
-  if (promoted) text += "-promoted";
-  if (knob) text += fmt::format("-z{}", knob);
   return text;
 }
 
@@ -26,14 +26,17 @@ using problem::Product;
 
 constexpr int heights[] = {8, 16, 32, 48, 64, 96, 128, 192, 256};
 
-// The last of each list is the smallest, which is where an epilogue that spills ends up.
-constexpr Config whole_candidates[] = {{256, 128, 2}, {192, 128, 2}, {128, 128, 2}, {128, 128},
-                                       {64, 128},     {32, 128},     {16, 128},     {16, 64}};
-constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128},
-                                        {64, 128},     {32, 128},  {16, 128},     {16, 64}};
+constexpr Config whole_candidates[] = {{256, 128, 2}, {128, 128, 2}, {64, 256}, {64, 128},
+                                       {32, 128},     {16, 256},     {16, 128}, {8, 128}};
+/// Tall tiles take the fixed parts of a batch-invariant product two at a time.
+constexpr Config invariant_candidates[] = {{128, 128, 1, true, 1, 2}, {128, 64, 1, true, 2, 2}};
+constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128}, {64, 256}, {64, 128},
+                                        {32, 128},     {16, 128},  {8, 128},      {16, 64},   {8, 64}};
+/// The second serves only a split that was asked for, which the others may not fit.
 constexpr Config splitting_candidates[] = {{256, 128, 2}, {16, 128}};
-constexpr Config clustering_candidates[] = {
-    {128, 128, 1, true}, {64, 128, 1, true}, {32, 128, 1, true}, {16, 128, 1, true}, {16, 64, 1, true}};
+constexpr Config clustering_candidates[] = {{128, 128, 1, true},  {16, 128, 1, true},   {128, 64, 1, true, 2},
+                                            {64, 64, 1, true, 2}, {32, 64, 1, true, 2}, {16, 64, 1, true, 2},
+                                            {8, 64, 1, true, 2}};
 
 std::optional<Config> read_config(std::string_view tile) {
   Config config;
@@ -41,11 +44,11 @@ std::optional<Config> read_config(std::string_view tile) {
       !take(tile, "-c1x", {&config.cluster_columns}))
     return std::nullopt;
   config.joins_in_cluster = take(tile, "-kcluster");
+  take(tile, "-g", {&config.k_groups});
+  take(tile, "-t", {&config.turns});
   if (int depth = 0; take(tile, "-k", {&depth})) config.stage_depth = depth;
   if (int blocks = 0; take(tile, "-b", {&blocks})) config.blocks_per_sm = blocks;
   if (int stages = 0; take(tile, "-s", {&stages})) config.stages = stages;
-  config.promoted = take(tile, "-promoted");
-  take(tile, "-z", {&config.knob});
   return tile.empty() ? std::optional(config) : std::nullopt;
 }
 
@@ -55,6 +58,9 @@ std::string_view broken_rule(const Config& config, const Strategy& strategy) {
   if (config.tile_columns % 64 != 0 || config.tile_columns > 256) return "a tile has 64, 128, 192 or 256 columns";
   if (config.cluster_columns > (config.joins_in_cluster || config.tile_rows < 16 ? 1 : 2))
     return "a cluster is the parts of one tile, or two tiles of at least 16 rows";
+  if (config.groups() > 4 || config.turns > 2) return "a block has at most 4 groups, and they take at most 2 turns";
+  if (config.parts_per_block() > 1 && !config.joins_in_cluster)
+    return "only in a 'kcluster' does a block have several parts of K";
   if (config.joins_in_cluster && strategy.splits > most_parts_in_cluster) return "a cluster has at most 8 blocks";
   const int depth = config.stage_depth.value_or(64);
   if (depth != 64 && depth != 128 && depth != 256) return "a stage holds 64, 128 or 256 k";
@@ -96,8 +102,9 @@ std::vector<Choice> menu(const Oriented& given, const Target& target, std::optio
     }
   };
   const bool splits_k = splits ? splits > 1 : may_split(product);
-  if (splits_k || product.batch_invariant) add(clustering_candidates, splits_k);
-  if (splits_k) add(splitting_candidates, true);
+  if ((splits_k && !product.groups) || fixed_parts(product).count > 1) add(clustering_candidates, splits_k);
+  if (splits_k) add(std::span(splitting_candidates).first(splits > 1 ? 2 : 1), true);
+  if (fixed_parts(product).count > 1) add(invariant_candidates, false);
   if (!(splits > 1)) add(product.groups ? std::span<const Config>(ragged_candidates) : whole_candidates, false);
   std::erase_if(choices, [](const Choice& choice) { return std::isinf(choice.cost.microseconds); });
   return choices;
@@ -110,10 +117,7 @@ Choice force(const Request& asked, const Oriented& given, const Target& target, 
   std::string_view reason;
   const std::optional<Kernel> kernel = fit(config, given.product, splits > 1, &reason);
   if (!kernel) refuse_config(asked, reason);
-  Choice choice = choice_of(*kernel, given, target, splits);
-  if (std::isinf(choice.cost.microseconds))
-    refuse_config(asked, "K is too short, or the tiles too many, for a cluster to split it");
-  return choice;
+  return choice_of(*kernel, given, target, splits);
 }
 
 /// Gathered rows cannot be shared, which matters only once the tensor cores are the limit.
@@ -133,6 +137,7 @@ std::vector<TuningTile> tuning_tiles(const Product& product, const Target& targe
       tiles.push_back({Config{rows, columns}.name(), splits});
       if (rows >= 64) tiles.push_back({.name = Config{rows, columns, 2}.name(), .splits = splits, .can_gather = false});
       tiles.push_back({.name = Config{rows, columns, 1, true}.name(), .splits = splits, .must_split = true});
+      if (columns <= 128) tiles.push_back({Config{rows, columns, 1, true, 2}.name(), splits});
     }
   }
   return tiles;

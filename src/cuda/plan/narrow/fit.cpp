@@ -15,15 +15,20 @@ using problem::Product;
 
 constexpr int least_stages = 3, most_stages = 8;
 
-/// Lines of B are as long as leaves room for the rows of A.
-int choose_stage_depth(const Config& config, const Scales& scales, int bits) {
-  const int longest = 8 * device::line_bytes / bits;
-  const int wanted = config.tile_rows <= 32 ? 256 : config.tile_rows <= 128 ? 128 : 64;
-  return std::min(longest, std::max<int>(wanted, scales.promoted_depth));
+/// Deep stages spare barriers, and few rows of A leave room for them. A line of B has at most 128 bytes.
+int deepest_stage(const Config& config, const Scales& scales, int bits) {
+  const int wanted = config.tile_rows <= 32 || config.tile_columns >= 4 * config.tile_rows ? 256
+                     : config.tile_rows <= 128                                             ? 128
+                                                                                           : 64;
+  return std::min(8 * device::line_bytes / bits, std::max<int>(wanted, scales.promoted_depth));
 }
 
-bool share_registers(Kernel& kernel) {
-  constexpr int least_for_loaders = 40, ample_for_loaders = 72, besides_sums = 56, most = 232;
+bool share_registers(Kernel& kernel, int bits) {
+  constexpr int least_for_loaders = 40, most = 232;
+  const bool has_short_groups = kernel.scales.scaling == Scaling::factor && kernel.granule <= 32;
+  const int besides_sums = bits == 8 || has_short_groups ? 64 : 56;
+  // The stages of a tall tile are short, and so are their tables.
+  const int ample_for_loaders = kernel.config.tile_rows > 128 ? 56 : 72;
   const int groups = kernel.config.groups();
   kernel.launch_registers = std::min(512 / (groups + 1) / kernel.blocks_per_sm, most) / 8 * 8;
   const int total = (groups + 1) * kernel.launch_registers;
@@ -35,25 +40,26 @@ bool share_registers(Kernel& kernel) {
 }
 
 bool lay_out(Kernel& kernel, const Product& product) {
-  constexpr int bytes_of_sm = 233472, reserved_per_block = 1024, codebook_bytes = 256 * 128, barrier_bytes = 8;
+  constexpr int codebook_bytes = 256 * 128, barrier_bytes = 8;
   const Config& config = kernel.config;
   const int words = device::entry_words(kernel.scales.scaling, !product.b_zero_points.empty());
   kernel.table_bytes = config.tile_columns * kernel.stage_depth / kernel.granule / 2 * words * 4;
   const int row_scales = product.a_scales ? kernel.stage_depth / kernel.promoted_depth * config.tile_rows * 4 : 0;
   const int operands =
       kernel.stage_depth * (2 * config.tile_rows + config.tile_columns * bits_of(product.b.front().dtype) / 8);
-  kernel.stage_bytes = static_cast<int>(round_up(operands + kernel.table_bytes + row_scales, 1024));
+  kernel.step_bytes = static_cast<int>(round_up(operands + kernel.table_bytes + row_scales, 1024));
+  const int stage_bytes = config.k_groups * kernel.step_bytes;
 
   // A cluster's blocks have one tile each, and leave its sums where their stages were.
-  const int sums = config.groups() * kernel.chunk_rows * device::sums_pitch;
+  const int sums = config.groups() * config.turns * kernel.chunk_rows * device::sums_pitch;
   const int own_sums = config.joins_in_cluster ? 0 : sums;
   const int codebook = product.b.front().dtype == DType::nf4_x2 ? codebook_bytes : 0;
   constexpr int tiles = device::scheduled_tiles * device::scheduled_tile_bytes;
   constexpr int tile_barriers = (2 * device::scheduled_tiles + 2) * barrier_bytes;
-  const int rest = own_sums + codebook + tiles + tile_barriers + 2 * most_stages * barrier_bytes;
-  const int room = bytes_of_sm / kernel.blocks_per_sm / 128 * 128 - reserved_per_block - rest;
-  kernel.stages = config.stages.value_or(std::min(room / kernel.stage_bytes, most_stages));
-  const int stages = std::max(kernel.stages * kernel.stage_bytes, sums - own_sums);
+  const int rest = own_sums + codebook + tiles + tile_barriers + 3 * most_stages * barrier_bytes;
+  const int room = shared_bytes_for(kernel.blocks_per_sm) - rest;
+  kernel.stages = config.stages.value_or(std::min(room / stage_bytes, most_stages));
+  const int stages = std::max(kernel.stages * stage_bytes, sums - own_sums);
   kernel.sums = config.joins_in_cluster ? 0 : stages;
   kernel.codebook = stages + own_sums;
   kernel.tiles = kernel.codebook + codebook;
@@ -71,7 +77,8 @@ std::string_view shape_misfit(const Kernel& kernel, const Product& product) {
   if (kernel.promoted_depth > kernel.stage_depth) return "a stage must hold a whole block of scales";
   if (config.tile_rows % device::piece_rows != 0 && reduces_rows(product)) return "a reduction across rows needs 16";
   if (config.cluster_columns > 1 && gathers(product)) return "blocks cannot share rows that they gather";
-  if (config.joins_in_cluster && (product.groups || !kernel.splits_k)) return "a cluster joins the parts of a dense K";
+  if (product.batch_invariant && fixed_parts(product).count % config.parts_per_block() != 0)
+    return "its parts of K are not those of a batch-invariant call";
   return {};
 }
 
@@ -83,34 +90,37 @@ std::int64_t Kernel::k_steps(const Product& product) const {
 }
 
 std::optional<Kernel> fit(const Config& config, const Product& product, bool splits_k, std::string_view* misfit) {
-  const bool has_fixed_parts = fixed_parts(product).count > 1;
   Kernel kernel{.config = config,
-                .scales = *scales_of(product),
-                .splits_k = splits_k || (has_fixed_parts && config.joins_in_cluster),
-                .sums_in_parts = has_fixed_parts && !config.joins_in_cluster};
-  if (config.promoted) {
-    kernel.scales.scaling = Scaling::promoted;
-    kernel.scales.promoted_depth = std::gcd(128, kernel.scales.granule);
-  }
+                .scales = *scales_of(product, config.tile_rows),
+                .splits_k = splits_k || config.joins_in_cluster,
+                .sums_in_parts = fixed_parts(product).count > 1 && !config.joins_in_cluster};
   const Scales& scales = kernel.scales;
-  kernel.stage_depth =
-      config.stage_depth.value_or(choose_stage_depth(config, scales, bits_of(product.b.front().dtype)));
-  const int across = config.tile_columns / static_cast<int>(product.b.size());
-  kernel.granule =
-      static_cast<int>(std::gcd<std::int64_t>(scales.granule, scales.each_k ? across : kernel.stage_depth));
   kernel.promoted_depth = static_cast<int>(scales.promoted_depth);
+  constexpr int most_held_sums = 128;
+  kernel.holds_totals =
+      kernel.sums_in_parts && kernel.accumulators() + config.tile_rows / 2 <= most_held_sums && config.groups() <= 2;
   kernel.share_rows = config.tile_rows >= 128 ? config.tile_rows / 4 : config.tile_rows;
-  kernel.chunk_rows =
-      config.joins_in_cluster ? config.tile_rows : std::gcd(config.tile_rows, config.tile_rows > 64 ? 32 : 16);
+  const int longest_chunk = config.tile_rows <= 64 ? 16 : config.groups() > 2 ? 32 : 64;
+  kernel.chunk_rows = config.joins_in_cluster ? config.tile_rows : std::gcd(config.tile_rows, longest_chunk);
 
-  std::string_view reason = shape_misfit(kernel, product);
-  const int most_blocks = config.tile_rows > 64 ? 1 : config.groups() == 1 ? 3 : 2;
-  for (kernel.blocks_per_sm = config.blocks_per_sm.value_or(most_blocks); reason.empty(); --kernel.blocks_per_sm) {
-    const std::string_view lack = !share_registers(kernel)    ? "its sums need more registers than there are"
-                                  : !lay_out(kernel, product) ? "shared memory must hold from 3 to 8 of its stages"
-                                                              : "";
-    if (lack.empty()) return kernel;
-    if (config.blocks_per_sm || kernel.blocks_per_sm == 1) reason = lack;
+  const int across = config.tile_columns / static_cast<int>(product.b.size());
+  const int bits = bits_of(product.b.front().dtype);
+  const int deepest = config.stage_depth.value_or(deepest_stage(config, scales, bits));
+  const int most_blocks = config.tile_rows > 64 || config.groups() > 2 ? 1 : config.groups() == 1 ? 3 : 2;
+  std::string_view reason;
+  for (int depth = deepest;
+       depth >= config.stage_depth.value_or(std::max(kernel.promoted_depth, device::stage_depth)) || depth == deepest;
+       depth /= 2) {
+    kernel.stage_depth = depth;
+    kernel.granule = static_cast<int>(std::gcd<std::int64_t>(scales.granule, scales.each_k ? across : depth));
+    for (int blocks = config.blocks_per_sm.value_or(most_blocks); blocks >= config.blocks_per_sm.value_or(1);
+         --blocks) {
+      kernel.blocks_per_sm = blocks;
+      reason = shape_misfit(kernel, product);
+      if (reason.empty() && !share_registers(kernel, bits)) reason = "its sums need more registers than there are";
+      if (reason.empty() && !lay_out(kernel, product)) reason = "shared memory must hold from 3 to 8 of its stages";
+      if (reason.empty()) return kernel;
+    }
   }
   if (misfit != nullptr) *misfit = reason;
   return std::nullopt;

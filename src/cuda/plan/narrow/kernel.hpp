@@ -11,7 +11,13 @@ using device::Scaling;
 
 constexpr int most_parts_in_cluster = 8;
 
-/// The tile of a name such as "narrow-64x128-c1x2-kcluster-k128-b2-s4". `fit` settles what is left open.
+/// The most shared memory that each of so many blocks on one SM can have.
+constexpr int shared_bytes_for(int blocks) {
+  constexpr int bytes_of_sm = 233472, reserved_per_block = 1024;
+  return bytes_of_sm / blocks / 128 * 128 - reserved_per_block;
+}
+
+/// The tile of a name such as "narrow-64x128-c1x1-kcluster-g2-t2-k128-b2-s4". `fit` settles what is left open.
 struct Config {
   int tile_rows = 0;
   int tile_columns = 0;
@@ -19,13 +25,16 @@ struct Config {
   int cluster_columns = 1;
   /// Whether a split K's parts of one tile make up a cluster, and meet in its shared memory.
   bool joins_in_cluster = false;
+  /// In such a cluster, the parts that each block sums at once, each with groups of its own.
+  int k_groups = 1;
+  /// And those that each group sums one after the other, and keeps apart. That is for batch invariance.
+  int turns = 1;
   std::optional<int> stage_depth = {};
   std::optional<int> blocks_per_sm = {};
   std::optional<int> stages = {};
-  bool promoted = false;
-  int knob = 0;
 
-  int groups() const { return tile_columns / device::slab_rows; }
+  int parts_per_block() const { return k_groups * turns; }
+  int groups() const { return tile_columns / device::slab_rows * k_groups; }
   std::string name() const;
 };
 
@@ -41,8 +50,8 @@ struct Scales {
 
 /// Whether its lines run along K, or else across. None if TMA cannot address all of B in one of these ways.
 std::optional<bool> is_b_k_major(const problem::Product& product);
-/// None if the table cannot hold them.
-std::optional<Scales> scales_of(const problem::Product& product);
+/// None if the table cannot hold them, whatever the tile.
+std::optional<Scales> scales_of(const problem::Product& product, int tile_rows = 128);
 /// Takes a float16 A as two terms of bfloat16, where scaled weights need that range and cannot be promoted.
 std::vector<Step> prepare_range(problem::Product& product, const Request& asked, const Target& target);
 
@@ -51,15 +60,17 @@ struct Kernel {
   Config config;
   Scales scales;
   /// Whether tiles may sum only a part of K, and whether a block sums all the parts of one in turn.
-  bool splits_k = false, sums_in_parts = false;
+  bool splits_k = false, sums_in_parts = false, holds_totals = false;
   int stage_depth = 0, blocks_per_sm = 0, stages = 0;
   int granule = 0, promoted_depth = 0, share_rows = 0, chunk_rows = 0;
   int launch_registers = 0, loader_registers = 0, math_registers = 0;
   /// Sizes and offsets in shared memory.
-  int table_bytes = 0, stage_bytes = 0, sums = 0, codebook = 0, tiles = 0, tile_barriers = 0, stage_barriers = 0;
+  int table_bytes = 0, step_bytes = 0, sums = 0, codebook = 0, tiles = 0, tile_barriers = 0, stage_barriers = 0;
   int shared_bytes = 0;
 
-  int accumulators() const { return config.tile_rows / (promoted_depth > 0 ? 1 : 2); }
+  int accumulators() const {
+    return config.tile_rows / 2 * (config.turns + (promoted_depth > 0 ? 1 : 0) + (holds_totals ? 1 : 0));
+  }
   std::int64_t k_steps(const problem::Product& product) const;
 };
 
@@ -75,9 +86,8 @@ struct FixedParts {
 FixedParts fixed_parts(const problem::Product& product);
 
 /// How the kernel cuts K, if `wanted` parts are asked for.
-Division division_of(const Kernel& kernel, const problem::Product& product, const Target& target, int wanted);
-/// The tiles of a cluster that the product has, or under ragged rows is expected to have.
-std::int64_t tile_count(const Kernel& kernel, const problem::Product& product);
+Division division_of(const Kernel& kernel, const problem::Product& product, const Target& target, std::int64_t tiles,
+                     int wanted);
 
 Cost cost_of(const Kernel& kernel, const problem::Product& product, const Target& target, std::optional<int> splits);
 Step make_step(const Kernel& kernel, const problem::Product& product, const Strategy& strategy, const Target& target);

@@ -28,16 +28,23 @@ std::int64_t common_height(const std::vector<Matrix>& matrices) {
 
 bool is_e2m1(const Product& product) { return product.b.front().dtype == DType::float4_e2m1fn_x2; }
 
-Scaling scaling_of(const Product& product, const Scales& scales) {
+/// Promotion is exact and spares the decoder a multiplication, but takes a second set of sums, and work for each.
+bool promotes_scales(const Product& product, const Scales& scales, int tile_rows) {
+  if (scales.each_k || scales.granule % 32 != 0) return false;
+  if (product.a.dtype == DType::float16 && exceeds_float16(product)) return true;
+  if (scales.granule % device::stage_depth != 0) return false;
+  // All tiles must round alike, and large blocks of 8-bit weights would lose bits that they have.
+  const bool is_packed = product.b.front().is_packed();
+  if (product.batch_invariant) return !is_packed;
+  return tile_rows <= (is_packed ? rows_limit::promote_four_bits : rows_limit::promote_eight_bits);
+}
+
+Scaling scaling_of(const Product& product, const Scales& scales, int tile_rows) {
   if (product.b_scales.empty()) return Scaling::none;
+  if (promotes_scales(product, scales, tile_rows)) return Scaling::promoted;
   const DType type = product.b_scales.front().dtype;
-  const bool can_promote = !scales.each_k && scales.granule % 32 == 0;
-  // Large blocks of 8-bit weights would lose bits that they have.
-  const bool must_be_exact = !product.b.front().is_packed() && scales.granule % device::stage_depth == 0;
-  if (can_promote && (must_be_exact || (product.a.dtype == DType::float16 && exceeds_float16(product))))
-    return Scaling::promoted;
   if (is_e2m1(product) && type != DType::float8_e4m3fn)
-    return type == DType::float8_e8m0fnu ? Scaling::two_factors : Scaling::two_terms;
+    return type == DType::float8_e8m0fnu ? Scaling::power : Scaling::two_terms;
   return type == product.a.dtype || size_of(type) == 1 ? Scaling::factor : Scaling::two_terms;
 }
 
@@ -54,7 +61,7 @@ std::optional<bool> is_b_k_major(const Product& product) {
   return has_room && std::ranges::all_of(panels, is_addressable) ? std::optional(false) : std::nullopt;
 }
 
-std::optional<Scales> scales_of(const Product& product) {
+std::optional<Scales> scales_of(const Product& product, int tile_rows) {
   std::vector<Matrix> covers = product.b_scales;
   covers.insert(covers.end(), product.b_zero_points.begin(), product.b_zero_points.end());
   const bool is_across = product.b.front().is_packed() && is_b_k_major(product) == false;
@@ -66,7 +73,7 @@ std::optional<Scales> scales_of(const Product& product) {
     return std::ranges::any_of(panels, [&](const Matrix& panel) { return panel.dtype != panels.front().dtype; });
   };
   if (differs(product.b_scales) || differs(product.b_zero_points)) return std::nullopt;
-  scales.scaling = scaling_of(product, scales);
+  scales.scaling = scaling_of(product, scales, tile_rows);
   // Blocks of A's scales that are shorter than a k step have been multiplied in.
   constexpr std::int64_t longest_run = 128;
   if (scales.scaling == Scaling::promoted) scales.promoted_depth = std::gcd(longest_run, scales.granule);

@@ -1,6 +1,7 @@
 // The launch of a fitted kernel, and its generated `Config`.
 
 #include <algorithm>
+#include <bit>
 
 #include "core/arithmetic.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
@@ -12,14 +13,14 @@ namespace {
 using problem::Matrix;
 using problem::Product;
 
-/// Whether each 4 neighbours along a row of the table are one aligned load. `tensors` have k as their columns.
-bool lie_in_runs(const std::vector<KernelTensor>& tensors, bool each_k) {
+/// Whether each `length` neighbours along a row of the table are one aligned load. `tensors` have k as their columns.
+bool lie_in_runs(const std::vector<KernelTensor>& tensors, bool each_k, int length) {
   return std::ranges::all_of(tensors, [&](const KernelTensor& tensor) {
     const Matrix rows = each_k ? tensor.matrix : tensor.matrix.transposed();
-    const auto is_aligned = [](std::int64_t elements) { return elements % 4 == 0; };
+    const auto is_aligned = [&](std::int64_t elements) { return elements % length == 0; };
     return size_of(rows.dtype) <= 4 && rows.slot_aligned && rows.column_stride == 1 && rows.blocks.columns == 1 &&
-           is_aligned(rows.columns) && is_aligned(rows.offset / size_of(rows.dtype)) && is_aligned(rows.row_stride) &&
-           std::ranges::all_of(rows.batch_strides, is_aligned);
+           rows.blocks.first_column == 0 && is_aligned(rows.columns) && is_aligned(rows.offset / size_of(rows.dtype)) &&
+           is_aligned(rows.row_stride) && std::ranges::all_of(rows.batch_strides, is_aligned);
   });
 }
 
@@ -38,28 +39,69 @@ KernelTensors tensors_of(const Kernel& kernel, const Product& product, int run) 
       panel.matrix = problem::as_bits(panel.matrix);
       panel.box =
           Box{!k_major, (k_major ? kernel.stage_depth : across) * bits / 8, k_major ? across : kernel.stage_depth};
+      // Any code of 4 bits is finite, and past K it meets zeros, and a scale of zero.
+      panel.box->ends_with_line =
+          k_major && bits == 4 && (kernel.scales.granule == 0 || product.depth % kernel.granule == 0);
     }
   }
   return tensors;
 }
 
 void define_table(const Kernel& kernel, const KernelTensors& tensors, Skeleton& skeleton) {
-  constexpr std::string_view scalings[] = {"none", "factor", "two_factors", "two_terms", "promoted"};
+  constexpr std::string_view scalings[] = {"none", "factor", "two_terms", "power", "promoted"};
   const Scales& scales = kernel.scales;
   const std::vector<KernelTensor>& own = tensors.microscales.empty() ? tensors.column_scales : tensors.microscales;
   skeleton.members +=
       fmt::format("  static constexpr Scaling scaling = Scaling::{};\n", scalings[static_cast<int>(scales.scaling)]);
   skeleton.define("has_zero_points", !tensors.zero_points.empty()).define("scales_each_k", scales.each_k);
   skeleton.define("granule", kernel.granule).define("table_bytes", kernel.table_bytes);
-  skeleton.define("scales_in_runs", lie_in_runs(own, scales.each_k));
-  skeleton.define("zero_points_in_runs", lie_in_runs(tensors.zero_points, scales.each_k));
-  const auto registers = [&](const std::vector<KernelTensor>& list) {
-    return list.empty()                       ? 0
-           : lie_in_runs(list, scales.each_k) ? 2 * size_of(list.front().matrix.dtype)
-                                              : std::max(8, 2 * size_of(list.front().matrix.dtype));
+  // Longer jobs take fewer instructions, as long as every thread of a warp has one.
+  constexpr int long_job = 16, short_job = 8, short_run = 4;
+  const auto lie = [&](const std::vector<KernelTensor>& list, int length) {
+    return lie_in_runs(list, scales.each_k, length);
   };
-  const int room = kernel.loader_registers >= 64 ? 16 : 8;
-  skeleton.define("table_rounds", std::max(room / std::max(registers(own) + registers(tensors.zero_points), 1), 1));
+  const int places = kernel.config.tile_columns / static_cast<int>(tensors.segments.front().b.size()) *
+                     kernel.stage_depth / kernel.granule;
+  const int job = places >= long_job * device::warp_size && lie(own, long_job) && lie(tensors.zero_points, long_job)
+                      ? long_job
+                      : short_job;
+  skeleton.define("job_places", job)
+      .define("scales_in_runs", lie(own, short_run))
+      .define("zero_points_in_runs", lie(tensors.zero_points, short_run));
+  const auto registers = [&](const std::vector<KernelTensor>& list) {
+    return list.empty() ? 0 : job * std::max(size_of(list.front().matrix.dtype), lie(list, short_run) ? 1 : 4) / 4;
+  };
+  const int room = kernel.loader_registers >= 64 && lie(own, short_run) ? 32 : 16,
+            tables = kernel.config.k_groups * static_cast<int>(tensors.segments.front().b.size());
+  const int per_round = std::max(registers(own) + registers(tensors.zero_points), 1) * tables;
+  skeleton.define("table_rounds", static_cast<int>(std::bit_floor<unsigned>(std::max(room / per_round, 1))));
+}
+
+/// Long batches gain nothing, unless each has a branch.
+int choose_batch_depth(const Kernel& kernel, const Matrix& b) {
+  const bool has_branch = kernel.scales.scaling == Scaling::power && b.fragment_order && !kernel.scales.each_k;
+  const bool has_room = kernel.accumulators() == kernel.config.tile_rows / 2 &&
+                        kernel.math_registers - kernel.accumulators() >= (kernel.blocks_per_sm > 1 ? 72 : 64);
+  return has_branch && has_room ? std::min(kernel.stage_depth / 2, 64) : 32;
+}
+
+/// As many as there are registers for, while each thread still has work. A heavy epilogue has enough to do in one.
+int choose_rows_in_flight(const Kernel& kernel, const Product& product, int run) {
+  constexpr int most_words = 32, most_instructions = 512;
+  const Config& config = kernel.config;
+  const epilogue::Program& program = product.epilogue;
+  int words = program.acc_lanes * (kernel.config.joins_in_cluster ? 2 : 1);
+  for (const auto& port : program.inputs) words += port.lanes;
+  const int jobs = kernel.chunk_rows * device::slab_rows / program.acc_lanes / run;
+  const int threads =
+      device::warps_per_group * device::warp_size * (kernel.config.joins_in_cluster ? 2 * kernel.config.k_groups : 1);
+  // A join in the workspace and a transposed weight's two terms take registers that stay in use.
+  const bool joins_in_memory = !config.joins_in_cluster && (kernel.splits_k || kernel.sums_in_parts);
+  const bool is_tight = joins_in_memory || (kernel.scales.each_k && kernel.scales.scaling == Scaling::two_terms);
+  const int room = kernel.math_registers >= 160 && !is_tight ? most_words : most_words / 2;
+  const int rows = std::min(
+      {jobs / threads, room / (run * words), most_instructions / (run * static_cast<int>(program.code.size()))});
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(rows, 1, 4)));
 }
 
 Skeleton make_skeleton(const Kernel& kernel, const Product& product, const KernelTensors& tensors, int run,
@@ -78,36 +120,35 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Kerne
   skeleton.define_axes(product);
   skeleton.define("tile_rows", config.tile_rows)
       .define("tile_columns", config.tile_columns)
-      .define("groups", config.groups());
+      .define("groups", config.groups())
+      .define("k_groups", config.k_groups)
+      .define("turns", config.turns);
   skeleton.define("tile_width", config.tile_columns / product.epilogue.acc_lanes)
       .define("share_rows", kernel.share_rows);
   skeleton.define("cluster_rows", 1).define("cluster_columns", config.cluster_columns).define("elastic", false);
   skeleton.define("splits_k", kernel.splits_k).define("joins_in_cluster", config.joins_in_cluster);
-  skeleton.define("sums_in_parts", kernel.sums_in_parts).define("has_scheduler", has_scheduler);
+  skeleton.define("sums_in_parts", kernel.sums_in_parts)
+      .define("holds_totals", kernel.holds_totals)
+      .define("has_scheduler", has_scheduler);
   skeleton.define("segments", product.rest ? 2 : 1).define("gathers", gathers(product));
   skeleton.define("b_k_major", *is_b_k_major(product)).define("fragment_order", b.fragment_order);
   skeleton.define("weight_bits", bits_of(b.dtype))
       .define("promotes", promotes)
       .define("scales_rows", product.a_scales.has_value());
   skeleton.define("promoted_depth", promotes ? kernel.promoted_depth : kernel.stage_depth);
-  const int batch_depth = kernel.math_registers - kernel.accumulators() < (promotes && config.tile_rows > 32 ? 96 : 72)
-                              ? 32
-                              : std::min(kernel.stage_depth / 2, 64);
-  skeleton.define("batch_depth", (config.knob & 64) ? 32
-                                 : promotes         ? std::min(batch_depth, kernel.promoted_depth)
-                                                    : batch_depth);
+  skeleton.define("batch_depth", choose_batch_depth(kernel, b));
   define_table(kernel, tensors, skeleton);
   skeleton.define("launch_registers", kernel.launch_registers).define("loader_registers", kernel.loader_registers);
   skeleton.define("math_registers", kernel.math_registers);
   skeleton.define("lanes", product.epilogue.acc_lanes).define("run", run).define("chunk_rows", kernel.chunk_rows);
-  skeleton.define("rows_per_thread", reduces_rows(product) ? device::piece_rows : 1);
-  skeleton.define("stages", kernel.stages).define("stage_bytes", kernel.stage_bytes).define("sums", kernel.sums);
+  const int rows_in_flight = choose_rows_in_flight(kernel, product, run);
+  skeleton.define("rows_per_thread", reduces_rows(product) ? device::piece_rows : rows_in_flight)
+      .define("rows_in_flight", rows_in_flight);
+  skeleton.define("stages", kernel.stages).define("step_bytes", kernel.step_bytes).define("sums", kernel.sums);
   skeleton.define("codebook", kernel.codebook)
       .define("tiles", kernel.tiles)
       .define("tile_barriers", kernel.tile_barriers);
   skeleton.define("stage_barriers", kernel.stage_barriers);
-  skeleton.define("knob", config.knob % 64);
-  skeleton.define_mma({product.a.dtype, product.a.dtype});
   for (int height = kernel.share_rows; height <= config.tile_rows; height += kernel.share_rows)
     skeleton.define_wgmma({.left = product.a.dtype, .right = product.a.dtype, .holds_left = true}, height, true, true);
   return skeleton;
@@ -118,9 +159,9 @@ int choose_run(const Kernel& kernel, const Product& product) {
   if (reduces_rows(product)) return 2;
   const bool is_light =
       product.epilogue.acc_lanes == 1 && product.epilogue.code.size() <= 16 && product.inputs.size() <= 2;
-  return is_light && kernel.config.tile_rows >= 128 && is_invariant(0, product) ? 8
-         : product.epilogue.acc_lanes == 1                                      ? 4
-                                                                                : 2;
+  return is_light && kernel.config.tile_rows >= 64 && is_invariant(0, product) ? 8
+         : product.epilogue.acc_lanes == 1                                     ? 4
+                                                                               : 2;
 }
 
 /// The rows of A are most of what a block requests, so neighbours lie side by side. A band is as many lines of tiles as
@@ -153,32 +194,34 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
   const std::int64_t tiles = geometry.splits.whole_tiles = geometry.order.count;
   geometry.first_k_steps = ceil_div(product.a.columns, kernel.stage_depth);
   geometry.k_steps = kernel.k_steps(product);
-  if (sizes_of(product).rows <= config.tile_rows && !(config.knob & 128)) geometry.weight_policy = device::evict_first;
+  if (sizes_of(product).rows <= config.tile_rows) geometry.weight_policy = device::evict_first;
   if (can_guess_weights(product)) {
     geometry.early_blocks = tiles * std::max(strategy.splits.value_or(1), fixed_parts(product).count);
-    geometry.early_bytes = config.knob / 256 == 1   ? 0
-                           : config.knob / 256 == 2 ? 256
-                           : config.knob / 256 == 3 ? 1024
-                           : config.knob / 256 == 4 ? 2048
-                                                    : early_line_bytes;
+    geometry.early_bytes = early_line_bytes / config.k_groups;
   }
 
   const int wanted = strategy.splits.value_or(1), sums = config.tile_rows * config.tile_columns;
-  // Under ragged rows all tiles are split that there may be.
-  const Division division = product.groups && kernel.splits_k ? divide_all(tiles, geometry.k_steps, wanted)
-                                                              : division_of(kernel, product, target, wanted);
+  const Division division = division_of(kernel, product, target, tiles, wanted);
   apply(division, config.joins_in_cluster ? std::nullopt : std::optional(sums), step);
+  // Blocks take whichever SMs the previous kernel leaves first. If each can have its own, two must not fit on one.
+  const int room = target.clusters_of(config.joins_in_cluster ? division.parts : config.cluster_columns);
+  if ((config.joins_in_cluster ? tiles : geometry.order.count) <= room)
+    step.shape.shared_bytes = std::max(kernel.shared_bytes, shared_bytes_for(2) + 1);
   if (config.joins_in_cluster) {
+    geometry.splits.steps = division.steps;
     step.shape.cluster = division.parts;
     step.shape.persistent = false;
     step.clusters = static_cast<int>(tiles);
     return step;
   }
   step.takes_tickets = strategy.dynamic.value_or(geometry.order.count > static_cast<device::u32>(step.clusters));
+  if (!product.groups && division.split_tiles * division.long_parts <= step.clusters)
+    geometry.splits.patience = device::last_patience;
   if (kernel.sums_in_parts) {
     geometry.splits.steps = fixed_parts(product).depth / kernel.stage_depth;
-    step.join = {
-        1, std::min<std::int64_t>(step.clusters, tiles) * config.cluster_columns * sums * std::int64_t{sizeof(float)}};
+    if (!kernel.holds_totals)
+      step.join = {1, std::min<std::int64_t>(step.clusters, tiles) * config.cluster_columns * sums *
+                          std::int64_t{sizeof(float)}};
   }
   return step;
 }

@@ -70,7 +70,9 @@ KMajors needs_k_major(const Product& product) {
 }
 
 /// Where the operands cannot change places, `hopper` first writes all of a float32 B as terms, however few the rows.
-bool contends(const Product& product) { return is_full_float32(product) && !can_swap(product); }
+bool contends(const Product& product, const Target& /*target*/) {
+  return is_full_float32(product) && !can_swap(product);
+}
 
 Choice choice_of(const Kernel& kernel, const Oriented& given, const Target& target, std::optional<int> splits) {
   return {

@@ -113,10 +113,13 @@ std::string_view misfit(const Product& product, const Target& /*target*/) {
   return {};
 }
 
-bool contends(const Product& product) {
+bool contends(const Product& product, const Target& target) {
   // It needs no copy of float32 as terms, which counts in any small product.
   if (is_full_float32(product)) return true;
-  // The other kernels stream weights as fast, unless they must expand them.
+  // The other kernels stream weights as fast, unless they must expand them, or put 4 bits in fragment order first.
+  const Matrix& b = product.b.front();
+  if (narrow_family.misfit(product, target).empty())
+    return b.is_packed() && !b.fragment_order && sizes_of(product).rows <= rows_limit::thin_beside_narrow;
   return expands(product) && sizes_of(product).rows <= (product.groups ? rows_limit::thin_per_group : rows_limit::thin);
 }
 

@@ -10,7 +10,7 @@ from support.ranges import INT8
 from support.table.eight_bit import BYTE_ROWS, IN_FP32, a_of, b_of
 from support.table.features import epilogue_kinds, experts, formats, gated, grouped_epilogue_kinds, side_by_side
 
-FEW, MANY, JOINED = "narrow-16x128-c1x1", "narrow-256x128-c1x2", "narrow-32x128-c1x1-kcluster-split3"
+FEW, MANY, JOINED = "narrow-16x128-c1x1", "narrow-256x128-c1x2", "narrow-32x64-c1x1-kcluster-g2-split3"
 PROMOTING = "narrow-128x128-c1x2"
 GROUPS = (1, 0, 0, 17, 8, 3, 0, 300, 16, 0, 70)
 
@@ -63,7 +63,16 @@ def tiles_and_splits():
         yield case(f"height-{m}", "a tile multiplies only the rows that it has", (m, 136, 160), **given, config=MANY)
     for mnk in ((3, 1, 32), (5, 33, 2), (16, 31, 2880), (2, 70000, 32)):
         yield case("x".join(map(str, mnk)), "rows, columns and k end inside a tile", mnk, **given)
-    splits = (JOINED, "narrow-128x64-c1x1-kcluster-split8", f"{FEW}-split3", f"{FEW}-split10", f"{MANY}-split2")
+    splits = (
+        JOINED,
+        "narrow-128x64-c1x1-kcluster-split8",
+        f"{FEW}-split3",
+        f"{FEW}-split10",
+        f"{MANY}-split2",
+        "narrow-16x64-c1x1-kcluster-g2-split2",
+        "narrow-64x64-c1x1-kcluster-g4-k64",
+        "narrow-32x64-c1x1-kcluster-g2-t2-split2",
+    )
     for config, format in itertools.product(splits, ("bf16-mxfp4", "bf16-fp8-block")):
         if not (config.startswith(MANY) and "block" in format):
             fields = {"config": config, "rare": "block" in format and config != JOINED, **formats()[format]}
@@ -74,7 +83,13 @@ def tiles_and_splits():
     for name, shapes in {"both": ("3, m, k", "3, k, n"), "crossed": ("2, 1, m, k", "3, k, n")}.items():
         for config in (FEW, JOINED):
             yield case(f"batch-{name}-{config[7:]}", "batch axes", **formats(*shapes)["bf16-mxfp4"], config=config)
-    for config in (FEW, MANY, "narrow-32x128-c1x1-kcluster"):
+    for config in (
+        FEW,
+        MANY,
+        "narrow-32x128-c1x1-kcluster",
+        "narrow-16x64-c1x1-kcluster-g2",
+        "narrow-128x128-c1x1-kcluster-t2",
+    ):
         fields = {**given, "config": config, "batch_invariant": True}
         yield case(f"invariant-{config[7:]}", "K has fixed parts", (300, 288, 3104), **fields)
 
@@ -90,10 +105,12 @@ def groups_and_gathers():
         yield base.variant("gather-tall", **gathered, config="narrow-128x128-c1x1-static")
         yield base.variant("gather-copied", **gathered, config=PROMOTING)
         yield base.variant("split", config=f"{FEW}-split2")
+        yield base.variant("joined", **gathered, config=JOINED)
         yield base.variant("nothing", why="every group is empty", **experts(name, (0, 0, 0), 136, 608))
         yield base.variant("planned", config=None)
     zeroed = {**experts("bf16-mxfp4", GROUPS, 136, 608, unused=70), "outputs": (Output(allocated=True),), "call": {}}
-    yield case("ragged-allocated", "unused rows become zeros", **zeroed)
+    for config in (FEW, JOINED):
+        yield case(f"ragged-allocated-{config[7:]}", "unused rows become zeros", **zeroed, config=config)
     scaled = {
         "a": a_of(shape="90, k").in_blocks((1, 128)),
         "b": b_of().in_mx(MXFP4, -2),
@@ -114,7 +131,7 @@ def epilogues():
     for (name, fields), config in itertools.product(epilogue_kinds((83, 296, 608)).items(), usual):
         fields = {"outputs": (Output(),), **formats()["bf16-mxfp4"], **fields, "config": config}
         yield case(f"{name}-{config[7:]}", "each kind of epilogue", **fields, rare=name not in (usual[config] or name))
-    for (name, fields), config in itertools.product(grouped_epilogue_kinds().items(), (FEW, MANY)):
+    for (name, fields), config in itertools.product(grouped_epilogue_kinds().items(), (FEW, MANY, JOINED)):
         given = experts("bf16-mxfp4", GROUPS, 272, 288, gather="int32" if name == "group-pairs" else None)
         yield case(f"{name}-{config[7:]}", "inputs and sums of each group", **given, **fields, config=config)
     for format in ("bf16-mxfp4", "bf16-fp8-block"):
