@@ -46,8 +46,8 @@ problem::Product experts_of(std::int64_t groups, std::int64_t m, std::int64_t n,
 
 /// Of an MXFP4 weight in fragment order.
 problem::Product narrow_product(std::int64_t m, std::int64_t n, std::int64_t k) {
-  Quantized b = Quantized::mx(TensorView(nullptr, DType::uint8, {n, k / 2}),
-                              TensorView(nullptr, DType::uint8, {n, k / 32}), Format::mxfp4);
+  Quantized b = Quantized::mx(Format::mxfp4, TensorView(nullptr, DType::uint8, {n, k / 2}),
+                              TensorView(nullptr, DType::uint8, {n, k / 32}));
   b.fragment_order = true;
   return Problem(Epilogue(), {.a = TensorView(nullptr, DType::bfloat16, {m, k}),
                               .b = b.transposed(),

@@ -45,11 +45,22 @@ struct Pairs {
     if constexpr (!is_half) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
   }
+
+  /// A scale as the sum of two of these numbers. The first is cut off and not rounded, so that it cannot overflow.
+  static GEMMSMITH_DEVICE float first_term(float scale) {
+    return __uint_as_float(__float_as_uint(scale) & (is_half ? 0xFFFFE000 : 0xFFFF0000));
+  }
+  static GEMMSMITH_DEVICE float second_term(float scale) { return isinf(scale) ? scale : scale - first_term(scale); }
+  static GEMMSMITH_DEVICE u32 times_terms(u32 a, u32 first, u32 second) {
+    return times_plus(a, first, times(a, second));
+  }
 };
 
 /// A decoder's pairs are `(value + bias) / gain`. Whoever applies zero points and scales takes these out with them.
 struct PlainCodes {
   static constexpr float bias = 0, gain = 1;
+  static GEMMSMITH_DEVICE u32 minus_bias(u32 pair) { return pair; }
+  static GEMMSMITH_DEVICE u32 times_gain(u32 pair) { return pair; }
   template <u32 threads>
   static GEMMSMITH_DEVICE void prepare(u32 /*offset*/, u32 /*thread*/) {}
 };
@@ -76,6 +87,9 @@ struct PairDecoder<int8, Wide> : PlainCodes {
 template <class Wide>
 struct PairDecoder<int4_x2, Wide> : PlainCodes {
   static constexpr float bias = Pairs<Wide>::integer_base + 8;
+  static GEMMSMITH_DEVICE u32 minus_bias(u32 pair) {
+    return Pairs<Wide>::minus(pair, Pairs<Wide>::integer_bits + 0x00080008);
+  }
 
   static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*table*/) {
     return nibbles_above(Pairs<Wide>::integer_bits, word, index);
@@ -85,6 +99,9 @@ struct PairDecoder<int4_x2, Wide> : PlainCodes {
 template <class Wide>
 struct PairDecoder<float4_e2m1fn_x2, Wide> : PlainCodes {
   static constexpr float gain = Pairs<Wide>::is_half ? 0x1p14F : 0x1p126F;
+  static GEMMSMITH_DEVICE u32 times_gain(u32 pair) {
+    return Pairs<Wide>::times(pair, Pairs<Wide>::is_half ? 0x74007400 : 0x7E807E80);
+  }
 
   static GEMMSMITH_DEVICE u32 pair(u32 word, int index, u32 /*table*/) {
     return small_pair_of_e2m1<Pairs<Wide>::is_half>(word, index);

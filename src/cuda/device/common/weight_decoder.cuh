@@ -37,11 +37,9 @@ class WeightDecoder {
     } else if constexpr (is_same<Scale, Wide> || is_same<Scale, float8_e4m3fn>) {
       return Pair::times(unscaled(word, index), Wide::pack(scale_, scale_));
     } else if constexpr (!Pair::is_half) {
-      // Two terms keep 16 bits of the scale. The first is cut off and not rounded, so that it cannot overflow.
-      const float scale = __uint_as_float(scale_), first = __uint_as_float(scale_ & 0xFFFF0000);
-      const float second = isinf(scale) ? scale : scale - first;
-      const u32 values = unscaled(word, index);
-      return Pair::times_plus(values, Pair::of(first, first), Pair::times(values, Pair::of(second, second)));
+      const float first = Pair::first_term(__uint_as_float(scale_)),
+                  second = Pair::second_term(__uint_as_float(scale_));
+      return Pair::times_terms(unscaled(word, index), Pair::of(first, first), Pair::of(second, second));
     } else {
       const u32 values = unscaled(word, index);
       return scaled(Wide::low_word(values), Wide::high_word(values));
@@ -54,11 +52,10 @@ class WeightDecoder {
 
   /// Either wide type holds these exactly.
   GEMMSMITH_DEVICE u32 unscaled(u32 word, int index) const {
-    u32 values = Codes::pair(word, index, 0);
-    if constexpr (Codes::gain != 1) values = Pair::times(values, Pair::is_half ? 0x74007400 : 0x7E807E80);
+    const u32 values = Codes::times_gain(Codes::pair(word, index, 0));
     if constexpr (has_zero_point)
       return Pair::minus(values, Pair::of(Codes::bias + zero_point_, Codes::bias + zero_point_));
-    return Codes::bias != 0 ? Pair::minus(values, Pair::integer_bits + 0x00080008) : values;
+    return Codes::minus_bias(values);
   }
 
   /// From the words of two floats.

@@ -59,9 +59,8 @@ class WeightFragments {
         step(operands[i / 4][i % 4], k + i / 2 * 8, entries_[i / 2 * 8 / entry_depth], i % 2);
     };
     each([&](u32& pair, u32 at, const Entry& entry, int half) { pair = centred(decoded(at, half), entry, half); });
-    if (Decoder::gain != 1 &&
-        (Config::scaling == Scaling::power ? __builtin_expect(lacks_gain, 0) : Config::scaling != Scaling::factor))
-      each([](u32& pair, auto&&...) { pair = Pair::times(pair, Pair::is_half ? 0x74007400 : 0x7E807E80); });
+    if (Config::scaling == Scaling::power ? __builtin_expect(lacks_gain, 0) : Config::scaling != Scaling::factor)
+      each([](u32& pair, auto&&...) { pair = Decoder::times_gain(pair); });
     each([&](u32& pair, u32, const Entry& entry, int half) { pair = scaled(pair, entry, half); });
   }
 
@@ -122,14 +121,14 @@ class WeightFragments {
 
   static GEMMSMITH_DEVICE u32 centred(u32 pair, const Entry& entry, int half) {
     if constexpr (Config::has_zero_points) return Pair::minus(pair, own(entry.at[Table::words - 1], half));
-    return Decoder::bias != 0 ? Pair::minus(pair, Pair::integer_bits + 0x00080008) : pair;
+    return Decoder::minus_bias(pair);
   }
 
   static GEMMSMITH_DEVICE u32 scaled(u32 pair, const Entry& entry, int half) {
     if constexpr (Config::scaling == Scaling::factor || Config::scaling == Scaling::power)
       return Pair::times(pair, own(entry.at[0], half));
     if constexpr (Config::scaling == Scaling::two_terms)
-      return Pair::times_plus(pair, own(entry.at[0], half), Pair::times(pair, own(entry.at[1], half)));
+      return Pair::times_terms(pair, own(entry.at[0], half), own(entry.at[1], half));
     return pair;
   }
 

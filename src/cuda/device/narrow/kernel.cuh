@@ -124,6 +124,7 @@ GEMMSMITH_DEVICE void narrow_kernel(const Parameters& parameters) {
       await_previous_kernel<false>();
       if constexpr (Config::has_scheduler) schedule_tiles<Config>(parameters.geometry);
     }
+    // Where a ragged product has no tile for the cluster, the other warps count as having come once they exit.
     if constexpr (Config::joins_in_cluster) {
       meet_cluster();
       leave_cluster();

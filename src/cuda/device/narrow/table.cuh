@@ -39,19 +39,14 @@ struct ScaleTable {
 
   static GEMMSMITH_DEVICE Entry make(const float (&scales)[2], const float (&zero_points)[2]) {
     using Pair = Pairs<typename Config::Activation>;
-    const auto both = [&](const auto& function) { return Pair::of(function(scales[0]), function(scales[1])); };
     Entry entry{};
     if constexpr (Config::scaling == Scaling::factor || Config::scaling == Scaling::power) {
       entry.at[0] = Pair::of(scales[0], scales[1]);
       if constexpr (Config::scaling == Scaling::factor && Decoder::gain != 1)
         entry.at[0] = Pair::times(entry.at[0], Pair::of(Decoder::gain / gain_of_sums, Decoder::gain / gain_of_sums));
     } else if constexpr (Config::scaling == Scaling::two_terms) {
-      // The first is cut off and not rounded, so that it cannot overflow.
-      const auto first = [](float scale) {
-        return __uint_as_float(__float_as_uint(scale) & (Pair::is_half ? 0xFFFFE000 : 0xFFFF0000));
-      };
-      entry.at[0] = both(first);
-      entry.at[1] = both([&](float scale) { return isinf(scale) ? scale : scale - first(scale); });
+      entry.at[0] = Pair::of(Pair::first_term(scales[0]), Pair::first_term(scales[1]));
+      entry.at[1] = Pair::of(Pair::second_term(scales[0]), Pair::second_term(scales[1]));
     } else if constexpr (Config::scaling == Scaling::promoted) {
       entry.at[0] = __float_as_uint(scales[0]);
       entry.at[1] = __float_as_uint(scales[1]);
