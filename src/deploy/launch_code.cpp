@@ -16,16 +16,16 @@ namespace {
 
 std::string initialiser_of(const device::Geometry& geometry) {
   const auto& [rows, width, depth, k_steps, first_k_steps, segment_depths, order, groups, offsets, indices,
-               longest_first, tickets, splits, tile_width, stages, early_blocks, early_bytes, weight_policy, folds] =
-      geometry;
+               longest_first, tickets, splits, tile_width, stages, tile_height, early_blocks, early_bytes,
+               weight_policy, folds] = geometry;
   const auto fold_words = std::bit_cast<std::array<device::u32, 2UL * device::FoldSizes::most>>(folds.of);
   const auto order_words = std::bit_cast<std::array<device::u32, sizeof order / sizeof(device::u32)>>(order);
   return fmt::format(
       "{{{}, {}, {}, {}, {}, {{{}}}, {{{}}}, {}, {{}}, {{}}, nullptr, nullptr, "
-      "{{{}, Divisor::of({}), Divisor::of({}), {}, {}, {}}}, {}, {}, {}, {}, {:#x}, {{{{{}}}}}}}",
+      "{{{}, Divisor::of({}), Divisor::of({}), {}, {}, {}}}, {}, {}, {}, {}, {}, {:#x}, {{{{{}}}}}}}",
       rows, width, depth, k_steps, first_k_steps, fmt::join(segment_depths, ", "), fmt::join(order_words, ", "), groups,
       splits.whole_tiles, splits.tiles.value, splits.parts.value, splits.steps, splits.long_parts, splits.patience,
-      tile_width, stages, early_blocks, early_bytes, weight_policy, fmt::join(fold_words, ", "));
+      tile_width, stages, tile_height, early_blocks, early_bytes, weight_policy, fmt::join(fold_words, ", "));
 }
 
 /// The `data` and the `number` of a tensor's `Strided`.

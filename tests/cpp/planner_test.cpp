@@ -151,6 +151,12 @@ TEST(Narrow, DecodesInOneLaunchFromOneMenuAtEveryM) {
   }
 }
 
+TEST(Narrow, SharesRowsOutEvenlyJustPastATile) {
+  const Steps planned = plan_steps(narrow_product(257, 8192, 8192), {}, typical_target("sm_90"));
+  EXPECT_EQ(planned.steps.front().geometry.tile_height, 160);
+  EXPECT_EQ(planned.steps.front().geometry.order.count * planned.steps.front().shape.cluster, 128);
+}
+
 TEST(Narrow, KeepsTwoBlocksOffOneSmIfEachCanHaveItsOwn) {
   const auto blocks_per_sm = [](std::int64_t n) {
     const Target target = typical_target("sm_90");

@@ -168,15 +168,12 @@ struct int4_x2 {
   static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) { return from_word(low) | from_word(high) << 4; }
 };
 
-/// `normal_float4` in global memory, for codes that are not constants. Its own array would be copied to each stack.
-struct alignas(64) NormalFloats {
-  float of[16];
-};
+/// `normal_float4` for a code that is no constant. This table is in global memory, and its own would be on each stack.
 template <int... codes>
-GEMMSMITH_SHARED NormalFloats normal_floats_of() {
-  return {{normal_float4(codes)...}};
+GEMMSMITH_DEVICE float look_up_normal_float4(int code) {
+  alignas(64) static constexpr float table[] = {normal_float4(codes)...};
+  return table[code];
 }
-__device__ const NormalFloats normal_floats = normal_floats_of<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15>();
 
 /// Packed like fp4.
 struct nf4_x2 {
@@ -185,7 +182,9 @@ struct nf4_x2 {
   static constexpr bool is_packed = true;
   static constexpr float largest = 1;
 
-  static GEMMSMITH_DEVICE u32 to_word(Stored stored) { return __float_as_uint(normal_floats.of[stored & 15]); }
+  static GEMMSMITH_DEVICE u32 to_word(Stored stored) {
+    return __float_as_uint(look_up_normal_float4<0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15>(stored & 15));
+  }
   static GEMMSMITH_DEVICE u32 pack(u32 low, u32 high) {
     return to_normal_float4(__uint_as_float(low)) | to_normal_float4(__uint_as_float(high)) << 4;
   }

@@ -93,6 +93,8 @@ struct Geometry {
   /// The columns that an elastic tile uses, and how many stages of that size there is room for.
   u32 tile_width = 0;
   u32 stages = 0;
+  /// The rows that a tall tile of `narrow` uses, unless they are ragged.
+  u32 tile_height = 0;
   /// Before the previous kernel has finished, the first blocks prefetch this much of each column of their weights.
   u32 early_blocks = 0;
   u32 early_bytes = 0;
@@ -181,6 +183,12 @@ enum class Scaling : u8 {
 GEMMSMITH_SHARED int entry_words(Scaling scaling, bool has_zero_points) {
   const int words = scaling == Scaling::none ? 0 : scaling == Scaling::factor || scaling == Scaling::power ? 1 : 2;
   return has_zero_points ? 1 << words : words;
+}
+
+/// A tile of `narrow` has wgmmas for several heights, a `share` apart. The tallest tiles stop at half their height,
+/// since each further loop costs ptxas registers.
+GEMMSMITH_SHARED int height_below(int height, int tile_rows, int share) {
+  return tile_rows > 128 && 2 * height <= tile_rows ? 0 : height - share;
 }
 
 /// The bytes between rows of 64 sums that `narrow` leaves in shared memory. The padding spreads them over the banks.

@@ -59,7 +59,7 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
     const auto word = [&](u32 i) { return whole_warp ? __shfl_sync(~0U, own, i) : shared_at<u32>(offset(i)); };
     tile = {word(0), word(1)};
     if constexpr (Config::batch_rank > 0) tile.batch[0] = word(2);
-    tile.row_end = Config::ragged == Ragged::rows ? word(3) : geometry.rows;
+    tile.row_end = Config::ragged == Ragged::rows || has_own_height<Config> ? word(3) : geometry.rows;
     if constexpr (Config::batch_rank > 1) {
       tile.batch[1] = word(4);
       tile.batch[2] = word(5);

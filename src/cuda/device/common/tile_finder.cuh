@@ -59,6 +59,10 @@ GEMMSMITH_DEVICE u32 used_width(const Geometry& geometry) {
   return Config::elastic ? geometry.tile_width : Config::tile_width;
 }
 
+/// Whether a dense product's tiles have `Geometry::tile_height` rows.
+template <class Config>
+constexpr bool has_own_height = requires { requires Config::has_own_height; };
+
 /// The steps of k that a tile sums, unless K is ragged.
 template <class Config>
 GEMMSMITH_DEVICE Span steps_of(const Geometry& geometry, const Tile& tile) {
@@ -96,8 +100,9 @@ class TileFinder {
       if (!find_in_groups(geometry, index, place, tile)) return false;
     } else {
       tile = geometry.order.at<Config::batch_rank>(index);
-      tile.row = (tile.row * Config::cluster_rows + place.row) * Config::tile_rows;
-      tile.row_end = geometry.rows;
+      const u32 height = has_own_height<Config> ? geometry.tile_height : Config::tile_rows;
+      tile.row = (tile.row * Config::cluster_rows + place.row) * height;
+      tile.row_end = has_own_height<Config> ? min(tile.row + height, geometry.rows) : geometry.rows;
     }
     if constexpr (Config::ragged == Ragged::depth) {
       const RankedGroup group = geometry.longest_first[tile.batch[0]];

@@ -32,7 +32,7 @@ struct GroupTeam {
   GEMMSMITH_DEVICE void for_each(const Visit& visit) const {
 #pragma unroll
     for (int i = 0; i < count; i += 4) {
-      if (2 * i % Config::share_rows == 0 && 2 * i >= rows) break;
+      if (2 * i % Config::box_rows == 0 && 2 * i >= rows) break;
       visit(i, sums + i);
     }
   }

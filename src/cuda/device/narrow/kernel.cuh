@@ -10,11 +10,12 @@
 
 namespace gemmsmith::device {
 
-/// It also has a function `wgmma` for each multiple of `share_rows`.
+/// It also has a function `wgmma` for each height: see `height_below`.
 template <class C>
 concept NarrowConfig = TilesConfig<C> && requires {
   has<typename C::Weight, typename C::Activation>();
-  has(C::stages, C::step_bytes, C::b_k_major, C::segments, C::gathers, C::promotes, C::scales_rows);
+  has(C::stages, C::step_bytes, C::box_rows, C::has_own_height, C::b_k_major, C::segments, C::gathers, C::promotes,
+      C::scales_rows);
   has(C::groups, C::k_groups, C::turns, C::has_scheduler, C::loader_registers, C::math_registers, C::launch_registers);
   has(C::weight_bits, C::fragment_order, C::stage_depth, C::batch_depth, C::promoted_depth);
   has(C::scaling, C::has_zero_points, C::scales_each_k, C::granule);  // See table.cuh.

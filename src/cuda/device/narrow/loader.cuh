@@ -79,16 +79,16 @@ struct NarrowBoxes {
     }
   }
 
-  /// A comes in shares of rows, as many as the tile has, and each block of a cluster loads its part of each for all.
-  static constexpr u32 part = Config::share_rows / Config::cluster_columns;
-  GEMMSMITH_DEVICE u32 shares() const {
-    return Config::gathers                           ? 0
-           : Config::share_rows == Config::tile_rows ? 1
-                                                     : divide_up(live_rows<Config>(tile), Config::share_rows);
+  /// A comes in boxes of rows, as many as the tile has, and each block of a cluster loads its part of each for all.
+  static constexpr u32 part = Config::box_rows / Config::cluster_columns;
+  GEMMSMITH_DEVICE u32 a_boxes() const {
+    return Config::gathers                         ? 0
+           : Config::box_rows == Config::tile_rows ? 1
+                                                   : divide_up(live_rows<Config>(tile), Config::box_rows);
   }
 
   GEMMSMITH_DEVICE u32 bytes() const {
-    const u32 lines = shares() * Config::cluster_columns * min(parameters.geometry.rows, part);
+    const u32 lines = a_boxes() * Config::cluster_columns * min(parameters.geometry.rows, part);
     return Config::panels * Stage::panel_bytes + lines * Stage::a_blocks * line_bytes;
   }
 
@@ -97,8 +97,8 @@ struct NarrowBoxes {
       panel.load(inner, outer, stage + offset, full, parameters.geometry.weight_policy);
     });
 #pragma unroll 1
-    for (u32 share = 0; share < shares(); ++share) {
-      const u32 row = share * Config::share_rows + ClusterPlace<Config>::own().column * part;
+    for (u32 box = 0; box < a_boxes(); ++box) {
+      const u32 row = box * Config::box_rows + ClusterPlace<Config>::own().column * part;
 #pragma unroll
       for (u32 block = 0; block < Stage::a_blocks; ++block) {
         const u32 to = stage + block * Stage::a_block_bytes + row * line_bytes;

@@ -38,8 +38,9 @@ class NarrowMultiplier {
       for (float& each : sums) each = 0;
       if (Config::turns > 1 && depth == 0) return;
     }
-    if constexpr (height > Config::share_rows) {
-      if (rows <= height - Config::share_rows) return multiply<height - Config::share_rows>(rows, depth, sums);
+    constexpr int lower = height_below(height, Config::tile_rows, Config::share_rows);
+    if constexpr (lower > 0) {
+      if (rows <= lower) return multiply<lower>(rows, depth, sums);
     }
     sum(depth, reinterpret_cast<float (&)[height / 2]>(sums));
   }

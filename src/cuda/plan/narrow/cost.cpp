@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "core/arithmetic.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
@@ -23,8 +24,8 @@ int resident_clusters(const Kernel& kernel, const Target& target) {
 double height_of(const Kernel& kernel, const Product& product, bool of_tallest) {
   const std::int64_t rows = sizes_of(product).rows, share = kernel.share_rows;
   const std::int64_t padded = product.groups ? std::max(rows + share / 2, share) : round_up(rows, share);
-  const std::int64_t tiles = of_tallest ? 1 : ceil_div(rows, kernel.config.tile_rows);
-  return std::min<double>(kernel.config.tile_rows, static_cast<double>(padded) / static_cast<double>(tiles));
+  const std::int64_t tiles = of_tallest ? 1 : ceil_div(rows, kernel.height);
+  return std::min<double>(kernel.height, static_cast<double>(padded) / static_cast<double>(tiles));
 }
 
 /// What it takes an SM to decode a group's slice.
@@ -74,7 +75,21 @@ double joining_time(const Kernel& kernel, const Product& product, int parts, dou
   return (memory_join + finish * memory_read * parts) * join_work(parts).rounds;
 }
 
-double microseconds(const Kernel& kernel, const Product& product, const Target& target, const Division& division) {
+/// The tiles of a cluster that the product has, or under ragged rows is expected to have.
+std::int64_t tile_count(const Kernel& kernel, const Product& product) {
+  const Sizes sizes = sizes_of(product);
+  const Config& config = kernel.config;
+  // Groups differ, so some have more tiles than the mean one.
+  const std::int64_t down =
+      product.groups
+          ? std::max(sizes.batch, ceil_div(product.rows + sizes.batch * config.tile_rows / 2, config.tile_rows))
+          : sizes.batch * ceil_div(sizes.rows, kernel.height);
+  return std::min(down, sizes.batch * sizes.rows) *
+         ceil_div(sizes.columns, config.tile_columns * config.cluster_columns);
+}
+
+double microseconds(const Kernel& kernel, const Product& product, const Target& target, int wanted) {
+  const Division division = division_of(kernel, product, target, tile_count(kernel, product), wanted);
   const Config& config = kernel.config;
   const Sizes sizes = sizes_of(product);
   // The busiest SM's tiles and parts of tiles, and the k steps that they take.
@@ -90,26 +105,13 @@ double microseconds(const Kernel& kernel, const Product& product, const Target& 
   const double start = start_latency + per_byte_of_first_stage * config.k_groups * kernel.stage_depth *
                                            bytes_per_k(kernel, product, height);
   const double memory = static_cast<double>(sizes.batch * sizes.columns * sizes.depth) *
-                        bytes_per_element(product, false) * (sizes.rows > config.tile_rows ? rereading : 1) /
+                        bytes_per_element(product, false) * (sizes.rows > kernel.height ? rereading : 1) /
                         streamed_bytes;
   const double finish = per_sum * height * config.tile_columns;
   // A block that is not persistent has nothing in flight as it starts.
   return start * (config.joins_in_cluster ? rounds : 1) +
          overlapped(static_cast<double>(steps) * step_time(kernel, product, height, blocks), memory, 5) +
          rounds * finish + joining_time(kernel, product, division.parts, finish, rounds);
-}
-
-/// The tiles of a cluster that the product has, or under ragged rows is expected to have.
-std::int64_t tile_count(const Kernel& kernel, const Product& product) {
-  const Sizes sizes = sizes_of(product);
-  const Config& config = kernel.config;
-  // Groups differ, so some have more tiles than the mean one.
-  const std::int64_t down =
-      product.groups
-          ? std::max(sizes.batch, ceil_div(product.rows + sizes.batch * config.tile_rows / 2, config.tile_rows))
-          : sizes.batch * ceil_div(sizes.rows, config.tile_rows);
-  return std::min(down, sizes.batch * sizes.rows) *
-         ceil_div(sizes.columns, config.tile_columns * config.cluster_columns);
 }
 
 }  // namespace
@@ -141,11 +143,22 @@ Division division_of(const Kernel& kernel, const Product& product, const Target&
   return divide_last_wave(tiles, resident_clusters(kernel, target), steps, wanted);
 }
 
+Kernel with_best_height(Kernel kernel, const Product& product, const Target& target, int wanted) {
+  Kernel best = kernel;
+  double least = microseconds(kernel, product, target, wanted);
+  while (!product.groups && 2 * (kernel.height -= kernel.share_rows) > kernel.config.tile_rows) {
+    const double time = microseconds(kernel, product, target, wanted);
+    if (time < least) std::tie(best, least) = std::pair(kernel, time);
+  }
+  return best;
+}
+
 Cost cost_of(const Kernel& kernel, const Product& product, const Target& target, std::optional<int> splits) {
   const auto cost = [&](int wanted) {
-    const Division division = division_of(kernel, product, target, tile_count(kernel, product), wanted);
-    const bool is_useless = kernel.splits_k && division.parts == 1 && !splits && kernel.config.parts_per_block() == 1;
-    return Cost{is_useless ? std::numeric_limits<double>::infinity() : microseconds(kernel, product, target, division),
+    const Kernel best = with_best_height(kernel, product, target, wanted);
+    const bool is_useless = kernel.splits_k && !splits && kernel.config.parts_per_block() == 1 &&
+                            division_of(best, product, target, tile_count(best, product), wanted).parts == 1;
+    return Cost{is_useless ? std::numeric_limits<double>::infinity() : microseconds(best, product, target, wanted),
                 product.batch_invariant ? 1 : wanted};
   };
   if (splits || !kernel.splits_k || product.batch_invariant) return cost(splits.value_or(1));

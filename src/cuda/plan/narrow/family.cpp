@@ -30,8 +30,8 @@ constexpr Config whole_candidates[] = {{256, 128, 2}, {128, 128, 2}, {64, 256}, 
                                        {32, 128},     {16, 256},     {16, 128}, {8, 128}};
 /// Tall tiles take the fixed parts of a batch-invariant product two at a time.
 constexpr Config invariant_candidates[] = {{128, 128, 1, true, 1, 2}, {128, 64, 1, true, 2, 2}};
-constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128}, {64, 256}, {64, 128},
-                                        {32, 128},     {16, 128},  {8, 128},      {16, 64},   {8, 64}};
+constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128}, {64, 256},
+                                        {64, 128},     {32, 128},  {16, 64},      {8, 64}};
 /// The second serves only a split that was asked for, which the others may not fit.
 constexpr Config splitting_candidates[] = {{256, 128, 2}, {16, 128}};
 constexpr Config clustering_candidates[] = {{128, 128, 1, true},  {16, 128, 1, true},   {128, 64, 1, true, 2},

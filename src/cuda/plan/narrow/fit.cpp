@@ -99,7 +99,9 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
   constexpr int most_held_sums = 128;
   kernel.holds_totals =
       kernel.sums_in_parts && kernel.accumulators() + config.tile_rows / 2 <= most_held_sums && config.groups() <= 2;
-  kernel.share_rows = config.tile_rows >= 128 ? config.tile_rows / 4 : config.tile_rows;
+  kernel.height = config.tile_rows;
+  kernel.share_rows = config.tile_rows >= 128 ? 32 : config.tile_rows;
+  kernel.box_rows = config.tile_rows >= 128 ? config.tile_rows / 4 : config.tile_rows;
   const int longest_chunk = config.tile_rows <= 64 ? 16 : config.groups() > 2 ? 32 : 64;
   kernel.chunk_rows = config.joins_in_cluster ? config.tile_rows : std::gcd(config.tile_rows, longest_chunk);
 

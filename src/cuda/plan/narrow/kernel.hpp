@@ -62,7 +62,9 @@ struct Kernel {
   /// Whether tiles may sum only a part of K, and whether a block sums all the parts of one in turn.
   bool splits_k = false, sums_in_parts = false, holds_totals = false;
   int stage_depth = 0, blocks_per_sm = 0, stages = 0;
-  int granule = 0, promoted_depth = 0, share_rows = 0, chunk_rows = 0;
+  int granule = 0, promoted_depth = 0, share_rows = 0, box_rows = 0, chunk_rows = 0;
+  /// The rows that each tile of a dense product uses. The source does not depend on it.
+  int height = 0;
   int launch_registers = 0, loader_registers = 0, math_registers = 0;
   /// Sizes and offsets in shared memory.
   int table_bytes = 0, step_bytes = 0, sums = 0, codebook = 0, tiles = 0, tile_barriers = 0, stage_barriers = 0;
@@ -89,7 +91,10 @@ FixedParts fixed_parts(const problem::Product& product);
 Division division_of(const Kernel& kernel, const problem::Product& product, const Target& target, std::int64_t tiles,
                      int wanted);
 
+/// With the height that is fastest for that, where its tile has a choice.
+Kernel with_best_height(Kernel kernel, const problem::Product& product, const Target& target, int wanted);
+
 Cost cost_of(const Kernel& kernel, const problem::Product& product, const Target& target, std::optional<int> splits);
-Step make_step(const Kernel& kernel, const problem::Product& product, const Strategy& strategy, const Target& target);
+Step make_step(const Kernel& fitted, const problem::Product& product, const Strategy& strategy, const Target& target);
 
 }  // namespace gemmsmith::cuda::narrow

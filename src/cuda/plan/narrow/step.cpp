@@ -33,7 +33,7 @@ KernelTensors tensors_of(const Kernel& kernel, const Product& product, int run) 
   access_by_runs(tensors, run);
   for (auto& [a, b] : tensors.segments) {
     // TMA is slow to fill lines with zeros, and those past the last row are never stored.
-    const auto lines = std::min<std::int64_t>(kernel.share_rows / config.cluster_columns, product.rows);
+    const auto lines = std::min<std::int64_t>(kernel.box_rows / config.cluster_columns, product.rows);
     if (!gathers(product)) a.box = Box{false, device::line_bytes, static_cast<int>(lines)};
     for (KernelTensor& panel : b) {
       panel.matrix = problem::as_bits(panel.matrix);
@@ -87,7 +87,7 @@ int choose_batch_depth(const Kernel& kernel, const Matrix& b) {
 
 /// As many as there are registers for, while each thread still has work. A heavy epilogue has enough to do in one.
 int choose_rows_in_flight(const Kernel& kernel, const Product& product, int run) {
-  constexpr int most_words = 32, most_instructions = 512;
+  constexpr int most_words = 16, most_instructions = 512;
   const Config& config = kernel.config;
   const epilogue::Program& program = product.epilogue;
   int words = program.acc_lanes * (kernel.config.joins_in_cluster ? 2 : 1);
@@ -95,10 +95,8 @@ int choose_rows_in_flight(const Kernel& kernel, const Product& product, int run)
   const int jobs = kernel.chunk_rows * device::slab_rows / program.acc_lanes / run;
   const int threads =
       device::warps_per_group * device::warp_size * (kernel.config.joins_in_cluster ? 2 * kernel.config.k_groups : 1);
-  // A join in the workspace and a transposed weight's two terms take registers that stay in use.
-  const bool joins_in_memory = !config.joins_in_cluster && (kernel.splits_k || kernel.sums_in_parts);
-  const bool is_tight = joins_in_memory || (kernel.scales.each_k && kernel.scales.scaling == Scaling::two_terms);
-  const int room = kernel.math_registers >= 160 && !is_tight ? most_words : most_words / 2;
+  // Only in a cluster have all the tile's sums left the registers.
+  const int room = config.joins_in_cluster && kernel.math_registers >= 160 ? 2 * most_words : most_words;
   const int rows = std::min(
       {jobs / threads, room / (run * words), most_instructions / (run * static_cast<int>(program.code.size()))});
   return static_cast<int>(std::bit_floor<unsigned>(std::clamp(rows, 1, 4)));
@@ -124,7 +122,9 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Kerne
       .define("k_groups", config.k_groups)
       .define("turns", config.turns);
   skeleton.define("tile_width", config.tile_columns / product.epilogue.acc_lanes)
-      .define("share_rows", kernel.share_rows);
+      .define("share_rows", kernel.share_rows)
+      .define("box_rows", kernel.box_rows);
+  skeleton.define("has_own_height", kernel.share_rows < config.tile_rows);
   skeleton.define("cluster_rows", 1).define("cluster_columns", config.cluster_columns).define("elastic", false);
   skeleton.define("splits_k", kernel.splits_k).define("joins_in_cluster", config.joins_in_cluster);
   skeleton.define("sums_in_parts", kernel.sums_in_parts)
@@ -149,7 +149,8 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Kerne
       .define("tiles", kernel.tiles)
       .define("tile_barriers", kernel.tile_barriers);
   skeleton.define("stage_barriers", kernel.stage_barriers);
-  for (int height = kernel.share_rows; height <= config.tile_rows; height += kernel.share_rows)
+  for (int height = config.tile_rows; height > 0;
+       height = device::height_below(height, config.tile_rows, kernel.share_rows))
     skeleton.define_wgmma({.left = product.a.dtype, .right = product.a.dtype, .holds_left = true}, height, true, true);
   return skeleton;
 }
@@ -168,14 +169,15 @@ int choose_run(const Kernel& kernel, const Product& product) {
 /// keep their rows in the L2 cache.
 Bands choose_bands(const Kernel& kernel, const Product& product) {
   constexpr std::int64_t cached_bytes = 16'000'000;
-  const std::int64_t lines = ceil_div(sizes_of(product).rows, kernel.config.tile_rows);
+  const std::int64_t lines = ceil_div(sizes_of(product).rows, kernel.height);
   const std::int64_t most = std::max<std::int64_t>(cached_bytes / (2 * product.depth * kernel.config.tile_rows), 4);
   return {static_cast<int>(product.groups ? most : ceil_div(lines, ceil_div(lines, most))), false};
 }
 
 }  // namespace
 
-Step make_step(const Kernel& kernel, const Product& product, const Strategy& strategy, const Target& target) {
+Step make_step(const Kernel& fitted, const Product& product, const Strategy& strategy, const Target& target) {
+  const Kernel kernel = with_best_height(fitted, product, target, strategy.splits.value_or(1));
   const Config& config = kernel.config;
   const int run = choose_run(kernel, product), lanes = product.epilogue.acc_lanes;
   const bool has_scheduler = !config.joins_in_cluster && (product.groups || strategy.dynamic.value_or(true));
@@ -186,15 +188,16 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
             .tensors = std::move(tensors),
             .shape = {(1 + config.groups()) * device::warps_per_group * device::warp_size, kernel.shared_bytes,
                       config.cluster_columns},
-            .geometry = make_geometry(product, config.tile_rows, config.tile_columns / lanes * config.cluster_columns,
+            .geometry = make_geometry(product, kernel.height, config.tile_columns / lanes * config.cluster_columns,
                                       strategy.bands.value_or(choose_bands(kernel, product))),
             .tile_width = device::slab_rows / lanes,
             .clusters = target.clusters_of(config.cluster_columns) * (target.limited ? 1 : kernel.blocks_per_sm)};
   device::Geometry& geometry = step.geometry;
   const std::int64_t tiles = geometry.splits.whole_tiles = geometry.order.count;
+  geometry.tile_height = kernel.height;
   geometry.first_k_steps = ceil_div(product.a.columns, kernel.stage_depth);
   geometry.k_steps = kernel.k_steps(product);
-  if (sizes_of(product).rows <= config.tile_rows) geometry.weight_policy = device::evict_first;
+  if (sizes_of(product).rows <= kernel.height) geometry.weight_policy = device::evict_first;
   if (can_guess_weights(product)) {
     geometry.early_blocks = tiles * std::max(strategy.splits.value_or(1), fixed_parts(product).count);
     geometry.early_bytes = early_line_bytes / config.k_groups;

@@ -61,7 +61,7 @@ def tiles_and_splits():
         why = "each block takes several tiles, and the ring wraps"
         base = case(tile, why, (600, 800, 1184), **given, config=f"narrow-{tile}", rare=index in (1, 4))
         yield replace(base, max_sms=4)
-    for m in (1, 31, 33, 64, 65, 129, 193, 257):
+    for m in (1, 31, 33, 64, 65, 129, 161, 193, 225, 257, 400):
         yield case(f"height-{m}", "a tile multiplies only the rows that it has", (m, 136, 160), **given, config=MANY)
     for mnk in ((3, 1, 32), (5, 33, 2), (16, 31, 2880), (2, 70000, 32)):
         yield case("x".join(map(str, mnk)), "rows, columns and k end inside a tile", mnk, **given)
