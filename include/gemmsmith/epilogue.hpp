@@ -158,6 +158,8 @@ GEMMSMITH_API Value sum(const Value& value, const ReductionOptions& options = {}
 GEMMSMITH_API Value amax(const Value& value, const ReductionOptions& options = {});
 /// The greatest absolute value.
 GEMMSMITH_API Value absmax(const Value& value, const ReductionOptions& options = {});
+/// log(sum(exp(value))), with no overflow. Without `options` it gives a value per row.
+GEMMSMITH_API Value logsumexp(const Value& value, const ReductionOptions& options = {.axis = {-1}});
 /// Any of these by its name.
 GEMMSMITH_API Value reduce(std::string_view name, const Value& value, const ReductionOptions& options = {});
 

@@ -141,7 +141,7 @@ class Differentiation {
     std::vector<Value> operands;
     for (int i = 0; i < output_count(); ++i) {
       const Operation& operation = operation_of(graph_.outputs[i]);
-      if (operation.kind != Kind::reduce || !operation.reducer->selects) continue;
+      if (operation.kind != Kind::reduce || operation.reducer->is_linear()) continue;
       operands.push_back(tape.value(tape.outputs()[i]));
     }
     return operands;

@@ -74,7 +74,7 @@ struct Gradient {
   std::vector<Source> gradients = {};
   /// Per output of the call.
   std::vector<std::optional<Reduction>> reduced = {};
-  /// Gives the operand of each amax and absmax, in order, from which the caller finds where the maxima lie.
+  /// Gives the operand of each reduction that is not linear, in order, from which the caller finds each term's share.
   std::optional<Pass> unreduced = {};
 };
 

@@ -53,7 +53,7 @@ Effect effect_of(const Expression& step, Error error, Error first) {
   const Operation& operation = step.operation;
   const auto is_constant = [](const Value& value) { return value.expression().operation.kind == Kind::constant; };
   if (operation.kind == Kind::reduce) {
-    return {error, operation.reducer->selects ? Need::precision : Need::nothing};
+    return {error, operation.reducer->is_linear() ? Need::nothing : Need::precision};
   }
   if (operation.kind != Kind::function) return {error};
   if (is_one_of(operation, {"+", "-"})) return {step.operands.size() == 1 ? error : Error::absolute};
@@ -108,6 +108,7 @@ Need need_of(std::span<const Value> outputs, const Value& stored) {
 bool keeps_magnitudes(std::span<const Value> outputs) {
   return std::ranges::all_of(Expressions(outputs).list(), [](const Value& value) {
     const Operation& operation = value.expression().operation;
+    if (operation.kind == Kind::reduce) return operation.reducer->share != Reducer::Share::softmax;
     return operation.kind != Kind::function || is_one_of(operation, {"+", "-"}) || has_flat_tails(operation);
   });
 }

@@ -6,6 +6,7 @@
 #include "core/number_formats.hpp"
 #include "epilogue/cpu_functions.hpp"
 #include "epilogue/derivatives.hpp"
+#include "epilogue/reducers.hpp"
 
 namespace gemmsmith::epilogue {
 namespace {
@@ -119,6 +120,11 @@ constexpr Primitive primitive_table[] = {
     {"wide_quotient_high", "iiii>i", each<wide_quotient<32>>,
      "int(wide_quotient(joined_words({0}, {1}), joined_words({2}, {3})) >> 32)", 80},
     {"fma", "rrr>r", each<+[](float a, float b, float c) { return a * b + c; }>, "fmaf({0}, {1}, {2})"},
+    // The polynomial is log(1 + t) to 5e-8 of itself on [0, 1]. `fminf` drops the NaN of two equal infinities.
+    {"logaddexp", "rr>r", each<+[](float a, float b) { return static_cast<float>(log_add_exp(a, b)); }>,
+     "[](float top, float t) {{ return fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(0.0052190037F, t, -0.029478109F), "
+     "t, 0.078242004F), t, -0.13671727F), t, 0.19114944F), t, -0.24847305F), t, 0.33320114F), t, -0.49999598F), t, "
+     "1.0F), t, top); }}(maximum({0}, {1}), __expf(fminf(-fabsf({0} - {1}), 0.0F)))", 17},
     {"over_one_plus_exp", "r>r", cpu_over_one_plus_exp, "over_one_plus_exp({0})", 5},
     // Within 1e-5 of a sigmoid, relatively, however far into its tail: enough for results of 16 bits.
     {"short_sigmoid", "r>r", cpu_sigmoid, "over_one_plus_exp(-{0})", 5},

@@ -61,6 +61,7 @@ Phrase cast_phrase(DType dtype, const std::vector<Phrase>& operands) {
 
 Phrase reduction_phrase(const Operation& operation, const std::vector<Phrase>& operands) {
   std::string text = fmt::format("{}({}", operation.reducer->name, operands[0].text);
+  if (operation.axes.empty() && operation.reducer->is_by_row) text += ", axis=None";
   if (operation.axes.size() == 1) text += fmt::format(", axis={}", operation.axes.front());
   if (operation.axes.size() > 1) text += fmt::format(", axis=({})", fmt::join(operation.axes, ", "));
   if (operation.keepdims) text += ", keepdims=True";

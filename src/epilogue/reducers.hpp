@@ -3,6 +3,8 @@
 // The table of reducers: the ways in which many values become one. Text, both back ends and gradients read it.
 
 #include <algorithm>
+#include <cmath>
+#include <cstdint>
 #include <limits>
 #include <string_view>
 
@@ -20,18 +22,30 @@ struct Reducer {
   float identity;
   /// The result for no values.
   float start;
-  /// Whether the result is one of the terms, which then alone gets the gradient. Otherwise each gets all of it.
-  bool selects = false;
+  /// What each term gets of the result's gradient: all of it, an even share if it is the result, or its softmax.
+  enum class Share : std::uint8_t { all, ties, softmax };
+  Share share = Share::all;
+  /// Whether text that names no axis means the last one, and not all of them.
+  bool is_by_row = false;
+
+  /// Whether its derivative does not depend on the values.
+  constexpr bool is_linear() const { return share == Share::all; }
 };
 
 /// The maximum of anything and NaN is NaN.
 constexpr double greater_of(double total, double value) { return value < total || total != total ? total : value; }
 
+/// log(exp(a) + exp(b)), which never overflows.
+inline double log_add_exp(double a, double b) {
+  return greater_of(a, b) + std::log1p(a == b ? 1 : std::exp(-std::abs(a - b)));
+}
+
 inline constexpr float lowest = -std::numeric_limits<float>::infinity();
 inline constexpr Reducer reducers[] = {
     {"sum", "", "+", [](double total, double value) { return total + value; }, 0, 0},
-    {"amax", "", "maximum", greater_of, lowest, lowest, true},
-    {"absmax", "abs", "maximum", greater_of, lowest, 0, true},
+    {"amax", "", "maximum", greater_of, lowest, lowest, Reducer::Share::ties},
+    {"absmax", "abs", "maximum", greater_of, lowest, 0, Reducer::Share::ties},
+    {"logsumexp", "", "logaddexp", log_add_exp, lowest, lowest, Reducer::Share::softmax, true},
 };
 
 /// Null if there is none.

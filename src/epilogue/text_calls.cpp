@@ -68,6 +68,7 @@ Tuple apply_cast(const Bound& bound) {
 
 Tuple apply_reduction(std::string_view name, const Bound& bound) {
   ReductionOptions options{.keepdims = bound.flag(2), .initial = bound.optional(3), .per_group = bound.flag(4)};
+  if (!bound.has(1) && find_reducer(name)->is_by_row) options.axis = {-1};
   if (bound.has_value(1)) {
     if (bound.values(1).empty()) fail("'axis' must be an integer, or several in brackets.");
     for (const Value& axis : bound.values(1)) options.axis.push_back(literal_integer(axis, "'axis'"));

@@ -157,6 +157,8 @@ Value amax(const Value& value, const ReductionOptions& options) { return reduce(
 
 Value absmax(const Value& value, const ReductionOptions& options) { return reduce("absmax", value, options); }
 
+Value logsumexp(const Value& value, const ReductionOptions& options) { return reduce("logsumexp", value, options); }
+
 std::pair<Value, Value> halves(const Value& value) {
   return {part_of(value, Split::halves, 2, 0), part_of(value, Split::halves, 2, 1)};
 }

@@ -36,9 +36,10 @@ class Reduced {
     return {spread, cotangent};
   }
 
-  /// Ties share evenly, as in `torch.maximum(value.amax(axes), initial)`.
-  std::pair<TensorView, TensorView> of_maximum(const TensorView& cotangent, const TensorView& value,
-                                               const std::optional<Input>& given) {
+  /// Each term has a weight, by how it compares with the greatest, and gets that share of the cotangent. So ties
+  /// share evenly, as in `torch.maximum(value.amax(axes), initial)`, and a softmax adds up to 1 at any magnitude.
+  std::pair<TensorView, TensorView> by_weight(const TensorView& cotangent, const TensorView& value,
+                                              const std::optional<Input>& given) {
     const auto empty = [&](const Dims& shape) { return builder_.empty(DType::float32, shape); };
     const TensorView greatest = empty(cotangent.shape), count = empty(cotangent.shape);
     const TensorView to_value = empty(shape_), to_initial = empty(cotangent.shape);
@@ -49,21 +50,26 @@ class Reduced {
           return reducer.term.empty() ? own : std::vector{call(reducer.term, own)};
         },
         {x});
-    const Value is_tie = where(term.outputs[0] == top, 1.0, 0.0);
-    run({x}, reduce(reducer.name, x, axes()), {value}, greatest);
-    run({x, top}, sum(is_tie, axes()), {value, as_input(greatest)}, count);
+    const bool is_soft = reducer.share == epilogue::Reducer::Share::softmax;
+    const Value weight =
+        is_soft ? exp(x - where(top == epilogue::lowest, 0.0, top)) : where(term.outputs[0] == top, 1.0, 0.0);
+    run({x}, reduce(is_soft ? "amax" : reducer.name, x, axes()), {value}, greatest);
+    run({x, top}, sum(weight, axes()), {value, as_input(greatest)}, count);
 
     const Value initial = given ? start : Value(reduction_.initial_constant.value_or(0));
-    const Value share =
-        given || reduction_.initial_constant ? where(top == initial, 0.5, where(top < initial, 1.0, 0.0)) : 0.0;
+    const Value lead = initial - top - log(ties);
+    const Value share = !given && !reduction_.initial_constant ? 0.0
+                        : is_soft                              ? sigmoid(lead)
+                                  : where(top == initial, 0.5, where(top < initial, 1.0, 0.0));
+    const Value rest = is_soft && (given || reduction_.initial_constant) ? sigmoid(-lead) : 1 - share;
     const Value slope = term.pullback({1.0})[0];
     const Input own = given.value_or(greatest);
     // A NaN has no ties, and must spread.
-    run({x, top, ties, dy, start}, dy * (1 - share) / ties * is_tie * slope,
+    run({x, top, ties, dy, start}, dy * rest / ties * weight * slope,
         {value, as_input(greatest), as_input(count), as_input(cotangent), own.tensor() ? as_input(*own.tensor()) : own},
         to_value);
-    builder_.map(Epilogue({top, dy, start}, {dy * share}, builder_.name), {greatest, cotangent, own}, {to_initial},
-                 to_initial.shape);
+    builder_.map(Epilogue({top, ties, dy, start}, {dy * share}, builder_.name), {greatest, count, cotangent, own},
+                 {to_initial}, to_initial.shape);
     return {to_value, to_initial};
   }
 
@@ -143,7 +149,7 @@ void spread_reductions(Builder& builder, const Positions& positions, const epilo
   for (int output = 0, maxima = 0; output < std::ssize(cotangents); ++output) {
     std::optional<TensorView>& cotangent = cotangents[output];
     const std::optional<epilogue::Gradient::Reduction>& reduction = derivative.reduced[output];
-    const TensorView* value = reduction && reduction->reducer->selects ? &maximised[maxima++] : nullptr;
+    const TensorView* value = reduction && !reduction->reducer->is_linear() ? &maximised[maxima++] : nullptr;
     if (cotangent && !reduction) cotangent = with_rank(positions.as_matrix(*cotangent), 2);
     if (!cotangent || !reduction) continue;
     Reduced reduced(builder, positions, *reduction, output);
@@ -153,7 +159,7 @@ void spread_reductions(Builder& builder, const Positions& positions, const epilo
     if (source) initial = inputs[*source].tensor() != nullptr ? reduced.kept(inputs[*source], rank) : inputs[*source];
     const TensorView own = with_rank(reduced.kept(*cotangent, rank), 2);
     const auto [to_value, to_initial] =
-        value != nullptr ? reduced.of_maximum(own, *value, initial) : reduced.of_sum(own);
+        value != nullptr ? reduced.by_weight(own, *value, initial) : reduced.of_sum(own);
     cotangent = to_value;
     if (const std::optional<TensorView> target = source ? targets[*source] : std::nullopt) {
       builder.contribute(reduced.kept(inputs[*source].is_per_group() ? per_group(*target) : *target, rank),

@@ -101,7 +101,7 @@ class Reduction(Protocol):
     def __call__(
         self,
         v: ValueLike,
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | tuple[int, ...] | None = ...,
         *,
         keepdims: bool = False,
         per_group: bool = False,
@@ -109,9 +109,9 @@ class Reduction(Protocol):
     ) -> Value: ...
 
 
-def _reduction(name: str, summary: str) -> Reduction:
+def _reduction(name: str, summary: str, default_axis: int | None = None) -> Reduction:
     def reduce(
-        v: Any, axis: Any = None, *, keepdims: Any = False, per_group: Any = False, initial: Any = None
+        v: Any, axis: Any = default_axis, *, keepdims: Any = False, per_group: Any = False, initial: Any = None
     ) -> Value:
         """Over axes of the result: -1 gives a value per row, -2 one per column, and None a single one.
 
@@ -143,6 +143,7 @@ def _reduction(name: str, summary: str) -> Reduction:
 sum = _reduction("sum", "The sum of `v`.")
 amax = _reduction("amax", "The greatest value of `v`, or NaN if there is one.")
 absmax = _reduction("absmax", "The greatest absolute value of `v`, or NaN if there is one.")
+logsumexp = _reduction("logsumexp", "`log(sum(exp(v)))`, with no overflow. By default it is of each row.", -1)
 
 
 def vjp(f: Callable[..., Any], *primals: ValueLike) -> tuple[Any, Callable[..., tuple[Value, ...]]]:

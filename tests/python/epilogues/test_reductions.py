@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.case import BF16, FP32, Case, Tensor
 from support.parameters import CPU_CONFIGS, on_every_backend
-from support.table.common import OTHER_REDUCERS, RAGGED, SCHEDULES, SMALL_TILE, reducing
+from support.table.common import LOGSUMEXPS, OTHER_REDUCERS, RAGGED, SCHEDULES, SMALL_TILE, reducing
 
 import gemmsmith as gs
 
@@ -21,7 +21,8 @@ def special_values():
         bias = np.zeros(RAGGED[1])
         for column, value in specials.items():
             bias[column] = value
-        for suffix, fields in {"": reducing(RAGGED), "-others": reducing(RAGGED, OTHER_REDUCERS)}.items():
+        for suffix, reducers in {"": (), "-others": (OTHER_REDUCERS,), "-logsumexp": (LOGSUMEXPS,)}.items():
+            fields = reducing(RAGGED, *reducers)
             fields["inputs"]["bias"] = Tensor("n", values=bias)
             yield Case(name + suffix, "it reaches the results that it is part of", **fields, config=SMALL_TILE)
 

@@ -21,6 +21,7 @@ The model:
 - Conversions to 8 bits saturate, and NaN becomes 0 in int8.
 - Stochastic rounding gives either neighbour, but never an infinity.
 - A reduction's sum of n terms is off by at most n * 2^-24 * sum(|term|), and is exact where a product's would be.
+- `logsumexp` joins its terms two at a time, in any order. Each join is off by one fp32 rounding, and by 2^-22.
 
 A comparison whose operands' ranges overlap may go either way, and `where` then allows both branches.
 """
@@ -403,6 +404,15 @@ def total(terms):
     exact = ~(terms.low < terms.high).any(-1) & (magnitudes <= 2**24 * _grid(terms.low))
     error = np.where(exact, 0, terms.shape[-1] * FP32_ROUNDING * magnitudes)
     return _in_fp32(low - error, high + error, may_be_nan)
+
+
+def log_of_total(terms):
+    """logsumexp along the last axis. No chain of joins is longer than 512."""
+    low, high = (np.logaddexp.reduce(x, -1) for x in (terms.low, terms.high))
+    joins = min(terms.shape[-1], 512)
+    # The error of a join shrinks with its share of the whole, so only those near the result count.
+    below, above = (np.where(np.isfinite(x), joins * FP32_ROUNDING * (np.abs(x) + 4), 0) for x in (low, high))
+    return _in_fp32(low - below, high + above, terms.may_be_nan.any(-1))
 
 
 def greatest(terms):

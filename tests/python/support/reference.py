@@ -124,8 +124,8 @@ class Reduction:
         return self.combine(Range(ranges.REAL, *map(in_a_row, self.initial.arrays, terms.arrays)))
 
 
-def _reducer(combine, identity, term=lambda x: x):
-    def reduce(value, axis=None, *, keepdims=False, per_group=False, initial=identity):
+def _reducer(combine, identity, term=lambda x: x, default_axis=None):
+    def reduce(value, axis=default_axis, *, keepdims=False, per_group=False, initial=identity):
         as_real = _lift(ranges.real)
         return Reduction(term(as_real(value)).range, combine, axis, keepdims, as_real(initial).range, per_group)
 
@@ -214,6 +214,7 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
         "sum": _reducer(ranges.total, 0.0),
         "amax": _reducer(ranges.greatest, -math.inf),
         "absmax": absmax,
+        "logsumexp": _reducer(ranges.log_of_total, -math.inf, default_axis=-1),
         "halves": halves,
         "pairs": pairs,
         "join_halves": _lift(functools.partial(_join, axis=-2)),

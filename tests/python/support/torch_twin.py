@@ -59,6 +59,7 @@ TWIN = SimpleNamespace(
     join_pairs=lambda a, b: torch.stack((a, b), -1).flatten(-2),
     sum=_reduction(torch.sum, torch.add),
     amax=_reduction(torch.amax, torch.maximum),
+    logsumexp=lambda v, axis=-1, **options: _reduction(torch.logsumexp, torch.logaddexp)(v, axis, **options),
     absmax=_reduction(lambda v, axis, keepdim: v.abs().amax(axis, keepdim=keepdim), torch.maximum),
 )
 

@@ -98,9 +98,10 @@ def forced(name, why, config, **fields):
 def reducing(mnk, reducers=("sum", "amax", "absmax"), layout=ROW_MAJOR):
     """Reductions along rows, along columns and over everything, of a value that is NaN wherever a tile is padding."""
     # A maximum that starts from 0 would be seen.
-    terms = {"sum": "v", "amax": "v - 99", "absmax": "v"}
+    terms = {"sum": "v", "amax": "v - 99", "absmax": "v", "logsumexp": "v - 99"}
     results = [
-        f"{name}({terms[name]}{axis})" for name, axis in zip(reducers, (", axis=-1", ", axis=-2", ""), strict=True)
+        f"{name}({terms[name]}{axis})"
+        for name, axis in zip(reducers, (", axis=-1", ", axis=-2", ", axis=None"), strict=True)
     ]
     return {
         "mnk": mnk,
@@ -112,6 +113,7 @@ def reducing(mnk, reducers=("sum", "amax", "absmax"), layout=ROW_MAJOR):
 
 
 OTHER_REDUCERS = ("amax", "sum", "sum")
+LOGSUMEXPS = ("logsumexp",) * 3
 
 
 def side_by_side(first="n // 2", second="n // 2", layouts=(PADDED_COLUMNS,) * 2, batch=""):

@@ -14,6 +14,7 @@ from support.case import (
 )
 from support.memory import Layout
 from support.table.common import (
+    LOGSUMEXPS,
     ODD,
     OTHER_REDUCERS,
     RAGGED,
@@ -52,6 +53,15 @@ def reduction_shapes():
     for name, mnk in {"transposed": RAGGED, "transposed-odd": ODD, "transposed-empty-sum": (200, 136, 0)}.items():
         why = "the matrix is column-major, so rows and columns trade places"
         yield Case(f"reduce-{name}", why, **reducing(mnk, layout=COLUMN_MAJOR), long_on_gpu=mnk != RAGGED)
+
+
+def logsumexps():
+    for name, mnk in {"tiles": RAGGED, "odd": ODD, "few-rows": (3, 4104, 64), "empty-sum": (200, 136, 0)}.items():
+        why = "along rows, along columns and over everything"
+        yield Case(f"logsumexp-{name}", why, **reducing(mnk, LOGSUMEXPS), long_on_gpu=name != "tiles")
+    source = "p, q = halves(acc)\nreturn logsumexp(join_halves(q, p * 1e30)), logsumexp(p, 0, initial=start)"
+    why = "lanes are joined, exp would overflow, and there is an initial value"
+    yield Case("logsumexp-huge", why, (72, 144, 24), source, {"start": Tensor("n // 2")}, (Output(FP32),) * 2)
 
 
 def reduction_forms():
