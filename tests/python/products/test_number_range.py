@@ -52,10 +52,10 @@ def test_float16_beside_scales_outside_its_range(format, scale, size, rows, devi
 
 
 @pytest.mark.parametrize(("scale", "size"), [(3e-10, 1000), (1000, 1e-3)])
-@pytest.mark.parametrize("block", [(128, 128), (1, 64)])
-def test_float16_beside_such_scales_of_large_blocks_in_a_product_with_tall_tiles(block, scale, size, device):
+@pytest.mark.parametrize(("block", "dtype"), [((128, 128), FP16), ((1, 64), FP16), ((128, 128), torch.bfloat16)])
+def test_weights_in_large_blocks_are_not_rounded_even_beside_many_rows(block, dtype, scale, size, device):
     w = gs.quantize((1 + torch.rand(4096, 256, device=device)) * 100 * scale, FP8, block=block)
-    a = torch.full((1024, 256), size, device=device, dtype=FP16)
+    a = torch.full((1024, 256), size, device=device, dtype=dtype)
     right = (a[:1].double() @ w.dequantize().double().T).expand(1024, -1)
     torch.testing.assert_close(gs.matmul(a, w.T, out_dtype="float32").double(), right, rtol=1e-5, atol=0)
 

@@ -185,10 +185,10 @@ GEMMSMITH_SHARED int entry_words(Scaling scaling, bool has_zero_points) {
   return has_zero_points ? 1 << words : words;
 }
 
-/// A tile of `narrow` has wgmmas for several heights, a `share` apart. The tallest tiles stop at half their height,
-/// since each further loop costs ptxas registers.
+/// A tile of `narrow` has wgmmas for several heights, a `share` apart. The tallest tiles stop at about half their
+/// height, since each further loop costs ptxas registers.
 GEMMSMITH_SHARED int height_below(int height, int tile_rows, int share) {
-  return tile_rows > 128 && 2 * height <= tile_rows ? 0 : height - share;
+  return tile_rows > 128 && 2 * height <= tile_rows + share ? 0 : height - share;
 }
 
 /// The bytes between rows of 64 sums that `narrow` leaves in shared memory. The padding spreads them over the banks.

@@ -25,7 +25,9 @@ struct GroupTeam {
   GEMMSMITH_DEVICE bool agree(const Test& test) const {
     constexpr u32 size = NarrowThread<Config>::group_threads;
     any_at_barrier<size>(4 + index, false);
-    return any_at_barrier<size>(4 + index, thread % size == 0 && test());
+    const bool holds = thread % size == 0 && test();
+    __syncwarp();
+    return any_at_barrier<size>(4 + index, holds);
   }
 
   template <class Visit>
@@ -72,17 +74,21 @@ class GroupFinisher {
   }
 
   /// The parts of K are in a cluster's blocks, which have no other tile. All leave their sums where their
-  /// stages were, and each adds up and finishes a share. The whole block must take part in both of the cluster's
-  /// barriers.
+  /// stages were, and each adds up and finishes a share. If there are several, whole blocks must take part in both
+  /// of the cluster's barriers.
   GEMMSMITH_DEVICE void finish_in_cluster(const NarrowSums<Config> (&sums)[Config::turns], const Tile& tile) const {
     const u32 parts = parameters_.geometry.splits.parts.value;
     any_at_barrier<GroupTeam<Config>::threads>(3, false);
 #pragma unroll
     for (int turn = 0; turn < Config::turns; ++turn) store(sums[turn], own_ + turn * buffer_bytes, 0);
-    meet_cluster();
+    if (parts > 1) {
+      meet_cluster();
+    } else {
+      any_at_barrier<GroupTeam<Config>::threads>(3, false);
+    }
     const u32 warp = thread_.warp % (Config::k_groups * warps_per_group) * parts + tile.split;
     run_epilogue(tile, 0, warp * warp_size + thread_in_warp(), parts);
-    leave_cluster();
+    if (parts > 1) leave_cluster();
   }
 
  private:

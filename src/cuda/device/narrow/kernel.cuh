@@ -126,7 +126,7 @@ GEMMSMITH_DEVICE void narrow_kernel(const Parameters& parameters) {
       if constexpr (Config::has_scheduler) schedule_tiles<Config>(parameters.geometry);
     }
     // Where a ragged product has no tile for the cluster, the other warps count as having come once they exit.
-    if constexpr (Config::joins_in_cluster) {
+    if (Config::joins_in_cluster && parameters.geometry.splits.parts.value > 1) {
       meet_cluster();
       leave_cluster();
     }

@@ -9,18 +9,18 @@ namespace gemmsmith::cuda {
 
 /// "Rows" are tokens: M, or the mean of a ragged product's groups.
 namespace rows_limit {
-constexpr int thin = 48;               // Up to here `thin` contends for narrow weights, and is tuned for any.
-constexpr int thin_per_group = 32;     // It contends only up to here under ragged rows.
-constexpr int thin_beside_narrow = 8;  // And only up to here against `narrow`.
-constexpr int unfused_quantize = 16;   // Up to here a tile as wide as a quantized block would leave most SMs idle.
-constexpr int equal_groups = 32;       // Up to here each group is one tile, and all take the same time.
-constexpr int weight_stream = 128;     // Up to here `hopper`'s time is that of reading the weights.
-constexpr int evict_weights = 32;      // Up to here weights are marked to leave the L2 cache first.
-constexpr int prefetch_weights = 512;  // Up to here `hopper` prefetches weights before the previous kernel ends.
-constexpr int prefetch_as_a = 2048;    // The limit for that where the weights are the kernel's A.
-constexpr int widen_sparse_fp8 = 256;  // From here on `portable` gains more from large tiles than from fp8.
-constexpr int promote_four_bits = 16, promote_eight_bits = 128;  // Tiles of `narrow` up to here apply scales to sums.
-constexpr int gather_beside_narrow = 64;                         // Up to here `narrow` gathers A in its loader.
+constexpr int thin = 48;                  // Up to here `thin` contends for narrow weights, and is tuned for any.
+constexpr int thin_per_group = 32;        // It contends only up to here under ragged rows.
+constexpr int thin_beside_narrow = 8;     // And only up to here against `narrow`.
+constexpr int unfused_quantize = 16;      // Up to here a tile as wide as a quantized block would leave most SMs idle.
+constexpr int equal_groups = 32;          // Up to here each group is one tile, and all take the same time.
+constexpr int weight_stream = 128;        // Up to here `hopper`'s time is that of reading the weights.
+constexpr int evict_weights = 32;         // Up to here weights are marked to leave the L2 cache first.
+constexpr int prefetch_weights = 512;     // Up to here `hopper` prefetches weights before the previous kernel ends.
+constexpr int prefetch_as_a = 2048;       // The limit for that where the weights are the kernel's A.
+constexpr int widen_sparse_fp8 = 256;     // From here on `portable` gains more from large tiles than from fp8.
+constexpr int promote_four_bits = 16;     // Tiles of `narrow` up to here apply the scales of 4-bit groups to sums.
+constexpr int gather_beside_narrow = 64;  // Up to here `narrow` gathers A in its loader.
 }  // namespace rows_limit
 
 constexpr double memory_bytes_per_microsecond = 3.33e6;

@@ -24,14 +24,14 @@ namespace {
 
 using problem::Product;
 
-constexpr int heights[] = {8, 16, 32, 48, 64, 96, 128, 192, 256};
+constexpr int heights[] = {8, 16, 32, 48, 64, 96, 128, 160, 192, 256};
 
 constexpr Config whole_candidates[] = {{256, 128, 2}, {128, 128, 2}, {64, 256}, {64, 128},
                                        {32, 128},     {16, 256},     {16, 128}, {8, 128}};
 /// Tall tiles take the fixed parts of a batch-invariant product two at a time.
 constexpr Config invariant_candidates[] = {{128, 128, 1, true, 1, 2}, {128, 64, 1, true, 2, 2}};
-constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128}, {64, 256},
-                                        {64, 128},     {32, 128},  {16, 64},      {8, 64}};
+constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128}, {64, 256}, {64, 128},
+                                        {32, 128},     {16, 128},  {8, 128},      {16, 64},   {8, 64}};
 /// The second serves only a split that was asked for, which the others may not fit.
 constexpr Config splitting_candidates[] = {{256, 128, 2}, {16, 128}};
 constexpr Config clustering_candidates[] = {{128, 128, 1, true},  {16, 128, 1, true},   {128, 64, 1, true, 2},
@@ -54,7 +54,7 @@ std::optional<Config> read_config(std::string_view tile) {
 
 std::string_view broken_rule(const Config& config, const Strategy& strategy) {
   if (std::ranges::count(heights, config.tile_rows) == 0)
-    return "a tile has 8, 16, 32, 48, 64, 96, 128, 192 or 256 rows";
+    return "a tile has 8, 16, 32, 48, 64, 96, 128, 160, 192 or 256 rows";
   if (config.tile_columns % 64 != 0 || config.tile_columns > 256) return "a tile has 64, 128, 192 or 256 columns";
   if (config.cluster_columns > (config.joins_in_cluster || config.tile_rows < 16 ? 1 : 2))
     return "a cluster is the parts of one tile, or two tiles of at least 16 rows";

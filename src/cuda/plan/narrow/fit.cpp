@@ -101,12 +101,15 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
       kernel.sums_in_parts && kernel.accumulators() + config.tile_rows / 2 <= most_held_sums && config.groups() <= 2;
   kernel.height = config.tile_rows;
   kernel.share_rows = config.tile_rows >= 128 ? 32 : config.tile_rows;
-  kernel.box_rows = config.tile_rows >= 128 ? config.tile_rows / 4 : config.tile_rows;
-  const int longest_chunk = config.tile_rows <= 64 ? 16 : config.groups() > 2 ? 32 : 64;
+  kernel.box_rows = config.tile_rows > 128 && config.tile_rows % 64 == 0 ? 64 : kernel.share_rows;
+  const int bits = bits_of(product.b.front().dtype);
+  // The sums pass through shared memory in chunks, which must not cost a stage.
+  const int longest_chunk = config.tile_rows <= 64                                          ? 16
+                            : config.groups() > 2 || (bits == 8 && config.tile_rows == 128) ? 32
+                                                                                            : 64;
   kernel.chunk_rows = config.joins_in_cluster ? config.tile_rows : std::gcd(config.tile_rows, longest_chunk);
 
   const int across = config.tile_columns / static_cast<int>(product.b.size());
-  const int bits = bits_of(product.b.front().dtype);
   const int deepest = config.stage_depth.value_or(deepest_stage(config, scales, bits));
   const int most_blocks = config.tile_rows > 64 || config.groups() > 2 ? 1 : config.groups() == 1 ? 3 : 2;
   std::string_view reason;

@@ -33,10 +33,8 @@ bool promotes_scales(const Product& product, const Scales& scales, int tile_rows
   if (scales.each_k || scales.granule % 32 != 0) return false;
   if (product.a.dtype == DType::float16 && exceeds_float16(product)) return true;
   if (scales.granule % device::stage_depth != 0) return false;
-  // Nothing has brought the scales of large 8-bit blocks into float16's range. Under invariance all tiles round alike.
-  const bool is_packed = product.b.front().is_packed();
-  if (product.batch_invariant || (product.a.dtype == DType::float16 && !is_packed)) return !is_packed;
-  return tile_rows <= (is_packed ? rows_limit::promote_four_bits : rows_limit::promote_eight_bits);
+  // Large blocks of 8-bit weights would lose bits that they have. Under invariance all tiles must round alike.
+  return !product.b.front().is_packed() || (!product.batch_invariant && tile_rows <= rows_limit::promote_four_bits);
 }
 
 Scaling scaling_of(const Product& product, const Scales& scales, int tile_rows) {

@@ -30,8 +30,8 @@ def formats_and_majors():
         base = case(name, "each format", **given)
         yield base.variant("exact", max_sms=2)
         yield base.variant("normal", why="every bit counts", mnk=(300, 288, 416), config=PROMOTING, data="normal")
-    rounded = {"mnk": (300, 288, 416), "config": MANY, "data": "normal", **formats()["bf16-fp8-block"]}
-    yield case("rounded-blocks", "the tallest tiles scale the weights and not the sums", **rounded)
+    tallest = {"mnk": (300, 288, 416), "config": "narrow-160x128-c1x2", "data": "normal"}
+    yield case("tallest-promoting", "no weight is rounded", **tallest, **formats()["bf16-fp8-block"])
     by_rows, in_blocks = b_of(layout=BYTE_ROWS), a_of().in_blocks((1, 128))
     pairs = {
         "across-mxfp4": (a_of(BF16), by_rows.in_mx(MXFP4, -1)),
