@@ -20,6 +20,7 @@ constexpr std::pair<std::string_view, MakeRule*> kinds[] = {{"product", product_
                                                             {"matmul", matmul_rule},
                                                             {"linear", linear_rule},
                                                             {"mlp", mlp_rule},
+                                                            {"linear_cross_entropy", cross_entropy_rule},
                                                             {"moe", moe_rule},
                                                             {"route", route_rule},
                                                             {"sort_by_expert", sort_rule},
