@@ -48,6 +48,7 @@ SUITES = {
     "odd-of-aligned": Suite("shape_suites:odd_of_aligned", ALIGNED),
     "sustained": Suite("shape_suites:sustained", "cuBLAS"),
     "fused": Suite("dense_suites:fused", "torch.compile"),
+    "loss": Suite("loss_suite:loss", "torch.compile"),
     "grouped": Suite("grouped_suites:grouped", "torch._grouped_mm"),
     "grouped-k": Suite("grouped_suites:grouped_k", "torch._grouped_mm"),
     "moe-prefill": Suite("expert_suites:moe_prefill", "triton_kernels", stand_in="torch.compile"),

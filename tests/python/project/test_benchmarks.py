@@ -185,6 +185,7 @@ def tiny_suites(load, monkeypatch):
     sizes = {"SHAPES": [(2, 64, 64)], "FUSED_SIDE": 32, "_configs": load("workloads").configs}
     for name, value in (sizes | {"_times": lambda contenders, sets, _: times(contenders, sets)}).items():
         monkeypatch.setattr(load("cpu_suites"), name, value)
+    monkeypatch.setattr(load("loss_suite"), "SHAPES", [(1100, 131, 32)])
     monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
     monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
     monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
@@ -199,6 +200,7 @@ def tiny_suites(load, monkeypatch):
         ("grouped-k", "| torch._grouped_mm µs | ratio |"),
         ("moe-prefill", "worst 1.500. The peer is torch.compile, since triton_kernels is not installed."),
         ("moe-train", "| ratio | gemmsmith MiB | torch.compile MiB |"),
+        ("loss", "| three bare products µs | ratio | gemmsmith MiB | torch.compile MiB |"),
         ("moe-scaling", "| 1.5 | 1 | 1 | 0.67 | 0.10 |"),
         ("fp8-row", "| 32×128×256, fast | 10.0 |"),
         ("fp8-block", "| torch._scaled_mm µs | ratio |"),
