@@ -106,7 +106,8 @@ typedef struct gemmsmith_operand {
   int64_t block_columns;
   /// With these it is 2:4 sparse along K, and `values` are the kept ones: see `gemmsmith_sparse24`.
   const gemmsmith_tensor* positions;
-  /// A second weight of the same kind, which continues this one along N (`concat_axis` -1) or K (-2).
+  /// A second part of the same kind, which continues b along N (`concat_axis` -1) or K (-2), or a along K (-1).
+  /// `gemmsmith_work_*` takes any number of parts.
   const struct gemmsmith_operand* concat;
   int64_t concat_axis;
   /// Of nvfp4, whose values are float4_e2m1fn_x2 and whose scales are float8_e4m3fn: a further factor. Null is 1.

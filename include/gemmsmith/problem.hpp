@@ -46,6 +46,8 @@ class Operand {
     std::shared_ptr<const Quantized> quantized = {};
     /// Not null if the first part is sparse too.
     std::shared_ptr<const Sparse24> sparse = {};
+    /// The part after this one, or null.
+    std::shared_ptr<const Continuation> next = {};
 
     Dims shape() const { return sparse ? sparse->shape() : quantized ? quantized->shape() : values.shape; }
   };
@@ -53,6 +55,7 @@ class Operand {
   const Continuation* continuation() const { return continuation_.get(); }
 
  private:
+  friend Operand concat(const std::vector<Operand>& parts, int axis);
   friend Operand concat(const TensorView& first, const TensorView& second, int axis);
   friend Operand concat(const Quantized& first, const Quantized& second, int axis);
   friend Operand concat(const Sparse24& first, const Sparse24& second, int axis);
@@ -62,8 +65,11 @@ class Operand {
   std::shared_ptr<const Continuation> continuation_;
 };
 
-/// Two weights as one B, joined along N (`axis` -1) or K (-2). They are read where they lie, but each call joins them
-/// in its workspace along a ragged K, and along N if they differ in width or the epilogue splits the product in pairs.
+/// Matrices of one kind as one operand: B along N (`axis` -1) or K (-2), or plain ones as A along K (-1). `matmul` and
+/// a `Work` take any number of them. A `Problem` is one launch and takes two, as `fused` and a `Plan` therefore do.
+GEMMSMITH_API Operand concat(const std::vector<Operand>& parts, int axis);
+
+/// The same for two tensors. docs/epilogues.md says when a call has to join them in its workspace.
 inline Operand concat(const TensorView& first, const TensorView& second, int axis) {
   Operand operand(first);
   operand.continuation_ = std::make_shared<const Operand::Continuation>(Operand::Continuation{second, axis});

@@ -121,7 +121,8 @@ Operand to_operand(const gemmsmith_operand* given, const Place& place, bool is_l
     place.field("concat_axis").refuse("is {}, but it must be -1 to join along N, or -2 along K.", operand.concat_axis);
   }
   if (rest.concat != nullptr || rest.concat_axis != 0) {
-    rest_place.refuse("has a concat of its own, but an operand has at most two parts. Join the others first.");
+    rest_place.refuse(
+        "has a concat of its own, but an operand has at most two parts here. A gemmsmith_work takes more.");
   }
   const Operand second = to_part(rest, rest_place, is_left);
   if (work::kind_of(first) != work::kind_of(second)) {

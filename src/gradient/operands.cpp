@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "ops/call_checks.hpp"
+#include "work/runs.hpp"
 
 namespace gemmsmith::gradient {
 namespace {
@@ -157,18 +158,68 @@ Operand as_column(const Operand& vector) {
   return row.transposed();
 }
 
-}  // namespace
-
-void of_operands(Builder& builder, const Arguments& call, const Narrowed& dz, std::optional<TensorView> da,
-                 Tensors db) {
+/// For an `a` of one part.
+void of_whole(Builder& builder, const Arguments& call, const Narrowed& dz, const std::optional<TensorView>& da,
+              Tensors db) {
   const bool has_rows = call.a.shape().size() > 1, has_columns = call.b.shape().size() > 1;
   const Operand b = has_columns ? builder.dense(call.b) : as_column(call.b);
   OperandGradients gradients(builder, call, dz);
   if (da) gradients.of_a(b, has_rows ? *da : with_axis(*da, -2));
-  if (std::ranges::none_of(db, [](const auto& target) { return target.has_value(); })) return;
+  if (!has_any(db)) return;
   const Operand a = widened(builder, builder.dense(call.a), dz.values.dtype);
   if (!has_columns) db = {with_axis(db[0].value(), -1)};
   gradients.of_b(has_rows ? a : with_axis(a.values(), -2), b, db);
+}
+
+/// Whether each part of `a` meets a range of rows of dense parts of `b`, and of no more than one along K.
+bool has_rows_for_each_part(const Arguments& call) {
+  if (call.k_offsets || work::kind_of(call.b) != "dense" || call.b.shape().size() < 2) return false;
+  const auto depth_of_a = [](const Operand& part) { return part.shape()[-1]; };
+  const auto depth_of_b = [](const Operand& part) { return part.shape()[-2]; };
+  return work::joint_of(call.b) == -1 ||
+         std::ranges::equal(work::parts_of(call.a), work::parts_of(call.b), {}, depth_of_a, depth_of_b);
+}
+
+/// Each part of `a` as a product of its own.
+void of_each_part(Builder& builder, const Arguments& call, const Narrowed& dz, const Tensors& da, const Tensors& db) {
+  const std::vector<Operand> parts = work::parts_of(call.a);
+  std::vector<bool> was_written;
+  for (const std::optional<TensorView>& target : db) was_written.push_back(target && builder.root(*target).is_written);
+  Arguments own = call;
+  std::int64_t start = 0;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    own.a = parts[i];
+    const std::int64_t count = own.a.shape()[-1], first = std::exchange(start, start + count);
+    Tensors targets;
+    if (work::joint_of(call.b) == -2) {
+      own.b = work::parts_of(call.b)[i];
+      targets = {db[i]};
+    } else {
+      own.b = work::range_of(call.b, -2, first, count);
+      for (std::size_t j = 0; j < db.size(); ++j) {
+        const std::optional<TensorView>& target = db[j];
+        if (target) builder.root(*target).is_written = was_written[j];  // Only other rows have been written since.
+        targets.push_back(target ? std::optional(sliced(*target, -2, first, count)) : std::nullopt);
+      }
+    }
+    of_whole(builder, own, dz, da[i], targets);
+  }
+}
+
+}  // namespace
+
+void of_operands(Builder& builder, const Arguments& call, const Narrowed& dz, const Tensors& da, const Tensors& db) {
+  if (call.a.continuation() == nullptr) return of_whole(builder, call, dz, da.front(), db);
+  if (has_rows_for_each_part(call)) return of_each_part(builder, call, dz, da, db);
+  Arguments joined = call;
+  joined.a = work::joined_copy(builder, call.a);
+  const TensorView whole = builder.empty(DType::float32, joined.a.shape());
+  of_whole(builder, joined, dz, has_any(da) ? std::optional(whole) : std::nullopt, db);
+  std::int64_t start = 0;
+  for (std::size_t i = 0; const Operand& part : work::parts_of(call.a)) {
+    const std::int64_t count = part.shape()[-1], first = std::exchange(start, start + count);
+    if (const std::optional<TensorView>& target = da[i++]) builder.contribute(*target, sliced(whole, -1, first, count));
+  }
 }
 
 }  // namespace gemmsmith::gradient

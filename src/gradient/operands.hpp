@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "gemmsmith/work.hpp"
@@ -7,9 +8,13 @@
 
 namespace gemmsmith::gradient {
 
-/// From `dz`, the gradient of a product as a batch of matrices, to that of `a` and of each part of `b` that has a
-/// target. Ragged rows and a ragged K give each other's.
-void of_operands(work::Builder& builder, const Arguments& call, const Narrowed& dz, std::optional<TensorView> da,
-                 Tensors db);
+inline bool has_any(const Tensors& targets) {
+  return std::ranges::any_of(targets, [](const auto& target) { return target.has_value(); });
+}
+
+/// From `dz`, the gradient of a product as a batch of matrices, to that of each part of `a` and `b` that has a target.
+/// Ragged rows and a ragged K give each other's.
+void of_operands(work::Builder& builder, const Arguments& call, const Narrowed& dz, const Tensors& da,
+                 const Tensors& db);
 
 }  // namespace gemmsmith::gradient

@@ -51,7 +51,7 @@ ProductDerivative::ProductDerivative(const work::ProductCall& call, Targets targ
   const Positions positions(shapes_, arguments_);
   request_ = {.n = shapes_.widths.n,
               .rank = positions.shape.size(),
-              .wanted = {targets_.a || std::ranges::any_of(targets_.b, [](const auto& x) { return x.has_value(); })},
+              .wanted = {has_any(targets_.a) || has_any(targets_.b)},
               .gradient_type = is_integer ? DType::float32 : gradient_type_};
   for (int i = 0; const Input& input : arguments_.inputs) {
     const bool is_read = input.tensor() != nullptr && call.epilogue.reads_elementwise(i);

@@ -12,9 +12,8 @@ namespace gemmsmith::gradient {
 
 /// Where the gradients of a product's arguments go. Those that are left out are not wanted.
 struct Targets {
-  std::optional<TensorView> a;
   /// Per part.
-  Tensors b;
+  Tensors a, b;
   Tensors inputs;
 };
 

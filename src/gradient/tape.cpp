@@ -71,7 +71,8 @@ void Tape::reverse(const work::ProductCall& call) {
   const auto of_part = [&](const Operand& part) {
     return work::is_plain(part) ? term_for(part.values()) : std::nullopt;
   };
-  Targets targets{of_part(call.arguments.a), {}, {}};
+  Targets targets;
+  for (const Operand& part : work::parts_of(call.arguments.a)) targets.a.push_back(of_part(part));
   for (const Operand& part : work::parts_of(call.arguments.b)) targets.b.push_back(of_part(part));
   for (const Input& input : call.arguments.inputs) {
     // What a job adds to shares its gradient with the sum.

@@ -70,7 +70,7 @@ void check_scales_along_k(const Graph& graph, const Arguments& arguments, const 
        in_order(slot, blocks, ceil_div(side, scaled_depth)), in_order(slot, scaled_depth, scaled_depth));
 }
 
-void check_quantized_parts(const Graph& graph, const Arguments& arguments) {
+void check_quantized_parts(const Graph& graph, const Arguments& arguments, const Quantized& second) {
   if (!joins_columns(arguments.b)) {
     fail(
         "{}: 'b' is a concat of quantized parts along K, but they can only be joined along N. Join their values and "
@@ -78,7 +78,6 @@ void check_quantized_parts(const Graph& graph, const Arguments& arguments) {
         graph.name);
   }
   const Quantized& first = *arguments.b.quantized();
-  const Quantized& second = *quantized_in(arguments, Slot::rest_of_b);
   if (first.format() != second.format() && (has_groups(first.format()) || has_groups(second.format()))) {
     fail<InvalidType>("{}: 'b' is a concat of {} and {}, but its parts must have one format. Quantize both alike.",
                       graph.name, to_string(first.format()), to_string(second.format()));
@@ -144,7 +143,10 @@ void check_operands(std::string_view call, const Operand& a, const Operand& b) {
 }
 
 void check_narrow_operands(const Graph& graph, const Arguments& arguments, Shapes& shapes) {
-  if (quantized_in(arguments, Slot::rest_of_b) != nullptr) check_quantized_parts(graph, arguments);
+  for (const Operand::Continuation* part = arguments.b.continuation(); part != nullptr; part = part->next.get()) {
+    if (part->quantized != nullptr && arguments.b.quantized() != nullptr)
+      check_quantized_parts(graph, arguments, *part->quantized);
+  }
   for (int slot = Slot::a; slot <= Slot::rest_of_b; ++slot) {
     const Quantized* operand = quantized_in(arguments, slot);
     if (operand == nullptr) continue;

@@ -1,5 +1,6 @@
 #include "problem/operands.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -49,7 +50,51 @@ void place_indices(Product& product, const Arguments& arguments, const Shapes& s
   }
 }
 
+/// Whether the parts of A can be the two segments of K, beside rows of B.
+bool can_be_segments(const Product& product, const Matrix& second, const Operand& b) {
+  if (product.is_ragged(Groups::Axis::depth) || b.quantized() != nullptr || b.sparse() != nullptr) return false;
+  const auto broadcast_alike = [](std::int64_t one, std::int64_t other) { return (one == 0) == (other == 0); };
+  return std::ranges::equal(product.a.batch_strides, second.batch_strides, broadcast_alike) &&
+         (b.continuation() == nullptr || joins_columns(b) || b.shape()[-2] == product.a.columns);
+}
+
+/// Gives `product` its A, or the first part of it, and then returns the second.
+std::optional<Matrix> place_a(Product& product, const Arguments& arguments, const Shapes& shapes,
+                              std::vector<Preparation>& copies) {
+  product.a = operand_matrix(arguments, Slot::a, shapes.batch);
+  std::optional<Matrix> second;
+  if (const Operand::Continuation* rest = arguments.a.continuation())
+    second = matrix_of(rest->values, Slot::rest_of_a, shapes.axes_of_a(rest->values), shapes.batch);
+  if (second && product.a.columns == 0) product.a = std::exchange(second, std::nullopt).value();
+  place_indices(product, arguments, shapes);
+  if (!second || second->columns == 0 || product.depth == 0 || !product.has_positions()) return std::nullopt;
+  if (can_be_segments(product, *second, arguments.b)) return second;
+  constexpr std::string_view purpose =
+      "copy a part of 'a' to the workspace: K is ragged, or 'b' is quantized, sparse or joined at another k";
+  product.a =
+      join_in_workspace(product, product.a.transposed(), second->transposed(), /*along_k=*/true, purpose, copies)
+          .transposed();
+  return std::nullopt;
+}
+
+/// Makes the rows of each panel beyond `product.a`'s columns a second segment, with `a`.
+void cut_panels(Product& product, const Matrix& a) {
+  Segment& rest = product.rest.emplace(Segment{a, {}});
+  for (Matrix& panel : product.b) {
+    rest.b.push_back(columns_of(panel.transposed(), product.a.columns, a.columns).transposed());
+    panel = columns_of(panel.transposed(), 0, product.a.columns).transposed();
+  }
+}
+
 }  // namespace
+
+void check_two_parts(std::string_view call, const Arguments& arguments) {
+  for (const auto& [name, operand] : {std::pair("'a'", &arguments.a), std::pair("'b'", &arguments.b)}) {
+    if (operand->continuation() == nullptr || operand->continuation()->next == nullptr) continue;
+    fail("{}: {} is a concat of more than two parts, but one launch reads at most two. Use matmul, or a Work.", call,
+         name);
+  }
+}
 
 Matrix matrix_of(const TensorView& tensor, int slot, const Axes& axes, const Dims& batch) {
   Matrix matrix{slot, 0, tensor.dtype, axes.rows, axes.columns, axes.row_stride, axes.column_stride};
@@ -149,17 +194,14 @@ std::vector<Preparation> place_operands(std::string_view call, Product& product,
     return matrix;
   };
   const int panels = product.epilogue.acc_interleaved ? 1 : product.epilogue.acc_lanes;
-  product.a = operand_matrix(arguments, Slot::a, shapes.batch);
-  place_indices(product, arguments, shapes);
-  const Matrix first = weight(Slot::b);
-  if (arguments.b.continuation() == nullptr || !product.has_positions()) {
-    add_panels(first, panels, product.b);
-    return {};
-  }
-
-  const Matrix second = weight(Slot::rest_of_b);
   std::vector<Preparation> copies;
-  if (comes_in_halves(arguments.b) && panels > 1 && first.fragment_order == second.fragment_order) {
+  const std::optional<Matrix> rest_of_a = place_a(product, arguments, shapes, copies);
+  const Matrix first = weight(Slot::b);
+  const bool is_whole = arguments.b.continuation() == nullptr || !product.has_positions();
+  const Matrix second = is_whole ? Matrix() : weight(Slot::rest_of_b);
+  if (is_whole) {
+    add_panels(first, panels, product.b);
+  } else if (comes_in_halves(arguments.b) && panels > 1 && first.fragment_order == second.fragment_order) {
     add_panels(first, panels / 2, product.b);
     add_panels(second, panels / 2, product.b);
   } else if (joins_columns(arguments.b)) {
@@ -174,11 +216,12 @@ std::vector<Preparation> place_operands(std::string_view call, Product& product,
         "copy a part of 'b' to the workspace: a group, or a block of a's scales, may span both";
     add_panels(join_in_workspace(product, first, second, /*along_k=*/true, purpose, copies), panels, product.b);
   } else {
-    const Matrix a = product.a;
-    product.a = columns_of(a, 0, first.rows);
+    const Matrix a = rest_of_a ? *rest_of_a : columns_of(product.a, first.rows, second.rows);
+    product.a = columns_of(product.a, 0, first.rows);
     add_panels(first, panels, product.b);
-    add_panels(second, panels, product.rest.emplace(Segment{columns_of(a, first.rows, second.rows), {}}).b);
+    add_panels(second, panels, product.rest.emplace(Segment{a, {}}).b);
   }
+  if (rest_of_a && !product.rest) cut_panels(product, *rest_of_a);
   return copies;
 }
 

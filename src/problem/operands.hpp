@@ -21,6 +21,9 @@ Matrix port_matrix(Matrix matrix, const epilogue::Port& port, const Product& pro
 /// Cuts `b` into `count` panels, and adds them to `panels`.
 void add_panels(const Matrix& b, int count, std::vector<Matrix>& panels);
 
+/// One launch reads at most two parts of each operand.
+void check_two_parts(std::string_view call, const Arguments& arguments);
+
 /// Whether B is two weights side by side.
 bool joins_columns(const Operand& b);
 /// Whether B is two weights side by side that can be the panels of a split product.
@@ -42,7 +45,7 @@ Matrix as_operand(const Matrix& matrix, int slot, const TensorView& values);
 std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes);
 
 /// Gives `product`, whose lanes and sizes are set, its operands, groups and gather. Returns the copies that must run
-/// before it, if B comes in parts that it cannot read where they lie.
+/// before it, if an operand comes in parts that it cannot read where they lie.
 std::vector<Preparation> place_operands(std::string_view call, Product& product, const Arguments& arguments,
                                         const Shapes& shapes);
 

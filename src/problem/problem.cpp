@@ -160,6 +160,7 @@ Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Opt
   problem::check_options(graph.name, options);
   if (options.batch_invariant) problem::check_batch_invariant(graph, arguments);
   const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
+  problem::check_two_parts(graph.name, arguments);
   problem::check_outputs(graph, arguments, shapes);
   const epilogue::LaneAssignment lanes =
       epilogue::assign_lanes(graph, shapes.widths, problem::comes_in_halves(arguments.b));

@@ -89,6 +89,8 @@ void append(const std::string& path, const std::string& text) {
 
 Entry::Entry(const Epilogue& epilogue, const Arguments& arguments, const Options& options) : line_("product") {
   add_part("a", arguments.a.values(), arguments.a.quantized(), arguments.a.sparse());
+  if (const Operand::Continuation* rest = arguments.a.continuation())
+    add("a2", rest->values).add("a2.axis", rest->axis);
   add_part("b", arguments.b.values(), arguments.b.quantized(), arguments.b.sparse());
   if (const Operand::Continuation* rest = arguments.b.continuation()) {
     add_part("b2", rest->values, rest->quantized.get(), rest->sparse.get());

@@ -27,7 +27,9 @@ struct Slot {
   static constexpr int zero_point = 8;
   static constexpr int positions = 11;
   static constexpr int global_scale = 14;
-  static constexpr int first_input = 17;
+  /// It has no scales and no positions.
+  static constexpr int rest_of_a = 17;
+  static constexpr int first_input = 18;
   static constexpr int first_output = first_input + 16;
   static constexpr int workspace = first_output + 8;
   static constexpr int count = workspace + 1;
@@ -148,7 +150,7 @@ struct Product {
   Matrix a;
   /// Panels: one per lane of the product, or a single one of all lanes if they are interleaved.
   std::vector<Matrix> b;
-  /// Where B is two weights joined along K.
+  /// Where A or B is two parts joined along K.
   std::optional<Segment> rest;
   /// Scales that vary along k, and all MX scales, in the shape of `a` and of each panel. All others are inputs of the
   /// epilogue. They come with neither `rest` nor ragged depth. A and B may differ in type; the sums are int32 if the

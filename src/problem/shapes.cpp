@@ -37,41 +37,46 @@ TensorView with_shape(TensorView tensor, const Dims& shape) {
   return tensor;
 }
 
-/// The values of the operand in `slot`, with its real shape.
-TensorView operand_view(const Arguments& arguments, int slot) {
-  if (slot == Slot::rest_of_b)
-    return with_shape(arguments.b.continuation()->values, arguments.b.continuation()->shape());
-  const Operand& operand = slot == Slot::a ? arguments.a : arguments.b;
-  return with_shape(operand.values(), operand.shape());
-}
+/// The values of an operand's first part, with their real shape.
+TensorView operand_view(const Operand& operand) { return with_shape(operand.values(), operand.shape()); }
 
-/// The axes of B, both parts together if it is a concat.
-Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& shapes) {
-  if (arguments.a.continuation() != nullptr)
-    fail("{}: 'a' is a concat, but only 'b' may be one. Join it first.", graph.name);
-  const TensorView first = operand_view(arguments, Slot::b);
-  Axes axes = shapes.axes_of_b(first);
-  if (arguments.b.continuation() == nullptr) return axes;
-  const TensorView second = operand_view(arguments, Slot::rest_of_b);
-  const int given_axis = arguments.b.continuation()->axis;
-  check_tensor(graph.name, slot_name(graph, arguments, Slot::rest_of_b), second, first.device);
+/// The axes of the operand in `slot`, all its parts together if it is a concat.
+Axes joined_axes(const Graph& graph, const Arguments& arguments, const Shapes& shapes, int slot) {
+  const bool is_a = slot == Slot::a;
+  const Operand& operand = is_a ? arguments.a : arguments.b;
+  const TensorView first = operand_view(operand);
+  Axes axes = is_a ? shapes.axes_of_a(first) : shapes.axes_of_b(first);
+  if (operand.continuation() == nullptr) return axes;
+  const std::string name = slot_name(graph, arguments, slot);
+  const int given_axis = operand.continuation()->axis;
   const int axis = given_axis < 0 ? given_axis : given_axis - first.shape.size();
-  if (first.shape.size() < 2 || (axis != -1 && axis != -2)) {
-    fail("{}: 'b' is a concat of {} along axis {}, but it must join matrices along one of their last two axes.",
-         graph.name, to_string(first.shape), given_axis);
+  if (first.shape.size() < 2 || (axis != -1 && (is_a || axis != -2))) {
+    fail("{}: {} is a concat of {} along axis {}, but it must join matrices along {}.", graph.name, name,
+         to_string(first.shape), given_axis, is_a ? "K, their last axis" : "one of their last two axes");
   }
-  if (second.dtype != first.dtype) {
-    fail<InvalidType>("{}: 'b' is a concat of {} and {}, but its parts must have one type. Convert one.", graph.name,
-                      to_string(first.dtype), to_string(second.dtype));
+  if (is_a && (operand.quantized() != nullptr || operand.sparse() != nullptr)) {
+    fail<InvalidType>("{}: 'a' is a concat of quantized or sparse parts, but they must be plain. Join them first.",
+                      graph.name);
   }
-  Dims expected = first.shape;
-  if (second.shape.size() == expected.size()) expected[axis] = second.shape[axis];
-  if (second.shape != expected || first.shape[axis] + expected[axis] > INT32_MAX) {
-    fail(
-        "{}: 'b' is a concat of {} and {} along axis {}, but they must agree on every other axis, and stay below 2^31.",
-        graph.name, to_string(first.shape), to_string(second.shape), given_axis);
+  std::int64_t& joined = axis == -1 ? axes.columns : axes.rows;
+  for (const Operand::Continuation* part = operand.continuation(); part != nullptr; part = part->next.get()) {
+    const TensorView other = with_shape(part->values, part->shape());
+    check_tensor(graph.name, (part == operand.continuation() ? "the second part of " : "a later part of ") + name,
+                 other, first.device);
+    if (other.dtype != first.dtype) {
+      fail<InvalidType>("{}: {} is a concat of {} and {}, but its parts must have one type. Convert one.", graph.name,
+                        name, to_string(first.dtype), to_string(other.dtype));
+    }
+    Dims expected = first.shape;
+    if (other.shape.size() == expected.size()) expected[axis] = other.shape[axis];
+    joined += expected[axis];
+    if (other.shape != expected || joined > INT32_MAX) {
+      fail(
+          "{}: {} is a concat of {} and {} along axis {}, but they must agree on every other axis, and stay below "
+          "2^31.",
+          graph.name, name, to_string(first.shape), to_string(other.shape), given_axis);
+    }
   }
-  (axis == -1 ? axes.columns : axes.rows) += second.shape[axis];
   return axes;
 }
 
@@ -252,17 +257,19 @@ TensorView Shapes::with_reduced_axes(const TensorView& tensor, int output) const
 Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   check_operands(graph.name, arguments.a, arguments.b);
   check_sparse_operands(graph, arguments);
-  const TensorView a = operand_view(arguments, Slot::a);
-  const TensorView b = operand_view(arguments, Slot::b);
+  const TensorView a = operand_view(arguments.a);
+  const TensorView b = operand_view(arguments.b);
   Shapes shapes;
   shapes.has_rows = a.shape.size() > 1;
   shapes.has_columns = b.shape.size() > 1;
   check_ragged(graph.name, arguments, shapes);
-  Axes left = shapes.axes_of_a(a);
+  Axes left = joined_axes(graph, arguments, shapes, Slot::a);
   if (arguments.gather) (arguments.k_offsets ? left.columns : left.rows) = arguments.gather->shape[0];
-  const Axes right = joined_axes(graph, arguments, shapes);
+  const Axes right = joined_axes(graph, arguments, shapes, Slot::b);
   if (left.columns != right.rows) {
-    fail("{}: 'a' is {}{} and 'b' is {}, but a's columns must equal b's rows.{}", graph.name, to_string(a.shape),
+    fail("{}: 'a' is {}{} and 'b' is {}, but a's columns must equal b's rows.{}", graph.name,
+         arguments.a.continuation() == nullptr ? to_string(a.shape)
+                                               : fmt::format("a concat of {} columns", left.columns),
          arguments.gather && arguments.k_offsets ? fmt::format(", of which 'gather' picks {} columns,", left.columns)
                                                  : "",
          arguments.b.continuation() == nullptr ? to_string(b.shape) : fmt::format("a concat of {} rows", right.rows),
@@ -286,6 +293,7 @@ Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
 std::string slot_name(const Graph& graph, const Arguments& arguments, int slot) {
   if (slot == Slot::offsets) return arguments.k_offsets ? "'k_offsets'" : "'offsets'";
   if (slot == Slot::gather) return "'gather'";
+  if (slot == Slot::rest_of_a) return "the second part of 'a'";
   if (slot >= Slot::scales && slot < Slot::first_input) {
     constexpr std::string_view kinds[] = {"scales", "zero_point", "positions", "global_scale"};
     constexpr int parts = Slot::zero_point - Slot::scales;

@@ -15,7 +15,8 @@ constexpr std::size_t first_block_word = 4;
 constexpr std::size_t tensor_words = 6;
 
 std::int64_t join_of(const Operand& operand) {
-  return operand.continuation() == nullptr ? INT64_MIN : operand.continuation()->axis;
+  const Operand::Continuation* rest = operand.continuation();
+  return rest == nullptr ? INT64_MIN : rest->next != nullptr ? INT64_MAX : rest->axis;
 }
 
 /// A block's two sizes, or 0 for none. Sizes that are out of range give one that is refused too.

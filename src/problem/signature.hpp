@@ -31,6 +31,7 @@ inline const Sparse24* sparse_in(const Arguments& arguments, int slot) {
 template <class Visit>
 void for_each_tensor(const Arguments& arguments, const Visit& visit) {
   visit(arguments.a.values(), Slot::a);
+  if (const Operand::Continuation* rest = arguments.a.continuation()) visit(rest->values, Slot::rest_of_a);
   visit(arguments.b.values(), Slot::b);
   if (const Operand::Continuation* rest = arguments.b.continuation()) visit(rest->values, Slot::rest_of_b);
   for (int part = Slot::a; part <= Slot::rest_of_b; ++part) {

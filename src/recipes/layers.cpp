@@ -29,7 +29,7 @@ void check_weight(const Argument& weight, const Argument& bias) {
 }
 
 void check_features(const Argument& x, const Argument& weight) {
-  const Dims shape = x.operand().shape();
+  const Dims shape = work::shape_of(x.operand());
   if (!shape.empty() && shape[-1] == weight.sizes[1].value) return;
   fail("{} is {}, but must end in the {} columns of {}.", x.name, to_string(shape), weight.sizes[1].value, weight.name);
 }

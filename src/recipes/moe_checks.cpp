@@ -22,7 +22,7 @@ Dims check_experts(const Argument& weight, const TensorView& x) {
          weight.name, to_string(shape));
   }
   const auto name_of = [&](std::size_t part) {
-    return part == 0 ? weight.name : fmt::format("{}.parts[1]'", weight.name.substr(0, weight.name.size() - 1));
+    return part == 0 ? weight.name : fmt::format("{}.parts[{}]'", weight.name.substr(0, weight.name.size() - 1), part);
   };
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const DType own = parts[i].values().dtype;

@@ -8,6 +8,7 @@
 #include "core/formats.hpp"
 #include "problem/validated.hpp"
 #include "recipes/layers.hpp"
+#include "work/runs.hpp"
 
 namespace gemmsmith::recipes {
 namespace {
@@ -140,7 +141,7 @@ class ProductRule : public Rule {
   }
 
   static gradient::Targets targets_of(const Roles& roles) {
-    gradient::Targets targets{roles.a.gradient(), roles.b.gradients, {}};
+    gradient::Targets targets{roles.a.gradients, roles.b.gradients, {}};
     for (const Argument& input : roles.inputs) targets.inputs.push_back(input.gradient());
     return targets;
   }
@@ -159,7 +160,7 @@ class ProductRule : public Rule {
 
   /// It also checks the whole product.
   static void find_in_place(Call& call, const work::ProductCall& product) {
-    const Problem problem(product.epilogue, product.arguments, product.options);
+    const Problem problem(product.epilogue, work::as_one_launch(product.arguments), product.options);
     for (int output = 0; output < std::min(std::ssize(call.given), std::ssize(call.outputs)); ++output) {
       for (int input = 0; const Input& given : product.arguments.inputs) {
         const int position = input++;

@@ -37,17 +37,23 @@ class FormReader {
     }
     if (kind != "concat") return part(name, {kind.data(), form.data() + form.size()});
     const std::int64_t axis = number(form);
+    const std::int64_t count = form.empty() ? 2 : number(form);
+    if (count < 1) refuse();
     Argument first = part(name + ".parts[0]", take_until(forms_, ','));
-    const Argument second = part(name + ".parts[1]", take_until(forms_, ','));
-    const int rank = std::min(first.operand().values().shape.size(), second.operand().values().shape.size());
-    if (axis < -rank || axis >= rank)
-      fail("'{}' is a concat along axis {}, which its parts do not both have.", name, axis);
-    first.value = joined({first.operand(), second.operand()}, static_cast<int>(axis));
-    const int joint = joint_of(*first.value);
-    if ((joint == -1 || joint == -2) && std::ssize(first.sizes) >= 2 && std::ssize(second.sizes) >= 2)
-      first.sizes.end()[joint] = first.sizes.end()[joint] + second.sizes.end()[joint];
+    std::vector<Operand> parts = {first.operand()};
+    for (std::int64_t i = 1; i < count; ++i) {
+      const Argument next = part(fmt::format("{}.parts[{}]", name, i), take_until(forms_, ','));
+      const int rank = std::min(first.operand().values().shape.size(), next.operand().values().shape.size());
+      if (axis < -rank || axis >= rank)
+        fail("'{}' is a concat along axis {}, which its parts do not both have.", name, axis);
+      const std::int64_t joint = axis < 0 ? axis : axis - std::ssize(first.sizes);
+      if ((joint == -1 || joint == -2) && rank >= 2)
+        first.sizes.end()[joint] = first.sizes.end()[joint] + next.sizes.end()[joint];
+      parts.push_back(next.operand());
+      first.gradients.push_back(next.gradient());
+    }
+    first.value = joined(parts, static_cast<int>(axis));
     first.name = '\'' + name + '\'';
-    first.gradients.push_back(second.gradient());
     return first;
   }
 
@@ -222,8 +228,10 @@ Bundle::Bundle(std::initializer_list<Bundle> arguments) {
 }
 
 void Bundle::add(const Operand& operand) {
-  if (operand.continuation() != nullptr) forms += fmt::format("concat:{},", operand.continuation()->axis);
-  for (const Operand& part : work::parts_of(operand)) {
+  const std::vector<Operand> parts = work::parts_of(operand);
+  if (const Operand::Continuation* rest = operand.continuation())
+    forms += fmt::format("concat:{}{},", rest->axis, parts.size() == 2 ? "" : fmt::format(":{}", parts.size()));
+  for (const Operand& part : parts) {
     if (const Sparse24* given = part.sparse()) {
       const Sparse24 weight = given->is_transposed ? given->transposed() : *given;
       const Block block = weight.block.value_or(Block{0, 0});

@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "ops/call_checks.hpp"
 #include "problem/signature.hpp"
+#include "work/runs.hpp"
 
 namespace gemmsmith::work {
 namespace {
@@ -73,6 +74,7 @@ void Builder::product(const Epilogue& epilogue, const Arguments& arguments, cons
   ProductCall call{epilogue, arguments, own.value_or(options)};
   for (std::size_t i = 0; !own && arguments.offsets && !options.trusts_offsets && i < arguments.outputs.size(); ++i)
     call.options.zero_unused_rows[i] = !adds_to(arguments.outputs[i]);
+  if (needs_runs(call)) return multiply_in_runs(*this, call);
   add({ops::multiplying(call.epilogue, call.arguments, call.options), call});
 }
 

@@ -22,5 +22,7 @@ Dims shape_of(const Operand& operand);
 /// The inverse of `parts_of`. Parts of different kinds are refused.
 Operand joined(const std::vector<Operand>& parts, int axis);
 Operand transposed(const Operand& operand);
+/// `count` rows (`axis` -2) or columns (-1) of dense parts, from `first` on. Parts that have none of them are left out.
+Operand range_of(const Operand& operand, int axis, std::int64_t first, std::int64_t count);
 
 }  // namespace gemmsmith::work

@@ -375,6 +375,27 @@ static void backward_pass(void) {
   gemmsmith_work_destroy(forward);
 }
 
+static void in_parts(void) {
+  const Tensor *left = BF16(M, K), *right = BF16(M, K), *w = BF16(2 * K, N), *v = BF16(K, N);
+  const gemmsmith_operand a = MAKE(operand, .values = &left->view, .concat = DENSE(&right->view), .concat_axis = -1);
+  Tensor* y = product("acc", MAKE(arguments, .a = &a, .b = DENSE(&w->view)), NULL);
+  EXPECT(y,
+         dot(left->numbers + i * K, w->numbers + j, N, K) + dot(right->numbers + i * K, w->numbers + K * N + j, N, K));
+
+  y = POISONED(GEMMSMITH_FLOAT32, M, N);
+  const gemmsmith_work_arguments call =
+      MAKE(work_arguments, .recipe = "matmul", .forms = "concat:-1:3,t,t,t,concat:-2,t,t,",
+           .leaves = INPUTS(LEAF(left), LEAF(right), LEAF(left), LEAF(w), LEAF(v)), .outputs = OUTPUTS(&y->view),
+           .leaf_count = 5, .output_count = 1);
+  gemmsmith_work* work;
+  OK(gemmsmith_work_create(&call, &work));
+  OK(gemmsmith_work_run(work, NULL, 0, stream));
+  gemmsmith_work_destroy(work);
+  EXPECT(y, dot(left->numbers + i * K, w->numbers + j, N, K) +
+                dot(right->numbers + i * K, w->numbers + K * N + j, N, K) +
+                dot(left->numbers + i * K, v->numbers + j, N, K));
+}
+
 int main(int count, char** words) {
   CHECK(count == 2);
   compares = strcmp(words[1], "mock") != 0;
@@ -391,6 +412,7 @@ int main(int count, char** words) {
     mxfp4();
     packed_nvfp4();
     concatenated();
+    in_parts();
   }
   printf("gemmsmith %s passed\n", gemmsmith_version());
   return 0;

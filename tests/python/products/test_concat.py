@@ -82,8 +82,8 @@ PART = zeros(8, 4)
         pytest.param((zeros(2, 8, 4),) * 2, 0, "axis", id="batch-axis"),
         pytest.param((PART, PART), 2, "axis", id="no-such-axis"),
         pytest.param((PART, PART), "n", "axis", id="axis-as-text"),
-        pytest.param((PART,), -1, "concat", id="one-part"),
-        pytest.param((PART,) * 3, -1, "concat", id="three-parts"),
+        pytest.param((), -1, "concat", id="no-parts"),
+        pytest.param((PART, PART, zeros(7, 4)), -1, r"7, 4", id="third-depth-differs"),
         pytest.param((PART, None), -1, "None", id="no-tensor"),
     ],
 )
@@ -92,8 +92,8 @@ def test_parts_that_do_not_fit_are_refused(parts, axis, named):
         gs.matmul(zeros(5, 8), gs.concat(parts, axis))
 
 
-@pytest.mark.parametrize("name", ["a", "bias", "out"])
-def test_only_b_may_be_in_parts(name):
+@pytest.mark.parametrize("name", ["bias", "out"])
+def test_only_operands_may_be_in_parts(name):
     arguments = {"a": zeros(8, 8), "bias": zeros(8, 8), "out": zeros(8, 8), name: gs.concat((PART, PART), -1)}
     with pytest.raises((TypeError, ValueError), match=f"'{name}'"):
         gs.matmul(arguments.pop("a"), zeros(8, 8), **arguments)
