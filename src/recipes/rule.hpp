@@ -86,8 +86,8 @@ using Fields = problem::Fields;
 using RulePointer = std::unique_ptr<const Rule>;
 
 using MakeRule = RulePointer(Fields& fields);
-MakeRule product_rule, matmul_rule, linear_rule, mlp_rule, moe_rule, route_rule, sort_rule, combine_rule, quantize_rule,
-    dequantize_rule, pack_rule, sparse24_rule, to_dense_rule;
+MakeRule product_rule, matmul_rule, linear_rule, lora_rule, mlp_rule, moe_rule, route_rule, sort_rule, combine_rule,
+    quantize_rule, dequantize_rule, pack_rule, sparse24_rule, to_dense_rule;
 MakeRule cross_entropy_rule;
 
 /// The position of a field's value among `words`, or 0 if there is no such field.

@@ -30,6 +30,31 @@ TEST(Work, AnMlpGoesForwardAndBackward) {
   EXPECT_EQ(backward.flops(), 2 * forward.flops());
 }
 
+TEST(Work, ALoraLayerGoesForwardAndBackward) {
+  const Tensor x = tensor({1, 2}, {1, 2}), w = tensor({1, 0, 1, 1}, {2, 2});
+  const Tensor a = tensor({3, 1}, {1, 2}), b = tensor({1, 2}, {2, 1});
+  const Work forward(Recipe("lora wanted=1011"), {x, w, a, b, std::nullopt, 2.0});
+  const Tensors results = forward.run();
+  EXPECT_EQ(floats_of(results[0]), (Floats{11, 23}));
+  const Work backward = forward.backward(results, {filled({1, 2}, 1)});
+  const Tensors gradients = backward.run();
+  EXPECT_EQ(floats_of(gradients[0]), (Floats{20, 7}));
+  EXPECT_EQ(floats_of(gradients[2]), (Floats{6, 12}));
+  EXPECT_EQ(floats_of(gradients[3]), (Floats{10, 10}));
+  EXPECT_EQ(backward.problems().size(), 4);
+}
+
+TEST(Work, TakesMorePartsThanAPlan) {
+  const Tensor one = filled({2, 8}, 1), two = filled({2, 8}, 2), w = filled({16, 1}, 1), out = filled({2, 3}, 0);
+  const Tensor twice = filled({16, 1}, 2), whole = filled({16, 3}, 1);
+  fused(Epilogue(), {concat(one, two, -1), whole, {}, {out}});
+  EXPECT_EQ(out.to_floats(), Floats(6, 24));
+  const Operand parts = concat({w, twice, w}, -1);
+  matmul(concat(one, two, -1), parts, out);
+  EXPECT_EQ(out.to_floats(), (Floats{24, 48, 24, 24, 48, 24}));
+  EXPECT_REFUSED(fused(Epilogue(), {concat(one, two, -1), parts, {}, {out}}), "more than two parts");
+}
+
 TEST(Work, RunsInTheCallersWorkspace) {
   const Tensor x = filled({3, 8}, 1), w = filled({8, 8}, 1), y = filled({3, 8}, 0);
   const Work work(Recipe("mlp activation=relu"), {x, w, w, w}, {y});

@@ -1,0 +1,131 @@
+"""peft's LoRA layers run as `gemmsmith.torch.lora_linear`, in each call in which that is what they compute."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.nn.modules import module as every_module
+
+from gemmsmith.hf import _modules
+from gemmsmith.hf._compressed import CompressedLinear
+from gemmsmith.torch import lora_linear
+from gemmsmith.torch._ops import modes
+
+_MARK = "_gemmsmith_lora"
+"""On a linear layer: the settings of the LoRA layer that wraps it, now or later."""
+_PEFT = "peft.tuners.lora.layer"
+_KNOWN_NAMES = {
+    *("_check_forward_args", "pop", "VARIANT_KWARG_KEYS", "disable_adapters", "merged", "unmerge", "base_layer"),
+    *("_mixed_batch_forward", "dtype", "lora_A", "keys", "active_adapters", "lora_B", "lora_dropout", "scaling"),
+    *("_cast_input_dtype", "weight", "lora_variant", "forward", "to"),
+}
+"""All that peft's `forward` is known to read. A version that reads anything else keeps its own."""
+
+
+def _is_lora(module: Any) -> bool:
+    """Subclasses, such as those for other libraries' quantized layers, compute something else."""
+    kind = _modules.own_class(module)
+    if (kind.__module__, kind.__qualname__) != (_PEFT, "Linear"):
+        return False
+    forward = inspect.getattr_static(kind, "forward")
+    is_pefts = inspect.isfunction(forward) and forward.__globals__.get("__name__") == _PEFT
+    return is_pefts and "lora_variant" in forward.__code__.co_names and set(forward.__code__.co_names) <= _KNOWN_NAMES
+
+
+def _is_bare(module: Any, kind: Any) -> bool:
+    """Whether a call of it is that class's `forward`, and nothing else."""
+    if type(module) is not kind or "forward" in module.__dict__:
+        return False
+    return not (
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def _has_global_hooks() -> bool:
+    forward = len(every_module._global_forward_pre_hooks) + len(every_module._global_forward_hooks)
+    return forward + len(every_module._global_backward_pre_hooks) + len(every_module._global_backward_hooks) > 0
+
+
+def _is_served(x: Any) -> bool:
+    if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
+        return False
+    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and modes.is_traced())
+    return not (is_watched or modes.is_transformed() or _has_global_hooks())
+
+
+def _can_multiply(base: Any, x: torch.Tensor) -> bool:
+    if _is_bare(base, CompressedLinear):  # The adapter would not see an input that is quantized or reordered.
+        return base.inputs is None and base.order is None and base.storage.device == x.device
+    if not _is_bare(base, torch.nn.Linear) or not _is_here(base.weight, x):
+        return False
+    return base.weight.dtype is x.dtype or modes.autocast_type(x.device) is not None
+
+
+def _is_here(tensor: Any, x: torch.Tensor) -> bool:
+    return modes.is_plain(tensor) and tensor.device == x.device
+
+
+def _adapter(layer: Any, x: torch.Tensor) -> str | None:
+    """The name of the one plain adapter that this call adds to a plain product, if it is such a call."""
+    if layer.disable_adapters or layer.merged or not _can_multiply(layer.base_layer, x):
+        return None
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or names[0] in layer.lora_variant:
+        return None
+    name: str = names[0]
+    for factor in layer.lora_A[name], layer.lora_B[name]:
+        if not _is_bare(factor, torch.nn.Linear) or factor.bias is not None or not _is_here(factor.weight, x):
+            return None
+    dropout, bias = layer.lora_dropout[name], layer.base_layer.bias
+    if not (_is_bare(dropout, torch.nn.Identity) or (_is_bare(dropout, torch.nn.Dropout) and not dropout.inplace)):
+        return None
+    is_plain = isinstance(layer.scaling[name], (int, float)) and (bias is None or _is_here(bias, x))
+    return name if is_plain and x.shape[-1] == layer.lora_A[name].weight.shape[1] else None
+
+
+def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
+    name = _modules.as_in_forward(layer, _adapter(layer, x) if _is_served(x) else None)
+    if name is None:
+        return _modules.own_class(layer).forward(layer, *arguments, **keywords)
+    base, dropout = layer.base_layer, layer.lora_dropout[name]
+    precision, batch_invariant, max_sms = base.__dict__.get(_MARK, (None, False, None))
+    return lora_linear(
+        x,
+        base.quantized() if isinstance(base, CompressedLinear) else base.weight,
+        layer.lora_A[name].weight,
+        layer.lora_B[name].weight,
+        base.bias,
+        scale=layer.scaling[name],
+        dropout=dropout.p if isinstance(dropout, torch.nn.Dropout) and dropout.training else 0.0,
+        precision=precision,
+        batch_invariant=batch_invariant,
+        max_sms=max_sms,
+    )
+
+
+def swap_adapters(model: torch.nn.Module, settings: _modules.Settings | None) -> list[str]:
+    """Fuses the LoRA layers that `model` has, and those that peft gives it later. Returns the names of the former.
+
+    With None for `settings` it undoes that, and returns the names of the layers that have their own class again.
+    """
+    names = []
+    for name, module in model.named_modules():
+        vars(module).pop(_MARK, None)
+        if settings is not None and type(module) in (torch.nn.Linear, CompressedLinear):
+            vars(module)[_MARK] = settings
+        if settings is not None and _is_lora(module):
+            _modules.set_forward(module, _forward)
+            names.append(name)
+        elif settings is None and _modules.has_forward(module, _forward):
+            _modules.reset_forward(module)
+            names.append(name)
+    return names
+
+
+def _on_new_child(parent: Any, name: str, child: Any) -> None:
+    if name == "base_layer" and child is not None and _MARK in vars(child) and _is_lora(parent):
+        _modules.set_forward(parent, _forward)
+
+
+every_module.register_module_module_registration_hook(_on_new_child)
