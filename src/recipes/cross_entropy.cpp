@@ -2,7 +2,8 @@
 //
 // A token's gradient is known, but for the factor that its cotangent is, as soon as its logits are. So the forward pass
 // finds the gradients while it has the chunk, and the backward pass only scales them: three products in all. That fails
-// where tokens have cotangents of their own and a gradient sums over tokens. There the backward pass multiplies again.
+// where tokens have cotangents of their own and a gradient sums over tokens. There a batch of one chunk keeps its
+// logits, and a longer one finds them again in the backward pass.
 
 #include <charconv>
 #include <limits>
@@ -44,10 +45,21 @@ struct LossOptions {
         ignore_index(fields.number("ignore_index", INT32_MIN, INT32_MAX).value_or(-100)),
         smoothing(real_in(fields, "label_smoothing").value_or(0)),
         softcap(real_in(fields, "softcap")),
-        chunk_tokens(fields.number("chunk_tokens", 1, INT32_MAX)) {
+        chunk_tokens(fields.number("chunk_tokens", 1, INT32_MAX)),
+        has_dynamic_sizes(flag_in(fields, "dynamic_sizes")) {
     if (!(smoothing >= 0 && smoothing <= 1)) fail("'label_smoothing' is {}, but must be from 0 to 1.", smoothing);
     if (softcap && !(*softcap >= std::numeric_limits<float>::min() && *softcap <= std::numeric_limits<float>::max()))
       fail("'softcap' is {}, but must be positive and finite. Leave it out for no cap.", *softcap);
+  }
+
+  /// For `x` as a matrix. `needs_partial` says that several chunks would need float32 memory for the weight's gradient.
+  std::int64_t chunk_length(const Dims& x, DType dtype, std::int64_t classes, bool needs_partial) const {
+    const std::int64_t tokens = x[0], least = ceil_div(tokens, most_chunks), bytes = size_of(dtype);
+    if (chunk_tokens) return std::max<std::int64_t>(*chunk_tokens, least);
+    const std::int64_t most = std::max(least_chunk_tokens, small_chunk_bytes / (bytes * classes) / 128 * 128);
+    if (tokens <= most + (needs_partial ? x[1] * size_of(DType::float32) / bytes : 0))
+      return std::max<std::int64_t>(tokens, 1);
+    return round_up(std::max(ceil_div(tokens, ceil_div(tokens, most)), least), 128);
   }
 
   LossReduction reduction;
@@ -55,6 +67,8 @@ struct LossOptions {
   double smoothing;
   std::optional<double> softcap;
   std::optional<int> chunk_tokens;
+  /// Whether the extents of the results must hold for other sizes, which rules out keeping logits only where they fit.
+  bool has_dynamic_sizes;
 };
 
 /// An epilogue and its arguments, as they are put together.
@@ -115,6 +129,9 @@ class Head {
 
   TensorView per_token() const { return builder_.empty(DType::float32, {tokens_, 1}); }
 
+  /// Makes the batch one chunk, whose logits go from the forward pass to the backward pass in these padded rows.
+  void keep_logits(const TensorView& memory) { kept_logits_ = sliced(memory, 1, 0, classes_); }
+
   /// Writes the `loss`, each token's logsumexp, and the gradients for a cotangent of 1.
   void forward(const TensorView& loss, const TensorView& normalizers, HeadGradients gradients) {
     const bool is_mean = options_.reduction == LossReduction::mean;
@@ -127,6 +144,7 @@ class Head {
     const TensorView expected = per_token();
     for_chunks(gradients, [&](const Chunk& chunk) {
       auto [job, z] = logits(chunk);
+      if (kept_logits_) job.store(z, *kept_logits_);
       std::optional<TensorView> stored;
       if (gradients.x || gradients.weight || gradients.bias) job.store(z, stored.emplace(for_logits(chunk)));
       const Value label = job.take("label", chunk.of(labels_)), score = capped(z);
@@ -137,9 +155,9 @@ class Head {
                 chunk.of(expected));
       job.run(builder_);
       if (!stored) return TensorView();
-      LossJob pass = alone(stored->shape);
+      auto [pass, rounded] = reading(*stored);
       const TensorView dz = is_taped_ ? for_logits(chunk) : *stored;
-      differentiate(pass, pass.take("z", *stored), chunk, normalizers, gradients, dz);
+      differentiate(pass, rounded, chunk, normalizers, gradients, dz);
       return dz;
     });
 
@@ -152,8 +170,8 @@ class Head {
     job.run(builder_);
   }
 
-  /// Finds the logits again, whose gradient is then the product's epilogue.
-  void backward(const TensorView& normalizers, const TensorView& cotangent, HeadGradients gradients) {
+  /// Logits that were not kept are found again, and their gradient is then the product's epilogue.
+  void backward(const TensorView& normalizers, const TensorView& cotangent, HeadGradients gradients, bool consumes) {
     gradients.by_token = cotangent;
     if (unit() != 1) {
       const Value given = input("cotangent"), largest = maximum(input("largest"), 1e-30);
@@ -166,8 +184,8 @@ class Head {
                    {gradients.scale.emplace(builder_.empty(DType::float32, {}))}, {});
     }
     for_chunks(gradients, [&](const Chunk& chunk) {
-      auto [job, z] = logits(chunk);
-      const TensorView dz = for_logits(chunk);
+      const TensorView dz = kept_logits_ && consumes ? *kept_logits_ : for_logits(chunk);
+      auto [job, z] = kept_logits_ ? reading(*kept_logits_) : logits(chunk);
       differentiate(job, z, chunk, normalizers, gradients, dz);
       return dz;
     });
@@ -204,6 +222,12 @@ class Head {
     return {job, z};
   }
 
+  std::pair<LossJob, Value> reading(const TensorView& stored) const {
+    LossJob job = alone(stored.shape);
+    const Value z = job.take("z", stored);
+    return {job, z};
+  }
+
   /// Runs a `job` that has the logits `z`, so that it stores their gradient and adds to the bias's.
   void differentiate(LossJob& job, const Value& z, const Chunk& chunk, const TensorView& normalizers,
                      const HeadGradients& gradients, const TensorView& dz) {
@@ -227,22 +251,12 @@ class Head {
     job.run(builder_);
   }
 
-  /// `needs_partial` says that several chunks would need float32 memory for the weight's gradient.
-  std::int64_t chunk_length(bool needs_partial) const {
-    const std::int64_t least = ceil_div(tokens_, most_chunks);
-    if (options_.chunk_tokens) return std::max<std::int64_t>(*options_.chunk_tokens, least);
-    const std::int64_t bytes = size_of(x_.dtype);
-    const std::int64_t most = std::max(least_chunk_tokens, small_chunk_bytes / (bytes * classes_) / 128 * 128);
-    if (tokens_ <= most + (needs_partial ? x_.shape[1] * size_of(DType::float32) / bytes : 0))
-      return std::max<std::int64_t>(tokens_, 1);
-    return round_up(std::max(ceil_div(tokens_, ceil_div(tokens_, most)), least), 128);
-  }
-
   /// Multiplies the gradient of each chunk's logits, which `find` gives, into those of x and the weight.
   template <class Find>
   void for_chunks(const HeadGradients& gradients, const Find& find) const {
     const bool needs_partial = gradients.weight && gradients.weight->dtype != DType::float32;
-    const std::int64_t length = chunk_length(needs_partial);
+    const std::int64_t length = kept_logits_ ? std::max<std::int64_t>(tokens_, 1)
+                                             : options_.chunk_length(x_.shape, x_.dtype, classes_, needs_partial);
     const Operand weight = builder_.dense(weight_);
     std::optional<TensorView> partial;
     for (std::int64_t start = 0; start == 0 || start < tokens_; start += length) {
@@ -274,6 +288,7 @@ class Head {
   TensorView labels_;
   /// Of the tokens that are not ignored. Only a mean has it.
   TensorView count_;
+  std::optional<TensorView> kept_logits_;
   /// The bias's gradient from the chunks so far.
   std::optional<TensorView> bias_total_;
 };
@@ -287,29 +302,36 @@ class CrossEntropy final : public Rule {
   void forward(Call& call) const override {
     const Argument &x = call.arguments[0], &weight = call.arguments[1], &bias = call.arguments[3];
     check_head(x, weight, call.arguments[2], bias);
-    const bool multiplies_again = is_per_token() && (weight.is_wanted() || bias.is_wanted());
-    evaluate(call, multiplies_again ? Kept{true} : Kept{false, x.is_wanted(), weight.is_wanted(), bias.is_wanted()},
-             !call.stage.kept_for.empty());
+    Kept kept{.x = x.is_wanted(), .weight = weight.is_wanted(), .bias = bias.is_wanted()};
+    if (is_per_token() && (kept.weight || kept.bias)) {
+      const Dims rows = as_rows(x.tensor().shape);
+      const DType dtype = x.tensor().dtype;
+      const bool needs_partial = kept.weight && dtype != DType::float32;
+      const bool fits = rows[0] <= options_.chunk_length(rows, dtype, weight.sizes[0].value, needs_partial);
+      kept = {.normalizers = true, .logits = fits && !options_.has_dynamic_sizes};
+    }
+    evaluate(call, kept, !call.stage.kept_for.empty());
   }
 
   void backward(Call& call) const override {
     if (const std::optional<TensorView>& given = call.cotangents[0]) {
       const TensorView cotangent =
           is_per_token() ? call.builder.reshape(*given, {element_count(given->shape), 1}) : *given;
-      kept_in(call.results).normalizers ? multiply_again(call, cotangent) : scale_kept(call, cotangent);
+      kept_in(call.results).normalizers ? from_logits(call, cotangent) : scale_kept(call, cotangent);
     }
     if (std::any_of(call.cotangents.begin() + 1, call.cotangents.end(), [](const auto& x) { return x.has_value(); }))
       by_tape(call);
   }
 
  private:
-  /// The kept results are either each token's logsumexp, or three gradients, with an empty vector for one left out.
+  /// The kept results are each token's logsumexp and perhaps its logits, or else three gradients, with an empty vector
+  /// for one that is left out.
   struct Kept {
-    bool normalizers = false, x = false, weight = false, bias = false;
+    bool normalizers = false, logits = false, x = false, weight = false, bias = false;
   };
   static Kept kept_in(const std::vector<TensorView>& results) {
     const auto has = [&](int i) { return results[i].shape != Dims{0}; };
-    return results.size() == 2 ? Kept{true} : Kept{false, has(1), has(2), has(3)};
+    return results.size() < 4 ? Kept{true, results.size() == 3} : Kept{false, false, has(1), has(2), has(3)};
   }
 
   bool is_per_token() const { return options_.reduction == LossReduction::none; }
@@ -325,7 +347,11 @@ class CrossEntropy final : public Rule {
     if (!out) fail("'out' has strides {}, but its axes must be viewable as one.", to_string(loss.strides));
 
     Head head(call, options_, is_taped);
-    if (kept.normalizers) return head.forward(*out, call.kept(DType::float32, {tokens, 1}), {});
+    if (kept.normalizers) {
+      const TensorView normalizers = call.kept(DType::float32, {tokens, 1});
+      if (kept.logits) head.keep_logits(call.kept(x.tensor().dtype, {tokens, weight.sizes[0].blocks(8, 8)}));
+      return head.forward(*out, normalizers, {});
+    }
     if (!kept.x && !kept.weight && !kept.bias) return head.forward(*out, head.per_token(), {});
     // float16 has too little range for a gradient that is yet to be scaled.
     const DType dtype = x.tensor().dtype == DType::bfloat16 ? DType::bfloat16 : DType::float32;
@@ -373,7 +399,7 @@ class CrossEntropy final : public Rule {
     }
   }
 
-  void multiply_again(const Call& call, const TensorView& cotangent) const {
+  void from_logits(const Call& call, const TensorView& cotangent) const {
     Builder& builder = call.builder;
     const std::optional<TensorView>&dx = call.arguments[0].gradient(), &dbias = call.arguments[3].gradient();
     const std::optional<TensorView> rows =
@@ -381,7 +407,9 @@ class CrossEntropy final : public Rule {
     HeadGradients gradients{rows, call.arguments[1].gradient()};
     if (dx && !rows) gradients.x = builder.empty(DType::float32, as_rows(dx->shape));
     if (dbias) gradients.bias = builder.empty(DType::float32, dbias->shape);
-    Head(call, options_).backward(call.results[1], cotangent, gradients);
+    Head head(call, options_);
+    if (kept_in(call.results).logits) head.keep_logits(call.results[2]);
+    head.backward(call.results[1], cotangent, gradients, call.consumes);
     if (dx && !rows) builder.contribute(*dx, gradients.x.value());
     if (dbias) builder.contribute(*dbias, gradients.bias.value());
   }

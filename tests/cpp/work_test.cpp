@@ -121,6 +121,8 @@ TEST(Work, AnyArgumentsAreEitherPlannedOrRefused) {
   const std::vector<std::string> recipes = {"matmul activation=swiglu",
                                             "linear",
                                             "mlp",
+                                            "linear_cross_entropy",
+                                            "linear_cross_entropy reduction=none",
                                             "moe",
                                             "route top_k=2",
                                             "combine",

@@ -70,16 +70,21 @@ def test_matches_pytorch(reduction, dtype, chunk_tokens, options):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("dtype", "reduction"), [(torch.bfloat16, "mean"), (torch.float16, "none")], ids=str)
-def test_an_odd_vocabulary(device, dtype, reduction):
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "chunk_tokens"),
+    [(torch.bfloat16, "mean", 128), (torch.float16, "none", 128), (torch.bfloat16, "none", None)],
+    ids=str,
+)
+def test_an_odd_vocabulary(device, dtype, reduction, chunk_tokens):
     arguments = head(dtype, device, tokens=(200,), classes=50257, width=16 if device == "cpu" else 256)
-    check(arguments, reduction=reduction, chunk_tokens=128, cotangent=1024.0)
+    check(arguments, reduction=reduction, chunk_tokens=chunk_tokens, cotangent=1024.0)
 
 
 @each_reduction
 @pytest.mark.parametrize("wanted", [(0,), (1,), (3,), (0, 3), (1, 3)], ids=str)
 def test_any_gradients(reduction, wanted):
-    check(head(), reduction=reduction, wanted=wanted, chunk_tokens=32)
+    for chunk_tokens in 32, None:
+        check(head(), reduction=reduction, wanted=wanted, chunk_tokens=chunk_tokens)
 
 
 @each_reduction
@@ -181,27 +186,33 @@ def test_a_tied_head_under_autocast_and_retain_graph(reduction):
     assert error(results[1][0], results[0][0]) < 1e-5 and error(results[1][1], results[0][1]) < 2**-7
 
 
-@each_reduction
-def test_compiles_with_dynamic_sizes(reduction):
+@pytest.mark.parametrize(("reduction", "dynamic"), [("mean", True), ("none", None)])
+def test_compiles_for_one_chunk_and_for_several(reduction, dynamic):
     torch.compiler.reset()
-    compiled = torch.compile(linear_cross_entropy, backend="aot_eager", fullgraph=True, dynamic=True)
-    for tokens in (2, 5), (3, 15):
-        check(head(tokens=tokens), compiled, reduction=reduction, softcap=5.0)
+    compiled = torch.compile(linear_cross_entropy, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for tokens in (2, 5), (2, 7), (3, 15):
+        check(head(tokens=tokens), compiled, reduction=reduction, softcap=5.0, chunk_tokens=16)
 
 
 @pytest.mark.parametrize(
-    ("reduction", "is_frozen", "products"),
-    [("mean", False, 3), ("sum", True, 2), ("none", True, 2), ("none", False, 4)],
+    ("reduction", "tokens", "is_frozen", "products"),
+    [
+        ("mean", 20000, False, 3),
+        ("sum", 20000, True, 2),
+        ("none", 20000, True, 2),
+        ("none", 4096, False, 3),
+        ("none", 20000, False, 4),
+    ],
 )
-def test_products_on_the_meta_device(reduction, is_frozen, products):
-    x, weight = (torch.empty(rows, 64, device="meta", dtype=torch.bfloat16) for rows in (20000, 50257))
-    target = torch.empty(20000, device="meta", dtype=torch.int64)
+def test_products_on_the_meta_device(reduction, tokens, is_frozen, products):
+    x, weight = (torch.empty(rows, 64, device="meta", dtype=torch.bfloat16) for rows in (tokens, 50257))
+    target = torch.empty(tokens, device="meta", dtype=torch.int64)
     with FlopCounterMode(display=False) as counter:
         loss = linear_cross_entropy(
             x.requires_grad_(), weight.requires_grad_(not is_frozen), target, reduction=reduction
         )
         loss.sum().backward()
-    assert x.grad.shape == x.shape and counter.get_total_flops() == products * 2 * 20000 * 50257 * 64
+    assert x.grad.shape == x.shape and counter.get_total_flops() == products * 2 * tokens * 50257 * 64
 
 
 def test_the_loss_is_the_same_without_gradients():
@@ -242,7 +253,8 @@ def test_a_subclass_gets_pytorchs_functions(reduction):
 @each_reduction
 @pytest.mark.parametrize("wanted", [(0,), (0, 1, 3)], ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-5)], ids=str)
-def test_second_derivatives(reduction, wanted, dtype, tolerance):
+@pytest.mark.parametrize("chunk_tokens", [None, 16])
+def test_second_derivatives(reduction, wanted, dtype, tolerance, chunk_tokens):
     def with_penalty(function):
         def penalized(*arguments, **options):
             loss = function(*arguments, **options).square().sum()
@@ -251,7 +263,13 @@ def test_second_derivatives(reduction, wanted, dtype, tolerance):
 
         return penalized
 
-    options = {"wanted": wanted, "reduction": reduction, "chunk_tokens": 16, "softcap": 5.0, "label_smoothing": 0.1}
+    options = {
+        "wanted": wanted,
+        "reduction": reduction,
+        "chunk_tokens": chunk_tokens,
+        "softcap": 5.0,
+        "label_smoothing": 0.1,
+    }
     exact = both_passes(with_penalty(plain), head(dtype), dtype=torch.float64, **options)
     for found, expected in zip(
         both_passes(with_penalty(linear_cross_entropy), head(dtype), **options), exact, strict=True
