@@ -34,6 +34,13 @@ void check_features(const Argument& x, const Argument& weight) {
   fail("{} is {}, but must end in the {} columns of {}.", x.name, to_string(shape), weight.sizes[1].value, weight.name);
 }
 
+void check_type(DType dtype, std::string_view x, const Argument& weight) {
+  const DType own = weight.operand().values().dtype;
+  if (own == dtype || size_of(own) == 1 || size_of(dtype) == 1) return;
+  fail<InvalidType>("{} is {} and {} is {}, but they must have one type. Convert one, or use autocast.", x,
+                    to_string(dtype), weight.name, to_string(own));
+}
+
 Hidden::Hidden(Fields& fields, std::string_view default_activation)
     : layout(gate_layout_in(fields)),
       rounds_z(flag_in(fields, "rounds_z")),
@@ -50,20 +57,32 @@ DType Hidden::saved_type(DType dtype) const {
   return found.saved ? found.saved_type : dtype;
 }
 
-Value Hidden::Backward::take(std::string_view name, const Input& given) {
+Value Pass::take(std::string_view name, const Input& given) {
   arguments.inputs.push_back(given);
   return names.emplace_back(input(name));
 }
 
-void Hidden::Backward::store(const Value& value, const TensorView& output) {
+void Pass::store(const Value& value, const TensorView& output) {
   values.push_back(value);
   arguments.outputs.push_back(output);
 }
 
-void Hidden::Backward::run(Builder& builder, const Operand& dy, const Operand& weight,
-                           const std::optional<TensorView>& scale, const std::optional<TensorView>& offsets) {
+void Pass::run(Builder& builder, const Operand& dy, const Operand& weight, const std::optional<TensorView>& scale,
+               const std::optional<TensorView>& offsets) {
   arguments.a = dy, arguments.b = weight, arguments.offsets = offsets;
   if (!values.empty()) gradient::multiply(builder, Epilogue(names, values, builder.name), arguments, scale);
+}
+
+void Pass::multiply(Builder& builder, const Operand& a, const Operand& b) {
+  arguments.a = a, arguments.b = b;
+  if (values.empty()) return;
+  const Epilogue epilogue(names, values, builder.name);
+  infer_outputs(epilogue, arguments);
+  builder.product(epilogue, arguments);
+}
+
+void Pass::map(Builder& builder, const Dims& shape) const {
+  if (!values.empty()) builder.map(Epilogue(names, values, builder.name), arguments.inputs, arguments.outputs, shape);
 }
 
 std::pair<Value, std::vector<Value>> Hidden::pull_back(const Activation& function, Backward& backward,
@@ -99,10 +118,13 @@ TensorView token_rows(const TensorView& out, const Argument& x, const Size& colu
 }
 
 TensorView cotangent_rows(const Call& call) {
-  const Dims shape = as_rows(call.results[0].shape);
-  if (const std::optional<TensorView>& cotangent = call.cotangents[0]) return call.builder.reshape(*cotangent, shape);
-  const TensorView zeros = call.builder.empty(call.results[0].dtype, shape);
-  call.builder.fill_zeros(zeros);
+  return call.builder.reshape(cotangent_of(call, 0), as_rows(call.results[0].shape));
+}
+
+TensorView cotangent_of(const Call& call, std::size_t index) {
+  if (const std::optional<TensorView>& cotangent = call.cotangents[index]) return *cotangent;
+  const TensorView zeros = call.builder.empty(call.results[index].dtype, call.results[index].shape);
+  call.builder.fill_zeros(call.builder.reshape(zeros, as_rows(zeros.shape)));
   return zeros;
 }
 

@@ -27,6 +27,26 @@ Epilogue layer_epilogue(std::string_view name, std::string_view bias, const Tail
 void check_weight(const Argument& weight, const Argument& bias);
 void check_features(const Argument& x, const Argument& weight);
 
+/// That a weight can meet `x`, whose type is `dtype`.
+void check_type(DType dtype, std::string_view x, const Argument& weight);
+
+/// An epilogue and its arguments, as they are put together. One that stores nothing does not run.
+struct Pass {
+  /// A new input, for `given`.
+  Value take(std::string_view name, const Input& given);
+  void store(const Value& value, const TensorView& output);
+  /// On a product of a forward pass.
+  void multiply(Builder& builder, const Operand& a, const Operand& b);
+  /// On a product of a backward pass.
+  void run(Builder& builder, const Operand& dy, const Operand& weight, const std::optional<TensorView>& scale,
+           const std::optional<TensorView>& offsets = {});
+  /// By itself.
+  void map(Builder& builder, const Dims& shape) const;
+
+  std::vector<Value> names = {}, values = {};
+  Arguments arguments = {};
+};
+
 /// An activation between two products.
 class Hidden {
  public:
@@ -35,17 +55,7 @@ class Hidden {
   /// In which a layer of `dtype` keeps the pre-activation z.
   DType saved_type(DType dtype) const;
 
-  /// The epilogue of the product that starts a backward pass, as it is put together.
-  struct Backward {
-    /// A new input, for `given`.
-    Value take(std::string_view name, const Input& given);
-    void store(const Value& value, const TensorView& output);
-    void run(Builder& builder, const Operand& dy, const Operand& weight, const std::optional<TensorView>& scale,
-             const std::optional<TensorView>& offsets = {});
-
-    std::vector<Value> names = {}, values = {};
-    Arguments arguments = {};
-  };
+  using Backward = Pass;
   /// The activation of `z`, and the gradient of each of its arguments given the activation's. `cotangent` is z's own,
   /// which only a second derivative has.
   std::pair<Value, std::vector<Value>> pull_back(const Activation& function, Backward& backward, const TensorView& z,
@@ -65,5 +75,7 @@ class Hidden {
 TensorView token_rows(const TensorView& out, const Argument& x, const Size& columns);
 /// The cotangent of a layer's result as a matrix, or zeros.
 TensorView cotangent_rows(const Call& call);
+/// That of a result, or zeros.
+TensorView cotangent_of(const Call& call, std::size_t index);
 
 }  // namespace gemmsmith::recipes

@@ -16,12 +16,24 @@ namespace gemmsmith {
 namespace recipes {
 namespace {
 
-constexpr std::pair<std::string_view, MakeRule*> kinds[] = {
-    {"product", product_rule}, {"matmul", matmul_rule},     {"linear", linear_rule},
-    {"lora", lora_rule},       {"mlp", mlp_rule},           {"linear_cross_entropy", cross_entropy_rule},
-    {"moe", moe_rule},         {"route", route_rule},       {"sort_by_expert", sort_rule},
-    {"combine", combine_rule}, {"quantize", quantize_rule}, {"dequantize", dequantize_rule},
-    {"pack", pack_rule},       {"sparse24", sparse24_rule}, {"to_dense", to_dense_rule}};
+constexpr std::pair<std::string_view, MakeRule*> kinds[] = {{"product", product_rule},
+                                                            {"matmul", matmul_rule},
+                                                            {"linear", linear_rule},
+                                                            {"lora", lora_rule},
+                                                            {"mlp", mlp_rule},
+                                                            {"rms_norm", rms_norm_rule},
+                                                            {"norm_linear", norm_linear_rule},
+                                                            {"norm_mlp", norm_mlp_rule},
+                                                            {"linear_cross_entropy", cross_entropy_rule},
+                                                            {"moe", moe_rule},
+                                                            {"route", route_rule},
+                                                            {"sort_by_expert", sort_rule},
+                                                            {"combine", combine_rule},
+                                                            {"quantize", quantize_rule},
+                                                            {"dequantize", dequantize_rule},
+                                                            {"pack", pack_rule},
+                                                            {"sparse24", sparse24_rule},
+                                                            {"to_dense", to_dense_rule}};
 
 constexpr int recipe_version = 1;
 /// Each further derivative multiplies the number of jobs.

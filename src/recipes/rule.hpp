@@ -54,6 +54,10 @@ struct Call {
   TensorView kept(DType dtype, const Sizes& sizes) {
     return result("a kept result", dtype, sizes, {false, is_differentiable(dtype), true});
   }
+  /// A kept result if there will be a backward pass, and otherwise scratch memory.
+  TensorView for_backward(DType dtype, const Sizes& sizes) {
+    return is_training() ? kept(dtype, sizes) : builder.empty(dtype, shape_of(sizes));
+  }
   bool is_training() const { return std::ranges::any_of(arguments, &Argument::is_wanted); }
 
   Builder& builder;
@@ -89,6 +93,7 @@ using MakeRule = RulePointer(Fields& fields);
 MakeRule product_rule, matmul_rule, linear_rule, lora_rule, mlp_rule, moe_rule, route_rule, sort_rule, combine_rule,
     quantize_rule, dequantize_rule, pack_rule, sparse24_rule, to_dense_rule;
 MakeRule cross_entropy_rule;
+MakeRule rms_norm_rule, norm_linear_rule, norm_mlp_rule;
 
 /// The position of a field's value among `words`, or 0 if there is no such field.
 int choice_in(Fields& fields, const std::string& name, std::initializer_list<std::string_view> words);
