@@ -22,7 +22,7 @@ def activation_field(call: str, activation: Activation | None) -> str:
         return ""
     if isinstance(activation, str):
         return f"activation={_dispatch.word(activation)}"
-    return _dispatch.constant(_field_of, activation, call)  # type: ignore[no-any-return]
+    return _dispatch.constant(field_of, activation, call)  # type: ignore[no-any-return]
 
 
 def is_gated(activation: Activation, call: str = "matmul") -> bool:
@@ -43,7 +43,7 @@ def is_gated(activation: Activation, call: str = "matmul") -> bool:
     return count == 2
 
 
-def _field_of(activation: Any, call: str) -> str:
+def field_of(activation: Any, call: str) -> str:
     if not callable(activation):
         raise TypeError(f"{call}: 'activation' is {activation!r}, but must be a name, a function or None.")
     if (name := _BUILT_IN.get(id(activation))) is not None:

@@ -19,13 +19,13 @@ from gemmsmith.torch import mlp
 from gemmsmith.torch._ops import modes
 
 _Path: TypeAlias = tuple[str, ...]
-_Layer: TypeAlias = tuple[str, _Path, _Path | None]
+Layer: TypeAlias = tuple[str, _Path, _Path | None]
 """The kind of a `Product`, and the attributes that lead to its weight and its bias."""
-_Block: TypeAlias = tuple[str, bool, int, tuple[_Layer, ...], tuple[tuple[float, bool], ...]]
+Block: TypeAlias = tuple[str, bool, int, tuple[Layer, ...], tuple[tuple[float, bool], ...]]
 """The activation's formula, whether it is gated, the width of the input, two or three layers, and the dropouts."""
 
 
-def _can_multiply(recorder: Recorder, product: Product, dtype: torch.dtype, device: torch.device) -> bool:
+def can_multiply(recorder: Recorder, product: Product, dtype: torch.dtype, device: torch.device) -> bool:
     layer: Any = product.weight
     is_compressed = product.kind == "compressed"
     for tensor in (None if is_compressed else layer, product.bias):
@@ -44,17 +44,17 @@ def _form(product: Product) -> tuple[Any, ...]:
     return product.kind, product.shape, *own
 
 
-def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device: Any) -> _Block | None:
+def _block(module: Any, own: Any, dtype: torch.dtype, autocast: Any, device: Any) -> Block | None:
     """Takes stand-ins. Without a `device` it asks nothing of the weights, which may yet be loaded or gathered."""
     recorder = sandbox_of(module)
     assert isinstance(recorder, Recorder)
-    result = forward(module, recorder.start(INPUT, dtype, autocast))
+    result = own(module, recorder.start(INPUT, dtype, autocast))
     first, last = recorder.first, recorder.last
     if last is None or recorder.activation is None or result is not recorder.output or recorder.layout == "pairs":
         return None
     if _form(first[0]) != _form(first[-1]) or recorder.activation[1] != last.shape[1]:
         return None
-    if device is not None and not all(_can_multiply(recorder, x, dtype, device) for x in (*first, last)):
+    if device is not None and not all(can_multiply(recorder, x, dtype, device) for x in (*first, last)):
         return None
     layers: Any = [
         (x.kind, known(x.weight).path, None if x.bias is None else known(x.bias).path) for x in (*first, last)
@@ -63,17 +63,17 @@ def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device:
 
 
 @functools.cache
-def _proofs(kind: type) -> Watched[_Block | None]:
+def _proofs(kind: type) -> Watched[Block | None]:
     return Watched(Recorder)
 
 
-def _prove(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, device: Any) -> _Block | tuple[()]:
+def prove(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, device: Any) -> Block | tuple[()]:
     kind = _modules.own_class(module)
     block = _proofs(kind).get(_block, module, kind.forward, dtype, autocast, device)
     return block if block and _modules.is_steady(module, block[0]) else ()
 
 
-def _is_served(x: Any) -> bool:
+def is_served(x: Any) -> bool:
     if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
         return False
     is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and modes.is_traced())
@@ -86,15 +86,22 @@ def _at(module: Any, path: _Path | None) -> Any:
     return None if path is None else module
 
 
-def _tensors(module: Any, layer: _Layer) -> tuple[Any, Any]:
+def _tensors(module: Any, layer: Layer) -> tuple[Any, Any]:
     """The weight as (out_features, in_features), and the bias."""
     kind, weight, bias = layer[0], _at(module, layer[1]), _at(module, layer[2])
     return weight.quantized() if kind == "compressed" else weight.mT if kind == "transposed" else weight, bias
 
 
-def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
+def width_of(module: Any, block: Block) -> int:
+    """Of its result."""
+    kind, weight, _ = block[3][-1]
+    found = _at(module, weight)
+    return found.out_features if kind == "compressed" else found.shape[kind == "transposed"]  # type: ignore[no-any-return]
+
+
+def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
-    block = _modules.proven(_prove, module, x.dtype, modes.autocast_type(x.device), x.device) if _is_served(x) else ()
+    block = _modules.proven(prove, module, x.dtype, modes.autocast_type(x.device), x.device) if is_served(x) else ()
     block = _modules.as_in_forward(module, block)
     if not block or x.shape[-1] != block[2]:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
@@ -125,10 +132,10 @@ def _is_mlp(module: torch.nn.Module) -> bool:
         module
     )
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.get_default_dtype())
-    return has_plain_forward and _modules.can_be_subclassed(type(module)) and bool(_prove(module, dtype, None, None))
+    return has_plain_forward and _modules.can_be_subclassed(type(module)) and bool(prove(module, dtype, None, None))
 
 
-def _align(module: torch.nn.Module) -> None:
+def align(module: torch.nn.Module) -> None:
     """A weight that is mapped from a file may start at any byte, and every call would then copy it."""
     for parameter in module.parameters():
         if (
@@ -139,7 +146,7 @@ def _align(module: torch.nn.Module) -> None:
             parameter.data = parameter.data.clone()
 
 
-def _modules_of(call: str, model: Any) -> list[tuple[str, torch.nn.Module]]:
+def modules_of(call: str, model: Any) -> list[tuple[str, torch.nn.Module]]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{call}: 'model' is of type {type(model).__name__}, but must be a torch.nn.Module.")
     return list(model.named_modules())
@@ -160,23 +167,23 @@ def swap_mlps(
 
     The options are those of `gemmsmith.torch.mlp`. They also hold for the model's experts and compressed layers.
     """
-    modules = _modules_of("swap_mlps", model)
+    modules = modules_of("swap_mlps", model)
     modes.check_options("swap_mlps", precision, batch_invariant, max_sms)
     for _, module in reversed(modules):  # A module that only calls an MLP is then none itself.
-        if not _modules.has_forward(module, _forward) and _is_mlp(module):
-            _modules.set_forward(module, _forward)
-            _align(module)
-        if _modules.has_forward(module, _forward) or _modules.multiplies(module):
+        if not _modules.has_forward(module, forward) and _is_mlp(module):
+            _modules.set_forward(module, forward)
+            align(module)
+        if _modules.is_swapped(module) or _modules.multiplies(module):
             _modules.set_settings(module, (precision, batch_invariant, max_sms))
-    return [name for name, module in modules if _modules.has_forward(module, _forward)]
+    return [name for name, module in modules if _modules.has_forward(module, forward)]
 
 
 def restore(model: torch.nn.Module) -> list[str]:
-    """Undoes `swap_mlps`, in place, and returns the names of the modules that have their own class again."""
+    """Undoes `swap_layers` and `swap_mlps`, in place, and returns the names of the modules that have their own class again."""
     names = []
-    for name, module in _modules_of("restore", model):
+    for name, module in modules_of("restore", model):
         _modules.set_settings(module, None)
-        if _modules.has_forward(module, _forward):
+        if _modules.is_swapped(module):
             _modules.reset_forward(module)
             names.append(name)
     return names

@@ -72,9 +72,10 @@ def as_in_forward(module: torch.nn.Module, choice: Any) -> Any:
     return choice
 
 
-def can_be_subclassed(kind: type) -> bool:
+def can_be_subclassed(kind: type, *harmless: type) -> bool:
     """Without the model's code noticing, as a registry of classes would."""
-    watching = [base for base in kind.__mro__ if "__init_subclass__" in vars(base) and base not in (object, Generic)]
+    known = (object, Generic, *harmless)
+    watching = [base for base in kind.__mro__ if "__init_subclass__" in vars(base) and base not in known]
     return not watching and type(kind) in (type, abc.ABCMeta)
 
 
@@ -110,6 +111,19 @@ def has_forward(module: Any, forward: Callable[..., Any]) -> bool:
     return getattr(type(module), "_gemmsmith_forward", None) is forward
 
 
+def has_hooks(module: Any) -> bool:
+    """Of its own."""
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def is_swapped(module: Any) -> bool:
+    """By `swap_mlps` or `swap_layers`."""
+    home = getattr(getattr(type(module), "_gemmsmith_forward", None), "__module__", None)
+    return home in ("gemmsmith.hf._mlps", "gemmsmith.hf._layers")
+
+
 def own_class(module: Any) -> Any:
     return getattr(type(module), "_gemmsmith_class", type(module))
 
@@ -126,7 +140,11 @@ def _original(kind: Any) -> Any:
         return kind._gemmsmith_class
     if not hasattr(kind, "_gemmsmith_class"):
         return kind
-    return type(kind.__name__, tuple(map(_original, kind.__bases__)), dict(vars(kind)))
+    members = dict(vars(kind))
+    # transformers gives each subclass of a decoder layer a wrapper of the forward that it inherits, which was ours.
+    if getattr(members.get("forward"), "__wrapped__", None) is super(kind, kind).forward:
+        del members["forward"]
+    return type(kind.__name__, tuple(map(_original, kind.__bases__)), members)
 
 
 def reset_forward(module: Any) -> None:

@@ -16,7 +16,7 @@ from gemmsmith.hf._formulas import COMPARISONS, activation_of
 from gemmsmith.hf._terms import INPUT, OUTPUT, REPLACEMENTS, Shape, Term
 
 
-def _is_genuine(function: Any) -> bool:
+def is_genuine(function: Any) -> bool:
     """Not a patch that was put in its place before this module was imported."""
     source = getattr(getattr(function, "__code__", None), "co_filename", None)
     return isinstance(function, BuiltinFunctionType) or source in (F.__file__, pytorch_utils.__file__)
@@ -28,7 +28,7 @@ def _in_one_chunk(function: Callable[..., Any], chunk_size: int, _: int, *inputs
 
 _PURE = {**REPLACEMENTS, pytorch_utils.apply_chunking_to_forward: _in_one_chunk}
 _LAYERS = {F.linear: "_linear", F.dropout: "_dropout", pytorch_utils.Conv1D.forward: "_conv1d"}
-_KNOWN: dict[int, Any] = {id(function): own for function, own in (_PURE | _LAYERS).items() if _is_genuine(function)}
+_KNOWN: dict[int, Any] = {id(function): own for function, own in (_PURE | _LAYERS).items() if is_genuine(function)}
 _KNOWN[id(CompressedLinear.forward)] = "_compressed"
 """By the id of a function: what stands for it, or the name of that method of `Recorder`."""
 

@@ -1,0 +1,170 @@
+"""`swap_layers`: in each call, a decoder layer runs the steps that its own code is proven to take, with some fused."""
+
+import functools
+import inspect
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils.output_capturing import _active_collector
+
+from gemmsmith._dispatch import Precision
+from gemmsmith._epilogue.sandbox import sandbox_of
+from gemmsmith._epilogue.watched import Watched
+from gemmsmith.hf import _fusions, _mlps, _modules
+from gemmsmith.hf._programs import FUNCTIONS, function_of
+from gemmsmith.hf._symbols import Step
+from gemmsmith.hf._tracer import Tracer
+from gemmsmith.torch._ops import modes
+
+_CONSTANTS = {"None": None, "True": True, "False": False}
+
+
+class LayerReport(NamedTuple):
+    """What `explain_layers` says of one decoder layer."""
+
+    fused: tuple[tuple[str, ...], ...]
+    """For each native call, what it computes: the names of modules, "rope" and "residual"."""
+    unfused: dict[str, str]
+    """By the name of each module that is called as it is: why. The layer's own name is ""."""
+
+
+class _Proof(NamedTuple):
+    function: str = ""
+    """Among `FUNCTIONS`, or empty if nothing is fused."""
+    fused: tuple[tuple[str, ...], ...] = ()
+    unfused: tuple[tuple[str, str], ...] = ()
+
+
+def _label(step: Step, fusion: _fusions.Fusion) -> str | None:
+    if step.meaning is not None:
+        return ".".join(step.operands[0].path)
+    if fusion.function == "norm_heads":
+        return "rope" if step is fusion.results[1] else None
+    return "residual"
+
+
+def _trace(module: Any, forward: Any, signature: str, dtype: Any, autocast: Any, *others: Any) -> _Proof:
+    """Takes stand-ins. `others` are the input's device and width, and the outputs that are collected."""
+    tracer = sandbox_of(module)
+    assert isinstance(tracer, Tracer)
+    tracer.begin(dtype, autocast, *others)
+    if autocast is not None and dtype not in (autocast, torch.float32):
+        return _Proof(unfused=(("", "its input has another 16-bit type than autocast"),))
+
+    def run() -> Any:
+        given: dict[Any, Any] = {}
+        for name, kind in (entry.split("=") for entry in signature.split(",")):
+            key = name or len(given)
+            given[key] = _CONSTANTS[kind] if kind else tracer.argument(key)
+        keywords = {key: x for key, x in given.items() if type(key) is str}
+        return tracer.source_of(forward(module, *[x for key, x in given.items() if key not in keywords], **keywords))
+
+    result, reason = tracer.attempt(run)
+    if reason is None and any(step.name == "linear" for step in tracer.trace):
+        reason = "it multiplies by a weight of its own"
+    if reason is not None:
+        return _Proof(unfused=(("", reason),))
+    program = _fusions.fused(tracer.trace, result)
+    groups = [entry for entry in program if not isinstance(entry, Step)]
+    fused = tuple(tuple(filter(None, (_label(x, fusion) for x in steps))) for fusion, steps in groups)
+    alone = [".".join(x.operands[0].path) for x in program if isinstance(x, Step) and x.meaning is not None]
+    reasons = tracer.reasons | dict.fromkeys(alone, "no norm or residual beside it can be fused with it")
+    return _Proof(function_of(program, result) if groups else "", fused, tuple(reasons.items()))
+
+
+@functools.cache
+def _proofs(kind: type) -> Watched[_Proof]:
+    return Watched(Tracer)
+
+
+def _proof(module: Any, *constants: Any) -> _Proof:
+    kind = _modules.own_class(module)
+    return _proofs(kind).get(_trace, module, kind.forward, *constants) or _Proof(unfused=(("", "it reads too much"),))
+
+
+def _prove(module: Any, *constants: Any) -> tuple[str, ...]:
+    function = _proof(module, *constants).function
+    return (function,) if function else ()
+
+
+def _kind(value: Any) -> str:
+    return "None" if value is None else "True" if value is True else "False" if value is False else ""
+
+
+def _captured() -> str:
+    """The outputs that transformers is collecting, or "*" where Dynamo cannot know."""
+    if torch.compiler.is_dynamo_compiling() and not _active_collector.compiling:
+        return "*"
+    return ",".join(_active_collector.get() or ())  # type: ignore[no-untyped-call]
+
+
+def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    x: Any = arguments[0] if arguments else None
+    found, autocast = (), None
+    if _mlps.is_served(x) and x.dim() == 3 and all(name.isidentifier() for name in keywords):
+        entries = ["=" + _kind(y) for y in arguments] + [name + "=" + _kind(y) for name, y in keywords.items()]
+        autocast = modes.autocast_type(x.device)
+        found = _modules.proven(_prove, module, ",".join(entries), x.dtype, autocast, x.device, x.shape[2], _captured())
+    found = _modules.as_in_forward(module, found)
+    if not found:
+        return _modules.own_class(module).forward(module, *arguments, **keywords)
+    precision, batch_invariant, max_sms = _modules.settings_of(module)
+    context = x, autocast or x.dtype, (modes.precision_for(precision, x), batch_invariant, max_sms)
+    return getattr(FUNCTIONS, found[0])(module, context, arguments, keywords)
+
+
+def _usual_proof(module: torch.nn.Module) -> _Proof:
+    """For a call as a model makes it, with an input like the layer's own weights."""
+    vectors = [x for x in module.parameters() if x.is_floating_point() and x.dim() == 1]
+    own = [x.weight for x in module.children() if any(getattr(x, "weight", None) is y for y in vectors)]
+    like: Any = next(iter(own), None)
+    if like is None:
+        return _Proof(unfused=(("", "it has no norm of its own"),))
+    has_tables = "position_embeddings" in inspect.signature(module.forward).parameters
+    signature = "=,position_embeddings=" if has_tables else "="
+    return _proof(module, signature, like.dtype, modes.autocast_type(like.device), like.device, len(like), "")
+
+
+def _can_be_swapped(module: torch.nn.Module) -> bool:
+    has_plain_forward = type(inspect.getattr_static(module, "forward")) is FunctionType
+    is_free = "forward" not in vars(module) and not hasattr(type(module), "_gemmsmith_class")
+    return has_plain_forward and is_free and _modules.can_be_subclassed(type(module), GradientCheckpointingLayer)
+
+
+def swap_layers(
+    model: torch.nn.Module,
+    *,
+    precision: Precision | None = None,
+    batch_invariant: bool = False,
+    max_sms: int | None = None,
+) -> list[str]:
+    """Folds the norms, the residuals and RoPE of `model`'s decoder layers into their products, in place.
+
+    It also does what `swap_mlps` does, with the same options, and returns the names of all the swapped modules. Attention
+    and the cache stay transformers' own, and so do parameters, hooks and hidden states. In each call, a layer fuses only
+    what its own code is proven to compute. `explain_layers` tells what that is.
+    """
+    modules = _mlps.modules_of("swap_layers", model)
+    modes.check_options("swap_layers", precision, batch_invariant, max_sms)
+    _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
+    for _, module in modules:
+        if isinstance(module, GradientCheckpointingLayer) and _can_be_swapped(module):
+            _modules.set_forward(module, _forward)
+            _modules.set_settings(module, (precision, batch_invariant, max_sms))
+            _mlps.align(module)
+    return [name for name, module in modules if _modules.is_swapped(module)]
+
+
+def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
+    """By the name of each decoder layer: what a call would fuse as the model now is, and why it would not fuse the rest."""
+    reports = {}
+    for name, module in _mlps.modules_of("explain_layers", model):
+        if _modules.has_forward(module, _forward):
+            proof = _usual_proof(module)
+            reports[name] = LayerReport(proof.fused, dict(proof.unfused))
+        elif isinstance(module, GradientCheckpointingLayer):
+            reason = "it is not swapped" if _can_be_swapped(module) else "its forward or its class has been replaced"
+            reports[name] = LayerReport((), {"": reason})
+    return reports

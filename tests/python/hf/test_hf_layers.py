@@ -1,0 +1,244 @@
+"""`swap_layers` changes nothing but speed and rounding."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of
+
+transformers = pytest.importorskip("transformers")
+hf = pytest.importorskip("gemmsmith.hf")
+
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+HEAD = ("input_layernorm", *QKV, "rope")
+NORMED = ("input_layernorm", QKV[0], "self_attn.q_norm", QKV[1], "self_attn.k_norm", QKV[2], "rope")
+OUT = ("self_attn.o_proj", "residual")
+TAIL = (*OUT, "post_attention_layernorm", "mlp", "residual")
+AFTER = ("post_attention_layernorm", "residual"), ("post_feedforward_layernorm", "residual")
+EXPERTS = {"num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "Llama": ({"attention_bias": True, "mlp_bias": True}, (HEAD, TAIL)),
+    "Mistral": ({"sliding_window": 4}, (HEAD, TAIL)),
+    "Qwen2": ({}, (HEAD, TAIL)),
+    "Qwen3": ({}, (NORMED, TAIL)),
+    "Gemma": ({}, (HEAD, TAIL)),
+    "Gemma2": ({}, (HEAD, AFTER[0], ("pre_feedforward_layernorm",), AFTER[1])),
+    "Phi3": ({}, (("input_layernorm", "self_attn.qkv_proj"), TAIL)),
+    "Olmo2": ({}, (("self_attn.q_norm",), ("self_attn.k_norm",), *AFTER)),
+    "Qwen3Moe": (EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}, (NORMED, OUT, TAIL[2:3])),
+    "Mixtral": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
+    "GptOss": (EXPERTS | {"num_local_experts": 4}, (("input_layernorm", *QKV), OUT, TAIL[2:3])),
+}
+
+
+def pair(name="Llama", device="cpu", dtype=torch.float32):
+    """A plain model whose norms and biases matter, and a swapped copy."""
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{name}Config")(**SIZES, **ARCHITECTURES[name][0], initializer_range=0.1)
+    plain = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in plain.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    ours = copy.deepcopy(plain.to(device, dtype))
+    hf.swap_layers(ours)
+    return plain, ours
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The fused calls that took their values."""
+    from gemmsmith.hf import _fused
+
+    made = []
+
+    def noting(name, function):
+        return lambda *given: (results := function(*given)) and (made.append(name) or results)
+
+    for name in ("rms_norm", "norm_linear", "norm_heads", "norm_mlp", "residual_linear"):
+        monkeypatch.setattr(_fused, name, noting(name, getattr(_fused, name)))
+    return made
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_and_gradients(name, calls):
+    plain, ours = pair(name)
+    expected = ARCHITECTURES[name][1]
+    assert hf.explain_layers(ours)["model.layers.1"].fused == expected
+    theirs, own = results_of(plain), results_of(ours)
+    assert own.keys() == theirs.keys()
+    assert_same(own, theirs)
+    assert len(calls) == 2 * len(expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_16_bits_are_as_accurate_as_transformers(device, dtype, autocast, calls):
+    plain, ours = pair("Qwen3", device, torch.float32 if autocast else dtype)
+    exact = results_of(copy.deepcopy(plain).float())
+    with torch.autocast(device, dtype, enabled=autocast):
+        theirs, own = results_of(plain), results_of(ours)
+    assert calls == ["norm_heads", "norm_mlp"] * 2
+    for name, value in exact.items():
+        assert own[name].dtype == theirs[name].dtype
+        assert error_of(own[name], value) <= 2 * error_of(theirs[name], value), name
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate(cache, calls):
+    plain, ours = pair("Qwen3")
+    mask = torch.ones_like(TOKENS)
+    mask[0, :3] = 0
+    options = {"attention_mask": mask, "max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache}
+    assert torch.equal(ours.eval().generate(TOKENS, **options), plain.eval().generate(TOKENS, **options))
+    assert calls == ["norm_heads", "norm_mlp"] * 8
+
+
+def test_a_cache_may_change_the_keywords_of_attention(calls):
+    class Cache:
+        def update(self, keys, values, *_, kwargs=None, **__):
+            (kwargs if kwargs is not None else {})["is_causal"] = False
+            return keys, 2 * values
+
+    plain, ours = pair()
+    x = torch.randn(2, 5, 64)
+    name = "cache" if "cache" in plain.model.forward.__annotations__ else "past_key_values"
+    keywords = {name: Cache(), "position_embeddings": plain.model.rotary_emb(x, torch.arange(5)[None])}
+    torch.testing.assert_close(ours.model.layers[0](x, **keywords), plain.model.layers[0](x, **keywords))
+    assert calls == ["norm_heads", "norm_mlp"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant, calls):
+    plain, ours = pair()
+    enable = getattr(ours, "activation_checkpointing_enable", None) or ours.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    assert_same(results_of(ours.train()), results_of(plain))
+    assert calls.count("norm_heads") == 4
+
+
+def test_hidden_states_and_attentions(calls):
+    plain, ours = pair()
+    for model in (plain, ours):
+        model.set_attn_implementation("eager")
+    for key, count in (("hidden_states", 2), ("attentions", 0), ("hidden_states", 2)):
+        calls.clear()
+        torch.testing.assert_close(*[model(TOKENS, **{f"output_{key}": True})[key] for model in (ours, plain)])
+        assert calls.count("norm_heads") == count
+
+
+@pytest.mark.parametrize("name", [*NORMED[:-1], "self_attn", *TAIL[0:1], *TAIL[2:4], "mlp.up_proj"])
+def test_a_hook_runs(name, calls):
+    plain, ours = pair("Qwen3")
+    results_of(ours)
+
+    def doubled(_, __, result):
+        return (2 * result[0], *result[1:]) if type(result) is tuple else 2 * result
+
+    hooks = [model.model.layers[0].get_submodule(name).register_forward_hook(doubled) for model in (plain, ours)]
+    assert_same(results_of(ours), results_of(plain))
+    assert "hook" in hf.explain_layers(ours)["model.layers.0"].unfused[name.removesuffix(".up_proj")]
+    hooks[1].remove()
+    assert hf.explain_layers(ours)["model.layers.0"] == ((NORMED, TAIL), {})
+
+
+def test_changed_code_and_numbers_are_followed(monkeypatch):
+    plain, ours = pair()
+    results_of(ours)
+    for model in (plain, ours):
+        model.model.layers[0].input_layernorm.variance_epsilon = 0.5
+        model.model.layers[1].self_attn.scaling = 1.0
+    assert_same(results_of(ours), results_of(plain))
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", lambda x: -x)
+    assert_same(results_of(ours), results_of(plain))
+    assert hf.explain_layers(ours)["model.layers.0"].fused == (HEAD[:-1], TAIL)
+
+
+def asks_for_none(self, x, **keywords):
+    y, weights = self.self_attn(self.input_layernorm(x), **keywords)
+    return x + y if weights is None else x
+
+
+def adds_in_place(self, x, **keywords):
+    y = self.self_attn(self.input_layernorm(x), **keywords)[0]
+    y += x
+    return y
+
+
+def keeps_the_norm(self, x, **keywords):
+    normalized = self.post_attention_layernorm(x)
+    return x + self.mlp(normalized) + normalized
+
+
+@pytest.mark.parametrize("forward", [asks_for_none, adds_in_place, keeps_the_norm])
+def test_other_layers(forward):
+    plain, _ = pair()
+    for layer in plain.model.layers:
+        layer.__class__ = type("Layer", (type(layer),), {"forward": forward})
+    ours = copy.deepcopy(plain)
+    hf.swap_layers(ours)
+    assert_same(results_of(ours), results_of(plain))
+    assert hf.explain_layers(ours)["model.layers.0"].unfused
+
+
+@pytest.mark.parametrize("swaps_first", [False, True])
+def test_peft(swaps_first, calls):
+    peft = pytest.importorskip("peft")
+    plain, ours = pair()
+    if not swaps_first:
+        hf.restore(ours)
+    models = []
+    for model in (plain, ours):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        models.append(peft.get_peft_model(model, config))
+    if not swaps_first:
+        hf.swap_layers(models[1])
+    assert_same(results_of(models[1]), results_of(models[0]))
+    assert calls.count("norm_mlp") == 2
+
+
+def test_compiled_in_one_graph():
+    plain, ours = pair("Qwen3")
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    ours.compile(backend=backend, fullgraph=True)
+    assert_same(results_of(ours), results_of(plain))
+    assert (graphs[0].count("'norm_linear "), graphs[0].count("'norm_mlp ")) == (2, 2)
+    for model in (plain, ours):
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, y: 2 * y)
+    assert_same(results_of(ours), results_of(plain))
+
+
+def test_copies_and_restore():
+    plain, ours = pair()
+    names = [f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")]
+    assert hf.swap_layers(ours) == names
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    torch.save(ours, file := io.BytesIO())
+    for twin in (copy.deepcopy(ours), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert hf.explain_layers(twin)["model.layers.0"].fused == (HEAD, TAIL)
+    layer = ours.model.layers[1]
+    layer.__class__ = type("Sharded", (type(layer),), {})  # As FSDP2 does.
+    assert_same(results_of(ours), results_of(plain))
+    assert hf.restore(ours) == names
+    assert type(ours.model.layers[0]) is type(plain.model.layers[0])
+    assert_same(results_of(ours), results_of(plain), 0)
+    assert hf.explain_layers(ours)["model.layers.0"] == ((), {"": "it is not swapped"})
+
+
+def test_smollm2_generates_the_same_tokens(calls):
+    model, tokenizer = pretrained(SMALL_LLAMA)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    expected = model.generate(**prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False)
+    hf.swap_layers(model)
+    assert torch.equal(model.generate(**prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False), expected)
+    assert calls == ["norm_heads", "norm_mlp"] * 30 * 8
