@@ -1,7 +1,7 @@
 """The calls that take the place of a decoder layer's steps. Dynamo can trace them.
 
-The weights are proven to suit the layer's input. Other values come from the model's own code, so each call checks those,
-and gives None if they are not what it takes.
+The weights are proven to suit the layer's input. Other values come from the model's own code, so each call checks
+those, and gives None if they are not what it takes.
 """
 
 from typing import Any, TypeAlias

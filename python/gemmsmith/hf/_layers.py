@@ -6,13 +6,14 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
 
-from gemmsmith._dispatch import Precision
+from gemmsmith._dispatch import Precision, check_flag
 from gemmsmith._epilogue.sandbox import sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _fusions, _mlps, _modules
+from gemmsmith.hf import _fusions, _loss, _mlps, _modules
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
 from gemmsmith.hf._tracer import Tracer
@@ -22,10 +23,10 @@ _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
 class LayerReport(NamedTuple):
-    """What `explain_layers` says of one decoder layer."""
+    """What `explain_layers` says of one decoder layer, or of a head."""
 
     fused: tuple[tuple[str, ...], ...]
-    """For each native call, what it computes: the names of modules, "rope" and "residual"."""
+    """For each native call, what it computes: the names of modules, "rope", "residual" and "loss"."""
     unfused: dict[str, str]
     """By the name of each module that is called as it is: why. The layer's own name is ""."""
 
@@ -97,7 +98,7 @@ def _captured() -> str:
     """The outputs that transformers is collecting, or "*" where Dynamo cannot know."""
     if torch.compiler.is_dynamo_compiling() and not _active_collector.compiling:
         return "*"
-    return ",".join(_active_collector.get() or ())  # type: ignore[no-untyped-call]
+    return ",".join(_active_collector.get() or ())
 
 
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -130,41 +131,58 @@ def _usual_proof(module: torch.nn.Module) -> _Proof:
 def _can_be_swapped(module: torch.nn.Module) -> bool:
     has_plain_forward = type(inspect.getattr_static(module, "forward")) is FunctionType
     is_free = "forward" not in vars(module) and not hasattr(type(module), "_gemmsmith_class")
-    return has_plain_forward and is_free and _modules.can_be_subclassed(type(module), GradientCheckpointingLayer)
+    harmless = GradientCheckpointingLayer, PreTrainedModel
+    return has_plain_forward and is_free and _modules.can_be_subclassed(type(module), *harmless)
 
 
 def swap_layers(
     model: torch.nn.Module,
     *,
+    fuse_loss: bool = True,
     precision: Precision | None = None,
     batch_invariant: bool = False,
     max_sms: int | None = None,
 ) -> list[str]:
     """Folds the norms, the residuals and RoPE of `model`'s decoder layers into their products, in place.
 
-    It also does what `swap_mlps` does, with the same options, and returns the names of all the swapped modules. Attention
-    and the cache stay transformers' own, and so do parameters, hooks and hidden states. In each call, a layer fuses only
-    what its own code is proven to compute. `explain_layers` tells what that is.
+    It also does what `swap_mlps` does, with the same options, and returns the names of all the swapped modules.
+    Attention and the cache stay transformers' own, and so do parameters, hooks and hidden states. In each call, a layer
+    fuses only what its own code is proven to compute. `explain_layers` tells what that is.
+
+    Args:
+        fuse_loss: A model that trains on `labels` finds its loss by `linear_cross_entropy`, and its logits only if they
+            are read.
     """
     modules = _mlps.modules_of("swap_layers", model)
+    check_flag("swap_layers", "fuse_loss", fuse_loss)
     modes.check_options("swap_layers", precision, batch_invariant, max_sms)
     _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
     for _, module in modules:
-        if isinstance(module, GradientCheckpointingLayer) and _can_be_swapped(module):
-            _modules.set_forward(module, _forward)
+        is_layer = isinstance(module, GradientCheckpointingLayer)
+        if (is_layer or (fuse_loss and _loss.has_head(module))) and _can_be_swapped(module):
+            _modules.set_forward(module, _forward if is_layer else _loss.forward)
             _modules.set_settings(module, (precision, batch_invariant, max_sms))
             _mlps.align(module)
+        elif not fuse_loss and _modules.has_forward(module, _loss.forward):
+            _modules.reset_forward(module)
     return [name for name, module in modules if _modules.is_swapped(module)]
 
 
 def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
-    """By the name of each decoder layer: what a call would fuse as the model now is, and why it would not fuse the rest."""
+    """By the name of each decoder layer and head: what a call would fuse as the model now is, and why not the rest."""
     reports = {}
     for name, module in _mlps.modules_of("explain_layers", model):
+        has_head = _loss.has_head(module)
+        if not has_head and not isinstance(module, GradientCheckpointingLayer):
+            continue
         if _modules.has_forward(module, _forward):
             proof = _usual_proof(module)
             reports[name] = LayerReport(proof.fused, dict(proof.unfused))
-        elif isinstance(module, GradientCheckpointingLayer):
+            continue
+        if _modules.has_forward(module, _loss.forward):
+            reason = _loss.obstacle(module.lm_head)
+        else:
             reason = "it is not swapped" if _can_be_swapped(module) else "its forward or its class has been replaced"
-            reports[name] = LayerReport((), {"": reason})
+        key = f"{name}.lm_head".removeprefix(".") if has_head else name
+        reports[key] = LayerReport((), {"": reason}) if reason else LayerReport((("lm_head", "loss"),), {})
     return reports

@@ -179,7 +179,7 @@ def swap_mlps(
 
 
 def restore(model: torch.nn.Module) -> list[str]:
-    """Undoes `swap_layers` and `swap_mlps`, in place, and returns the names of the modules that have their own class again."""
+    """Undoes `swap_layers` and `swap_mlps`, in place, and returns the names of the modules that were swapped."""
     names = []
     for name, module in modules_of("restore", model):
         _modules.set_settings(module, None)

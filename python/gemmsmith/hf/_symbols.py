@@ -71,6 +71,8 @@ class Record(Protocol):
 
 class Symbol:
     __array_ufunc__ = None
+    _record: Record
+    _source: Any
 
     def __init__(self, record: Record, source: Any) -> None:
         vars(self).update(_record=record, _source=source)

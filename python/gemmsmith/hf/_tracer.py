@@ -7,6 +7,7 @@ attention is looked into. The cache, the attention function and any other module
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
@@ -103,7 +104,7 @@ def _is_only_passed_on(table: dict[str, Any]) -> bool:
     later = [x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti]
     return names.isdisjoint(frame.f_code.co_cellvars) and all(
         after.opname == "DICT_MERGE"
-        for step, after in zip(later, later[1:], strict=False)
+        for step, after in itertools.pairwise(later)
         if "LOAD_FAST" in step.opname and not names.isdisjoint(_names(step))
     )
 

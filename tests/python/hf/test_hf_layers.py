@@ -5,7 +5,6 @@ import io
 
 import pytest
 import torch
-
 from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of
 
 transformers = pytest.importorskip("transformers")
@@ -220,7 +219,7 @@ def test_compiled_in_one_graph():
 
 def test_copies_and_restore():
     plain, ours = pair()
-    names = [f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")]
+    names = ["", *[f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")]]
     assert hf.swap_layers(ours) == names
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
     torch.save(ours, file := io.BytesIO())
@@ -233,6 +232,77 @@ def test_copies_and_restore():
     assert type(ours.model.layers[0]) is type(plain.model.layers[0])
     assert_same(results_of(ours), results_of(plain), 0)
     assert hf.explain_layers(ours)["model.layers.0"] == ((), {"": "it is not swapped"})
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """An entry for each time that deferred logits are computed."""
+    from gemmsmith.hf import _logits
+
+    made, linear = [], _logits.linear
+    monkeypatch.setattr(_logits, "linear", lambda *given, **options: made.append(1) or linear(*given, **options))
+    return made
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_logits_are_computed_only_when_read(autocast, reads):
+    models = pair()
+    labels = TOKENS.masked_fill(TOKENS < 20, -100)
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        theirs, own = [model.train()(TOKENS, labels=labels, num_items_in_batch=torch.tensor(7)) for model in models]
+    for model, output in zip(models, (theirs, own), strict=True):
+        output.loss.backward()
+        torch.optim.SGD(model.parameters(), lr=1.0).step()
+    assert hf.explain_layers(models[1])["lm_head"] == ((("lm_head", "loss"),), {})
+    assert (own.logits.shape, own.logits.dtype) == (theirs.logits.shape, theirs.logits.dtype)
+    wide = own.logits.float()  # As accelerate converts a model's results.
+    assert not reads
+    results = [
+        {"loss": output.loss.detach(), "logits": logits.detach()}
+        | {name: x.grad for name, x in model.named_parameters()}
+        for model, output, logits in zip(models, (theirs, own), (theirs.logits, wide), strict=True)
+    ]
+    assert_same(results[1], results[0], 1e-2 if autocast else 1e-4)
+    assert len(reads) == 1
+    assert own.logits.tolist() == wide.tolist()
+
+
+def test_logits_have_a_gradient_and_can_be_written(reads):
+    results = []
+    for model in pair():
+        output = model.train()(TOKENS, labels=TOKENS)
+        output.logits.div_(2)[:, 0] = 1
+        again = torch.nn.functional.cross_entropy(output.logits.view(-1, 96), TOKENS.view(-1))
+        (output.loss + again + output.logits[:, 1:].logsumexp(-1).mean()).backward()
+        results.append({"logits": output.logits.detach()} | {name: x.grad for name, x in model.named_parameters()})
+    assert_same(results[1], results[0])
+    assert len(reads) == 1
+    with pytest.raises(RuntimeError, match="fuse_loss=False"):
+        output.logits.retain_grad()
+
+
+def test_other_calls_get_plain_logits():
+    _, model = pair()
+    assert type(model.train()(TOKENS).logits) is type(model.eval()(TOKENS, labels=TOKENS).logits) is torch.Tensor
+    hook = model.lm_head.register_forward_hook(lambda *_: None)
+    assert type(model.train()(TOKENS, labels=TOKENS).logits) is torch.Tensor
+    assert hf.explain_layers(model)["lm_head"] == ((), {"": "it has a hook"})
+    hook.remove()
+    hf.swap_layers(model, fuse_loss=False)
+    assert type(model(TOKENS, labels=TOKENS).logits) is torch.Tensor
+
+
+def test_trainer_follows_the_plain_loss_and_saves(tmp_path, reads):
+    pytest.importorskip("accelerate")
+    options = {"max_steps": 3, "learning_rate": 1e-2, "per_device_train_batch_size": 2, "report_to": []}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, gradient_accumulation_steps=2, **options)
+    data, models = [{"input_ids": row, "labels": row} for row in TOKENS] * 2, pair()
+    theirs, own = [transformers.Trainer(model, arguments, train_dataset=data).train().training_loss for model in models]
+    assert own == pytest.approx(theirs, rel=1e-4)
+    assert not reads
+    models[1].save_pretrained(tmp_path / "saved")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(loaded.state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
 def test_smollm2_generates_the_same_tokens(calls):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.models import DEVICES
 
 import gemmsmith as gs
 import gemmsmith.torch
 from gemmsmith import _dispatch
-from support.models import DEVICES
 
 EPSILON = 1e-6
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 2.5e-3}

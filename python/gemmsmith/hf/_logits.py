@@ -1,0 +1,134 @@
+"""Logits that are computed only when something reads them. Their cross-entropy is not such a reader."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+import gemmsmith as gs
+from gemmsmith.torch import linear, linear_cross_entropy
+
+_aten = torch.ops.aten
+_NEED_MEMORY = (
+    "tolist",
+    "numpy",
+    "data_ptr",
+    "untyped_storage",
+    "__array__",
+    "__dlpack__",
+    "__reduce_ex__",
+    "__repr__",
+)
+
+
+class Head(NamedTuple):
+    """The operands of the logits, which nothing else may write to."""
+
+    x: torch.Tensor
+    weight: Any
+    bias: torch.Tensor | None
+    options: dict[str, Any]
+
+
+class Logits(torch.Tensor):
+    """A head's result, or that in float32, or a view of either with the same rows."""
+
+    _head: Head
+    _viewed: "Logits | None"
+    _computed: torch.Tensor | None
+
+    @staticmethod
+    def of(head: Head, shape: Any, dtype: torch.dtype, viewed: "Logits | None" = None) -> "Logits":
+        logits: Logits = torch.Tensor._make_wrapper_subclass(Logits, shape, dtype=dtype, device=head.x.device)
+        logits._head, logits._viewed, logits._computed = head, viewed, None
+        return logits
+
+    def _is_unread(self) -> bool:
+        """Whoever has read the values may also have changed them."""
+        return self._computed is None if self._viewed is None else self._viewed._is_unread()
+
+    def _read(self) -> torch.Tensor:
+        if self._viewed is not None:
+            return self._viewed._read().view(self.shape)
+        if self._computed is None:
+            x, weight, bias, options = self._head
+            with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+                self._computed = linear(x, weight, bias, **options).to(self.dtype).view(self.shape)
+        return self._computed
+
+    def retain_grad(self) -> None:
+        raise RuntimeError(
+            "The gradient of a fused loss does not pass through the logits. Use swap_layers(model, fuse_loss=False)."
+        )
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is F.cross_entropy and (loss := _cross_entropy(*args, **(kwargs or {}))) is not None:
+                return loss
+            if getattr(func, "__name__", None) in _NEED_MEMORY and type(args[0]) is Logits:
+                args = _aten.alias(args[0]), *args[1:]
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        own, kwargs = args[0] if args else None, kwargs or {}
+        if type(own) is Logits and own._is_unread():
+            if func is _aten._to_copy.default and kwargs == {"dtype": torch.float32}:
+                return Logits.of(own._head, own.shape, torch.float32)
+            if func is _aten.view.default and list(args[1]) == [-1, own.shape[-1]]:
+                return Logits.of(own._head, (own.shape[:-1].numel(), own.shape[-1]), own.dtype, own)
+        if type(own) is Logits and torch.Tag.inplace_view in func.tags:
+            raise RuntimeError(f"{func} cannot change the shape of logits beside a fused loss. Clone them first.")
+        args, kwargs = tree_map_only(Logits, Logits._read, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _cross_entropy(input: Any, target: Any, weight: Any = None, *others: Any, **keywords: Any) -> torch.Tensor | None:
+    """None unless it is the plain loss of unread logits in float32, whose gradient nobody awaits."""
+    if type(input) is not Logits or not input._is_unread() or input.dim() != 2 or input.dtype is not torch.float32:
+        return None
+    if type(target) is not torch.Tensor or target.dtype is not torch.int64 or target.device != input.device:
+        return None
+    keywords = {name: value for name, value in keywords.items() if value is not None}
+    if (
+        target.shape != input.shape[:1]
+        or weight is not None
+        or others
+        or "size_average" in keywords
+        or "reduce" in keywords
+    ):
+        return None
+    x, head_weight, bias, options = input._head
+    needs_gradient = any(isinstance(part, torch.Tensor) and part.requires_grad for part in (x, head_weight, bias))
+    if torch.is_grad_enabled() and needs_gradient != input.requires_grad:  # They were converted under no_grad.
+        return None
+    with torch.autocast(x.device.type, enabled=False):
+        return linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, **keywords, **options)
+
+
+class _Defer(torch.autograd.Function):
+    """Its backward pass runs only if something other than the fused loss has used the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, options: dict[str, Any]) -> Any:
+        ctx.compressed, ctx.options = None if isinstance(weight, torch.Tensor) else weight, options
+        ctx.save_for_backward(x, weight if ctx.compressed is None else None)
+        ctx.set_materialize_grads(False)
+        return Logits.of(Head(x, weight, bias, options), (*x.shape[:-1], weight.shape[0]), x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor | None) -> tuple[Any, ...]:
+        if dy is None:
+            return None, None, None, None
+        (x, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, dy.flatten(0, -2)
+        dx = gs.matmul(dy, ctx.compressed if weight is None else weight, **ctx.options) if wanted[0] else None
+        dw = gs.matmul(rows.mT, x.flatten(0, -2), **ctx.options) if wanted[1] else None
+        return dx, dw, rows.sum(0) if wanted[2] else None, None
+
+
+def deferred(x: torch.Tensor, weight: Any, bias: Any, dtype: torch.dtype, options: dict[str, Any]) -> torch.Tensor:
+    """`linear(x, weight, bias)` in `dtype`. It holds copies, so it reads the same after an optimizer's step."""
+    copies = [part.to(dtype, copy=True) if isinstance(part, torch.Tensor) else part for part in (x, weight, bias)]
+    return _Defer.apply(*copies, options)  # type: ignore[no-any-return,no-untyped-call]
