@@ -13,7 +13,7 @@ from transformers.utils.output_capturing import _active_collector
 from gemmsmith._dispatch import Precision, check_flag
 from gemmsmith._epilogue.sandbox import sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _fusions, _loss, _mlps, _modules
+from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
 from gemmsmith.hf._tracer import Tracer
@@ -145,7 +145,9 @@ def swap_layers(
 ) -> list[str]:
     """Folds the norms, the residuals and RoPE of `model`'s decoder layers into their products, in place.
 
-    It also does what `swap_mlps` does, with the same options, and returns the names of all the swapped modules.
+    It also does what `swap_mlps` does, with the same options, and fuses the LoRA layers that the model has or gets. It
+    returns the names of all the swapped modules.
+
     Attention and the cache stay transformers' own, and so do parameters, hooks and hidden states. In each call, a layer
     fuses only what its own code is proven to compute. `explain_layers` tells what that is.
 
@@ -165,7 +167,21 @@ def swap_layers(
             _mlps.align(module)
         elif not fuse_loss and _modules.has_forward(module, _loss.forward):
             _modules.reset_forward(module)
-    return [name for name, module in modules if _modules.is_swapped(module)]
+    adapters = _lora.swap_adapters(model, (precision, batch_invariant, max_sms))
+    return [name for name, module in modules if _modules.is_swapped(module) or name in adapters]
+
+
+def restore(model: torch.nn.Module) -> list[str]:
+    """Undoes `swap_layers` and `swap_mlps`, in place, and returns the names of the modules that were swapped."""
+    modules, names = _mlps.modules_of("restore", model), []
+    adapters = _lora.swap_adapters(model, None)
+    for name, module in modules:
+        _modules.set_settings(module, None)
+        if _modules.is_swapped(module) or name in adapters:
+            names.append(name)
+        if _modules.is_swapped(module):
+            _modules.reset_forward(module)
+    return names
 
 
 def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:

@@ -176,14 +176,3 @@ def swap_mlps(
         if _modules.is_swapped(module) or _modules.multiplies(module):
             _modules.set_settings(module, (precision, batch_invariant, max_sms))
     return [name for name, module in modules if _modules.has_forward(module, forward)]
-
-
-def restore(model: torch.nn.Module) -> list[str]:
-    """Undoes `swap_layers` and `swap_mlps`, in place, and returns the names of the modules that were swapped."""
-    names = []
-    for name, module in modules_of("restore", model):
-        _modules.set_settings(module, None)
-        if _modules.is_swapped(module):
-            _modules.reset_forward(module)
-            names.append(name)
-    return names

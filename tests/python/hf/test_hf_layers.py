@@ -2,14 +2,21 @@
 
 import copy
 import io
+import runpy
+from pathlib import Path
 
 import pytest
-import torch
-from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of
 
+torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-hf = pytest.importorskip("gemmsmith.hf")
 
+from support.checkpoints import tiny_model, write  # noqa: E402
+from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of  # noqa: E402
+from support.packed_checkpoints import PACKED  # noqa: E402
+
+from gemmsmith import hf  # noqa: E402
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -199,6 +206,10 @@ def test_peft(swaps_first, calls):
         hf.swap_layers(models[1])
     assert_same(results_of(models[1]), results_of(models[0]))
     assert calls.count("norm_mlp") == 2
+    adapted = models[1].base_model.model.model.layers[0].self_attn.q_proj
+    assert type(adapted) is not peft.tuners.lora.Linear
+    assert "base_model.model.model.layers.0.self_attn.q_proj" in hf.restore(models[1])
+    assert type(adapted) is peft.tuners.lora.Linear
 
 
 def test_compiled_in_one_graph():
@@ -305,10 +316,25 @@ def test_trainer_follows_the_plain_loss_and_saves(tmp_path, reads):
     torch.testing.assert_close(loaded.state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
-def test_smollm2_generates_the_same_tokens(calls):
-    model, tokenizer = pretrained(SMALL_LLAMA)
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
-    expected = model.generate(**prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False)
+@pytest.mark.parametrize("device", DEVICES)
+def test_compressed_weights(device, tmp_path, calls):
+    folder, _ = write(tiny_model("llama", num_hidden_layers=1), PACKED["nf4-nested"], tmp_path)
+    model = hf.load_model(folder, dtype=torch.float32, device_map=device).train()
+    expected = results_of(model)
     hf.swap_layers(model)
-    assert torch.equal(model.generate(**prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False), expected)
+    assert_same(results_of(model), expected)
+    assert calls == ["norm_heads", "norm_mlp"]
+
+
+def test_the_examples_on_smollm2(calls):
+    generate, fine_tune = (runpy.run_path(str(EXAMPLES / f"{name}.py"))[name] for name in ("generate", "fine_tune"))
+    plain, tokenizer = pretrained(SMALL_LLAMA)
+    ours = copy.deepcopy(plain)
+    hf.swap_layers(ours)
+    assert generate(ours, tokenizer, new_tokens=8) == generate(plain, tokenizer, new_tokens=8)
     assert calls == ["norm_heads", "norm_mlp"] * 30 * 8
+    for model in (plain, ours):
+        del model.model.layers[2:]
+    own, theirs = (fine_tune(model, tokenizer, steps=3, length=144) for model in (ours, plain))
+    assert own == pytest.approx(theirs, rel=1e-4)
+    assert own[-1] < own[0]

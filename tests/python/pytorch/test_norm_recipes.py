@@ -1,13 +1,15 @@
 """The recipes with an RMSNorm, against the same formulas in float64."""
 
 import pytest
-import torch
-import torch.nn.functional as F
-from support.models import DEVICES
 
-import gemmsmith as gs
-import gemmsmith.torch
-from gemmsmith import _dispatch
+torch = pytest.importorskip("torch")
+
+import torch.nn.functional as F  # noqa: E402
+from support.models import DEVICES  # noqa: E402
+
+import gemmsmith as gs  # noqa: E402
+import gemmsmith.torch  # noqa: E402
+from gemmsmith import _dispatch  # noqa: E402
 
 EPSILON = 1e-6
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2, torch.float16: 2.5e-3}
