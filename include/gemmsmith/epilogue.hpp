@@ -153,13 +153,16 @@ struct ReductionOptions {
   bool per_group = false;
 };
 
-/// Reductions can only be outputs. They are computed in fp32, in a fixed order, and are float32 by default.
+/// Reductions are computed in fp32, in a fixed order, and are float32 by default. An epilogue that uses the result of
+/// one again, or has `argmax` or `heads`, takes several passes: `fused` and a `Work` run it, and a `Plan` does not.
 GEMMSMITH_API Value sum(const Value& value, const ReductionOptions& options = {});
 GEMMSMITH_API Value amax(const Value& value, const ReductionOptions& options = {});
 /// The greatest absolute value.
 GEMMSMITH_API Value absmax(const Value& value, const ReductionOptions& options = {});
 /// log(sum(exp(value))), with no overflow. Without `options` it gives a value per row.
 GEMMSMITH_API Value logsumexp(const Value& value, const ReductionOptions& options = {.axis = {-1}});
+/// The int32 index of the greatest value along one of the last two axes: the lowest of a tie, or of any NaN.
+GEMMSMITH_API Value argmax(const Value& value, int axis = -1, bool keepdims = false);
 /// Any of these by its name.
 GEMMSMITH_API Value reduce(std::string_view name, const Value& value, const ReductionOptions& options = {});
 
@@ -170,6 +173,9 @@ GEMMSMITH_API std::vector<Value> pairs(const Value& value, int n = 2);
 /// The inverses of `halves` and `pairs`: a value twice as wide.
 GEMMSMITH_API Value join_halves(const Value& a, const Value& b);
 GEMMSMITH_API Value join_pairs(const Value& a, const Value& b);
+/// `value` with its last axis as two: heads, and the `size` columns of each. `join_heads` makes them one again.
+GEMMSMITH_API Value heads(const Value& value, int size);
+GEMMSMITH_API Value join_heads(const Value& value);
 
 /// What a product's result goes through before it is stored: named inputs, and one expression per output.
 /// It is immutable and cheap to copy.
@@ -191,7 +197,7 @@ class GEMMSMITH_API Epilogue {
   const std::vector<QuantizedOutput>& quantized_outputs() const;
   /// Whether an input is read position by position, as a seed, an initial value or the scales of blocks are not.
   bool reads_elementwise(int input) const;
-  /// Whether it has no reduction, no `quantize` and no stochastic rounding, whose results depend on the axes.
+  /// Whether it has no reduction, no heads, no `quantize` and no stochastic rounding, whose results depend on the axes.
   bool is_elementwise() const;
 
   /// Its outputs with other values in place of `acc` and of its inputs, from which to build another epilogue.

@@ -102,9 +102,12 @@ int Tape::record(const Value& value, Visited& visited, std::vector<Value>& compo
   if (const auto seen = visited.find(&expression); seen != visited.end()) return seen->second;
   if (expression.operation.kind == Kind::reduce) {
     fail(
-        "vjp: the value to differentiate involves a reduction, which can only be an output. Differentiate the value "
+        "vjp: the value to differentiate involves a reduction, but vjp works position by position. Differentiate the "
+        "value "
         "that is reduced: for a sum, its cotangent is the sum's, broadcast.");
   }
+  if (expression.operation.kind == Kind::heads || expression.operation.kind == Kind::join_heads)
+    fail("vjp: the value to differentiate involves heads or join_heads. Apply those outside the function.");
   if (expression.operation.kind == Kind::quantize) {
     fail(
         "vjp: the value to differentiate involves quantize, which has no derivative. Differentiate the value that it "

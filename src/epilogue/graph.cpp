@@ -30,14 +30,6 @@ class Flattener {
     if (const auto seen = visited_.find(&expression); seen != visited_.end()) return seen->second;
     Node node{expression.operation, {}};
     for (const Value& operand : expression.operands) {
-      if (operand.expression().operation.kind == Kind::reduce) {
-        fail(
-            "{}: the epilogue cannot be fused, because it uses the result of a reduction again. That result exists "
-            "only "
-            "once every tile is done, so it can only be an output. Return it, and apply it in a second call; for "
-            "another type than float32, use out_dtype and not cast.",
-            graph_.name);
-      }
       if (operand.expression().operation.kind == Kind::quantize) {
         fail(
             "{}: the epilogue uses a result of quantize again, but that can only be an output. Use the value that it "
@@ -126,6 +118,13 @@ std::vector<std::string> names_of(const std::vector<Value>& inputs, std::string_
   return names;
 }
 
+bool needs_own_pass(const Node& node, const NodeList& list) {
+  const Operation& operation = node.operation;
+  return operation.kind == Kind::heads || operation.kind == Kind::join_heads ||
+         (operation.kind == Kind::reduce && operation.reducer->gives_index) ||
+         std::ranges::any_of(node.operands, [&](int i) { return list.nodes[i].operation.kind == Kind::reduce; });
+}
+
 std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const std::vector<Value>& outputs,
                                         std::string_view name) {
   if (outputs.empty() || outputs.size() > max_outputs) {
@@ -134,7 +133,7 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
   auto graph = std::make_shared<Graph>();
   graph->name = name;
   graph->inputs = names_of(inputs, name);
-  const NodeList written = Flattener(*graph, false).flatten(outputs);
+  const NodeList& written = graph->written = Flattener(*graph, false).flatten(outputs);
   graph->quantized_outputs = find_quantized_outputs(written, name);
   graph->text = print(written, graph->inputs);
   if (graph->text.size() > max_text_bytes) {
@@ -150,6 +149,7 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
   std::ranges::for_each(written.outputs, use);
   for (const Node& node : written.nodes) {
     std::ranges::for_each(elementwise_operands(node), use);
+    graph->has_passes = graph->has_passes || needs_own_pass(node, written);
     const Function* function = node.operation.function;
     if (function != nullptr && function->info.is_activation &&
         std::ranges::count(graph->activations, function->info.name) == 0) {
@@ -186,7 +186,7 @@ bool Epilogue::reads_elementwise(int input) const { return graph_->input_is_used
 
 bool Epilogue::is_elementwise() const {
   using Kind = epilogue::Operation::Kind;
-  return std::ranges::none_of(graph_->expanded.nodes, [](const epilogue::Node& node) {
+  return !graph_->has_passes && std::ranges::none_of(graph_->expanded.nodes, [](const epilogue::Node& node) {
     const Kind kind = node.operation.kind;
     return kind == Kind::reduce || kind == Kind::quantize || (kind == Kind::cast && node.operands.size() > 1);
   });

@@ -27,7 +27,21 @@ enum class Split : std::uint8_t { halves, pairs };
 
 /// What a node does, apart from its operands. Fields that its kind does not use keep their defaults.
 struct Operation {
-  enum class Kind : std::uint8_t { acc, input, constant, row, column, function, cast, split, join, reduce, quantize };
+  enum class Kind : std::uint8_t {
+    acc,
+    input,
+    constant,
+    row,
+    column,
+    function,
+    cast,
+    split,
+    join,
+    reduce,
+    quantize,
+    heads,
+    join_heads
+  };
   Kind kind = Kind::acc;
   std::string input_name = {};
   const Function* function = nullptr;
@@ -37,7 +51,7 @@ struct Operation {
   std::uint64_t bits = 0;
   /// Whether an int64 constant is from 2^63 on. It is then a float to everything but a seed.
   bool is_unsigned = false;
-  /// A split gives the `part`-th of `parts` values.
+  /// A split gives the `part`-th of `parts` values. Heads have `parts` columns each.
   Split split = Split::halves;
   int parts = 0;
   int part = 0;
@@ -92,6 +106,7 @@ struct Graph {
   std::string name;
   std::vector<std::string> inputs;
   std::vector<Value> outputs;
+  NodeList written;
   /// With every composed function replaced by its primitives.
   NodeList expanded;
   /// Whether each input is read at the product's positions, as a seed or an initial value is not.
@@ -99,6 +114,8 @@ struct Graph {
   std::vector<std::string> activations;
   std::vector<QuantizedOutput> quantized_outputs;
   std::string text;
+  /// Whether no single pass over the product can compute it. A recipe then divides it into epilogues that one can.
+  bool has_passes = false;
 };
 
 /// The operands of `node` that it reads position by position: all but a seed, an initial value and scales of blocks.

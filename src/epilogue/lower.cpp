@@ -91,7 +91,9 @@ class Lowering {
         return {operation.reducer->term.empty() ? value : builder_.apply(operation.reducer->term, {value})};
       }
       case Kind::split:
-      case Kind::join: break;
+      case Kind::join:
+      case Kind::heads:
+      case Kind::join_heads: break;
     }
     return operands[0];
   }

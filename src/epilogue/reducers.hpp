@@ -27,6 +27,8 @@ struct Reducer {
   Share share = Share::all;
   /// Whether text that names no axis means the last one, and not all of them.
   bool is_by_row = false;
+  /// Whether the result is the first index at which the fold's result lies. That takes passes of its own.
+  bool gives_index = false;
 
   /// Whether its derivative does not depend on the values.
   constexpr bool is_linear() const { return share == Share::all; }
@@ -46,6 +48,7 @@ inline constexpr Reducer reducers[] = {
     {"amax", "", "maximum", greater_of, lowest, lowest, Reducer::Share::ties},
     {"absmax", "abs", "maximum", greater_of, lowest, 0, Reducer::Share::ties},
     {"logsumexp", "", "logaddexp", log_add_exp, lowest, lowest, Reducer::Share::softmax, true},
+    {"argmax", "", "maximum", greater_of, lowest, lowest, Reducer::Share::ties, true, true},
 };
 
 /// Null if there is none.

@@ -130,6 +130,10 @@ const std::vector<Form>& forms() {
       {"pairs",
        {"v", "n"},
        [](const Bound& b) { return pairs(b.value(0), b.has(1) ? literal_integer(b.value(1), "'n'") : 2); }},
+      {"heads",
+       {"v", "size"},
+       [](const Bound& b) -> Tuple { return {heads(b.value(0), literal_integer(b.value(1), "'size'"))}; }},
+      {"join_heads", {"v"}, [](const Bound& b) -> Tuple { return {join_heads(b.value(0))}; }},
       {"join_halves", {"a", "b"}, [](const Bound& b) -> Tuple { return {join_halves(b.value(0), b.value(1))}; }},
       {"join_pairs", {"a", "b"}, [](const Bound& b) -> Tuple { return {join_pairs(b.value(0), b.value(1))}; }},
   };

@@ -135,6 +135,8 @@ Value cast(const Value& value, DType dtype, Rounding rounding, const std::option
 Value reduce(std::string_view name, const Value& value, const ReductionOptions& options) {
   const epilogue::Reducer* reducer = epilogue::find_reducer(name);
   if (reducer == nullptr) fail("reduce: {} is not the name of a reduction.", quoted_text(name));
+  if (reducer->gives_index && (options.axis.size() != 1 || options.initial || options.per_group))
+    fail("{}: it takes one 'axis', and neither 'initial' nor 'per_group'.", name);
   std::vector<Value> operands = {value};
   if (options.initial) {
     const Kind kind = operands.emplace_back(*options.initial).expression().operation.kind;
@@ -158,6 +160,17 @@ Value amax(const Value& value, const ReductionOptions& options) { return reduce(
 Value absmax(const Value& value, const ReductionOptions& options) { return reduce("absmax", value, options); }
 
 Value logsumexp(const Value& value, const ReductionOptions& options) { return reduce("logsumexp", value, options); }
+
+Value argmax(const Value& value, int axis, bool keepdims) {
+  return reduce("argmax", value, {.axis = {axis}, .keepdims = keepdims});
+}
+
+Value heads(const Value& value, int size) {
+  if (size < 1) fail("heads: 'size' is {}, but a head has at least one column.", size);
+  return make_value({.kind = Kind::heads, .parts = size}, {value});
+}
+
+Value join_heads(const Value& value) { return make_value({.kind = Kind::join_heads}, {value}); }
 
 std::pair<Value, Value> halves(const Value& value) {
   return {part_of(value, Split::halves, 2, 0), part_of(value, Split::halves, 2, 1)};

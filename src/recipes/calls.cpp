@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "core/in_call.hpp"
+#include "epilogue/graph.hpp"
 #include "gemmsmith/experts.hpp"
 #include "gemmsmith/matmul.hpp"
 #include "gemmsmith/quantize.hpp"
@@ -71,6 +72,21 @@ Work quantize_work(const TensorView& x, const Quantized& out, Scaling scaling) {
 }  // namespace
 
 void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& options, Stream stream) {
+  if (epilogue.graph().has_passes) {
+    Bundle bundle{arguments.a, arguments.b};
+    bundle.leaves.insert(bundle.leaves.end(), arguments.inputs.begin(), arguments.inputs.end());
+    for (const std::optional<TensorView>& indices : {arguments.offsets, arguments.k_offsets, arguments.gather})
+      bundle.leaves.push_back(indices ? Leaf(*indices) : std::nullopt);
+    if (arguments.inputs.size() != epilogue.inputs().size())
+      fail("{}: got {} input(s), but the epilogue takes {}.", epilogue.name(), arguments.inputs.size(),
+           epilogue.inputs().size());
+    const Recipe recipe(fmt::format("product {} epilogue={}", fields_of(options), epilogue.text()));
+    if (std::ssize(arguments.outputs) != epilogue.output_count())
+      fail("{}: got {} output(s), but the epilogue has {}. Pass one for each.", epilogue.name(),
+           arguments.outputs.size(), epilogue.output_count());
+    Work(recipe, bundle, Tensors(arguments.outputs.begin(), arguments.outputs.end())).run(stream);
+    return;
+  }
   const Plan plan = Plan::cached(epilogue, arguments, options);
   ops::with_scratch(arguments.a.values().device, plan.workspace_bytes(), stream,
                     [&](std::span<std::byte> workspace) { plan.run(arguments, workspace, stream); });

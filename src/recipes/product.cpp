@@ -1,6 +1,6 @@
 // `product`, and `matmul` and `linear`, which build its epilogue.
 
-#include "gradient/product.hpp"
+#include "recipes/product.hpp"
 
 #include <algorithm>
 
@@ -12,14 +12,6 @@
 
 namespace gemmsmith::recipes {
 namespace {
-
-/// A product's arguments by their roles.
-struct Roles {
-  Epilogue epilogue;
-  Argument a, b;
-  std::vector<Argument> inputs;
-  Argument offsets = {}, k_offsets = {}, gather = {};
-};
 
 /// Whether an epilogue can apply the scales of an input as it reads the values.
 bool scales_in_place(const epilogue::Graph& graph, int input, const Quantized& tensor) {
@@ -63,115 +55,43 @@ void use_real_inputs(Builder& builder, Roles& roles) {
   roles.epilogue = Epilogue(names, roles.epilogue.apply(acc(), values), graph.name);
 }
 
-/// The sizes of an output's real values.
-Sizes sizes_of(const Roles& roles, const problem::Shapes& shapes, int output) {
-  Sizes sizes(shapes.batch.size(), 1);
-  const auto take_batch = [&](const Sizes& own, int matrix_axes) {
-    for (int axis = -1; axis >= -std::min<int>(shapes.batch.size(), static_cast<int>(own.size()) - matrix_axes);
-         --axis) {
-      if (sizes.end()[axis].value == 1) sizes.end()[axis] = own.end()[axis - matrix_axes];
-    }
-  };
-  if (shapes.ragged) {
-    sizes[0] = (roles.offsets ? roles.offsets : roles.k_offsets).sizes[0] + -1;
-  } else {
-    take_batch(roles.a.sizes, 2), take_batch(roles.b.sizes, 2);
-    for (int i = 0; i < std::ssize(roles.inputs); ++i) {
-      if (roles.epilogue.reads_elementwise(i)) take_batch(roles.inputs[i].sizes, shapes.rank() - shapes.batch.size());
-    }
-  }
-  if (shapes.has_rows)
-    sizes.push_back(roles.gather && !roles.k_offsets ? roles.gather.sizes[0] : roles.a.sizes.end()[-2]);
-  if (shapes.has_columns) {
-    const int quarters = shapes.widths.outputs[output], whole = epilogue::product_width;
-    const Size& n = roles.b.sizes.back();
-    sizes.push_back(quarters >= whole ? n * (quarters / whole) : n.blocks(whole / quarters));
-  }
-  Sizes left;
-  for (int axis = 0; axis < std::ssize(sizes); ++axis) {
-    if ((shapes.reductions[output].dropped >> axis & 1) == 0)
-      left.push_back(shapes.reduces(output, axis) ? 1 : sizes[axis]);
-  }
-  return left;
-}
-
 class ProductRule : public Rule {
  public:
   void forward(Call& call) const override {
     Roles roles = roles_of(call);
-    work::ProductCall product = product_of(call, roles);
+    use_real_inputs(call.builder, roles);
+    if (roles.epilogue.graph().has_passes) return forward_in_passes(call, roles);
+    work::ProductCall product = roles.call(call.stage.options);
     const problem::Shapes shapes = problem::infer_shapes(product.epilogue.graph(), product.arguments);
-    for (const OutputSpec& spec : infer_outputs(product.epilogue, product.arguments))
-      product.arguments.outputs.push_back(add_output(call, roles, shapes, spec.dtype));
+    for (int i = 0; const OutputSpec& spec : infer_outputs(product.epilogue, product.arguments))
+      product.arguments.outputs.push_back(
+          add_product_result(call, roles.epilogue, roles.output_sizes(shapes, i++), spec.dtype));
     if (call.is_training()) {
-      const gradient::ProductDerivative derivative(product, targets_of(roles));
+      const gradient::ProductDerivative derivative(product, roles.targets());
       const int count = product.epilogue.output_count();
       product.epilogue = derivative.forward();
       if (product.epilogue.output_count() > count) {
         const problem::Shapes more = problem::infer_shapes(product.epilogue.graph(), product.arguments);
-        product.arguments.outputs.push_back(call.kept(derivative.saved_type(), sizes_of(roles, more, count)));
+        product.arguments.outputs.push_back(call.kept(derivative.saved_type(), roles.output_sizes(more, count)));
         product.options.zero_unused_rows[count] = true;
       }
     }
-    find_in_place(call, product);
+    for (int i = 0; const std::vector<int>& roots : find_in_place(product, !call.given.empty()))
+      call.outputs[i++].in_place = roots;
     call.builder.product(product.epilogue, product.arguments, product.options);
   }
 
   void backward(Call& call) const override {
     Roles roles = roles_of(call);
-    work::ProductCall product = product_of(call, roles);
+    use_real_inputs(call.builder, roles);
+    if (roles.epilogue.graph().has_passes) return backward_in_passes(call, roles);
+    work::ProductCall product = roles.call(call.stage.options);
     product.arguments.outputs.assign(call.results.begin(), call.results.begin() + product.epilogue.output_count());
-    gradient::ProductDerivative(product, targets_of(roles)).backward(call.builder, call.results, call.cotangents);
+    gradient::ProductDerivative(product, roles.targets()).backward(call.builder, call.results, call.cotangents);
   }
 
  private:
   virtual Roles roles_of(const Call& call) const = 0;
-
-  static work::ProductCall product_of(Call& call, Roles& roles) {
-    use_real_inputs(call.builder, roles);
-    Arguments arguments{roles.a.operand(),
-                        roles.b.operand(),
-                        {},
-                        {},
-                        roles.offsets.optional_tensor(),
-                        roles.k_offsets.optional_tensor(),
-                        roles.gather.optional_tensor()};
-    for (const Argument& input : roles.inputs) arguments.inputs.push_back(input.input());
-    return {roles.epilogue, arguments, call.stage.options};
-  }
-
-  static gradient::Targets targets_of(const Roles& roles) {
-    gradient::Targets targets{roles.a.gradients, roles.b.gradients, {}};
-    for (const Argument& input : roles.inputs) targets.inputs.push_back(input.gradient());
-    return targets;
-  }
-
-  static TensorView add_output(Call& call, const Roles& roles, const problem::Shapes& shapes, DType dtype) {
-    const int index = static_cast<int>(call.outputs.size());
-    const std::string name = roles.epilogue.output_count() == 1 ? "'out'" : fmt::format("'out[{}]'", index);
-    const Sizes real = sizes_of(roles, shapes, index);
-    for (const QuantizedOutput& each : roles.epilogue.quantized_outputs()) {
-      if (index != each.values && index != each.scales && index != each.zero_point) continue;
-      const auto [sizes, kind] = quantized_layout(real, each.format, each.block, index - each.values);
-      return call.result(name, dtype, sizes, kind);
-    }
-    return call.result(name, dtype, real, {.is_differentiable = true}, /*takes_out_dtype=*/true);
-  }
-
-  /// It also checks the whole product.
-  static void find_in_place(Call& call, const work::ProductCall& product) {
-    const Problem problem(product.epilogue, work::as_one_launch(product.arguments), product.options);
-    for (int output = 0; output < std::min(std::ssize(call.given), std::ssize(call.outputs)); ++output) {
-      for (int input = 0; const Input& given : product.arguments.inputs) {
-        const int position = input++;
-        if (given.tensor() == nullptr) continue;
-        Arguments together = product.arguments;
-        together.outputs[output].data = given.tensor()->data;
-        if (problem::is_in_place(problem.validated(), together, position, output))
-          call.outputs[output].in_place.push_back(work::root_of(given.tensor()->data));
-      }
-    }
-  }
 };
 
 class Fused final : public ProductRule {
@@ -242,6 +162,81 @@ class Linear final : public Matmul {
 };
 
 }  // namespace
+
+work::ProductCall Roles::call(const Options& options) const {
+  Arguments arguments{a.operand(),
+                      b.operand(),
+                      {},
+                      {},
+                      offsets.optional_tensor(),
+                      k_offsets.optional_tensor(),
+                      gather.optional_tensor()};
+  for (const Argument& input : inputs) arguments.inputs.push_back(input.input());
+  return {epilogue, arguments, options};
+}
+
+gradient::Targets Roles::targets() const {
+  gradient::Targets targets{a.gradients, b.gradients, {}};
+  for (const Argument& input : inputs) targets.inputs.push_back(input.gradient());
+  return targets;
+}
+
+Sizes Roles::output_sizes(const problem::Shapes& shapes, int output) const {
+  Sizes sizes(shapes.batch.size(), 1);
+  const auto take_batch = [&](const Sizes& own, int matrix_axes) {
+    for (int axis = -1; axis >= -std::min<int>(shapes.batch.size(), static_cast<int>(own.size()) - matrix_axes);
+         --axis) {
+      if (sizes.end()[axis].value == 1) sizes.end()[axis] = own.end()[axis - matrix_axes];
+    }
+  };
+  if (shapes.ragged) {
+    sizes[0] = (offsets ? offsets : k_offsets).sizes[0] + -1;
+  } else {
+    take_batch(a.sizes, 2), take_batch(b.sizes, 2);
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      if (epilogue.reads_elementwise(i)) take_batch(inputs[i].sizes, shapes.rank() - shapes.batch.size());
+    }
+  }
+  if (shapes.has_rows) sizes.push_back(gather && !k_offsets ? gather.sizes[0] : a.sizes.end()[-2]);
+  if (shapes.has_columns) {
+    const int quarters = shapes.widths.outputs[output], whole = gemmsmith::epilogue::product_width;
+    const Size& n = b.sizes.back();
+    sizes.push_back(quarters >= whole ? n * (quarters / whole) : n.blocks(whole / quarters));
+  }
+  Sizes left;
+  for (int axis = 0; axis < std::ssize(sizes); ++axis) {
+    if ((shapes.reductions[output].dropped >> axis & 1) == 0)
+      left.push_back(shapes.reduces(output, axis) ? 1 : sizes[axis]);
+  }
+  return left;
+}
+
+TensorView add_product_result(Call& call, const Epilogue& epilogue, const Sizes& real, DType dtype) {
+  const int index = static_cast<int>(call.outputs.size());
+  const std::string name = epilogue.output_count() == 1 ? "'out'" : fmt::format("'out[{}]'", index);
+  for (const QuantizedOutput& each : epilogue.quantized_outputs()) {
+    if (index != each.values && index != each.scales && index != each.zero_point) continue;
+    const auto [sizes, kind] = quantized_layout(real, each.format, each.block, index - each.values);
+    return call.result(name, dtype, sizes, kind);
+  }
+  return call.result(name, dtype, real, {.is_differentiable = true}, /*takes_out_dtype=*/true);
+}
+
+std::vector<std::vector<int>> find_in_place(const work::ProductCall& product, bool has_given_outputs) {
+  const Problem problem(product.epilogue, work::as_one_launch(product.arguments), product.options);
+  std::vector<std::vector<int>> roots(product.arguments.outputs.size());
+  for (int output = 0; has_given_outputs && output < std::ssize(roots); ++output) {
+    for (int input = 0; const Input& given : product.arguments.inputs) {
+      const int position = input++;
+      if (given.tensor() == nullptr) continue;
+      Arguments together = product.arguments;
+      together.outputs[output].data = given.tensor()->data;
+      if (problem::is_in_place(problem.validated(), together, position, output))
+        roots[output].push_back(work::root_of(given.tensor()->data));
+    }
+  }
+  return roots;
+}
 
 RulePointer product_rule(Fields& fields) { return std::make_unique<Fused>(fields); }
 RulePointer matmul_rule(Fields& fields) { return std::make_unique<Matmul>(fields); }

@@ -171,6 +171,7 @@ Explanation Work::explain(std::string_view arch) const {
     Explanation own = gemmsmith::explain(Problem(product->epilogue, product->arguments, product->options), arch);
     own.steps.insert(own.steps.begin(), whole.steps.begin(), whole.steps.end());
     own.workspace_bytes = std::max(own.workspace_bytes, whole.workspace_bytes);
+    if (own.menu.empty()) own.menu = whole.menu;
     whole = std::move(own);
   }
   return whole;

@@ -55,6 +55,18 @@ TEST(Work, TakesMorePartsThanAPlan) {
   EXPECT_REFUSED(fused(Epilogue(), {concat(one, two, -1), parts, {}, {out}}), "more than two parts");
 }
 
+TEST(Work, FusedRunsAnEpilogueOfSeveralPasses) {
+  const Value z = acc() * input("scale"), q = heads(z, 2);
+  const Epilogue centred({input("scale")}, {join_heads(q - amax(q, {.axis = {-1}, .keepdims = true})), argmax(z)});
+  const Tensor a = tensor({1, -1}, {2, 1}), b = tensor({1, 4, 4, 2}, {1, 4});
+  const Tensor y = filled({2, 4}, 0), index = filled({2}, 9, DType::int32);
+  const Arguments arguments{a, b, {2.0}, {y, index}};
+  fused(centred, arguments);
+  EXPECT_EQ(y.to_floats(), (Floats{-6, 0, 0, -4, 0, -6, -4, 0}));
+  EXPECT_EQ(index.to_floats(), (Floats{1, 0}));
+  EXPECT_REFUSED(Problem(centred, arguments), "several passes");
+}
+
 TEST(Work, RunsInTheCallersWorkspace) {
   const Tensor x = filled({3, 8}, 1), w = filled({8, 8}, 1), y = filled({3, 8}, 0);
   const Work work(Recipe("mlp activation=relu"), {x, w, w, w}, {y});

@@ -115,8 +115,8 @@ def _reduction(name: str, summary: str, default_axis: int | None = None) -> Redu
     ) -> Value:
         """Over axes of the result: -1 gives a value per row, -2 one per column, and None a single one.
 
-        A reduction can only be an output. It is computed in float32, in a fixed order. `initial` is a number, or an
-        input that broadcasts against the reduced shape, and may be the output itself.
+        It is computed in float32, in a fixed order. Using its result again takes another pass. `initial` is a number,
+        or an input that broadcasts against the reduced shape, and may be the output itself.
 
         `per_group` reduces each group of a ragged product by itself, and adds a leading axis of groups. `axis` then
         counts the two axes of a matrix, and with `offsets` must include the rows.
@@ -144,6 +144,12 @@ sum = _reduction("sum", "The sum of `v`.")
 amax = _reduction("amax", "The greatest value of `v`, or NaN if there is one.")
 absmax = _reduction("absmax", "The greatest absolute value of `v`, or NaN if there is one.")
 logsumexp = _reduction("logsumexp", "`log(sum(exp(v)))`, with no overflow. By default it is of each row.", -1)
+_argmax = _reduction("argmax", "")
+
+
+def argmax(v: ValueLike, axis: int = -1, *, keepdims: bool = False) -> Value:
+    """The int32 index of the greatest value along one of the last two axes: the lowest of a tie, or of any NaN."""
+    return _argmax(v, axis, keepdims=keepdims)
 
 
 def vjp(f: Callable[..., Any], *primals: ValueLike) -> tuple[Any, Callable[..., tuple[Value, ...]]]:
@@ -209,3 +215,17 @@ def join_halves(a: ValueLike, b: ValueLike) -> Value:
 def join_pairs(a: ValueLike, b: ValueLike) -> Value:
     """A value twice as wide, with `a` in the even columns and `b` in the odd ones."""
     return Value(_native.join_pairs(node_of(a, "join_pairs"), node_of(b, "join_pairs")))
+
+
+def heads(v: Value, size: int) -> Value:
+    """`v` with its last axis as two: heads, and the `size` columns of each. So (M, N) becomes (M, N / size, size)."""
+    if isinstance(size, Value):
+        raise TypeError("heads: 'size' is a traced value, but must be a constant. Write it in the function's body.")
+    if not 0 < operator.index(size) < 2**31:
+        raise ValueError(f"heads: 'size' is {size}, but must be from 1 to 2**31 - 1.")
+    return Value(_native.heads(node_of(v, "heads"), operator.index(size)))
+
+
+def join_heads(v: Value) -> Value:
+    """The inverse of `heads`: `v` with its last two axes as one."""
+    return Value(_native.join_heads(node_of(v, "join_heads")))

@@ -110,18 +110,14 @@ def test_one_out_dtype_applies_to_reductions_too():
     assert [result.dtype.name for result in fused(A, B, out_dtype="float16")] == ["float16"] * 2
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "return acc - amax(acc, axis=-1, keepdims=True)",
-        "return sum(sum(acc, axis=-1))",
-        "return cast(sum(acc), 'float16')",
-        "return sum(acc, initial=amax(acc))",
-    ],
-)
-def test_a_reduction_that_is_used_again_is_refused_with_a_remedy(source):
-    with pytest.raises(ValueError, match=r"reduction.*second call|'initial'.*before the call"):
-        gs.fuse(source)(A, B)
+def test_a_reduction_may_be_reduced_or_cast():
+    total, rounded = gs.fuse("return sum(sum(acc, axis=-1)), cast(sum(acc), 'float16')")(A, B)
+    assert (total.item(), rounded.item(), rounded.dtype) == (192, 192, np.float16)
+
+
+def test_a_reduction_as_an_initial_value_is_refused_with_a_remedy():
+    with pytest.raises(ValueError, match=r"'initial'.*before the call"):
+        gs.fuse("return sum(acc, initial=amax(acc))")(A, B)
 
 
 @pytest.mark.parametrize("axis", [2, -3, (0, 0), (1, -1), (), 2**40, 1.0, "rows", (0, None)], ids=repr)

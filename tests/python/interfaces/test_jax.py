@@ -114,6 +114,11 @@ PRODUCTS = {
         lambda a, b, c: (((a @ b) ** 2).sum(-1), jnp.maximum((a @ b).max(0), c), abs(a @ b).max()),
         [(M, K), (K, N), (N,)],
     ),
+    "passes": (
+        gj.fuse("q = heads(acc + c, 4); return join_heads(exp(q - logsumexp(q, keepdims=True))), log(sum(q * q))"),
+        lambda a, b, c: (jax.nn.softmax(q := (a @ b + c).reshape(M, -1, 4)).reshape(M, N), jnp.log((q * q).sum())),
+        [(M, K), (K, N), (N,)],
+    ),
     "per-group": (
         lambda a, b, c: gj.fuse("z = acc * c; return z, sum(z * z, axis=0, per_group=True), amax(z, axis=1)")(
             a, b, gs.per_group(c), offsets=OFFSETS

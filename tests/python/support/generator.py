@@ -45,6 +45,13 @@ STEPS = (
     "cast(clamp({x}, -100, 100), 'float16') + 1",
     "{x} + cast({y} * 3.1, 'int32') // 2",
 )
+USED_AGAIN = (
+    "{x} * rsqrt(sum({x} * {x}, axis=-1, keepdims=True) + 1)",
+    "{x} - logsumexp({x}, keepdims=True)",
+    "{x} / (absmax({x}, axis=-2, keepdims=True) + 1)",
+    "{x} - amax({x} - sum({x}, axis=-1, keepdims=True) / 64, axis=-1, keepdims=True)",
+    "where(column() <= argmax({x}, keepdims=True), {x}, 0.5)",
+)
 SIZES = (1, 2, 7, 8, 16, 24, 63, 64, 65, 72, 127, 128, 129, 136, 200, 256, 264)
 DEPTHS = (0, 1, 8, 15, 16, 40, 64, 65, 72, 128, 200, 392)
 INPUT_TYPES = (BF16, BF16, FP16, FP32, FP32, "float64", "int32", "int64", "bool")
@@ -505,6 +512,17 @@ class _Mixed:
         super().__init__(seed)
         self.variation, self.own = variation, random.Random(-seed)
         self.sparse_side = self.own.choice(("a", "b", "b", *[None] * 11))
+        self.reducing = random.Random(f"reductions {seed}")
+
+    def chain(self, values, width, least=0):
+        value = super().chain(values, width, least)
+        if width != "n" or self.reducing.random() < 0.85:
+            return value
+        return self.assign(self.reducing.choice(USED_AGAIN).format(x=value))
+
+    def reduced(self, arguments, kept):
+        call, output = super().reduced(arguments, kept)
+        return (f"logsumexp{call[call.index('(') :]}" if self.reducing.random() < 0.25 else call), output
 
     def sizes(self, choices, multiple):
         m, n, k = super().sizes(choices, multiple)

@@ -18,6 +18,9 @@ from support.quantized import Operand, Quantizing
 from support.ranges import Range, Stored
 
 DENSE = Grouping()
+# A value of inputs alone takes the product's positions. One that follows a reduction or heads has its own shape, as in
+# NumPy, until it meets the product.
+ANY, OWN, PRODUCT = range(3)
 
 
 def python_function(source, input_names, names):
@@ -31,7 +34,8 @@ def _lift(function):
     """Turn a function of ranges into one of values and numbers."""
 
     def lifted(*operands):
-        return Value(function(*(x.range if isinstance(x, Value) else ranges.exactly(x) for x in operands)))
+        values = [x.used() if isinstance(x, Value) else Value(ranges.exactly(x)) for x in operands]
+        return Value(function(*(x.range for x in values)), max(x.positions for x in values))
 
     return lifted
 
@@ -47,8 +51,12 @@ def _on_integers(function):
 class Value:
     """A range with Python's operators."""
 
-    def __init__(self, allowed):
-        self.range = allowed
+    def __init__(self, allowed, positions=ANY):
+        self.range, self.positions = allowed, positions
+
+    def used(self):
+        """As an operand."""
+        return self
 
     __add__, __radd__ = _with_reflection(ranges.add)
     __sub__, __rsub__ = _with_reflection(ranges.subtract)
@@ -83,7 +91,7 @@ def clamp(x, low, high):
 
 def cast(value, dtype, *, rounding="nearest", seed=None):
     convert = {"nearest": ranges.convert, "stochastic": ranges.round_either_way}[rounding]
-    return Value(convert(value.range, dtype))
+    return _lift(lambda x: convert(x, dtype))(value)
 
 
 def quantize(value, dtype, *, scale=None, **options):
@@ -91,16 +99,21 @@ def quantize(value, dtype, *, scale=None, **options):
     return result if isinstance(result, Quantizing) else Value(result)
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """An output that is finished only once the shape of the whole result is known."""
+@dataclass(frozen=True, eq=False)
+class Reduction(Value):
+    """As an output it is finished only once the shape of the whole result is known."""
 
     range: Range
+    positions: int
+    use: Callable
     combine: Callable
     axis: int | tuple | None
     keepdims: bool
     initial: Range
     per_group: bool
+
+    def used(self):
+        return self.use(self)
 
     def axes(self, rank):
         return list(range(rank)) if self.axis is None else (np.atleast_1d(self.axis) % rank).tolist()
@@ -124,21 +137,43 @@ class Reduction:
         return self.combine(Range(ranges.REAL, *map(in_a_row, self.initial.arrays, terms.arrays)))
 
 
-def _reducer(combine, identity, term=lambda x: x, default_axis=None):
+def _reducer(use, combine, identity, term=lambda x: x, default_axis=None):
     def reduce(value, axis=default_axis, *, keepdims=False, per_group=False, initial=identity):
         as_real = _lift(ranges.real)
-        return Reduction(term(as_real(value)).range, combine, axis, keepdims, as_real(initial).range, per_group)
+        terms = term(as_real(value))
+        return Reduction(terms.range, terms.positions, use, combine, axis, keepdims, as_real(initial).range, per_group)
 
     return reduce
 
 
-def absmax(value, *arguments, initial=0.0, **options):
+def absmax(use, value, *arguments, initial=0.0, **options):
     """It is never negative, even of nothing and with a negative initial value."""
-    return _reducer(ranges.greatest, 0.0, abs)(value, *arguments, initial=maximum(initial, 0.0), **options)
+    return _reducer(use, ranges.greatest, 0.0, abs)(value, *arguments, initial=maximum(initial, 0.0), **options)
+
+
+def argmax(whole, value, axis=-1, *, keepdims=False):
+    """Anything from the first index that may hold the maximum to the last."""
+    terms = ranges.real(whole(value)).rearranged(lambda array: np.moveaxis(array, axis, -1))
+    low, high = (np.where(np.isnan(x), np.inf, x) for x in (terms.low, terms.high))
+    high, count = np.where(terms.may_be_nan, np.inf, high), low.shape[-1]
+    floor, is_after = low.max(-1, keepdims=True), np.arange(count) > low.argmax(-1, keepdims=True)
+    may_win = np.where(is_after, (high > floor) | terms.may_be_nan, high >= floor)
+    first, last = may_win.argmax(-1), count - 1 - may_win[..., ::-1].argmax(-1)
+    index = Range(ranges.INTEGER, first.astype(float), last.astype(float), False)
+    return Value(index.rearranged(lambda array: np.expand_dims(array, axis) if keepdims else array), OWN)
+
+
+def heads(whole, value, size):
+    terms = whole(value) if value.used().positions == PRODUCT else value.used().range
+    return Value(terms.rearranged(lambda array: array.reshape(*array.shape[:-1], -1, size)), OWN)
+
+
+def join_heads(value):
+    return Value(value.used().range.rearranged(lambda array: array.reshape(*array.shape[:-2], -1)), OWN)
 
 
 def halves(value):
-    width = value.range.shape[-1] // 2
+    width = value.used().range.shape[-1] // 2
     return tuple(_columns(value, part) for part in (slice(width), slice(width, None)))
 
 
@@ -147,7 +182,7 @@ def pairs(value, n=2):
 
 
 def _columns(value, part):
-    return Value(value.range.rearranged(lambda array: array[..., part]))
+    return _lift(lambda x: x.rearranged(lambda array: array[..., part]))(value)
 
 
 def _join(a, b, axis):
@@ -191,8 +226,24 @@ def _activations(coarse):
     }
 
 
-def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
-    """The functions that an epilogue may call, by the library's names."""
+def _spread(allowed, rows, product):
+    """Over the whole batch and all the `rows`. A single column is broadcast too, unless a split left it."""
+    has_width = allowed.shape and (allowed.shape[-1] != 1 or product[-1] in (2, 4))
+    shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else (*rows, *product[-1:]))
+    return allowed.rearranged(lambda array: np.broadcast_to(array, shape))
+
+
+def namespace(product=(1, 1), grouping=DENSE, *, coarse_activations=False, fast=False):
+    """The functions that an epilogue may call on a `product` of that shape, by the library's names."""
+
+    def whole(value):
+        return value.range if value.positions == OWN else _spread(value.range, product[:-1], product)
+
+    def use(reduction):
+        assert not reduction.per_group, "the reference does not spread a group's result over its rows"
+        return Value(_finish(reduction, whole(reduction), grouping)[0], OWN)
+
+    rows, columns = (1, 1, *product)[-2:]
     tanh, sigmoid = _smooth_steps(fast)
     return {
         "exp": _lift(ranges.exp),
@@ -207,14 +258,17 @@ def namespace(rows=1, columns=1, *, coarse_activations=False, fast=False):
         "maximum": maximum,
         "clamp": clamp,
         "where": _lift(ranges.select),
-        "row": lambda: Value(ranges.exactly(np.arange(rows)[:, None])),
-        "column": lambda: Value(ranges.exactly(np.arange(columns))),
+        "row": lambda: Value(ranges.exactly(np.arange(rows)[:, None]), PRODUCT),
+        "column": lambda: Value(ranges.exactly(np.arange(columns)), PRODUCT),
         "cast": cast,
         "quantize": quantize,
-        "sum": _reducer(ranges.total, 0.0),
-        "amax": _reducer(ranges.greatest, -math.inf),
-        "absmax": absmax,
-        "logsumexp": _reducer(ranges.log_of_total, -math.inf, default_axis=-1),
+        "sum": _reducer(use, ranges.total, 0.0),
+        "amax": _reducer(use, ranges.greatest, -math.inf),
+        "absmax": functools.partial(absmax, use),
+        "argmax": functools.partial(argmax, lambda value: whole(value.used())),
+        "heads": functools.partial(heads, whole),
+        "join_heads": join_heads,
+        "logsumexp": _reducer(use, ranges.log_of_total, -math.inf, default_axis=-1),
         "halves": halves,
         "pairs": pairs,
         "join_halves": _lift(functools.partial(_join, axis=-2)),
@@ -241,20 +295,19 @@ def evaluate(source, a, b, inputs, dtypes, *, fast=False, grouping=DENSE, on_ten
 
     @functools.cache
     def results(coarse_activations):
-        rows, columns = (1, 1, *acc.shape)[-2:]
-        names = namespace(rows, columns, coarse_activations=coarse_activations, fast=fast)
+        rows = (1, 1, *acc.shape)[-2]
+        names = namespace(acc.shape, grouping, coarse_activations=coarse_activations, fast=fast)
         function = python_function(source, inputs, names)
-        values = function(Value(acc), *(read(x, rows) for x in inputs.values()))
+        values = function(Value(acc, PRODUCT), *(read(x, rows) for x in inputs.values()))
         return values if isinstance(values, tuple) else (values,)
 
     def stored(index, dtype):
         values = results(dtype != "bool" and ranges.numpy_dtype(dtype).itemsize <= 2)
         value, allowed = values[index], values[index].range
-        # Every output has the whole batch and all the rows. A single column is broadcast too, unless a split left it.
-        rows = np.broadcast_shapes(acc.shape[:-1], *(other.range.shape[:-1] for other in values))
-        has_width = allowed.shape and (allowed.shape[-1] != 1 or acc.shape[-1] in (2, 4))
-        shape = np.broadcast_shapes(allowed.shape, (*rows, 1) if has_width else (*rows, *acc.shape[-1:]))
-        allowed, has_rows = _finish(value, allowed.rearranged(lambda array: np.broadcast_to(array, shape)), grouping)
+        if getattr(value, "positions", PRODUCT) != OWN:
+            others = (x.range.shape[:-1] for x in values if getattr(x, "positions", PRODUCT) != OWN)
+            allowed = _spread(allowed, np.broadcast_shapes(acc.shape[:-1], *others), acc.shape)
+        allowed, has_rows = _finish(value, allowed, grouping)
         unused = (grouping if has_rows else DENSE).unused_rows(allowed.shape)
         if isinstance(value, Quantizing):
             return value.finish(allowed, unused)

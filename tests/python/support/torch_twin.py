@@ -57,6 +57,8 @@ TWIN = SimpleNamespace(
     pairs=lambda v, n=2: tuple(v[..., i::n] for i in range(n)),
     join_halves=lambda a, b: torch.cat((a, b), -1),
     join_pairs=lambda a, b: torch.stack((a, b), -1).flatten(-2),
+    heads=lambda v, size: v.unflatten(-1, (-1, size)),
+    join_heads=lambda v: v.flatten(-2),
     sum=_reduction(torch.sum, torch.add),
     amax=_reduction(torch.amax, torch.maximum),
     logsumexp=lambda v, axis=-1, **options: _reduction(torch.logsumexp, torch.logaddexp)(v, axis, **options),

@@ -39,6 +39,7 @@ GROUPS = (
     schedules.features_by_schedule,
     reductions.reduction_shapes,
     reductions.folds,
+    reductions.passes,
     reductions.logsumexps,
     reductions.reduction_forms,
     reductions.reduction_widths,

@@ -11,6 +11,7 @@ from support.case import (
     Case,
     Output,
     Tensor,
+    offsets_of,
 )
 from support.memory import Layout
 from support.table.common import (
@@ -62,6 +63,32 @@ def logsumexps():
     source = "p, q = halves(acc)\nreturn logsumexp(join_halves(q, p * 1e30)), logsumexp(p, 0, initial=start)"
     why = "lanes are joined, exp would overflow, and there is an initial value"
     yield Case("logsumexp-huge", why, (72, 144, 24), source, {"start": Tensor("n // 2")}, (Output(FP32),) * 2)
+
+
+def passes():
+    def case(name, why, source, inputs=(), outputs=(FP32,), **fields):
+        outputs = tuple(map(Output, outputs))
+        return Case(f"passes-{name}", why, (72, 144, 40), source, dict(inputs), outputs, data="normal", **fields)
+
+    source = "z = acc + c\nr = rsqrt(sum(z * z, -1, keepdims=True) / 144 + 1e-6)\nreturn z * r, z, r"
+    norm = case("norm", "a sum is used again, and returned", source, {"c": Tensor("m, n")}, (BF16, BF16, FP32))
+    yield norm
+    yield norm.variant("text", why="the same from text", call="text", long_on_gpu=True)
+    yield norm.variant("in-place", outputs=(Output(), Output(into="c"), Output(FP32)), long_on_gpu=True)
+    source = "e = exp(acc - amax(acc, -1, keepdims=True))\nreturn e / sum(e, -1, keepdims=True)"
+    yield case("softmax", "one reduction follows another", source, **operands("2, m, k"), long_on_gpu=True)
+    source = "return argmax(acc + bias), argmax(acc, 0, keepdims=True)"
+    yield case("argmax", "along rows and columns", source, {"bias": Tensor("n")}, ("int32",) * 2)
+    source = (
+        "q = heads(acc, 16)\nx, y = halves(q * rsqrt(sum(q * q, -1, keepdims=True) / 16 + 1e-6) * gain)\n"
+        "return join_heads(join_halves(x * cos - y * sin, y * cos + x * sin))"
+    )
+    inputs = {"gain": Tensor("16"), "cos": Tensor("m, 1, 8", FP32), "sin": Tensor("m, 1, 8", FP32)}
+    rotated = case("heads", "a norm and a rotation by halves in each head", source, inputs, (BF16,))
+    yield rotated
+    groups = {"b": Tensor("e, k, n"), "offsets": offsets_of([30, 0, 35])}
+    yield rotated.variant("ragged", why="unused rows are left alone", **groups, long_on_gpu=True)
+    yield rotated.variant("column-major", outputs=(Output(BF16, COLUMN_MAJOR),), long_on_gpu=True)
 
 
 def reduction_forms():
