@@ -125,7 +125,13 @@ def _usual_proof(module: torch.nn.Module) -> _Proof:
         return _Proof(unfused=(("", "it has no norm of its own"),))
     has_tables = "position_embeddings" in inspect.signature(module.forward).parameters
     signature = "=,position_embeddings=" if has_tables else "="
-    return _proof(module, signature, like.dtype, modes.autocast_type(like.device), like.device, len(like), "")
+    device = None if _is_gathered(module) else like.device
+    return _proof(module, signature, like.dtype, modes.autocast_type(like.device), device, len(like), "")
+
+
+def _is_gathered(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 gives it other weights in a call than it has between calls."""
+    return hasattr(type(module), "unshard")
 
 
 def _can_be_swapped(module: torch.nn.Module) -> bool:
@@ -196,7 +202,7 @@ def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
             reports[name] = LayerReport(proof.fused, dict(proof.unfused))
             continue
         if _modules.has_forward(module, _loss.forward):
-            reason = _loss.obstacle(module.lm_head)
+            reason = _loss.obstacle(module.lm_head, _is_gathered(module))
         else:
             reason = "it is not swapped" if _can_be_swapped(module) else "its forward or its class has been replaced"
         key = f"{name}.lm_head".removeprefix(".") if has_head else name

@@ -25,7 +25,7 @@ def has_head(module: torch.nn.Module) -> bool:
     return is_plain and "labels" in inspect.signature(module.forward).parameters
 
 
-def obstacle(head: Any) -> str | None:
+def obstacle(head: Any, is_sharded: bool = False) -> str | None:
     """Why a call of `head` is not just a product, if it is not."""
     every = torch.nn.modules.module
     shared = every._global_forward_pre_hooks, every._global_forward_hooks, every._global_backward_pre_hooks
@@ -35,12 +35,9 @@ def obstacle(head: Any) -> str | None:
         return "it has a hook"
     if type(head) is CompressedLinear:
         return None if head.inputs is None and head.order is None else "it quantizes or reorders its input"
-    is_torchs = torch.nn.Linear.forward.__code__.co_filename == torch.nn.modules.linear.__file__ and is_genuine(
-        F.linear
-    )
-    return (
-        None if is_torchs and modes.is_plain(head.weight) else "its weight is no plain tensor, or its code is patched"
-    )
+    if torch.nn.Linear.forward.__code__.co_filename != torch.nn.modules.linear.__file__ or not is_genuine(F.linear):
+        return "PyTorch's linear layer is patched"
+    return None if is_sharded or modes.is_plain(head.weight) else "its weight is no plain tensor"
 
 
 def _head_forward(model: Any, head: Any, input: Any) -> Any:

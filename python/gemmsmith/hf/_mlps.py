@@ -44,11 +44,11 @@ def _form(product: Product) -> tuple[Any, ...]:
     return product.kind, product.shape, *own
 
 
-def _block(module: Any, own: Any, dtype: torch.dtype, autocast: Any, device: Any) -> Block | None:
+def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device: Any) -> Block | None:
     """Takes stand-ins. Without a `device` it asks nothing of the weights, which may yet be loaded or gathered."""
     recorder = sandbox_of(module)
     assert isinstance(recorder, Recorder)
-    result = own(module, recorder.start(INPUT, dtype, autocast))
+    result = forward(module, recorder.start(INPUT, dtype, autocast))
     first, last = recorder.first, recorder.last
     if last is None or recorder.activation is None or result is not recorder.output or recorder.layout == "pairs":
         return None
@@ -99,7 +99,8 @@ def width_of(module: Any, block: Block) -> int:
     return found.out_features if kind == "compressed" else found.shape[kind == "transposed"]  # type: ignore[no-any-return]
 
 
-def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
+def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Pickled models refer to it by this name."""
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
     block = _modules.proven(prove, module, x.dtype, modes.autocast_type(x.device), x.device) if is_served(x) else ()
     block = _modules.as_in_forward(module, block)
@@ -125,6 +126,10 @@ def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     for probability, inplace in dropouts:
         y = F.dropout(y, probability, True, inplace)
     return y
+
+
+def is_swapped(module: Any) -> bool:
+    return _modules.has_forward(module, _forward)
 
 
 def _is_mlp(module: torch.nn.Module) -> bool:
@@ -170,9 +175,9 @@ def swap_mlps(
     modules = modules_of("swap_mlps", model)
     modes.check_options("swap_mlps", precision, batch_invariant, max_sms)
     for _, module in reversed(modules):  # A module that only calls an MLP is then none itself.
-        if not _modules.has_forward(module, forward) and _is_mlp(module):
-            _modules.set_forward(module, forward)
+        if not _modules.has_forward(module, _forward) and _is_mlp(module):
+            _modules.set_forward(module, _forward)
             align(module)
         if _modules.is_swapped(module) or _modules.multiplies(module):
             _modules.set_settings(module, (precision, batch_invariant, max_sms))
-    return [name for name, module in modules if _modules.has_forward(module, forward)]
+    return [name for name, module in modules if _modules.has_forward(module, _forward)]

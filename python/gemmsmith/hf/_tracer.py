@@ -9,8 +9,9 @@ import functools
 import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -95,11 +96,11 @@ def _names(instruction: dis.Instruction) -> tuple[Any, ...]:
 
 def _is_only_passed_on(table: dict[str, Any]) -> bool:
     """Whether the model's code that is running does nothing more with the dict than pass it as keywords."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_builtins:
-        frame = frame.f_back
-    if frame is None:
-        return False
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if not frame.f_builtins]
+    return bool(frames) and all(_passes_on(frame, table) for frame in frames)
+
+
+def _passes_on(frame: FrameType, table: dict[str, Any]) -> bool:
     names = {name for name, value in frame.f_locals.items() if value is table}
     later = [x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti]
     return names.isdisjoint(frame.f_code.co_cellvars) and all(
@@ -142,6 +143,8 @@ class Tracer(Recorder):
         entries = {key: self.source_of(x) for key, x in (keywords or {}).items()}
         if not all(key == SPLAT or key.isidentifier() for key in entries):
             self.refuse("it has a keyword that is no name")
+        if not is_pure and any(type(x) is list for x in (*operands, *entries.values())):
+            self.refuse("it passes a list to code that may change it")
         self.trace.append(Step(name, self.source_of(operands), entries, is_pure))
         return Symbol(self, self.trace[-1])
 
@@ -282,7 +285,7 @@ class Tracer(Recorder):
         start, outer, reasons = len(self.trace), self._attends, dict(self.reasons)
         x = arguments[0] if len(arguments) == 1 and not keywords and type(arguments[0]) is Symbol else None
         self._attends, meaning = False, None
-        if x is not None and _modules.has_forward(known(module).value, _mlps.forward):
+        if x is not None and _mlps.is_swapped(known(module).value):
             result, (meaning, reason) = None, self.attempt(lambda: self._mlp(module))
         else:
             result, reason = self.attempt(lambda: super(Tracer, self).call(module, *arguments, **keywords))

@@ -326,6 +326,30 @@ def test_compressed_weights(device, tmp_path, calls):
     assert calls == ["norm_heads", "norm_mlp"]
 
 
+@pytest.mark.parametrize("swaps_first", [False, True])
+def test_fsdp2(swaps_first, calls, reads):
+    from torch.distributed.fsdp import fully_shard
+
+    plain, ours = pair("Qwen3")
+    if not swaps_first:
+        hf.restore(ours)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for module in (*ours.model.layers, ours):
+            fully_shard(module, mesh=mesh)
+        hf.swap_layers(ours)
+        assert [report.fused for report in hf.explain_layers(ours).values()][:2] == [
+            (("lm_head", "loss"),),
+            (NORMED, TAIL),
+        ]
+        ours.train()(TOKENS, labels=TOKENS).loss.backward()
+        assert_same({name: x.grad.full_tensor() for name, x in ours.named_parameters()}, results_of(plain))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (calls, reads) == (["norm_heads", "norm_mlp"] * 2, [])
+
+
 def test_the_examples_on_smollm2(calls):
     generate, fine_tune = (runpy.run_path(str(EXAMPLES / f"{name}.py"))[name] for name in ("generate", "fine_tune"))
     plain, tokenizer = pretrained(SMALL_LLAMA)
