@@ -1,5 +1,5 @@
 // A linear layer with a low-rank term: y = x·Wᵀ + bias + scale·(x⊙keep)·Aᵀ·Bᵀ. Both passes have that form, since
-// dx = dy·W + scale·(dy·B·A)⊙keep.
+// dx = dy·W + scale·(dy·B·A)⊙keep. Without W, the bias is the result of a layer that has run by itself.
 
 #include "core/fail.hpp"
 #include "gradient/multiply.hpp"
@@ -19,25 +19,12 @@ struct LoraArguments {
         keep(call.arguments[6]) {}
 
   void check() const {
-    const DType dtype = x.tensor().dtype;
     for (const Argument* each : {&x, &a, &b}) {
       const DType own = each->tensor().dtype;
       if (own == DType::float32 || own == DType::bfloat16 || own == DType::float16) continue;
       fail<InvalidType>("{} is {}, but must be float32, bfloat16 or float16. Convert it.", each->name, to_string(own));
     }
-    check_weight(weight, bias);
-    check_features(x, weight);
-    if (weight.operand().continuation() != nullptr)
-      fail<InvalidType>("'weight' is a concat, but must be one matrix. Give each part its own call.");
-    if (const DType own = weight.operand().values().dtype; own != dtype && size_of(own) > 1) {
-      fail<InvalidType>("'x' is {} and 'weight' is {}, but they must have one type. Convert one, or use autocast.",
-                        to_string(dtype), to_string(own));
-    }
-    const Dims &down = a.tensor().shape, &up = b.tensor().shape, full = shape_of(weight.sizes);
-    if (down.size() != 2 || down[1] != full[1] || up != Dims{full[0], down[0]}) {
-      fail("'lora_a' is {} and 'lora_b' is {}, but beside a 'weight' of {} they must be (rank, {}) and ({}, rank).",
-           to_string(down), to_string(up), to_string(full), full[1], full[0]);
-    }
+    weight ? check_beside_weight() : check_beside_result();
     if (scale.value && (!scale.tensor().shape.empty() || scale.is_wanted()))
       fail(
           "'scale' must be a number, or a tensor with no axes that needs no gradient. Multiply 'lora_b' by any other.");
@@ -45,6 +32,34 @@ struct LoraArguments {
       fail("'keep' is {} {}, but must be bool and have the shape of 'x', {}.", to_string(keep.tensor().dtype),
            to_string(keep.tensor().shape), to_string(x.tensor().shape));
     }
+  }
+
+  void check_beside_weight() const {
+    check_weight(weight, bias);
+    check_features(x, weight);
+    if (weight.operand().continuation() != nullptr)
+      fail<InvalidType>("'weight' is a concat, but must be one matrix. Give each part its own call.");
+    if (const DType own = weight.operand().values().dtype; own != x.tensor().dtype && size_of(own) > 1) {
+      fail<InvalidType>("'x' is {} and 'weight' is {}, but they must have one type. Convert one, or use autocast.",
+                        to_string(x.tensor().dtype), to_string(own));
+    }
+    check_adapter(weight.sizes[0].value, weight.sizes[1].value);
+  }
+
+  void check_beside_result() const {
+    if (!bias || x.sizes.empty() || bias.sizes.empty() ||
+        bias.tensor().shape != shape_of(with_last(x.sizes, bias.sizes.back()))) {
+      fail("'weight' is None, so 'bias' must be a layer's result, with the leading axes of 'x', {}.",
+           to_string(x.tensor().shape));
+    }
+    check_adapter(bias.sizes.back().value, x.sizes.back().value);
+  }
+
+  void check_adapter(std::int64_t outputs, std::int64_t inputs) const {
+    const Dims &down = a.tensor().shape, &up = b.tensor().shape;
+    if (down.size() == 2 && down[1] == inputs && up == Dims{outputs, down[0]}) return;
+    fail("'lora_a' is {} and 'lora_b' is {}, but for this layer they must be (rank, {}) and ({}, rank).",
+         to_string(down), to_string(up), inputs, outputs);
   }
 
   const Argument &x, &weight, &a, &b, &bias, &scale, &keep;
@@ -113,7 +128,7 @@ class LoraPass {
   }
 
   void forward(Call& call) {
-    const Size& columns = layer_.weight.sizes[0];
+    const Size& columns = layer_.b.sizes[0];
     const TensorView y = token_rows(call.layer_result(dtype_, with_last(layer_.x.sizes, columns)), layer_.x, columns);
     std::optional<TensorView> kept;
     if (call.is_training()) kept = call.kept(wide_, {count_of(layer_.x.sizes, 1), layer_.a.sizes[0]});
@@ -121,8 +136,12 @@ class LoraPass {
     const Value low = down.times(down.times(acc(), "a_scales", a_.scales), "scale", scale_);
     const TensorView operand = finish_low(down, low, b_, kept);
 
-    auto [product, sum] = with_term(x_, work::transposed(layer_.weight.operand()), operand, b_.transposed(), {});
-    if (layer_.bias) sum = product.plus(sum, "bias", layer_.bias.input());
+    auto [product, sum] =
+        with_term(x_, layer_.weight ? layer_.weight.transposed().value : std::nullopt, operand, b_.transposed(), {});
+    if (layer_.bias) {
+      sum = product.plus(sum, "bias",
+                         layer_.weight ? layer_.bias.input() : builder_.reshape(layer_.bias.tensor(), y.shape));
+    }
     product.store(sum, y);
     product.launch(builder_);
   }
@@ -156,7 +175,7 @@ class LoraPass {
       gradient::multiply(builder_, dy.transposed(), values, scale ? scale : unit, *target);
     }
     if (const auto& target = layer_.weight.gradient()) gradient::multiply(builder_, dy.transposed(), x_, unit, *target);
-    if (const auto& target = layer_.bias.gradient()) builder_.contribute(*target, given);
+    if (const auto& target = layer_.bias.gradient()) builder_.contribute(*target, call.cotangents[0].value_or(given));
   }
 
  private:
@@ -173,23 +192,26 @@ class LoraPass {
 
   /// The product for `input · weight · unit + (low · factor)⊙mask`, and that value. The second term is more K of the
   /// first if it can be. Otherwise it is stored, and the first adds it: it is the one that loses less by being rounded.
-  std::pair<LoraProduct, Value> with_term(const TensorView& input, const Operand& weight, const TensorView& low,
-                                          const Factor& factor, const std::optional<TensorView>& mask,
+  std::pair<LoraProduct, Value> with_term(const TensorView& input, const std::optional<Operand>& weight,
+                                          const TensorView& low, const Factor& factor,
+                                          const std::optional<TensorView>& mask,
                                           const std::optional<TensorView>& unit = {}) {
-    if (work::is_plain(weight) && weight.values().dtype == dtype_ && !mask && !unit)
-      return {{concat(input, low, -1), concat(weight.values(), factor.values, -2)}, acc()};
-    const TensorView term = builder_.empty(unit ? DType::float32 : dtype_, {low.shape[0], factor.values.shape[1]});
+    if (weight && work::is_plain(*weight) && weight->values().dtype == dtype_ && !mask && !unit)
+      return {{concat(input, low, -1), concat(weight->values(), factor.values, -2)}, acc()};
     LoraProduct small(low, factor.values);
-    small.store(small.times(acc(), "keep", mask), term);
+    const Value masked = small.times(acc(), "keep", mask);
+    if (!weight) return {small, masked};
+    const TensorView term = builder_.empty(unit ? DType::float32 : dtype_, {low.shape[0], factor.values.shape[1]});
+    small.store(masked, term);
     small.launch(builder_);
-    LoraProduct large(input, weight);
+    LoraProduct large(input, *weight);
     const Value sum = large.plus(large.times(acc(), "unit", unit), "term", term);
     return {large, sum};
   }
 
   void of_x(const TensorView& dy, const std::optional<TensorView>& unit, const TensorView& low,
             const TensorView& target) {
-    auto [product, sum] = with_term(dy, layer_.weight.operand(), low, a_, keep_, unit);
+    auto [product, sum] = with_term(dy, layer_.weight.value, low, a_, keep_, unit);
     product.store(sum, builder_.place_for(target, x_.shape));
     gradient::multiply(builder_, Epilogue(product.names, product.values, builder_.name), product.arguments);
   }

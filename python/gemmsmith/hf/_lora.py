@@ -54,8 +54,8 @@ def _is_served(x: Any) -> bool:
 
 
 def _can_multiply(base: Any, x: torch.Tensor) -> bool:
-    if _is_bare(base, CompressedLinear):  # The adapter would not see an input that is quantized or reordered.
-        return base.inputs is None and base.order is None and base.storage.device == x.device
+    if _is_bare(base, CompressedLinear):
+        return bool(base.storage.device == x.device)
     if not _is_bare(base, torch.nn.Linear) or not _is_here(base.weight, x):
         return False
     return base.weight.dtype is x.dtype or modes.autocast_type(x.device) is not None
@@ -83,6 +83,13 @@ def _adapter(layer: Any, x: torch.Tensor) -> str | None:
     return name if is_plain and x.shape[-1] == layer.lora_A[name].weight.shape[1] else None
 
 
+def _weight_and_bias(base: Any, x: torch.Tensor) -> tuple[Any, Any]:
+    """A layer that quantizes or reorders its input runs by itself, since the adapter sees the input as it is."""
+    if not isinstance(base, CompressedLinear):
+        return base.weight, base.bias
+    return (base.quantized(), base.bias) if base.inputs is None and base.order is None else (None, base(x))
+
+
 def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
     name = _modules.as_in_forward(layer, _adapter(layer, x) if _is_served(x) else None)
@@ -90,12 +97,13 @@ def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
         return _modules.own_class(layer).forward(layer, *arguments, **keywords)
     base, dropout = layer.base_layer, layer.lora_dropout[name]
     precision, batch_invariant, max_sms = base.__dict__.get(_MARK, (None, False, None))
+    weight, bias = _weight_and_bias(base, x)
     return lora_linear(
         x,
-        base.quantized() if isinstance(base, CompressedLinear) else base.weight,
+        weight,
         layer.lora_A[name].weight,
         layer.lora_B[name].weight,
-        base.bias,
+        bias,
         scale=layer.scaling[name],
         dropout=dropout.p if isinstance(dropout, torch.nn.Dropout) and dropout.training else 0.0,
         precision=precision,

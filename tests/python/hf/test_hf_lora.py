@@ -85,12 +85,12 @@ def test_float32_adapters_beside_16_bits_are_as_close_as_pefts(dtype, is_autocas
     assert len(calls) == 7
 
 
-@pytest.mark.parametrize(("format", "count"), [("nf4-nested", 7), ("gptq-reordered", 0)])
-def test_compressed_layers_stay_so(format, count, tmp_path, calls):
-    folder, _ = write(tiny_model("llama", num_hidden_layers=1), PACKED[format], tmp_path)
+@pytest.mark.parametrize("format", ["nf4-nested", "gptq-reordered", "w8a8-int8"])
+def test_compressed_layers_stay_so(format, tmp_path, calls):
+    folder, _ = write(tiny_model("llama", num_hidden_layers=1), PACKED.get(format, format), tmp_path)
     model, reference = both(hf.load_model(folder))
     assert_same(results_of(model), results_of(reference))
-    assert len(calls) == count
+    assert len(calls) == 7
     assert sum(hasattr(x, "quantized") for x in model.modules()) == 7
 
 
@@ -162,7 +162,7 @@ def test_it_is_compiled_whole():
     graphs = []
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     x = torch.randn(5, model.up_proj.in_features)
-    assert error_of(compiled(x), reference(x)) < 1e-5
+    assert error_of(compiled(x).detach(), reference(x).detach()) < 1e-5
     assert graphs[0].code.count("gemmsmith.lora") == 3
 
 

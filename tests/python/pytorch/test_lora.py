@@ -76,6 +76,20 @@ def test_on_a_gpu(dtype, form, dropout):
     check(tensors(dtype, rank=16, device="cuda", rows=(2, 150)), form, dropout, wanted=(0, 2, 3))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("rows", [(), (3, 11)])
+def test_without_a_weight_the_term_is_added_to_a_result(dtype, rows):
+    x, _, a, b, _ = tensors(dtype, rows=rows)
+    ours = [t.requires_grad_() for t in (x, a, b, torch.randn(*rows, 96).to(dtype))]
+    exact, dy = [t.detach().double().requires_grad_() for t in ours], torch.randn(*rows, 96).to(dtype)
+    torch.manual_seed(1)
+    y = lora_linear(x, None, *ours[1:], scale=0.7, dropout=0.5)
+    torch.manual_seed(1)
+    keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(0.5) * 2
+    z = formula(exact[0], torch.zeros(96, 128).double(), *exact[1:], keep=keep)
+    assert_close((y, *torch.autograd.grad(y, ours, dy)), (z, *torch.autograd.grad(z, exact, dy.double())), dtype)
+
+
 @pytest.mark.parametrize("wanted", [(0,), (2,), (3,), (2, 3)])
 @pytest.mark.parametrize("rows", [(), (0,), (5,)])
 def test_any_gradients_of_any_rows(wanted, rows):
@@ -137,6 +151,7 @@ def test_launches(form, launches):
     [
         (0, lambda x: x[..., :5], "must end in the 128 columns"),
         (1, lambda w: w.half(), "must have one type"),
+        (1, lambda w: None, "must be a layer's result"),
         (2, lambda a: a.T, r"must be \(rank, 128\) and \(96, rank\)"),
         (3, lambda b: b[:, :3], r"must be \(rank, 128\) and \(96, rank\)"),
         (3, lambda b: b.int(), "'lora_b' is int32"),

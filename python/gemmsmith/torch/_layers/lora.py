@@ -21,7 +21,7 @@ def _text(*options: Any) -> str:
 
 def lora_linear(
     x: torch.Tensor,
-    weight: torch.Tensor | Quantized | Packed | Sparse24,
+    weight: torch.Tensor | Quantized | Packed | Sparse24 | None,
     lora_a: torch.Tensor,
     lora_b: torch.Tensor,
     bias: torch.Tensor | None = None,
@@ -36,7 +36,8 @@ def lora_linear(
 
     Args:
         x: (..., in_features).
-        weight: (out_features, in_features), in any form that `linear` takes.
+        weight: (out_features, in_features), in any form that `linear` takes. With None, the term is added to `bias`,
+            which is then the result of a layer that has run by itself.
         lora_a: (rank, in_features).
         lora_b: (out_features, rank). Both may be float32 beside a 16-bit `x`. They are then multiplied in its type, and
             get their gradients in float32.
@@ -50,8 +51,11 @@ def lora_linear(
     if not 0 <= dropout <= 1:
         raise ValueError(f"lora_linear: 'dropout' is {dropout}, but must be a probability from 0 to 1.")
     if not is_ordinary((x, weight, lora_a, lora_b, bias)):
-        y = linear(x, weight, bias, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
-        return (y + F.linear(F.linear(F.dropout(x.to(lora_a.dtype), dropout), lora_a), lora_b) * scale).to(y.dtype)
+        y: Any = bias
+        if weight is not None:
+            y = linear(x, weight, bias, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
+        term = F.linear(F.linear(F.dropout(x.to(lora_a.dtype), dropout), lora_a), lora_b) * scale
+        return torch.add(term, y).to(y.dtype)
     keep = None
     if dropout > 0:
         keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout)
