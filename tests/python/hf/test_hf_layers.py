@@ -200,12 +200,12 @@ def test_peft(swaps_first, calls):
     models = []
     for model in (plain, ours):
         torch.manual_seed(1)
-        config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        config = peft.LoraConfig(r=4, target_modules=r".*(q_proj|v_proj|1\.mlp\.down_proj)", init_lora_weights=False)
         models.append(peft.get_peft_model(model, config))
     if not swaps_first:
         hf.swap_layers(models[1])
     assert_same(results_of(models[1]), results_of(models[0]))
-    assert calls.count("norm_mlp") == 2
+    assert (calls.count("norm_mlp"), calls.count("residual_linear")) == (1, 1)
     adapted = models[1].base_model.model.model.layers[0].self_attn.q_proj
     assert type(adapted) is not peft.tuners.lora.Linear
     assert "base_model.model.model.layers.0.self_attn.q_proj" in hf.restore(models[1])
