@@ -16,7 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the results as JSON")
     parser.add_argument("--only", default="", metavar="REGEX", help="time only matching rows, such as 'GELU|2048x768'")
-    parser.add_argument("--without", default="", metavar="REGEX", help="leave out matching peers of narrow weights")
+    parser.add_argument("--without", default="", metavar="REGEX", help="leave out matching optional peers")
     parser.add_argument("--max-autotune", action="store_true", help="also time torch.compile's slow max-autotune mode")
     parser.add_argument("--older-nvrtc", type=Path, action="append", default=[], metavar="FILE", help="for nvrtc-12")
     parser.add_argument("--seed", type=int, default=0, help="for the draw of the shapes suite")

@@ -11,6 +11,7 @@ from typing import Any
 import timing
 import torch
 import transformers
+from model_data import FullCache, decode
 from safetensors.torch import save_file
 from torch import Tensor
 from workloads import normal
@@ -55,27 +56,6 @@ def gpt_oss() -> tuple[Any, Any]:
 MODELS: dict[str, Callable[[], tuple[Any, Any]]] = {"qwen3": qwen3, "gpt-oss": gpt_oss}
 
 
-class FullCache:
-    """Keys and values of a context that is one token short, so that every step writes the last place."""
-
-    def __init__(self, config: Any, batch: int) -> None:
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * LAYERS
-        lengths = [CONTEXT if kind == "full_attention" else config.sliding_window for kind in kinds]
-        self.layers = [normal(2, batch, config.num_key_value_heads, length, config.head_dim) for length in lengths]
-
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        kept = self.layers[layer]
-        kept[0, :, :, -1:], kept[1, :, :, -1:] = keys, values
-        return kept[0], kept[1]
-
-
-@torch.no_grad()
-def decode(model: Any, x: Tensor, cache: FullCache, rotation: Any) -> Tensor:
-    for layer in model.model.layers:
-        x = layer(x, attention_mask=None, position_embeddings=rotation, past_key_values=cache)
-    return x
-
-
 @torch.no_grad()
 def prefill(model: Any, x: Tensor) -> Tensor:
     return model.model(inputs_embeds=x, use_cache=False).last_hidden_state
@@ -113,7 +93,7 @@ def workloads(title: str, model: Any) -> Iterator[tuple[str, Callable[..., Any],
     yield "prefill", prefill, [(x,)], ["grouped_mm", "eager"]
     for batch in (1, 32):
         rotation = model.model.rotary_emb(x, torch.full((batch, 1), CONTEXT - 1, device="cuda"))
-        cache = FullCache(model.config, batch)
+        cache = FullCache(model.config, batch, CONTEXT)
         sets = [(normal(batch, 1, hidden), cache, rotation) for _ in range(2)]
         yield f"decode, batch {batch}", decode, sets, ["grouped_mm", "batched_mm"]
     if title == "qwen3":

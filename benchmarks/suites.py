@@ -43,6 +43,12 @@ class Suite:
 
 
 SUITES = {
+    "model-decode": Suite("model_suites:model_decode", FASTEST_PEER, summary=summaries.by_format),
+    "model-generate": Suite("model_suites:model_generate", "transformers"),
+    "model-train": Suite("model_suites:model_train", FASTEST_PEER),
+    "model-train-small": Suite("model_suites:model_train_small", "transformers"),
+    "model-lora": Suite("model_suites:model_lora", "peft"),
+    "model-others": Suite("model_suites:model_others", FASTEST_PEER),
     "dense": Suite("dense_suites:dense", "cuBLAS"),
     "shapes": Suite("shape_suites:shapes", "cuBLAS", summary=summaries.spread, shown=10),
     "odd-of-aligned": Suite("shape_suites:odd_of_aligned", ALIGNED),

@@ -20,7 +20,8 @@ class Options:
     max_autotune: bool = False
     older_nvrtc: tuple[Path, ...] = ()
     seed: int = 0
-    # A regular expression for the contenders that the suites of narrow weights leave out.
+    # A regular expression for the contenders that the suites of narrow weights leave out, and the compiled
+    # ones that those of whole models do.
     without: str = ""
 
 

@@ -52,6 +52,7 @@ def test_the_summary_takes_the_fastest_peer_and_the_geometric_mean(load):
 
 def test_every_suite_has_its_workloads_and_a_place_on_its_page(load):
     pytest.importorskip("torch")
+    pytest.importorskip("transformers")
     for name, suite in load("suites").SUITES.items():
         assert inspect.isgeneratorfunction(pkgutil.resolve_name(suite.source)), name
         assert f"<!-- {name} -->" in (ROOT / suite.page).read_text()
@@ -234,6 +235,49 @@ def tiny_suites(load, monkeypatch):
 )
 def test_a_suite_runs_and_is_published(load, tiny_suites, report, checkout, suite, expected):
     assert expected in published(load, checkout, measured(load, suite))
+
+
+@pytest.fixture
+def tiny_models(load, tiny_suites, monkeypatch):
+    pytest.importorskip("peft")
+    pytest.importorskip("torch").manual_seed(0)
+    data, suites = load("model_data"), load("model_suites")
+    for name, (kind, _, is_tied) in data.ARCHITECTURES.items():
+        monkeypatch.setitem(data.ARCHITECTURES, name, (kind, (128, 256, 4, 4, 32), is_tied))
+    monkeypatch.setattr(data, "WEIGHT_DEVIATION", 0.08)
+    sizes = {"DECODE_LAYERS": 1, "DECODE_BATCHES": [3], "CONTEXT": 9, "PROMPT": 3, "NEW_TOKENS": 4, "VOCABULARY": 100}
+    sizes |= {"SMALL_TRAINING": (1, 2, 20), "LORA_TRAINING": (1, 2, 20), "GENERATE_LAYERS": {suites.QWEN3: 1}}
+    for name, value in (sizes | {"TRAINING": dict.fromkeys(suites.TRAINING, (1, 2, 20))}).items():
+        monkeypatch.setattr(suites, name, value)
+    return suites
+
+
+@pytest.mark.parametrize(
+    ("suite", "expected"),
+    [
+        ("model-decode", "For fp8: mean 1.500, worst 1.500. For int4: mean 1.500"),
+        ("model-generate", "| 1 layers of Qwen3-0.6B, fp8 | 2.5 | 3.8 | 1.500 |"),
+        ("model-train", "| ratio | gemmsmith MiB | transformers MiB | torch.compile MiB |"),
+        ("model-train-small", "| transformers µs | ratio |"),
+        ("model-lora", "| peft µs | ratio |"),
+        ("model-others", "| Phi-3-mini at batch 1, bf16 | 10.0 |"),
+    ],
+    ids=lambda text: "table" if " " in text else text,
+)
+def test_a_suite_of_whole_models_runs_and_is_published(load, tiny_models, report, checkout, suite, expected):
+    assert expected in published(load, checkout, measured(load, suite))
+
+
+@pytest.mark.parametrize("suite", ["model-decode", "model-generate", "model-train-small", "model-lora"])
+def test_a_model_that_forgets_a_norms_weight_is_caught(load, tiny_models, monkeypatch, suite):
+    def forgetful(model):
+        norm = model.get_decoder().layers[0].post_attention_layernorm
+        norm.weight.data = norm.weight.new_ones(norm.weight.shape)
+        return model
+
+    monkeypatch.setattr(tiny_models, "swapped", forgetful)
+    with pytest.raises(load("verify").WrongResultError, match="gemmsmith: the relative error"):
+        measured(load, suite)
 
 
 def measured(load, suite, **options):
