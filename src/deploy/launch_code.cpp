@@ -17,7 +17,7 @@ namespace {
 std::string initialiser_of(const device::Geometry& geometry) {
   const auto& [rows, width, depth, k_steps, first_k_steps, segment_depths, order, groups, offsets, indices,
                longest_first, tickets, splits, tile_width, stages, tile_height, early_blocks, early_bytes,
-               weight_policy, folds] = geometry;
+               weight_policy, folds, blocks] = geometry;
   const auto fold_words = std::bit_cast<std::array<device::u32, 2UL * device::FoldSizes::most>>(folds.of);
   const auto order_words = std::bit_cast<std::array<device::u32, sizeof order / sizeof(device::u32)>>(order);
   return fmt::format(
@@ -59,7 +59,7 @@ void add_launch(std::size_t index, bool is_dynamic, const ExportedProduct& produ
                         map.type, map.rank, map.swizzle, fmt::join(map.sizes, ", "), fmt::join(map.box, ", "));
     code.numbers.insert(code.numbers.end(), std::begin(map.strides), std::end(map.strides));
   }
-  const cuda::LaunchShape& shape = step.shape;
+  const cuda::LaunchShape shape = step.launch_shape();
   code.text += fmt::format(R"(  {{
     // {}: {}
     static std::atomic<int> resident[most_devices];

@@ -19,8 +19,19 @@ struct Rehearsal {
     if (target.sms < 1) fail("'sms' is {}, but must be at least 1.", target.sms);
   }
 
-  /// `compiled` gives a kernel's code, if there can be any.
-  void add(const ops::Job& job, const std::function<const cuda::Cubin*(const cuda::KernelSource&)>& compiled) {
+  /// It gives a kernel's code, if there can be any.
+  using Compiled = std::function<const cuda::Cubin*(const cuda::KernelSource&)>;
+
+  void add(std::span<const problem::Product> side_by_side, const Options& options, const Compiled& compiled) {
+    cuda::Steps plan = cuda::plan_side_by_side(side_by_side, options, target, [&](const cuda::Step& step) {
+      const cuda::Cubin* cubin = compiled(cuda::generate(step));
+      return cubin != nullptr && cuda::is_degraded(*cubin);
+    });
+    products.workspace_bytes = std::max(products.workspace_bytes, plan.workspace_bytes);
+    products.add(std::move(plan.steps));
+  }
+
+  void add(const ops::Job& job, const Compiled& compiled) {
     for (const auto& [what, options, purpose] : job.parts ? job.parts(target) : std::vector<ops::Part>()) {
       if (std::holds_alternative<problem::OffsetsCheck>(what)) {
         others.push_back(cuda::check_offsets_source());
@@ -28,12 +39,7 @@ struct Rehearsal {
         const cuda::QuantizePlan plan(*quantization, target.limited_to(options.max_sms));
         for (const device::QuantizePhase phase : plan.phases()) others.push_back(plan.source(phase));
       } else if (const auto& product = std::get<problem::Product>(what); !product.empty()) {
-        cuda::Steps plan = cuda::plan_steps(product, options, target, [&](const cuda::Step& step) {
-          const cuda::Cubin* cubin = compiled(cuda::generate(step));
-          return cubin != nullptr && cuda::is_degraded(*cubin);
-        });
-        products.workspace_bytes = std::max(products.workspace_bytes, plan.workspace_bytes);
-        products.add(std::move(plan.steps));
+        add({&product, 1}, options, compiled);
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "core/arithmetic.hpp"
 #include "cuda/routing.hpp"
@@ -85,10 +86,20 @@ std::vector<std::size_t> warm(std::string_view line, std::string_view arch, std:
     hashes.push_back(std::hash<std::string>()(source.text));
     return &cuda::Kernel::get(source, rehearsal.target).stored();
   };
-  Fields fields(line);
-  const ops::Job job = job_of(fields, rehearsal.others);
-  fields.finish();
-  rehearsal.add(job, stored);
+  std::vector<ops::Job> jobs;
+  for (const auto entry : std::views::split(line, problem::side_by_side_mark)) {
+    if (jobs.size() == problem::most_side_by_side)
+      fail("the line has more than {} calls side by side. Record the list again.", problem::most_side_by_side);
+    Fields fields(std::string_view(entry.begin(), entry.end()));
+    jobs.push_back(job_of(fields, rehearsal.others));
+    fields.finish();
+  }
+  if (jobs.empty()) fail("the line is empty, but must name a call.");
+  if (const std::optional<ops::SideBySide> all = ops::side_by_side(jobs, rehearsal.target)) {
+    rehearsal.add(all->products, all->options, stored);
+  } else {
+    for (const ops::Job& job : jobs) rehearsal.add(job, stored);
+  }
   for (const cuda::Step& step : rehearsal.products.steps) stored(cuda::generate(step));
   for (const cuda::KernelSource& source : rehearsal.others) stored(source);
   return hashes;

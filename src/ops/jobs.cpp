@@ -7,6 +7,7 @@
 #include "cuda/plan/planner.hpp"
 #include "cuda/quantize.hpp"
 #include "cuda/runtime/gpu.hpp"
+#include "ops/scratch.hpp"
 
 namespace gemmsmith::ops {
 namespace {
@@ -31,10 +32,34 @@ class Calling final : public problem::Executable {
   std::size_t bytes_;
 };
 
+class InTurn final : public problem::Executable {
+ public:
+  void add(std::unique_ptr<problem::Executable> job) { jobs_.push_back(std::move(job)); }
+
+  std::size_t workspace_bytes() const override {
+    std::size_t most = 0;
+    for (const auto& job : jobs_) most = std::max(most, job->workspace_bytes());
+    return most;
+  }
+
+  void run(const problem::Bindings& bindings, Stream stream) const override { jobs_.front()->run(bindings, stream); }
+
+  void run_side_by_side(std::span<const problem::Bindings> calls, Stream stream) const override {
+    for (std::size_t i = 0; i < jobs_.size(); ++i) jobs_[i]->run(calls[i], stream);
+  }
+
+ private:
+  std::vector<std::unique_ptr<problem::Executable>> jobs_;
+};
+
 }  // namespace
 
 Hardware hardware_of(Device device) {
   return device.kind == Device::Kind::cpu ? Hardware() : cuda::supported_target(device.index);
+}
+
+Hardware hardware_named(std::string_view arch, Device device) {
+  return arch.empty() ? hardware_of(device) : arch == "cpu" ? Hardware() : cuda::typical_target(arch);
 }
 
 std::vector<Part> parts_of(const problem::Validated& problem, const Hardware& hardware) {
@@ -69,6 +94,42 @@ std::unique_ptr<problem::Executable> prepare(const std::vector<Part>& parts, Dev
     }
   }
   return steps;
+}
+
+std::optional<SideBySide> side_by_side(std::span<const Job> jobs, const Hardware& hardware) {
+  if (jobs.size() < 2 || !hardware) return std::nullopt;
+  SideBySide all;
+  for (const Job& job : jobs) {
+    const std::vector<Part> parts = job.parts ? job.parts(hardware) : std::vector<Part>();
+    const auto* product = parts.size() == 1 ? std::get_if<problem::Product>(&parts[0].what) : nullptr;
+    if (product == nullptr || !cuda::can_run_side_by_side(*product, parts[0].options)) return std::nullopt;
+    const Options& own = parts[0].options;
+    if (all.products.empty()) all.options = own;
+    if (own.precision != all.options.precision || own.config != all.options.config) return std::nullopt;
+    all.products.push_back(*product);
+  }
+  return all;
+}
+
+std::optional<Explanation> explain_side_by_side(std::span<const Job> jobs, const Hardware& hardware) {
+  const std::optional<SideBySide> all = side_by_side(jobs, hardware);
+  if (!all || !hardware) return std::nullopt;
+  Explanation explanation = cuda::explain_side_by_side(all->products, all->options, *hardware);
+  explanation.workspace_bytes = with_alignment_slack(explanation.workspace_bytes);
+  return explanation;
+}
+
+std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device device) {
+  const Hardware hardware = hardware_of(device);
+  if (const std::optional<SideBySide> all = side_by_side(jobs, hardware))
+    return cuda::prepare_side_by_side(all->products, all->options, device.index);
+  const auto alone = [&](const Job& job) {
+    return job.direct ? job.direct() : prepare(job.parts ? job.parts(hardware) : std::vector<Part>(), device);
+  };
+  if (jobs.size() == 1) return alone(jobs.front());
+  auto in_turn = std::make_unique<InTurn>();
+  for (const Job& job : jobs) in_turn->add(alone(job));
+  return in_turn;
 }
 
 Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {

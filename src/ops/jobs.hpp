@@ -6,12 +6,14 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "cuda/plan/common/target.hpp"
 #include "gemmsmith/experts.hpp"
+#include "gemmsmith/plan.hpp"
 #include "gemmsmith/quantize.hpp"
 #include "problem/executable.hpp"
 #include "problem/problem_list.hpp"
@@ -31,6 +33,8 @@ struct Part {
 /// A kind of GPU, or nothing for the CPU.
 using Hardware = std::optional<cuda::Target>;
 Hardware hardware_of(Device device);
+/// "cpu", an architecture such as "sm_90", or with no name that of `device`.
+Hardware hardware_named(std::string_view arch, Device device);
 
 /// What a problem runs, in order. Running, `explain`, `warm` and export all follow this list.
 std::vector<Part> parts_of(const problem::Validated& problem, const Hardware& hardware);
@@ -60,6 +64,17 @@ struct Job {
 
   int slots = 0;
 };
+
+/// The products of jobs that a GPU runs in shared launches.
+struct SideBySide {
+  std::vector<problem::Product> products;
+  Options options;
+};
+/// None unless there are several jobs, each is one dense product and no more, and all have the same options.
+std::optional<SideBySide> side_by_side(std::span<const Job> jobs, const Hardware& hardware);
+std::optional<Explanation> explain_side_by_side(std::span<const Job> jobs, const Hardware& hardware);
+/// Jobs that do not depend on each other, as one. See `Executable::run_side_by_side`.
+std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device device);
 
 /// It is checked only as it is prepared.
 Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options);

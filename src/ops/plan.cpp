@@ -83,9 +83,7 @@ void Plan::run(const Arguments& arguments, std::span<std::byte> workspace, Strea
 Explanation explain(const Problem& problem, std::string_view arch) {
   const problem::Validated& validated = problem.validated();
   return in_call(name_of(validated), [&] {
-    const ops::Hardware hardware = arch.empty()    ? ops::hardware_of(validated.device)
-                                   : arch == "cpu" ? ops::Hardware()
-                                                   : cuda::typical_target(arch);
+    const ops::Hardware hardware = ops::hardware_named(arch, validated.device);
     Explanation whole{hardware ? hardware->name() : "cpu"};
     for (const ops::Part& part : ops::parts_of(validated, hardware)) {
       Explanation own =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "problem/product.hpp"
@@ -16,6 +17,8 @@ class Executable {
   /// The bytes that `run` needs in `Slot::workspace`, which is aligned to 256.
   virtual std::size_t workspace_bytes() const { return 0; }
   virtual void run(const Bindings& bindings, Stream stream) const = 0;
+  /// For one that was made of several products, which has the bindings of each. They have the same workspace.
+  virtual void run_side_by_side(std::span<const Bindings> calls, Stream stream) const { run(calls.front(), stream); }
 };
 
 /// Parts that run in order, in one workspace.

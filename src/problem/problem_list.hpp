@@ -12,6 +12,11 @@
 
 namespace gemmsmith::problem {
 
+/// Stands between the entries of products that run side by side, which are one line.
+constexpr std::string_view side_by_side_mark = " \\with ";
+/// Each adds its code to the kernel that they share, and as much to the time of compiling that.
+constexpr std::size_t most_side_by_side = 4;
+
 /// Writes one call as `call name=value ...`.
 class Entry {
  public:

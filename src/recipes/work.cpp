@@ -11,6 +11,7 @@
 #include "problem/shapes.hpp"
 #include "recipes/rule.hpp"
 #include "recipes/stages.hpp"
+#include "work/side_by_side.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -157,22 +158,30 @@ double Work::flops() const {
 
 std::vector<std::string> Work::problems() const {
   std::vector<std::string> lines;
-  for (const work::Step& step : planned_->builder.steps) {
-    if (!step.job.line.empty()) lines.push_back(step.job.line);
+  for (const work::Company& company : work::companies_of(planned_->builder.steps)) {
+    if (!company.line().empty()) lines.push_back(company.line());
   }
   return lines;
 }
 
 Explanation Work::explain(std::string_view arch) const {
   Explanation whole;
-  for (const work::Step& step : planned_->builder.steps) {
-    const auto* product = std::get_if<work::ProductCall>(&step.call);
-    if (product == nullptr) continue;
-    Explanation own = gemmsmith::explain(Problem(product->epilogue, product->arguments, product->options), arch);
+  const auto add = [&](Explanation own) {
     own.steps.insert(own.steps.begin(), whole.steps.begin(), whole.steps.end());
     own.workspace_bytes = std::max(own.workspace_bytes, whole.workspace_bytes);
     if (own.menu.empty()) own.menu = whole.menu;
     whole = std::move(own);
+  };
+  for (const work::Company& company : work::companies_of(planned_->builder.steps)) {
+    const auto shared = [&] { return ops::explain_side_by_side(company.jobs(), ops::hardware_named(arch, device())); };
+    if (std::optional<Explanation> own = company.steps.size() > 1 ? in_call(recipe_.name(), shared) : std::nullopt) {
+      add(std::move(*own));
+      continue;
+    }
+    for (const work::Step& step : company.steps) {
+      if (const auto* product = std::get_if<work::ProductCall>(&step.call))
+        add(gemmsmith::explain(Problem(product->epilogue, product->arguments, product->options), arch));
+    }
   }
   return whole;
 }

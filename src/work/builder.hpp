@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -59,6 +60,8 @@ struct Step {
   ops::Job job;
   /// What it computes, if that has a derivative.
   std::variant<std::monostate, ProductCall, RowSumCall, RouteCall> call = {};
+  /// Neighbours that have the same one, other than 0, run side by side.
+  std::size_t company = 0;
 };
 
 /// The indices of a product that is ragged or gathered, as in `Arguments`.
@@ -95,6 +98,10 @@ class Builder {
                const TensorView& out);
   void route(const TensorView& logits, const Routing& out, const RouteOptions& choice);
   void fill_zeros(const TensorView& tensor);
+  /// Calls `strand` with each index below `count`, to add jobs. Unless one strand writes what another uses, their first
+  /// products then share a launch where a GPU can do that, their second ones too, and so on. The temporaries of all
+  /// strands then live at once.
+  void side_by_side(int count, const std::function<void(int)>& strand);
 
   /// A contiguous copy. float64 becomes float32.
   TensorView copy(const TensorView& tensor, std::optional<DType> dtype = {});

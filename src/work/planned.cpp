@@ -13,6 +13,7 @@
 #include "problem/overlap.hpp"
 #include "problem/problem_list.hpp"
 #include "problem/tensor_checks.hpp"
+#include "work/side_by_side.hpp"
 
 namespace gemmsmith {
 
@@ -61,24 +62,23 @@ Schedule compile(const Planned& planned) {
   }
   const Device device = planned.builder.device;
   std::map<int, std::size_t> last_uses;
-  for (const auto& [job, call] : planned.builder.steps) {
-    Schedule::Launch& launch =
-        schedule.launches.emplace_back(job.parts    ? ops::prepare(job.parts(ops::hardware_of(device)), device)
-                                       : job.direct ? job.direct()
-                                                    : nullptr);
-    if (problem::is_recording() && !job.line.empty()) problem::record(job.line);
-    for (const auto& [slot, tensor, is_written] : job.tensors) {
-      if (tensor.data != nullptr) launch.places.push_back({slot, root_of(tensor.data), offset_in_root(tensor.data)});
-    }
-    if (launch.executable != nullptr && launch.executable->workspace_bytes() > 0) {
-      launch.places.push_back({problem::Slot::workspace, static_cast<int>(schedule.memory.size()), 0});
-      schedule.memory.push_back({.bytes = launch.executable->workspace_bytes()});
-    }
-    for (const Schedule::Launch::Place& place : launch.places) {
-      const Schedule::Memory& memory = schedule.memory[place.root];
-      if (memory.bytes == 0 && memory.result < 0) continue;  // It is empty, or the caller's.
-      if (last_uses.insert_or_assign(place.root, schedule.launches.size() - 1).second)
-        launch.first_uses.push_back(place.root);
+  for (const Company& company : companies_of(planned.builder.steps)) {
+    Schedule::Launch& launch = schedule.launches.emplace_back(ops::prepare(company.jobs(), device));
+    if (problem::is_recording() && !company.line().empty()) problem::record(company.line());
+    const int workspace = static_cast<int>(schedule.memory.size());
+    schedule.memory.push_back({.bytes = launch.executable->workspace_bytes()});
+    for (const Step& step : company.steps) {
+      std::vector<Schedule::Launch::Place>& places = launch.calls.emplace_back(&step).places;
+      for (const auto& [slot, tensor, is_written] : step.job.tensors) {
+        if (tensor.data != nullptr) places.push_back({slot, root_of(tensor.data), offset_in_root(tensor.data)});
+      }
+      if (schedule.memory[workspace].bytes > 0) places.push_back({problem::Slot::workspace, workspace, 0});
+      for (const Schedule::Launch::Place& place : places) {
+        const Schedule::Memory& memory = schedule.memory[place.root];
+        if (memory.bytes == 0 && memory.result < 0) continue;  // It is empty, or the caller's.
+        if (last_uses.insert_or_assign(place.root, schedule.launches.size() - 1).second)
+          launch.first_uses.push_back(place.root);
+      }
     }
   }
   for (const auto& [root, launch] : last_uses) {
@@ -187,25 +187,35 @@ void Planned::run(const std::vector<Leaf>& arguments, const Tensors& outputs, Al
   if (workspace != nullptr) shared = ops::aligned_start(*workspace, ops::workspace_alignment);
   if (workspace == nullptr && bytes > 0 && bytes <= most_shared_bytes) shared = take(-1, bytes);
 
-  for (std::size_t i = 0; i < launches.size(); ++i) {
-    for (const int root : launches[i].first_uses) {
-      const auto& [result, count, offset] = memory[root];
-      addresses[root] = result >= 0         ? static_cast<std::byte*>(allocator.result(result, results[result].value()))
-                        : shared != nullptr ? shared + offset
-                                            : take(root, ops::with_alignment_slack(count));
-    }
+  const auto bindings_of = [&](const Schedule::Launch::Call& call) {
     problem::Bindings bindings;
-    for (const auto& [slot, root, offset] : launches[i].places) bindings[slot].data = addresses[root] + offset;
-    if (const auto* product = std::get_if<ProductCall>(&builder.steps[i].call)) {
+    for (const auto& [slot, root, offset] : call.places) bindings[slot].data = addresses[root] + offset;
+    if (const auto* product = std::get_if<ProductCall>(&call.step->call)) {
       for (int input = 0; const Input& given : product->arguments.inputs) {
         if (given.tensor() == nullptr)
           problem::bind_number(product->epilogue.graph(), input, arguments[leaf_of(given)].value(), bindings);
         ++input;
       }
     }
-    if (launches[i].executable != nullptr)
-      in_call(builder.name, [&] { launches[i].executable->run(bindings, stream); });
-    for (const int root : launches[i].last_uses) held.erase(root);
+    return bindings;
+  };
+
+  for (const Schedule::Launch& launch : launches) {
+    for (const int root : launch.first_uses) {
+      const auto& [result, count, offset] = memory[root];
+      addresses[root] = result >= 0         ? static_cast<std::byte*>(allocator.result(result, results[result].value()))
+                        : shared != nullptr ? shared + offset
+                                            : take(root, ops::with_alignment_slack(count));
+    }
+    if (launch.calls.size() == 1) {
+      const problem::Bindings bindings = bindings_of(launch.calls.front());
+      in_call(builder.name, [&] { launch.executable->run(bindings, stream); });
+    } else {
+      std::array<problem::Bindings, problem::most_side_by_side> each;
+      std::ranges::transform(launch.calls, each.begin(), bindings_of);
+      in_call(builder.name, [&] { launch.executable->run_side_by_side({each.data(), launch.calls.size()}, stream); });
+    }
+    for (const int root : launch.last_uses) held.erase(root);
   }
 }
 

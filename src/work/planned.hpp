@@ -43,8 +43,13 @@ struct Schedule {
       int root;
       std::int64_t offset;
     };
+    /// A job, or several side by side.
+    struct Call {
+      const Step* step;
+      std::vector<Place> places = {};
+    };
     std::unique_ptr<problem::Executable> executable;
-    std::vector<Place> places = {};
+    std::vector<Call> calls = {};
     /// The roots that get memory just before it, and those that give theirs up after it.
     std::vector<int> first_uses = {}, last_uses = {};
   };
@@ -56,7 +61,7 @@ struct Schedule {
     std::size_t offset = 0;
   };
   std::vector<Launch> launches;
-  /// By root, and then for the workspace of each job that has one.
+  /// By root, and then for the workspace of each launch.
   std::vector<Memory> memory;
   std::size_t workspace_bytes = 0;
 };

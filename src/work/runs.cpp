@@ -90,7 +90,7 @@ void in_runs_along_k(Builder& builder, const ProductCall& call) {
   }
 }
 
-/// For a columnwise epilogue. Two neighbours of one width are the panels of one launch.
+/// For a columnwise epilogue. Two neighbours of one width are the panels of one product, and all run side by side.
 void in_runs_along_n(Builder& builder, const ProductCall& call) {
   const std::vector<Operand> parts = parts_of(call.arguments.b);
   const std::int64_t width = shape_of(call.arguments.b)[-1];
@@ -99,9 +99,10 @@ void in_runs_along_n(Builder& builder, const ProductCall& call) {
   due.reserve(call.arguments.outputs.size());
   for (const TensorView& output : call.arguments.outputs)
     due.push_back(std::exchange(builder.root(output).contribution, {}));
+  std::vector<ProductCall> runs;
   std::int64_t first = 0;
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    ProductCall run = call;
+    ProductCall& run = runs.emplace_back(call);
     run.arguments.b = parts[i];
     if (i + 1 < parts.size() && parts[i + 1].shape()[-1] == parts[i].shape()[-1]) {
       run.arguments.b = joined({parts[i], parts[i + 1]}, -1);
@@ -117,8 +118,8 @@ void in_runs_along_n(Builder& builder, const ProductCall& call) {
     }
     for (TensorView& output : run.arguments.outputs) output = sliced(output, -1, first, count);
     first += count;
-    launch(builder, run);
   }
+  builder.side_by_side(static_cast<int>(runs.size()), [&](int i) { launch(builder, runs[i]); });
   for (const auto& contribution : due) {
     if (contribution) builder.contribute(contribution->first, contribution->second);
   }

@@ -84,11 +84,11 @@ TEST_F(Background, LeavesNothingForLaterCallsToCompile) {
   const auto run = [] {
     configure("2");
     const Target target = typical_target("sm_80");
-    compile_ahead(product_for(Use::layer, 200, 256, 256), {}, target);
+    compile_ahead(std::array{product_for(Use::layer, 200, 256, 256)}, {}, target);
     wait_for_background();
     const std::ptrdiff_t before = cached_kernels();
     for (const std::int64_t tokens : {1, 3, 77, 900, 30000})
-      plan_for(product_for(Use::layer, tokens, 256, 256), {}, target);
+      plan_for(std::array{product_for(Use::layer, tokens, 256, 256)}, {}, target);
     std::exit(before > 1 && cached_kernels() == before ? 0 : 1);
   };
   EXPECT_EXIT(run(), testing::ExitedWithCode(0), "");
@@ -99,16 +99,16 @@ TEST_F(Background, ForkAndExitAreSafeInTheMiddleOfACompilation) {
   const auto run = [] {
     configure("3");
     const Target target = typical_target("sm_90");
-    compile_ahead(product_for(Use::layer, 200), {}, target);
+    compile_ahead(std::array{product_for(Use::layer, 200)}, {}, target);
     std::this_thread::sleep_for(100ms);
     const pid_t child = fork();
     if (child == 0) {
-      plan_for(product_for(Use::layer, 1), {}, target);
-      compile_ahead(product_for(Use::gradient, 200), {}, target);
+      plan_for(std::array{product_for(Use::layer, 1)}, {}, target);
+      compile_ahead(std::array{product_for(Use::gradient, 200)}, {}, target);
     }
     int status = 0;
     if (child != 0) waitpid(child, &status, 0);
-    compile_ahead(product_for(Use::experts, 200), {}, target);
+    compile_ahead(std::array{product_for(Use::experts, 200)}, {}, target);
     std::this_thread::sleep_for(100ms);
     std::exit(status == 0 ? 0 : 1);
   };
@@ -142,7 +142,7 @@ TEST_F(Background, CanBeTurnedOff) {
   const auto run = [](const char* threads) {
     configure(threads);
     try {
-      compile_ahead(product_for(Use::layer, 200), {}, typical_target("sm_90"));
+      compile_ahead(std::array{product_for(Use::layer, 200)}, {}, typical_target("sm_90"));
     } catch (const InvalidArgument& error) {
       std::fputs(error.what(), stderr);
     }

@@ -161,7 +161,7 @@ TEST(Narrow, KeepsTwoBlocksOffOneSmIfEachCanHaveItsOwn) {
   const auto blocks_per_sm = [](std::int64_t n) {
     const Target target = typical_target("sm_90");
     const Steps planned = plan_steps(narrow_product(1, n, 4096), {.config = "narrow-8x128-c1x1"}, target);
-    return (target.shared_bytes + 1024) / (planned.steps.front().shape.shared_bytes + 1024);
+    return (target.shared_bytes + 1024) / (planned.steps.front().launch_shape().shared_bytes + 1024);
   };
   EXPECT_EQ(blocks_per_sm(128 * 132), 1);
   EXPECT_EQ(blocks_per_sm(128 * 133), 2);

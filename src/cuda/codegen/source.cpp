@@ -10,30 +10,61 @@ KernelParts parts_of(const Skeleton& skeleton, std::string name, int threads, st
           fmt::format("struct Config {{\n{}}};\n\n", skeleton.members), std::move(signature)};
 }
 
-KernelSource joined(const KernelParts& parts) {
-  return {parts.name, fmt::format("#include \"{}\"\n\nnamespace gemmsmith::device {{\n\n{}extern \"C\" {} {{\n{}}}\n\n"
-                                  "}}  // namespace gemmsmith::device\n",
-                                  parts.header, parts.types, parts.signature, parts.body)};
+KernelSource joined(const KernelParts& parts, std::string_view macros = {}) {
+  return {parts.name,
+          fmt::format("{}#include \"{}\"\n\nnamespace gemmsmith::device {{\n\n{}extern \"C\" {} {{\n{}}}\n\n"
+                      "}}  // namespace gemmsmith::device\n",
+                      macros, parts.header, parts.types, parts.signature, parts.body)};
+}
+
+std::string name_of(const Step& step) {
+  std::string name = fmt::format("gemmsmith_{}{}", step.kernel.name, step.kernel.variant);
+  for (const std::string& activation : step.product.epilogue.activations) name += "_" + activation;
+  return name;
+}
+
+/// Their names end in `suffix`.
+std::string parameters_of(const Step& step, std::string_view suffix = {}) {
+  return fmt::format(
+      "\n    const __grid_constant__ Geometry geometry{2}, const __grid_constant__ Array<Strided, {0}> tensors{2},"
+      "\n    const __grid_constant__ Array<TensorMap, {1}> maps{2}",
+      step.tensors.all().size(),
+      step.tensors.count_maps(&KernelTensor::box) + step.tensors.count_maps(&KernelTensor::edge), suffix);
+}
+
+/// Each step has a namespace, parameters and blocks of its own.
+KernelSource generate_side_by_side(const Step& first) {
+  std::string parameters, types, body;
+  for (std::size_t i = 0; i <= first.beside.size(); ++i) {
+    const Step& step = i == 0 ? first : first.beside[i - 1];
+    parameters += (i == 0 ? "" : ",") + parameters_of(step, std::to_string(i));
+    types += fmt::format("namespace part{0} {{\n\n{1}}}  // namespace part{0}\n\n", i, generate_parts(step).types);
+    body += fmt::format(
+        "  {2}return {0}_kernel<part{1}::Config, part{1}::Epilogue>({{geometry{1}, tensors{1}.items, "
+        "maps{1}.items}});\n",
+        step.kernel.name, i,
+        i < first.beside.size() ? fmt::format("if (blockIdx.x < geometry{}.blocks.end)\n    ", i) : "");
+  }
+  KernelParts parts = parts_of(first.kernel, fmt::format("{}_x{}", name_of(first), 1 + first.beside.size()),
+                               first.shape.threads, parameters);
+  parts.types = std::move(types);
+  parts.body = std::move(body);
+  return joined(parts, "#define GEMMSMITH_SIDE_BY_SIDE\n");
 }
 
 }  // namespace
 
 KernelParts generate_parts(const Step& step) {
   const Skeleton& skeleton = step.kernel;
-  std::string name = fmt::format("gemmsmith_{}{}", skeleton.name, skeleton.variant);
-  for (const std::string& activation : step.product.epilogue.activations) name += "_" + activation;
-  const std::string parameters = fmt::format(
-      "\n    const __grid_constant__ Geometry geometry, const __grid_constant__ Array<Strided, {}> tensors,"
-      "\n    const __grid_constant__ Array<TensorMap, {}> maps",
-      step.tensors.all().size(),
-      step.tensors.count_maps(&KernelTensor::box) + step.tensors.count_maps(&KernelTensor::edge));
-  KernelParts parts = parts_of(skeleton, std::move(name), step.shape.threads, parameters);
+  KernelParts parts = parts_of(skeleton, name_of(step), step.shape.threads, parameters_of(step));
   parts.types += epilogue_source(step) + "\n";
   parts.body = fmt::format("  {}_kernel<Config, Epilogue>({{geometry, tensors.items, maps.items}});\n", skeleton.name);
   return parts;
 }
 
-KernelSource generate(const Step& step) { return joined(generate_parts(step)); }
+KernelSource generate(const Step& step) {
+  return step.beside.empty() ? joined(generate_parts(step)) : generate_side_by_side(step);
+}
 
 KernelSource plain_source(const Skeleton& skeleton, std::string_view parameters, int threads) {
   KernelParts parts = parts_of(skeleton, fmt::format("gemmsmith_{}{}", skeleton.name, skeleton.variant), threads,

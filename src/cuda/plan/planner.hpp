@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <iterator>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,12 @@ using Spills = std::function<bool(const Step&)>;
 
 /// The steps that compute `product`. A tile that `spills` gives way to a smaller one.
 Steps plan_steps(problem::Product product, const Options& options, Target target, const Spills& spills = {});
+
+/// The steps of products that do not depend on each other, in shared launches where their kernels allow it. They have
+/// one workspace. If there are several, `can_run_side_by_side` holds for each.
+Steps plan_side_by_side(std::span<const problem::Product> products, const Options& options, const Target& target,
+                        const Spills& spills = {});
+bool can_run_side_by_side(const problem::Product& product, const Options& options);
 
 /// The steps by which one family multiplies, once A has been converted. The last of them runs the epilogue, and
 /// `product` becomes what that step computes.

@@ -40,7 +40,9 @@ device::Indices describe_indices(const problem::Matrix& matrix, std::int64_t lim
 }  // namespace
 
 Launch::Launch(const Step& step)
-    : shape_(step.shape),
+    : call_(step.call),
+      beside_(step.beside.begin(), step.beside.end()),
+      shape_(step.shape),
       clusters_(step.clusters),
       takes_tickets_(step.takes_tickets),
       counters_(step.needed_counters()),
@@ -84,6 +86,12 @@ Launch::Launch(const Step& step)
   }
   static std::atomic<std::uint64_t> next_serial = 1;
   first_map_serial_ = next_serial.fetch_add(maps_.size());
+
+  totals_ = {tensors_.size(), maps_.size(), static_cast<std::size_t>(counters_taken()), counters_ > 0};
+  for (const Launch& other : beside_) {
+    totals_ = {totals_.tensors + other.totals_.tensors, totals_.maps + other.totals_.maps,
+               totals_.counters + other.totals_.counters, totals_.needs_counters || other.totals_.needs_counters};
+  }
 }
 
 Launch::MapSpec Launch::describe_map(const problem::Product& product, std::size_t tensor, const Box& box) const {
@@ -125,13 +133,14 @@ Launch::MapSpec Launch::describe_map(const problem::Product& product, std::size_
   return map;
 }
 
-device::Geometry Launch::bound_geometry(const problem::Bindings& bindings) const {
+device::Geometry Launch::bound_geometry(const problem::Bindings& bindings, device::u32* counters) const {
   device::Geometry geometry = geometry_;
   if (offsets_) geometry.offsets.data = reinterpret_cast<const device::u8*>(offsets_->data(bindings));
   if (indices_) geometry.indices.data = reinterpret_cast<const device::u8*>(indices_->data(bindings));
   if (schedule_)
     geometry.longest_first =
         reinterpret_cast<device::RankedGroup*>(bindings[problem::Slot::workspace].data + *schedule_);
+  if (counters_taken() > 0) geometry.bind(counters, takes_tickets_, bindings[problem::Slot::workspace].data + sums_);
   return geometry;
 }
 
@@ -140,38 +149,53 @@ unsigned Launch::blocks(int resident_clusters) const {
   return std::min<unsigned>(clusters, geometry_.order.count) * shape_.cluster;
 }
 
-void Launch::run(const Launchable& kernel, Context& context, const problem::Bindings& bindings, Stream stream) const {
+void Launch::run(const Launchable& kernel, Context& context, std::span<const problem::Bindings> calls,
+                 Stream stream) const {
   const LoadedKernel loaded = kernel.loaded_in(context);
-  device::Geometry geometry = bound_geometry(bindings);
-  if (takes_tickets_ || counters_ > 0) {
-    device::u32* counters = context.counters_for(stream, std::max(counters_, device::fixed_counters));
-    // Without tickets, clusters take their tiles in turn.
-    if (counters == nullptr && counters_ > 0)
-      fail<Error>("the GPU is out of memory for a kernel's counters. Free some.");
-    geometry.bind(counters, takes_tickets_, bindings[problem::Slot::workspace].data + sums_);
-  }
-  auto* parameters = scratch<device::Strided>(tensors_.size());
+  device::u32* all_counters = totals_.counters > 0 ? context.counters_for(stream, totals_.counters) : nullptr;
+  // Without tickets, clusters take their tiles in turn.
+  if (all_counters == nullptr && totals_.needs_counters)
+    fail<Error>("the GPU is out of memory for a kernel's counters. Free some.");
+  auto* geometries = scratch<device::Geometry>(1 + beside_.size());
+  auto* arguments = scratch<void*>(3 * (1 + beside_.size()));
   for (std::int64_t outer = 0; outer < element_count(outer_batch_); ++outer) {
-    for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      const problem::Matrix& matrix = tensors_[i].matrix;
-      const std::int64_t offset = offset_of(outer, outer_batch_, matrix.batch_strides) * size_of(matrix.dtype);
-      parameters[i] = strides_[i];
-      parameters[i].data = matrix.data(bindings) + offset;
-      // A counter has no memory, so its place along the outer axes travels as a number.
-      if (tensors_[i].access == Access::counter) parameters[i].number = offset / size_of(matrix.dtype);
-      if (tensors_[i].access == Access::host_number) parameters[i].number = number_bits(bindings[matrix.slot], matrix);
-      // The terms end where they did, however far the outer axes have moved the first.
-      parameters[i].terms_end = matrix.terms_end - offset / size_of(matrix.dtype);
+    auto* tensors = scratch<device::Strided>(totals_.tensors);
+    auto* maps = scratch<device::TensorMap>(totals_.maps);
+    device::u32* counters = all_counters;
+    device::u32 end = 0;
+    for (std::size_t i = 0; i <= beside_.size(); ++i) {
+      const Launch& own = i == 0 ? *this : beside_[i - 1];
+      geometries[i] = own.bound_geometry(calls[own.call_], counters);
+      geometries[i].blocks = {end, end + own.blocks(loaded.resident_clusters)};
+      own.bind_tensors(calls[own.call_], outer, tensors);
+      own.encode_maps(tensors, maps);
+      std::ranges::copy(std::array<void*, 3>{&geometries[i], tensors, maps}, arguments + 3 * i);
+      end = geometries[i].blocks.end;
+      tensors += own.tensors_.size();
+      maps += own.maps_.size();
+      if (counters != nullptr) counters += own.counters_taken();
     }
-    void* arguments[] = {&geometry, parameters, encode_maps(parameters)};
-    kernel.launch(loaded, blocks(loaded.resident_clusters), arguments, stream);
+    kernel.launch(loaded, end, arguments, stream);
   }
 }
 
-device::TensorMap* Launch::encode_maps(const device::Strided* tensors) const {
+void Launch::bind_tensors(const problem::Bindings& bindings, std::int64_t outer, device::Strided* tensors) const {
+  for (std::size_t i = 0; i < tensors_.size(); ++i) {
+    const problem::Matrix& matrix = tensors_[i].matrix;
+    const std::int64_t offset = offset_of(outer, outer_batch_, matrix.batch_strides) * size_of(matrix.dtype);
+    tensors[i] = strides_[i];
+    tensors[i].data = matrix.data(bindings) + offset;
+    // A counter has no memory, so its place along the outer axes travels as a number.
+    if (tensors_[i].access == Access::counter) tensors[i].number = offset / size_of(matrix.dtype);
+    if (tensors_[i].access == Access::host_number) tensors[i].number = number_bits(bindings[matrix.slot], matrix);
+    // The terms end where they did, however far the outer axes have moved the first.
+    tensors[i].terms_end = matrix.terms_end - offset / size_of(matrix.dtype);
+  }
+}
+
+void Launch::encode_maps(const device::Strided* tensors, device::TensorMap* maps) const {
   const Driver& api = driver();
   constexpr std::uint32_t every_element[] = {1, 1, 1, 1, 1};
-  auto* maps = scratch<device::TensorMap>(maps_.size());
   // Encoding is a large part of a launch's time, and weights and a caching allocator's blocks keep their addresses.
   auto* remembered = scratch<EncodedMap>(remembered_maps);
   for (std::size_t i = 0; i < maps_.size(); ++i) {
@@ -190,7 +214,6 @@ device::TensorMap* Launch::encode_maps(const device::Strided* tensors) const {
     }
     maps[i] = known.map;
   }
-  return maps;
 }
 
 }  // namespace gemmsmith::cuda

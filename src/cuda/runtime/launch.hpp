@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "cuda/plan/common/step.hpp"
@@ -28,8 +30,9 @@ class Launch {
 
   explicit Launch(const Step& step);
 
-  /// `kernel` is the step's, and `context` the stream's. The caller makes the GPU current.
-  void run(const Launchable& kernel, Context& context, const problem::Bindings& bindings, Stream stream) const;
+  /// `kernel` is the step's, and `context` the stream's. `calls` has the bindings of each `Step::call`. The caller
+  /// makes the GPU current.
+  void run(const Launchable& kernel, Context& context, std::span<const problem::Bindings> calls, Stream stream) const;
 
   /// How many to launch in a context that runs so many clusters at once.
   unsigned blocks(int resident_clusters) const;
@@ -38,9 +41,21 @@ class Launch {
 
  private:
   MapSpec describe_map(const problem::Product& product, std::size_t tensor, const Box& box) const;
-  device::Geometry bound_geometry(const problem::Bindings& bindings) const;
-  device::TensorMap* encode_maps(const device::Strided* tensors) const;
+  /// `counters` may be null unless it needs some.
+  device::Geometry bound_geometry(const problem::Bindings& bindings, device::u32* counters) const;
+  /// For one index of the batch axes that are left to the host.
+  void bind_tensors(const problem::Bindings& bindings, std::int64_t outer, device::Strided* tensors) const;
+  void encode_maps(const device::Strided* tensors, device::TensorMap* maps) const;
+  int counters_taken() const { return std::max(counters_, takes_tickets_ ? device::fixed_counters : 0); }
 
+  int call_;
+  std::vector<Launch> beside_;
+  /// Of the whole launch.
+  struct Totals {
+    std::size_t tensors = 0, maps = 0, counters = 0;
+    bool needs_counters = false;
+  };
+  Totals totals_;
   LaunchShape shape_;
   int clusters_;
   bool takes_tickets_;

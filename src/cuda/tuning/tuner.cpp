@@ -72,7 +72,7 @@ class Untuned final : public problem::Executable {
  public:
   Untuned(Product product, Options options, int device)
       : product_(std::move(product)), options_(std::move(options)), device_(device) {
-    const Steps plan = plan_for(product_, options_, supported_target(device));
+    const Steps plan = plan_for({&product_, 1}, options_, supported_target(device));
     default_config_ = std::ranges::find_if(plan.steps, &Step::family)->config;
     default_ = load(plan, device);
   }

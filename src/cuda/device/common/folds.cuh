@@ -20,10 +20,10 @@ GEMMSMITH_DEVICE void fold_in_last_block(const Parameters& parameters, u32 threa
     if (thread == 0) {
       asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                    : "=r"(before)
-                   : "l"(parameters.geometry.folds.ended_blocks), "r"(gridDim.x - 1)
+                   : "l"(parameters.geometry.folds.ended_blocks), "r"(block_count(parameters.geometry) - 1)
                    : "memory");
     }
-    if (!any(before == gridDim.x - 1)) return;
+    if (!any(before == block_count(parameters.geometry) - 1)) return;
     const FoldSizes::Matrix* size = parameters.geometry.folds.of;
     const auto fold = [&]<class Fold>(Fold) {
       const Geometry geometry{.rows = size->rows, .width = size->width};

@@ -122,8 +122,8 @@ GEMMSMITH_DEVICE void zero_unused_rows(const Parameters& parameters, u32 warp, u
     const u32 thread = threadIdx.x % warp_size;
     const GlobalMatrix<Port> matrix(parameters, {});
 #pragma unroll 1
-    for (u32 row = offset_at(geometry, geometry.groups) + blockIdx.x * warps + warp; row < geometry.rows;
-         row += gridDim.x * warps) {
+    for (u32 row = offset_at(geometry, geometry.groups) + own_block(geometry) * warps + warp; row < geometry.rows;
+         row += block_count(geometry) * warps) {
 #pragma unroll 1
       for (int i = thread; i < vectors; i += warp_size) reinterpret_cast<uint4*>(matrix.at(row, 0))[i] = {};
 #pragma unroll 1

@@ -100,6 +100,8 @@ struct Geometry {
   u32 early_bytes = 0;
   u64 weight_policy = keep_in_l2;
   FoldSizes folds = {};
+  /// Its own among those of a launch that several products share.
+  Span blocks = {};
 
   void bind(void* counters, bool takes_tickets, void* sums) {
     if (counters == nullptr) return;

@@ -50,6 +50,15 @@ struct Parameters {
   const TensorMap* maps;
 };
 
+/// This block's number among those of its product, and how many those are. They are whole clusters.
+#ifdef GEMMSMITH_SIDE_BY_SIDE
+GEMMSMITH_DEVICE u32 own_block(const Geometry& geometry) { return blockIdx.x - geometry.blocks.begin; }
+GEMMSMITH_DEVICE u32 block_count(const Geometry& geometry) { return geometry.blocks.size(); }
+#else
+GEMMSMITH_DEVICE u32 own_block(const Geometry& /*geometry*/) { return blockIdx.x; }
+GEMMSMITH_DEVICE u32 block_count(const Geometry& /*geometry*/) { return gridDim.x; }
+#endif
+
 /// What an epilogue may know of the position that it is applied at.
 struct Position {
   u32 row;

@@ -97,16 +97,18 @@ constexpr bool knows_first_tile = Config::ragged == Ragged::none;
 template <class Config>
 GEMMSMITH_DEVICE u32 claim_tile(const Geometry& geometry, u32 previous, u32 sent) {
   using Place = ClusterPlace<Config>;
-  if (geometry.tickets == nullptr) return previous + Place::clusters();
+  if (geometry.tickets == nullptr) return previous + Place::clusters(geometry);
   TileRing<Config>::demand().wait((sent - 1) % 2);
-  return Place::clusters() + __reduce_max_sync(~0U, elect_one() ? atomicAdd(&geometry.tickets->claimed_tiles, 1) : 0);
+  return Place::clusters(geometry) +
+         __reduce_max_sync(~0U, elect_one() ? atomicAdd(&geometry.tickets->claimed_tiles, 1) : 0);
 }
 
 /// Each cluster does this after its last claim, so nothing else touches the counters when the last one resets them.
 template <class Config>
-GEMMSMITH_DEVICE void return_tickets(Tickets* tickets) {
+GEMMSMITH_DEVICE void return_tickets(const Geometry& geometry) {
+  Tickets* tickets = geometry.tickets;
   if (tickets == nullptr || !elect_one()) return;
-  const u32 last = ClusterPlace<Config>::clusters() - 1;
+  const u32 last = ClusterPlace<Config>::clusters(geometry) - 1;
   __threadfence();
   if (atomicInc(&tickets->finished_clusters, last) != last) return;
   __threadfence();
@@ -121,7 +123,7 @@ GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
   if constexpr (Config::ragged == Ragged::rows) touch_offsets(geometry);
   TileFinder<Config> finder;
   TileRing<Config> ring;
-  u32 index = Place::cluster();
+  u32 index = Place::cluster(geometry);
   for (u32 sent = knows_first_tile<Config> ? 1 : 0;; ++sent) {
     if (sent > 0) {
       ring.wait_until_empty();
@@ -133,7 +135,7 @@ GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
     ring.advance();
     if (!exists) break;
   }
-  return_tickets<Config>(geometry.tickets);
+  return_tickets<Config>(geometry);
   if constexpr (Place::size > 1) ring.drain();
 }
 
@@ -147,7 +149,7 @@ class TileSchedule {
 
   GEMMSMITH_DEVICE bool first(Tile& tile) {
     if constexpr (!Config::has_scheduler || !knows_first_tile<Config>) return next(tile);
-    return TileFinder<Config>().find(geometry_, Place::cluster(), Place::own(), tile);
+    return TileFinder<Config>().find(geometry_, Place::cluster(geometry_), Place::own(), tile);
   }
 
   GEMMSMITH_DEVICE bool next(Tile& tile) {
@@ -155,7 +157,7 @@ class TileSchedule {
       return ring_.template receive<whole_warp>(geometry_, tile);
     } else {
       const u32 index = index_;
-      index_ += Place::clusters();
+      index_ += Place::clusters(geometry_);
       return TileFinder<Config>().find(geometry_, index, Place::own(), tile);
     }
   }
@@ -163,7 +165,7 @@ class TileSchedule {
  private:
   const Geometry& geometry_;
   TileRing<Config> ring_;
-  u32 index_ = Place::cluster();
+  u32 index_ = Place::cluster(geometry_);
 };
 
 /// The thread that drives TMA calls this before each step. A claim takes a round trip to the L2 cache, which the last

@@ -35,8 +35,8 @@ struct ClusterPlace {
     return {rank % Config::cluster_rows, rank / Config::cluster_rows};
   }
   static GEMMSMITH_DEVICE ClusterPlace own() { return of(blockIdx.x % size); }
-  static GEMMSMITH_DEVICE u32 cluster() { return blockIdx.x / size; }
-  static GEMMSMITH_DEVICE u32 clusters() { return gridDim.x / size; }
+  static GEMMSMITH_DEVICE u32 cluster(const Geometry& geometry) { return own_block(geometry) / size; }
+  static GEMMSMITH_DEVICE u32 clusters(const Geometry& geometry) { return block_count(geometry) / size; }
 
   /// The ranks that share this block's part of A, and of B, as bit masks.
   GEMMSMITH_DEVICE u16 same_row() const {

@@ -116,7 +116,8 @@ GEMMSMITH_DEVICE void prefetch_weights(const Parameters& parameters) {
     using Place = ClusterPlace<Config>;
     const Geometry& geometry = parameters.geometry;
     Tile tile;
-    if (geometry.early_bytes == 0 || !TileFinder<Config, true>().find(geometry, Place::cluster(), Place::own(), tile))
+    if (geometry.early_bytes == 0 ||
+        !TileFinder<Config, true>().find(geometry, Place::cluster(geometry), Place::own(), tile))
       return;
     if (!elect_one()) return;
     const Span steps = TileWork<Config>{geometry, tile}.step_span();

@@ -31,7 +31,8 @@ template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void map_kernel(const Parameters& parameters) {
   static_assert(AxesConfig<Config> && RunsConfig<Config> && requires { has(Config::terms_in_flight); });
   await_previous_kernel();
-  for (u32 index = blockIdx.x; index < parameters.geometry.order.count; index += gridDim.x) {
+  for (u32 index = own_block(parameters.geometry); index < parameters.geometry.order.count;
+       index += block_count(parameters.geometry)) {
     Tile at;
     if (!find_run<Config>(parameters.geometry, index, at)) continue;
     map_rows<Config, Epilogue>(parameters, at, [&](const Tile& run, RunSums<Config>& sums) {

@@ -38,8 +38,8 @@ GEMMSMITH_DEVICE u32 depth_of(const Geometry& geometry, Span steps) {
 template <class Config>
 GEMMSMITH_DEVICE void multiply_in_parts(const Geometry& geometry, NarrowMultiplier<Config>& multiplier,
                                         const GroupTeam<Config>& team) {
-  auto* stored =
-      static_cast<FourSums<float>*>(geometry.splits.sums) + blockIdx.x * (team.threads * team.count / 4) + team.thread;
+  auto* stored = static_cast<FourSums<float>*>(geometry.splits.sums) +
+                 own_block(geometry) * (team.threads * team.count / 4) + team.thread;
   FourSums<float> held[Config::holds_totals ? GroupTeam<Config>::count / 4 : 1] = {};
   const auto total = [&](int i) -> FourSums<float>& {
     return Config::holds_totals ? held[i / 4] : stored[i / 4 * team.threads];

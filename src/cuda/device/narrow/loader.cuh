@@ -124,8 +124,8 @@ GEMMSMITH_DEVICE void prefetch_narrow_weights(const Parameters& parameters, u32 
   using Place = ClusterPlace<Config>;
   const Geometry& geometry = parameters.geometry;
   Tile tile;
-  if (Place::cluster() >= geometry.early_blocks ||
-      !TileFinder<Config, true>().find(geometry, Place::cluster(), Place::own(), tile)) {
+  if (Place::cluster(geometry) >= geometry.early_blocks ||
+      !TileFinder<Config, true>().find(geometry, Place::cluster(geometry), Place::own(), tile)) {
     return;
   }
   const Span steps = first_steps<Config>(geometry, tile);

@@ -88,7 +88,8 @@ GEMMSMITH_DEVICE void portable_kernel(const Parameters& parameters) {
   static_assert(PortableConfig<Config>);
   await_previous_kernel();
   Tile tile;
-  for (u32 index = blockIdx.x; TileFinder<Config>().find(parameters.geometry, index, {}, tile); index += gridDim.x) {
+  for (u32 index = own_block(parameters.geometry); TileFinder<Config>().find(parameters.geometry, index, {}, tile);
+       index += block_count(parameters.geometry)) {
     tile.row_end = min(tile.row_end, tile.row + Config::tile_rows);
     auto sums = multiply_tile<Config, Epilogue>(parameters, tile);
     if constexpr (Config::splits_k) {

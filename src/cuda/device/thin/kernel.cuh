@@ -45,7 +45,9 @@ template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void prefetch_weights(const Parameters& parameters) {
   const Geometry& geometry = parameters.geometry;
   Tile tile;
-  if (blockIdx.x >= geometry.early_blocks || !find_thin_tile<Config, true>(geometry, blockIdx.x, tile)) return;
+  if (own_block(geometry) >= geometry.early_blocks ||
+      !find_thin_tile<Config, true>(geometry, own_block(geometry), tile))
+    return;
   Epilogue::Weights::for_each([&]<class Port>() {
     for_each_octet<Config, Port>(geometry, tile, [&](int, u32 row) {
       const auto* start = reinterpret_cast<const u8*>(GlobalMatrix<Port>(parameters, tile).start_of(row));
@@ -57,19 +59,28 @@ GEMMSMITH_DEVICE void prefetch_weights(const Parameters& parameters) {
   });
 }
 
-template <class Config>
-struct ThinSums {
+template <class Sum, int warps>
+struct WarpSums {
   /// The padding spreads a warp's rows over the banks.
-  typename Config::Sum of[Config::warps][thin_rows][thin_columns + 4];
+  Sum of[warps][thin_rows][thin_columns + 4];
+
+  /// Products that share a launch share this memory.
+  static GEMMSMITH_DEVICE WarpSums& of_block() {
+    __shared__ WarpSums shared;
+    return shared;
+  }
 
   /// The sum over the warps, in their order.
   GEMMSMITH_DEVICE float total(u32 row, u32 column) const {
-    typename Config::Sum sum = of[0][row][column];
+    Sum sum = of[0][row][column];
 #pragma unroll
-    for (int warp = 1; warp < Config::warps; ++warp) sum += of[warp][row][column];
+    for (int warp = 1; warp < warps; ++warp) sum += of[warp][row][column];
     return bits_as_float(sum);
   }
 };
+
+template <class Config>
+using ThinSums = WarpSums<typename Config::Sum, Config::warps>;
 
 template <class Config, class Epilogue, int halves>
 GEMMSMITH_DEVICE void multiply_thin_tile(const Parameters& parameters, const Tile& tile, ThinSums<Config>& shared) {
@@ -83,15 +94,16 @@ GEMMSMITH_DEVICE void multiply_thin_tile(const Parameters& parameters, const Til
 template <class Config, class Epilogue>
 GEMMSMITH_DEVICE void thin_kernel(const Parameters& parameters) {
   static_assert(ThinConfig<Config>);
-  __shared__ ThinSums<Config> shared;
+  ThinSums<Config>& shared = ThinSums<Config>::of_block();
   const Geometry& geometry = parameters.geometry;
   prefetch_weights<Config, Epilogue>(parameters);
   await_previous_kernel();
   if constexpr (Config::ragged == Ragged::rows) touch_offsets(geometry);
   Tile tile;
-  for (u32 index = blockIdx.x; index < geometry.order.count && find_thin_tile<Config, false>(geometry, index, tile);
-       index += gridDim.x) {
-    if (index != blockIdx.x) __syncthreads();
+  for (u32 index = own_block(geometry);
+       index < geometry.order.count && find_thin_tile<Config, false>(geometry, index, tile);
+       index += block_count(geometry)) {
+    if (index != own_block(geometry)) __syncthreads();
     tile.row_end - tile.row <= 8 ? multiply_thin_tile<Config, Epilogue, 1>(parameters, tile, shared)
                                  : multiply_thin_tile<Config, Epilogue, 2>(parameters, tile, shared);
     __syncthreads();

@@ -44,8 +44,8 @@ bool prefers_column_major(const std::vector<Matrix*>& parts) {
 }
 
 /// The kernel reads all `parts` of an operand in one major, which a ragged axis may decide.
-void copy_operand(const std::vector<Matrix*>& parts, std::optional<bool> needs_column_major, bool only_k_major,
-                  Product& product, const Target& target, std::vector<Step>& steps) {
+void copy_operand(std::string_view name, const std::vector<Matrix*>& parts, std::optional<bool> needs_column_major,
+                  bool only_k_major, Product& product, const Target& target, std::vector<Step>& steps) {
   const bool column_major = needs_column_major.value_or(prefers_column_major(parts));
   for (Matrix* part : parts) {
     if (is_addressable(*part, column_major)) continue;
@@ -53,8 +53,7 @@ void copy_operand(const std::vector<Matrix*>& parts, std::optional<bool> needs_c
     const Matrix copy = problem::place_in_workspace(source, product);
     Step& step =
         steps.emplace_back(map_step(problem::copy_product(product.batch, as_bits(source), as_bits(copy)), target));
-    step.purpose = fmt::format("copy '{}' to the workspace: the kernel cannot address it, as {}",
-                               part->slot == problem::Slot::a ? "a" : "b",
+    step.purpose = fmt::format("copy '{}' to the workspace: the kernel cannot address it, as {}", name,
                                reason_for_copy(source, needs_column_major.has_value(), only_k_major));
     *part = in_major(copy, column_major);
   }
@@ -97,11 +96,11 @@ std::vector<Step> copy_unaddressable_operands(Product& product, KMajors needed, 
   };
   const bool b_k_major = needed.b || !product.b_positions.empty();
   std::vector<Step> steps;
-  copy_operand(parts_of_a(product),
+  copy_operand("a", parts_of_a(product),
                major(product.groups || gathers(product) || needed.a || product.a_positions, along_k), needed.a, product,
                target, steps);
   if (!expands(product))
-    copy_operand(parts_of_b(product), major(along_k || b_k_major, b_k_major), needed.b, product, target, steps);
+    copy_operand("b", parts_of_b(product), major(along_k || b_k_major, b_k_major), needed.b, product, target, steps);
   return steps;
 }
 

@@ -5,6 +5,13 @@
 
 namespace gemmsmith::cuda {
 
+LaunchShape Step::launch_shape() const {
+  LaunchShape whole = shape;
+  whole.shared_bytes = std::max(shape.shared_bytes, spaced_bytes);
+  for (const Step& other : beside) whole.shared_bytes = std::max(whole.shared_bytes, other.shape.shared_bytes);
+  return whole;
+}
+
 device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands,
                                std::optional<std::int64_t> padding) {
   const std::int64_t groups = product.groups ? product.batch[0] : 0;

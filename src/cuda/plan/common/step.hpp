@@ -50,6 +50,15 @@ struct Step {
   Join join = {};
   /// The `map` steps that its last block runs. Their tensors follow its own.
   std::vector<Step> folds = {};
+  /// Shared memory that it asks for even if it needs less, so that no two of its blocks take one SM.
+  int spaced_bytes = 0;
+  /// Among products that run side by side: which one's tensors it has, and the steps whose blocks follow its own in
+  /// the same launch.
+  int call = 0;
+  std::vector<Step> beside = {};
+
+  /// That of the whole launch.
+  LaunchShape launch_shape() const;
 
   /// How many of the library's counters it cannot run without, tickets included.
   int needed_counters() const {

@@ -208,8 +208,7 @@ Step make_step(const Kernel& fitted, const Product& product, const Strategy& str
   apply(division, config.joins_in_cluster ? std::nullopt : std::optional(sums), step);
   // Blocks take whichever SMs the previous kernel leaves first. If each can have its own, two must not fit on one.
   const int room = target.clusters_of(config.joins_in_cluster ? division.parts : config.cluster_columns);
-  if ((config.joins_in_cluster ? tiles : geometry.order.count) <= room)
-    step.shape.shared_bytes = std::max(kernel.shared_bytes, shared_bytes_for(2) + 1);
+  if ((config.joins_in_cluster ? tiles : geometry.order.count) <= room) step.spaced_bytes = shared_bytes_for(2) + 1;
   if (config.joins_in_cluster) {
     geometry.splits.steps = division.steps;
     step.shape.cluster = division.parts;

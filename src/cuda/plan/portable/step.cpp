@@ -133,12 +133,11 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
             .kernel = make_skeleton(kernel, product, runs),
             .product = product,
             .tensors = std::move(tensors),
-            .shape = {.threads = config.threads(),
-                      .shared_bytes = kernel.runs_alone ? target.shared_bytes : kernel.shared_bytes,
-                      .persistent = false},
+            .shape = {.threads = config.threads(), .shared_bytes = kernel.shared_bytes, .persistent = false},
             .geometry = geometry,
             .tile_width = runs.tile_width,
-            .clusters = target.limited ? target.sms : INT32_MAX};
+            .clusters = target.limited ? target.sms : INT32_MAX,
+            .spaced_bytes = kernel.runs_alone ? target.shared_bytes : 0};
   apply(divide_all(geometry.order.count, geometry.k_steps, strategy.splits.value_or(1)),
         config.tile_rows * config.tile_columns, step);
   return step;
