@@ -119,6 +119,9 @@ void defer(Product& product, std::size_t index, const Piece& piece, std::vector<
   Partials partials;
   // A ragged row is in one group only, so the groups add no terms to it.
   Matrix first = lay_out(ragged_rows && !store.across_rows ? Dims{1} : product.batch, rows, columns, output, partials);
+  const bool is_as_folded =
+      output.dtype == DType::float32 && !store.initial && store.start == store.port.fold->identity;
+  if (piece.may_be_result && partials.terms == 1 && is_as_folded && product.has_positions() && !product.groups) return;
   first.offset = partials.offset = product.reserve(4 * partials.terms * partials.elements);
   const Matrix written = has_pieces ? place_pieces(product, piece.rows, columns) : first;
   if (has_pieces) finishing.push_back(fold_pieces(product, piece.rows, store.port.fold, written, first));

@@ -14,6 +14,8 @@ namespace gemmsmith::problem {
 struct Piece {
   std::int64_t rows = 1;
   std::int64_t width = 1;
+  /// Whether it can store to an output as it would to partials. A piece that is a whole reduction then needs no fold.
+  bool may_be_result = false;
 };
 
 /// Points each reduced output of `product` at partials in the workspace, and returns the products that finish them, in

@@ -129,7 +129,7 @@ std::string epilogue_source(const Step& step) {
                     epilogue_source(fold));
     first_tensor += fold.tensors.all().size();
   }
-  if (step.family != nullptr) lists += fmt::format("  using Folds = FoldList<{}>;\n", fmt::join(folds, ", "));
+  lists += fmt::format("  using Folds = FoldList<{}>;\n", fmt::join(folds, ", "));
   return fmt::format(
       "{}struct Epilogue {{\n{}\n"
       "  static GEMMSMITH_DEVICE void apply(Position at, const float* acc, const u32* in, u32* out) {{\n"

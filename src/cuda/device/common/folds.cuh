@@ -1,7 +1,8 @@
 #pragma once
 
-// The last stage of small reductions, inside the kernel that multiplies. Each block counts itself out as it ends, and
-// the last one folds all partial results. It runs the code of the `map` steps that larger ones take, in their order.
+// The last stage of small reductions, inside the kernel that runs the first. Each block counts itself out as it ends,
+// and the last one folds all partial results. It runs the code of the `map` steps that larger ones take, in their
+// order.
 
 #include "cuda/device/common/runs.cuh"
 #include "cuda/device/common/shared.cuh"

@@ -165,6 +165,8 @@ constexpr int record_depth = 64;
 /// An elastic tile of `hopper` chooses its width at run time: above a quarter of its own, in whole chunks or halves.
 constexpr int elastic_chunk = 16;
 
+constexpr int map_threads = 256;
+
 /// A tile of `thin`.
 constexpr int thin_rows = 16;
 constexpr int thin_columns = 32;

@@ -2,6 +2,7 @@
 
 // The `map` kernel: an epilogue over zeros, or over a sum of rows.
 
+#include "cuda/device/common/folds.cuh"
 #include "cuda/device/map/row_sum.cuh"
 
 namespace gemmsmith::device {
@@ -42,6 +43,7 @@ GEMMSMITH_DEVICE void map_kernel(const Parameters& parameters) {
   if constexpr (Config::ragged == Ragged::rows) {
     zero_unused_rows<typename Epilogue::Outputs>(parameters, threadIdx.x / warp_size, blockDim.x / warp_size);
   }
+  fold_in_last_block<map_threads>(parameters, threadIdx.x, typename Epilogue::Folds());
 }
 
 }  // namespace gemmsmith::device

@@ -22,24 +22,24 @@ bool suit_one_block(const std::vector<Step>& folds) {
 
 void finish_reductions(problem::Product& product, const Target& target, std::vector<Step>& steps) {
   const int width = steps.empty() ? 1 : steps.back().tile_width;
+  const bool is_map = !steps.empty() && steps.back().family == nullptr;
   std::vector<Step> folds;
-  for (const problem::Product& fold : problem::defer_reductions(product, {device::piece_rows, width}))
+  for (const problem::Product& fold : problem::defer_reductions(product, {device::piece_rows, width, is_map}))
     folds.emplace_back(map_step(fold, target)).purpose = "fold the partial results of a reduction";
   for (std::size_t i = 0; !steps.empty() && i < product.outputs.size(); ++i)
     steps.back().tensors.outputs[i].matrix = product.outputs[i];
 
-  const bool is_plain = !steps.empty() && steps.back().family != nullptr && product.batch.empty();
-  if (!is_plain || !suit_one_block(folds)) {
+  if (steps.empty() || !product.batch.empty() || !suit_one_block(folds)) {
     std::ranges::move(folds, std::back_inserter(steps));
     return;
   }
-  Step& multiply = steps.back();
+  Step& first = steps.back();
   for (std::size_t i = 0; i < folds.size(); ++i) {
-    multiply.geometry.folds.of[i] = {folds[i].geometry.rows, folds[i].geometry.width};
-    std::ranges::copy(folds[i].tensors.all(), std::back_inserter(multiply.tensors.of_folds));
+    first.geometry.folds.of[i] = {folds[i].geometry.rows, folds[i].geometry.width};
+    std::ranges::copy(folds[i].tensors.all(), std::back_inserter(first.tensors.of_folds));
   }
-  multiply.folds = std::move(folds);
-  multiply.purpose += ", and fold the reductions in the last block";
+  first.folds = std::move(folds);
+  first.purpose += ", and fold the reductions in the last block";
 }
 
 }  // namespace gemmsmith::cuda

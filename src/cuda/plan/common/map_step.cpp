@@ -1,11 +1,12 @@
 #include <algorithm>
 
+#include "core/arithmetic.hpp"
 #include "cuda/plan/common/step.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
 
-constexpr int map_threads = 256;
+using device::map_threads;
 
 /// Enough rows for each thread to have some 64 bytes of loads in flight, where the rows are many and the code is short.
 int rows_in_flight(const problem::Product& product) {
@@ -20,8 +21,8 @@ int rows_in_flight(const problem::Product& product) {
   return lanes == 1 ? 4 : lanes == 2 ? 2 : 1;
 }
 
-/// A warp takes columns of one row. Where rows are short or some tensor is column-major it takes a few of 16 rows,
-/// which fills whole sectors in either major.
+/// A warp takes columns of one row, or several whole rows as long as a head. Where rows are shorter yet or some tensor
+/// is column-major it takes a few of 16 rows, which fills whole sectors in either major.
 Runs choose_runs(const problem::Product& product, const std::vector<KernelTensor>& tensors) {
   // The tile's width sets the order of a sum along a row. So if that is to be batch invariant the width must not follow
   // the tensors' majors, which are unknown where there is one row.
@@ -34,7 +35,11 @@ Runs choose_runs(const problem::Product& product, const std::vector<KernelTensor
   // Folding is a chain of loads for each element, so it wants all the threads that it can get.
   const auto is_bytes = [](const KernelTensor& tensor) { return size_of(tensor.matrix.dtype) == 1; };
   const int run = product.epilogue.folds_inputs() ? 1 : std::ranges::all_of(tensors, is_bytes) ? 16 : 8;
-  const int threads_per_row = crosswise || product.width <= 8 * std::int64_t{run} ? 2 : 32;
+  const std::int64_t runs = ceil_div(product.width, run);
+  const int threads_per_row = crosswise || runs <= (run > 1 ? 4 : 8) ? 2
+                              : run == 1 || runs > 16                ? 32
+                              : runs > 8                             ? 16
+                                                                     : 8;
   return {run, rows_per_thread, map_threads / threads_per_row * rows_per_thread, threads_per_row * run, rows};
 }
 

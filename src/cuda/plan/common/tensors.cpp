@@ -12,7 +12,7 @@ int KernelTensors::count_ports(Access access) const {
 }
 
 std::vector<KernelTensors::List> KernelTensors::lists() const {
-  if (segments.empty()) return {{"Source", sources}, {"Input", inputs}, {"Output", outputs}};
+  if (segments.empty()) return {{"Source", sources}, {"Input", inputs}, {"Output", outputs}, {"", of_folds}};
   std::vector<List> lists = {{"Activation", {&a(), 1}}, {"Weight", segments.front().b}};
   for (const Segment& later : std::span(segments).subspan(1))
     lists.insert(lists.end(), {{"", {&later.a, 1}}, {"", later.b}});
