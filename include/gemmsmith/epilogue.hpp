@@ -173,6 +173,9 @@ GEMMSMITH_API std::vector<Value> pairs(const Value& value, int n = 2);
 /// The inverses of `halves` and `pairs`: a value twice as wide.
 GEMMSMITH_API Value join_halves(const Value& a, const Value& b);
 GEMMSMITH_API Value join_pairs(const Value& a, const Value& b);
+/// The columns of `acc()` that come from each of the `n` parts of `b`, a concat along N. Each output follows from one.
+/// As with passes, `fused` and a `Work` run such an epilogue, and a `Plan` does not.
+GEMMSMITH_API std::vector<Value> parts(const Value& product, int n);
 /// `value` with its last axis as two: heads, and the `size` columns of each. `join_heads` makes them one again.
 GEMMSMITH_API Value heads(const Value& value, int size);
 GEMMSMITH_API Value join_heads(const Value& value);

@@ -74,6 +74,7 @@ void bind_values(nb::module_& module) {
   module.def("pairs", pairs);
   module.def("join_halves", join_halves);
   module.def("join_pairs", join_pairs);
+  module.def("parts", parts);
   module.def("heads", heads);
   module.def("join_heads", join_heads);
   module.def("vjp", vjp_of);

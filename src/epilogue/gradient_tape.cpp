@@ -106,8 +106,9 @@ int Tape::record(const Value& value, Visited& visited, std::vector<Value>& compo
         "value "
         "that is reduced: for a sum, its cotangent is the sum's, broadcast.");
   }
-  if (expression.operation.kind == Kind::heads || expression.operation.kind == Kind::join_heads)
-    fail("vjp: the value to differentiate involves heads or join_heads. Apply those outside the function.");
+  if (expression.operation.kind == Kind::heads || expression.operation.kind == Kind::join_heads ||
+      expression.operation.kind == Kind::part)
+    fail("vjp: the value to differentiate involves parts, heads or join_heads. Apply those outside the function.");
   if (expression.operation.kind == Kind::quantize) {
     fail(
         "vjp: the value to differentiate involves quantize, which has no derivative. Differentiate the value that it "

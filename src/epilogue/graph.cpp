@@ -149,7 +149,8 @@ std::shared_ptr<const Graph> make_graph(const std::vector<Value>& inputs, const 
   std::ranges::for_each(written.outputs, use);
   for (const Node& node : written.nodes) {
     std::ranges::for_each(elementwise_operands(node), use);
-    graph->has_passes = graph->has_passes || needs_own_pass(node, written);
+    graph->has_parts = graph->has_parts || node.operation.kind == Kind::part;
+    graph->has_passes = graph->has_passes || graph->has_parts || needs_own_pass(node, written);
     const Function* function = node.operation.function;
     if (function != nullptr && function->info.is_activation &&
         std::ranges::count(graph->activations, function->info.name) == 0) {

@@ -40,7 +40,8 @@ struct Operation {
     reduce,
     quantize,
     heads,
-    join_heads
+    join_heads,
+    part
   };
   Kind kind = Kind::acc;
   std::string input_name = {};
@@ -51,7 +52,7 @@ struct Operation {
   std::uint64_t bits = 0;
   /// Whether an int64 constant is from 2^63 on. It is then a float to everything but a seed.
   bool is_unsigned = false;
-  /// A split gives the `part`-th of `parts` values. Heads have `parts` columns each.
+  /// A split or a part gives the `part`-th of `parts` values. Heads have `parts` columns each.
   Split split = Split::halves;
   int parts = 0;
   int part = 0;
@@ -116,6 +117,8 @@ struct Graph {
   std::string text;
   /// Whether no single pass over the product can compute it. A recipe then divides it into epilogues that one can.
   bool has_passes = false;
+  /// Whether that is because it takes the parts of a concat.
+  bool has_parts = false;
 };
 
 /// The operands of `node` that it reads position by position: all but a seed, an initial value and scales of blocks.

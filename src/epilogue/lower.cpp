@@ -92,6 +92,7 @@ class Lowering {
       }
       case Kind::split:
       case Kind::join:
+      case Kind::part:
       case Kind::heads:
       case Kind::join_heads: break;
     }

@@ -96,6 +96,7 @@ Phrase phrase_of(const Operation& operation, const std::vector<Phrase>& operands
     case Kind::reduce: return reduction_phrase(operation, operands);
     case Kind::quantize: return quantize_phrase(operation, operands);
     case Kind::heads: return {fmt::format("heads({}, {})", operands[0].text, operation.parts)};
+    case Kind::part: return {fmt::format("parts({}, {})[{}]", operands[0].text, operation.parts, operation.part)};
     case Kind::join_heads: return {fmt::format("join_heads({})", operands[0].text)};
     case Kind::split:
       return {fmt::format("{}({}{})[{}]", split, operands[0].text, operation.parts == 4 ? ", 4" : "", operation.part)};

@@ -130,6 +130,7 @@ const std::vector<Form>& forms() {
       {"pairs",
        {"v", "n"},
        [](const Bound& b) { return pairs(b.value(0), b.has(1) ? literal_integer(b.value(1), "'n'") : 2); }},
+      {"parts", {"v", "n"}, [](const Bound& b) { return parts(b.value(0), literal_integer(b.value(1), "'n'")); }},
       {"heads",
        {"v", "size"},
        [](const Bound& b) -> Tuple { return {heads(b.value(0), literal_integer(b.value(1), "'size'"))}; }},

@@ -165,6 +165,16 @@ Value argmax(const Value& value, int axis, bool keepdims) {
   return reduce("argmax", value, {.axis = {axis}, .keepdims = keepdims});
 }
 
+std::vector<Value> parts(const Value& product, int n) {
+  if (product.expression().operation.kind != Kind::acc)
+    fail("parts: it takes 'acc' itself, but got a value computed from it or an input. Apply the rest to each part.");
+  if (n < 2 || n > epilogue::max_outputs) fail("parts: 'n' is {}, but must be from 2 to {}.", n, epilogue::max_outputs);
+  std::vector<Value> each(n, product);
+  for (int part = 0; part < n; ++part)
+    each[part] = make_value({.kind = Kind::part, .parts = n, .part = part}, {product});
+  return each;
+}
+
 Value heads(const Value& value, int size) {
   if (size < 1) fail("heads: 'size' is {}, but a head has at least one column.", size);
   return make_value({.kind = Kind::heads, .parts = size}, {value});

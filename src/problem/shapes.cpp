@@ -257,9 +257,9 @@ TensorView Shapes::with_reduced_axes(const TensorView& tensor, int output) const
 Shapes infer_shapes(const Graph& graph, const Arguments& arguments) {
   if (graph.has_passes) {
     fail(
-        "{}: the epilogue uses the result of a reduction again, or has argmax or heads, so it takes several passes, "
-        "but "
-        "here it must be one. Give it a call of its own: a fused function, or a recipe of the kind 'product'.",
+        "{}: the epilogue uses the result of a reduction again, or has argmax, heads or parts, so it takes several "
+        "passes, but here it must be one. Give it a call of its own: a fused function, or a recipe of the kind "
+        "'product'.",
         graph.name);
   }
   check_operands(graph.name, arguments.a, arguments.b);

@@ -60,34 +60,13 @@ class ProductRule : public Rule {
   void forward(Call& call) const override {
     Roles roles = roles_of(call);
     use_real_inputs(call.builder, roles);
-    if (roles.epilogue.graph().has_passes) return forward_in_passes(call, roles);
-    work::ProductCall product = roles.call(call.stage.options);
-    const problem::Shapes shapes = problem::infer_shapes(product.epilogue.graph(), product.arguments);
-    for (int i = 0; const OutputSpec& spec : infer_outputs(product.epilogue, product.arguments))
-      product.arguments.outputs.push_back(
-          add_product_result(call, roles.epilogue, roles.output_sizes(shapes, i++), spec.dtype));
-    if (call.is_training()) {
-      const gradient::ProductDerivative derivative(product, roles.targets());
-      const int count = product.epilogue.output_count();
-      product.epilogue = derivative.forward();
-      if (product.epilogue.output_count() > count) {
-        const problem::Shapes more = problem::infer_shapes(product.epilogue.graph(), product.arguments);
-        product.arguments.outputs.push_back(call.kept(derivative.saved_type(), roles.output_sizes(more, count)));
-        product.options.zero_unused_rows[count] = true;
-      }
-    }
-    for (int i = 0; const std::vector<int>& roots : find_in_place(product, !call.given.empty()))
-      call.outputs[i++].in_place = roots;
-    call.builder.product(product.epilogue, product.arguments, product.options);
+    forward_product(call, roles);
   }
 
   void backward(Call& call) const override {
     Roles roles = roles_of(call);
     use_real_inputs(call.builder, roles);
-    if (roles.epilogue.graph().has_passes) return backward_in_passes(call, roles);
-    work::ProductCall product = roles.call(call.stage.options);
-    product.arguments.outputs.assign(call.results.begin(), call.results.begin() + product.epilogue.output_count());
-    gradient::ProductDerivative(product, roles.targets()).backward(call.builder, call.results, call.cotangents);
+    backward_product(call, roles);
   }
 
  private:
@@ -209,6 +188,37 @@ Sizes Roles::output_sizes(const problem::Shapes& shapes, int output) const {
       left.push_back(shapes.reduces(output, axis) ? 1 : sizes[axis]);
   }
   return left;
+}
+
+void forward_product(Call& call, const Roles& roles) {
+  if (roles.epilogue.graph().has_parts) return forward_in_parts(call, roles);
+  if (roles.epilogue.graph().has_passes) return forward_in_passes(call, roles);
+  work::ProductCall product = roles.call(call.stage.options);
+  const problem::Shapes shapes = problem::infer_shapes(product.epilogue.graph(), product.arguments);
+  for (int i = 0; const OutputSpec& spec : infer_outputs(product.epilogue, product.arguments))
+    product.arguments.outputs.push_back(
+        add_product_result(call, roles.epilogue, roles.output_sizes(shapes, i++), spec.dtype));
+  if (call.is_training()) {
+    const gradient::ProductDerivative derivative(product, roles.targets());
+    const int count = product.epilogue.output_count();
+    product.epilogue = derivative.forward();
+    if (product.epilogue.output_count() > count) {
+      const problem::Shapes more = problem::infer_shapes(product.epilogue.graph(), product.arguments);
+      product.arguments.outputs.push_back(call.kept(derivative.saved_type(), roles.output_sizes(more, count)));
+      product.options.zero_unused_rows[count] = true;
+    }
+  }
+  for (int i = 0; const std::vector<int>& roots : find_in_place(product, !call.given.empty()))
+    call.outputs[i++].in_place = roots;
+  call.builder.product(product.epilogue, product.arguments, product.options);
+}
+
+void backward_product(Call& call, const Roles& roles) {
+  if (roles.epilogue.graph().has_parts) return backward_in_parts(call, roles);
+  if (roles.epilogue.graph().has_passes) return backward_in_passes(call, roles);
+  work::ProductCall product = roles.call(call.stage.options);
+  product.arguments.outputs.assign(call.results.begin(), call.results.begin() + product.epilogue.output_count());
+  gradient::ProductDerivative(product, roles.targets()).backward(call.builder, call.results, call.cotangents);
 }
 
 TensorView add_product_result(Call& call, const Epilogue& epilogue, const Sizes& real, DType dtype) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a product in one pass shares with one in several.
+// What a product in one pass shares with one in several passes or parts.
 
 #include <vector>
 
@@ -29,7 +29,12 @@ TensorView add_product_result(Call& call, const Epilogue& epilogue, const Sizes&
 /// For each output of `product`, the roots of the inputs that it may overwrite. It also checks the whole product.
 std::vector<std::vector<int>> find_in_place(const work::ProductCall& product, bool has_given_outputs);
 
-/// For an epilogue that `has_passes`.
+void forward_product(Call& call, const Roles& roles);
+void backward_product(Call& call, const Roles& roles);
+/// For an epilogue that `has_parts`.
+void forward_in_parts(Call& call, const Roles& roles);
+void backward_in_parts(Call& call, const Roles& roles);
+/// For any other that `has_passes`.
 void forward_in_passes(Call& call, const Roles& roles);
 void backward_in_passes(Call& call, const Roles& roles);
 

@@ -47,8 +47,10 @@ class FormReader {
       if (axis < -rank || axis >= rank)
         fail("'{}' is a concat along axis {}, which its parts do not both have.", name, axis);
       const std::int64_t joint = axis < 0 ? axis : axis - std::ssize(first.sizes);
-      if ((joint == -1 || joint == -2) && rank >= 2)
-        first.sizes.end()[joint] = first.sizes.end()[joint] + next.sizes.end()[joint];
+      if ((joint == -1 || joint == -2) && rank >= 2) {
+        if (i == 1) first.part_sizes = {first.sizes.end()[joint]};
+        first.sizes.end()[joint] = first.sizes.end()[joint] + first.part_sizes.emplace_back(next.sizes.end()[joint]);
+      }
       parts.push_back(next.operand());
       first.gradients.push_back(next.gradient());
     }
@@ -200,6 +202,12 @@ Argument Argument::transposed() const {
     if (gradient) gradient = gradient->transposed();
   }
   return result;
+}
+
+Argument Argument::part(int index) const {
+  Argument own{name, parts_of(operand()) [index], {}, false, sizes, {gradients[index]}};
+  own.sizes.end()[joint_of(operand())] = part_sizes[index];
+  return own;
 }
 
 std::vector<Argument> arguments_of(std::string_view forms, std::span<const Leaf> leaves, const Tensors& gradients,

@@ -25,6 +25,8 @@ struct Argument {
   Sizes sizes = {};
   /// Where the gradient of each part goes, if that is wanted.
   Tensors gradients = {{}};
+  /// Of a concat: each part's size along the axis that joins them.
+  Sizes part_sizes = {};
 
   explicit operator bool() const { return value || number; }
   bool is_wanted() const;
@@ -36,6 +38,8 @@ struct Argument {
   /// A number, or a tensor that may be per group.
   Input input() const;
   Argument transposed() const;
+  /// Of a concat.
+  Argument part(int index) const;
 };
 
 /// `gradients` is empty, or has an entry for each leaf. It also gives each leaf its name.

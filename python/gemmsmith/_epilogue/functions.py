@@ -217,6 +217,18 @@ def join_pairs(a: ValueLike, b: ValueLike) -> Value:
     return Value(_native.join_pairs(node_of(a, "join_pairs"), node_of(b, "join_pairs")))
 
 
+def parts(acc: Value, n: int) -> tuple[Value, ...]:
+    """The columns of `acc` that come from each of the `n` parts of `b`, a concat along N.
+
+    Each output follows from one of them.
+    """
+    if isinstance(n, Value):
+        raise TypeError("parts: 'n' is a traced value, but must be a constant. Write it in the function's body.")
+    if not 0 <= operator.index(n) < 2**31:
+        raise ValueError(f"parts: 'n' is {n}, but must be the number of the concat's parts.")
+    return tuple(Value(node) for node in _native.parts(node_of(acc, "parts"), operator.index(n)))
+
+
 def heads(v: Value, size: int) -> Value:
     """`v` with its last axis as two: heads, and the `size` columns of each. So (M, N) becomes (M, N / size, size)."""
     if isinstance(size, Value):

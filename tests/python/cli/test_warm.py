@@ -75,11 +75,11 @@ def test_a_warmed_process_needs_no_compiler(python, mock, tmp_path):
     for _ in range(2):
         python("-m", "support.deployed", "layer", "cpu", GEMMSMITH_RECORD="list")
     calls = [line.split()[0] for line in (tmp_path / "list").read_text().splitlines()]
-    assert sorted(calls) == ["combine", "gemmsmith", "product", "product", "quantize", "route", "sort_by_expert"]
+    assert sorted(calls) == ["combine", "gemmsmith", *["product"] * 3, "quantize", "route", "sort_by_expert"]
     assert "needs NVRTC" in python("-m", "support.deployed", "layer", "cuda", status=1, **mock, **NO_NVRTC)
     warm(python, "list", "--sms", "40")
     output = python("-m", "support.deployed", "layer", "cuda", GEMMSMITH_RECORD="again", **mock, **NO_NVRTC)
-    assert output.count("mock: launch") >= 6
+    assert output.count("mock: launch") >= 7
     assert (tmp_path / "again").read_text() == (tmp_path / "list").read_text()
 
 

@@ -23,6 +23,7 @@ def experts(tokens):
 def layer():
     experts(8)
     gs.quantize(zeros(8, 128), "float8_e4m3fn", block=(1, 128))
+    gs.matmul(zeros(8, 128), gs.concat([zeros(128, 64), zeros(128, 32)], -1))
 
 
 def model():
