@@ -41,6 +41,32 @@ void check_type(DType dtype, std::string_view x, const Argument& weight) {
                     to_string(dtype), weight.name, to_string(own));
 }
 
+void check_layer(const Argument& x, DType dtype, std::string_view name, const Argument& weight, const Argument& bias) {
+  check_weight(weight, bias);
+  if (weight.operand().continuation() != nullptr)
+    fail<InvalidType>("{} is a concat, but must be one matrix. Pass its parts apart.", weight.name);
+  check_features(x, weight);
+  check_type(dtype, name, weight);
+}
+
+void check_floats(const Argument& x) {
+  if (const DType own = x.tensor().dtype; !is_plain_float(own))
+    fail<InvalidType>("{} is {}, but must be float32, bfloat16 or float16. Convert it.", x.name, to_string(own));
+}
+
+TensorView stream_rows(Builder& builder, const Argument& x) {
+  check_floats(x);
+  const TensorView& tensor = x.tensor();
+  if (tensor.shape.empty()) fail("{} has no axes, but must end in one of features.", x.name);
+  return builder.reshape(tensor, as_rows(tensor.shape));
+}
+
+Kept Keeper::next(DType dtype, const Sizes& sizes) {
+  if (call_.results.empty()) return {call_.for_backward(dtype, sizes)};
+  const std::size_t index = next_++;
+  return {call_.results[index], call_.cotangents[index]};
+}
+
 Hidden::Hidden(Fields& fields, std::string_view default_activation)
     : layout(gate_layout_in(fields)),
       rounds_z(flag_in(fields, "rounds_z")),
@@ -104,7 +130,7 @@ Value Hidden::joined(const std::vector<Value>& parts) const {
 }
 
 TensorView Hidden::place_of_gradient(const Call& call, const TensorView& z, DType dtype) {
-  const DType type = dtype == DType::float16 ? DType::float32 : dtype;
+  const DType type = gradient_type(dtype);
   return call.consumes && z.dtype == type && is_contiguous(z) ? z : call.builder.empty(type, z.shape);
 }
 

@@ -30,6 +30,40 @@ void check_features(const Argument& x, const Argument& weight);
 /// That a weight can meet `x`, whose type is `dtype`.
 void check_type(DType dtype, std::string_view x, const Argument& weight);
 
+/// Those three, for a weight that must be one matrix. `name` is what errors call x as it meets the weight.
+void check_layer(const Argument& x, DType dtype, std::string_view name, const Argument& weight, const Argument& bias);
+
+inline bool is_plain_float(DType dtype) {
+  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16;
+}
+void check_floats(const Argument& x);
+/// The rows of an argument of floats, such as one that is normalized or is added to a product.
+TensorView stream_rows(Builder& builder, const Argument& x);
+/// The type of a gradient within a layer of `dtype`. float16 lacks the range.
+inline DType gradient_type(DType dtype) { return dtype == DType::float16 ? DType::float32 : dtype; }
+
+/// What a forward pass leaves for its backward pass.
+struct Kept {
+  TensorView tensor = {};
+  /// Only a second derivative has one.
+  std::optional<TensorView> cotangent = {};
+};
+
+/// Adds the kept results of a forward pass, and gives them again in that order in its backward pass.
+class Keeper {
+ public:
+  /// They follow `results` others.
+  Keeper(Call& call, std::size_t results) : call_(call), next_(results) {}
+
+  bool keeps() const { return !call_.results.empty() || call_.is_training(); }
+  /// Scratch memory unless it `keeps`.
+  Kept next(DType dtype, const Sizes& sizes);
+
+ private:
+  Call& call_;
+  std::size_t next_;
+};
+
 /// An epilogue and its arguments, as they are put together. One that stores nothing does not run.
 struct Pass {
   /// A new input, for `given`.

@@ -1,5 +1,5 @@
 // Two layers and their activation, with no pointwise pass in either direction: alone, or after a norm and around a
-// residual.
+// residual. Also a residual around one layer.
 
 #include "core/fail.hpp"
 #include "gradient/multiply.hpp"
@@ -45,27 +45,72 @@ struct MlpArguments {
   const Argument &x, &gate, &up, &down, &gate_bias, &up_bias, &down_bias;
 };
 
+/// A layer whose result is added to the residual stream.
+class Branch {
+ public:
+  Branch(Builder& builder, const Argument& input, const LinearLayer& layer, Keeper& keeper)
+      : builder_(builder),
+        input_(input),
+        rows_(stream_rows(builder, input)),
+        shared_(builder, {layer}, input.sizes, rows_.dtype, keeper) {}
+
+  static void check(const Argument& x, const Argument& input, const LinearLayer& layer) {
+    check_layer(input, input.tensor().dtype, input.name, layer.weight, layer.bias);
+    const Dims shape = shape_of(with_last(input.sizes, layer.weight.sizes[0]));
+    if (shape != shape_of(x.sizes))
+      fail("the product of 'branch' is {}, but is added to 'x', {}.", to_string(shape), to_string(shape_of(x.sizes)));
+  }
+
+  Sum added_to(const TensorView& x) {
+    shared_.feed(rows_);
+    Sum sum = shared_.products().front();
+    if (const Argument& bias = shared_.layers()[0].bias) sum.value = sum.value + sum.pass.take("bias", bias.input());
+    sum.value = sum.value + sum.pass.take("residual", x);
+    return sum;
+  }
+
+  void backward(const TensorView& given) {
+    if (const auto& target = shared_.layers()[0].bias.gradient()) builder_.contribute(*target, given);
+    const gradient::Narrowed dy = gradient::narrowed(builder_, given, rows_.dtype);
+    Sum d = shared_.pull_to_input({dy});
+    if (const auto& target = input_.gradient()) d.pass.store(d.value, builder_.place_for(*target, rows_.shape));
+    d.run(builder_);
+    shared_.pull_to_weights({dy}, rows_);
+  }
+
+ private:
+  Builder& builder_;
+  const Argument& input_;
+  TensorView rows_;
+  SharedInput shared_;
+};
+
 /// The products that an MLP has with or without a norm.
 class MlpRule : public Rule {
  protected:
-  explicit MlpRule(Fields& fields) : hidden_(fields, "silu") {
-    parameters = {{"x", true},   {"gate_weight", true}, {"up_weight", true}, {"down_weight", true},
-                  {"gate_bias"}, {"up_bias"},           {"down_bias"}};
+  /// `own` are its parameters but for the extras, and `layers` are named for those.
+  MlpRule(Fields& fields, std::vector<Recipe::Parameter> own, std::initializer_list<std::string_view> layers)
+      : hidden_(fields, "silu"), extras_(fields, parameters = std::move(own), layers) {
     if (hidden_.layout == GateLayout::pairs) fail("'gate_layout' is pairs, but an MLP's gate and up are halves.");
   }
 
-  /// The first product's epilogue, before it has memory.
-  struct First {
-    Pass pass;
-    Value activated, z;
-    OutputSpec spec;
-  };
+  static std::vector<Recipe::Parameter> with_weights(const Recipe::Parameter& x,
+                                                     const std::vector<Recipe::Parameter>& others) {
+    std::vector<Recipe::Parameter> all = {
+        x,           {"gate_weight", true}, {"up_weight", true}, {"down_weight", true}, {"gate_bias"},
+        {"up_bias"}, {"down_bias"}};
+    all.insert(all.end(), others.begin(), others.end());
+    return all;
+  }
 
-  First first_of(Builder& builder, const MlpArguments& layer, const Norm::Folded& x) const {
+  const Extras& extras() const { return extras_; }
+
+  /// The type of the activation, where the first product's A has `dtype`. It checks the activation's width.
+  DType activation_type(const Builder& builder, const MlpArguments& layer, DType dtype) const {
     Pass pass;
-    const auto [parts, z] = biased(layer, pass, x.product(pass), 1);
-    const Value activated = function_of(layer).apply(parts);
-    pass.arguments.a = x.operand, pass.arguments.b = layer.first();
+    const Value activated = function_of(layer).apply(biased(layer, pass, acc(), 1).first);
+    pass.arguments.a = TensorView(nullptr, dtype, as_rows(layer.x.tensor().shape), builder.device);
+    pass.arguments.b = layer.first();
     const OutputSpec spec = infer_outputs(Epilogue(pass.names, {activated}, builder.name), pass.arguments).front();
     if (spec.shape[1] != layer.down.sizes[1].value) {
       fail(
@@ -73,81 +118,131 @@ class MlpRule : public Rule {
           "in_features).",
           to_string(shape_of(layer.down.sizes)), spec.shape[1]);
     }
-    return {pass, activated, z, spec};
+    return spec.dtype;
   }
 
-  /// Both products. It adds z to the kept results.
-  void multiply(Call& call, const MlpArguments& layer, First first, const TensorView& y,
+  /// It keeps z, and then what the adapters do.
+  struct Products {
+    Kept z;
+    SharedInput first, second;
+  };
+
+  Products products_of(Call& call, const MlpArguments& layer, DType dtype, DType activated, Keeper& keeper) const {
+    const LinearLayer gate = extras_.layer(call, 0, layer.gate, layer.gate_bias);
+    const LinearLayer up = extras_.layer(call, 1, layer.up, layer.up_bias);
+    const Sizes &x = layer.x.sizes, z = {count_of(x, 1), layer.up.sizes[0] * (layer.gate ? 2 : 1)};
+    return {keeper.next(hidden_.saved_type(activated), z),
+            {call.builder, layer.gate ? std::vector{gate, up} : std::vector{up}, x, dtype, keeper},
+            {call.builder,
+             {extras_.layer(call, 2, layer.down, layer.down_bias)},
+             with_last(x, layer.down.sizes[1]),
+             activated,
+             keeper}};
+  }
+
+  /// Both products, once the first has its input.
+  void multiply(Call& call, const MlpArguments& layer, Products& both, const TensorView& y,
                 const std::optional<TensorView>& residual = {}) const {
     Builder& builder = call.builder;
-    const TensorView h = builder.empty(first.spec.dtype, first.spec.shape);
-    first.pass.store(first.activated, h);
-    if (call.is_training()) {
-      first.pass.store(first.z, call.kept(hidden_.saved_type(h.dtype),
-                                          {count_of(layer.x.sizes, 1), layer.up.sizes[0] * (layer.gate ? 2 : 1)}));
-    }
-    first.pass.multiply(builder, first.pass.arguments.a, layer.first());
-    Pass second;
-    const Value value = layer.down_bias ? acc() + second.take("bias", layer.down_bias.input()) : acc();
-    second.store(residual ? value + second.take("residual", *residual) : value,
-                 token_rows(y, layer.x, layer.down.sizes[0]));
-    second.multiply(builder, h, work::transposed(layer.down.operand()));
+    const bool is_one = !layer.gate || both.first.is_one_product();
+    First first = is_one ? activate(layer, both) : activate_apart(call, layer, both);
+    both.second.feed(first.sum.pass, first.activated, [&] {
+      if (call.is_training()) first.sum.pass.store(first.sum.value, first.place);
+      first.sum.run(builder);
+    });
+    Sum second = both.second.products().front();
+    const Value value =
+        layer.down_bias ? second.value + second.pass.take("bias", layer.down_bias.input()) : second.value;
+    second.pass.store(residual ? value + second.pass.take("residual", *residual) : value,
+                      token_rows(y, layer.x, layer.down.sizes[0]));
+    second.run(builder);
   }
 
   struct Pulled {
-    gradient::Narrowed dz;
+    /// Of the gate and the up, or of the up alone.
+    std::vector<gradient::Narrowed> dz;
     /// See `Norm::store_overlap`.
-    std::optional<TensorView> overlap;
+    std::vector<TensorView> overlaps;
   };
 
-  /// From `given` as far as z's gradient, with those of the biases and of the down weight. z is the last result.
-  Pulled pull_to_z(Call& call, const MlpArguments& layer, const TensorView& given, DType dtype, bool wants_dz,
+  /// From `given` as far as z's gradient, with those of the biases and of the down layer.
+  Pulled pull_to_z(Call& call, const MlpArguments& layer, Products& both, const TensorView& given, bool wants_d,
                    const Norm* norm = nullptr) const {
     Builder& builder = call.builder;
-    const TensorView& z = call.results.back();
+    const TensorView& z = both.z.tensor;
+    const DType dtype = both.first.dtype();
+    const bool wants_dz =
+        wants_d || both.first.needs_input() ||
+        std::ranges::any_of(both.first.layers(), [](const LinearLayer& own) { return own.adapter.b.is_wanted(); });
     const gradient::Narrowed dy = gradient::narrowed(builder, given, dtype);
 
-    Pass first;
-    const auto [activated, parts] = hidden_.pull_back(function_of(layer), first, z, acc(), call.cotangents.back());
+    Sum dh = both.second.pull_to_input({dy});
+    Pass& first = dh.pass;
+    const std::size_t place_of_z = first.names.size();
+    const auto [activated, parts] = hidden_.pull_back(function_of(layer), first, z, dh.value, both.z.cotangent);
     const Value whole = hidden_.joined(parts);
     const TensorView wide = Hidden::place_of_gradient(call, z, dtype);
     const TensorView h = builder.empty(dtype, {z.shape[0], layer.down.sizes[1].value});
     if (wants_dz) first.store(whole, wide);
-    if (layer.down.is_wanted()) first.store(activated, h);
+    if (both.second.needs_input()) first.store(activated, h);
     for (const auto& [bias, value] :
          {std::pair(&layer.gate_bias, parts[0]), std::pair(&layer.up_bias, layer.gate ? parts[1] : whole)}) {
       if (const std::optional<TensorView>& target = bias->gradient())
         first.store(sum(value, {{-2}}), builder.place_for(*target, target->shape));
     }
-    std::optional<TensorView> largest, overlap;
+    Pulled pulled;
+    std::optional<TensorView> largest;
     if (wants_dz && dtype == DType::float16)
       first.store(gradient::largest_of(whole), largest.emplace(builder.empty(DType::float32, {})));
     if (norm != nullptr) {
-      const std::vector<Value> products = biased(layer, first, Value(first.names.front()), -1).first;
+      const std::vector<Value> products = biased(layer, first, Value(first.names[place_of_z]), -1).first;
       const Value left = products[0] * parts[0];
-      overlap = norm->store_overlap(builder, first, parts.size() == 1 ? left : left + products[1] * parts[1]);
+      pulled.overlaps = {norm->store_overlap(builder, first, parts.size() == 1 ? left : left + products[1] * parts[1])};
     }
-    first.run(builder, dy.values, layer.down.operand(), dy.scale);
+    dh.run(builder);
 
     // This comes first, which frees the activation before any other gradient is allocated.
-    if (const auto& target = layer.down.gradient())
-      gradient::multiply(builder, dy.values.transposed(), h, dy.scale, *target);
+    both.second.pull_to_weights({dy}, h);
     if (const auto& target = layer.down_bias.gradient()) builder.contribute(*target, given);
-    return {gradient::narrowed(builder, wide, dtype, {}, largest), overlap};
-  }
-
-  /// The gradients of the gate and up weights, whose input was `x`.
-  static void pull_to_weights(Builder& builder, const MlpArguments& layer, const gradient::Narrowed& dz,
-                              const Operand& x) {
+    const auto [values, scale] = gradient::narrowed(builder, wide, dtype, {}, largest);
     const std::int64_t inner = layer.up.sizes[0].value;
-    for (const auto& [weight, start] :
-         {std::pair(&layer.gate, std::int64_t{0}), std::pair(&layer.up, dz.values.shape[1] - inner)}) {
-      if (const auto& target = weight->gradient())
-        gradient::multiply(builder, sliced(dz.values, 1, start, inner).transposed(), x, dz.scale, *target);
-    }
+    if (layer.gate) pulled.dz.push_back({sliced(values, 1, 0, inner), scale});
+    pulled.dz.push_back({sliced(values, 1, values.shape[1] - inner, inner), scale});
+    return pulled;
   }
 
  private:
+  /// The product that gives the activation. Its value is z, or the up's half of that, which is kept in `place`.
+  struct First {
+    Sum sum;
+    Value activated;
+    TensorView place;
+  };
+
+  First activate(const MlpArguments& layer, Products& both) const {
+    Sum sum =
+        layer.gate ? Sum{{.arguments = {both.first.operand(0), layer.first()}}, acc()} : both.first.products().front();
+    const auto [parts, z] = biased(layer, sum.pass, layer.gate ? both.first.scaled(sum.pass, acc()) : sum.value, 1);
+    sum.value = z;
+    return {sum, function_of(layer).apply(parts), both.z.tensor};
+  }
+
+  /// The same where the gate and the up have operands of their own. The gate's product runs first.
+  First activate_apart(Call& call, const MlpArguments& layer, Products& both) const {
+    std::vector<Sum> sums = both.first.products();
+    Sum &gate = sums[0], &up = sums[1];
+    const TensorView& z = both.z.tensor;
+    const std::int64_t inner = z.shape[1] / 2;
+    const TensorView stored =
+        call.is_training() ? sliced(z, 1, 0, inner) : call.builder.empty(z.dtype, {z.shape[0], inner});
+    gate.pass.store(layer.gate_bias ? gate.value + gate.pass.take("bias", layer.gate_bias.input()) : gate.value,
+                    stored);
+    gate.run(call.builder);
+    if (layer.up_bias) up.value = up.value + up.pass.take("bias", layer.up_bias.input());
+    const Value activated = function_of(layer).apply({up.pass.take("gate", stored), up.value});
+    return {up, activated, sliced(z, 1, inner, inner)};
+  }
+
   Activation function_of(const MlpArguments& layer) const {
     return layer.gate ? with_gate(hidden_.activation) : hidden_.activation;
   }
@@ -168,18 +263,23 @@ class MlpRule : public Rule {
   }
 
   Hidden hidden_;
+  Extras extras_;
 };
 
 class Mlp final : public MlpRule {
  public:
-  explicit Mlp(Fields& fields) : MlpRule(fields) {}
+  explicit Mlp(Fields& fields) : MlpRule(fields, with_weights({"x", true}, {}), {"gate", "up", "down"}) {}
 
   void forward(Call& call) const override {
     const MlpArguments layer(call);
     const TensorView& x = layer.x.tensor();
     layer.check(x.dtype);
-    const First first = first_of(call.builder, layer, {call.builder.reshape(x, as_rows(x.shape))});
-    multiply(call, layer, first, call.layer_result(first.spec.dtype, with_last(layer.x.sizes, layer.down.sizes[0])));
+    const DType activated = activation_type(call.builder, layer, x.dtype);
+    const TensorView y = call.layer_result(activated, with_last(layer.x.sizes, layer.down.sizes[0]));
+    Keeper keeper(call, 1);
+    Products both = products_of(call, layer, x.dtype, activated, keeper);
+    both.first.feed(call.builder.reshape(x, as_rows(x.shape)));
+    multiply(call, layer, both, y);
   }
 
   void backward(Call& call) const override {
@@ -187,27 +287,29 @@ class Mlp final : public MlpRule {
     Builder& builder = call.builder;
     const TensorView& x = layer.x.tensor();
     const DType dtype = size_of(x.dtype) > 1 ? x.dtype : DType::bfloat16;
-    const bool wants_dz = layer.x.is_wanted() || layer.gate.is_wanted() || layer.up.is_wanted();
-    const gradient::Narrowed dz = pull_to_z(call, layer, cotangent_rows(call), dtype, wants_dz).dz;
-    if (const auto& target = layer.x.gradient())
-      gradient::multiply(builder, dz.values, work::transposed(layer.first()), dz.scale, *target);
-    pull_to_weights(builder, layer, dz, gradient::widened(builder, builder.reshape(x, as_rows(x.shape)), dtype));
+    Keeper keeper(call, 1);
+    Products both = products_of(call, layer, dtype, dtype, keeper);
+    const std::vector<gradient::Narrowed> dz =
+        pull_to_z(call, layer, both, cotangent_rows(call), layer.x.is_wanted()).dz;
+    Sum dx = both.first.pull_to_input(dz);
+    if (const auto& target = layer.x.gradient()) dx.pass.store(dx.value, builder.place_for(*target, as_rows(x.shape)));
+    dx.run(builder);
+    both.first.pull_to_weights(dz, gradient::widened(builder, builder.reshape(x, as_rows(x.shape)), dtype).values());
   }
 };
 
-/// h + mlp(norm(h)), where h is x plus a linear layer of `branch`, if there is one. Its kept results are h's squares,
-/// h unless that is x, and z.
+/// h + mlp(norm(h)), where h is x plus a linear layer of `branch`, if there is one.
 class NormMlp final : public MlpRule {
  public:
-  explicit NormMlp(Fields& fields) : MlpRule(fields), fields_(fields) {
-    parameters.front() = {"x"};
-    parameters.insert(parameters.end(),
-                      {{"norm_weight"}, {"epsilon"}, {"branch", true}, {"branch_weight", true}, {"branch_bias"}});
-  }
+  explicit NormMlp(Fields& fields)
+      : MlpRule(fields,
+                with_weights(
+                    {"x"}, {{"norm_weight"}, {"epsilon"}, {"branch", true}, {"branch_weight", true}, {"branch_bias"}}),
+                {"gate", "up", "down", "branch"}),
+        fields_(fields) {}
 
   void forward(Call& call) const override {
     const MlpArguments layer(call);
-    const Argument &branch = call.arguments[9], &weight = call.arguments[10], &bias = call.arguments[11];
     Builder& builder = call.builder;
     const TensorView x = stream_rows(builder, layer.x);
     const DType dtype = fields_.product_type(layer.x, layer.up);
@@ -215,79 +317,111 @@ class NormMlp final : public MlpRule {
     if (layer.down.sizes[0].value != x.shape[1])
       fail("'down_weight' has {} rows, but its result is added to 'x', of {} features.", layer.down.sizes[0].value,
            x.shape[1]);
-    const bool has_branch = branch || weight || bias;
-    if (has_branch) check_branch(layer.x, branch, weight, bias);
+    if (const LinearLayer own = branch_layer(call); call.arguments[9] || own.weight || own.bias)
+      Branch::check(layer.x, call.arguments[9], own);
 
     const TensorView y = call.layer_result(x.dtype, layer.x.sizes);
-    const Size tokens = count_of(layer.x.sizes, 1);
-    const TensorView squares = call.for_backward(DType::float32, {tokens, 1});
-    const TensorView h = has_branch ? call.for_backward(x.dtype, {tokens, layer.x.sizes.back()}) : x;
-    const Norm norm(fields_, call.arguments[7], call.arguments[8], h, squares);
-    const auto after_branch = [&] {
+    Parts parts = parts_of(call, layer, x, activation_type(builder, layer, dtype));
+    if (parts.branch) {
+      Sum sum = parts.branch->added_to(x);
+      const Value value = cast(sum.value, x.dtype);
+      sum.pass.store(value, parts.h.tensor);
+      parts.norm.fold(builder, parts.both.first, sum.pass, value, [&] { sum.run(builder); });
+    } else {
       Pass pass;
-      const Value product = bias ? acc() + pass.take("bias", bias.input()) : acc();
-      const Value value = cast(product + pass.take("residual", x), x.dtype);
-      pass.store(value, h);
-      return norm.fold(builder, dtype, pass, value, [&] {
-        pass.multiply(builder, stream_rows(builder, branch), work::transposed(weight.operand()));
-      });
-    };
-    multiply(call, layer, first_of(builder, layer, has_branch ? after_branch() : norm.fold(builder, dtype)), y, h);
+      parts.norm.fold(builder, parts.both.first, pass, pass.take("x", x), [&] { pass.map(builder, x.shape); });
+    }
+    multiply(call, layer, parts.both, y, parts.h.tensor);
   }
 
   void backward(Call& call) const override {
     const MlpArguments layer(call);
-    const Argument &branch = call.arguments[9], &weight = call.arguments[10], &bias = call.arguments[11];
     Builder& builder = call.builder;
-    const DType dtype = fields_.product_type(layer.x, layer.up);
-    const TensorView h = branch ? call.results[2] : stream_rows(builder, layer.x), dy = cotangent_rows(call);
-    const Norm norm(fields_, call.arguments[7], call.arguments[8], h, call.results[1]);
-    const bool wants_dh = layer.x.is_wanted() || branch.is_wanted() || weight.is_wanted() || bias.is_wanted();
-    const bool wants_weights = layer.gate.is_wanted() || layer.up.is_wanted();
-    const bool wants_d = wants_dh || call.arguments[7].is_wanted();
-    const auto [dz, overlap] = pull_to_z(call, layer, dy, dtype, wants_d || wants_weights, wants_dh ? &norm : nullptr);
-
-    Pass pass;
-    const Norm::Terms terms = norm.terms(pass);
-    const std::optional<TensorView>& dx = layer.x.gradient();
-    const TensorView dh = dx ? builder.place_for(*dx, h.shape) : builder.empty(h.dtype, h.shape);
-    if (overlap) {
-      const Value value = norm.pull_back(pass, terms, acc(), *overlap, call.cotangents[1]) + pass.take("dy", dy);
-      const std::optional<TensorView> own = branch ? call.cotangents[2] : std::nullopt;
-      pass.store(own ? value + pass.take("dh", *own) : value, dh);
-    }
-    norm.store_weight_gradient(builder, pass, terms, acc());
-    const TensorView normalized = wants_d ? builder.empty(dtype, h.shape) : norm.result(builder, dtype);
-    if (wants_d && wants_weights) pass.store(terms.result(), normalized);
-    pass.run(builder, dz.values, work::transposed(layer.first()), dz.scale);
-    pull_to_weights(builder, layer, dz, normalized);
-    if (!branch) return;
-
-    if (const auto& target = bias.gradient()) builder.contribute(*target, dh);
-    const auto [values, scale] = gradient::narrowed(builder, dh, branch.tensor().dtype);
-    if (const auto& target = branch.gradient()) gradient::multiply(builder, values, weight.operand(), scale, *target);
-    if (const auto& target = weight.gradient())
-      gradient::multiply(builder, values.transposed(), stream_rows(builder, branch), scale, *target);
+    Parts parts = parts_of(call, layer, stream_rows(builder, layer.x), fields_.product_type(layer.x, layer.up));
+    const TensorView &h = parts.h.tensor, dy = cotangent_rows(call);
+    const LinearLayer own = branch_layer(call);
+    const bool wants_dh = std::ranges::any_of(std::array<const Argument*, 6>{&layer.x, &call.arguments[9], &own.weight,
+                                                                             &own.bias, &own.adapter.a, &own.adapter.b},
+                                              &Argument::is_wanted);
+    SharedInput& input = parts.both.first;
+    // z is the product of a rounded input where that is quantized, so its overlap would not be the norm's.
+    const auto [dz, overlaps] =
+        pull_to_z(call, layer, parts.both, dy, wants_dh || call.arguments[7].is_wanted(),
+                  wants_dh && !input.quantizes() && !call.is_differentiated ? &parts.norm : nullptr);
+    std::optional<TensorView> dh;
+    if (const auto& target = layer.x.gradient(); wants_dh)
+      dh = target ? builder.place_for(*target, h.shape) : builder.empty(h.dtype, h.shape);
+    input.pull_to_weights(dz,
+                          parts.norm.pull_through(builder, input, input.pull_to_input(dz),
+                                                  {overlaps, parts.squares.cotangent, {dy, parts.h.cotangent}, dh}));
+    if (parts.branch && dh) parts.branch->backward(*dh);
   }
 
  private:
-  static void check_branch(const Argument& x, const Argument& branch, const Argument& weight, const Argument& bias) {
-    check_weight(weight, bias);
-    if (weight.operand().continuation() != nullptr)
-      fail<InvalidType>("{} is a concat, but must be one matrix.", weight.name);
-    check_features(branch, weight);
-    check_type(branch.tensor().dtype, branch.name, weight);
-    const Dims shape = shape_of(with_last(branch.sizes, weight.sizes[0]));
-    if (shape != shape_of(x.sizes))
-      fail("the product of 'branch' is {}, but is added to 'x', {}.", to_string(shape), to_string(shape_of(x.sizes)));
+  /// In the order of their kept results. h is none if it is x.
+  struct Parts {
+    Kept squares, h;
+    Norm norm;
+    Products both;
+    std::optional<Branch> branch = {};
+  };
+
+  LinearLayer branch_layer(const Call& call) const {
+    return extras().layer(call, 3, call.arguments[10], call.arguments[11]);
+  }
+
+  Parts parts_of(Call& call, const MlpArguments& layer, const TensorView& x, DType activated) const {
+    const Argument& branch = call.arguments[9];
+    const Size tokens = count_of(layer.x.sizes, 1);
+    Keeper keeper(call, 1);
+    const Kept squares = keeper.next(DType::float32, {tokens, 1});
+    const Kept h = branch ? keeper.next(x.dtype, {tokens, layer.x.sizes.back()}) : Kept{x};
+    Parts parts{squares, h, Norm(fields_, call.arguments[7], call.arguments[8], h.tensor, squares.tensor),
+                products_of(call, layer, fields_.product_type(layer.x, layer.up), activated, keeper)};
+    if (branch) parts.branch.emplace(call.builder, branch, branch_layer(call), keeper);
+    return parts;
   }
 
   NormFields fields_;
 };
 
+/// x plus a linear layer of `branch`.
+class ResidualLinear final : public Rule {
+ public:
+  explicit ResidualLinear(Fields& fields)
+      : extras_(fields, parameters = {{"x"}, {"branch", true}, {"branch_weight", true}, {"branch_bias"}}, {"branch"}) {}
+
+  void forward(Call& call) const override {
+    const Argument& x = call.arguments[0];
+    const TensorView rows = stream_rows(call.builder, x);
+    Branch::check(x, call.arguments[1], layer_of(call));
+    const TensorView y = token_rows(call.layer_result(rows.dtype, x.sizes), x, x.sizes.back());
+    Sum sum = branch_of(call).added_to(rows);
+    sum.pass.store(sum.value, y);
+    sum.run(call.builder);
+  }
+
+  void backward(Call& call) const override {
+    const TensorView dy = cotangent_rows(call);
+    branch_of(call).backward(dy);
+    if (const auto& target = call.arguments[0].gradient())
+      call.builder.contribute(*target, call.cotangents[0].value_or(dy));
+  }
+
+ private:
+  LinearLayer layer_of(const Call& call) const { return extras_.layer(call, 0, call.arguments[2], call.arguments[3]); }
+  Branch branch_of(Call& call) const {
+    Keeper keeper(call, 1);
+    return {call.builder, call.arguments[1], layer_of(call), keeper};
+  }
+
+  Extras extras_;
+};
+
 }  // namespace
 
 RulePointer mlp_rule(Fields& fields) { return std::make_unique<Mlp>(fields); }
+RulePointer residual_linear_rule(Fields& fields) { return std::make_unique<ResidualLinear>(fields); }
 RulePointer norm_mlp_rule(Fields& fields) { return std::make_unique<NormMlp>(fields); }
 
 }  // namespace gemmsmith::recipes

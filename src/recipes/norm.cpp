@@ -5,11 +5,14 @@
 namespace gemmsmith::recipes {
 namespace {
 
-bool is_plain_float(DType dtype) {
-  return dtype == DType::float32 || dtype == DType::bfloat16 || dtype == DType::float16;
-}
+/// An epilogue has few inputs, so more are first added up.
+constexpr std::size_t most_overlaps = 3;
 
-Value row_sum(const Value& x) { return sum(x, {.axis = {-1}, .keepdims = true}); }
+Value total_of(Pass& pass, const std::vector<TensorView>& overlaps) {
+  Value total = pass.take("overlap", overlaps.front());
+  for (std::size_t i = 1; i < overlaps.size(); ++i) total = total + pass.take(fmt::format("overlap{}", i), overlaps[i]);
+  return total;
+}
 
 /// A norm with no product beside it, and a residual.
 class RmsNorm final : public Rule {
@@ -51,7 +54,7 @@ class RmsNorm final : public Rule {
     sums.map(builder, rows.shape);
     if (const auto& target = x.gradient()) {
       const Norm::Terms again = norm.terms(last);
-      last.store(norm.pull_back(last, again, last.take("dy", dy), overlap, call.cotangents[1]),
+      last.store(norm.pull_back(last, again, last.take("dy", dy), {overlap}, call.cotangents[1]),
                  builder.place_for(*target, rows.shape));
       last.map(builder, rows.shape);
     }
@@ -76,45 +79,45 @@ DType NormFields::product_type(const Argument& x, const Argument& weight) const 
 }
 
 Norm::Norm(const NormFields& fields, const Argument& weight, const Argument& epsilon, const TensorView& x,
-           const TensorView& squares)
+           const TensorView& squares, std::optional<int> outer_axis)
     : adds_one_(fields.adds_one), weight_(weight), epsilon_(epsilon), x_(x), squares_(squares) {
-  if (weight.tensor().shape != Dims{x.shape[-1]}) {
+  if (outer_axis) axes_ = {*outer_axis, -1};
+  for (const int axis : axes_) span_.push_back(x.shape[axis]);
+  if (weight.tensor().shape != Dims{element_count(span_)}) {
     fail("{} is {}, but needs one value for each of the {} features that it scales.", weight.name,
-         to_string(weight.tensor().shape), x.shape[-1]);
+         to_string(weight.tensor().shape), element_count(span_));
   }
   if (!epsilon.number) fail<InvalidType>("{} must be a number.", epsilon.name);
 }
 
+Value Norm::mean(const Value& total) const {
+  return total * (1.0 / static_cast<double>(std::max<std::int64_t>(element_count(span_), 1)));
+}
+
+Value Norm::row_sum(const Value& value) const { return sum(value, {.axis = axes_, .keepdims = true}); }
+
 Value Norm::factor(Pass& pass) const {
-  const Value mean =
-      pass.take("squares", squares_) * (1.0 / static_cast<double>(std::max<std::int64_t>(x_.shape[-1], 1)));
-  return rsqrt(mean + pass.take("epsilon", epsilon_.input()));
+  const Value squares = pass.take("squares", squares_);
+  return rsqrt(mean(squares) + pass.take("epsilon", epsilon_.input()));
 }
 
 Value Norm::gain(Pass& pass) const {
-  const Value weight = pass.take("norm_weight", weight_.tensor());
+  TensorView view = reshaped(weight_.tensor(), span_).value();
+  while (view.shape.size() < -axes_.front()) view = with_axis(view, 1);
+  const Value weight = pass.take("norm_weight", view);
   return adds_one_ ? weight + 1.0 : weight;
 }
 
 Norm::Terms Norm::terms(Pass& pass) const { return {pass.take("x", x_), factor(pass), gain(pass)}; }
 
-Norm::Folded Norm::fold(Builder& builder, DType dtype, Pass& pass, const Value& value,
-                        const std::function<void()>& run) const {
+void Norm::fold(Builder& builder, SharedInput& input, Pass& pass, const Value& value,
+                const std::function<void()>& run) const {
   pass.store(row_sum(value * value), squares_);
-  // x·γ may overflow or vanish in float16, where x·r·γ does not.
-  if (dtype == DType::float16) {
-    run();
-    return {result(builder, dtype)};
-  }
-  const TensorView operand = builder.empty(dtype, x_.shape);
-  pass.store(value * gain(pass), operand);
+  if (input.takes_factor())
+    return input.feed(pass, value * gain(pass), run, [*this](Pass& later) { return factor(later); });
   run();
-  return {operand, this};
-}
-
-Norm::Folded Norm::fold(Builder& builder, DType dtype) const {
-  Pass pass;
-  return fold(builder, dtype, pass, pass.take("x", x_), [&] { pass.map(builder, x_.shape); });
+  Pass second;
+  input.feed(second, terms(second).result(), [&] { second.map(builder, x_.shape); });
 }
 
 void Norm::measure(Builder& builder) const {
@@ -124,20 +127,14 @@ void Norm::measure(Builder& builder) const {
   pass.map(builder, x_.shape);
 }
 
-TensorView Norm::result(Builder& builder, DType dtype) const {
-  const TensorView out = builder.empty(dtype, x_.shape);
-  Pass pass;
-  pass.store(terms(pass).result(), out);
-  pass.map(builder, x_.shape);
-  return out;
-}
-
 void Norm::store_weight_gradient(Builder& builder, Pass& pass, const Terms& terms, const Value& d) const {
   const std::optional<TensorView>& target = weight_.gradient();
   if (!target) return;
   ReductionOptions rows;
-  for (int axis = -x_.shape.size(); axis < -1; ++axis) rows.axis.push_back(axis);
-  pass.store(sum(d * terms.unit(), rows), builder.place_for(*target, target->shape));
+  for (int axis = -x_.shape.size(); axis < -1; ++axis) {
+    if (axis != axes_.front()) rows.axis.push_back(axis);
+  }
+  pass.store(sum(d * terms.unit(), rows), builder.place_for(*target, span_));
 }
 
 TensorView Norm::store_overlap(Builder& builder, Pass& pass, const Value& products) const {
@@ -146,20 +143,50 @@ TensorView Norm::store_overlap(Builder& builder, Pass& pass, const Value& produc
   return overlap;
 }
 
-Value Norm::pull_back(Pass& pass, const Terms& terms, const Value& d, const TensorView& overlap,
+Value Norm::pull_back(Pass& pass, const Terms& terms, const Value& d, const std::vector<TensorView>& overlaps,
                       const std::optional<TensorView>& cotangent) const {
-  const Value mean =
-      pass.take("overlap", overlap) * (1.0 / static_cast<double>(std::max<std::int64_t>(x_.shape[-1], 1)));
-  const Value dx = terms.factor * (d * terms.gain - terms.unit() * mean);
+  const Value dx = terms.factor * (d * terms.gain - terms.unit() * mean(total_of(pass, overlaps)));
   return cotangent ? dx + terms.x * (pass.take("dsquares", *cotangent) * 2.0) : dx;
 }
 
-TensorView stream_rows(Builder& builder, const Argument& x) {
-  const TensorView& tensor = x.tensor();
-  if (!is_plain_float(tensor.dtype))
-    fail<InvalidType>("{} is {}, but must be float32, bfloat16 or float16.", x.name, to_string(tensor.dtype));
-  if (tensor.shape.empty()) fail("{} has no axes, but must end in one of features.", x.name);
-  return builder.reshape(tensor, as_rows(tensor.shape));
+TensorView Norm::pull_through(Builder& builder, const SharedInput& input, Sum d, Pull pull) const {
+  const auto finish = [&](Pass& pass, const Terms& own, const Value& value) {
+    Value dx = pull_back(pass, own, value, pull.overlaps, pull.of_squares);
+    for (int i = 0; const std::optional<TensorView>& other : pull.others) {
+      if (other) dx = dx + pass.take(fmt::format("other{}", i++), *other);
+    }
+    pass.store(dx, pull.dx.value());
+  };
+  const bool is_late = pull.dx && pull.overlaps.empty();
+  if (!pull.overlaps.empty()) std::ranges::copy(input.kept_overlaps(), std::back_inserter(pull.overlaps));
+  if (pull.overlaps.size() > most_overlaps) {
+    Pass pass;
+    const Value total = total_of(pass, pull.overlaps);
+    pull.overlaps = {builder.empty(DType::float32, squares_.shape)};
+    pass.store(total, pull.overlaps.front());
+    pass.map(builder, squares_.shape);
+  }
+
+  const TensorView result = builder.empty(input.dtype(), x_.shape);
+  const TensorView stored = builder.empty(gradient_type(input.dtype()), x_.shape);
+  const Terms first = terms(d.pass);
+  if (is_late) {
+    d.pass.store(d.value, stored);
+    pull.overlaps = {store_overlap(builder, d.pass, d.value * first.result())};
+  } else if (pull.dx) {
+    finish(d.pass, first, d.value);
+  }
+  store_weight_gradient(builder, d.pass, first, d.value);
+  const bool multiplies = !d.pass.values.empty();
+  if (multiplies && input.needs_input()) d.pass.store(first.result(), result);
+  d.run(builder);
+
+  Pass last;
+  const Terms again = terms(last);
+  if (is_late) finish(last, again, last.take("d", stored));
+  if (!multiplies) last.store(again.result(), result);
+  last.map(builder, x_.shape);
+  return result;
 }
 
 RulePointer rms_norm_rule(Fields& fields) { return std::make_unique<RmsNorm>(fields); }

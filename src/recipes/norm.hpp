@@ -6,7 +6,7 @@
 #include <functional>
 #include <optional>
 
-#include "recipes/layers.hpp"
+#include "recipes/shared_input.hpp"
 
 namespace gemmsmith::recipes {
 
@@ -25,23 +25,15 @@ struct NormFields {
 /// A norm over the last axis of `x`. Each method adds its inputs to `pass`, so one pass takes each at most once.
 class Norm {
  public:
-  /// `squares` is where Σx² is, or is to be. It has x's shape, with a last size of 1.
+  /// `squares` is where Σx² is, or is to be. It has x's shape, with a size of 1 for each axis of the norm. With an
+  /// `outer_axis`, counted from the end, that and the last are one axis to the norm and its weight.
   Norm(const NormFields& fields, const Argument& weight, const Argument& epsilon, const TensorView& x,
-       const TensorView& squares);
+       const TensorView& squares, std::optional<int> outer_axis = {});
 
-  /// What a product in `dtype` takes in place of the norm's result.
-  struct Folded {
-    /// The real product, given the accumulator of `pass`.
-    Value product(Pass& pass) const { return norm != nullptr ? acc() * norm->factor(pass) : acc(); }
-
-    TensorView operand;
-    /// Unless the operand is normalized already.
-    const Norm* norm = nullptr;
-  };
-  /// Adds what the norm needs to `pass`, of which x is the `value`, and has `run` run it.
-  Folded fold(Builder& builder, DType dtype, Pass& pass, const Value& value, const std::function<void()>& run) const;
-  /// The same for an x that is in memory.
-  Folded fold(Builder& builder, DType dtype) const;
+  /// Makes the norm's result the `input` of some layers. It adds to `pass`, of which x is the `value`, and has `run`
+  /// run that.
+  void fold(Builder& builder, SharedInput& input, Pass& pass, const Value& value,
+            const std::function<void()>& run) const;
   /// Only writes the squares.
   void measure(Builder& builder) const;
 
@@ -51,28 +43,39 @@ class Norm {
     Value result() const { return unit() * gain; }
   };
   Terms terms(Pass& pass) const;
-  /// The norm's result, by a pass of its own.
-  TensorView result(Builder& builder, DType dtype) const;
 
   /// Stores the weight's gradient, if that is wanted. `d` is the gradient of the norm's result.
   void store_weight_gradient(Builder& builder, Pass& pass, const Terms& terms, const Value& d) const;
   /// Stores Σ `products` over each row, and returns where. `pull_back` takes that of d and the norm's result, which
   /// equals that of the next product's result and its gradient.
   TensorView store_overlap(Builder& builder, Pass& pass, const Value& products) const;
-  /// x's gradient. `cotangent` is that of the squares, which only a second derivative has.
-  Value pull_back(Pass& pass, const Terms& terms, const Value& d, const TensorView& overlap,
+  /// x's gradient, for the sum of `overlaps`. `cotangent` is that of the squares, which only a second derivative has.
+  Value pull_back(Pass& pass, const Terms& terms, const Value& d, const std::vector<TensorView>& overlaps,
                   const std::optional<TensorView>& cotangent) const;
+
+  struct Pull {
+    /// Those of the layers' results. With none, x's gradient takes a pass of its own.
+    std::vector<TensorView> overlaps;
+    std::optional<TensorView> of_squares;
+    /// What else goes into x's gradient, which is written to `dx`.
+    Tensors others;
+    std::optional<TensorView> dx;
+  };
+  /// The backward pass of `fold`, in the epilogue of `d`, the input's gradient. It returns the norm's result.
+  TensorView pull_through(Builder& builder, const SharedInput& input, Sum d, Pull pull) const;
 
  private:
   Value factor(Pass& pass) const;
   Value gain(Pass& pass) const;
+  Value mean(const Value& total) const;
+  Value row_sum(const Value& value) const;
 
   bool adds_one_;
   const Argument &weight_, &epsilon_;
   TensorView x_, squares_;
+  std::vector<int> axes_ = {-1};
+  /// The sizes of those.
+  Dims span_;
 };
-
-/// The rows of an argument that is normalized, or is added to a product.
-TensorView stream_rows(Builder& builder, const Argument& x);
 
 }  // namespace gemmsmith::recipes

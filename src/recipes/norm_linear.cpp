@@ -1,270 +1,434 @@
-// A norm and up to three linear layers on its result, as before attention. The first two may be followed by a norm over
-// each head, and by a rotation of each head's halves.
+// A norm and up to three linear layers on its result, as before attention. The first two projections may be followed by
+// a norm of their heads, and by a rotation of each head's halves.
 
 #include "core/fail.hpp"
-#include "gradient/multiply.hpp"
 #include "recipes/norm.hpp"
+#include "recipes/rotation.hpp"
 
 namespace gemmsmith::recipes {
 namespace {
 
+/// Up to this many tokens, a product for each head reads its operands no more often than one for all heads does.
+constexpr std::int64_t most_tokens_by_heads = 256;
+
+struct NormLinearFields {
+  explicit NormLinearFields(Fields& fields)
+      : norm(fields),
+        head_dim(fields.number("head_dim", 1, 1 << 20).value_or(0)),
+        kv_heads(fields.number("kv_heads", 1, 1 << 20).value_or(0)),
+        has_half_tables(flag_in(fields, "half_tables")),
+        returns_x(flag_in(fields, "returns_x")) {}
+
+  NormFields norm;
+  std::int64_t head_dim, kv_heads;
+  bool has_half_tables, returns_x;
+};
+
+/// One result: Q, K or V.
 struct Projection {
-  const Argument &weight, &bias;
-  /// Null unless its heads are rotated. The weight of its heads' norm may be absent.
-  const Argument* head_weight;
-
-  bool has_head_norm() const { return head_weight != nullptr && *head_weight; }
+  /// Its layer, and where it starts among that layer's columns.
+  std::size_t layer;
+  std::int64_t first;
+  Size columns;
+  bool is_rotated = false;
+  /// Null unless its heads have a norm. It then keeps the layer's result, and that norm's squares.
+  const Argument* head_weight = nullptr;
+  Kept z = {}, squares = {};
+  TensorView result = {};
 };
 
-struct NormLinearArguments {
-  explicit NormLinearArguments(const Call& call)
-      : x(call.arguments[0]),
-        norm_weight(call.arguments[1]),
-        epsilon(call.arguments[2]),
-        cos(call.arguments[9]),
-        sin(call.arguments[10]),
-        head_epsilon(call.arguments[13]) {
-    const std::vector<Argument>& all = call.arguments;
+/// The columns of each head of a projection that one pass takes: those that are rotated, or the others.
+struct HeadPiece {
+  std::size_t projection;
+  std::int64_t first, width;
+  bool is_rotated;
+};
+
+/// A call, checked, with what both passes need. Its kept results are x's squares, those of the projections, and those
+/// of the adapters.
+class Projections {
+ public:
+  Projections(Call& call, const NormLinearFields& fields, const Extras& extras)
+      : call_(call),
+        builder_(call.builder),
+        fields_(fields),
+        x_(call.arguments[0]),
+        cos_(call.arguments[9]),
+        sin_(call.arguments[10]),
+        rows_(stream_rows(builder_, x_)),
+        dtype_(fields.norm.product_type(x_, call.arguments[3])),
+        tokens_(count_of(x_.sizes, 1)) {
+    std::vector<LinearLayer> layers = layers_in(extras);
+    find_projections(layers);
+    if (cos_ || sin_) find_pieces();
+    for (std::size_t i = 0; i < projections_.size(); ++i)
+      projections_[i].result = call.results.empty() ? add_result(projections_[i]) : call.results[i];
+    if (fields.returns_x && call.results.empty()) same_x_ = call.result("'out'", rows_.dtype, x_.sizes, {false, true});
+
+    Keeper keeper(call, projections_.size() + (fields.returns_x ? 1 : 0));
+    if (const Argument& weight = call.arguments[1]) {
+      squares_ = keeper.next(DType::float32, {tokens_, 1});
+      norm_.emplace(fields.norm, weight, call.arguments[2], rows_, squares_.tensor);
+    } else if (fields.returns_x) {
+      fail("'returns_x' is set, but there is no 'norm_weight'.");
+    }
+    for (Projection& own : projections_) {
+      if (own.head_weight == nullptr) continue;
+      own.z = keeper.next(dtype_, {tokens_, own.columns});
+      own.squares = keeper.next(DType::float32, {tokens_, spans_heads(own) ? 1 : own.columns.blocks(fields.head_dim)});
+    }
+    input_.emplace(builder_, std::move(layers), x_.sizes, dtype_, keeper);
+  }
+
+  void forward() {
+    SharedInput& input = input_.value();
+    if (norm_) {
+      Pass pass;
+      const Value x = pass.take("x", rows_);
+      if (same_x_) pass.store(x, token_rows(*same_x_, x_, x_.sizes.back()));
+      norm_->fold(builder_, input, pass, x, [&] { pass.map(builder_, rows_.shape); });
+    } else {
+      input.feed(plain_input());
+    }
+    if (rotate_in_products()) return;
+
+    std::vector<Sum> sums = input.products();
+    std::vector<TensorView> z;
+    builder_.side_by_side(static_cast<int>(sums.size()), [&](int i) {
+      const Projection& own = projections_[i];
+      const LinearLayer& layer = input.layers()[i];
+      const Dims shape = {tokens_.value, layer.weight.sizes[0].value};
+      z.push_back(own.head_weight != nullptr ? own.z.tensor
+                  : own.is_rotated           ? builder_.empty(dtype_, shape)
+                                             : writable(own.result, shape));
+      auto& [pass, value, is_backward] = sums[i];
+      pass.store(layer.bias ? value + pass.take("bias", layer.bias.input()) : value, z.back());
+      sums[i].run(builder_);
+    });
+    builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {
+      const Projection& own = projections_[pieces_[i].projection];
+      if (projections_[own.layer].is_rotated) finish(pieces_[i], sliced(z[own.layer], 1, own.first, own.columns.value));
+    });
+  }
+
+  void backward() {
+    SharedInput& input = input_.value();
+    std::vector<TensorView> overlaps;
+    const std::vector<gradient::Narrowed> dz = pieces_.empty() ? given_gradients() : pull_to_products(overlaps);
+    Sum d = input.pull_to_input(dz);
+    const std::optional<TensorView>& target = x_.gradient();
+    const std::optional<TensorView> dx =
+        target ? std::optional(builder_.place_for(*target, rows_.shape)) : std::nullopt;
+    if (!norm_) {
+      if (dx) d.pass.store(d.value, *dx);
+      d.run(builder_);
+      return input.pull_to_weights(dz, plain_input());
+    }
+    Tensors others;
+    if (const auto& own = fields_.returns_x ? call_.cotangents[projections_.size()] : std::nullopt)
+      others.emplace_back(builder_.reshape(*own, rows_.shape));
+    input.pull_to_weights(dz, norm_->pull_through(builder_, input, d, {overlaps, squares_.cotangent, others, dx}));
+  }
+
+ private:
+  std::vector<LinearLayer> layers_in(const Extras& extras) const {
+    std::vector<LinearLayer> layers;
     for (std::size_t i = 0; i < 3; ++i) {
-      const Argument &weight = all[3 + 2 * i], &bias = all[4 + 2 * i], *head_weight = i < 2 ? &all[11 + i] : nullptr;
-      const bool has_head_norm = head_weight != nullptr && *head_weight;
-      if (has_head_norm && !cos) fail("{} is given, but needs 'cos' and 'sin'.", head_weight->name);
-      if (i > 0 && !weight && !bias && !has_head_norm) continue;
-      if (projections.size() != i) fail("{} is given, but the weight before it is not.", weight.name);
-      check_weight(weight, bias);
-      if (weight.operand().continuation() != nullptr)
-        fail<InvalidType>("{} is a concat, but must be one matrix. Pass its parts apart.", weight.name);
-      check_features(x, weight);
-      projections.push_back({weight, bias, cos || sin ? head_weight : nullptr});
+      const Argument &weight = call_.arguments[3 + 2 * i], &bias = call_.arguments[4 + 2 * i];
+      const LinearLayer layer = extras.layer(call_, i, weight, bias);
+      if (i > 0 && !weight && !bias) continue;
+      if (layers.size() != i) fail("{} is given, but the weight before it is not.", weight.name);
+      check_layer(x_, dtype_, "the normalized 'x'", weight, bias);
+      if (fields_.head_dim != 0 && weight.sizes[0].value % fields_.head_dim != 0)
+        fail("{} has {} rows, which is no multiple of 'head_dim', {}.", weight.name, weight.sizes[0].value,
+             fields_.head_dim);
+      layers.push_back(layer);
+    }
+    return layers;
+  }
+
+  void find_projections(const std::vector<LinearLayer>& layers) {
+    if ((cos_ || sin_) && fields_.head_dim == 0) fail("'cos' and 'sin' need the field 'head_dim'.");
+    for (std::size_t i = 0; i < layers.size(); ++i) projections_.push_back({i, 0, layers[i].weight.sizes[0]});
+    if (const std::int64_t keys = fields_.kv_heads * fields_.head_dim; fields_.kv_heads != 0) {
+      const Size queries = projections_[0].columns + -2 * keys;
+      if (layers.size() != 1 || !cos_ || queries.value <= 0)
+        fail("'kv_heads' needs 'cos' and 'sin', and one weight that has the heads of Q, K and V.");
+      projections_ = {{0, 0, queries}, {0, queries.value, keys}, {0, queries.value + keys, keys}};
+    }
+    for (std::size_t i = 0; i < 2; ++i) {
+      const Argument& weight = call_.arguments[11 + i];
+      if (weight && (!cos_ || i >= layers.size() || fields_.kv_heads != 0))
+        fail("{} is given, but needs 'cos' and 'sin', and a projection with a weight of its own.", weight.name);
+      if (weight) projections_[i].head_weight = &weight;
+      if (i < projections_.size()) projections_[i].is_rotated = cos_ || sin_;
     }
   }
 
-  const Argument &x, &norm_weight, &epsilon, &cos, &sin, &head_epsilon;
-  std::vector<Projection> projections;
-};
-
-/// The passes over each head of one projection.
-class Heads {
- public:
-  Heads(const NormLinearArguments& layer, const Projection& projection, std::int64_t width)
-      : layer_(layer), tokens_(layer.x.tensor().shape), count_(projection.weight.sizes[0].value / width) {
-    if (tokens_.size() != 3 || width % 2 != 0) {
-      fail("'x' is {} and 'head_dim' is {}, but a rotation needs (batch, length, features) and an even width.",
-           to_string(tokens_), width);
-    }
-    for (const Argument* table : {&layer.cos, &layer.sin}) {
-      const Dims& own = table->tensor().shape;
-      if (own != Dims{tokens_[0], tokens_[1], width} && own != Dims{1, tokens_[1], width})
-        fail("{} is {}, but must be ({} or 1, {}, {}).", table->name, to_string(own), tokens_[0], tokens_[1], width);
-      if (table->is_wanted()) fail("the gradient of {} is wanted, but it has none. Detach it.", table->name);
-    }
-  }
-
-  /// `tensor`, with `width` values for each head, in the axes of the passes.
-  TensorView view(Builder& builder, const TensorView& tensor, std::int64_t width) const {
-    return ordered(builder.reshape(tensor, {tokens_[0], tokens_[1], count_, width}));
-  }
-
-  Value rotated(Builder& builder, Pass& pass, const Value& x) const {
-    const auto [cos, sin] = tables(builder, pass);
-    const auto [left, right] = halves(x);
-    return x * cos + join_halves(-right, left) * sin;
-  }
-
-  /// The transpose of `rotated`.
-  Value rotated_back(Builder& builder, Pass& pass, const Value& dy) const {
-    const auto [cos, sin] = tables(builder, pass);
-    const auto [left, right] = halves(dy * sin);
-    return dy * cos + join_halves(right, -left);
-  }
-
- private:
-  /// A tile's rows are positions or heads, whichever there are more of.
-  TensorView ordered(TensorView tensor) const {
-    if (tokens_[1] > count_) {
-      std::swap(tensor.shape[1], tensor.shape[2]);
-      std::swap(tensor.strides[1], tensor.strides[2]);
-    }
-    return tensor;
-  }
-
-  std::pair<Value, Value> tables(Builder& builder, Pass& pass) const {
-    const auto take = [&](std::string_view name, const TensorView& table) {
-      return pass.take(name, ordered(builder.reshape(table, {table.shape[0], table.shape[1], 1, table.shape[2]})));
-    };
-    return {take("cosine", layer_.cos.tensor()), take("sine", layer_.sin.tensor())};
-  }
-
-  const NormLinearArguments& layer_;
-  Dims tokens_;
-  std::int64_t count_;
-};
-
-/// Its kept results are x's squares, and then the product and the squares of each projection whose heads have a norm.
-class NormLinear final : public Rule {
- public:
-  explicit NormLinear(Fields& fields) : fields_(fields), head_dim_(fields.number("head_dim", 1, 1 << 20).value_or(0)) {
-    parameters = {{"x"},
-                  {"norm_weight"},
-                  {"epsilon"},
-                  {"q_weight", true},
-                  {"q_bias"},
-                  {"k_weight", true},
-                  {"k_bias"},
-                  {"v_weight", true},
-                  {"v_bias"},
-                  {"cos"},
-                  {"sin"},
-                  {"q_norm_weight"},
-                  {"k_norm_weight"},
-                  {"head_epsilon"}};
-  }
-
-  void forward(Call& call) const override {
-    const NormLinearArguments layer(call);
-    Builder& builder = call.builder;
-    const TensorView x = stream_rows(builder, layer.x);
-    const DType dtype = fields_.product_type(layer.x, layer.projections[0].weight);
-    std::vector<TensorView> results;
-    results.reserve(layer.projections.size());
-    for (const Projection& projection : layer.projections) results.push_back(result_of(call, layer, projection, dtype));
-    const Size tokens = count_of(layer.x.sizes, 1);
-    const Norm norm(fields_, layer.norm_weight, layer.epsilon, x, call.for_backward(DType::float32, {tokens, 1}));
-    const Norm::Folded folded = norm.fold(builder, dtype);
-
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      const Projection& projection = layer.projections[i];
-      const Size& columns = projection.weight.sizes[0];
-      const Dims shape = {tokens.value, columns.value};
-      const TensorView z = projection.has_head_norm()          ? call.for_backward(dtype, {tokens, columns})
-                           : projection.head_weight != nullptr ? builder.empty(dtype, shape)
-                                                               : writable(results[i], shape);
-      Pass product;
-      const Value value = folded.product(product);
-      product.store(projection.bias ? value + product.take("bias", projection.bias.input()) : value, z);
-      product.multiply(builder, folded.operand, work::transposed(projection.weight.operand()));
-      if (projection.head_weight == nullptr) continue;
-
-      const Heads heads(layer, projection, head_dim_);
-      const TensorView by_head = heads.view(builder, z, head_dim_);
-      Pass rotation;
-      const auto normalized = [&] {
-        const TensorView squares = call.for_backward(DType::float32, {tokens, columns.blocks(head_dim_)});
-        const Norm own(fields_, *projection.head_weight, layer.head_epsilon, by_head, heads.view(builder, squares, 1));
-        own.measure(builder);
-        return own.terms(rotation).result();
-      };
-      rotation.store(
-          heads.rotated(builder, rotation, projection.has_head_norm() ? normalized() : rotation.take("z", by_head)),
-          heads.view(builder, results[i], head_dim_));
-      rotation.map(builder, by_head.shape);
-    }
-  }
-
-  void backward(Call& call) const override {
-    const NormLinearArguments layer(call);
-    Builder& builder = call.builder;
-    const TensorView x = stream_rows(builder, layer.x);
-    const DType dtype = fields_.product_type(layer.x, layer.projections[0].weight);
-    const std::size_t count = layer.projections.size();
-    const Norm norm(fields_, layer.norm_weight, layer.epsilon, x, call.results[count]);
-    const bool wants_d = layer.x.is_wanted() || layer.norm_weight.is_wanted();
-
-    // d, the gradient of the norm's result, is summed over the projections.
-    std::vector<gradient::Narrowed> gradients;
-    std::optional<TensorView> d, overlap, normalized;
-    for (std::size_t i = 0, kept = count + 1; i < count; ++i) {
-      const Projection& projection = layer.projections[i];
-      const TensorView dz = product_gradient(call, layer, i, kept, dtype);
-      if (projection.has_head_norm()) kept += 2;
-      if (const auto& target = projection.bias.gradient()) builder.contribute(*target, dz);
-      const auto [values, scale] = gradients.emplace_back(gradient::narrowed(builder, dz, dtype));
-      if (!wants_d) continue;
-      Pass pass;
-      const Value total = d ? acc() + pass.take("d", *d) : acc();
-      pass.store(total, d.emplace(builder.empty(DType::float32, x.shape)));
-      if (i + 1 == count) {
-        const Norm::Terms terms = norm.terms(pass);
-        norm.store_weight_gradient(builder, pass, terms, total);
-        overlap = norm.store_overlap(builder, pass, total * terms.result());
-        if (std::ranges::any_of(layer.projections, [](const Projection& p) { return p.weight.is_wanted(); }))
-          pass.store(terms.result(), normalized.emplace(builder.empty(dtype, x.shape)));
+  void find_pieces() {
+    const Dims &tokens = x_.tensor().shape, &table = cos_.tensor().shape;
+    if (tokens.size() != 3) fail("'x' is {}, but a rotation needs (batch, length, features).", to_string(tokens));
+    const std::int64_t whole = fields_.head_dim,
+                       width = table.empty() ? 0 : table[-1] * (fields_.has_half_tables ? 2 : 1);
+    for (const Argument* each : {&cos_, &sin_}) {
+      const Dims& own = each->tensor().shape;
+      const bool fits = own.size() == 3 && (own[0] == tokens[0] || own[0] == 1) && own[1] == tokens[1];
+      if (!fits || own[2] != table[-1] || width == 0 || width > whole || width % 2 != 0) {
+        fail("{} is {}, but must be ({} or 1, {}, width), for an even part of a head of {}.", each->name,
+             to_string(own), tokens[0], tokens[1], whole);
       }
-      pass.run(builder, values, projection.weight.operand(), scale);
+      if (each->is_wanted()) fail("the gradient of {} is wanted, but it has none. Detach it.", each->name);
     }
-    if (const auto& target = layer.x.gradient(); target && d && overlap) {
-      Pass pass;
-      const Norm::Terms terms = norm.terms(pass);
-      pass.store(norm.pull_back(pass, terms, pass.take("d", *d), *overlap, call.cotangents[count]),
-                 builder.place_for(*target, x.shape));
-      pass.map(builder, x.shape);
-    }
-    if (!normalized) normalized = norm.result(builder, dtype);
-    for (std::size_t i = 0; i < count; ++i) {
-      if (const auto& target = layer.projections[i].weight.gradient())
-        gradient::multiply(builder, gradients[i].values.transposed(), *normalized, gradients[i].scale, *target);
+    for (std::size_t i = 0; i < projections_.size(); ++i) {
+      const Projection& own = projections_[i];
+      const std::int64_t turned = own.is_rotated ? width : 0;
+      if (own.head_weight != nullptr && turned != whole)
+        fail("{} is given, but then the tables must cover a whole head.", own.head_weight->name);
+      if (turned != 0) pieces_.push_back({i, 0, turned, true});
+      if (turned != whole) pieces_.push_back({i, turned, whole - turned, false});
     }
   }
 
- private:
-  static TensorView writable(const TensorView& out, const Dims& shape) {
-    if (const std::optional<TensorView> view = reshaped(out, shape)) return *view;
-    fail("'out' is {} with strides {}, but must be viewable as {}. Write to a dense tensor.", to_string(out.shape),
-         to_string(out.strides), to_string(shape));
-  }
-
-  TensorView result_of(Call& call, const NormLinearArguments& layer, const Projection& projection, DType dtype) const {
-    const Size& columns = projection.weight.sizes[0];
-    check_type(dtype, "the normalized 'x'", projection.weight);
-    if (head_dim_ == 0 && projection.head_weight != nullptr) fail("'cos' and 'sin' need the field 'head_dim'.");
-    if (head_dim_ != 0 && columns.value % head_dim_ != 0)
-      fail("{} has {} rows, which is no multiple of 'head_dim', {}.", projection.weight.name, columns.value, head_dim_);
-    Sizes sizes = with_last(layer.x.sizes, head_dim_ == 0 ? columns : columns.blocks(head_dim_));
-    if (head_dim_ != 0) sizes.emplace_back(head_dim_);
-    const bool is_promoted = projection.head_weight != nullptr && layer.cos.tensor().dtype != dtype;
-    const TensorView out = call.layer_result(is_promoted ? DType::float32 : dtype, sizes);
+  TensorView add_result(const Projection& projection) {
+    const std::int64_t width = fields_.head_dim;
+    Sizes sizes = with_last(x_.sizes, width == 0 ? projection.columns : projection.columns.blocks(width));
+    if (width != 0) sizes.emplace_back(width);
+    const bool is_promoted = projection.is_rotated && cos_.tensor().dtype != dtype_;
+    const TensorView out = call_.layer_result(is_promoted ? DType::float32 : dtype_, sizes);
     if (out.shape != shape_of(sizes))
       fail("'out' is {}, but the result is {}. Pass a tensor of that shape.", to_string(out.shape),
            to_string(shape_of(sizes)));
     return out;
   }
 
-  /// The gradient of projection `index` before its heads' passes, as rows. Its kept results start at `kept`.
-  TensorView product_gradient(Call& call, const NormLinearArguments& layer, std::size_t index, std::size_t kept,
-                              DType dtype) const {
-    Builder& builder = call.builder;
-    const Projection& projection = layer.projections[index];
-    const Dims shape = {count_of(layer.x.sizes, 1).value, projection.weight.sizes[0].value};
-    const TensorView given = cotangent_of(call, index);
-    if (projection.head_weight == nullptr) return builder.reshape(given, shape);
-
-    const Heads heads(layer, projection, head_dim_);
-    const TensorView dy = heads.view(builder, given, head_dim_);
-    const TensorView dz = builder.empty(dtype == DType::float16 ? DType::float32 : dtype, shape);
-    Pass last;
-    Value value = heads.rotated_back(builder, last, last.take("dy", dy));
-    if (projection.has_head_norm()) {
-      const Norm norm(fields_, *projection.head_weight, layer.head_epsilon,
-                      heads.view(builder, call.results[kept], head_dim_),
-                      heads.view(builder, call.results[kept + 1], 1));
-      Pass sums;
-      const Value d = heads.rotated_back(builder, sums, sums.take("dy", dy));
-      const Norm::Terms terms = norm.terms(sums);
-      norm.store_weight_gradient(builder, sums, terms, d);
-      const TensorView overlap = norm.store_overlap(builder, sums, d * terms.result());
-      sums.map(builder, dy.shape);
-      const std::optional<TensorView>&of_z = call.cotangents[kept], &of_squares = call.cotangents[kept + 1];
-      value = norm.pull_back(last, norm.terms(last), value, overlap,
-                             of_squares ? std::optional(heads.view(builder, *of_squares, 1)) : std::nullopt);
-      if (of_z) value = value + last.take("dz", heads.view(builder, *of_z, head_dim_));
-    }
-    last.store(value, heads.view(builder, dz, head_dim_));
-    last.map(builder, dy.shape);
-    return dz;
+  static TensorView writable(const TensorView& out, const Dims& shape) {
+    if (const std::optional<TensorView> view = reshaped(out, shape)) return *view;
+    fail("'out' is {} with strides {}, but must be viewable as {}. Write to a dense tensor.", to_string(out.shape),
+         to_string(out.strides), to_string(shape));
   }
 
-  NormFields fields_;
-  std::int64_t head_dim_;
+  TensorView plain_input() { return gradient::widened(builder_, rows_, dtype_).values(); }
+  const Argument& bias_of(const Projection& own) const { return input_.value().layers()[own.layer].bias; }
+  HeadAxes axes_of(const Projection& own) const { return {x_.tensor().shape, own.columns.value / fields_.head_dim}; }
+
+  /// Whether its norm is one over all heads together.
+  bool spans_heads(const Projection& own) const {
+    return own.columns.value != fields_.head_dim && own.head_weight->tensor().shape == Dims{own.columns.value};
+  }
+
+  /// Of a tensor with a value for each of the projection's columns and tokens.
+  TensorView piece_of(const HeadPiece& piece, const TensorView& tensor) {
+    const TensorView heads = axes_of(projections_[piece.projection]).by_head(builder_, tensor, fields_.head_dim);
+    return sliced(heads, -1, piece.first, piece.width);
+  }
+
+  Rotation rotation_of(const Projection& own) const {
+    return {axes_of(own).by_position(cos_.tensor()), axes_of(own).by_position(sin_.tensor()), fields_.has_half_tables};
+  }
+
+  TensorView squares_view(const Projection& own, const TensorView& squares) {
+    return spans_heads(own) ? axes_of(own).by_token(builder_, squares) : axes_of(own).by_head(builder_, squares, 1);
+  }
+
+  Norm head_norm(const Projection& own) {
+    return {fields_.norm,
+            *own.head_weight,
+            call_.arguments[13],
+            axes_of(own).by_head(builder_, own.z.tensor, fields_.head_dim),
+            squares_view(own, own.squares.tensor),
+            spans_heads(own) ? std::optional(axes_of(own).axis()) : std::nullopt};
+  }
+
+  /// With few tokens each head is a product of a batch, whose epilogue rotates it. Returns whether that could be done.
+  bool rotate_in_products() {
+    const SharedInput& input = input_.value();
+    // Another view of a weight may be summed in another order.
+    if (pieces_.size() != projections_.size() || tokens_.value > most_tokens_by_heads || input.has_adapters() ||
+        builder_.options.batch_invariant)
+      return false;
+    const auto by_token = [&](const TensorView& table) {
+      return reshaped(expanded(table, shape_of(with_last(x_.sizes, table.shape[2]))), {tokens_.value, table.shape[2]});
+    };
+    const std::optional<TensorView> cos = by_token(cos_.tensor()), sin = by_token(sin_.tensor());
+    if (!cos || !sin) return false;
+    const std::int64_t width = fields_.head_dim;
+    std::vector<std::pair<Operand, TensorView>> products;
+    for (const Projection& own : projections_) {
+      const std::optional<Operand> weight =
+          weight_by_heads(input.layers()[own.layer].weight.operand(), own.first, own.columns.value, width);
+      if (!weight || own.head_weight != nullptr) return false;
+      const auto out = reshaped(own.result, {tokens_.value, weight->shape()[0], weight->shape()[1], width});
+      if (!out) return false;
+      products.emplace_back(work::transposed(*weight), permuted(*out, {1, 2, 0, 3}));
+    }
+    builder_.side_by_side(static_cast<int>(products.size()), [&](int i) {
+      const Projection& own = projections_[i];
+      const auto& [weight, out] = products[i];
+      Pass pass;
+      Value value = input.scaled(pass, acc());
+      if (const Argument& bias = bias_of(own)) {
+        const TensorView part = sliced(bias.tensor(), 0, own.first, own.columns.value);
+        value = value + pass.take("bias", builder_.reshape(part, {out.shape[0], out.shape[1], 1, width}));
+      }
+      pass.store(own.is_rotated ? Rotation{*cos, *sin, fields_.has_half_tables}.apply(pass, value) : value, out);
+      pass.multiply(builder_, input.operand(own.layer), weight);
+    });
+    return true;
+  }
+
+  /// From `z`, the projection's columns of its layer's result.
+  void finish(const HeadPiece& piece, const TensorView& z) {
+    const Projection& own = projections_[piece.projection];
+    const TensorView out = piece_of(piece, own.result);
+    if (own.head_weight != nullptr) head_norm(own).measure(builder_);
+    Pass pass;
+    const Value x =
+        own.head_weight != nullptr ? head_norm(own).terms(pass).result() : pass.take("z", piece_of(piece, z));
+    pass.store(piece.is_rotated ? rotation_of(own).apply(pass, x) : x, out);
+    pass.map(builder_, out.shape);
+  }
+
+  /// The gradient of each layer's result, where nothing follows those.
+  std::vector<gradient::Narrowed> given_gradients() {
+    std::vector<gradient::Narrowed> gradients;
+    for (std::size_t i = 0; const Projection& own : projections_) {
+      const TensorView dz = builder_.reshape(cotangent_of(call_, i++), {tokens_.value, own.columns.value});
+      if (const auto& target = bias_of(own).gradient()) builder_.contribute(*target, dz);
+      gradients.push_back(gradient::narrowed(builder_, dz, dtype_));
+    }
+    return gradients;
+  }
+
+  /// The same through the heads' passes, as neighbouring columns of one matrix. Those passes also find the `overlaps`,
+  /// unless a quantized input would make them inexact, or wider results would have to be saved for them.
+  std::vector<gradient::Narrowed> pull_to_products(std::vector<TensorView>& overlaps) {
+    const bool finds_overlaps =
+        norm_ && x_.is_wanted() && !call_.is_differentiated && !input_.value().quantizes() &&
+        std::ranges::all_of(projections_, [&](const auto& own) { return own.result.dtype == dtype_; });
+    std::vector<std::int64_t> starts = {0};
+    std::vector<TensorView> given;
+    for (const Projection& own : projections_) {
+      starts.push_back(starts.back() + own.columns.value);
+      given.push_back(cotangent_of(call_, given.size()));
+    }
+    const TensorView whole = builder_.empty(gradient_type(dtype_), {tokens_.value, starts.back()});
+    Tensors of_heads(pieces_.size());
+    builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {
+      const std::size_t index = pieces_[i].projection;
+      if (projections_[index].head_weight != nullptr) of_heads[i] = sum_over_heads(pieces_[i], given[index]);
+    });
+    builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {
+      const std::size_t index = pieces_[i].projection;
+      if (finds_overlaps) overlaps.push_back(builder_.empty(DType::float32, {tokens_.value, 1}));
+      pull_back(pieces_[i], given[index], of_heads[i],
+                sliced(whole, 1, starts[index], projections_[index].columns.value),
+                finds_overlaps ? std::optional(overlaps.back()) : std::nullopt);
+    });
+
+    const std::vector<LinearLayer>& layers = input_.value().layers();
+    const auto of_layer = [&](const TensorView& all, std::size_t i) {
+      return sliced(all, 1, starts[i], layers[i].weight.sizes[0].value);
+    };
+    builder_.side_by_side(static_cast<int>(layers.size()), [&](int i) {
+      if (const auto& target = layers[i].bias.gradient()) builder_.contribute(*target, of_layer(whole, i));
+    });
+    const auto [values, scale] = gradient::narrowed(builder_, whole, dtype_);
+    std::vector<gradient::Narrowed> gradients(layers.size());
+    for (std::size_t i = 0; i < layers.size(); ++i) gradients[i] = {of_layer(values, i), scale};
+    return gradients;
+  }
+
+  /// The gradient of the weight of a projection's norm. It returns that norm's overlap.
+  TensorView sum_over_heads(const HeadPiece& piece, const TensorView& given) {
+    const Projection& own = projections_[piece.projection];
+    const Norm norm = head_norm(own);
+    const TensorView dy = piece_of(piece, given);
+    Pass pass;
+    const Value d = rotation_of(own).apply_back(pass, pass.take("dy", dy));
+    const Norm::Terms terms = norm.terms(pass);
+    norm.store_weight_gradient(builder_, pass, terms, d);
+    const TensorView overlap = norm.store_overlap(builder_, pass, d * terms.result());
+    pass.map(builder_, dy.shape);
+    return overlap;
+  }
+
+  /// Writes a piece of `dz`, and perhaps its Σ (z − bias)·dz for each token.
+  void pull_back(const HeadPiece& piece, const TensorView& given, const std::optional<TensorView>& of_heads,
+                 const TensorView& dz, const std::optional<TensorView>& overlap) {
+    const Projection& own = projections_[piece.projection];
+    const HeadAxes axes = axes_of(own);
+    Pass pass;
+    const Value dy = pass.take("dy", piece_of(piece, given));
+    Value value = piece.is_rotated ? rotation_of(own).apply_back(pass, dy) : dy;
+    std::optional<Value> z;
+    if (of_heads) {
+      const Norm norm = head_norm(own);
+      const Norm::Terms terms = norm.terms(pass);
+      const std::optional<TensorView>& of_squares = own.squares.cotangent;
+      value = norm.pull_back(pass, terms, value, {*of_heads},
+                             of_squares ? std::optional(squares_view(own, *of_squares)) : std::nullopt);
+      if (own.z.cotangent) value = value + pass.take("dz", piece_of(piece, *own.z.cotangent));
+      z = terms.x;
+    }
+    const TensorView out = piece_of(piece, dz);
+    pass.store(value, out);
+    if (overlap) {
+      // A rotation is linear, so z·dz has the sum of y·dy, and attention has saved y in any case.
+      Value products = z ? *z * value : pass.take("y", piece_of(piece, own.result)) * dy;
+      if (const Argument& bias = bias_of(own)) {
+        const TensorView part =
+            axes.by_feature(builder_, sliced(bias.tensor(), 0, own.first, own.columns.value), fields_.head_dim);
+        products = products - pass.take("bias", sliced(part, -1, piece.first, piece.width)) * value;
+      }
+      pass.store(sum(products, {.axis = {axes.axis(), -1}, .keepdims = true}), axes.by_token(builder_, *overlap));
+    }
+    pass.map(builder_, out.shape);
+  }
+
+  Call& call_;
+  Builder& builder_;
+  const NormLinearFields& fields_;
+  const Argument &x_, &cos_, &sin_;
+  TensorView rows_;
+  DType dtype_;
+  Size tokens_;
+  std::vector<Projection> projections_;
+  /// Empty unless there are tables.
+  std::vector<HeadPiece> pieces_;
+  std::optional<TensorView> same_x_;
+  Kept squares_;
+  std::optional<Norm> norm_;
+  std::optional<SharedInput> input_;
+};
+
+class NormLinear final : public Rule {
+ public:
+  explicit NormLinear(Fields& fields)
+      : fields_(fields), extras_(fields, parameters = own_parameters(), {"q", "k", "v"}) {}
+
+  void forward(Call& call) const override { Projections(call, fields_, extras_).forward(); }
+  void backward(Call& call) const override { Projections(call, fields_, extras_).backward(); }
+
+ private:
+  static std::vector<Recipe::Parameter> own_parameters() {
+    return {{"x"},
+            {"norm_weight"},
+            {"epsilon"},
+            {"q_weight", true},
+            {"q_bias"},
+            {"k_weight", true},
+            {"k_bias"},
+            {"v_weight", true},
+            {"v_bias"},
+            {"cos"},
+            {"sin"},
+            {"q_norm_weight"},
+            {"k_norm_weight"},
+            {"head_epsilon"}};
+  }
+
+  NormLinearFields fields_;
+  Extras extras_;
 };
 
 }  // namespace

@@ -24,6 +24,7 @@ constexpr std::pair<std::string_view, MakeRule*> kinds[] = {{"product", product_
                                                             {"rms_norm", rms_norm_rule},
                                                             {"norm_linear", norm_linear_rule},
                                                             {"norm_mlp", norm_mlp_rule},
+                                                            {"residual_linear", residual_linear_rule},
                                                             {"linear_cross_entropy", cross_entropy_rule},
                                                             {"moe", moe_rule},
                                                             {"route", route_rule},

@@ -93,6 +93,7 @@ class Stages {
       for (const std::optional<TensorView>& result : results) call.results.push_back(result.value());
       call.cotangents = cotangents;
       call.consumes = stage.consumes && stage.wanted.empty();
+      call.is_differentiated = !stage.wanted.empty();
       inner.rule->backward(call);
     }
     builder_.options = stage.options;

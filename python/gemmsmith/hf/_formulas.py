@@ -10,7 +10,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from gemmsmith import _dispatch
 from gemmsmith._epilogue import functions as gs
+from gemmsmith._epilogue.activations import field_of
 from gemmsmith._epilogue.value import Value, apply
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -52,3 +54,11 @@ _plain.replays_formula = _gated.replays_formula = True  # type: ignore[attr-defi
 
 def activation_of(formula: str, is_gated: bool) -> Callable[..., Value]:
     return functools.partial(_gated if is_gated else _plain, formula)
+
+
+def recipe_text(kind: str, fields: str, product_dtype: Any, formula: str, is_gated: bool, *options: Any) -> str:
+    """Of a recipe whose activation, if it has one, is a formula."""
+    parts = [kind, _dispatch.option_fields(kind, *options), fields]
+    parts += [f"product_dtype={str(product_dtype).removeprefix('torch.')}"] if product_dtype else []
+    parts += [field_of(activation_of(formula, is_gated), kind)] if formula else []
+    return " ".join(filter(None, parts))

@@ -8,24 +8,15 @@ from typing import Any, TypeAlias
 
 import torch
 
-import gemmsmith as gs
 from gemmsmith import _dispatch
-from gemmsmith._epilogue.activations import field_of
-from gemmsmith.hf._formulas import activation_of
+from gemmsmith.hf._formulas import recipe_text
+from gemmsmith.hf._linears import Layers, extras_of
 from gemmsmith.torch._ops import modes
 
-Context: TypeAlias = tuple[torch.Tensor, torch.dtype, tuple[Any, bool, int | None]]
-"""The layer's input, the type of its products, and their `precision`, `batch_invariant` and `max_sms`."""
+Context: TypeAlias = tuple[torch.Tensor, torch.dtype, tuple[Any, bool, int | None], torch.nn.Module]
+"""The layer's input; the type of its products; their `precision`, `batch_invariant` and `max_sms`; and the layer."""
 Results: TypeAlias = tuple[torch.Tensor, ...] | None
-
-_ADDED = gs.fuse(lambda acc, residual, bias: acc + residual if bias is None else acc + bias + residual)
-
-
-def _text(kind: str, dtype: Any, adds_one: bool, head_dim: int, formula: str, is_gated: bool, *options: Any) -> str:
-    fields = [kind, _dispatch.option_fields(kind, *options), f"adds_one={adds_one:d}"]
-    fields += [f"product_dtype={str(dtype).removeprefix('torch.')}"] if dtype else []
-    fields += [f"head_dim={head_dim}"] if head_dim else []
-    return " ".join([*fields, field_of(activation_of(formula, is_gated), kind)] if formula else fields)
+# Each call has the `fields` of its recipe, and as `extras` its linear layers if those need more arguments, or else ().
 
 
 def _is_like(x: Any, like: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -36,69 +27,119 @@ def _is_like(x: Any, like: torch.Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def _is_normable(context: Context, x: Any, weight: torch.Tensor) -> bool:
-    return _is_like(x, context[0], context[0].dtype) and x.shape[-1] == weight.shape[0]
+def _is_stream(context: Context, x: Any, width: int) -> bool:
+    return _is_like(x, context[0], context[0].dtype) and x.shape[-1] == width
+
+
+def _is_input(context: Context, x: Any, width: int) -> bool:
+    """Of a linear layer."""
+    like = context[0]
+    return (_is_like(x, like, context[1]) or _is_like(x, like, like.dtype)) and x.shape[-1] == width
 
 
 def _is_branch(context: Context, branch: Any, x: torch.Tensor, width: int) -> bool:
-    like, dtype, _ = context
-    is_typed = _is_like(branch, like, dtype) or _is_like(branch, like, like.dtype)
-    return is_typed and branch.shape == (*x.shape[:-1], width)
+    return _is_input(context, branch, width) and branch.shape[:-1] == x.shape[:-1]
 
 
-def rms_norm(context: Context, x: Any, weight: Any, epsilon: float, adds_one: bool, residual: Any) -> Results:
-    if not _is_normable(context, x, weight):
+def rms_norm(context: Context, x: Any, residual: Any, width: int, norm: Any, fields: str) -> Results:
+    if not _is_stream(context, x, width):
         return None
     if residual is not None and not (_is_like(residual, x, x.dtype) and residual.shape == x.shape):
         return None
-    constants = "rms_norm", None, adds_one, 0, "", False, *context[2]
-    return _dispatch.call(_text, constants, (x, weight, epsilon, residual))[:1]
+    return _dispatch.call(recipe_text, ("rms_norm", fields, None, "", False, *context[2]), (x, *norm, residual))[:1]
 
 
-def norm_linear(context: Context, x: Any, weight: Any, epsilon: float, adds_one: bool, layers: Any) -> Results:
-    if not _is_normable(context, x, weight):
+def _project(
+    context: Context, x: Any, arguments: Any, count: int, fields: str, extras: Layers, carries: bool
+) -> tuple[Any, ...]:
+    """If it `carries`, x is a last result. Its gradient then joins that of the norm without a pass of its own."""
+    returns_x = carries and x.requires_grad and torch.is_grad_enabled()
+    constants = "norm_linear", "returns_x=1 " + fields if returns_x else fields, context[1], "", False, *context[2]
+    if extras:
+        arguments = *arguments, *[None] * (13 - len(arguments)), *extras_of(context[3], extras, x)
+    results = _dispatch.call(recipe_text, constants, (x, *arguments))
+    return results[: count + 1] if returns_x else (*results[:count], x) if carries else results[:count]
+
+
+def _is_projected(context: Context, x: Any, width: int, norm: Any) -> bool:
+    return _is_input(context, x, width) if norm[0] is None else _is_stream(context, x, width)
+
+
+def norm_linear(
+    context: Context, x: Any, width: int, norm: Any, layers: Any, fields: str, extras: Layers, carries: bool
+) -> Results:
+    if not _is_projected(context, x, width, norm):
         return None
-    constants = "norm_linear", context[1], adds_one, 0, "", False, *context[2]
-    return _dispatch.call(_text, constants, (x, weight, epsilon, *layers))[: len(layers) // 2]
+    return _project(context, x, (*norm, *layers), len(layers) // 2, fields, extras, carries)
 
 
 def norm_heads(
     context: Context,
     x: Any,
-    weight: Any,
-    epsilon: float,
-    adds_one: bool,
+    width: int,
+    norm: Any,
     layers: Any,
-    head_dim: int,
-    cos: Any,
-    sin: Any,
+    tables: Any,
+    table_widths: tuple[int, int],
+    is_cast: bool,
     head_norms: Any,
+    fields: str,
+    extras: Layers,
+    carries: bool,
 ) -> Results:
-    if not _is_normable(context, x, weight) or x.dim() != 3:
+    """`table_widths` are the least and the most. With `is_cast`, tables may be float32 and results are narrowed."""
+    if not _is_projected(context, x, width, norm) or x.dim() != 3:
         return None
-    batch, length, _ = x.shape
-    for table in (cos, sin):
-        if not _is_like(table, x, x.dtype) or table.requires_grad:
+    (batch, length, _), (cos, sin), like = x.shape, tables, context[0]
+    for table in tables:
+        is_typed = _is_like(table, like, like.dtype) or (is_cast and _is_like(table, like, torch.float32))
+        if not is_typed or table.requires_grad or table.dim() != 3:
             return None
-        if table.shape != (1, length, head_dim) and table.shape != (batch, length, head_dim):
-            return None
-    constants = "norm_linear", context[1], adds_one, head_dim, "", False, *context[2]
-    q, k, v = _dispatch.call(_text, constants, (x, weight, epsilon, *layers, cos, sin, *head_norms))[:3]
-    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    shape, (least, most) = cos.shape, table_widths
+    if shape != sin.shape or shape[1] != length or (shape[0] != 1 and shape[0] != batch):
+        return None
+    if shape[2] != most and not (least <= shape[2] < most and shape[2] % 2 == 0):
+        return None
+    if is_cast:
+        fields = f"out_dtype={str(context[1]).removeprefix('torch.')} {fields}"
+    q, k, v, *others = _project(context, x, (*norm, *layers, cos, sin, *head_norms), 3, fields, extras, carries)
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *others
+
+
+def mlp(context: Context, x: Any, width: int, activation: Any, layers: Any, fields: str, extras: Layers) -> Results:
+    if not _is_input(context, x, width):
+        return None
+    arguments = (x, *layers, *extras_of(context[3], extras, x)) if extras else (x, *layers)
+    return _dispatch.call(recipe_text, ("mlp", fields, None, *activation, *context[2]), arguments)[:1]
 
 
 def norm_mlp(
-    context: Context, x: Any, weight: Any, epsilon: float, adds_one: bool, activation: Any, layers: Any, branch: Any
+    context: Context,
+    x: Any,
+    width: int,
+    norm: Any,
+    activation: Any,
+    layers: Any,
+    branch: Any,
+    branch_width: int | None,
+    fields: str,
+    extras: Layers,
 ) -> Results:
-    if not _is_normable(context, x, weight) or (branch and not _is_branch(context, branch[0], x, branch[1].shape[1])):
+    if not _is_stream(context, x, width):
         return None
-    constants = "norm_mlp", context[1], adds_one, 0, *activation, *context[2]
-    return _dispatch.call(_text, constants, (x, *layers, weight, epsilon, *branch))[:1]
+    if branch_width is not None and not _is_branch(context, branch[0], x, branch_width):
+        return None
+    arguments = x, *layers, *norm, *branch
+    if extras:
+        of_branch = extras_of(context[3], extras[3:], x)
+        arguments = *arguments, *extras_of(context[3], extras[:3], x), *of_branch
+    return _dispatch.call(recipe_text, ("norm_mlp", fields, context[1], *activation, *context[2]), arguments)[:1]
 
 
-def residual_linear(context: Context, x: Any, branch: Any, weight: Any, bias: Any, shape: tuple[int, int]) -> Results:
-    like, _, (precision, batch_invariant, max_sms) = context
-    if not _is_like(x, like, like.dtype) or x.shape[-1] != shape[0] or not _is_branch(context, branch, x, shape[1]):
+def residual_linear(
+    context: Context, x: Any, branch: Any, shape: tuple[int, int], fields: str, extras: Layers
+) -> Results:
+    if not _is_stream(context, x, shape[0]) or not _is_branch(context, branch[0], x, shape[1]):
         return None
-    options = {"precision": precision, "batch_invariant": batch_invariant, "max_sms": max_sms}
-    return (_ADDED(branch, weight.mT, x, bias, out_dtype=x.dtype, **options),)
+    arguments = (x, *branch, *extras_of(context[3], extras, x)) if extras else (x, *branch)
+    return _dispatch.call(recipe_text, ("residual_linear", fields, None, "", False, *context[2]), arguments)[:1]

@@ -16,14 +16,14 @@ from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
-from gemmsmith.hf._tracer import Tracer
+from gemmsmith.hf._tracer import Norm, Tracer
 from gemmsmith.torch._ops import modes
 
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
 
 class LayerReport(NamedTuple):
-    """What `explain_layers` says of one decoder layer, or of a head."""
+    """What `explain_layers` says of one decoder layer, final norm or head."""
 
     fused: tuple[tuple[str, ...], ...]
     """For each native call, what it computes: the names of modules, "rope", "residual" and "loss"."""
@@ -41,8 +41,8 @@ class _Proof(NamedTuple):
 def _label(step: Step, fusion: _fusions.Fusion) -> str | None:
     if step.meaning is not None:
         return ".".join(step.operands[0].path)
-    if fusion.function == "norm_heads":
-        return "rope" if step is fusion.results[1] else None
+    if fusion.function in ("norm_heads", "norm_linear"):
+        return "rope" if step.name != "same" and step is fusion.results[1] else None
     return "residual"
 
 
@@ -67,12 +67,14 @@ def _trace(module: Any, forward: Any, signature: str, dtype: Any, autocast: Any,
         reason = "it multiplies by a weight of its own"
     if reason is not None:
         return _Proof(unfused=(("", reason),))
+    if sum(step.name == "argument" for step in tracer.trace) == 1 and all(step.is_pure for step in tracer.trace):
+        norm, _ = tracer.attempt(lambda: tracer.meaning_of(module, tracer.trace[0], result))
+        if isinstance(norm, Norm):
+            return _Proof(function_of(_fusions.as_one_norm(tracer.trace, result, norm), result), (("norm",),))
     program = _fusions.fused(tracer.trace, result)
     groups = [entry for entry in program if not isinstance(entry, Step)]
     fused = tuple(tuple(filter(None, (_label(x, fusion) for x in steps))) for fusion, steps in groups)
-    alone = [".".join(x.operands[0].path) for x in program if isinstance(x, Step) and x.meaning is not None]
-    reasons = tracer.reasons | dict.fromkeys(alone, "no norm or residual beside it can be fused with it")
-    return _Proof(function_of(program, result) if groups else "", fused, tuple(reasons.items()))
+    return _Proof(function_of(program, result) if groups else "", fused, tuple(tracer.reasons.items()))
 
 
 @functools.cache
@@ -112,26 +114,36 @@ def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     if not found:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
     precision, batch_invariant, max_sms = _modules.settings_of(module)
-    context = x, autocast or x.dtype, (modes.precision_for(precision, x), batch_invariant, max_sms)
+    context = x, autocast or x.dtype, (modes.precision_for(precision, x), batch_invariant, max_sms), module
     return getattr(FUNCTIONS, found[0])(module, context, arguments, keywords)
 
 
-def _usual_proof(module: torch.nn.Module) -> _Proof:
-    """For a call as a model makes it, with an input like the layer's own weights."""
+def _usual_proof(module: torch.nn.Module, is_placed: bool) -> _Proof:
+    """For a call as a model makes it, with an input like the layer's own weights. Those may yet change unless
+    it `is_placed`."""
     vectors = [x for x in module.parameters() if x.is_floating_point() and x.dim() == 1]
-    own = [x.weight for x in module.children() if any(getattr(x, "weight", None) is y for y in vectors)]
+    own = [x.weight for x in (module, *module.children()) if any(getattr(x, "weight", None) is y for y in vectors)]
     like: Any = next(iter(own), None)
     if like is None:
         return _Proof(unfused=(("", "it has no norm of its own"),))
     has_tables = "position_embeddings" in inspect.signature(module.forward).parameters
     signature = "=,position_embeddings=" if has_tables else "="
-    device = None if _is_gathered(module) else like.device
+    device = like.device if is_placed else None
     return _proof(module, signature, like.dtype, modes.autocast_type(like.device), device, len(like), "")
 
 
 def _is_gathered(module: torch.nn.Module) -> bool:
     """Whether FSDP2 gives it other weights in a call than it has between calls."""
     return hasattr(type(module), "unshard")
+
+
+def _final_norms(owner: torch.nn.Module) -> list[torch.nn.Module]:
+    """Its children that are RMSNorms, if it has a list of decoder layers."""
+    lists = [x for x in owner.children() if isinstance(x, torch.nn.ModuleList)]
+    if not any(isinstance(layer, GradientCheckpointingLayer) for layers in lists for layer in layers):
+        return []
+    leaves = [x for x in owner.children() if _can_be_swapped(x) and not x._modules]
+    return [x for x in leaves if _usual_proof(x, is_placed=False).function]
 
 
 def _can_be_swapped(module: torch.nn.Module) -> bool:
@@ -164,16 +176,18 @@ def swap_layers(
     modules = _mlps.modules_of("swap_layers", model)
     check_flag("swap_layers", "fuse_loss", fuse_loss)
     modes.check_options("swap_layers", precision, batch_invariant, max_sms)
-    _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
+    settings = precision, batch_invariant, max_sms
+    adapters = _lora.swap_adapters(model, settings)
     for _, module in modules:
         is_layer = isinstance(module, GradientCheckpointingLayer)
         if (is_layer or (fuse_loss and _loss.has_head(module))) and _can_be_swapped(module):
             _modules.set_forward(module, _forward if is_layer else _loss.forward)
-            _modules.set_settings(module, (precision, batch_invariant, max_sms))
             _mlps.align(module)
         elif not fuse_loss and _modules.has_forward(module, _loss.forward):
             _modules.reset_forward(module)
-    adapters = _lora.swap_adapters(model, (precision, batch_invariant, max_sms))
+        for norm in _final_norms(module):
+            _modules.set_forward(norm, _forward)
+    _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
     return [name for name, module in modules if _modules.is_swapped(module) or name in adapters]
 
 
@@ -191,14 +205,14 @@ def restore(model: torch.nn.Module) -> list[str]:
 
 
 def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
-    """By the name of each decoder layer and head: what a call would fuse as the model now is, and why not the rest."""
+    """By the name of each decoder layer, final norm and head: what a call would now fuse, and why not the rest."""
     reports = {}
     for name, module in _mlps.modules_of("explain_layers", model):
         has_head = _loss.has_head(module)
-        if not has_head and not isinstance(module, GradientCheckpointingLayer):
+        if not (has_head or isinstance(module, GradientCheckpointingLayer) or _modules.has_forward(module, _forward)):
             continue
         if _modules.has_forward(module, _forward):
-            proof = _usual_proof(module)
+            proof = _usual_proof(module, not any(map(modes.is_distributed, module.parameters())))
             reports[name] = LayerReport(proof.fused, dict(proof.unfused))
             continue
         if _modules.has_forward(module, _loss.forward):

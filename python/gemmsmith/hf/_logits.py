@@ -10,6 +10,7 @@ import gemmsmith as gs
 from gemmsmith.torch import linear, linear_cross_entropy
 
 _aten = torch.ops.aten
+_CAP = (_aten.div.Tensor, _aten.tanh.default, _aten.mul.Tensor)
 _NEED_MEMORY = (
     "tolist",
     "numpy",
@@ -29,10 +30,28 @@ class Head(NamedTuple):
     weight: Any
     bias: torch.Tensor | None
     options: dict[str, Any]
+    cap: float | None = None
+    cap_steps: int = 0
+    """How many of `_CAP` have been applied to them."""
+    is_detached: bool = False
+
+    def after(self, func: Any, others: tuple[Any, ...]) -> "Head | None":
+        """With one more step of a soft cap, if that is what this is."""
+        if func not in _CAP[self.cap_steps : self.cap_steps + 1]:
+            return None
+        cap = others[0] if others else self.cap
+        is_same = type(cap) in (int, float) and 0 < cap < 1e30 and self.cap in (None, cap)  # type: ignore[operator]
+        return self._replace(cap=cap, cap_steps=self.cap_steps + 1) if is_same else None
+
+    def compute(self) -> torch.Tensor:
+        y = linear(self.x, self.weight, self.bias, **self.options)
+        for func in _CAP[: self.cap_steps]:
+            y = func(y) if func is _aten.tanh.default else func(y, self.cap)
+        return y
 
 
 class Logits(torch.Tensor):
-    """A head's result, or that in float32, or a view of either with the same rows."""
+    """A head's result, perhaps under a soft cap or in float32, or a view of that with the same rows."""
 
     _head: Head
     _viewed: "Logits | None"
@@ -52,9 +71,8 @@ class Logits(torch.Tensor):
         if self._viewed is not None:
             return self._viewed._read().view(self.shape)
         if self._computed is None:
-            x, weight, bias, options = self._head
-            with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-                self._computed = linear(x, weight, bias, **options).to(self.dtype).view(self.shape)
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                self._computed = self._head.compute().to(self.dtype).view(self.shape)
         return self._computed
 
     def retain_grad(self) -> None:
@@ -79,6 +97,10 @@ class Logits(torch.Tensor):
                 return Logits.of(own._head, own.shape, torch.float32)
             if func is _aten.view.default and list(args[1]) == [-1, own.shape[-1]]:
                 return Logits.of(own._head, (own.shape[:-1].numel(), own.shape[-1]), own.dtype, own)
+            if func is _aten.detach.default:  # Autograd saves a result in this way.
+                return Logits.of(own._head._replace(is_detached=True), own.shape, own.dtype, own)
+            if not kwargs and own.dtype is own._head.x.dtype and (head := own._head.after(func, args[1:])):
+                return Logits.of(head, own.shape, own.dtype)
         if type(own) is Logits and torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f"{func} cannot change the shape of logits beside a fused loss. Clone them first.")
         args, kwargs = tree_map_only(Logits, Logits._read, (args, kwargs))
@@ -100,12 +122,14 @@ def _cross_entropy(input: Any, target: Any, weight: Any = None, *others: Any, **
         or "reduce" in keywords
     ):
         return None
-    x, head_weight, bias, options = input._head
+    x, head_weight, bias, options, cap, cap_steps, is_detached = input._head
+    if is_detached or cap_steps not in (0, len(_CAP)):
+        return None
     needs_gradient = any(isinstance(part, torch.Tensor) and part.requires_grad for part in (x, head_weight, bias))
     if torch.is_grad_enabled() and needs_gradient != input.requires_grad:  # They were converted under no_grad.
         return None
     with torch.autocast(x.device.type, enabled=False):
-        return linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, **keywords, **options)
+        return linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, softcap=cap, **keywords, **options)
 
 
 class _Defer(torch.autograd.Function):

@@ -8,11 +8,10 @@ from torch.nn.modules import module as every_module
 
 from gemmsmith.hf import _modules
 from gemmsmith.hf._compressed import CompressedLinear
+from gemmsmith.hf._modules import MARK
 from gemmsmith.torch import lora_linear
 from gemmsmith.torch._ops import modes
 
-_MARK = "_gemmsmith_lora"
-"""On a linear layer: the settings of the LoRA layer that wraps it, now or later."""
 _PEFT = "peft.tuners.lora.layer"
 _KNOWN_NAMES = {
     *("_check_forward_args", "pop", "VARIANT_KWARG_KEYS", "disable_adapters", "merged", "unmerge", "base_layer"),
@@ -65,22 +64,46 @@ def _is_here(tensor: Any, x: torch.Tensor) -> bool:
     return modes.is_plain(tensor) and tensor.device == x.device
 
 
-def _adapter(layer: Any, x: torch.Tensor) -> str | None:
-    """The name of the one plain adapter that this call adds to a plain product, if it is such a call."""
-    if layer.disable_adapters or layer.merged or not _can_multiply(layer.base_layer, x):
+STATE_NAMES = (*_KNOWN_NAMES, "_disable_adapters", "_active_adapter", "merged_adapters", "p", "training", "[]")
+"""What `plain_adapter` depends on, besides modules and their hooks."""
+
+
+def is_swapped(module: Any) -> bool:
+    return _modules.has_forward(module, _forward) and "_gemmsmith_class" in vars(type(module))
+
+
+def plain_adapter(layer: Any) -> tuple[str, float] | tuple[()] | None:
+    """The name and the dropout of the one plain adapter that a call adds to the base layer's result.
+
+    It is () if a call adds nothing, and None if it does anything else.
+    """
+    is_off, is_merged = layer.disable_adapters, layer.merged
+    if (is_off and is_merged) or "forward" in layer.__dict__:
         return None
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    down, up = layer.lora_A, layer.lora_B
+    names = [] if is_off or is_merged else [name for name in layer.active_adapters if name in down]
     if len(names) != 1 or names[0] in layer.lora_variant:
-        return None
+        return None if names else ()
     name: str = names[0]
-    for factor in layer.lora_A[name], layer.lora_B[name]:
-        if not _is_bare(factor, torch.nn.Linear) or factor.bias is not None or not _is_here(factor.weight, x):
+    for factor in down[name], up[name]:
+        if not _is_bare(factor, torch.nn.Linear) or factor.bias is not None:
             return None
-    dropout, bias = layer.lora_dropout[name], layer.base_layer.bias
-    if not (_is_bare(dropout, torch.nn.Identity) or (_is_bare(dropout, torch.nn.Dropout) and not dropout.inplace)):
+    dropout = layer.lora_dropout[name]
+    if not isinstance(layer.scaling[name], (int, float)):
         return None
-    is_plain = isinstance(layer.scaling[name], (int, float)) and (bias is None or _is_here(bias, x))
-    return name if is_plain and x.shape[-1] == layer.lora_A[name].weight.shape[1] else None
+    if _is_bare(dropout, torch.nn.Dropout) and not dropout.inplace and 0 <= dropout.p <= 1:
+        return name, float(dropout.p) if dropout.training else 0.0
+    return (name, 0.0) if _is_bare(dropout, torch.nn.Identity) else None
+
+
+def _adapter(layer: Any, x: torch.Tensor) -> tuple[str, float] | None:
+    """`plain_adapter`, if this call adds that to a plain product."""
+    adapter = plain_adapter(layer)
+    if not adapter or not _can_multiply(layer.base_layer, x):
+        return None
+    down, up, bias = layer.lora_A[adapter[0]].weight, layer.lora_B[adapter[0]].weight, layer.base_layer.bias
+    is_here = _is_here(down, x) and _is_here(up, x) and (bias is None or _is_here(bias, x))
+    return adapter if is_here and x.shape[-1] == down.shape[1] else None
 
 
 def _weight_and_bias(base: Any, x: torch.Tensor) -> tuple[Any, Any]:
@@ -92,11 +115,11 @@ def _weight_and_bias(base: Any, x: torch.Tensor) -> tuple[Any, Any]:
 
 def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
-    name = _modules.as_in_forward(layer, _adapter(layer, x) if _is_served(x) else None)
-    if name is None:
+    adapter = _modules.as_in_forward(layer, _adapter(layer, x) if _is_served(x) else None)
+    if adapter is None:
         return _modules.own_class(layer).forward(layer, *arguments, **keywords)
-    base, dropout = layer.base_layer, layer.lora_dropout[name]
-    precision, batch_invariant, max_sms = base.__dict__.get(_MARK, (None, False, None))
+    base, (name, dropout) = layer.base_layer, adapter
+    precision, batch_invariant, max_sms = base.__dict__.get(MARK, (None, False, None))
     weight, bias = _weight_and_bias(base, x)
     return lora_linear(
         x,
@@ -105,7 +128,7 @@ def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
         layer.lora_B[name].weight,
         bias,
         scale=layer.scaling[name],
-        dropout=dropout.p if isinstance(dropout, torch.nn.Dropout) and dropout.training else 0.0,
+        dropout=dropout,
         precision=precision,
         batch_invariant=batch_invariant,
         max_sms=max_sms,
@@ -119,9 +142,9 @@ def swap_adapters(model: torch.nn.Module, settings: _modules.Settings | None) ->
     """
     names = []
     for name, module in model.named_modules():
-        vars(module).pop(_MARK, None)
+        vars(module).pop(MARK, None)
         if settings is not None and type(module) in (torch.nn.Linear, CompressedLinear):
-            vars(module)[_MARK] = settings
+            vars(module)[MARK] = settings
         if settings is not None and _is_lora(module):
             _modules.set_forward(module, _forward)
             names.append(name)
@@ -132,7 +155,7 @@ def swap_adapters(model: torch.nn.Module, settings: _modules.Settings | None) ->
 
 
 def _on_new_child(parent: Any, name: str, child: Any) -> None:
-    if name == "base_layer" and child is not None and _MARK in vars(child) and _is_lora(parent):
+    if name == "base_layer" and child is not None and MARK in vars(child) and _is_lora(parent):
         _modules.set_forward(parent, _forward)
 
 

@@ -8,19 +8,18 @@ from typing import Any, TypeAlias
 import torch
 import torch.nn.functional as F
 
+from gemmsmith import _dispatch
 from gemmsmith._dispatch import Precision
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _modules
-from gemmsmith.hf._formulas import activation_of
+from gemmsmith.hf import _linears, _modules
+from gemmsmith.hf._formulas import activation_of, recipe_text
+from gemmsmith.hf._linears import Layer
 from gemmsmith.hf._recorder import Product, Recorder
 from gemmsmith.hf._terms import INPUT
 from gemmsmith.torch import mlp
 from gemmsmith.torch._ops import modes
 
-_Path: TypeAlias = tuple[str, ...]
-Layer: TypeAlias = tuple[str, _Path, _Path | None]
-"""The kind of a `Product`, and the attributes that lead to its weight and its bias."""
 Block: TypeAlias = tuple[str, bool, int, tuple[Layer, ...], tuple[tuple[float, bool], ...]]
 """The activation's formula, whether it is gated, the width of the input, two or three layers, and the dropouts."""
 
@@ -33,6 +32,10 @@ def can_multiply(recorder: Recorder, product: Product, dtype: torch.dtype, devic
             own, place, _ = (recorder.fact(tensor, name) for name in ("dtype", "device", "layout"))
             if not modes.is_plain(known(tensor).value) or place != device or not (own is dtype or recorder.is_autocast):
                 return False
+    for factor in product.factors:
+        place, *_ = (recorder.fact(factor, name) for name in ("device", "dtype", "layout"))
+        if not modes.is_plain(known(factor).value) or place != device:
+            return False
     has_fitting_bias = product.bias is None or recorder.fact(product.bias, "shape") == product.shape[:1]
     return has_fitting_bias and (not is_compressed or recorder.fact(layer.scales, "device") == device)
 
@@ -56,10 +59,8 @@ def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device:
         return None
     if device is not None and not all(can_multiply(recorder, x, dtype, device) for x in (*first, last)):
         return None
-    layers: Any = [
-        (x.kind, known(x.weight).path, None if x.bias is None else known(x.bias).path) for x in (*first, last)
-    ]
-    return *recorder.formula(recorder.activation[0]), first[0].shape[1], tuple(layers), tuple(recorder.dropouts)
+    layers = tuple(x.layer() for x in (*first, last))
+    return *recorder.formula(recorder.activation[0]), first[0].shape[1], layers, tuple(recorder.dropouts)
 
 
 @functools.cache
@@ -80,22 +81,10 @@ def is_served(x: Any) -> bool:
     return not (is_watched or modes.is_transformed())
 
 
-def _at(module: Any, path: _Path | None) -> Any:
-    for name in path or ():
-        module = getattr(module, name)
-    return None if path is None else module
-
-
-def _tensors(module: Any, layer: Layer) -> tuple[Any, Any]:
-    """The weight as (out_features, in_features), and the bias."""
-    kind, weight, bias = layer[0], _at(module, layer[1]), _at(module, layer[2])
-    return weight.quantized() if kind == "compressed" else weight.mT if kind == "transposed" else weight, bias
-
-
 def width_of(module: Any, block: Block) -> int:
     """Of its result."""
-    kind, weight, _ = block[3][-1]
-    found = _at(module, weight)
+    kind, weight = block[3][-1][:2]
+    found = _linears.at(module, weight)
     return found.out_features if kind == "compressed" else found.shape[kind == "transposed"]  # type: ignore[no-any-return]
 
 
@@ -106,23 +95,31 @@ def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     block = _modules.as_in_forward(module, block)
     if not block or x.shape[-1] != block[2]:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
-    formula, is_gated, _, layers, dropouts = block
-    gate, gate_bias = _tensors(module, layers[0]) if len(layers) == 3 else (None, None)
-    (up, up_bias), (down, down_bias) = _tensors(module, layers[-2]), _tensors(module, layers[-1])
+    formula, is_gated, _, own, dropouts = block
+    layers = own if len(own) == 3 else (None, *own)
+    gate, gate_bias = _linears.tensors_of(module, own[0]) if len(own) == 3 else (None, None)
+    (up, up_bias), (down, down_bias) = _linears.tensors_of(module, own[-2]), _linears.tensors_of(module, own[-1])
     precision, batch_invariant, max_sms = _modules.settings_of(module)
-    y = mlp(
-        x,
-        gate,
-        up,
-        down,
-        activation=activation_of(formula, is_gated),
-        gate_bias=gate_bias,
-        up_bias=up_bias,
-        down_bias=down_bias,
-        precision=precision,
-        batch_invariant=batch_invariant,
-        max_sms=max_sms,
-    )
+    if any(layer[3] or layer[5] for layer in own):
+        options = modes.precision_for(precision, x), batch_invariant, max_sms
+        leaves = x, gate, up, down, gate_bias, up_bias, down_bias, *_linears.extras_of(module, layers, x)
+        y = _dispatch.call(recipe_text, ("mlp", _linears.field_of(layers), None, formula, is_gated, *options), leaves)[
+            0
+        ]
+    else:
+        y = mlp(
+            x,
+            gate,
+            up,
+            down,
+            activation=activation_of(formula, is_gated),
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            precision=precision,
+            batch_invariant=batch_invariant,
+            max_sms=max_sms,
+        )
     for probability, inplace in dropouts:
         y = F.dropout(y, probability, True, inplace)
     return y

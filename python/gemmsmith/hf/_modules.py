@@ -12,6 +12,8 @@ import torch
 from gemmsmith._dispatch import Precision
 from gemmsmith.torch._ops.modes import precision_for
 
+MARK = "_gemmsmith_linear"
+"""On a linear layer under `swap_layers`: the settings of any LoRA layer that wraps it, now or later."""
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 _choices: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()

@@ -12,7 +12,9 @@ from gemmsmith.hf._symbols import Step, Symbol
 def _source(value: Any) -> Any:
     if type(value) is slice:
         return slice(*_source((value.start, value.stop, value.step)))
-    return value._source if type(value) is Symbol else tuple(map(_source, value)) if type(value) is tuple else value
+    if type(value) in (tuple, list):
+        return type(value)(map(_source, value))
+    return value._source if type(value) is Symbol else value
 
 
 class _Writer:
@@ -43,7 +45,7 @@ def _unify(pattern: Any, value: Any, found: dict[Any, Any]) -> dict[Any, Any] | 
         return next(filter(None, (_unify(pattern.operands, x, found | {value: value}) for x in orders)), None)
     if type(pattern) is slice:
         return _unify((pattern.start, pattern.stop, pattern.step), (value.start, value.stop, value.step), found)
-    if type(pattern) is not tuple:
+    if type(pattern) not in (tuple, list):
         return found if pattern == value else None
     result = found if len(pattern) == len(value) else None
     for part, item in zip(pattern, value, strict=False):
@@ -68,12 +70,12 @@ def _unit(x: Any, epsilon: Any) -> Any:
 
 
 NORMS = (
-    (Pattern(lambda x, weight, epsilon: weight * _unit(x.to(torch.float32), epsilon).to(x.dtype)), False),
-    (Pattern(lambda x, weight, epsilon: (weight * _unit(x.to(torch.float32), epsilon)).to(x.dtype)), False),
-    (Pattern(lambda x, weight, epsilon: (_unit(x.float(), epsilon) * weight.float()).type_as(x)), False),
-    (Pattern(lambda x, weight, epsilon: (_unit(x.float(), epsilon) * (1.0 + weight.float())).type_as(x)), True),
+    (Pattern(lambda x, weight, epsilon: weight * _unit(x.to(torch.float32), epsilon).to(x.dtype)), False, False),
+    (Pattern(lambda x, weight, epsilon: (weight * _unit(x.to(torch.float32), epsilon)).to(x.dtype)), False, True),
+    (Pattern(lambda x, weight, epsilon: (_unit(x.float(), epsilon) * weight.float()).type_as(x)), False, True),
+    (Pattern(lambda x, weight, epsilon: (_unit(x.float(), epsilon) * (1.0 + weight.float())).type_as(x)), True, True),
 )
-"""The spellings of RMSNorm, and whether each adds one to its weight."""
+"""The spellings of RMSNorm, and of each `Norm.adds_one` and `Norm.keeps_type`."""
 
 
 def _rotated(x: Any, cos: Any, sin: Any) -> Any:
@@ -82,6 +84,24 @@ def _rotated(x: Any, cos: Any, sin: Any) -> Any:
     return x * cos.unsqueeze(1) + turned * sin.unsqueeze(1)
 
 
-ROTATION = Pattern(_rotated)
+def _rotated_in_part(x: Any, cos: Any, sin: Any) -> Any:
+    width = cos.unsqueeze(1).shape[-1]
+    return _WRITER.add("torch.cat", ([_rotated(x[..., :width], cos, sin), x[..., width:]],), {"dim": -1})
+
+
+def _rotated_by_half_tables(x: Any, cos: Any, sin: Any) -> Any:
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    left, right = _WRITER.add("torch.chunk", (x, 2), {"dim": -1})
+    return _WRITER.add("torch.cat", ((left * cos - right * sin, right * cos + left * sin),), {"dim": -1})
+
+
+ROTATIONS = {
+    "part": Pattern(_rotated_in_part),
+    "cast": Pattern(lambda x, cos, sin: _rotated(x, cos, sin).to(x.dtype)),
+    "whole": Pattern(_rotated),
+    "half": Pattern(_rotated_by_half_tables),
+}
+"""The spellings of RoPE. One that contains another comes before it."""
+COLUMNS = Pattern(lambda z, start, stop: z[..., start:stop])
 HEADS = Pattern(lambda z, x, width: z.view((x.shape[0], x.shape[1], -1, width)))
 HEADS_FIRST = Pattern(lambda heads: heads.transpose(1, 2))

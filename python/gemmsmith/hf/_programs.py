@@ -72,6 +72,8 @@ class _Writer:
             text = f"{'keywords' if type(step.operands[0]) is str else 'arguments'}[{operands[0]}]"
         elif name == "attribute":
             text = _attribute(operands[0], step.operands[1])
+        elif name == "same":
+            text = operands[0]
         elif name in ("item", "neg"):
             text = ("{}[{}]" if name == "item" else "-{}").format(*operands)
         elif name in OPERATORS:

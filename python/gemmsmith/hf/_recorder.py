@@ -3,23 +3,28 @@
 import json
 from collections.abc import Callable
 from types import BuiltinFunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
+from torch.nn.modules import linear
 from transformers import pytorch_utils
 
 import gemmsmith as gs
 from gemmsmith._epilogue.sandbox import Sandbox, StandIn, known
+from gemmsmith.hf import _lora
 from gemmsmith.hf._compressed import CompressedLinear
 from gemmsmith.hf._formulas import COMPARISONS, activation_of
+from gemmsmith.hf._linears import Adapter, Layer, entry_of
+from gemmsmith.hf._modules import MARK
+from gemmsmith.hf._schemes import Inputs
 from gemmsmith.hf._terms import INPUT, OUTPUT, REPLACEMENTS, Shape, Term
 
 
 def is_genuine(function: Any) -> bool:
     """Not a patch that was put in its place before this module was imported."""
     source = getattr(getattr(function, "__code__", None), "co_filename", None)
-    return isinstance(function, BuiltinFunctionType) or source in (F.__file__, pytorch_utils.__file__)
+    return isinstance(function, BuiltinFunctionType) or source in (F.__file__, linear.__file__, pytorch_utils.__file__)
 
 
 def _in_one_chunk(function: Callable[..., Any], chunk_size: int, _: int, *inputs: Any) -> Any:
@@ -33,6 +38,10 @@ _KNOWN[id(CompressedLinear.forward)] = "_compressed"
 """By the id of a function: what stands for it, or the name of that method of `Recorder`."""
 
 
+_PLAIN_FORWARDS = [x for x in (torch.nn.Linear.forward,) if is_genuine(x)] + [CompressedLinear.forward]
+"""Each is one product and nothing else."""
+
+
 class Product(NamedTuple):
     """A call of a linear layer, as stand-ins."""
 
@@ -42,6 +51,15 @@ class Product(NamedTuple):
     bias: StandIn | None
     shape: tuple[int, ...]
     """(out_features, in_features)."""
+    inputs: Inputs | None = None
+    adapter: Adapter | None = None
+    factors: tuple[StandIn, ...] = ()
+    """The adapter's A and B."""
+
+    def layer(self) -> Layer:
+        weight: Any = known(self.weight).path
+        bias = None if self.bias is None else known(self.bias).path
+        return self.kind, weight, bias, *entry_of(self.inputs), self.adapter
 
 
 class Recorder(Sandbox):
@@ -58,6 +76,8 @@ class Recorder(Sandbox):
         self.dropouts: list[tuple[float, bool]] = []
         """After the last layer: the probability of each, and whether it is in place."""
         self.output: Term | None = None
+        self._adapter: tuple[Adapter, tuple[StandIn, ...]] | None = None
+        """Of the LoRA layer whose base layer is being called."""
 
     def start(self, source: str, dtype: torch.dtype, autocast: torch.dtype | None, width: int | None = None) -> Term:
         """The code's argument: a module's input, or a matrix that is the first product."""
@@ -87,11 +107,51 @@ class Recorder(Sandbox):
         self.reads.depend_on(f"{variable}.{name}", getattr(value, name))
         return getattr(value, name)
 
+    def call(self, callee: StandIn, /, *arguments: Any, **keywords: Any) -> Any:
+        value, variable, path = known(callee)
+        if not _lora.is_swapped(value) or len(arguments) != 1 or keywords or path is None:
+            return super().call(callee, *arguments, **keywords)
+        self._require_no_hooks(value, variable)
+        adapter, layer = _lora.plain_adapter(value), cast(Any, callee)
+        self.reads.names.update(_lora.STATE_NAMES)
+        self.reads.depend_on(f"{self.reads.constant(_lora.plain_adapter)}({variable})", adapter)
+        base = layer.base_layer
+        if adapter is None or type(known(base).value) not in (torch.nn.Linear, CompressedLinear):
+            self.refuse("it is no plain linear layer with at most one plain adapter")
+        forward = type(known(base).value).forward
+        self.reads.require(f"type({known(base).variable}).forward is {self.reads.constant(forward)}")
+        if self.has(base, "forward") or forward not in _PLAIN_FORWARDS:
+            self.refuse("its base layer's forward has been replaced")
+        if adapter:
+            factors = tuple(getattr(table, adapter[0]).weight for table in (layer.lora_A, layer.lora_B))
+            self._adapter = (path, adapter[0], adapter[1]), factors
+        try:
+            return Recorder.call(self, base, *arguments)
+        finally:
+            self._adapter = None
+
+    def has(self, owner: StandIn, name: str) -> bool:
+        """Whether the object itself has the attribute, and not just its class."""
+        value, variable, _ = known(owner)
+        self.reads.names.add(name)
+        self.reads.depend_on(f"{self.reads.constant(name)} in {variable}.__dict__", name in vars(value))
+        return name in vars(value)
+
+    def _adapted(self, x: Term, product: Product) -> Term:
+        """`_product`, with the adapter that is due."""
+        if self._adapter is None:
+            return self._product(x, product)
+        (adapter, factors), self._adapter = self._adapter, None
+        down, up = (tuple(self.fact(factor, "shape")) for factor in factors)
+        if len(down) != 2 or (down[1:], up) != (product.shape[1:], (product.shape[0], down[0])):
+            self.refuse("its adapter has another shape than its weight")
+        return self._product(x, product._replace(adapter=adapter, factors=factors))
+
     def _linear(self, x: Term, weight: Any, bias: Any = None, *, kind: str = "plain") -> Term:
         if type(weight) is not StandIn or not isinstance(known(weight).value, torch.Tensor):
             self.refuse("it computes a weight")
         shape = tuple(self.fact(weight, "shape"))
-        return self._product(x, Product(kind, weight, bias, shape if kind == "plain" else shape[::-1]))
+        return self._adapted(x, Product(kind, weight, bias, shape if kind == "plain" else shape[::-1]))
 
     def _conv1d(self, layer: Any, x: Term) -> Term:
         y = self._linear(x, layer.weight, layer.bias, kind="transposed")
@@ -100,9 +160,12 @@ class Recorder(Sandbox):
         return y
 
     def _compressed(self, layer: Any, x: Term) -> Term:
-        if layer.inputs is not None or layer.order is not None:
-            self.refuse("it quantizes or reorders a layer's input")
-        return self._product(x, Product("compressed", layer, layer.bias, (layer.out_features, layer.in_features)))
+        inputs = None if layer.inputs is None else self.fact(layer, "inputs")
+        if layer.order is not None or (inputs is not None and not self.has(layer, MARK)):
+            self.refuse("it reorders a layer's input" if inputs is None else "it quantizes a layer's input")
+        return self._adapted(
+            x, Product("compressed", layer, layer.bias, (layer.out_features, layer.in_features), inputs)
+        )
 
     def _product(self, x: Term, product: Product) -> Term:
         tensors = [known(tensor) for tensor in product[1:3] if tensor is not None]

@@ -41,7 +41,7 @@ class Place:
 @dataclasses.dataclass(eq=False)
 class Step:
     name: str
-    """An operator's, ".method", "torch.function", "argument", "attribute", "item", "unpack", "dict" or "call"."""
+    """An operator's, ".method", "torch.function", or one of: argument, attribute, item, unpack, dict, same, call."""
     operands: tuple[Any, ...]
     """Steps, places and constants, also within tuples, lists and slices."""
     keywords: dict[str, Any] = dataclasses.field(default_factory=dict)

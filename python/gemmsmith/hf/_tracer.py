@@ -22,6 +22,7 @@ from transformers.utils import deprecation, output_capturing
 from gemmsmith._epilogue.sandbox import StandIn, Unfit, known
 from gemmsmith.hf import _mlps, _modules
 from gemmsmith.hf._compressed import CompressedLinear
+from gemmsmith.hf._linears import Layer
 from gemmsmith.hf._patterns import NORMS
 from gemmsmith.hf._recorder import Product, Recorder, is_genuine
 from gemmsmith.hf._symbols import METHODS, Place, Step, Symbol
@@ -35,7 +36,7 @@ _CONSTANTS = (type(None), type(...), bool, int, float, str, torch.dtype)
 
 
 class Linear(NamedTuple):
-    layer: _mlps.Layer
+    layer: Layer
     shape: tuple[int, ...]
 
 
@@ -44,6 +45,8 @@ class Norm(NamedTuple):
     epsilon: float
     adds_one: bool
     width: int
+    keeps_type: bool
+    """Whether its result has its input's type even beside a wider weight."""
 
 
 class Mlp(NamedTuple):
@@ -213,7 +216,7 @@ class Tracer(Recorder):
         if self._device is not None and not _mlps.can_multiply(self, product, self._dtype, self._device):
             self.refuse("its weight is no plain tensor of the input's type and device")
         result = self.add("linear", (x,))
-        result._source.meaning = Linear((product.kind, *paths, None)[:3], product.shape)  # type: ignore[arg-type]
+        result._source.meaning = Linear(product.layer(), product.shape)
         return result
 
     def _dropout(self, x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -296,7 +299,7 @@ class Tracer(Recorder):
         if reason is None and x is not None and type(result) is Symbol and all(step.is_pure for step in steps):
             if result is x:
                 return x
-            meaning, reason = self.attempt(lambda: self._meaning(module, x._source, result._source))
+            meaning, reason = self.attempt(lambda: self.meaning_of(module, x._source, result._source))
         called = self.add("call", (module, *arguments), keywords, is_pure=meaning is not None)
         called._source.meaning, self.reasons = meaning, reasons
         if meaning is None:
@@ -306,22 +309,22 @@ class Tracer(Recorder):
     def _mlp(self, module: StandIn) -> Mlp:
         value, variable, path = known(module)
         self._require_no_hooks(value, variable)
-        self.reads.names.add("forward")
-        self.reads.depend_on(f"'forward' in {variable}.__dict__", "forward" in vars(value))
-        if "forward" in vars(value) or "_gemmsmith_class" not in vars(type(value)):
+        if self.has(module, "forward") or "_gemmsmith_class" not in vars(type(value)):
             self.refuse("its forward has been replaced")
         constants = self._dtype, self._autocast, self._device
         block = _mlps.prove(value, *constants)
         given = ", ".join([variable, *map(self.reads.constant, constants)])
         self.reads.depend_on(f"{self.reads.constant(_mlps.prove)}({given})", block)
         if not block or block[4] or block[2] != self._width or _mlps.width_of(value, block) != self._width:
-            self.refuse("it is not provably a plain MLP now, as with a hook, an adapter or dropout")
+            self.refuse(
+                "it is not provably a plain MLP now, as with a hook, dropout or an adapter that is not plain LoRA"
+            )
         return Mlp(path or (), block)
 
-    def _meaning(self, module: StandIn, x: Step, result: Any) -> Linear | Norm | None:
+    def meaning_of(self, module: StandIn, x: Step, result: Any) -> Linear | Norm | None:
         if type(result) is Step and result.name == "linear" and result.operands[0] is x:
             return result.meaning  # type: ignore[no-any-return]
-        for found, adds_one in self._norms(x, result):
+        for found, adds_one, keeps_type in self._norms(x, result):
             weight: Any = module
             for name in found["weight"].path[len(known(module).path or ()) :]:
                 weight = getattr(weight, name)
@@ -331,12 +334,12 @@ class Tracer(Recorder):
             is_near = self._device is None or (dtype, device) == (self._dtype, self._device)
             if len(shape) != 1 or not is_near or not (self._device is None or modes.is_plain(known(weight).value)):
                 self.refuse("its weight is no plain vector of the input's type and device")
-            return Norm(found["weight"], found["epsilon"], adds_one, shape[0])
+            return Norm(found["weight"], found["epsilon"], adds_one, shape[0], keeps_type)
         return None
 
     @staticmethod
-    def _norms(x: Step, result: Any) -> Iterator[tuple[dict[str, Any], bool]]:
-        for pattern, adds_one in NORMS:
+    def _norms(x: Step, result: Any) -> Iterator[tuple[dict[str, Any], bool, bool]]:
+        for pattern, adds_one, keeps_type in NORMS:
             found, _ = pattern.match(result) or ({}, None)
             if found.get("x") is x and type(found["epsilon"]) is float and type(found["weight"]) is Place:
-                yield found, adds_one
+                yield found, adds_one, keeps_type

@@ -10,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from support.checkpoints import tiny_model, write  # noqa: E402
+from support.checkpoints import FORMATS, tiny_model, write  # noqa: E402
 from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of  # noqa: E402
 from support.packed_checkpoints import PACKED  # noqa: E402
 
@@ -22,9 +22,12 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0,
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 HEAD = ("input_layernorm", *QKV, "rope")
 NORMED = ("input_layernorm", QKV[0], "self_attn.q_norm", QKV[1], "self_attn.k_norm", QKV[2], "rope")
+PACKED_HEAD = ("input_layernorm", "self_attn.qkv_proj", "rope")
 OUT = ("self_attn.o_proj", "residual")
 TAIL = (*OUT, "post_attention_layernorm", "mlp", "residual")
 AFTER = ("post_attention_layernorm", "residual"), ("post_feedforward_layernorm", "residual")
+EIGHT_BITS = [name for name in FORMATS if name != "mxfp4"]
+LAYER, FINAL = ["norm_heads", "norm_mlp"], ["rms_norm"]
 EXPERTS = {"num_experts_per_tok": 2}
 ARCHITECTURES = {
     "Llama": ({"attention_bias": True, "mlp_bias": True}, (HEAD, TAIL)),
@@ -32,19 +35,23 @@ ARCHITECTURES = {
     "Qwen2": ({}, (HEAD, TAIL)),
     "Qwen3": ({}, (NORMED, TAIL)),
     "Gemma": ({}, (HEAD, TAIL)),
-    "Gemma2": ({}, (HEAD, AFTER[0], ("pre_feedforward_layernorm",), AFTER[1])),
-    "Phi3": ({}, (("input_layernorm", "self_attn.qkv_proj"), TAIL)),
-    "Olmo2": ({}, (("self_attn.q_norm",), ("self_attn.k_norm",), *AFTER)),
+    "Gemma2": (
+        {"final_logit_softcapping": 2.0},
+        (HEAD, OUT[:1], AFTER[0], ("pre_feedforward_layernorm",), ("mlp",), AFTER[1]),
+    ),
+    "Phi3": ({}, (PACKED_HEAD, TAIL)),
+    "Phi3 in part": ({"partial_rotary_factor": 0.75}, (PACKED_HEAD, TAIL)),
+    "Olmo2": ({}, (NORMED[1:], OUT[:1], AFTER[0], ("mlp",), AFTER[1])),
     "Qwen3Moe": (EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}, (NORMED, OUT, TAIL[2:3])),
     "Mixtral": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
-    "GptOss": (EXPERTS | {"num_local_experts": 4}, (("input_layernorm", *QKV), OUT, TAIL[2:3])),
+    "GptOss": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
 }
 
 
 def pair(name="Llama", device="cpu", dtype=torch.float32):
     """A plain model whose norms and biases matter, and a swapped copy."""
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**SIZES, **ARCHITECTURES[name][0], initializer_range=0.1)
+    config = getattr(transformers, f"{name.split()[0]}Config")(**SIZES, **ARCHITECTURES[name][0], initializer_range=0.1)
     plain = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in plain.parameters():
         if parameter.dim() == 1:
@@ -52,6 +59,10 @@ def pair(name="Llama", device="cpu", dtype=torch.float32):
     ours = copy.deepcopy(plain.to(device, dtype))
     hf.swap_layers(ours)
     return plain, ours
+
+
+def cache_keyword(model):
+    return "cache" if "cache" in model.model.forward.__annotations__ else "past_key_values"
 
 
 @pytest.fixture
@@ -64,7 +75,7 @@ def calls(monkeypatch):
     def noting(name, function):
         return lambda *given: (results := function(*given)) and (made.append(name) or results)
 
-    for name in ("rms_norm", "norm_linear", "norm_heads", "norm_mlp", "residual_linear"):
+    for name in ("rms_norm", "norm_linear", "norm_heads", "mlp", "norm_mlp", "residual_linear"):
         monkeypatch.setattr(_fused, name, noting(name, getattr(_fused, name)))
     return made
 
@@ -77,7 +88,7 @@ def test_logits_and_gradients(name, calls):
     theirs, own = results_of(plain), results_of(ours)
     assert own.keys() == theirs.keys()
     assert_same(own, theirs)
-    assert len(calls) == 2 * len(expected)
+    assert len(calls) == 2 * len(expected) + 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -88,20 +99,42 @@ def test_16_bits_are_as_accurate_as_transformers(device, dtype, autocast, calls)
     exact = results_of(copy.deepcopy(plain).float())
     with torch.autocast(device, dtype, enabled=autocast):
         theirs, own = results_of(plain), results_of(ours)
-    assert calls == ["norm_heads", "norm_mlp"] * 2
+    assert calls == LAYER * 2 + FINAL
     for name, value in exact.items():
         assert own[name].dtype == theirs[name].dtype
         assert error_of(own[name], value) <= 2 * error_of(theirs[name], value), name
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate(cache, calls):
-    plain, ours = pair("Qwen3")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["Phi3 in part", "Olmo2", "GptOss"])
+def test_other_rotations_in_16_bits(name, autocast, calls):
+    plain, ours = pair(name, dtype=torch.float32 if autocast else torch.bfloat16)
+    seen = []
+
+    class Cache(transformers.DynamicCache):
+        def update(self, keys, values, *others, **keywords):
+            seen.append((keys.detach(), values.detach()))
+            return super().update(keys, values, *others, **keywords)
+
+    with torch.autocast("cpu", enabled=autocast):
+        for model in (plain, ours):
+            model(TOKENS, **{cache_keyword(model): Cache(config=model.config)})
+    assert calls.count("norm_heads") == 2
+    for theirs, own in zip(seen[0], seen[2], strict=True):
+        assert own.dtype == theirs.dtype
+        assert error_of(own, theirs) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("name", "cache"), [("Qwen3", "dynamic"), ("Qwen3", "static"), ("Llama", "static"), ("Phi3", "dynamic")]
+)
+def test_generate(name, cache, calls):
+    plain, ours = pair(name)
     mask = torch.ones_like(TOKENS)
     mask[0, :3] = 0
     options = {"attention_mask": mask, "max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache}
     assert torch.equal(ours.eval().generate(TOKENS, **options), plain.eval().generate(TOKENS, **options))
-    assert calls == ["norm_heads", "norm_mlp"] * 8
+    assert calls == (LAYER * 2 + FINAL) * 4
 
 
 def test_a_cache_may_change_the_keywords_of_attention(calls):
@@ -112,8 +145,7 @@ def test_a_cache_may_change_the_keywords_of_attention(calls):
 
     plain, ours = pair()
     x = torch.randn(2, 5, 64)
-    name = "cache" if "cache" in plain.model.forward.__annotations__ else "past_key_values"
-    keywords = {name: Cache(), "position_embeddings": plain.model.rotary_emb(x, torch.arange(5)[None])}
+    keywords = {cache_keyword(plain): Cache(), "position_embeddings": plain.model.rotary_emb(x, torch.arange(5)[None])}
     torch.testing.assert_close(ours.model.layers[0](x, **keywords), plain.model.layers[0](x, **keywords))
     assert calls == ["norm_heads", "norm_mlp"]
 
@@ -188,7 +220,8 @@ def test_other_layers(forward):
     ours = copy.deepcopy(plain)
     hf.swap_layers(ours)
     assert_same(results_of(ours), results_of(plain))
-    assert hf.explain_layers(ours)["model.layers.0"].unfused
+    report = hf.explain_layers(ours)["model.layers.0"]
+    assert report.fused == ((TAIL[2:3], ("mlp",)) if forward is keeps_the_norm else ())
 
 
 @pytest.mark.parametrize("swaps_first", [False, True])
@@ -205,11 +238,70 @@ def test_peft(swaps_first, calls):
     if not swaps_first:
         hf.swap_layers(models[1])
     assert_same(results_of(models[1]), results_of(models[0]))
-    assert (calls.count("norm_mlp"), calls.count("residual_linear")) == (1, 1)
+    assert calls == LAYER * 2 + FINAL
     adapted = models[1].base_model.model.model.layers[0].self_attn.q_proj
     assert type(adapted) is not peft.tuners.lora.Linear
     assert "base_model.model.model.layers.0.self_attn.q_proj" in hf.restore(models[1])
     assert type(adapted) is peft.tuners.lora.Linear
+
+
+def adapted_pair(models=None, **options):
+    peft = pytest.importorskip("peft")
+    plain, ours = models or pair()
+    hf.restore(ours)
+    results = []
+    for model in (plain, ours):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+        results.append(peft.get_peft_model(model, config))
+    hf.swap_layers(results[1])
+    return results
+
+
+def seeded_results(model):
+    torch.manual_seed(0)
+    return results_of(model)
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Phi3", "Olmo2"])
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_adapters_are_within_the_fused_calls(name, dropout, calls):
+    plain, ours = adapted_pair(pair(name), lora_dropout=dropout)
+    for is_training in (True, False):
+        assert_same(*[seeded_results(model.train(is_training)) for model in (ours, plain)])
+    assert hf.explain_layers(ours)["base_model.model.model.layers.0"] == (ARCHITECTURES[name][1], {})
+    assert len(calls) == 2 * (2 * len(ARCHITECTURES[name][1]) + 1)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_state_of_adapters_is_followed(is_compiled):
+    peft = pytest.importorskip("peft")
+    plain, ours = models = adapted_pair()
+    for model in models:
+        del model.base_model.model.model.layers[1:]
+    call = torch.compile(ours, backend="eager", fullgraph=True) if is_compiled else ours
+
+    def check():
+        with torch.no_grad():
+            assert error_of(call(TOKENS).logits, plain(TOKENS).logits) < 1e-4
+
+    check()
+    with plain.disable_adapter(), ours.disable_adapter():
+        check()
+    with peft.helpers.rescale_adapter_scale(plain, 0.25), peft.helpers.rescale_adapter_scale(ours, 0.25):
+        check()
+    for model in models:
+        model.base_model.model.model.layers[0].mlp.up_proj.lora_B.default.register_forward_hook(lambda _, __, y: 2 * y)
+    check()
+    for model in models:
+        model.merge_adapter()
+    check()
+
+
+def test_dora_runs_between_the_fused_calls():
+    plain, ours = adapted_pair(use_dora=True)
+    assert_same(results_of(ours), results_of(plain))
+    assert "plain adapter" in hf.explain_layers(ours)["base_model.model.model.layers.0"].unfused["self_attn.q_proj"]
 
 
 def test_compiled_in_one_graph():
@@ -230,7 +322,7 @@ def test_compiled_in_one_graph():
 
 def test_copies_and_restore():
     plain, ours = pair()
-    names = ["", *[f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")]]
+    names = ["", *[f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")], "model.norm"]
     assert hf.swap_layers(ours) == names
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
     torch.save(ours, file := io.BytesIO())
@@ -256,8 +348,9 @@ def reads(monkeypatch):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_logits_are_computed_only_when_read(autocast, reads):
-    models = pair()
+@pytest.mark.parametrize("name", ["Llama", "Gemma2"])
+def test_logits_are_computed_only_when_read(name, autocast, reads):
+    models = pair(name)
     labels = TOKENS.masked_fill(TOKENS < 20, -100)
     with torch.autocast("cpu", torch.float16, enabled=autocast):
         theirs, own = [model.train()(TOKENS, labels=labels, num_items_in_batch=torch.tensor(7)) for model in models]
@@ -292,6 +385,21 @@ def test_logits_have_a_gradient_and_can_be_written(reads):
         output.logits.retain_grad()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda y: y / 2, lambda y: (y / 2).tanh(), lambda y: (y / 2).tanh() * 3, lambda y: y.detach().requires_grad_()],
+)
+def test_a_loss_of_anything_but_a_whole_soft_cap_reads_the_logits(change, reads):
+    results = []
+    for model in pair():
+        output = model.train()(TOKENS, labels=TOKENS)
+        loss = output.loss + torch.nn.functional.cross_entropy(change(output.logits).view(-1, 96), TOKENS.view(-1))
+        loss.backward()
+        results.append({"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters()})
+    assert_same(results[1], results[0])
+    assert reads
+
+
 def test_other_calls_get_plain_logits():
     _, model = pair()
     assert type(model.train()(TOKENS).logits) is type(model.eval()(TOKENS, labels=TOKENS).logits) is torch.Tensor
@@ -323,7 +431,22 @@ def test_compressed_weights(device, tmp_path, calls):
     expected = results_of(model)
     hf.swap_layers(model)
     assert_same(results_of(model), expected)
-    assert calls == ["norm_heads", "norm_mlp"]
+    assert calls == LAYER + FINAL
+
+
+@pytest.mark.parametrize(("scheme", "is_adapted"), [*[(x, False) for x in EIGHT_BITS], ("w8a8-int8-static", True)])
+def test_layers_that_quantize_their_inputs(scheme, is_adapted, tmp_path, calls):
+    folder, _ = write(tiny_model("llama", num_hidden_layers=1), scheme, tmp_path)
+    plain, ours = (hf.load_model(folder, dtype=torch.float32) for _ in range(2))
+    exact = hf.load_model(folder, dtype=torch.float32, quantize_activations=False)
+    assert hf.swap_mlps(ours) == []
+    if is_adapted:
+        (plain, ours), exact = adapted_pair((plain, ours)), adapted_pair((exact, copy.deepcopy(exact)))[0]
+    hf.swap_layers(ours)
+    theirs, own, unrounded = results_of(plain), results_of(ours), results_of(exact)
+    assert calls == LAYER + FINAL
+    for name in theirs.keys() - {"loss"}:
+        assert error_of(own[name], theirs[name]) < error_of(unrounded[name], theirs[name]) / 3, name
 
 
 @pytest.mark.parametrize("swaps_first", [False, True])
@@ -347,7 +470,7 @@ def test_fsdp2(swaps_first, calls, reads):
         assert_same({name: x.grad.full_tensor() for name, x in ours.named_parameters()}, results_of(plain))
     finally:
         torch.distributed.destroy_process_group()
-    assert (calls, reads) == (["norm_heads", "norm_mlp"] * 2, [])
+    assert (calls, reads) == (LAYER * 2 + FINAL, [])
 
 
 def test_the_examples_on_smollm2(calls):
@@ -356,7 +479,7 @@ def test_the_examples_on_smollm2(calls):
     ours = copy.deepcopy(plain)
     hf.swap_layers(ours)
     assert generate(ours, tokenizer, new_tokens=8) == generate(plain, tokenizer, new_tokens=8)
-    assert calls == ["norm_heads", "norm_mlp"] * 30 * 8
+    assert calls == (LAYER * 30 + FINAL) * 8
     for model in (plain, ours):
         del model.model.layers[2:]
     own, theirs = (fine_tune(model, tokenizer, steps=3, length=144) for model in (ours, plain))

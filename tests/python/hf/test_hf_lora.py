@@ -88,7 +88,8 @@ def test_float32_adapters_beside_16_bits_are_as_close_as_pefts(dtype, is_autocas
 @pytest.mark.parametrize("format", ["nf4-nested", "gptq-reordered", "w8a8-int8"])
 def test_compressed_layers_stay_so(format, tmp_path, calls):
     folder, _ = write(tiny_model("llama", num_hidden_layers=1), PACKED.get(format, format), tmp_path)
-    model, reference = both(hf.load_model(folder))
+    hf.restore(base := hf.load_model(folder))
+    model, reference = both(base)
     assert_same(results_of(model), results_of(reference))
     assert len(calls) == 7
     assert sum(hasattr(x, "quantized") for x in model.modules()) == 7

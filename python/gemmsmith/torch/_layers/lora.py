@@ -19,6 +19,14 @@ def _text(*options: Any) -> str:
     return f"lora name=lora_linear {_dispatch.option_fields('lora_linear', *options)}"
 
 
+def with_dropout(scale: float, dropout: float, x: torch.Tensor, features: int) -> tuple[float, torch.Tensor | None]:
+    """A recipe's scale and `keep`, for an input with the leading axes of `x`."""
+    if dropout == 0:
+        return scale, None
+    keep = x.new_empty((*x.shape[:-1], features), dtype=torch.bool).bernoulli_(1 - dropout)
+    return scale / (1 - dropout) if dropout < 1 else 0.0, keep
+
+
 def lora_linear(
     x: torch.Tensor,
     weight: torch.Tensor | Quantized | Packed | Sparse24 | None,
@@ -56,9 +64,6 @@ def lora_linear(
             y = linear(x, weight, bias, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
         term = F.linear(F.linear(F.dropout(x.to(lora_a.dtype), dropout), lora_a), lora_b) * scale
         return torch.add(term, y).to(y.dtype)
-    keep = None
-    if dropout > 0:
-        keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout)
-        scale = scale / (1 - dropout) if dropout < 1 else 0.0
+    scale, keep = with_dropout(scale, dropout, x, x.shape[-1]) if dropout > 0 else (scale, None)
     constants = modes.precision_for(precision, x), batch_invariant, max_sms
     return _dispatch.call(_text, constants, (x, weight, lora_a, lora_b, bias, scale, keep))[0]  # type: ignore[no-any-return]

@@ -1,0 +1,34 @@
+#pragma once
+
+// A sum of products with one epilogue, in as few launches as can be: two are the segments of one product's K, and any
+// other is stored for the next to add.
+
+#include <optional>
+#include <vector>
+
+#include "recipes/layers.hpp"
+
+namespace gemmsmith::recipes {
+
+/// `a · b · scale ⊙ mask`.
+struct Addend {
+  Operand a, b;
+  std::optional<TensorView> scale = {}, mask = {};
+};
+
+/// The last product of a sum. Its user stores what it makes of `value` in `pass`, and runs it.
+struct Sum {
+  void run(Builder& builder);
+
+  Pass pass;
+  Value value;
+  /// Whether its B may be the transpose of a weight.
+  bool is_backward = false;
+};
+
+/// Adds the jobs of all products but the last. The `small` ones come first, since they lose less by being stored, which
+/// is in `small_type`.
+Sum sum_of(Builder& builder, const std::vector<Addend>& small, std::vector<Addend> large, DType small_type,
+           bool is_backward);
+
+}  // namespace gemmsmith::recipes
