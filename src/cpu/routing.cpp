@@ -123,4 +123,11 @@ void scatter(const problem::Scatter& job) {
   });
 }
 
+void put(const problem::Put& job) {
+  for (std::int64_t row = 0; row < job.out.shape[0]; ++row) {
+    if (const auto column = element<std::int32_t>(job.columns, row); column >= 0 && column < job.out.shape[1])
+      element<std::uint16_t>(job.out, row * job.out.shape[1] + column) = element<std::uint16_t>(job.values, row);
+  }
+}
+
 }  // namespace gemmsmith::cpu

@@ -169,4 +169,17 @@ void scatter(const problem::Scatter& job, std::byte* workspace, Stream stream) {
   kernel.run(ceil_div(rows, rows_per_block), &parameters, stream);
 }
 
+KernelSource put_source() { return plain_source({"put", "routing/put.cuh"}, "PutParameters", device::put_threads); }
+
+void put(const problem::Put& job, Stream stream) {
+  device::PutParameters parameters{static_cast<const device::u16*>(job.values.data),
+                                   static_cast<const u32*>(job.columns.data),
+                                   static_cast<device::u16*>(job.out.data),
+                                   job.out.strides[0],
+                                   static_cast<u32>(job.out.shape[0]),
+                                   static_cast<u32>(job.out.shape[1])};
+  const Launchable kernel(put_source(), {device::put_threads}, job.out.device.index);
+  kernel.run(ceil_div(job.out.shape[0], device::put_threads), &parameters, stream);
+}
+
 }  // namespace gemmsmith::cuda

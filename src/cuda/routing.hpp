@@ -1,6 +1,6 @@
 #pragma once
 
-// `route`, `sort_by_expert` and `scatter` on a GPU, for arguments that have been checked.
+// `route`, `sort_by_expert`, `scatter` and `put` on a GPU, for arguments that have been checked.
 
 #include <cstddef>
 #include <cstdint>
@@ -31,5 +31,8 @@ void sort_by_expert(const TensorView& ids, const SortedSlots& out, std::byte* wo
 KernelSource scatter_source(DType terms, DType out);
 /// `workspace` has 4 aligned bytes for each slot.
 void scatter(const problem::Scatter& job, std::byte* workspace, Stream stream);
+
+KernelSource put_source();
+void put(const problem::Put& job, Stream stream);
 
 }  // namespace gemmsmith::cuda

@@ -63,13 +63,16 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
     const std::initializer_list<DType> floats = {DType::float32, DType::bfloat16, DType::float16};
     sources.push_back(
         cuda::scatter_source(type_among(take("terms"), "terms", floats), type_among(take("out"), "out", floats)));
+  } else if (call == "put") {
+    sources.push_back(cuda::put_source());
   } else if (call == "sparse24") {
     const std::initializer_list<DType> types = {DType::bfloat16, DType::float16, DType::float8_e4m3fn,
                                                 DType::float8_e5m2, DType::int8};
     sources.push_back(cuda::sparse24_source(type_among(take("values"), "values", types)));
   } else {
     fail(
-        "the call is {}, but must be product, route, sort_by_expert, combine, scatter, quantize, dequantize, pack or "
+        "the call is {}, but must be product, route, sort_by_expert, combine, scatter, put, quantize, dequantize, pack "
+        "or "
         "sparse24.",
         quoted_text(call));
   }

@@ -23,7 +23,9 @@ class Tape {
   template <class AddJobs>
   auto record(const AddJobs& add_jobs) {
     first_ = builder_.steps.size();
+    const bool was_taped = std::exchange(builder_.is_taped, true);
     auto result = add_jobs();
+    builder_.is_taped = was_taped;
     find_varying();
     return result;
   }

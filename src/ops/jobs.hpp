@@ -82,6 +82,7 @@ Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Opti
 std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
                              const TensorView& out, const Options& options);
 Job scattering(const problem::Scatter& call);
+Job putting(const problem::Put& call);
 Job routing(const TensorView& logits, const Routing& out, const RouteOptions& options);
 Job sorting(const TensorView& ids, const SortedSlots& out);
 /// It only reads a global scale.

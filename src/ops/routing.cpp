@@ -88,4 +88,12 @@ Job scattering(const problem::Scatter& call) {
   return job.calling(run, is_on_cpu(call.out) ? 0 : 4 * element_count(call.rows.shape));
 }
 
+Job putting(const problem::Put& call) {
+  Job job;
+  job.use(&call.values).use(&call.columns).use(&call.out, true).line = problem::Entry("put").line();
+  return job.calling([](const Views& x, std::byte* /*workspace*/, Stream stream) {
+    is_on_cpu(x[0]) ? cpu::put({x[0], x[1], x[2]}) : cuda::put({x[0], x[1], x[2]}, stream);
+  });
+}
+
 }  // namespace gemmsmith::ops

@@ -18,4 +18,12 @@ struct Scatter {
   TensorView out;
 };
 
+/// `out[r, columns[r]] = values[r]`, where that column exists. Only a loss uses it.
+struct Put {
+  /// Contiguous, with one element for each row: of 16 bits, and int32.
+  TensorView values, columns;
+  /// A matrix of the values' type whose columns are adjacent. It is not empty.
+  TensorView out;
+};
+
 }  // namespace gemmsmith::problem

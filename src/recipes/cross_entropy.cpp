@@ -12,7 +12,7 @@
 #include "core/fail.hpp"
 #include "gradient/multiply.hpp"
 #include "gradient/tape.hpp"
-#include "recipes/layers.hpp"
+#include "recipes/loss.hpp"
 
 namespace gemmsmith::recipes {
 namespace {
@@ -23,11 +23,10 @@ enum class LossReduction : std::uint8_t { mean, sum, none };
 constexpr std::int64_t least_chunk_tokens = 4096, small_chunk_bytes = std::int64_t{1} << 28;
 /// Each has jobs and temporaries of its own, so beyond this number they grow.
 constexpr std::int64_t most_chunks = 256;
-/// Labels that are no class.
-constexpr int ignored_label = -1, bad_label = -2;
+/// From this many logits on, a pass over them costs more than the few small jobs of `find_odds`.
+constexpr std::int64_t many_logits = std::int64_t{1} << 24;
 /// What 1 becomes in a float16 gradient of the logits, so that small probabilities do not vanish.
 constexpr double float16_unit = 16384;
-constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
 std::optional<double> real_in(Fields& fields, const std::string& name) {
   if (!fields.has(name)) return std::nullopt;
@@ -71,13 +70,6 @@ struct LossOptions {
   bool has_dynamic_sizes;
 };
 
-/// An epilogue and its arguments, as they are put together.
-struct LossJob : Hidden::Backward {
-  void run(Builder& builder) const { builder.product(Epilogue(names, values, builder.name), arguments, options); }
-
-  std::optional<Options> options = {};
-};
-
 /// The gradients that a pass over the chunks finds. Those of `x` and `bias` are plain memory, and x's is a matrix.
 struct HeadGradients {
   std::optional<TensorView> x = {}, weight = {}, bias = {};
@@ -108,7 +100,7 @@ void check_head(const Argument& x, const Argument& weight, const Argument& targe
 /// The jobs of both passes. What each token has one of is a matrix of one column.
 class Head {
  public:
-  Head(const Call& call, const LossOptions& options, bool is_taped = false)
+  Head(const Call& call, const LossOptions& options)
       : builder_(call.builder),
         options_(options),
         x_(builder_.reshape(call.arguments[0].tensor(), as_rows(call.arguments[0].tensor().shape))),
@@ -116,7 +108,7 @@ class Head {
         bias_(call.arguments[3].optional_tensor()),
         tokens_(x_.shape[0]),
         classes_(weight_.shape()[0]),
-        is_taped_(is_taped),
+        cap_{options.softcap},
         labels_(builder_.empty(DType::int32, {tokens_, 1})),
         count_(builder_.empty(DType::float32, {})) {
     LossJob job = alone({tokens_, 1});
@@ -142,23 +134,27 @@ class Head {
       job.run(builder_);
     }
     const TensorView expected = per_token();
-    for_chunks(gradients, [&](const Chunk& chunk) {
+    for_chunks(gradients, [&](const Chunk& chunk) -> LogitGradient {
+      if (takes_odds(gradients)) {
+        return find_odds(builder_, {chunk.of(x_), weight_.values(), chunk.of(labels_), chunk.of(normalizers),
+                                    chunk.of(expected), cap_});
+      }
       auto [job, z] = logits(chunk);
       if (kept_logits_) job.store(z, *kept_logits_);
       std::optional<TensorView> stored;
       if (gradients.x || gradients.weight || gradients.bias) job.store(z, stored.emplace(for_logits(chunk)));
-      const Value label = job.take("label", chunk.of(labels_)), score = capped(z);
+      const Value label = job.take("label", chunk.of(labels_)), score = cap_.of(z);
       const ReductionOptions by_row{{-1}, true};
       job.store(logsumexp(score, by_row), chunk.of(normalizers));
       // A class that is masked by -inf must not meet a weight of 0.
       job.store(sum(options_.smoothing == 0 ? where(column() == label, score, 0.0) : score * truth(label), by_row),
                 chunk.of(expected));
       job.run(builder_);
-      if (!stored) return TensorView();
+      if (!stored) return {};
       auto [pass, rounded] = reading(*stored);
-      const TensorView dz = is_taped_ ? for_logits(chunk) : *stored;
+      const TensorView dz = builder_.is_taped ? for_logits(chunk) : *stored;
       differentiate(pass, rounded, chunk, normalizers, gradients, dz);
-      return dz;
+      return {dz};
     });
 
     if (is_mean && tokens_ == 0) return builder_.map("nan", {}, loss);
@@ -187,7 +183,7 @@ class Head {
       const TensorView dz = kept_logits_ && consumes ? *kept_logits_ : for_logits(chunk);
       auto [job, z] = kept_logits_ ? reading(*kept_logits_) : logits(chunk);
       differentiate(job, z, chunk, normalizers, gradients, dz);
-      return dz;
+      return LogitGradient{dz};
     });
   }
 
@@ -201,16 +197,17 @@ class Head {
   double unit() const { return x_.dtype == DType::float16 ? float16_unit : 1; }
   LossJob alone(const Dims& shape) const { return {{.arguments = builder_.alone({}, shape, {})}}; }
   TensorView for_logits(const Chunk& chunk) const { return builder_.padded(x_.dtype, chunk.count, classes_); }
-  Value capped(const Value& z) const {
-    return options_.softcap ? *options_.softcap * tanh(z * (1 / *options_.softcap)) : z;
+  /// `find_odds` counts a chunk's rows in float32, and a token's bits would depend on which way its batch took.
+  bool takes_odds(const HeadGradients& gradients) const {
+    const bool is_simple = x_.dtype == DType::bfloat16 && work::is_plain(weight_) &&
+                           weight_.values().dtype == x_.dtype && !bias_ && options_.smoothing == 0;
+    return (gradients.x || gradients.weight) && is_simple && tokens_ <= 1 << 24 && tokens_ * classes_ >= many_logits &&
+           !builder_.is_taped && !builder_.options.batch_invariant && options_.reduction != LossReduction::none;
   }
   /// The distribution that a token should have.
   Value truth(const Value& label) const {
     const double each = options_.smoothing / static_cast<double>(classes_);
     return where(column() == label, 1 - options_.smoothing + each, each);
-  }
-  static Value of_counted(const Value& label, const Value& value) {
-    return where(label >= 0, value, where(label == ignored_label, 0.0, not_a_number));
   }
 
   /// They are rounded as a linear layer's are, so that probabilities from the stored ones add up to 1.
@@ -231,13 +228,9 @@ class Head {
   /// Runs a `job` that has the logits `z`, so that it stores their gradient and adds to the bias's.
   void differentiate(LossJob& job, const Value& z, const Chunk& chunk, const TensorView& normalizers,
                      const HeadGradients& gradients, const TensorView& dz) {
-    const Value label = job.take("label", chunk.of(labels_)), score = capped(z);
+    const Value label = job.take("label", chunk.of(labels_)), score = cap_.of(z);
     const Value probability = exp(score - job.take("normalizer", chunk.of(normalizers)));
-    Value value = probability - truth(label);
-    if (options_.softcap) {
-      const Value ratio = score * (1 / *options_.softcap);
-      value = value * (1.0 - ratio * ratio);
-    }
+    Value value = cap_.pull_back(score, probability - truth(label));
     if (gradients.by_token) value = value * job.take("cotangent", chunk.of(*gradients.by_token));
     value = of_counted(label, value);
     if (gradients.x || gradients.weight) job.store(unit() == 1 ? value : value * unit(), dz);
@@ -261,18 +254,26 @@ class Head {
     std::optional<TensorView> partial;
     for (std::int64_t start = 0; start == 0 || start < tokens_; start += length) {
       const Chunk chunk{start, std::min(length, tokens_ - start)};
-      const TensorView dz = find(chunk);
-      if (gradients.x) gradient::multiply(builder_, {}, {dz, weight, {}, {chunk.of(*gradients.x)}}, gradients.scale);
+      const auto [dz, factors] = find(chunk);
+      if (gradients.x) {
+        Pass pass;
+        const Value factor = factors ? pass.take("factor", *factors) : Value(1);
+        // An ignored token's odds may be NaN.
+        pass.store(factors ? where(factor == 0, 0.0, acc() * factor) : acc(), chunk.of(*gradients.x));
+        pass.run(builder_, dz, weight, gradients.scale);
+      }
       if (!gradients.weight) continue;
+      const TensorView x = factors ? builder_.empty(x_.dtype, chunk.of(x_).shape) : chunk.of(x_);
+      if (factors) builder_.map("x * factor", {chunk.of(x_), *factors}, x);
       const TensorView& target = *gradients.weight;
       if (needs_partial && !is_last(chunk) && !partial)
         builder_.root(partial.emplace(builder_.empty(DType::float32, target.shape))).is_gradient = true;
       if (partial && is_last(chunk)) {
         gradient::multiply(builder_, Epilogue::parse("acc + earlier", builder_.name),
-                           {dz.transposed(), chunk.of(x_), {*partial}, {builder_.place_for(target, target.shape)}},
+                           {dz.transposed(), x, {*partial}, {builder_.place_for(target, target.shape)}},
                            gradients.scale);
       } else {
-        gradient::multiply(builder_, dz.transposed(), chunk.of(x_), gradients.scale, partial.value_or(target));
+        gradient::multiply(builder_, dz.transposed(), x, gradients.scale, partial.value_or(target));
       }
     }
   }
@@ -283,8 +284,7 @@ class Head {
   Operand weight_;
   std::optional<TensorView> bias_;
   std::int64_t tokens_, classes_;
-  /// Whether the jobs will be differentiated, which needs the logits as well as their gradient.
-  bool is_taped_;
+  Softcap cap_;
   TensorView labels_;
   /// Of the tokens that are not ignored. Only a mean has it.
   TensorView count_;
@@ -310,7 +310,7 @@ class CrossEntropy final : public Rule {
       const bool fits = rows[0] <= options_.chunk_length(rows, dtype, weight.sizes[0].value, needs_partial);
       kept = {.normalizers = true, .logits = fits && !options_.has_dynamic_sizes};
     }
-    evaluate(call, kept, !call.stage.kept_for.empty());
+    evaluate(call, kept);
   }
 
   void backward(Call& call) const override {
@@ -336,7 +336,7 @@ class CrossEntropy final : public Rule {
 
   bool is_per_token() const { return options_.reduction == LossReduction::none; }
 
-  void evaluate(Call& call, const Kept& kept, bool is_taped) const {
+  void evaluate(Call& call, const Kept& kept) const {
     const Argument &x = call.arguments[0], &weight = call.arguments[1], &bias = call.arguments[3];
     const Size tokens = count_of(x.sizes, 1);
     const Sizes sizes = is_per_token() ? Sizes(x.sizes.begin(), x.sizes.end() - 1) : Sizes();
@@ -346,7 +346,7 @@ class CrossEntropy final : public Rule {
     const std::optional<TensorView> out = is_per_token() ? reshaped(loss, {tokens.value, 1}) : loss;
     if (!out) fail("'out' has strides {}, but its axes must be viewable as one.", to_string(loss.strides));
 
-    Head head(call, options_, is_taped);
+    Head head(call, options_);
     if (kept.normalizers) {
       const TensorView normalizers = call.kept(DType::float32, {tokens, 1});
       if (kept.logits) head.keep_logits(call.kept(x.tensor().dtype, {tokens, weight.sizes[0].blocks(8, 8)}));
@@ -374,7 +374,7 @@ class CrossEntropy final : public Rule {
       if (argument.is_wanted()) argument.value = tape.source(argument.tensor());
     }
     const std::vector<Output> outputs = tape.record([&] {
-      evaluate(again, kept_in(call.results), true);
+      evaluate(again, kept_in(call.results));
       return again.outputs;
     });
     for (std::size_t i = 1; i < outputs.size(); ++i) {

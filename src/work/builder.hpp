@@ -43,6 +43,8 @@ struct ProductCall {
   Epilogue epilogue;
   Arguments arguments;
   Options options;
+  /// Whether it is ragged and as a rule has no rows, so that its operations are not counted.
+  bool is_rare = false;
 };
 
 /// `combine`, or its transpose.
@@ -124,6 +126,8 @@ class Builder {
   Options options;
   std::vector<Root> roots = {};
   std::vector<Step> steps = {};
+  /// Whether a tape records the jobs, so that each needs a derivative and must leave its inputs as they are.
+  bool is_taped = false;
 
  private:
   void* new_root(const Root& root);

@@ -80,6 +80,54 @@ def test_an_odd_vocabulary(device, dtype, reduction, chunk_tokens):
     check(arguments, reduction=reduction, chunk_tokens=chunk_tokens, cotangent=1024.0)
 
 
+def large_head(device, spread=3.0):
+    """It has enough logits to be found as odds."""
+    return *head(torch.bfloat16, device, (340,), 50257, 16 if device == "cpu" else 128, spread)[:3], None
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("spread", "options"),
+    [
+        (3.0, {"chunk_tokens": 256}),
+        (9.0, {"chunk_tokens": 128, "reduction": "sum", "wanted": (0,)}),
+        (30.0, {"softcap": 30.0}),
+        (300.0, {"softcap": 200.0}),
+    ],
+    ids=["usual", "some losses over 55", "capped", "capped over 55"],
+)
+def test_odds_in_place_of_a_pass(device, spread, options):
+    check(large_head(device, spread), **{"wanted": (0, 1)} | options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_odds_of_tokens_that_are_certain_ignored_or_wrong(device):
+    x, weight, _, _ = large_head(device, 12.0)
+    target = (x.float() @ weight.float().T).argmax(-1)
+    check((x, weight, target, None), wanted=(0, 1))
+    x[1], target[1], target[2] = torch.inf, -100, 50257
+    loss, dx = both_passes(linear_cross_entropy, (x, weight, target, None), wanted=(0,))
+    assert loss.isnan() and not dx[1].any() and dx[2].isnan().all() and dx[3:].isfinite().all()
+
+
+def test_a_head_of_odds_has_a_second_derivative():
+    found = []
+    for function, dtype in (plain, torch.float64), (linear_cross_entropy, torch.bfloat16):
+        x, weight, target, _ = large_head("cpu")
+        x = x.to(dtype).requires_grad_()
+        (dx,) = torch.autograd.grad(function(x, weight.to(dtype), target, reduction="sum"), x, create_graph=True)
+        found += torch.autograd.grad(dx.float().square().sum(), x)
+    assert error(found[1], found[0]) < 2**-5
+
+
+@pytest.mark.usefixtures("nvrtc")
+def test_odds_leave_no_pass_over_the_logits():
+    leaves = [([2048, 768], "bfloat16"), ([50257, 768], "bfloat16"), ([2048], "int64")]
+    work = _native.describe(_native.Recipe(b"linear_cross_entropy wanted=11"), "", leaves, None)
+    assert not any("a=bfloat16[2048,0] b=bfloat16[0,50257]" in line for line in work.problems)
+    assert "put" in work.problems and not compiler_complaints(work.explain("sm_90"))
+
+
 @each_reduction
 @pytest.mark.parametrize("wanted", [(0,), (1,), (3,), (0, 3), (1, 3)], ids=str)
 def test_any_gradients(reduction, wanted):

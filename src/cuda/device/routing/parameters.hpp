@@ -74,4 +74,15 @@ struct ScatterParameters {
   u32 slots, top_k, columns, rows_per_block;
 };
 
+constexpr int put_threads = 256;
+
+/// See `problem::Put`.
+struct PutParameters {
+  const u16* values;
+  const u32* columns;
+  u16* out;
+  i64 row_stride;
+  u32 rows, width;
+};
+
 }  // namespace gemmsmith::device

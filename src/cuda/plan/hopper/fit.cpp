@@ -108,6 +108,12 @@ int code_cost(const epilogue::Program& program) {
   for (const epilogue::Instruction& instruction : program.code) {
     if (instruction.primitive != nullptr) cost += instruction.primitive->cost;
   }
+  // `access_cost` has the one instruction that a plain reducer takes.
+  const epilogue::Type reals[] = {epilogue::Type::real, epilogue::Type::real};
+  for (const epilogue::Store& store : program.stores) {
+    if (store.port.fold != nullptr)
+      cost += (epilogue::find_primitive(store.port.fold->combine, reals)->cost - 1) * store.port.lanes;
+  }
   return cost;
 }
 
