@@ -32,7 +32,7 @@ _REFUSED_OPCODES = (
     "MATCH_",
     "LOAD_BUILD",
 )
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MOST_READS = 2000
 _ABSENT = object()
 
@@ -169,7 +169,8 @@ class Sandbox:
         if len(reads) > _MOST_READS:
             self.refuse("it reads too much")
         if id(value) in self._stand_ins:
-            reads.require(f"{variable} is {known(self._stand_ins[id(value)]).variable}")
+            if variable != (first := known(self._stand_ins[id(value)]).variable):
+                reads.require(f"{variable} is {first}")
             return self._stand_ins[id(value)]
         replacement = self.replacement(value, variable in reads.roots) if callable(value) else None
         if replacement is not None or isinstance(value, (type, ModuleType)):
@@ -197,7 +198,7 @@ class Sandbox:
         found = [known(stand_in) for stand_in in self._stand_ins.values()] if self._compares_identities else []
         for index, first in enumerate(found):
             for second in found[:index]:
-                if type(first.value) is type(second.value):
+                if type(first.value) is type(second.value) and first.variable != second.variable:
                     self.reads.require(f"{first.variable} is not {second.variable}")
 
     def attribute(self, owner: StandIn, name: str) -> Any:
@@ -227,7 +228,7 @@ class Sandbox:
         if found is _ABSENT:
             self.reads.require(f"not hasattr({variable}, {key})")
             raise AttributeError(name)
-        return self.read(found, f"getattr({variable}, {key})", path)
+        return self.read(found, self.reads.attribute(variable, sys.intern(name)), path)
 
     def keys(self, owner: StandIn) -> range:
         value, variable, _ = known(owner)
@@ -308,15 +309,18 @@ class Sandbox:
             return self.attribute(callee, "forward")(*arguments, **keywords)
         return self.read(method, f"type({variable}).__call__")(callee, *arguments, **keywords)
 
-    def _require_no_hooks(self, module: Any, variable: str) -> None:
+    def _require_no_hooks(self, module: Any, variable: str, kinds: tuple[str, ...] = MODULE_HOOKS) -> None:
+        """Of its own of those `kinds`, and none for all modules."""
         shared = sys.modules["torch.nn.modules.module"]
-        owner = self.reads.constant(shared)
         self.reads.names.add("<module>")
-        tables = {f"{variable}.{name}": getattr(module, name) for name in _MODULE_HOOKS}
-        tables |= {f"{owner}._global{name}": getattr(shared, f"_global{name}") for name in _MODULE_HOOKS}
-        self.reads.depend_on(f"not ({' or '.join(tables)})", not any(tables.values()))
-        if any(tables.values()):
-            self.refuse(f"its {type(module).__name__} has a hook")
+        for owner, source, names in (
+            (module, variable, kinds),
+            (shared, self.reads.constant(shared), [f"_global{name}" for name in MODULE_HOOKS]),
+        ):
+            is_free = not any(getattr(owner, name) for name in names)
+            self.reads.depend_on(f"not ({' or '.join(f'{source}.{name}' for name in names)})", is_free)
+            if not is_free:
+                self.refuse(f"its {type(module).__name__} has a hook")
 
     def _entries(self, table: dict[str, Any] | None, expression: str) -> dict[str, Any]:
         self.reads.require(f"len({expression} or ()) == {len(table or ())}")

@@ -11,7 +11,6 @@ import torch
 from gemmsmith import _dispatch
 from gemmsmith.hf._formulas import recipe_text
 from gemmsmith.hf._linears import Layers, extras_of
-from gemmsmith.torch._ops import modes
 
 Context: TypeAlias = tuple[torch.Tensor, torch.dtype, tuple[Any, bool, int | None], torch.nn.Module]
 """The layer's input; the type of its products; their `precision`, `batch_invariant` and `max_sms`; and the layer."""
@@ -22,9 +21,8 @@ Results: TypeAlias = tuple[torch.Tensor, ...] | None
 def _is_like(x: Any, like: torch.Tensor, dtype: torch.dtype) -> bool:
     if x is like:
         return True
-    return (
-        type(x) is torch.Tensor and x.dtype is dtype and modes.is_plain(x) and x.device == like.device and x.dim() > 0
-    )
+    is_dense = type(x) is torch.Tensor and x.layout is torch.strided and not x.is_nested
+    return is_dense and x.dtype is dtype and x.device == like.device and x.dim() > 0
 
 
 def _is_stream(context: Context, x: Any, width: int) -> bool:

@@ -95,11 +95,13 @@ class _Heads(NamedTuple):
 
 def _heads(step: Any, source: Step, x: Step) -> _Heads | None:
     """Of a layer whose input is `source`, which has the shape of `x`. A norm is over each head or over all."""
-    if not (outer := HEADS_FIRST.match(step)):
+    norm = step if _is(step, Norm) else None
+    turned = step.operands[1] if norm else step
+    if not (outer := HEADS_FIRST.match(turned)):
         return None
-    heads = outer[0]["heads"]
-    norm = heads if _is(heads, Norm) else None
-    view = heads.operands[1] if norm else heads
+    heads = view = outer[0]["heads"]
+    if not norm and _is(heads, Norm):
+        norm, view = heads, heads.operands[1]
     found, _ = HEADS.match(view) or ({}, None)
     z: Any = found.get("z")
     width = found.get("width")
@@ -117,7 +119,7 @@ def _heads(step: Any, source: Step, x: Step) -> _Heads | None:
     columns = range(linear.meaning.shape[0])[slice(*bounds)]
     if not columns or len(columns) % width or (norm and norm.meaning.width != (len(columns) if norm is z else width)):
         return None
-    return _Heads(linear, columns, width, norm, {step, heads, view, z, linear})
+    return _Heads(linear, columns, width, norm, {step, turned, heads, view, z, linear})
 
 
 def _layout(q: _Heads, k: _Heads, v: _Heads) -> tuple[list[Step], str] | None:
@@ -136,8 +138,9 @@ def _rotated(source: Step, norm: Step | None, trace: list[Step], spelling: str) 
     if len(matches) != 2:
         return
     (q, (first, first_steps)), (k, (second, second_steps)) = matches
-    others = [y for y in trace if y not in (first["x"], second["x"]) and _heads(y, source, x)]
-    parts = [part for y in (first["x"], second["x"], *others) if (part := _heads(y, source, x))]
+    parts = [part for y in (first["x"], second["x"]) if (part := _heads(y, source, x))]
+    others = [y for y in trace if all(y not in part.steps for part in parts) and _heads(y, source, x)]
+    parts += [part for y in others if (part := _heads(y, source, x))]
     tables = first["cos"], first["sin"]
     if len(others) != 1 or len(parts) != 3 or tables != (second["cos"], second["sin"]):
         return

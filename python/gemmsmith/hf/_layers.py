@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
 
 from gemmsmith._dispatch import Precision, check_flag
-from gemmsmith._epilogue.sandbox import sandbox_of
+from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules
 from gemmsmith.hf._programs import FUNCTIONS, function_of
@@ -70,11 +70,15 @@ def _trace(module: Any, forward: Any, signature: str, dtype: Any, autocast: Any,
     if sum(step.name == "argument" for step in tracer.trace) == 1 and all(step.is_pure for step in tracer.trace):
         norm, _ = tracer.attempt(lambda: tracer.meaning_of(module, tracer.trace[0], result))
         if isinstance(norm, Norm):
-            return _Proof(function_of(_fusions.as_one_norm(tracer.trace, result, norm), result), (("norm",),))
+            return _Proof(
+                function_of(known(module).value, _fusions.as_one_norm(tracer.trace, result, norm), result), (("norm",),)
+            )
     program = _fusions.fused(tracer.trace, result)
     groups = [entry for entry in program if not isinstance(entry, Step)]
     fused = tuple(tuple(filter(None, (_label(x, fusion) for x in steps))) for fusion, steps in groups)
-    return _Proof(function_of(program, result) if groups else "", fused, tuple(tracer.reasons.items()))
+    return _Proof(
+        function_of(known(module).value, program, result) if groups else "", fused, tuple(tracer.reasons.items())
+    )
 
 
 @functools.cache

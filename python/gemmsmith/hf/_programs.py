@@ -3,6 +3,7 @@ can trace. Its text holds only names that are checked, and literals."""
 
 import functools
 import hashlib
+import inspect
 import keyword
 import math
 import sys
@@ -13,6 +14,7 @@ import torch
 
 from gemmsmith.hf import _fused
 from gemmsmith.hf._fusions import Program, Weight
+from gemmsmith.hf._linears import at
 from gemmsmith.hf._symbols import OPERATORS, Place, Step
 from gemmsmith.hf._tracer import SPLAT
 
@@ -25,6 +27,15 @@ def _attribute(owner: str, name: str) -> str:
     return f"{owner}.{name}" if name.isidentifier() and not keyword.iskeyword(name) else f"getattr({owner}, {name!r})"
 
 
+def _member(text: str, owner: Any, name: str) -> str:
+    """`nn.Module.__getattr__` is ten times as slow as a look in the table that each call's proof finds it in."""
+    if isinstance(owner, torch.nn.Module) and inspect.getattr_static(owner, name, _member) is _member:
+        for table in ("_parameters", "_buffers", "_modules"):
+            if name in vars(owner)[table]:
+                return f"{text}.{table}[{name!r}]"
+    return _attribute(text, name)
+
+
 @functools.cache
 def _alias(module: str) -> str:
     name = f"module{len(_SCOPE)}"
@@ -33,7 +44,8 @@ def _alias(module: str) -> str:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, layer: torch.nn.Module) -> None:
+        self.layer = layer
         self.names: dict[Any, str] = {Place(()): "layer"}
         self.owners: list[str] = []
         """Lines that find each module once."""
@@ -47,7 +59,7 @@ class _Writer:
         if (owner := Place(place.path[:-1])) not in self.names:
             text = self.place(owner)
             self.owners.append(f"{self.name(owner)} = {text}")
-        return _attribute(self.names[owner], place.path[-1])
+        return _member(self.names[owner], at(self.layer, owner.path), place.path[-1])
 
     def value(self, value: Any) -> str:
         kind = type(value)
@@ -85,9 +97,9 @@ class _Writer:
         return f"{self.name(step)} = {text}"
 
 
-def function_of(program: Program, result: Any) -> str:
+def function_of(layer: torch.nn.Module, program: Program, result: Any) -> str:
     """Its name among `FUNCTIONS`."""
-    writer, lines = _Writer(), []
+    writer, lines = _Writer(layer), []
     for entry in program:
         if isinstance(entry, Step):
             lines.append(writer.step(entry))

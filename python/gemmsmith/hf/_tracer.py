@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface, modeling_layers
 from transformers.utils import deprecation, output_capturing
 
-from gemmsmith._epilogue.sandbox import StandIn, Unfit, known
+from gemmsmith._epilogue.sandbox import MODULE_HOOKS, StandIn, Unfit, known
 from gemmsmith.hf import _mlps, _modules
 from gemmsmith.hf._compressed import CompressedLinear
 from gemmsmith.hf._linears import Layer
@@ -66,6 +66,12 @@ def _captures(module: torch.nn.Module) -> tuple[str, ...] | None:
         return None
     cells: Any = [(x.__code__.co_freevars, x.__closure__) for x in hooks]
     return tuple([closure[names.index("key")].cell_contents for names, closure in cells])
+
+
+@functools.cache
+def _one_of_equals(device: Any) -> Any:
+    """Each tensor gives a new object for its device, and reads with different constants are not shared among layers."""
+    return device
 
 
 def _is_kernelized(module: Any) -> bool:
@@ -222,21 +228,15 @@ class Tracer(Recorder):
     def _dropout(self, x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return x if 0 <= p <= 1 and (p == 0 or not training) else self.refuse("it is a dropout")
 
-    def _require_no_hooks(self, module: Any, variable: str) -> None:
+    def _require_no_hooks(self, module: Any, variable: str, kinds: tuple[str, ...] = MODULE_HOOKS) -> None:
         """transformers' own hooks stay on a module for good, and do nothing in a call that does not ask for them."""
-        if not module._forward_hooks:
-            return super()._require_no_hooks(module, variable)
-        keys, shared = _captures(module), torch.nn.modules.module
-        self.reads.depend_on(f"{self.reads.constant(_captures)}({variable})", keys)
-        names = ("_forward_pre_hooks", "_backward_pre_hooks", "_backward_hooks")
-        tables = {f"{variable}.{name}": getattr(module, name) for name in names}
-        for name in (*names, "_forward_hooks"):
-            tables[f"{self.reads.constant(shared)}._global{name}"] = getattr(shared, f"_global{name}")
-        self.reads.names.add("<module>")
-        self.reads.depend_on(f"not ({' or '.join(tables)})", not any(tables.values()))
-        if keys is None or any(tables.values()) or any(self._captured == "*" or x in self._captured for x in keys):
-            self.refuse(f"its {type(module).__name__} has a hook")
-        return None
+        if module._forward_hooks:
+            keys, kinds = _captures(module), tuple(x for x in kinds if x != "_forward_hooks")
+            self.reads.names.add("<module>")
+            self.reads.depend_on(f"{self.reads.constant(_captures)}({variable})", keys)
+            if keys is None or any(self._captured == "*" or x in self._captured for x in keys):
+                self.refuse(f"its {type(module).__name__} has a hook")
+        super()._require_no_hooks(module, variable, kinds)
 
     def call(self, callee: StandIn, /, *arguments: Any, **keywords: Any) -> Any:
         value, variable, path = known(callee)
@@ -311,7 +311,7 @@ class Tracer(Recorder):
         self._require_no_hooks(value, variable)
         if self.has(module, "forward") or "_gemmsmith_class" not in vars(type(value)):
             self.refuse("its forward has been replaced")
-        constants = self._dtype, self._autocast, self._device
+        constants = self._dtype, self._autocast, _one_of_equals(self._device)
         block = _mlps.prove(value, *constants)
         given = ", ".join([variable, *map(self.reads.constant, constants)])
         self.reads.depend_on(f"{self.reads.constant(_mlps.prove)}({given})", block)
@@ -319,6 +319,8 @@ class Tracer(Recorder):
             self.refuse(
                 "it is not provably a plain MLP now, as with a hook, dropout or an adapter that is not plain LoRA"
             )
+        for own in [x for layer in block[3] for x in layer[1:3] if x]:  # A program relies on where these are kept.
+            functools.reduce(getattr, own, module)
         return Mlp(path or (), block)
 
     def meaning_of(self, module: StandIn, x: Step, result: Any) -> Linear | Norm | None:

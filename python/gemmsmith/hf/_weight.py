@@ -59,8 +59,11 @@ class Compressed(torch.nn.Module):
 
     def quantized(self) -> gs.Quantized:
         """With its columns in `order`."""
-        parts = self.storage, self.scales, self.block, self.zero_point, self.format, self.global_scale
-        return assembled(*parts, self.fragments is not None)
+        own = self._buffers  # Each call asks, and attributes take ten times as long.
+        fragments = own["fragments"]
+        values = own["values"] if fragments is None else fragments
+        parts = values, own["scales"], self.block, own["zero_point"], self.format, own["global_scale"]
+        return assembled(*parts, fragments is not None)
 
     def real(self, dtype: torch.dtype) -> torch.Tensor:
         return real_values(self.quantized(), self.order, dtype)

@@ -22,6 +22,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0,
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 HEAD = ("input_layernorm", *QKV, "rope")
 NORMED = ("input_layernorm", QKV[0], "self_attn.q_norm", QKV[1], "self_attn.k_norm", QKV[2], "rope")
+LATE_NORMS = ("input_layernorm", *QKV, "self_attn.q_norm", "self_attn.k_norm", "rope")
 PACKED_HEAD = ("input_layernorm", "self_attn.qkv_proj", "rope")
 OUT = ("self_attn.o_proj", "residual")
 TAIL = (*OUT, "post_attention_layernorm", "mlp", "residual")
@@ -39,6 +40,7 @@ ARCHITECTURES = {
         {"final_logit_softcapping": 2.0},
         (HEAD, OUT[:1], AFTER[0], ("pre_feedforward_layernorm",), ("mlp",), AFTER[1]),
     ),
+    "Gemma3Text": ({}, (LATE_NORMS, OUT[:1], AFTER[0], ("pre_feedforward_layernorm",), ("mlp",), AFTER[1])),
     "Phi3": ({}, (PACKED_HEAD, TAIL)),
     "Phi3 in part": ({"partial_rotary_factor": 0.75}, (PACKED_HEAD, TAIL)),
     "Olmo2": ({}, (NORMED[1:], OUT[:1], AFTER[0], ("mlp",), AFTER[1])),
@@ -135,6 +137,18 @@ def test_generate(name, cache, calls):
     options = {"attention_mask": mask, "max_new_tokens": 4, "min_new_tokens": 4, "cache_implementation": cache}
     assert torch.equal(ours.eval().generate(TOKENS, **options), plain.eval().generate(TOKENS, **options))
     assert calls == (LAYER * 2 + FINAL) * 4
+
+
+def test_each_layer_of_a_deep_model_is_traced_once(monkeypatch):
+    from gemmsmith.hf import _layers
+
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 20}))
+    hf.swap_layers(model)
+    model(TOKENS)
+    traced, trace = [], _layers._trace
+    monkeypatch.setattr(_layers, "_trace", lambda *given: traced.append(1) or trace(*given))
+    model(TOKENS)
+    assert not traced
 
 
 def test_a_cache_may_change_the_keywords_of_attention(calls):
