@@ -9,6 +9,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith.torch._compiler.fusion_pass import FusionPass
+from gemmsmith.torch._compiler.layer_pass import fuse_layers
 from support.torch_twin import TOLERANCE
 
 
@@ -39,7 +40,9 @@ def assert_same_results(ours, function, *arguments):
 
 
 class Rewritten:
-    def __init__(self, function, is_tuning=False):
+    def __init__(self, function, is_tuning=False, layers=False, dynamic=None):
+        """With `layers`, the pass for whole layers goes first, and its reports go to `layer_reports`."""
+        self.layer_reports = []
         self.function, self.reports, self.code = function, [], ""
 
         def compiler(module, _):
@@ -56,8 +59,16 @@ class Rewritten:
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )
+
+        def with_layers(module, inputs):
+            self.layer_reports.append(fuse_layers(module, (None, False, None), None))
+            module.graph.lint()
+            return backend(module, inputs)
+
         torch.compiler.reset()
-        self.compiled = torch.compile(function, backend=backend, fullgraph=True)
+        self.compiled = torch.compile(
+            function, backend=with_layers if layers else backend, fullgraph=True, dynamic=dynamic
+        )
 
     def check(self, *arguments):
         """Compares with eager mode, and returns the report of each graph so far."""

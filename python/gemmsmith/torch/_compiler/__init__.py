@@ -8,10 +8,11 @@ from torch._inductor import config, list_mode_options, list_options
 from torch._inductor.compile_fx import compile_fx
 
 from gemmsmith import _tuning
+from gemmsmith.torch._compiler.contest import HOOK
 from gemmsmith.torch._compiler.fusion_pass import FusionPass
+from gemmsmith.torch._compiler.layer_pass import fuse_layers
 from gemmsmith.torch._ops.modes import check_options
 
-_HOOK = "post_grad_custom_post_pass"
 _CALL = 'torch.compile(backend="gemmsmith")'
 
 
@@ -36,13 +37,20 @@ class Backend:
             )
         own = settings.pop("precision", None), settings.pop("batch_invariant", False), settings.pop("max_sms", None)
         check_options(_CALL, *own)
-        if settings and (unknown := settings.keys() - {*list_options(), _HOOK}):
+        takes_layers = settings.pop("fuse_layers", None)
+        if not isinstance(takes_layers, bool | None):
+            raise TypeError(f"{_CALL}: the option 'fuse_layers' is {takes_layers!r}, but must be True, False or None.")
+        if settings and (unknown := settings.keys() - {*list_options(), HOOK}):
             raise ValueError(
-                f"{_CALL}: {min(unknown)!r} is not an option. Pass 'report', 'precision', 'batch_invariant', "
-                "'max_sms', or any of torch._inductor.list_options()."
+                f"{_CALL}: {min(unknown)!r} is not an option. Pass 'report', 'fuse_layers', 'precision', "
+                "'batch_invariant', 'max_sms', or any of torch._inductor.list_options()."
             )
         settings = {**list_mode_options(mode), **settings}
-        settings[_HOOK] = FusionPass(_tuning.is_on(), report, settings.get(_HOOK, getattr(config, _HOOK)), own)
+        if takes_layers or (takes_layers is None and _tuning.is_on()):
+            rivals = None if takes_layers else {**settings, HOOK: FusionPass(True, options=own)}
+            if (text := fuse_layers(module, own, rivals)) and report is not None:
+                report(text)
+        settings[HOOK] = FusionPass(_tuning.is_on(), report, settings.get(HOOK, getattr(config, HOOK)), own)
         compiled: Any = compile_fx(module, inputs, config_patches=settings)
         return compiled  # type: ignore[no-any-return]
 

@@ -96,17 +96,17 @@ class FusionPass(CustomGraphPass):
         """Replaces the region and says with what, or raises `Unfit`."""
         product, steps = region.products[0], [name_of(node) for node in region.steps()]
         a = fake(product.a)
-        # PyTorch's sparse kernel is for sm_8x alone.
-        has_rival = product.meta is None or (a.is_cuda and torch.cuda.get_device_capability(a.device)[0] == 8)
         if not region.outputs():
             raise Unfit("nothing reads it")
         precision, batch_invariant, max_sms = self._options
         # Inductor's own products would follow none of the options.
-        has_rival = has_rival and not batch_invariant and max_sms is None and precision is None
+        has_rival = product.has_rival and not batch_invariant and max_sms is None and precision is None
         precision = precision or (precision_of_switch() if a.is_cuda and a.dtype == torch.float32 else "default")
         if has_rival and not self._is_tuning:
-            if not steps and product.bias is None and not product.scales:
+            if not steps and product.bias is None and not product.scales and not product.blocks:
                 raise Unfit("it has nothing to fuse")
+            if product.blocks and product.blocks[0].layout == "swizzled":
+                raise Unfit("PyTorch has tensor cores for its format, which are faster")
             if precision == "tf32":
                 raise Unfit("PyTorch may round its operands to tf32, which is faster")
         has_ragged_k = product.ends is not None and not product.has_ragged_rows

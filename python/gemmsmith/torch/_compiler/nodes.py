@@ -1,4 +1,4 @@
-"""What can be known about a node of one of Inductor's graphs, and how new ones are made."""
+"""What can be known about a node of a graph, and how new ones are made."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -23,7 +23,9 @@ class Unfit(Exception):
 
 def fake(argument: Any) -> Any:
     """A node's value, which has a shape but no data. Any other argument is its own value."""
-    return argument.meta.get("val") if isinstance(argument, Node) else argument
+    if not isinstance(argument, Node):
+        return argument
+    return argument.meta.get("val", argument.meta.get("example_value"))  # The latter is in Dynamo's graphs.
 
 
 def same(left: Sequence[Size], right: Sequence[Size]) -> bool:

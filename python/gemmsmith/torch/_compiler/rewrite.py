@@ -13,7 +13,6 @@ from gemmsmith._dispatch import Precision
 from gemmsmith._epilogue.value import Value
 from gemmsmith._operands.concat import Concat
 from gemmsmith._operands.protocol import untracked
-from gemmsmith._operands.quantized import assembled
 from gemmsmith._operands.sparse import Sparse24
 from gemmsmith._ops.fuse import product_text
 from gemmsmith.torch._compiler import pointwise
@@ -21,7 +20,6 @@ from gemmsmith.torch._compiler.nodes import FLOATS, RESHAPES, Unfit, add_node, a
 from gemmsmith.torch._compiler.operators import COMPILED
 from gemmsmith.torch._compiler.products import Product
 from gemmsmith.torch._compiler.regions import Form, Region, form_of, unshaped
-from gemmsmith.torch._ops.operators import type_name
 
 _NAME = "compiled"
 
@@ -60,7 +58,7 @@ class Rewrite:
 
     def _finished(self, product: Product, acc: Value) -> Value:
         """The product's result, rounded as PyTorch stores it."""
-        for scale in () if product.blocks else product.scales:
+        for scale in product.scales:
             acc = acc * self._input(scale, "one row" if fake(scale).dim() > 2 else "as it is")
         if product.alpha != 1:
             acc = acc * float(product.alpha)
@@ -116,10 +114,7 @@ class Rewrite:
         a: Any = product.a if product.meta is None else self._from_cutlass(product.a, product.meta)
         b: Any = product.b if len(self.region.products) == 1 else Concat((product.b, self.region.products[1].b), -1)
         if product.blocks:
-            a, b = (
-                assembled(values, scales, block, None, type_name(fake(values)))
-                for values, scales, block in zip((a, b), product.scales, product.blocks, strict=True)
-            )
+            a, b = product.blocks[0].operand(a, False, self._add), product.blocks[1].operand(b, True, self._add)
         offsets = product.ends and self._add(aten.constant_pad_nd.default, product.ends, [1, 0], 0)
         ragged = (offsets, None) if product.has_ragged_rows else (None, offsets)
         inputs = [self._reshaped(node, form) for node, form in self._inputs]
