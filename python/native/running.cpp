@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -110,7 +111,8 @@ class Call {
     });
   }
 
-  /// If `takes_sketches`, a tuple (shape, type), perhaps with strides, stands for a tensor that is not read.
+  /// If `takes_sketches`, a tuple (shape, type) stands for a tensor that is not read. It may go on with strides,
+  /// and then with how many bytes past a multiple of 16 it starts.
   void read(bool takes_sketches) {
     std::vector<std::size_t> sketches;
     bundle_.leaves.reserve(leaves_.size());
@@ -172,6 +174,7 @@ class Call {
     };
     TensorView view(nullptr, parse_dtype(nb::cast<std::string_view>(sketch[1])), dims(0), reader_.device());
     if (nb::len(sketch) > 2) view.strides = dims(2);
+    if (nb::len(sketch) > 3) view.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(sketch[3]));
     return view;
   }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -24,47 +25,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=options.size_from(1, 2**20),
         help=f"serve every M of the model up to this (default: {_DEFAULT_TOKENS})",
     )
+    parser.add_argument(
+        "--adapter", metavar="FOLDER", type=Path, help="holds the adapter_config.json of a peft adapter"
+    )
+    parser.add_argument("--no-training", action="store_true", help="leave out the model's loss and its gradients")
+
+
+def _swapped(args: argparse.Namespace, max_tokens: int) -> list[Iterable[str]]:
+    """The problems of the model under gemmsmith.hf, in parts."""
+    from gemmsmith._cli import warm_swapped  # It needs PyTorch and transformers.
+
+    path = args.model / "config.json" if args.model.is_dir() else args.model
+    return warm_swapped.problems_of(path, warm_swapped.Use(args.dtype, args.adapter, not args.no_training, max_tokens))
+
+
+def _parts_of_model(args: argparse.Namespace) -> list[tuple[str, Iterable[str]]]:
+    tokens = range(1, (args.max_tokens or _DEFAULT_TOKENS) + 1)
+    if args.adapter and not (args.adapter / "adapter_config.json").is_file():
+        raise ValueError(f"{args.adapter} holds no adapter_config.json. Name a folder that peft has saved.")
+    layers = warm_model.layers_of(args.model, args.dtype) if warm_model.is_described(args.model) else {}
+    try:
+        swapped, failure = _swapped(args, len(tokens)), "it makes no call"
+    except Exception as error:  # A model's code may raise anything.
+        swapped, failure = [], f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"
+    if not swapped:
+        message = f"{args.model} is not covered under gemmsmith.hf ({failure})."
+        if args.adapter:
+            raise ValueError(f"{message} {warm_model.RECORD}")
+        try:
+            layers = warm_model.layers_of(args.model, args.dtype)
+        except ValueError as error:
+            raise ValueError(f"{message} As for its layers alone, {error}") from None
+        print(f"gemmsmith warm: {message} Only its layers as single calls are.", file=sys.stderr)
+    # Small and large M take different kernels, so each part gives a thread something else to compile.
+    parts = [tokens[2**power - 1 : 2 ** (power + 1) - 1] for power in range(len(tokens).bit_length())]
+    alone = [(name, chain.from_iterable(map(layer, part))) for part in parts for name, layer in layers.items()]
+    return [(f"{args.model}, {name}", lines) for name, lines in (*alone, *(("swapped", part) for part in swapped))]
 
 
 def execute(args: argparse.Namespace) -> None:
     if not args.lists and args.model is None:
         raise ValueError("there is nothing to compile. Name a list of problems, or --model.")
-    if args.model is None and (args.dtype or args.max_tokens):
-        raise ValueError("--dtype and --max-tokens describe a model. Add --model, or leave them out.")
+    if args.model is None and (args.dtype or args.max_tokens or args.adapter or args.no_training):
+        raise ValueError(
+            "--adapter, --no-training, --dtype and --max-tokens describe a model. Add --model, or leave them out."
+        )
     problem_list.check_target(args)
     jobs: list[tuple[str, Iterable[str]]] = [
         (f"{path}, line {number}", [line]) for path in args.lists for line, number in problem_list.read(path).items()
     ]
     if args.model is not None:
-        tokens = range(1, (args.max_tokens or _DEFAULT_TOKENS) + 1)
-        layers = warm_model.layers_of(args.model, args.dtype)
-        # Small and large M take different kernels, so each part gives a thread something else to compile.
-        parts = [tokens[2**power - 1 : 2 ** (power + 1) - 1] for power in range(len(tokens).bit_length())]
-        jobs += [
-            (f"{args.model}, {name}", chain.from_iterable(map(layer, part)))
-            for part in parts
-            for name, layer in layers.items()
-        ]
+        jobs += _parts_of_model(args)
 
     kernels: set[int] = set()
+    seen: set[int] = set()
     stopped = False
 
-    def warm(job: tuple[str, Iterable[str]]) -> int:
+    def warm(job: tuple[str, Iterable[str]]) -> None:
         place, lines = job
-        count = 0
         for line in lines:
             if stopped:
                 break
+            if hash(line) in seen:
+                continue
+            seen.add(hash(line))
             try:
                 kernels.update(_native.warm(line, args.arch, args.sms))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{place}: {error}") from None
-            count += 1
-        return count
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _native.get_num_threads())) as pool:
         try:
-            problems = sum(pool.map(warm, jobs))
+            list(pool.map(warm, jobs))
         finally:
             stopped = True
-    print(f"{args.arch}: the cache holds the {len(kernels)} kernel(s) of {problems} problem(s).")
+    print(f"{args.arch}: the cache holds the {len(kernels)} kernel(s) of {len(seen)} problem(s).")

@@ -19,7 +19,7 @@ Layer: TypeAlias = Callable[[int], list[str]]
 
 _OPTIONS = "default", False, None
 _MAX_BYTES = 2**20
-_RECORD = "Record a run of the model with GEMMSMITH_RECORD instead."
+RECORD = "Record a run of the model with GEMMSMITH_RECORD instead."
 # The plain activation and the gated one, by the names that configs use.
 _ACTIVATIONS: dict[str, tuple[str, Activation]] = {
     **dict.fromkeys(("silu", "swish"), ("silu", "swiglu")),
@@ -127,14 +127,20 @@ def _expert_layers(config: _Config, dtype: str, hidden: int, activation: Activat
     }
 
 
+def is_described(path: Path) -> bool:
+    """Whether it is a kind of model that `layers_of` knows."""
+    values = _Config(path).values
+    return values.get("model_type") in (*_GATED, *_PLAIN) and not values.get("quantization_config")
+
+
 def layers_of(path: Path, dtype: str | None) -> dict[str, Layer]:
     config = _Config(path)
-    kind = config.choice(("model_type",), (*_GATED, *_PLAIN), _RECORD)
+    kind = config.choice(("model_type",), (*_GATED, *_PLAIN), RECORD)
     if config.values.get("quantization_config"):
-        raise ValueError(f"{config.path} has a 'quantization_config', whose layouts it does not give. {_RECORD}")
+        raise ValueError(f"{config.path} has a 'quantization_config', whose layouts it does not give. {RECORD}")
     dtype = dtype or config.choice(("dtype", "torch_dtype"), TYPES, "Add --dtype.")
     names = ("hidden_activation", "hidden_act", "activation_function")
-    plain, gated = _ACTIVATIONS[config.choice(names, tuple(_ACTIVATIONS), _RECORD)]
+    plain, gated = _ACTIVATIONS[config.choice(names, tuple(_ACTIVATIONS), RECORD)]
     hidden, heads = config.size("hidden_size", "n_embd"), config.size("num_attention_heads", "n_head")
     head = config.size("head_dim", default=hidden // heads)
     queries, keys = heads * head, config.size("num_key_value_heads", default=heads) * head

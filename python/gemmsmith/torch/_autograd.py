@@ -95,7 +95,7 @@ def _gradients(work: _native.Work, known: list[Any], cotangents: Any, sinks: Seq
         return _native.launch(work.backward_recipe((), is_last_use), work.forms, leaves, None)[1]
     out = [sink() if callable(sink) else sink for sink in sinks] or None
     # A traced backward pass may be run any number of times.
-    consumes = is_last_use and not modes.is_traced() and not modes.is_abstract(given[0])
+    consumes = is_last_use and not modes.is_traced() and (given[0].is_meta or not modes.is_abstract(given[0]))
     # The gradients of a gradient go to the same sinks.
     later = [*sinks, *[None] * (len(leaves) - len(sinks))] if sinks and torch.is_grad_enabled() else ()
     gradients = run(work.backward_recipe([x is not None for x in sinks], consumes), work.forms, leaves, out, later)

@@ -18,7 +18,7 @@ from gemmsmith._operands.storage import needs_gradient
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _TRACERS = (FakeTensor, FunctionalTensor)
-_served: dict[torch.device, bool] = {}
+served: dict[torch.device, bool] = {}
 
 # After a graph break Dynamo compiles any function that names `torch`, and it fails on a dispatch key.
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included  # type: ignore[attr-defined,unused-ignore]
@@ -141,10 +141,10 @@ def autocast_type(device: torch.device) -> torch.dtype | None:
 @_constant
 def is_served(device: torch.device) -> bool:
     """The CPU, and NVIDIA's GPUs from sm_80 on."""
-    if device not in _served:
+    if device not in served:
         is_nvidia = device.type == "cuda" and torch.version.hip is None
-        _served[device] = torch.cuda.get_device_capability(device) >= (8, 0) if is_nvidia else device.type == "cpu"
-    return _served[device]
+        served[device] = torch.cuda.get_device_capability(device) >= (8, 0) if is_nvidia else device.type == "cpu"
+    return served[device]
 
 
 @_constant

@@ -26,6 +26,8 @@ LIBRARY: Any = torch.library.Library("gemmsmith", "FRAGMENT")  # type: ignore[no
 CALL = "str recipe, str forms, str kinds, Tensor[] tensors, SymInt[] integers, float[] reals, str results"
 _UNKNOWN_SIZE = 256
 """Stands for a size that depends on data."""
+listeners: list[Callable[[tuple[Any, ...]], None]] = []
+"""They hear of each call that is described."""
 
 
 def name_of(kind: str) -> str:
@@ -89,8 +91,9 @@ def _example(size: Any) -> Any:
 
 def _sketch(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        return [*map(_example, leaf.shape)], type_name(leaf), [*map(_example, leaf.stride())]
-    return ([*map(_example, leaf[0])], leaf[1]) if isinstance(leaf, tuple) else _example(leaf)
+        start = leaf.storage_offset() * leaf.itemsize % 16 if type(leaf) is torch.Tensor and leaf.is_meta else 0
+        return (*map(_example, leaf.shape),), type_name(leaf), (*map(_example, leaf.stride()),), start
+    return ((*map(_example, leaf[0]),), leaf[1]) if isinstance(leaf, tuple) else _example(leaf)
 
 
 def describe(recipe: _native.Recipe, forms: str, leaves: Sequence[Any], out: Any = None) -> _native.Work:
@@ -99,7 +102,10 @@ def describe(recipe: _native.Recipe, forms: str, leaves: Sequence[Any], out: Any
     devices = dict.fromkeys(str(x.device) for x in tensors if x.dim() or x.device.type != "cpu")
     if len(devices) > 1:
         raise ValueError(f"{recipe.name}: the tensors are on {' and '.join(devices)}, but must be on one device.")
-    return _native.describe(recipe, forms, [*map(_sketch, leaves)], out and [*map(_sketch, out)])
+    sketches = tuple(map(_sketch, leaves)), out and tuple(map(_sketch, out))
+    for listener in listeners:
+        listener((recipe.text, forms, *sketches))
+    return _native.describe(recipe, forms, *sketches)
 
 
 def chosen(values: Sequence[Any], results: str) -> list[Any]:
