@@ -130,6 +130,11 @@ def operands(rows, kind, device):
     a, *plain = (integers(n, 1024, dtype=torch.bfloat16, device=device) for n in (rows, *WIDTHS))
 
     def stored(w):
+        if kind == "fp8 blocks":
+            scales = 2 ** integers(-(-len(w) // 48), 8, device=device).clamp(0, 1)
+            weight = gs.Quantized(w.to(torch.float8_e4m3fn), scales, block=(48, 128))
+            w *= scales.repeat_interleave(48, 0).repeat_interleave(128, 1)[: len(w)]
+            return weight.mT
         if kind == "int4":
             nibbles = (w + 8).to(torch.uint8)
             values, scales = nibbles[:, ::2] | nibbles[:, 1::2] << 4, torch.ones_like(w[:, ::128])
@@ -148,6 +153,8 @@ LAUNCHES = [
     (300, "bfloat16", {"config": "portable-64x64-w2x2-split2"}),
     (20, "int8", {"config": "thin-16x32-w8"}),
     (20, "int8", {"config": "narrow-16x128-c1x1-split2"}),
+    (3, "fp8 blocks", {}),
+    (300, "fp8 blocks", {}),
     (300, "int4", {"batch_invariant": True}),
 ]
 

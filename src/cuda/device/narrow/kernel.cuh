@@ -19,7 +19,7 @@ concept NarrowConfig = TilesConfig<C> && requires {
   has(C::groups, C::k_groups, C::turns, C::has_scheduler, C::loader_registers, C::math_registers, C::launch_registers);
   has(C::weight_bits, C::fragment_order, C::stage_depth, C::batch_depth, C::promoted_depth);
   has(C::scaling, C::has_zero_points, C::scales_each_k, C::granule);  // See table.cuh.
-  has(C::scales_in_runs, C::zero_points_in_runs, C::job_places, C::table_rounds, C::table_bytes);
+  has(C::scales_in_runs, C::zero_points_in_runs, C::one_scale_per_job, C::job_places, C::table_rounds, C::table_bytes);
   has(C::sums_in_parts, C::holds_totals);  // See `multiply_in_parts`.
   has(C::lanes, C::panels, C::interleave, C::run, C::rows_per_thread, C::rows_in_flight, C::chunk_rows);
   has(C::sums, C::codebook, C::tiles, C::tile_barriers, C::stage_barriers);  // Where these lie in shared memory.

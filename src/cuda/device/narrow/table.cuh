@@ -58,7 +58,7 @@ struct ScaleTable {
 };
 
 /// One warp fills a step's table. A thread takes a *job* at a time: 8 or 16 places of one row, in whole entries.
-/// What lies outside B gets a scale of 0.
+/// What lies past K gets a scale of 0.
 template <class Config, class Epilogue>
 class TableLoader {
   using Table = ScaleTable<Config>;
@@ -156,25 +156,27 @@ class TableLoader {
            distance(i);
   }
 
-  /// A job's elements of one tensor, as they are stored. If they lie `in_runs`, each run is one load.
-  template <class Ports, bool in_runs>
+  /// A job's elements of one tensor, as they are stored. If they lie `in_runs`, each run is one load. If they are all
+  /// `the_same`, there is only one.
+  template <class Ports, bool in_runs, bool the_same = false>
   struct Loaded {
     GEMMSMITH_DEVICE void load(const TableLoader& /*loader*/, int /*panel*/, Job /*job*/) {}
     GEMMSMITH_DEVICE float at(int /*i*/) const { return 0; }
   };
-  template <class First, class... Others, bool in_runs>
-  struct Loaded<PortList<First, Others...>, in_runs> {
+  template <class First, class... Others, bool in_runs, bool the_same>
+  struct Loaded<PortList<First, Others...>, in_runs, the_same> {
     using Element = typename First::Element;
     static constexpr int bytes = sizeof(typename Element::Stored), length = !in_runs ? 1 : size == 16 ? 16 : 4;
     struct alignas(length* bytes < 16 || !in_runs ? length * bytes : 16) Packet {
       Either<in_runs, u32, typename Element::Stored> words[in_runs ? length * bytes / 4 : 1];
     };
-    Packet packets[size / length];
+    static constexpr int distinct = the_same ? 1 : size;
+    Packet packets[distinct / length];
 
     GEMMSMITH_DEVICE void load(const TableLoader& loader, int panel, Job job) {
       PortList<First, Others...>::for_each([&]<class Port>() {
 #pragma unroll
-        for (int i = 0; Port::word == panel && i < size; i += length) {
+        for (int i = 0; Port::word == panel && i < distinct; i += length) {
           const auto* from = loader.template address_of<Port, in_runs>(job, i);
           packets[i / length] = {};
           if (loader.exists(loader.spot_of(job, i))) packets[i / length] = *reinterpret_cast<const Packet*>(from);
@@ -183,7 +185,7 @@ class TableLoader {
     }
 
     /// The word that has an element, and where in it that starts.
-    GEMMSMITH_DEVICE auto word_of(int i) const { return packets[i / length].words[i % length * bytes / 4]; }
+    GEMMSMITH_DEVICE auto word_of(int i) const { return packets[i % distinct / length].words[i % length * bytes / 4]; }
     static GEMMSMITH_DEVICE int byte_of(int i) { return i % length * bytes % 4; }
 
     GEMMSMITH_DEVICE float at(int i) const {
@@ -211,7 +213,7 @@ class TableLoader {
 
   /// A job in each panel.
   struct Round {
-    Loaded<Scales, Config::scales_in_runs> scales[Config::panels];
+    Loaded<Scales, Config::scales_in_runs, Config::one_scale_per_job> scales[Config::panels];
     Loaded<typename Epilogue::ZeroPoints, Config::zero_points_in_runs> zero_points[Config::panels];
   };
 

@@ -68,6 +68,12 @@ void define_table(const Kernel& kernel, const KernelTensors& tensors, Skeleton& 
   skeleton.define("job_places", job)
       .define("scales_in_runs", lie(own, short_run))
       .define("zero_points_in_runs", lie(tensors.zero_points, short_run));
+  // A job's places lie within one such run of columns.
+  const auto spans_jobs = [](const KernelTensor& each) {
+    const problem::Blocks& blocks = each.matrix.blocks;
+    return each.matrix.row_stride == 0 || (blocks.rows % long_job == 0 && blocks.first_row % long_job == 0);
+  };
+  skeleton.define("one_scale_per_job", !own.empty() && !scales.each_k && std::ranges::all_of(own, spans_jobs));
   const auto registers = [&](const std::vector<KernelTensor>& list) {
     return list.empty() ? 0 : job * std::max(size_of(list.front().matrix.dtype), lie(list, short_run) ? 1 : 4) / 4;
   };
