@@ -46,6 +46,24 @@ Product as_one(std::span<const Product> products, double area) {
   return whole;
 }
 
+/// The step of `whole`. A block that takes another tile has its loads in flight, but one of the next product starts
+/// cold. So a config of one wave is worth a little more than it is to a single product.
+Step plan_whole(const Product& whole, Options options, const Target& target) {
+  constexpr double cold_start = 2, negligible_from = 50 * cold_start;
+  const Steps usual = plan_steps(whole, options, target);
+  Step best = multiplying(usual);
+  if (is_one_wave_of(best) || usual.microseconds > negligible_from) return best;
+  double least = usual.microseconds + cold_start;
+  for (const std::string& name : usual.menu) {
+    if (parse_config(options.config = name).family != best.family) continue;
+    const Steps other = plan_steps(whole, options, target);
+    if (!is_one_wave_of(multiplying(other)) || other.microseconds >= least) continue;
+    best = multiplying(other);
+    least = other.microseconds;
+  }
+  return best;
+}
+
 /// Gives each product the config of `whole`. It throws if that does not fit one.
 std::vector<Steps> plan_like(const Step& whole, std::span<const Product> products, Options options,
                              const Target& target) {
@@ -76,7 +94,7 @@ std::vector<Steps> plan_alike(std::span<const Product> products, const Options& 
   constexpr int most_tries = 3;
   double area = total_area(products);
   for (int tries = 1;; ++tries) {
-    const Step whole = multiplying(plan_steps(as_one(products, area), options, target));
+    const Step whole = plan_whole(as_one(products, area), options, target);
     std::vector<Steps> plans = plan_like(whole, products, options, target);
     double clusters = 0;
     for (const Steps& plan : plans) clusters += clusters_in(multiplying(plan));
