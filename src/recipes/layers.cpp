@@ -85,7 +85,9 @@ DType Hidden::saved_type(DType dtype) const {
 
 Value Pass::take(std::string_view name, const Input& given) {
   arguments.inputs.push_back(given);
-  return names.emplace_back(input(name));
+  std::string own(name);
+  while (!taken.insert(own).second) own += '_';
+  return names.emplace_back(input(own));
 }
 
 void Pass::store(const Value& value, const TensorView& output) {

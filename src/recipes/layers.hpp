@@ -3,6 +3,8 @@
 // What the recipes of layers share.
 
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 
 #include "recipes/rule.hpp"
@@ -66,7 +68,7 @@ class Keeper {
 
 /// An epilogue and its arguments, as they are put together. One that stores nothing does not run.
 struct Pass {
-  /// A new input, for `given`.
+  /// A new input, for `given`. A name may be used again.
   Value take(std::string_view name, const Input& given);
   void store(const Value& value, const TensorView& output);
   /// On a product of a forward pass.
@@ -79,6 +81,7 @@ struct Pass {
 
   std::vector<Value> names = {}, values = {};
   Arguments arguments = {};
+  std::set<std::string> taken = {};
 };
 
 /// An activation between two products.

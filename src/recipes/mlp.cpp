@@ -1,9 +1,9 @@
 // Two layers and their activation, with no pointwise pass in either direction: alone, or after a norm and around a
-// residual. Also a residual around one layer.
+// residual.
 
 #include "core/fail.hpp"
 #include "gradient/multiply.hpp"
-#include "recipes/norm.hpp"
+#include "recipes/residual.hpp"
 
 namespace gemmsmith::recipes {
 namespace {
@@ -43,46 +43,6 @@ struct MlpArguments {
   }
 
   const Argument &x, &gate, &up, &down, &gate_bias, &up_bias, &down_bias;
-};
-
-/// A layer whose result is added to the residual stream.
-class Branch {
- public:
-  Branch(Builder& builder, const Argument& input, const LinearLayer& layer, Keeper& keeper)
-      : builder_(builder),
-        input_(input),
-        rows_(stream_rows(builder, input)),
-        shared_(builder, {layer}, input.sizes, rows_.dtype, keeper) {}
-
-  static void check(const Argument& x, const Argument& input, const LinearLayer& layer) {
-    check_layer(input, input.tensor().dtype, input.name, layer.weight, layer.bias);
-    const Dims shape = shape_of(with_last(input.sizes, layer.weight.sizes[0]));
-    if (shape != shape_of(x.sizes))
-      fail("the product of 'branch' is {}, but is added to 'x', {}.", to_string(shape), to_string(shape_of(x.sizes)));
-  }
-
-  Sum added_to(const TensorView& x) {
-    shared_.feed(rows_);
-    Sum sum = shared_.products().front();
-    if (const Argument& bias = shared_.layers()[0].bias) sum.value = sum.value + sum.pass.take("bias", bias.input());
-    sum.value = sum.value + sum.pass.take("residual", x);
-    return sum;
-  }
-
-  void backward(const TensorView& given) {
-    if (const auto& target = shared_.layers()[0].bias.gradient()) builder_.contribute(*target, given);
-    const gradient::Narrowed dy = gradient::narrowed(builder_, given, rows_.dtype);
-    Sum d = shared_.pull_to_input({dy});
-    if (const auto& target = input_.gradient()) d.pass.store(d.value, builder_.place_for(*target, rows_.shape));
-    d.run(builder_);
-    shared_.pull_to_weights({dy}, rows_);
-  }
-
- private:
-  Builder& builder_;
-  const Argument& input_;
-  TensorView rows_;
-  SharedInput shared_;
 };
 
 /// The products that an MLP has with or without a norm.
@@ -140,9 +100,8 @@ class MlpRule : public Rule {
              keeper}};
   }
 
-  /// Both products, once the first has its input.
-  void multiply(Call& call, const MlpArguments& layer, Products& both, const TensorView& y,
-                const std::optional<TensorView>& residual = {}) const {
+  /// Runs the first product, once that has its input, and returns the second.
+  Sum multiply(Call& call, const MlpArguments& layer, Products& both) const {
     Builder& builder = call.builder;
     const bool is_one = !layer.gate || both.first.is_one_product();
     First first = is_one ? activate(layer, both) : activate_apart(call, layer, both);
@@ -151,11 +110,8 @@ class MlpRule : public Rule {
       first.sum.run(builder);
     });
     Sum second = both.second.products().front();
-    const Value value =
-        layer.down_bias ? second.value + second.pass.take("bias", layer.down_bias.input()) : second.value;
-    second.pass.store(residual ? value + second.pass.take("residual", *residual) : value,
-                      token_rows(y, layer.x, layer.down.sizes[0]));
-    second.run(builder);
+    second.add_bias(layer.down_bias);
+    return second;
   }
 
   struct Pulled {
@@ -235,10 +191,9 @@ class MlpRule : public Rule {
     const std::int64_t inner = z.shape[1] / 2;
     const TensorView stored =
         call.is_training() ? sliced(z, 1, 0, inner) : call.builder.empty(z.dtype, {z.shape[0], inner});
-    gate.pass.store(layer.gate_bias ? gate.value + gate.pass.take("bias", layer.gate_bias.input()) : gate.value,
-                    stored);
+    gate.add_bias(layer.gate_bias), up.add_bias(layer.up_bias);
+    gate.pass.store(gate.value, stored);
     gate.run(call.builder);
-    if (layer.up_bias) up.value = up.value + up.pass.take("bias", layer.up_bias.input());
     const Value activated = function_of(layer).apply({up.pass.take("gate", stored), up.value});
     return {up, activated, sliced(z, 1, inner, inner)};
   }
@@ -279,7 +234,9 @@ class Mlp final : public MlpRule {
     Keeper keeper(call, 1);
     Products both = products_of(call, layer, x.dtype, activated, keeper);
     both.first.feed(call.builder.reshape(x, as_rows(x.shape)));
-    multiply(call, layer, both, y);
+    Sum sum = multiply(call, layer, both);
+    sum.pass.store(sum.value, token_rows(y, layer.x, layer.down.sizes[0]));
+    sum.run(call.builder);
   }
 
   void backward(Call& call) const override {
@@ -298,13 +255,19 @@ class Mlp final : public MlpRule {
   }
 };
 
-/// h + mlp(norm(h)), where h is x plus a linear layer of `branch`, if there is one.
+/// h + mlp(norm(h)), where h is x plus a linear layer of `branch`, if there is one. A norm may also follow that layer
+/// and the MLP, and each norm may be absent.
 class NormMlp final : public MlpRule {
  public:
   explicit NormMlp(Fields& fields)
       : MlpRule(fields,
-                with_weights(
-                    {"x"}, {{"norm_weight"}, {"epsilon"}, {"branch", true}, {"branch_weight", true}, {"branch_bias"}}),
+                with_weights({"x"}, {{"norm_weight"},
+                                     {"epsilon"},
+                                     {"branch", true},
+                                     {"branch_weight", true},
+                                     {"branch_bias"},
+                                     {"branch_norm_weight"},
+                                     {"result_norm_weight"}}),
                 {"gate", "up", "down", "branch"}),
         fields_(fields) {}
 
@@ -317,21 +280,26 @@ class NormMlp final : public MlpRule {
     if (layer.down.sizes[0].value != x.shape[1])
       fail("'down_weight' has {} rows, but its result is added to 'x', of {} features.", layer.down.sizes[0].value,
            x.shape[1]);
-    if (const LinearLayer own = branch_layer(call); call.arguments[9] || own.weight || own.bias)
+    if (const LinearLayer own = branch_layer(call); call.arguments[9] || own.weight || own.bias || call.arguments[12])
       Branch::check(layer.x, call.arguments[9], own);
 
     const TensorView y = call.layer_result(x.dtype, layer.x.sizes);
     Parts parts = parts_of(call, layer, x, activation_type(builder, layer, dtype));
-    if (parts.branch) {
-      Sum sum = parts.branch->added_to(x);
-      const Value value = cast(sum.value, x.dtype);
-      sum.pass.store(value, parts.h.tensor);
-      parts.norm.fold(builder, parts.both.first, sum.pass, value, [&] { sum.run(builder); });
+    SharedInput& input = parts.both.first;
+    Sum h = parts.branch ? parts.after_branch.forward(parts.branch->forward(), x) : no_product(builder, x.shape);
+    h.value = parts.branch ? cast(h.value, x.dtype) : h.pass.take("x", x);
+    if (parts.branch) h.pass.store(h.value, parts.h.tensor);
+    if (parts.norm) {
+      parts.norm->fold(builder, input, h.pass, h.value, [&] { h.run(builder); });
+    } else if (x.dtype != dtype || input.quantizes()) {
+      input.feed(h.pass, h.value, [&] { h.run(builder); });
     } else {
-      Pass pass;
-      parts.norm.fold(builder, parts.both.first, pass, pass.take("x", x), [&] { pass.map(builder, x.shape); });
+      h.run(builder);
+      input.feed(parts.h.tensor);
     }
-    multiply(call, layer, parts.both, y, parts.h.tensor);
+    Sum sum = parts.after_mlp.forward(multiply(call, layer, parts.both), parts.h.tensor);
+    sum.pass.store(sum.value, token_rows(y, layer.x, layer.x.sizes.back()));
+    sum.run(builder);
   }
 
   void backward(Call& call) const override {
@@ -339,31 +307,38 @@ class NormMlp final : public MlpRule {
     Builder& builder = call.builder;
     Parts parts = parts_of(call, layer, stream_rows(builder, layer.x), fields_.product_type(layer.x, layer.up));
     const TensorView &h = parts.h.tensor, dy = cotangent_rows(call);
-    const LinearLayer own = branch_layer(call);
-    const bool wants_dh = std::ranges::any_of(std::array<const Argument*, 6>{&layer.x, &call.arguments[9], &own.weight,
-                                                                             &own.bias, &own.adapter.a, &own.adapter.b},
-                                              &Argument::is_wanted);
     SharedInput& input = parts.both.first;
+    const bool wants_dh =
+        layer.x.is_wanted() || call.arguments[12].is_wanted() || (parts.branch && parts.branch->is_wanted());
     // z is the product of a rounded input where that is quantized, so its overlap would not be the norm's.
+    const bool finds_overlap = wants_dh && !input.quantizes() && !call.is_differentiated;
     const auto [dz, overlaps] =
-        pull_to_z(call, layer, parts.both, dy, wants_dh || call.arguments[7].is_wanted(),
-                  wants_dh && !input.quantizes() && !call.is_differentiated ? &parts.norm : nullptr);
+        pull_to_z(call, layer, parts.both, parts.after_mlp.backward(dy), wants_dh || call.arguments[7].is_wanted(),
+                  finds_overlap && parts.norm ? &*parts.norm : nullptr);
     std::optional<TensorView> dh;
     if (const auto& target = layer.x.gradient(); wants_dh)
       dh = target ? builder.place_for(*target, h.shape) : builder.empty(h.dtype, h.shape);
-    input.pull_to_weights(dz,
-                          parts.norm.pull_through(builder, input, input.pull_to_input(dz),
-                                                  {overlaps, parts.squares.cotangent, {dy, parts.h.cotangent}, dh}));
-    if (parts.branch && dh) parts.branch->backward(*dh);
+    Sum d = input.pull_to_input(dz);
+    if (parts.norm) {
+      const Norm::Pull pull{overlaps, parts.squares.cotangent, {dy, parts.h.cotangent}, dh};
+      input.pull_to_weights(dz, parts.norm->pull_through(builder, input, d, pull));
+    } else {
+      if (parts.h.cotangent) d.value = d.value + d.pass.take("dh", *parts.h.cotangent);
+      if (dh) d.pass.store(d.value + d.pass.take("dy", dy), *dh);
+      d.run(builder);
+      input.pull_to_weights(dz, gradient::widened(builder, h, input.dtype()).values());
+    }
+    if (parts.branch && dh) parts.branch->backward(parts.after_branch.backward(*dh));
   }
 
  private:
   /// In the order of their kept results. h is none if it is x.
   struct Parts {
     Kept squares, h;
-    Norm norm;
     Products both;
+    Residual after_branch, after_mlp;
     std::optional<Branch> branch = {};
+    std::optional<Norm> norm = {};
   };
 
   LinearLayer branch_layer(const Call& call) const {
@@ -371,57 +346,26 @@ class NormMlp final : public MlpRule {
   }
 
   Parts parts_of(Call& call, const MlpArguments& layer, const TensorView& x, DType activated) const {
-    const Argument& branch = call.arguments[9];
-    const Size tokens = count_of(layer.x.sizes, 1);
+    const Argument &weight = call.arguments[7], &epsilon = call.arguments[8], &branch = call.arguments[9];
+    const Sizes rows = {count_of(layer.x.sizes, 1), layer.x.sizes.back()};
+    const DType dtype = fields_.product_type(layer.x, layer.up);
     Keeper keeper(call, 1);
-    const Kept squares = keeper.next(DType::float32, {tokens, 1});
-    const Kept h = branch ? keeper.next(x.dtype, {tokens, layer.x.sizes.back()}) : Kept{x};
-    Parts parts{squares, h, Norm(fields_, call.arguments[7], call.arguments[8], h.tensor, squares.tensor),
-                products_of(call, layer, fields_.product_type(layer.x, layer.up), activated, keeper)};
+    Parts parts{weight ? keeper.next(DType::float32, with_last(rows, 1)) : Kept(),
+                branch ? keeper.next(x.dtype, rows) : Kept{x},
+                products_of(call, layer, dtype, activated, keeper),
+                {call.builder, fields_, call.arguments[12], epsilon, dtype, rows, keeper},
+                {call.builder, fields_, call.arguments[13], epsilon, dtype, rows, keeper}};
     if (branch) parts.branch.emplace(call.builder, branch, branch_layer(call), keeper);
+    if (weight) parts.norm.emplace(fields_, weight, epsilon, parts.h.tensor, parts.squares.tensor);
     return parts;
   }
 
   NormFields fields_;
 };
 
-/// x plus a linear layer of `branch`.
-class ResidualLinear final : public Rule {
- public:
-  explicit ResidualLinear(Fields& fields)
-      : extras_(fields, parameters = {{"x"}, {"branch", true}, {"branch_weight", true}, {"branch_bias"}}, {"branch"}) {}
-
-  void forward(Call& call) const override {
-    const Argument& x = call.arguments[0];
-    const TensorView rows = stream_rows(call.builder, x);
-    Branch::check(x, call.arguments[1], layer_of(call));
-    const TensorView y = token_rows(call.layer_result(rows.dtype, x.sizes), x, x.sizes.back());
-    Sum sum = branch_of(call).added_to(rows);
-    sum.pass.store(sum.value, y);
-    sum.run(call.builder);
-  }
-
-  void backward(Call& call) const override {
-    const TensorView dy = cotangent_rows(call);
-    branch_of(call).backward(dy);
-    if (const auto& target = call.arguments[0].gradient())
-      call.builder.contribute(*target, call.cotangents[0].value_or(dy));
-  }
-
- private:
-  LinearLayer layer_of(const Call& call) const { return extras_.layer(call, 0, call.arguments[2], call.arguments[3]); }
-  Branch branch_of(Call& call) const {
-    Keeper keeper(call, 1);
-    return {call.builder, call.arguments[1], layer_of(call), keeper};
-  }
-
-  Extras extras_;
-};
-
 }  // namespace
 
 RulePointer mlp_rule(Fields& fields) { return std::make_unique<Mlp>(fields); }
-RulePointer residual_linear_rule(Fields& fields) { return std::make_unique<ResidualLinear>(fields); }
 RulePointer norm_mlp_rule(Fields& fields) { return std::make_unique<NormMlp>(fields); }
 
 }  // namespace gemmsmith::recipes

@@ -10,7 +10,7 @@ constexpr std::size_t most_overlaps = 3;
 
 Value total_of(Pass& pass, const std::vector<TensorView>& overlaps) {
   Value total = pass.take("overlap", overlaps.front());
-  for (std::size_t i = 1; i < overlaps.size(); ++i) total = total + pass.take(fmt::format("overlap{}", i), overlaps[i]);
+  for (std::size_t i = 1; i < overlaps.size(); ++i) total = total + pass.take("overlap", overlaps[i]);
   return total;
 }
 
@@ -46,18 +46,10 @@ class RmsNorm final : public Rule {
     const TensorView rows = stream_rows(builder, x), dy = cotangent_rows(call);
     const Norm norm(fields_, call.arguments[1], call.arguments[2], rows, call.results[1]);
     if (const auto& target = call.arguments[3].gradient()) builder.contribute(*target, dy);
-    Pass sums, last;
-    const Norm::Terms terms = norm.terms(sums);
-    const Value d = sums.take("dy", dy);
-    norm.store_weight_gradient(builder, sums, terms, d);
-    const TensorView overlap = norm.store_overlap(builder, sums, d * terms.result());
-    sums.map(builder, rows.shape);
-    if (const auto& target = x.gradient()) {
-      const Norm::Terms again = norm.terms(last);
-      last.store(norm.pull_back(last, again, last.take("dy", dy), {overlap}, call.cotangents[1]),
-                 builder.place_for(*target, rows.shape));
-      last.map(builder, rows.shape);
-    }
+    const std::optional<TensorView>& target = x.gradient();
+    norm.pull_alone(
+        builder, dy,
+        {{}, call.cotangents[1], {}, target ? std::optional(builder.place_for(*target, rows.shape)) : std::nullopt});
   }
 
  private:
@@ -112,7 +104,7 @@ Norm::Terms Norm::terms(Pass& pass) const { return {pass.take("x", x_), factor(p
 
 void Norm::fold(Builder& builder, SharedInput& input, Pass& pass, const Value& value,
                 const std::function<void()>& run) const {
-  pass.store(row_sum(value * value), squares_);
+  measure(pass, value);
   if (input.takes_factor())
     return input.feed(pass, value * gain(pass), run, [*this](Pass& later) { return factor(later); });
   run();
@@ -122,8 +114,7 @@ void Norm::fold(Builder& builder, SharedInput& input, Pass& pass, const Value& v
 
 void Norm::measure(Builder& builder) const {
   Pass pass;
-  const Value x = pass.take("x", x_);
-  pass.store(row_sum(x * x), squares_);
+  measure(pass, pass.take("x", x_));
   pass.map(builder, x_.shape);
 }
 
@@ -149,14 +140,27 @@ Value Norm::pull_back(Pass& pass, const Terms& terms, const Value& d, const std:
   return cotangent ? dx + terms.x * (pass.take("dsquares", *cotangent) * 2.0) : dx;
 }
 
+void Norm::store_gradient(Pass& pass, const Terms& terms, const Value& d, const Pull& pull) const {
+  if (!pull.dx) return;
+  Value dx = pull_back(pass, terms, d, pull.overlaps, pull.of_squares);
+  for (const std::optional<TensorView>& other : pull.others) {
+    if (other) dx = dx + pass.take("other", *other);
+  }
+  pass.store(dx, *pull.dx);
+}
+
+void Norm::pull_alone(Builder& builder, const TensorView& dy, Pull pull) const {
+  Pass sums, last;
+  const Terms first = terms(sums), again = terms(last);
+  const Value d = sums.take("dy", dy);
+  store_weight_gradient(builder, sums, first, d);
+  pull.overlaps = {store_overlap(builder, sums, d * first.result())};
+  sums.map(builder, x_.shape);
+  store_gradient(last, again, last.take("dy", dy), pull);
+  last.map(builder, x_.shape);
+}
+
 TensorView Norm::pull_through(Builder& builder, const SharedInput& input, Sum d, Pull pull) const {
-  const auto finish = [&](Pass& pass, const Terms& own, const Value& value) {
-    Value dx = pull_back(pass, own, value, pull.overlaps, pull.of_squares);
-    for (int i = 0; const std::optional<TensorView>& other : pull.others) {
-      if (other) dx = dx + pass.take(fmt::format("other{}", i++), *other);
-    }
-    pass.store(dx, pull.dx.value());
-  };
   const bool is_late = pull.dx && pull.overlaps.empty();
   if (!pull.overlaps.empty()) std::ranges::copy(input.kept_overlaps(), std::back_inserter(pull.overlaps));
   if (pull.overlaps.size() > most_overlaps) {
@@ -173,8 +177,8 @@ TensorView Norm::pull_through(Builder& builder, const SharedInput& input, Sum d,
   if (is_late) {
     d.pass.store(d.value, stored);
     pull.overlaps = {store_overlap(builder, d.pass, d.value * first.result())};
-  } else if (pull.dx) {
-    finish(d.pass, first, d.value);
+  } else {
+    store_gradient(d.pass, first, d.value, pull);
   }
   store_weight_gradient(builder, d.pass, first, d.value);
   const bool multiplies = !d.pass.values.empty();
@@ -183,7 +187,7 @@ TensorView Norm::pull_through(Builder& builder, const SharedInput& input, Sum d,
 
   Pass last;
   const Terms again = terms(last);
-  if (is_late) finish(last, again, last.take("d", stored));
+  if (is_late) store_gradient(last, again, last.take("d", stored), pull);
   if (!multiplies) last.store(again.result(), result);
   last.map(builder, x_.shape);
   return result;

@@ -22,7 +22,7 @@ struct NormFields {
   std::optional<DType> product_dtype;
 };
 
-/// A norm over the last axis of `x`. Each method adds its inputs to `pass`, so one pass takes each at most once.
+/// A norm over the last axis of `x`. Each method adds its inputs to `pass`.
 class Norm {
  public:
   /// `squares` is where Σx² is, or is to be. It has x's shape, with a size of 1 for each axis of the norm. With an
@@ -36,6 +36,7 @@ class Norm {
             const std::function<void()>& run) const;
   /// Only writes the squares.
   void measure(Builder& builder) const;
+  void measure(Pass& pass, const Value& x) const { pass.store(row_sum(x * x), squares_); }
 
   struct Terms {
     Value x, factor, gain;
@@ -63,8 +64,11 @@ class Norm {
   };
   /// The backward pass of `fold`, in the epilogue of `d`, the input's gradient. It returns the norm's result.
   TensorView pull_through(Builder& builder, const SharedInput& input, Sum d, Pull pull) const;
+  /// That of `terms`, in two passes over `dy`. It takes no overlaps.
+  void pull_alone(Builder& builder, const TensorView& dy, Pull pull) const;
 
  private:
+  void store_gradient(Pass& pass, const Terms& terms, const Value& d, const Pull& pull) const;
   Value factor(Pass& pass) const;
   Value gain(Pass& pass) const;
   Value mean(const Value& total) const;

@@ -101,8 +101,8 @@ class Projections {
       z.push_back(own.head_weight != nullptr ? own.z.tensor
                   : own.is_rotated           ? builder_.empty(dtype_, shape)
                                              : writable(own.result, shape));
-      auto& [pass, value, is_backward] = sums[i];
-      pass.store(layer.bias ? value + pass.take("bias", layer.bias.input()) : value, z.back());
+      sums[i].add_bias(layer.bias);
+      sums[i].pass.store(sums[i].value, z.back());
       sums[i].run(builder_);
     });
     builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {

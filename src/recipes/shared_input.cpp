@@ -146,7 +146,7 @@ void SharedInput::feed(Pass& pass, const Value& value, const std::function<void(
     if (!fits_in_pass(layer, pass)) {
       needs_plain = true;
     } else if (layer.input_scale) {
-      const Value scale = pass.take(fmt::format("input_scale{}", index), tensor.scales);
+      const Value scale = pass.take("input_scale", tensor.scales);
       pass.store(quantize(value, tensor.format(), scale), tensor.values);
     } else {
       const std::vector<Value> parts = quantize(value, tensor.format(), layer.quantizes.value());

@@ -49,6 +49,10 @@ void Sum::run(Builder& builder) {
   is_backward ? pass.run(builder, a, b, {}) : pass.multiply(builder, a, b);
 }
 
+Sum no_product(const Builder& builder, const Dims& shape) {
+  return {{.arguments = builder.alone({}, shape, {})}, acc()};
+}
+
 Sum sum_of(Builder& builder, const std::vector<Addend>& small, std::vector<Addend> large, DType small_type,
            bool is_backward) {
   if (large.size() == 3) join_last_two(builder, large);

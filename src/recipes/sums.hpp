@@ -18,6 +18,8 @@ struct Addend {
 
 /// The last product of a sum. Its user stores what it makes of `value` in `pass`, and runs it.
 struct Sum {
+  /// It may be absent.
+  void add_bias(const Argument& bias) { value = bias ? value + pass.take("bias", bias.input()) : value; }
   void run(Builder& builder);
 
   Pass pass;
@@ -25,6 +27,9 @@ struct Sum {
   /// Whether its B may be the transpose of a weight.
   bool is_backward = false;
 };
+
+/// A pass by itself, in the form of a sum of no products.
+Sum no_product(const Builder& builder, const Dims& shape);
 
 /// Adds the jobs of all products but the last. The `small` ones come first, since they lose less by being stored, which
 /// is in `small_type`.

@@ -68,19 +68,27 @@ def _mlp(step: Step) -> tuple[Layers, tuple[Any, ...]]:
     return layers, ((formula, is_gated), weights + biases)
 
 
+def _normed_sums(step: Any, meaning: type) -> Iterator[tuple[Step, Step, Step | None]]:
+    """`_sums`, with the norm that may follow the module."""
+    yield from ((x, term, None) for x, term in _sums(step, meaning))
+    yield from ((x, norm.operands[1], norm) for x, norm in _sums(step, Norm) if _is(norm.operands[1], meaning))
+
+
 def _mlps(step: Step, _: list[Step]) -> Iterator[Fusion]:
-    for h, mlp in _sums(step, Mlp):
-        norm = mlp.operands[1]
-        if not _is(norm, Norm) or norm.operands[1] is not h or norm.meaning.width != mlp.meaning.block[2]:
+    for h, mlp, last in _normed_sums(step, Mlp):
+        norm, width = None if mlp.operands[1] is h else mlp.operands[1], mlp.meaning.block[2]
+        if norm is not None and not (_is(norm, Norm) and norm.operands[1] is h):
             continue
-        layers, operands = _mlp(mlp)
-        own = norm.meaning.width, _norm(norm), *operands
-        for x, linear in _sums(h, Linear):
-            layer, (width, depth) = linear.meaning
-            branch = (linear.operands[1], *_tensors(layer)), depth, *_fields(norm, (*layers, layer))
-            if width == norm.meaning.width:
-                yield Fusion("norm_mlp", (x, *own, *branch), {linear, h, norm, mlp, step}, (step,))
-        yield Fusion("norm_mlp", (h, *own, (None,) * 3, None, *_fields(norm, layers)), {norm, mlp, step}, (step,))
+        branches = [branch for branch in _normed_sums(h, Linear) if branch[1].meaning.shape[0] == width]
+        for x, linear, first in (*branches, (h, None, None)):
+            norms = [y for y in (norm, first, last) if y]
+            if len({y.meaning[1:4] for y in norms}) > 1 or any(y.meaning.width != width for y in norms):
+                continue
+            (layers, operands), like = _mlp(mlp), next(iter(norms), None)
+            layer, (_width, depth) = linear.meaning if linear else (None, (None, None))
+            branch = linear and linear.operands[1], *_tensors(layer), _norm(first)[0], _norm(last)[0]
+            own = width, (_norm(norm)[0], _norm(like)[1]), *operands, branch, depth, *_fields(like, (*layers, layer))
+            yield Fusion("norm_mlp", (x, *own), {mlp, step, *norms, *([linear, h] if linear else [])}, (step,))
 
 
 class _Heads(NamedTuple):

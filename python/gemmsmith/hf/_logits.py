@@ -54,26 +54,24 @@ class Logits(torch.Tensor):
     """A head's result, perhaps under a soft cap or in float32, or a view of that with the same rows."""
 
     _head: Head
-    _viewed: "Logits | None"
-    _computed: torch.Tensor | None
+    _computed: list[torch.Tensor]
+    """Its values, once they are read. Views share the list: one that held its base could be in a cycle."""
 
     @staticmethod
     def of(head: Head, shape: Any, dtype: torch.dtype, viewed: "Logits | None" = None) -> "Logits":
         logits: Logits = torch.Tensor._make_wrapper_subclass(Logits, shape, dtype=dtype, device=head.x.device)
-        logits._head, logits._viewed, logits._computed = head, viewed, None
+        logits._head, logits._computed = head, [] if viewed is None else viewed._computed
         return logits
 
     def _is_unread(self) -> bool:
         """Whoever has read the values may also have changed them."""
-        return self._computed is None if self._viewed is None else self._viewed._is_unread()
+        return not self._computed
 
     def _read(self) -> torch.Tensor:
-        if self._viewed is not None:
-            return self._viewed._read().view(self.shape)
-        if self._computed is None:
+        if not self._computed:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                self._computed = self._head.compute().to(self.dtype).view(self.shape)
-        return self._computed
+                self._computed.append(self._head.compute().to(self.dtype))
+        return self._computed[0].view(self.shape)
 
     def retain_grad(self) -> None:
         raise RuntimeError(

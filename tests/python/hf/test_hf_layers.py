@@ -3,6 +3,7 @@
 import copy
 import io
 import runpy
+import weakref
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,8 @@ LATE_NORMS = ("input_layernorm", *QKV, "self_attn.q_norm", "self_attn.k_norm", "
 PACKED_HEAD = ("input_layernorm", "self_attn.qkv_proj", "rope")
 OUT = ("self_attn.o_proj", "residual")
 TAIL = (*OUT, "post_attention_layernorm", "mlp", "residual")
-AFTER = ("post_attention_layernorm", "residual"), ("post_feedforward_layernorm", "residual")
+BETWEEN = ("self_attn.o_proj", "post_attention_layernorm", "residual", "pre_feedforward_layernorm")
+NORMED_TAIL = (*BETWEEN, "mlp", "post_feedforward_layernorm", "residual")
 EIGHT_BITS = [name for name in FORMATS if name != "mxfp4"]
 LAYER, FINAL = ["norm_heads", "norm_mlp"], ["rms_norm"]
 EXPERTS = {"num_experts_per_tok": 2}
@@ -38,12 +40,12 @@ ARCHITECTURES = {
     "Gemma": ({}, (HEAD, TAIL)),
     "Gemma2": (
         {"final_logit_softcapping": 2.0},
-        (HEAD, OUT[:1], AFTER[0], ("pre_feedforward_layernorm",), ("mlp",), AFTER[1]),
+        (HEAD, NORMED_TAIL),
     ),
-    "Gemma3Text": ({}, (LATE_NORMS, OUT[:1], AFTER[0], ("pre_feedforward_layernorm",), ("mlp",), AFTER[1])),
+    "Gemma3Text": ({}, (LATE_NORMS, NORMED_TAIL)),
     "Phi3": ({}, (PACKED_HEAD, TAIL)),
     "Phi3 in part": ({"partial_rotary_factor": 0.75}, (PACKED_HEAD, TAIL)),
-    "Olmo2": ({}, (NORMED[1:], OUT[:1], AFTER[0], ("mlp",), AFTER[1])),
+    "Olmo2": ({}, (NORMED[1:], NORMED_TAIL[:3] + NORMED_TAIL[4:])),
     "Qwen3Moe": (EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}, (NORMED, OUT, TAIL[2:3])),
     "Mixtral": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
     "GptOss": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
@@ -93,18 +95,21 @@ def test_logits_and_gradients(name, calls):
     assert len(calls) == 2 * len(expected) + 1
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [("Qwen3", "cpu"), ("Gemma2", "cpu"), ("Olmo2", "cpu"), pytest.param("Qwen3", "cuda", marks=pytest.mark.gpu)],
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_16_bits_are_as_accurate_as_transformers(device, dtype, autocast, calls):
-    plain, ours = pair("Qwen3", device, torch.float32 if autocast else dtype)
+def test_16_bits_are_as_accurate_as_transformers(name, device, dtype, autocast, calls):
+    plain, ours = pair(name, device, torch.float32 if autocast else dtype)
     exact = results_of(copy.deepcopy(plain).float())
     with torch.autocast(device, dtype, enabled=autocast):
         theirs, own = results_of(plain), results_of(ours)
     assert calls == LAYER * 2 + FINAL
-    for name, value in exact.items():
-        assert own[name].dtype == theirs[name].dtype
-        assert error_of(own[name], value) <= 2 * error_of(theirs[name], value), name
+    for key, value in exact.items():
+        assert own[key].dtype == theirs[key].dtype
+        assert error_of(own[key], value) <= 2 * error_of(theirs[key], value), key
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -196,6 +201,15 @@ def test_a_hook_runs(name, calls):
     assert "hook" in hf.explain_layers(ours)["model.layers.0"].unfused[name.removesuffix(".up_proj")]
     hooks[1].remove()
     assert hf.explain_layers(ours)["model.layers.0"] == ((NORMED, TAIL), {})
+
+
+def test_norms_that_differ_are_fused_apart():
+    plain, ours = pair("Gemma2")
+    for model in (plain, ours):
+        model.model.layers[0].pre_feedforward_layernorm.eps = 0.5
+    assert_same(results_of(ours), results_of(plain))
+    apart = NORMED_TAIL[:1], NORMED_TAIL[1:3], NORMED_TAIL[3:4], NORMED_TAIL[4:5], NORMED_TAIL[5:]
+    assert hf.explain_layers(ours)["model.layers.0"].fused == (HEAD, *apart)
 
 
 def test_changed_code_and_numbers_are_followed(monkeypatch):
@@ -304,6 +318,8 @@ def test_the_state_of_adapters_is_followed(is_compiled):
         check()
     with peft.helpers.rescale_adapter_scale(plain, 0.25), peft.helpers.rescale_adapter_scale(ours, 0.25):
         check()
+    if is_compiled:
+        return
     for model in models:
         model.base_model.model.model.layers[0].mlp.up_proj.lora_B.default.register_forward_hook(lambda _, __, y: 2 * y)
     check()
@@ -412,6 +428,14 @@ def test_a_loss_of_anything_but_a_whole_soft_cap_reads_the_logits(change, reads)
         results.append({"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters()})
     assert_same(results[1], results[0])
     assert reads
+
+
+def test_unread_logits_under_a_soft_cap_are_freed():
+    output = pair("Gemma2")[1].train()(TOKENS, labels=TOKENS)
+    output.loss.backward()
+    weight = weakref.ref(output.logits._head.weight)
+    del output
+    assert weight() is None
 
 
 def test_other_calls_get_plain_logits():

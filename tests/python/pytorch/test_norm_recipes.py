@@ -144,7 +144,7 @@ def adapted_mlp(length, drops=False):
     def ours(x, weight, branch, *others):
         (gate, up, down, out), factors = others[:4], others[4:]
         last = [y for i in range(4) for y in extras(*factors[2 * i : 2 * i + 2], keeps[i])]
-        return run("norm_mlp", x, gate, up, down, None, None, None, weight, EPSILON, branch, out, None, *last)
+        return run("norm_mlp", x, gate, up, down, None, None, None, weight, EPSILON, branch, out, *[None] * 3, *last)
 
     def exact(x, weight, branch, *others):
         def layer(i, y):
@@ -185,6 +185,23 @@ def norm_mlp(length):
     return ours, exact, shapes
 
 
+def norms_after_products(length, has_norm=True):
+    def ours(x, gate, up, down, branch, out, first, last, weight=None):
+        return run("norm_mlp", x, gate, up, down, None, None, None, weight, EPSILON, branch, out, None, first, last)
+
+    def exact(x, gate, up, down, branch, out, first, last, weight=None):
+        h = x + norm(F.linear(branch, out), first)
+        n = h if weight is None else norm(h, weight)
+        return (h + norm(F.linear(F.silu(F.linear(n, gate)) * F.linear(n, up), down), last),)
+
+    shapes = [(2, length, 64), (96, 64), (96, 64), (64, 96), (2, length, 32), (64, 32)]
+    return ours, exact, shapes + [(64,)] * (2 + has_norm)
+
+
+def norms_only_after_products(length):
+    return norms_after_products(length, has_norm=False)
+
+
 def norm_plain_mlp(length):
     def ours(x, weight, up, down, bias):
         return run("norm_mlp activation=gelu", x, None, up, down, None, bias, None, weight, EPSILON)
@@ -197,6 +214,7 @@ def norm_plain_mlp(length):
 
 CASES = [rms_norm, norm_linear, norm_mlp, norm_plain_mlp, rotated_at_once, one_weight, one_weight_at_once]
 CASES += [norms_over_all_heads, adapted_heads, dropped_heads, adapted_mlp, dropped_mlp, residual_linear]
+CASES += [norms_after_products, norms_only_after_products]
 
 
 def randoms(shapes, dtype=torch.float32, device="cpu"):
@@ -325,7 +343,7 @@ def eight_bits(entry, dtype, length, device="cpu"):
 
     def ours(x, weight, branch):
         last = [y for scale in scales for y in (*[None] * 4, scale, None)]
-        return run(text, x, *weights[:3], *[None] * 3, weight, EPSILON, branch, weights[3], None, *last)
+        return run(text, x, *weights[:3], *[None] * 3, weight, EPSILON, branch, weights[3], *[None] * 3, *last)
 
     def exact(x, weight, branch, rounds=True):
         def layer(i, y):
