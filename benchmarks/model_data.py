@@ -110,7 +110,7 @@ def quantize_and_load(model: Any, format: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         save_file(tensors, Path(folder, "model.safetensors"))
-        return gemmsmith.hf.load_model(folder, device_map=workloads.GPU, dtype=torch.bfloat16)
+        return gemmsmith.hf.load_model(folder, device_map=workloads.GPU, dtype=torch.bfloat16, use_kernels=False)
 
 
 class FullCache:

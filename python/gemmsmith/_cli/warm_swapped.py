@@ -19,7 +19,7 @@ from gemmsmith._cli.sweeps import Calls, Sweeps, lines_of
 from gemmsmith.torch._ops.rehearsal import calls_of
 
 _ATTENTION = "gemmsmith_rehearsal"
-_LOAD = "import sys, gemmsmith.hf; gemmsmith.hf.load_model(sys.argv[1], dtype=sys.argv[2])"
+_LOAD = "import sys, gemmsmith.hf; gemmsmith.hf.load_model(sys.argv[1], dtype=sys.argv[2], use_kernels=False)"
 # The orders in memory of the axes (batch, head, position, feature).
 _BY_POSITION, _BY_HEAD, _TURNED = (0, 2, 1, 3), (0, 1, 2, 3), (0, 1, 3, 2)
 _FUSED = _BY_POSITION, _BY_POSITION, _BY_POSITION
@@ -65,8 +65,7 @@ def _call(model: Any, run: _Run, size: int) -> None:
         return _Attend.apply(run.orders or _FUSED, q, k, v), None  # type: ignore[no-untyped-call]
 
     transformers.AttentionInterface.register(_ATTENTION, attend)
-    for module in model.modules():  # `train` may ask for kernels from the hub.
-        module.training = run.orders is not None
+    model.train(run.orders is not None)
     tokens = torch.empty(run.batch or size, run.length or size, dtype=torch.int64, device="meta")
     options: dict[str, Any] = {"position_ids": torch.empty_like(tokens)} if run.has_positions else {}
     if run.orders is None:
@@ -114,7 +113,7 @@ def _shorten(model: Any) -> None:
 
 def _loaded(folder: Path, dtype: str | None) -> tuple[Any, list[str]]:
     """A quantized model with its weights' layouts and no values, and the problems of loading it."""
-    model = hf.load_model(folder, dtype=dtype or "auto")
+    model = hf.load_model(folder, dtype=dtype or "auto", use_kernels=False)
     for module in model.modules():
         for tensors in (module._parameters, module._buffers):
             for name, x in [item for item in tensors.items() if item[1] is not None]:
