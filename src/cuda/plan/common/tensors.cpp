@@ -86,7 +86,9 @@ void access_by_runs(KernelTensors& tensors, int run) {
     if (port.access != Access::direct || matrix.is_packed()) return;
     const bool is_constant_in_run =
         matrix.column_stride == 0 || (matrix.blocks.columns % run == 0 && matrix.blocks.first_column % run == 0);
-    if (is_plain(matrix) && has_aligned_rows(matrix) && matrix.dtype != DType::float8_e8m0fnu) {
+    problem::Matrix distinct = matrix;
+    if (is_input && matrix.row_stride == 0) distinct.rows = 1;
+    if (is_plain(matrix) && has_aligned_rows(distinct) && matrix.dtype != DType::float8_e8m0fnu) {
       port.access = Access::vector;
     } else if (is_input && port.lanes == 1 && is_constant_in_run) {
       port.access = Access::per_run;
