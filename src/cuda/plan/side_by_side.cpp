@@ -55,7 +55,8 @@ Step plan_whole(const Product& whole, Options options, const Target& target) {
   if (is_one_wave_of(best) || usual.microseconds > negligible_from) return best;
   double least = usual.microseconds + cold_start;
   for (const std::string& name : usual.menu) {
-    if (parse_config(options.config = name).family != best.family) continue;
+    if (parse_config(name).family != best.family) continue;
+    options.config = name;
     const Steps other = plan_steps(whole, options, target);
     if (!is_one_wave_of(multiplying(other)) || other.microseconds >= least) continue;
     best = multiplying(other);
