@@ -113,12 +113,7 @@ def _for_inference(exact: Any, format: str) -> tuple[str, Any, Any, Any]:
     plain = twin(exact, torch.bfloat16)
     if loaded is None:
         return "swap_layers", swapped(twin(plain)), plain, plain
-    return (
-        "load_model, swap_layers",
-        swapped(loaded),
-        plain,
-        _with_fp8_inputs(twin(plain)) if format == "fp8" else plain,
-    )
+    return "load_model", loaded, plain, _with_fp8_inputs(twin(plain)) if format == "fp8" else plain
 
 
 def decoding(model: str, batch: int, format: str, options: Options) -> Trial:

@@ -14,7 +14,7 @@ from gemmsmith._dispatch import Precision
 from gemmsmith.hf._accounts import refuse_left_over, refuse_missing, refuse_shape
 from gemmsmith.hf._checkpoint import listed
 from gemmsmith.hf._experts import NAME
-from gemmsmith.hf._mlps import swap_mlps
+from gemmsmith.hf._layers import swap_layers
 from gemmsmith.hf._quantizer import Checked, Request
 from gemmsmith.hf._readers import modelopt, reader_for
 from gemmsmith.torch._ops.modes import check_options
@@ -114,7 +114,7 @@ def load_model(
     max_sms: int | None = None,
     **options: Any,
 ) -> Any:
-    """Loads a causal language model whose experts, MLPs and quantized layers run on gemmsmith.
+    """Loads a causal language model whose experts and quantized layers run on gemmsmith, and calls `swap_layers` on it.
 
     The weights of AWQ, GPTQ, compressed-tensors, ModelOpt, bitsandbytes NF4, FP8 and gpt-oss MXFP4 checkpoints stay
     compressed and frozen. Any other quantization is refused, and so is any checkpoint with a tensor too few or too
@@ -124,7 +124,7 @@ def load_model(
         path: A folder, or a name on the Hugging Face hub. It may hold an adapter of peft's.
         quantize_activations: Whether 8-bit layers quantize their inputs, where the checkpoint asks for that.
             Otherwise their results are those of the dequantized model.
-        precision: With `batch_invariant` and `max_sms`, as for `swap_mlps`.
+        precision: With `batch_invariant` and `max_sms`, as for `swap_layers`.
         options: For `AutoModelForCausalLM.from_pretrained`, such as `device_map` and `dtype`.
     """
     if not isinstance(quantize_activations, bool):
@@ -164,5 +164,5 @@ def load_model(
             refuse_shape(*mismatch)
         refuse_missing(report["missing_keys"])
         refuse_left_over([] if _has_plain_files(base, options) else sorted(report["unexpected_keys"]))
-    swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
+    swap_layers(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
     return model
