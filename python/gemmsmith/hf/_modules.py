@@ -3,7 +3,7 @@
 import abc
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, Generic, TypeAlias
 
@@ -16,7 +16,10 @@ MARK = "_gemmsmith_linear"
 """On a linear layer under `swap_layers`: the settings of any LoRA layer that wraps it, now or later."""
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
-_choices: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
+_choices: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, list[Any]]] = weakref.WeakKeyDictionary()
+"""By a checkpoint's frame, and then by module: one for each call in its forward pass."""
+_replays: weakref.WeakKeyDictionary[Any, dict[Any, Iterator[Any]]] = weakref.WeakKeyDictionary()
+"""By the hook of a recomputation: those that it has yet to take."""
 
 
 Settings: TypeAlias = tuple[Precision | None, bool, int | None]
@@ -63,14 +66,23 @@ def proven(prove: Callable[..., tuple[Any, ...]], module: torch.nn.Module, *cons
     return prove(module, *constants)
 
 
+def _enclosed(hook: Any, maker: str, name: str) -> Any:
+    """A variable of a saved-tensor hook, if that class of torch.utils.checkpoint made it."""
+    if not getattr(hook, "__qualname__", "").startswith(maker) or name not in hook.__code__.co_freevars:
+        return None
+    return hook.__closure__[hook.__code__.co_freevars.index(name)].cell_contents
+
+
 def as_in_forward(module: torch.nn.Module, choice: Any) -> Any:
-    """`choice`, but the forward pass's while a checkpoint computes that again, since it must save the same tensors."""
+    """`choice`, but that of the same call while a checkpoint computes it again, since it must save the same tensors."""
     hooks = None if torch.compiler.is_dynamo_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is None:
         return choice
-    if "_recomputation_hook" in getattr(hooks[0], "__qualname__", ""):
-        return _choices.get(module, choice)
-    _choices[module] = choice
+    if (frame := _enclosed(hooks[0], "_checkpoint_hook.", "frame")) is not None:
+        _choices.setdefault(frame, weakref.WeakKeyDictionary()).setdefault(module, []).append(choice)
+    elif (reference := _enclosed(hooks[0], "_recomputation_hook.", "target_frame_ref")) is not None:
+        made = _choices.get(reference(), weakref.WeakKeyDictionary()).get(module, [])
+        return next(_replays.setdefault(hooks[0], {}).setdefault(module, iter(made)), choice)
     return choice
 
 

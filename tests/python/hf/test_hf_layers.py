@@ -178,6 +178,25 @@ def test_gradient_checkpointing(reentrant, calls):
     assert calls.count("norm_heads") == 4
 
 
+@pytest.mark.parametrize("is_whole", [False, True])
+@pytest.mark.parametrize("first", [{"is_causal": False}, {"attention_mask": TOKENS > 20}])
+def test_a_checkpoint_recomputes_each_of_several_calls(first, is_whole):
+    def both(model):
+        return sum(model(TOKENS, labels=TOKENS, use_cache=False, **keywords).loss for keywords in (first, {}))
+
+    plain, ours = pair()
+    both(plain.train()).backward()
+    if is_whole:
+        loss = torch.utils.checkpoint.checkpoint(both, ours.train(), use_reentrant=False)
+    else:
+        enable = getattr(ours, "activation_checkpointing_enable", None) or ours.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+        loss = both(ours.train())
+    (loss / 2).backward(retain_graph=True)
+    (loss / 2).backward()
+    assert_same(*[{name: x.grad for name, x in model.named_parameters()} for model in (ours, plain)])
+
+
 def test_hidden_states_and_attentions(calls):
     plain, ours = pair()
     for model in (plain, ours):
