@@ -188,10 +188,17 @@ class Tracer(Recorder):
     def replacement(self, function: Any, is_root: bool) -> Any:
         if id(function) in _FUNCTIONS:
             return lambda *given, **keywords: self.add(_FUNCTIONS[id(function)], given, keywords)
+        if function is hasattr or function is getattr:
+            return functools.partial(self._look_up, function)
         if id(function) in _LAYERS:
             return super().replacement(function, is_root)
         is_ours = str(getattr(function, "__module__", "")).startswith("gemmsmith")
         return None if is_ours else super(Recorder, self).replacement(function, is_root)
+
+    def _look_up(self, function: Any, owner: Any, *others: Any) -> Any:
+        if type(owner) is Symbol:
+            self.refuse("it asks what attributes a value has")
+        return function(owner, *others)
 
     def is_instance(self, value: Any, kinds: Any) -> bool:
         if type(value) is Symbol or (type(value) is tuple and any(type(x) is Symbol for x in value)):

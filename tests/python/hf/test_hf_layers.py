@@ -259,7 +259,17 @@ def keeps_the_norm(self, x, **keywords):
     return x + self.mlp(normalized) + normalized
 
 
-@pytest.mark.parametrize("forward", [asks_for_none, adds_in_place, keeps_the_norm])
+def asks_for_a_method(self, x, **keywords):
+    return x + self.mlp(self.input_layernorm(x)) if not hasattr(x, "update") else x + self.mlp(x)
+
+
+def defaults_a_method(self, x, **keywords):
+    return x + self.mlp(x) if getattr(x, "update", None) else x + self.mlp(self.input_layernorm(x))
+
+
+@pytest.mark.parametrize(
+    "forward", [asks_for_none, adds_in_place, keeps_the_norm, asks_for_a_method, defaults_a_method]
+)
 def test_other_layers(forward):
     plain, _ = pair()
     for layer in plain.model.layers:
