@@ -1,16 +1,18 @@
-"""Logits that are computed only when something reads them. Their cross-entropy is not such a reader."""
+"""Logits that are computed only when something reads them. The model's own cross-entropy is not such a reader."""
 
+import contextvars
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemmsmith as gs
 from gemmsmith.torch import linear, linear_cross_entropy
 
 _aten = torch.ops.aten
 _CAP = (_aten.div.Tensor, _aten.tanh.default, _aten.mul.Tensor)
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _NEED_MEMORY = (
     "tolist",
     "numpy",
@@ -18,9 +20,13 @@ _NEED_MEMORY = (
     "untyped_storage",
     "__array__",
     "__dlpack__",
+    "__deepcopy__",
     "__reduce_ex__",
     "__repr__",
 )
+_NO_GRADIENT = "The gradient of a fused loss does not pass through the logits. Use swap_layers(model, fuse_loss=False)."
+IS_IN_MODEL = contextvars.ContextVar("is_in_model", default=False)
+"""A loss that the model's caller finds is not fused, since its gradient may be awaited at the logits."""
 
 
 class Head(NamedTuple):
@@ -33,7 +39,6 @@ class Head(NamedTuple):
     cap: float | None = None
     cap_steps: int = 0
     """How many of `_CAP` have been applied to them."""
-    is_detached: bool = False
 
     def after(self, func: Any, others: tuple[Any, ...]) -> "Head | None":
         """With one more step of a soft cap, if that is what this is."""
@@ -42,6 +47,10 @@ class Head(NamedTuple):
         cap = others[0] if others else self.cap
         is_same = type(cap) in (int, float) and 0 < cap < 1e30 and self.cap in (None, cap)  # type: ignore[operator]
         return self._replace(cap=cap, cap_steps=self.cap_steps + 1) if is_same else None
+
+    def detached(self) -> "Head":
+        weight, bias = (part.detach() if isinstance(part, torch.Tensor) else part for part in (self.weight, self.bias))
+        return self._replace(x=self.x.detach(), weight=weight, bias=bias)
 
     def compute(self) -> torch.Tensor:
         y = linear(self.x, self.weight, self.bias, **self.options)
@@ -54,12 +63,15 @@ class Logits(torch.Tensor):
     """A head's result, perhaps under a soft cap or in float32, or a view of that with the same rows."""
 
     _head: Head
+    """Until it is read."""
     _computed: list[torch.Tensor]
     """Its values, once they are read. Views share the list: one that held its base could be in a cycle."""
 
     @staticmethod
     def of(head: Head, shape: Any, dtype: torch.dtype, viewed: "Logits | None" = None) -> "Logits":
-        logits: Logits = torch.Tensor._make_wrapper_subclass(Logits, shape, dtype=dtype, device=head.x.device)
+        with torch.inference_mode(False):
+            logits: Logits = torch.Tensor._make_wrapper_subclass(Logits, shape, dtype=dtype, device=head.x.device)
+        torch._C._set_throw_on_mutable_data_ptr(logits)  # An extension would get a null pointer.
         logits._head, logits._computed = head, [] if viewed is None else viewed._computed
         return logits
 
@@ -69,20 +81,23 @@ class Logits(torch.Tensor):
 
     def _read(self) -> torch.Tensor:
         if not self._computed:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 self._computed.append(self._head.compute().to(self.dtype))
+        vars(self).pop("_head", None)
         return self._computed[0].view(self.shape)
 
     def retain_grad(self) -> None:
-        raise RuntimeError(
-            "The gradient of a fused loss does not pass through the logits. Use swap_layers(model, fuse_loss=False)."
-        )
+        raise RuntimeError(_NO_GRADIENT)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func is F.cross_entropy and (loss := _cross_entropy(*args, **(kwargs or {}))) is not None:
                 return loss
+            if func is torch.autograd.grad and any(type(x) is Logits for x in tree_leaves(args[1])):
+                raise RuntimeError(_NO_GRADIENT)
+            if func == _SET_DATA:
+                raise RuntimeError("Logits beside a fused loss cannot be assigned as or to 'data'. Clone them first.")
             if getattr(func, "__name__", None) in _NEED_MEMORY and type(args[0]) is Logits:
                 args = _aten.alias(args[0]), *args[1:]
             return func(*args, **(kwargs or {}))
@@ -96,7 +111,7 @@ class Logits(torch.Tensor):
             if func is _aten.view.default and list(args[1]) == [-1, own.shape[-1]]:
                 return Logits.of(own._head, (own.shape[:-1].numel(), own.shape[-1]), own.dtype, own)
             if func is _aten.detach.default:  # Autograd saves a result in this way.
-                return Logits.of(own._head._replace(is_detached=True), own.shape, own.dtype, own)
+                return Logits.of(own._head.detached(), own.shape, own.dtype, own)
             if not kwargs and own.dtype is own._head.x.dtype and (head := own._head.after(func, args[1:])):
                 return Logits.of(head, own.shape, own.dtype)
         if type(own) is Logits and torch.Tag.inplace_view in func.tags:
@@ -106,7 +121,9 @@ class Logits(torch.Tensor):
 
 
 def _cross_entropy(input: Any, target: Any, weight: Any = None, *others: Any, **keywords: Any) -> torch.Tensor | None:
-    """None unless it is the plain loss of unread logits in float32, whose gradient nobody awaits."""
+    """None unless it is the model's plain loss of unread logits in float32."""
+    if not IS_IN_MODEL.get():
+        return None
     if type(input) is not Logits or not input._is_unread() or input.dim() != 2 or input.dtype is not torch.float32:
         return None
     if type(target) is not torch.Tensor or target.dtype is not torch.int64 or target.device != input.device:
@@ -120,12 +137,14 @@ def _cross_entropy(input: Any, target: Any, weight: Any = None, *others: Any, **
         or "reduce" in keywords
     ):
         return None
-    x, head_weight, bias, options, cap, cap_steps, is_detached = input._head
-    if is_detached or cap_steps not in (0, len(_CAP)):
+    x, head_weight, bias, options, cap, cap_steps = input._head
+    if cap_steps not in (0, len(_CAP)):
         return None
     needs_gradient = any(isinstance(part, torch.Tensor) and part.requires_grad for part in (x, head_weight, bias))
-    if torch.is_grad_enabled() and needs_gradient != input.requires_grad:  # They were converted under no_grad.
+    if torch.is_grad_enabled() and needs_gradient != input.requires_grad:  # They were cut from the graph.
         return None
+    ignored = target == keywords.get("ignore_index", -100)
+    torch._assert_async((ignored | (target >= 0) & (target < input.shape[1])).all(), "A label is out of bounds.")
     with torch.autocast(x.device.type, enabled=False):
         return linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, softcap=cap, **keywords, **options)
 

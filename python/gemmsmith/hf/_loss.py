@@ -58,7 +58,9 @@ def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
     if not is_training or obstacle(head := model.lm_head):
         return own(model, *arguments, **keywords)
     vars(head)["forward"] = functools.partial(_head_forward, model, head)
+    token = _logits.IS_IN_MODEL.set(True)
     try:
         return own(model, *arguments, **keywords)
     finally:
+        _logits.IS_IN_MODEL.reset(token)
         vars(head).pop("forward", None)

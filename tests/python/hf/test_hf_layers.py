@@ -430,18 +430,67 @@ def test_logits_are_computed_only_when_read(name, autocast, reads):
     assert own.logits.tolist() == wide.tolist()
 
 
+def token_loss(logits):
+    return torch.nn.functional.cross_entropy(logits.view(-1, 96), TOKENS.view(-1))
+
+
 def test_logits_have_a_gradient_and_can_be_written(reads):
     results = []
     for model in pair():
         output = model.train()(TOKENS, labels=TOKENS)
         output.logits.div_(2)[:, 0] = 1
-        again = torch.nn.functional.cross_entropy(output.logits.view(-1, 96), TOKENS.view(-1))
-        (output.loss + again + output.logits[:, 1:].logsumexp(-1).mean()).backward()
+        (output.loss + token_loss(output.logits) + output.logits[:, 1:].logsumexp(-1).mean()).backward()
         results.append({"logits": output.logits.detach()} | {name: x.grad for name, x in model.named_parameters()})
     assert_same(results[1], results[0])
     assert len(reads) == 1
     with pytest.raises(RuntimeError, match="fuse_loss=False"):
         output.logits.retain_grad()
+    with pytest.raises(RuntimeError, match="fuse_loss=False"):
+        torch.autograd.grad(output.loss + output.logits.sum(), output.logits)
+    with pytest.raises(RuntimeError, match="Clone them"):
+        output.logits.data = torch.zeros(2, 11, 96)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(output.logits)
+
+
+def test_a_hook_on_the_logits_sees_the_callers_loss():
+    results = []
+    for model in pair():
+        logits = model.train()(TOKENS, labels=TOKENS).logits
+        logits.register_hook(torch.neg)
+        token_loss(logits).backward()
+        results.append({name: x.grad for name, x in model.named_parameters()})
+    assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("read", [lambda y: y[:, 1:], lambda y: y.view(-1, 96), lambda y: copy.deepcopy(y.detach())])
+def test_logits_can_first_be_read_in_inference_mode(read):
+    results = []
+    for model in pair():
+        logits = model.train()(TOKENS, labels=TOKENS).logits
+        with torch.inference_mode():
+            seen = read(logits).clone()
+        logits.mul_(2).square().sum().backward()
+        results.append({"seen": seen} | {name: x.grad for name, x in model.named_parameters()})
+    assert_same(results[1], results[0])
+
+
+@pytest.mark.parametrize("label", [-1, 96])
+def test_a_label_that_is_no_class_raises(label):
+    model, labels = pair()[1].train(), TOKENS.masked_fill(TOKENS < 20, label)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        model(TOKENS, labels=labels)
+    assert model(TOKENS, labels=labels, ignore_index=label).loss.isfinite()
+
+
+def test_detached_logits_hold_no_graph_and_once_read_no_weight():
+    model, saved = pair()[1].train(), []
+    model.model.norm.register_forward_pre_hook(lambda _, given: saved.append(weakref.ref(given[0].untyped_storage())))
+    logits = model(TOKENS, labels=TOKENS).logits.detach()
+    assert saved[0]() is None
+    weight = weakref.ref(logits._head.weight.untyped_storage())
+    logits.sum()
+    assert weight() is None
 
 
 @pytest.mark.parametrize(
@@ -451,8 +500,8 @@ def test_logits_have_a_gradient_and_can_be_written(reads):
 def test_a_loss_of_anything_but_a_whole_soft_cap_reads_the_logits(change, reads):
     results = []
     for model in pair():
-        output = model.train()(TOKENS, labels=TOKENS)
-        loss = output.loss + torch.nn.functional.cross_entropy(change(output.logits).view(-1, 96), TOKENS.view(-1))
+        model.loss_function = lambda logits, **_: token_loss(logits) + token_loss(change(logits))
+        loss = model.train()(TOKENS, labels=TOKENS).loss
         loss.backward()
         results.append({"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters()})
     assert_same(results[1], results[0])
@@ -462,7 +511,7 @@ def test_a_loss_of_anything_but_a_whole_soft_cap_reads_the_logits(change, reads)
 def test_unread_logits_under_a_soft_cap_are_freed():
     output = pair("Gemma2")[1].train()(TOKENS, labels=TOKENS)
     output.loss.backward()
-    weight = weakref.ref(output.logits._head.weight)
+    weight = weakref.ref(output.logits._head.weight.untyped_storage())
     del output
     assert weight() is None
 
