@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -20,6 +21,9 @@ from gemmsmith.hf._tracer import Norm, Tracer
 from gemmsmith.torch._ops import modes
 
 _CONSTANTS = {"None": None, "True": True, "False": False}
+_MOST_STATES = 64
+"""Each costs a trace and a function, so a layer with a counter or an annealed number runs its own code after these."""
+_states: weakref.WeakKeyDictionary[torch.nn.Module, set[int]] = weakref.WeakKeyDictionary()
 
 
 class LayerReport(NamedTuple):
@@ -63,6 +67,7 @@ def _trace(module: Any, forward: Any, signature: str, dtype: Any, autocast: Any,
         return tracer.source_of(forward(module, *[x for key, x in given.items() if key not in keywords], **keywords))
 
     result, reason = tracer.attempt(run)
+    _states.setdefault(known(module).value, set()).add(hash(tuple(tracer.reads.scalars)))
     if reason is None and any(step.name == "linear" for step in tracer.trace):
         reason = "it multiplies by a weight of its own"
     if reason is not None:
@@ -87,6 +92,8 @@ def _proofs(kind: type) -> Watched[_Proof]:
 
 
 def _proof(module: Any, *constants: Any) -> _Proof:
+    if len(_states.get(module, ())) >= _MOST_STATES:
+        return _Proof(unfused=(("", "what it reads keeps changing"),))
     kind = _modules.own_class(module)
     return _proofs(kind).get(_trace, module, kind.forward, *constants) or _Proof(unfused=(("", "it reads too much"),))
 
@@ -183,6 +190,7 @@ def swap_layers(
     settings = precision, batch_invariant, max_sms
     adapters = _lora.swap_adapters(model, settings)
     for _, module in modules:
+        _states.pop(module, None)
         is_layer = isinstance(module, GradientCheckpointingLayer)
         if (is_layer or (fuse_loss and _loss.has_head(module))) and _can_be_swapped(module):
             _modules.set_forward(module, _forward if is_layer else _loss.forward)

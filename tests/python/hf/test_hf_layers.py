@@ -243,6 +243,23 @@ def test_changed_code_and_numbers_are_followed(monkeypatch):
     assert hf.explain_layers(ours)["model.layers.0"].fused == (HEAD[:-1], TAIL)
 
 
+def test_a_number_that_keeps_changing_is_not_traced_for_ever(monkeypatch):
+    from gemmsmith.hf import _layers
+
+    monkeypatch.setattr(_layers, "_MOST_STATES", 3)
+    plain, ours = pair()
+    functions = len(vars(_layers.FUNCTIONS))
+    for step in range(8):
+        for model in (plain, ours):
+            model.model.layers[0].self_attn.scaling = 0.31 + step / 10
+        assert_same(results_of(ours), results_of(plain))
+    assert len(vars(_layers.FUNCTIONS)) <= functions + 3 + 2  # The other layer and the final norm have one each.
+    assert hf.explain_layers(ours)["model.layers.0"] == ((), {"": "what it reads keeps changing"})
+    assert hf.explain_layers(ours)["model.layers.1"].fused == (HEAD, TAIL)
+    hf.swap_layers(ours)
+    assert hf.explain_layers(ours)["model.layers.0"].fused == (HEAD, TAIL)
+
+
 def asks_for_none(self, x, **keywords):
     y, weights = self.self_attn(self.input_layernorm(x), **keywords)
     return x + y if weights is None else x
