@@ -117,7 +117,7 @@ def _captured() -> str:
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     x: Any = arguments[0] if arguments else None
     found, autocast = (), None
-    if _mlps.is_served(x) and x.dim() == 3 and all(name.isidentifier() for name in keywords):
+    if _modules.is_served(x) and x.dim() == 3 and all(name.isidentifier() for name in keywords):
         entries = ["=" + _kind(y) for y in arguments] + [name + "=" + _kind(y) for name, y in keywords.items()]
         autocast = modes.autocast_type(x.device)
         found = _modules.proven(_prove, module, ",".join(entries), x.dtype, autocast, x.device, x.shape[2], _captured())

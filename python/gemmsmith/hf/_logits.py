@@ -11,7 +11,9 @@ import gemmsmith as gs
 from gemmsmith.torch import linear, linear_cross_entropy
 
 _aten = torch.ops.aten
-_CAP = (_aten.div.Tensor, _aten.tanh.default, _aten.mul.Tensor)
+_DIVIDE, _TANH, _MULTIPLY = _CAP = _aten.div.Tensor, _aten.tanh.default, _aten.mul.Tensor
+_LEAST_FACTOR = 2**-8
+"""Of the logits. Up to 1 it is moved to the head's input, which then stays within float16's range."""
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _NEED_MEMORY = (
     "tolist",
@@ -36,17 +38,27 @@ class Head(NamedTuple):
     weight: Any
     bias: torch.Tensor | None
     options: dict[str, Any]
-    cap: float | None = None
-    cap_steps: int = 0
-    """How many of `_CAP` have been applied to them."""
+    steps: tuple[tuple[Any, ...], ...] = ()
+    """What has been applied to them since: each is one of `_CAP`, and its number."""
 
     def after(self, func: Any, others: tuple[Any, ...]) -> "Head | None":
-        """With one more step of a soft cap, if that is what this is."""
-        if func not in _CAP[self.cap_steps : self.cap_steps + 1]:
+        """With one more step, if that may be part of a factor or a soft cap."""
+        has_numbers = all(type(number) in (int, float) and 0 < number < 1e30 for number in others)
+        if func not in _CAP or not has_numbers or len(self.steps) == len(_CAP):
             return None
-        cap = others[0] if others else self.cap
-        is_same = type(cap) in (int, float) and 0 < cap < 1e30 and self.cap in (None, cap)  # type: ignore[operator]
-        return self._replace(cap=cap, cap_steps=self.cap_steps + 1) if is_same else None
+        return self._replace(steps=(*self.steps, (func, *others)))
+
+    def factor_and_cap(self) -> tuple[float, float | None] | None:
+        """None if the steps are anything but one of these."""
+        match self.steps:
+            case ():
+                return 1, None
+            case ((func, number),):
+                factor = number if func is _MULTIPLY else 1 / number
+                return (factor, None) if _LEAST_FACTOR <= factor <= 1 else None
+            case ((_, cap), _, _) if self.steps == ((_DIVIDE, cap), (_TANH,), (_MULTIPLY, cap)):
+                return 1, cap
+        return None
 
     def detached(self) -> "Head":
         weight, bias = (part.detach() if isinstance(part, torch.Tensor) else part for part in (self.weight, self.bias))
@@ -54,13 +66,13 @@ class Head(NamedTuple):
 
     def compute(self) -> torch.Tensor:
         y = linear(self.x, self.weight, self.bias, **self.options)
-        for func in _CAP[: self.cap_steps]:
-            y = func(y) if func is _aten.tanh.default else func(y, self.cap)
+        for func, *numbers in self.steps:
+            y = func(y, *numbers)
         return y
 
 
 class Logits(torch.Tensor):
-    """A head's result, perhaps under a soft cap or in float32, or a view of that with the same rows."""
+    """A head's result, perhaps scaled, under a soft cap or in float32, or a view of that with the same rows."""
 
     _head: Head
     """Until it is read."""
@@ -137,14 +149,16 @@ def _cross_entropy(input: Any, target: Any, weight: Any = None, *others: Any, **
         or "reduce" in keywords
     ):
         return None
-    x, head_weight, bias, options, cap, cap_steps = input._head
-    if cap_steps not in (0, len(_CAP)):
+    if (changes := input._head.factor_and_cap()) is None:
         return None
+    (x, head_weight, bias, options, _), (factor, cap) = input._head, changes
     needs_gradient = any(isinstance(part, torch.Tensor) and part.requires_grad for part in (x, head_weight, bias))
     if torch.is_grad_enabled() and needs_gradient != input.requires_grad:  # They were cut from the graph.
         return None
     ignored = target == keywords.get("ignore_index", -100)
     torch._assert_async((ignored | (target >= 0) & (target < input.shape[1])).all(), "A label is out of bounds.")
+    if factor != 1:
+        x, bias = x * factor, None if bias is None else bias * factor
     with torch.autocast(x.device.type, enabled=False):
         return linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, softcap=cap, **keywords, **options)
 

@@ -4,7 +4,6 @@ import inspect
 from typing import Any
 
 import torch
-from torch.nn.modules import module as every_module
 
 from gemmsmith.hf import _modules
 from gemmsmith.hf._compressed import CompressedLinear
@@ -33,23 +32,7 @@ def _is_lora(module: Any) -> bool:
 
 def _is_bare(module: Any, kind: Any) -> bool:
     """Whether a call of it is that class's `forward`, and nothing else."""
-    if type(module) is not kind or "forward" in module.__dict__:
-        return False
-    return not (
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
-
-
-def _has_global_hooks() -> bool:
-    forward = len(every_module._global_forward_pre_hooks) + len(every_module._global_forward_hooks)
-    return forward + len(every_module._global_backward_pre_hooks) + len(every_module._global_backward_hooks) > 0
-
-
-def _is_served(x: Any) -> bool:
-    if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
-        return False
-    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and modes.is_traced())
-    return not (is_watched or modes.is_transformed() or _has_global_hooks())
+    return type(module) is kind and "forward" not in module.__dict__ and not _modules.has_hooks(module)
 
 
 def _can_multiply(base: Any, x: torch.Tensor) -> bool:
@@ -115,7 +98,8 @@ def _weight_and_bias(base: Any, x: torch.Tensor) -> tuple[Any, Any]:
 
 def _forward(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
-    adapter = _modules.as_in_forward(layer, _adapter(layer, x) if _is_served(x) else None)
+    is_served = _modules.is_served(x) and not modes.has_global_hooks()
+    adapter = _modules.as_in_forward(layer, _adapter(layer, x) if is_served else None)
     if adapter is None:
         return _modules.own_class(layer).forward(layer, *arguments, **keywords)
     base, (name, dropout) = layer.base_layer, adapter
@@ -159,4 +143,4 @@ def _on_new_child(parent: Any, name: str, child: Any) -> None:
         _modules.set_forward(parent, _forward)
 
 
-every_module.register_module_module_registration_hook(_on_new_child)
+torch.nn.modules.module.register_module_module_registration_hook(_on_new_child)

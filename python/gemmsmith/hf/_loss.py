@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import PreTrainedModel
 
-from gemmsmith.hf import _logits, _mlps, _modules
+from gemmsmith.hf import _logits, _modules
 from gemmsmith.hf._compressed import CompressedLinear
 from gemmsmith.hf._recorder import is_genuine
 from gemmsmith.torch._ops import modes
@@ -27,11 +27,9 @@ def has_head(module: torch.nn.Module) -> bool:
 
 def obstacle(head: Any, is_sharded: bool = False) -> str | None:
     """Why a call of `head` is not just a product, if it is not."""
-    every = torch.nn.modules.module
-    shared = every._global_forward_pre_hooks, every._global_forward_hooks, every._global_backward_pre_hooks
     if type(head) not in (torch.nn.Linear, CompressedLinear) or "forward" in vars(head):
         return "it is no plain linear layer"
-    if _modules.has_hooks(head) or any(shared) or every._global_backward_hooks:
+    if _modules.has_hooks(head) or modes.has_global_hooks():
         return "it has a hook"
     if type(head) is CompressedLinear:
         return None if head.inputs is None and head.order is None else "it quantizes or reorders its input"
@@ -42,7 +40,7 @@ def obstacle(head: Any, is_sharded: bool = False) -> str | None:
 
 def _head_forward(model: Any, head: Any, input: Any) -> Any:
     x, is_compressed = input, type(head) is CompressedLinear
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not _mlps.is_served(x) or x.dim() < 2:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not _modules.is_served(x) or x.dim() < 2:
         return type(head).forward(head, x)
     weight, autocast = head.quantized() if is_compressed else head.weight, modes.autocast_type(x.device)
     tensors = [part for part in (weight, head.bias) if isinstance(part, torch.Tensor)]

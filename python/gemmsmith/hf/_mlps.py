@@ -74,13 +74,6 @@ def prove(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, device:
     return block if block and _modules.is_steady(module, block[0]) else ()
 
 
-def is_served(x: Any) -> bool:
-    if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
-        return False
-    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and modes.is_traced())
-    return not (is_watched or modes.is_transformed())
-
-
 def width_of(module: Any, block: Block) -> int:
     """Of its result."""
     kind, weight = block[3][-1][:2]
@@ -91,7 +84,11 @@ def width_of(module: Any, block: Block) -> int:
 def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     """Pickled models refer to it by this name."""
     x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
-    block = _modules.proven(prove, module, x.dtype, modes.autocast_type(x.device), x.device) if is_served(x) else ()
+    block = (
+        _modules.proven(prove, module, x.dtype, modes.autocast_type(x.device), x.device)
+        if _modules.is_served(x)
+        else ()
+    )
     block = _modules.as_in_forward(module, block)
     if not block or x.shape[-1] != block[2]:
         return _modules.own_class(module).forward(module, *arguments, **keywords)

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeAlias
 import torch
 
 from gemmsmith._dispatch import Precision
-from gemmsmith.torch._ops.modes import precision_for
+from gemmsmith.torch._ops import modes
 
 MARK = "_gemmsmith_linear"
 """On a linear layer under `swap_layers`: the settings of any LoRA layer that wraps it, now or later."""
@@ -46,7 +46,7 @@ def settings_of(module: Any) -> Settings:
 def options_of(module: Any, x: torch.Tensor) -> dict[str, Any]:
     """The settings as keywords of a product with `x`."""
     precision, batch_invariant, max_sms = settings_of(module)
-    return {"precision": precision_for(precision, x), "batch_invariant": batch_invariant, "max_sms": max_sms}
+    return {"precision": modes.precision_for(precision, x), "batch_invariant": batch_invariant, "max_sms": max_sms}
 
 
 def is_steady(module: torch.nn.Module, formula: str) -> bool:
@@ -123,6 +123,13 @@ def _blank(original: type, forward: Callable[..., Any]) -> Any:
 
 def has_forward(module: Any, forward: Callable[..., Any]) -> bool:
     return getattr(type(module), "_gemmsmith_forward", None) is forward
+
+
+def is_served(x: Any) -> bool:
+    if type(x) is not torch.Tensor or not modes.is_plain(x) or x.dim() == 0 or not modes.is_served(x.device):
+        return False
+    is_watched = modes.is_exporting() or (not torch.compiler.is_dynamo_compiling() and modes.is_traced())
+    return not (is_watched or modes.is_transformed())
 
 
 def has_hooks(module: Any) -> bool:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.nn.modules import module as every_module
 
 from gemmsmith import _native
 from gemmsmith._dispatch import Precision
@@ -11,7 +10,7 @@ from gemmsmith._epilogue.activations import Activation, activation_field, is_gat
 from gemmsmith.torch._layers.common import activated, layer_text
 from gemmsmith.torch._layers.linear import linear
 from gemmsmith.torch._layers.mlp import mlp
-from gemmsmith.torch._ops.modes import check_options
+from gemmsmith.torch._ops.modes import check_options, has_global_hooks
 
 
 def _check_activation(kind: str, activation: Activation | None) -> None:
@@ -36,11 +35,6 @@ def _only_holds_parameters(layer: Any) -> bool:
         return False
     is_plain = type(layer).forward is torch.nn.Linear.forward and "forward" not in layer.__dict__
     return is_plain and not len(layer._backward_pre_hooks) + len(layer._backward_hooks)
-
-
-def _has_global_hooks() -> bool:
-    forward = len(every_module._global_forward_pre_hooks) + len(every_module._global_forward_hooks)
-    return bool(forward + len(every_module._global_backward_pre_hooks) + len(every_module._global_backward_hooks))
 
 
 class _Layer(torch.nn.Module):
@@ -130,7 +124,7 @@ class MLP(_Layer):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if _has_global_hooks() or not all(map(_only_holds_parameters, (gate, up, down))):
+        if has_global_hooks() or not all(map(_only_holds_parameters, (gate, up, down))):
             return self._layer_by_layer(x)
         for lay_out in up._forward_pre_hooks.values():
             x = lay_out(up, (x,))
@@ -189,4 +183,4 @@ def _keep_activation(parent: torch.nn.Module, name: str, child: Any) -> None:
         )
 
 
-every_module.register_module_module_registration_hook(_keep_activation)
+torch.nn.modules.module.register_module_module_registration_hook(_keep_activation)

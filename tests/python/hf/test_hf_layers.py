@@ -84,9 +84,13 @@ def calls(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_logits_and_gradients(name, calls):
-    plain, ours = pair(name)
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in ARCHITECTURES]
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("Phi3 in part", "Olmo2", "GptOss")],
+)
+def test_logits_and_gradients(name, device, calls):
+    plain, ours = pair(name, device)
     expected = ARCHITECTURES[name][1]
     assert hf.explain_layers(ours)["model.layers.1"].fused == expected
     theirs, own = results_of(plain), results_of(ours)
@@ -97,7 +101,8 @@ def test_logits_and_gradients(name, calls):
 
 @pytest.mark.parametrize(
     ("name", "device"),
-    [("Qwen3", "cpu"), ("Gemma2", "cpu"), ("Olmo2", "cpu"), pytest.param("Qwen3", "cuda", marks=pytest.mark.gpu)],
+    [(name, "cpu") for name in ("Qwen3", "Gemma2", "Olmo2")]
+    + [pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("Llama", "Qwen3", "Gemma2")],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
@@ -511,18 +516,31 @@ def test_detached_logits_hold_no_graph_and_once_read_no_weight():
 
 
 @pytest.mark.parametrize(
-    "change",
-    [lambda y: y / 2, lambda y: (y / 2).tanh(), lambda y: (y / 2).tanh() * 3, lambda y: y.detach().requires_grad_()],
+    ("change", "is_fused"),
+    [
+        (lambda y: y / 3, True),
+        (lambda y: y * 0.3, True),
+        (lambda y: y * 2, False),
+        (lambda y: y / 1000, False),
+        (lambda y: y / 2 / 2, False),
+        (lambda y: y.tanh(), False),
+        (lambda y: (y / 2).tanh(), False),
+        (lambda y: (y / 2).tanh() * 3, False),
+        (lambda y: (y * 2).tanh() * 2, False),
+        (lambda y: (y / 2).tanh() * 2 * 0.5, False),
+        (lambda y: y.detach().requires_grad_(), False),
+    ],
 )
-def test_a_loss_of_anything_but_a_whole_soft_cap_reads_the_logits(change, reads):
+def test_a_loss_of_anything_but_a_factor_or_a_soft_cap_reads_the_logits(change, is_fused, reads):
     results = []
     for model in pair():
+        model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, 96))
         model.loss_function = lambda logits, **_: token_loss(logits) + token_loss(change(logits))
         loss = model.train()(TOKENS, labels=TOKENS).loss
         loss.backward()
         results.append({"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters()})
     assert_same(results[1], results[0])
-    assert reads
+    assert bool(reads) != is_fused
 
 
 def test_unread_logits_under_a_soft_cap_are_freed():
@@ -561,22 +579,23 @@ def test_trainer_follows_the_plain_loss_and_saves(tmp_path, reads):
 def test_compressed_weights(device, tmp_path, calls):
     folder, _ = write(tiny_model("llama", num_hidden_layers=1), PACKED["nf4-nested"], tmp_path)
     model = hf.load_model(folder, dtype=torch.float32, device_map=device).train()
-    expected = results_of(model)
-    hf.swap_layers(model)
-    assert_same(results_of(model), expected)
+    fused = results_of(model)
+    hf.restore(model)
+    assert_same(fused, results_of(model))
     assert calls == LAYER + FINAL
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("scheme", "is_adapted"), [*[(x, False) for x in EIGHT_BITS], ("w8a8-int8-static", True)])
-def test_layers_that_quantize_their_inputs(scheme, is_adapted, tmp_path, calls):
+def test_layers_that_quantize_their_inputs(scheme, is_adapted, device, tmp_path, calls):
     folder, _ = write(tiny_model("llama", num_hidden_layers=1), scheme, tmp_path)
     plain, ours = (hf.load_model(folder, dtype=torch.float32) for _ in range(2))
     exact = hf.load_model(folder, dtype=torch.float32, quantize_activations=False)
-    assert hf.swap_mlps(ours) == []
+    hf.restore(plain)
+    hf.restore(exact)
     if is_adapted:
         (plain, ours), exact = adapted_pair((plain, ours)), adapted_pair((exact, copy.deepcopy(exact)))[0]
-    hf.swap_layers(ours)
-    theirs, own, unrounded = results_of(plain), results_of(ours), results_of(exact)
+    theirs, own, unrounded = (results_of(model.to(device)) for model in (plain, ours, exact))
     assert calls == LAYER + FINAL
     for name in theirs.keys() - {"loss"}:
         assert error_of(own[name], theirs[name]) < error_of(unrounded[name], theirs[name]) / 3, name

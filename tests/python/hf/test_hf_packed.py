@@ -112,6 +112,8 @@ def test_weights_are_as_pack_leaves_them_and_mlps_are_fused(format, tmp_path, mo
     packed = gs.pack(weight)._operand
     assert weight._static() == packed._static() and torch.equal(weight.values, packed.values)
     assert weight.scales.stride() == packed.scales.stride()
+    hf.restore(model)
+    hf.swap_mlps(model)
     seen, mlp = [], hf._mlps.mlp
     monkeypatch.setattr(hf._mlps, "mlp", lambda *given, **options: seen.append(0) or mlp(*given, **options))
     model(TOKENS)

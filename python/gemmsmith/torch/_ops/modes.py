@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.jit._trace import is_tracing
+from torch.nn.modules import module as every_module
 from torch.utils import _python_dispatch
 from torch.utils._device import DeviceContext
 
@@ -118,6 +119,12 @@ def has_function_mode() -> bool:
         return False
     kinds = [type(mode) for mode in torch.overrides._get_current_function_mode_stack()]  # type: ignore[no-untyped-call]
     return any(kind is not DeviceContext and not kind.__module__.startswith("torch.") for kind in kinds)
+
+
+def has_global_hooks() -> bool:
+    """Those that every module runs."""
+    forward = len(every_module._global_forward_pre_hooks) + len(every_module._global_forward_hooks)
+    return forward + len(every_module._global_backward_pre_hooks) + len(every_module._global_backward_hooks) > 0
 
 
 def is_transformed() -> bool:
