@@ -1,6 +1,7 @@
 """Logits that are computed only when something reads them. The model's own cross-entropy is not such a reader."""
 
 import contextvars
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemmsmith as gs
 from gemmsmith.torch import linear, linear_cross_entropy
+from gemmsmith.torch._autograd import keeps_graph
 
 _aten = torch.ops.aten
 _DIVIDE, _TANH, _MULTIPLY = _CAP = _aten.div.Tensor, _aten.tanh.default, _aten.mul.Tensor
@@ -26,9 +28,8 @@ _NEED_MEMORY = (
     "__reduce_ex__",
     "__repr__",
 )
-_NO_GRADIENT = "The gradient of a fused loss does not pass through the logits. Use swap_layers(model, fuse_loss=False)."
 IS_IN_MODEL = contextvars.ContextVar("is_in_model", default=False)
-"""A loss that the model's caller finds is not fused, since its gradient may be awaited at the logits."""
+"""Only the model's own loss is fused. One that its caller finds is PyTorch's."""
 
 
 class Head(NamedTuple):
@@ -71,6 +72,25 @@ class Head(NamedTuple):
         return y
 
 
+class Watch:
+    """Whether anything awaits the gradient of a head's logits, in any of their forms."""
+
+    def __init__(self) -> None:
+        self.is_asked = False
+        self.forms: list[weakref.ref[torch.Tensor]] = []
+
+    def __bool__(self) -> bool:
+        return self.is_asked or any((form := ref()) is not None and form.retains_grad for ref in self.forms)
+
+
+def _awaited(func: Any, args: Any) -> list[Any]:
+    """The tensors whose gradients a call asks for. FSDP hooks a model's results only to learn of the backward pass."""
+    if func is torch.Tensor.register_hook:
+        module = getattr(getattr(args[1], "func", args[1]), "__module__", None)
+        return [] if str(module).startswith("torch.distributed.fsdp.") else [args[0]]
+    return tree_leaves(args[1]) if func is torch.autograd.grad else []
+
+
 class Logits(torch.Tensor):
     """A head's result, perhaps scaled, under a soft cap or in float32, or a view of that with the same rows."""
 
@@ -78,13 +98,15 @@ class Logits(torch.Tensor):
     """Until it is read."""
     _computed: list[torch.Tensor]
     """Its values, once they are read. Views share the list: one that held its base could be in a cycle."""
+    _watch: Watch
 
     @staticmethod
-    def of(head: Head, shape: Any, dtype: torch.dtype, viewed: "Logits | None" = None) -> "Logits":
+    def of(head: Head, shape: Any, dtype: torch.dtype, watch: Watch, viewed: "Logits | None" = None) -> "Logits":
         with torch.inference_mode(False):
             logits: Logits = torch.Tensor._make_wrapper_subclass(Logits, shape, dtype=dtype, device=head.x.device)
         torch._C._set_throw_on_mutable_data_ptr(logits)  # An extension would get a null pointer.
-        logits._head, logits._computed = head, [] if viewed is None else viewed._computed
+        logits._head, logits._computed, logits._watch = head, [] if viewed is None else viewed._computed, watch
+        watch.forms.append(weakref.ref(logits))
         return logits
 
     def _is_unread(self) -> bool:
@@ -98,16 +120,14 @@ class Logits(torch.Tensor):
         vars(self).pop("_head", None)
         return self._computed[0].view(self.shape)
 
-    def retain_grad(self) -> None:
-        raise RuntimeError(_NO_GRADIENT)
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if func is F.cross_entropy and (loss := _cross_entropy(*args, **(kwargs or {}))) is not None:
                 return loss
-            if func is torch.autograd.grad and any(type(x) is Logits for x in tree_leaves(args[1])):
-                raise RuntimeError(_NO_GRADIENT)
+            for x in _awaited(func, args):
+                if type(x) is Logits:
+                    x._watch.is_asked = True
             if func == _SET_DATA:
                 raise RuntimeError("Logits beside a fused loss cannot be assigned as or to 'data'. Clone them first.")
             if getattr(func, "__name__", None) in _NEED_MEMORY and type(args[0]) is Logits:
@@ -119,13 +139,13 @@ class Logits(torch.Tensor):
         own, kwargs = args[0] if args else None, kwargs or {}
         if type(own) is Logits and own._is_unread():
             if func is _aten._to_copy.default and kwargs == {"dtype": torch.float32}:
-                return Logits.of(own._head, own.shape, torch.float32)
+                return Logits.of(own._head, own.shape, torch.float32, own._watch)
             if func is _aten.view.default and list(args[1]) == [-1, own.shape[-1]]:
-                return Logits.of(own._head, (own.shape[:-1].numel(), own.shape[-1]), own.dtype, own)
+                return Logits.of(own._head, (own.shape[:-1].numel(), own.shape[-1]), own.dtype, own._watch, own)
             if func is _aten.detach.default:  # Autograd saves a result in this way.
-                return Logits.of(own._head.detached(), own.shape, own.dtype, own)
+                return Logits.of(own._head.detached(), own.shape, own.dtype, own._watch, own)
             if not kwargs and own.dtype is own._head.x.dtype and (head := own._head.after(func, args[1:])):
-                return Logits.of(head, own.shape, own.dtype)
+                return Logits.of(head, own.shape, own.dtype, own._watch)
         if type(own) is Logits and torch.Tag.inplace_view in func.tags:
             raise RuntimeError(f"{func} cannot change the shape of logits beside a fused loss. Clone them first.")
         args, kwargs = tree_map_only(Logits, Logits._read, (args, kwargs))
@@ -160,18 +180,43 @@ def _cross_entropy(input: Any, target: Any, weight: Any = None, *others: Any, **
     if factor != 1:
         x, bias = x * factor, None if bias is None else bias * factor
     with torch.autocast(x.device.type, enabled=False):
-        return linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, softcap=cap, **keywords, **options)
+        loss = linear_cross_entropy(x.flatten(0, -2), head_weight, target, bias, softcap=cap, **keywords, **options)
+    return _Route.apply(loss, input, target, keywords)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Route(torch.autograd.Function):
+    """Passes a loss's gradient to the fused call or, if something awaits it there, to the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, logits: Logits, target: torch.Tensor, keywords: dict[str, Any]) -> Any:
+        # The head is not saved again, since a hook that offloads saved tensors would copy its weight once more.
+        ctx.head, ctx.watch, ctx.keywords = logits._head, logits._watch, keywords
+        ctx.save_for_backward(target)
+        ctx.set_materialize_grads(False)
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dloss: torch.Tensor | None) -> tuple[Any, ...]:
+        (target,), head, makes_graph = ctx.saved_tensors, ctx.head, torch.is_grad_enabled()
+        if not keeps_graph():
+            del ctx.head
+        if dloss is None or not ctx.watch:
+            return dloss, None, None, None
+        with torch.enable_grad(), torch.autocast(target.device.type, enabled=False):
+            logits = head.compute().flatten(0, -2).float().requires_grad_()
+            loss = F.cross_entropy(logits, target, **ctx.keywords)
+            return None, *torch.autograd.grad(loss, logits, dloss, create_graph=makes_graph), None, None
 
 
 class _Defer(torch.autograd.Function):
-    """Its backward pass runs only if something other than the fused loss has used the logits."""
+    """It gets a gradient only if something has used the logits, or awaits their gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, options: dict[str, Any]) -> Any:
         ctx.compressed, ctx.options = None if isinstance(weight, torch.Tensor) else weight, options
         ctx.save_for_backward(x, weight if ctx.compressed is None else None)
         ctx.set_materialize_grads(False)
-        return Logits.of(Head(x, weight, bias, options), (*x.shape[:-1], weight.shape[0]), x.dtype)
+        return Logits.of(Head(x, weight, bias, options), (*x.shape[:-1], weight.shape[0]), x.dtype, Watch())
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor | None) -> tuple[Any, ...]:

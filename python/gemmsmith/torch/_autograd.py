@@ -16,7 +16,7 @@ from gemmsmith.torch._ops import modes, operators
 from gemmsmith.torch._ops.operators import NAMES
 
 _functorch: Any = torch._C._functorch
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _is_transformed = torch._C._are_functorch_transforms_active
 _MOST_LEGACY_LEVELS = 64
 
@@ -74,7 +74,7 @@ class _Attach(torch.autograd.Function):
 
 def _is_last_use(ctx: Any) -> bool:
     """A pass that made a graph has saved the same tensors again, and a hook may give them to others too."""
-    if ctx.is_shared or _keeps_graph() or not ctx.work.kept:
+    if ctx.is_shared or keeps_graph() or not ctx.work.kept:
         return False
     return not any(getattr(saved, "unpack_hook", True) for saved in ctx._raw_saved_tensors)
 

@@ -465,14 +465,61 @@ def test_logits_have_a_gradient_and_can_be_written(reads):
         results.append({"logits": output.logits.detach()} | {name: x.grad for name, x in model.named_parameters()})
     assert_same(results[1], results[0])
     assert len(reads) == 1
-    with pytest.raises(RuntimeError, match="fuse_loss=False"):
-        output.logits.retain_grad()
-    with pytest.raises(RuntimeError, match="fuse_loss=False"):
-        torch.autograd.grad(output.loss + output.logits.sum(), output.logits)
     with pytest.raises(RuntimeError, match="Clone them"):
         output.logits.data = torch.zeros(2, 11, 96)
     with pytest.raises(RuntimeError, match="data pointer"):
         torch.utils.dlpack.to_dlpack(output.logits)
+
+
+def by_a_hook(loss, logits, _):
+    seen = []
+    logits.register_hook(lambda gradient: seen.append(gradient) or gradient.clamp_min(0))
+    loss.backward()
+    return seen[0]
+
+
+def by_retaining(loss, logits, _):
+    logits.retain_grad()
+    loss.backward()
+    return logits.grad
+
+
+def as_an_input(loss, logits, model):
+    loss.backward(inputs=[logits, *model.parameters()])
+    return logits.grad
+
+
+def after_a_fused_pass_and_a_write(loss, logits, _):
+    loss.backward(retain_graph=True)
+    logits.detach().zero_()
+    return by_a_hook(loss, logits, None)
+
+
+def with_its_own_gradient(loss, logits, _):
+    (gradient,) = torch.autograd.grad(loss, logits, create_graph=True)
+    gradient.square().sum().backward()
+    return gradient.detach()
+
+
+@pytest.mark.parametrize("name", ["Llama", "Gemma2"])
+@pytest.mark.parametrize(
+    "ask", [by_a_hook, by_retaining, as_an_input, after_a_fused_pass_and_a_write, with_its_own_gradient]
+)
+def test_the_gradient_of_the_loss_at_the_logits(name, ask):
+    results = []
+    for model in pair(name):
+        output = model.train()(TOKENS, labels=TOKENS.masked_fill(TOKENS < 20, -100))
+        gradient = ask(output.loss.div_(4), output.logits, model)
+        results.append({"logits": gradient} | {key: x.grad for key, x in model.named_parameters()})
+    assert_same(results[1], results[0])
+
+
+def test_a_loss_that_is_kept_after_its_backward_pass_holds_no_weight():
+    output = pair()[1].train()(TOKENS, labels=TOKENS)
+    loss, weight = output.loss, weakref.ref(output.logits._head.weight.untyped_storage())
+    del output
+    loss.backward()
+    assert weight() is None
 
 
 def test_a_hook_on_the_logits_sees_the_callers_loss():
