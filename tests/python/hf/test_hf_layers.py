@@ -3,7 +3,6 @@
 import copy
 import io
 import runpy
-import weakref
 from pathlib import Path
 
 import pytest
@@ -12,57 +11,15 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from support.checkpoints import FORMATS, tiny_model, write  # noqa: E402
+from support.decoders import ARCHITECTURES, HEAD, NORMED, NORMED_TAIL, SIZES, TAIL, pair  # noqa: E402
 from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of  # noqa: E402
 from support.packed_checkpoints import PACKED  # noqa: E402
 
 from gemmsmith import hf  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-HEAD = ("input_layernorm", *QKV, "rope")
-NORMED = ("input_layernorm", QKV[0], "self_attn.q_norm", QKV[1], "self_attn.k_norm", QKV[2], "rope")
-LATE_NORMS = ("input_layernorm", *QKV, "self_attn.q_norm", "self_attn.k_norm", "rope")
-PACKED_HEAD = ("input_layernorm", "self_attn.qkv_proj", "rope")
-OUT = ("self_attn.o_proj", "residual")
-TAIL = (*OUT, "post_attention_layernorm", "mlp", "residual")
-BETWEEN = ("self_attn.o_proj", "post_attention_layernorm", "residual", "pre_feedforward_layernorm")
-NORMED_TAIL = (*BETWEEN, "mlp", "post_feedforward_layernorm", "residual")
 EIGHT_BITS = [name for name in FORMATS if name != "mxfp4"]
 LAYER, FINAL = ["norm_heads", "norm_mlp"], ["rms_norm"]
-EXPERTS = {"num_experts_per_tok": 2}
-ARCHITECTURES = {
-    "Llama": ({"attention_bias": True, "mlp_bias": True}, (HEAD, TAIL)),
-    "Mistral": ({"sliding_window": 4}, (HEAD, TAIL)),
-    "Qwen2": ({}, (HEAD, TAIL)),
-    "Qwen3": ({}, (NORMED, TAIL)),
-    "Gemma": ({}, (HEAD, TAIL)),
-    "Gemma2": (
-        {"final_logit_softcapping": 2.0},
-        (HEAD, NORMED_TAIL),
-    ),
-    "Gemma3Text": ({}, (LATE_NORMS, NORMED_TAIL)),
-    "Phi3": ({}, (PACKED_HEAD, TAIL)),
-    "Phi3 in part": ({"partial_rotary_factor": 0.75}, (PACKED_HEAD, TAIL)),
-    "Olmo2": ({}, (NORMED[1:], NORMED_TAIL[:3] + NORMED_TAIL[4:])),
-    "Qwen3Moe": (EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}, (NORMED, OUT, TAIL[2:3])),
-    "Mixtral": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
-    "GptOss": (EXPERTS | {"num_local_experts": 4}, (HEAD, OUT, TAIL[2:3])),
-}
-
-
-def pair(name="Llama", device="cpu", dtype=torch.float32):
-    """A plain model whose norms and biases matter, and a swapped copy."""
-    torch.manual_seed(0)
-    config = getattr(transformers, f"{name.split()[0]}Config")(**SIZES, **ARCHITECTURES[name][0], initializer_range=0.1)
-    plain = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in plain.parameters():
-        if parameter.dim() == 1:
-            parameter.data += 0.3 * torch.randn_like(parameter)
-    ours = copy.deepcopy(plain.to(device, dtype))
-    hf.swap_layers(ours)
-    return plain, ours
 
 
 def cache_keyword(model):
@@ -416,210 +373,6 @@ def test_copies_and_restore():
     assert type(ours.model.layers[0]) is type(plain.model.layers[0])
     assert_same(results_of(ours), results_of(plain), 0)
     assert hf.explain_layers(ours)["model.layers.0"] == ((), {"": "it is not swapped"})
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """An entry for each time that deferred logits are computed."""
-    from gemmsmith.hf import _logits
-
-    made, linear = [], _logits.linear
-    monkeypatch.setattr(_logits, "linear", lambda *given, **options: made.append(1) or linear(*given, **options))
-    return made
-
-
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("name", ["Llama", "Gemma2"])
-def test_logits_are_computed_only_when_read(name, autocast, reads):
-    models = pair(name)
-    labels = TOKENS.masked_fill(TOKENS < 20, -100)
-    with torch.autocast("cpu", torch.float16, enabled=autocast):
-        theirs, own = [model.train()(TOKENS, labels=labels, num_items_in_batch=torch.tensor(7)) for model in models]
-    for model, output in zip(models, (theirs, own), strict=True):
-        output.loss.backward()
-        torch.optim.SGD(model.parameters(), lr=1.0).step()
-    assert hf.explain_layers(models[1])["lm_head"] == ((("lm_head", "loss"),), {})
-    assert (own.logits.shape, own.logits.dtype) == (theirs.logits.shape, theirs.logits.dtype)
-    wide = own.logits.float()  # As accelerate converts a model's results.
-    assert not reads
-    results = [
-        {"loss": output.loss.detach(), "logits": logits.detach()}
-        | {name: x.grad for name, x in model.named_parameters()}
-        for model, output, logits in zip(models, (theirs, own), (theirs.logits, wide), strict=True)
-    ]
-    assert_same(results[1], results[0], 1e-2 if autocast else 1e-4)
-    assert len(reads) == 1
-    assert own.logits.tolist() == wide.tolist()
-
-
-def token_loss(logits):
-    return torch.nn.functional.cross_entropy(logits.view(-1, 96), TOKENS.view(-1))
-
-
-def test_logits_have_a_gradient_and_can_be_written(reads):
-    results = []
-    for model in pair():
-        output = model.train()(TOKENS, labels=TOKENS)
-        output.logits.div_(2)[:, 0] = 1
-        (output.loss + token_loss(output.logits) + output.logits[:, 1:].logsumexp(-1).mean()).backward()
-        results.append({"logits": output.logits.detach()} | {name: x.grad for name, x in model.named_parameters()})
-    assert_same(results[1], results[0])
-    assert len(reads) == 1
-    with pytest.raises(RuntimeError, match="Clone them"):
-        output.logits.data = torch.zeros(2, 11, 96)
-    with pytest.raises(RuntimeError, match="data pointer"):
-        torch.utils.dlpack.to_dlpack(output.logits)
-
-
-def by_a_hook(loss, logits, _):
-    seen = []
-    logits.register_hook(lambda gradient: seen.append(gradient) or gradient.clamp_min(0))
-    loss.backward()
-    return seen[0]
-
-
-def by_retaining(loss, logits, _):
-    logits.retain_grad()
-    loss.backward()
-    return logits.grad
-
-
-def as_an_input(loss, logits, model):
-    loss.backward(inputs=[logits, *model.parameters()])
-    return logits.grad
-
-
-def after_a_fused_pass_and_a_write(loss, logits, _):
-    loss.backward(retain_graph=True)
-    logits.detach().zero_()
-    return by_a_hook(loss, logits, None)
-
-
-def with_its_own_gradient(loss, logits, _):
-    (gradient,) = torch.autograd.grad(loss, logits, create_graph=True)
-    gradient.square().sum().backward()
-    return gradient.detach()
-
-
-@pytest.mark.parametrize("name", ["Llama", "Gemma2"])
-@pytest.mark.parametrize(
-    "ask", [by_a_hook, by_retaining, as_an_input, after_a_fused_pass_and_a_write, with_its_own_gradient]
-)
-def test_the_gradient_of_the_loss_at_the_logits(name, ask):
-    results = []
-    for model in pair(name):
-        output = model.train()(TOKENS, labels=TOKENS.masked_fill(TOKENS < 20, -100))
-        gradient = ask(output.loss.div_(4), output.logits, model)
-        results.append({"logits": gradient} | {key: x.grad for key, x in model.named_parameters()})
-    assert_same(results[1], results[0])
-
-
-def test_a_loss_that_is_kept_after_its_backward_pass_holds_no_weight():
-    output = pair()[1].train()(TOKENS, labels=TOKENS)
-    loss, weight = output.loss, weakref.ref(output.logits._head.weight.untyped_storage())
-    del output
-    loss.backward()
-    assert weight() is None
-
-
-def test_a_hook_on_the_logits_sees_the_callers_loss():
-    results = []
-    for model in pair():
-        logits = model.train()(TOKENS, labels=TOKENS).logits
-        logits.register_hook(torch.neg)
-        token_loss(logits).backward()
-        results.append({name: x.grad for name, x in model.named_parameters()})
-    assert_same(results[1], results[0])
-
-
-@pytest.mark.parametrize("read", [lambda y: y[:, 1:], lambda y: y.view(-1, 96), lambda y: copy.deepcopy(y.detach())])
-def test_logits_can_first_be_read_in_inference_mode(read):
-    results = []
-    for model in pair():
-        logits = model.train()(TOKENS, labels=TOKENS).logits
-        with torch.inference_mode():
-            seen = read(logits).clone()
-        logits.mul_(2).square().sum().backward()
-        results.append({"seen": seen} | {name: x.grad for name, x in model.named_parameters()})
-    assert_same(results[1], results[0])
-
-
-@pytest.mark.parametrize("label", [-1, 96])
-def test_a_label_that_is_no_class_raises(label):
-    model, labels = pair()[1].train(), TOKENS.masked_fill(TOKENS < 20, label)
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        model(TOKENS, labels=labels)
-    assert model(TOKENS, labels=labels, ignore_index=label).loss.isfinite()
-
-
-def test_detached_logits_hold_no_graph_and_once_read_no_weight():
-    model, saved = pair()[1].train(), []
-    model.model.norm.register_forward_pre_hook(lambda _, given: saved.append(weakref.ref(given[0].untyped_storage())))
-    logits = model(TOKENS, labels=TOKENS).logits.detach()
-    assert saved[0]() is None
-    weight = weakref.ref(logits._head.weight.untyped_storage())
-    logits.sum()
-    assert weight() is None
-
-
-@pytest.mark.parametrize(
-    ("change", "is_fused"),
-    [
-        (lambda y: y / 3, True),
-        (lambda y: y * 0.3, True),
-        (lambda y: y * 2, False),
-        (lambda y: y / 1000, False),
-        (lambda y: y / 2 / 2, False),
-        (lambda y: y.tanh(), False),
-        (lambda y: (y / 2).tanh(), False),
-        (lambda y: (y / 2).tanh() * 3, False),
-        (lambda y: (y * 2).tanh() * 2, False),
-        (lambda y: (y / 2).tanh() * 2 * 0.5, False),
-        (lambda y: y.detach().requires_grad_(), False),
-    ],
-)
-def test_a_loss_of_anything_but_a_factor_or_a_soft_cap_reads_the_logits(change, is_fused, reads):
-    results = []
-    for model in pair():
-        model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, 96))
-        model.loss_function = lambda logits, **_: token_loss(logits) + token_loss(change(logits))
-        loss = model.train()(TOKENS, labels=TOKENS).loss
-        loss.backward()
-        results.append({"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters()})
-    assert_same(results[1], results[0])
-    assert bool(reads) != is_fused
-
-
-def test_unread_logits_under_a_soft_cap_are_freed():
-    output = pair("Gemma2")[1].train()(TOKENS, labels=TOKENS)
-    output.loss.backward()
-    weight = weakref.ref(output.logits._head.weight.untyped_storage())
-    del output
-    assert weight() is None
-
-
-def test_other_calls_get_plain_logits():
-    _, model = pair()
-    assert type(model.train()(TOKENS).logits) is type(model.eval()(TOKENS, labels=TOKENS).logits) is torch.Tensor
-    hook = model.lm_head.register_forward_hook(lambda *_: None)
-    assert type(model.train()(TOKENS, labels=TOKENS).logits) is torch.Tensor
-    assert hf.explain_layers(model)["lm_head"] == ((), {"": "it has a hook"})
-    hook.remove()
-    hf.swap_layers(model, fuse_loss=False)
-    assert type(model(TOKENS, labels=TOKENS).logits) is torch.Tensor
-
-
-def test_trainer_follows_the_plain_loss_and_saves(tmp_path, reads):
-    pytest.importorskip("accelerate")
-    options = {"max_steps": 3, "learning_rate": 1e-2, "per_device_train_batch_size": 2, "report_to": []}
-    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, gradient_accumulation_steps=2, **options)
-    data, models = [{"input_ids": row, "labels": row} for row in TOKENS] * 2, pair()
-    theirs, own = [transformers.Trainer(model, arguments, train_dataset=data).train().training_loss for model in models]
-    assert own == pytest.approx(theirs, rel=1e-4)
-    assert not reads
-    models[1].save_pretrained(tmp_path / "saved")
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-    torch.testing.assert_close(loaded.state_dict(), models[1].state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
