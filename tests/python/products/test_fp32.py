@@ -46,6 +46,9 @@ def special_cases():
         for precision in PRECISIONS:
             factors = [2.0**65, -3e19], [2.0**64, 5e19]
             yield every_product(precision, f"{prefix}overflow", "products pass fp32's range", *factors, config=config)
+        factors = [1.2345e-36, -7.7e-41, 1.5e-45, 3], [1e30, -7.654321e20, np.inf, 0]
+        for side, ordered in ("a", factors), ("b", factors[::-1]):
+            yield every_product("default", f"{prefix}tiny-{side}", "they are under any tf32", *ordered, config=config)
         factors = [1e30, -3e33, 7e5], [1e30, 9e37]
         yield every_product("default", f"{prefix}far-overflow", "so do those of low parts", *factors, config=config)
 
@@ -60,7 +63,7 @@ def product(backend, a, b, **options):
     return backend.to_numpy(gs.matmul(a, weight.T, **backend.options(), **options))
 
 
-def test_integers_of_22_bits_pass_through_either_side_exactly(backend, multiply):
+def test_integers_of_22_bits_pass_through_either_side_exactly(backend):
     """Two tf32 parts hold them."""
     integers = np.random.default_rng(0).integers(-(2**22), 2**22, (136, 136))
     assert np.array_equal(product(backend, integers, np.eye(136)), integers)
@@ -90,7 +93,7 @@ def test_the_default_is_as_accurate_as_fp32_and_far_more_than_tf32(backend, sign
         assert (errors["fast"] > 0.9 * errors["tf32"]) == (backend.name == "gpu")
 
 
-@pytest.fixture(params=[KERNELS[""], "thin-16x32"])
+@pytest.fixture(params=[*KERNELS.values(), "portable-128x128-w2x4", "thin-16x32"])
 def multiply(backend, request):
     return partial(_multiply, backend, request.param)
 
@@ -119,8 +122,8 @@ def test_sums_at_the_ends_of_the_range_are_those_of_float32(backend, multiply, l
     random = np.random.default_rng(0)
     a, b = (np.ldexp(random.standard_normal((136, 136)), scale).astype(np.float32) for scale in (left, right))
     exact = a.astype(np.float64) @ b.astype(np.float64)
-    # Among subnormals, each rounding loses up to half of the least. Terms round once in a k step, and `thin` at each k.
-    roundings = 136 if "thin-16x32" in multiply.args else 8
+    # Among subnormals, each rounding loses up to half of the least. Terms round once in a k step, the others at each k.
+    roundings = 8 if KERNELS[""] in multiply.args else 136
     assert np.abs(multiply(a, b) - exact).max() <= 2.0**-21 * np.abs(exact).max() + roundings * 2.0**-150
 
 
@@ -134,6 +137,20 @@ def test_an_infinity_changes_no_bit_outside_its_row_or_column(backend, multiply)
     with np.errstate(invalid="ignore"):
         exact = np.einsum("mk,kn->mn", a, b)
     assert np.array_equal(result, np.where(np.isfinite(exact), plain, exact), equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_tiny_number_counts_and_changes_no_bit_outside_its_row_or_column(backend, multiply):
+    a, b = np.random.default_rng(0).standard_normal((2, 136, 136)).astype(np.float32)
+    plain, others = multiply(a, b), np.ix_(np.arange(136) != 77, np.arange(136) != 9)
+    a[77] *= np.float32(2.0**-130)
+    b[:, 9], b[3, 9] = 0, np.inf
+    b[100, 9] = 2.0**-149
+    result, exact = multiply(a, b), np.einsum("mk,kn->mn", a.astype(np.float64), b)
+    assert np.array_equal(result[others], plain[others])
+    assert np.array_equal(result[:, 9], exact[:, 9])
+    assert np.abs(np.delete(result[77], 9) - np.delete(exact[77], 9)).max() <= 136 * 2.0**-150 + 2.0**-146
 
 
 def test_few_rows_never_make_terms_of_whole_weights():

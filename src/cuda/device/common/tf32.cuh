@@ -22,4 +22,10 @@ GEMMSMITH_DEVICE u32 low_tf32(u32 bits) {
   return __float_as_uint(__uint_as_float(bits) - __uint_as_float(high_tf32(bits)));
 }
 
+/// Orders numbers by magnitude, but with 0 last.
+GEMMSMITH_DEVICE u32 size_key(u32 bits) { return 2 * bits - 1; }
+
+/// Whether a number is too small for a high and a low term, as tf32 has nothing between 0 and 2^-136.
+GEMMSMITH_DEVICE bool is_tiny(u32 key) { return key < size_key(__float_as_uint(0x1p-112F)); }
+
 }  // namespace gemmsmith::device
