@@ -54,7 +54,9 @@ class Reduced {
     const Value weight =
         is_soft ? exp(x - where(top == epilogue::lowest, 0.0, top)) : where(term.outputs[0] == top, 1.0, 0.0);
     run({x}, reduce(is_soft ? "amax" : reducer.name, x, axes()), {value}, greatest);
-    run({x, top}, sum(weight, axes()), {value, as_input(greatest)}, count);
+    // Only the infinite terms of a softmax get NaN, as in PyTorch.
+    run({x, top}, sum(is_soft ? where(x == -epilogue::lowest, 1.0, weight) : weight, axes()),
+        {value, as_input(greatest)}, count);
 
     const Value initial = given ? start : Value(reduction_.initial_constant.value_or(0));
     const Value lead = initial - top - log(ties);

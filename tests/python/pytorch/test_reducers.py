@@ -27,6 +27,12 @@ def test_the_gradient_of_logsumexp_adds_up_to_one_at_any_magnitude(size):
     assert x.grad.tolist() == [[0.25, 0.25, 0, 0.25, 0.25]]
 
 
+def test_an_infinite_term_of_logsumexp_leaves_the_others_a_gradient_of_zero():
+    x = torch.tensor([[1, torch.inf, -torch.inf, 2], [torch.nan, torch.inf, 0, 1], [1, 2, 3, 4]], requires_grad=True)
+    ours = gs.fuse("logsumexp(acc + x)")(torch.zeros(3, 2), torch.zeros(2, 4), x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, x.logsumexp(-1))), equal_nan=True)
+
+
 def test_the_text_of_logsumexp_keeps_its_axes():
     fused = gs.fuse(gs.fuse(lambda acc: (gs.logsumexp(acc), gs.logsumexp(acc, None))).text())
     assert [x.shape for x in fused(*leaves((3, 2), (2, 5)))] == [(3,), ()]
