@@ -4,8 +4,8 @@
 // greatest score: bfloat16 has the range for the rest. The factor from odds to probabilities is one for each token,
 // which the two products that follow can apply. That leaves only the target's element, which is put in afterwards.
 //
-// The reference is the target's own score. Where that proves too low, one more product finds the greatest score, and
-// the first runs again. Nothing waits to find that out: those two are ragged, and as a rule have no rows.
+// The reference follows the target's own score. Where that proves too low, one more product finds the greatest score,
+// and the first runs again. Nothing waits to find that out: those two are ragged, and as a rule have no rows.
 
 #include <cmath>
 
@@ -15,8 +15,9 @@
 namespace gemmsmith::recipes {
 namespace {
 
-/// The inverse of this leaves 14 decimal orders of bfloat16's range to what it multiplies.
-constexpr double greatest_odds = 1e24;
+/// A reference lies this far above a score, so that a token's odds add up to between 10^-12 and `greatest_odds`. They
+/// and their factor then leave 26 decimal orders of bfloat16's range, either way, to what they multiply.
+constexpr double headroom = 27.5, greatest_odds = 1e12;
 
 /// What each token has one of is a matrix of one column.
 class Odds {
@@ -50,7 +51,7 @@ class Odds {
     const Value score = chunk_.cap.of(job.take("logit", logits));
     job.store(score, chunk_.expected);
     // A token with no class has odds of 0.
-    job.store(where(job.take("label", chunk_.labels) >= 0, score, INFINITY), references_);
+    job.store(where(job.take("label", chunk_.labels) >= 0, score + headroom, INFINITY), references_);
     job.run(builder_);
   }
 
@@ -94,7 +95,7 @@ class Odds {
     product.store(amax(chunk_.cap.of(acc()), {{-1}, true}), greatest);
     run_on_logits(product, offsets);
     const Value is_kept = is_in_range(job), old = job.take("reference", references_);
-    job.store(where(is_kept, old, job.take("greatest", greatest)), references_);
+    job.store(where(is_kept, old, job.take("greatest", greatest) + headroom), references_);
     job.run(builder_);
   }
 

@@ -110,6 +110,12 @@ def test_odds_of_tokens_that_are_certain_ignored_or_wrong(device):
     assert loss.isnan() and not dx[1].any() and dx[2].isnan().all() and dx[3:].isfinite().all()
 
 
+@pytest.mark.parametrize("size", [2.0**-70, 2.0**70])
+def test_odds_leave_room_for_huge_and_tiny_weights(size):
+    x, weight, target, _ = large_head("cpu", 12.0)
+    check((x / size, weight * size, target, None), wanted=(0, 1))
+
+
 def test_a_head_of_odds_has_a_second_derivative():
     found = []
     for function, dtype in (plain, torch.float64), (linear_cross_entropy, torch.bfloat16):
