@@ -341,9 +341,7 @@ class NormMlp final : public MlpRule {
     std::optional<Norm> norm = {};
   };
 
-  LinearLayer branch_layer(const Call& call) const {
-    return extras().layer(call, 3, call.arguments[10], call.arguments[11]);
-  }
+  LinearLayer branch_layer(Call& call) const { return extras().layer(call, 3, call.arguments[10], call.arguments[11]); }
 
   Parts parts_of(Call& call, const MlpArguments& layer, const TensorView& x, DType activated) const {
     const Argument &weight = call.arguments[7], &epsilon = call.arguments[8], &branch = call.arguments[9];

@@ -407,9 +407,31 @@ class NormLinear final : public Rule {
       : fields_(fields), extras_(fields, parameters = own_parameters(), {"q", "k", "v"}) {}
 
   void forward(Call& call) const override { Projections(call, fields_, extras_).forward(); }
-  void backward(Call& call) const override { Projections(call, fields_, extras_).backward(); }
+  void backward(Call& call) const override {
+    drop_unreached(call);
+    Projections(call, fields_, extras_).backward();
+  }
 
  private:
+  /// What only leads to results that have no cotangent gets no gradient, which to an optimizer is not one of zeros.
+  void drop_unreached(Call& call) const {
+    std::vector<Argument>& all = call.arguments;
+    const std::size_t count = fields_.kv_heads != 0 ? 3 : 1 + (all[5] ? 1 : 0) + (all[7] ? 1 : 0);
+    const auto has_any = [&](std::size_t first, std::size_t end) {
+      return std::ranges::any_of(std::span(call.cotangents).subspan(first, end - first), std::identity(),
+                                 &std::optional<TensorView>::has_value);
+    };
+    if (has_any(count + (fields_.returns_x ? 1 : 0), call.cotangents.size())) return;
+    const auto drop = [](Argument& argument) { std::ranges::fill(argument.gradients, std::nullopt); };
+    if (!has_any(0, count)) drop(all[1]);
+    for (std::size_t i = 0; i < count; ++i) {
+      if (fields_.kv_heads != 0 ? has_any(0, count) : has_any(i, i + 1)) continue;
+      drop(all[3 + 2 * i]), drop(all[4 + 2 * i]);
+      if (i < 2) drop(all[11 + i]);
+      std::ranges::for_each(extras_.of(call, i), drop);
+    }
+  }
+
   static std::vector<Recipe::Parameter> own_parameters() {
     return {{"x"},
             {"norm_weight"},

@@ -29,7 +29,7 @@ class ResidualLinear final : public Rule {
   }
 
  private:
-  LinearLayer layer_of(const Call& call) const { return extras_.layer(call, 0, call.arguments[2], call.arguments[3]); }
+  LinearLayer layer_of(Call& call) const { return extras_.layer(call, 0, call.arguments[2], call.arguments[3]); }
   Branch branch_of(Call& call) const {
     Keeper keeper(call, 1);
     return {call.builder, call.arguments[1], layer_of(call), keeper};

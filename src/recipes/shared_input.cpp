@@ -62,8 +62,12 @@ Extras::Extras(Fields& fields, std::vector<Recipe::Parameter>& parameters,
   quantizes_.resize(names.size());
 }
 
-LinearLayer Extras::layer(const Call& call, std::size_t index, const Argument& weight, const Argument& bias) const {
-  const auto own = std::span(call.arguments).subspan(first_ + index * extra_names.size(), extra_names.size());
+std::span<Argument> Extras::of(Call& call, std::size_t index) const {
+  return std::span(call.arguments).subspan(first_ + index * extra_names.size(), extra_names.size());
+}
+
+LinearLayer Extras::layer(Call& call, std::size_t index, const Argument& weight, const Argument& bias) const {
+  const std::span<const Argument> own = of(call, index);
   const Argument &scale = own[4], &zero_point = own[5];
   const std::optional<QuantizeOptions>& options = quantizes_[index];
   for (const Argument& extra : own) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -29,7 +30,9 @@ class Extras {
   Extras(Fields& fields, std::vector<Recipe::Parameter>& parameters, std::initializer_list<std::string_view> names);
 
   /// That with the name at `index`.
-  LinearLayer layer(const Call& call, std::size_t index, const Argument& weight, const Argument& bias) const;
+  LinearLayer layer(Call& call, std::size_t index, const Argument& weight, const Argument& bias) const;
+  /// Its extra arguments.
+  std::span<Argument> of(Call& call, std::size_t index) const;
 
  private:
   std::size_t first_;

@@ -336,6 +336,17 @@ def test_the_state_of_adapters_is_followed(is_compiled):
     check()
 
 
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Phi3", "adapted"])
+@pytest.mark.parametrize("part", ["keys", "values"])
+def test_what_a_loss_on_the_cache_does_not_reach_has_no_gradient(name, part):
+    gradients = []
+    for model in adapted_pair() if name == "adapted" else pair(name):
+        cache = model(torch.arange(12).view(2, 6), use_cache=True).past_key_values
+        getattr(cache.layers[1], part).square().sum().backward()
+        gradients.append({key: x.grad for key, x in model.named_parameters() if x.grad is not None})
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
 def test_dora_runs_between_the_fused_calls():
     plain, ours = adapted_pair(use_dora=True)
     assert_same(results_of(ours), results_of(plain))
