@@ -9,8 +9,10 @@
 namespace gemmsmith::device {
 
 /// Each thread takes `run` adjacent base columns in `rows_per_thread` rows, and loads `rows_in_flight` rows at once.
+/// With `has_whole_runs` none crosses the last column. There is then no code for edges, which takes most registers.
 template <class C>
-concept RunsConfig = requires { has(C::tile_rows, C::tile_width, C::run, C::rows_per_thread, C::rows_in_flight); };
+concept RunsConfig =
+    requires { has(C::tile_rows, C::tile_width, C::run, C::rows_per_thread, C::rows_in_flight, C::has_whole_runs); };
 
 /// The product's lanes along a thread's runs, in the rows that it has in flight.
 template <class Config>
@@ -22,15 +24,17 @@ GEMMSMITH_DEVICE bool is_interior(const Geometry& geometry, const Tile& at) {
   return at.row + Config::rows_in_flight <= at.row_end && at.column + Config::run <= geometry.width;
 }
 
-/// Calls `whole` for each packet of an `interior` run if the port allows it, or else `single` for each position.
+/// Calls `whole(packet, index, exists)` for each packet of a run if it is `interior` or whole and the port allows it,
+/// or else `single` for each position.
 template <class Config, class Port, bool interior, class Whole, class Single>
 GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, const Whole& whole, const Single& single) {
   const GlobalMatrix<Port> matrix(parameters, at);
-  if constexpr (Port::access == Access::vector && interior) {
+  if constexpr (Port::access == Access::vector && (interior || Config::has_whole_runs)) {
     using PortRun = Run<Port, Config::run>;
     auto* packets = reinterpret_cast<typename PortRun::Packet*>(matrix.at(at.row, at.column * Port::lanes));
 #pragma unroll
-    for (int index = 0; index < PortRun::packets; ++index) whole(packets[index], index);
+    for (int index = 0; index < PortRun::packets; ++index)
+      whole(packets + index, index, interior || matrix.contains(at.row, at.column));
   } else {
 #pragma unroll
     for (int i = 0; i < Config::run; ++i) single(matrix, i);
@@ -53,7 +57,11 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
       } else {
         for_run<Config, Port, interior>(
             parameters, at,
-            [&](const auto& packet, int index) { Run<Port, Config::run>::unpack(packet, index, inputs); },
+            [&]<class Packet>(const Packet* packet, int index, bool exists) {
+              Packet own = {};
+              if (exists) own = *packet;
+              Run<Port, Config::run>::unpack(own, index, inputs);
+            },
             [&](const auto& matrix, int i) { matrix.template read<interior>(at.row, at.column, inputs[i].at, i); });
       }
     });
@@ -64,7 +72,10 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
 template <class Config, class Port, bool interior, class Outputs>
 GEMMSMITH_DEVICE void write_run(const Parameters& parameters, const Tile& at, Words<Outputs> (&outputs)[Config::run]) {
   for_run<Config, Port, interior>(
-      parameters, at, [&](auto& packet, int index) { packet = Run<Port, Config::run>::pack(index, outputs); },
+      parameters, at,
+      [&](auto* packet, int index, bool exists) {
+        if (exists) *packet = Run<Port, Config::run>::pack(index, outputs);
+      },
       [&](const auto& matrix, int i) { matrix.template write<interior>(at.row, at.column, outputs[i].at, i); });
 }
 
@@ -111,7 +122,7 @@ template <class Config, class Epilogue, class Add>
 GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add& add,
                                RunReduction<Config, typename Epilogue::Outputs>& reduction) {
   using Inputs = typename Epilogue::Inputs;
-  const bool interior = is_interior<Config>(parameters.geometry, at);
+  const bool interior = !Config::has_whole_runs && is_interior<Config>(parameters.geometry, at);
   Words<Inputs> inputs[Config::rows_in_flight][Config::run];
   interior ? read_runs<Config, Inputs, true>(parameters, at, inputs)
            : read_runs<Config, Inputs, false>(parameters, at, inputs);

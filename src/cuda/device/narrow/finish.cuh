@@ -47,6 +47,7 @@ template <class Config, class Epilogue>
 class GroupFinisher {
   using Thread = NarrowThread<Config>;
   struct Runs {
+    static constexpr bool has_whole_runs = false;
     static constexpr int tile_width = slab_rows / Config::lanes, run = Config::run;
     static constexpr int rows_per_thread = Config::rows_per_thread, rows_in_flight = Config::rows_in_flight;
   };

@@ -54,6 +54,12 @@ Bands choose_bands(const problem::Product& product, const Runs& runs) {
   return {static_cast<int>(std::max<std::int64_t>(cached_bytes / band_bytes, 1)), true};
 }
 
+/// Whether some port moves packets, and none single elements.
+bool moves_whole_runs(const KernelTensors& tensors) {
+  const auto has = [&](Access access) { return tensors.count_ports(access) > 0; };
+  return has(Access::vector) && !has(Access::direct) && !has(Access::adjacent);
+}
+
 }  // namespace
 
 Step map_step(problem::Product product, const Target& target) {
@@ -66,9 +72,10 @@ Step map_step(problem::Product product, const Target& target) {
   const std::optional<problem::RowSum>& sum = product.row_sum;
   if (sum) tensors.sources.push_back({sum->source, has_aligned_rows(sum->source) ? Access::vector : Access::direct});
   // A row sum's weights have no say in the layout.
-  const Runs runs = choose_runs(product, tensors.all());
+  Runs runs = choose_runs(product, tensors.all());
   if (sum && sum->weights) tensors.sources.push_back({*sum->weights});
   access_by_runs(tensors, runs.run);
+  runs.are_whole = product.width % runs.run == 0 && moves_whole_runs(tensors);
 
   const std::string tile = fmt::format("{}x{}", runs.tile_rows, runs.tile_width);
   Skeleton skeleton{.name = "map", .variant = "_" + tile};

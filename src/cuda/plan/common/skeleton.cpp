@@ -62,6 +62,7 @@ void Skeleton::define_axes(const problem::Product& product) {
 void Skeleton::define_runs(const Runs& runs) {
   define("tile_rows", runs.tile_rows).define("tile_width", runs.tile_width);
   define("run", runs.run).define("rows_per_thread", runs.rows_per_thread).define("rows_in_flight", runs.rows_in_flight);
+  define("has_whole_runs", runs.are_whole);
 }
 
 void Skeleton::define_operands(const problem::Product& product, int stage_depth) {

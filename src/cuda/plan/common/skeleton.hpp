@@ -18,6 +18,7 @@ struct Runs {
   int tile_rows = 0;
   int tile_width = 0;
   int rows_in_flight = 1;
+  bool are_whole = false;
 };
 
 /// A kernel apart from its epilogue: a function of the device code, and the generated `Config` that it is given. Each
