@@ -12,6 +12,8 @@ using epilogue::Store;
 
 /// One thread folds the partials of an element. Beyond this many, an earlier step folds them in groups.
 constexpr std::int64_t most_terms = 48;
+/// It loads this many at once.
+constexpr std::int64_t terms_in_flight = 16;
 
 /// `terms` contiguous arrays of `elements` floats, one after another.
 struct Partials {
@@ -76,7 +78,8 @@ Product fold_pieces(const Product& product, std::int64_t piece_rows, const epilo
 
 /// Folds every `groups`-th term together, leaving `groups` of them.
 Product fold_in_groups(Partials& partials, const epilogue::Reducer* fold, Product& owner) {
-  const std::int64_t groups = ceil_div(partials.terms, most_terms);
+  const bool is_short = partials.terms <= terms_in_flight * terms_in_flight;  // Each step then waits for memory once.
+  const std::int64_t groups = ceil_div(partials.terms, is_short ? terms_in_flight : most_terms);
   Matrix from = partials.as_rows(groups);
   from.term_stride = groups * partials.elements;
   from.terms_end = partials.terms * partials.elements;
