@@ -24,6 +24,7 @@ ARCHITECTURES = {
     "Qwen3-0.6B": ("qwen3", (1024, 3072, 16, 8, 128), True),
     "Gemma-7B": ("gemma", (3072, 24576, 16, 16, 256), True),
     "Phi-3-mini": ("phi3", (3072, 8192, 32, 32, 96), False),
+    "SmolLM2-135M": ("llama", (576, 1536, 9, 3, 64), True),
 }
 WEIGHT_DEVIATION = 0.02
 GROUP = 128

@@ -1,5 +1,6 @@
 """Whole models under `swap_layers`, beside transformers in bfloat16: decoding, generation and training."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,8 @@ VOCABULARY = 32000
 # The layers, the sequences and their length.
 TRAINING = {LLAMA: (2, 4, 2048), QWEN3: (8, 8, 2048)}
 SMALL_TRAINING, LORA_TRAINING, RANK = (8, 2, 512), (2, 2, 2048), 16
+SMALL, SMALL_LAYERS, SIZES = "SmolLM2-135M", 4, ((1, 7), (3, 333), (16, 1024))
+TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "float32": torch.float32}
 # Against float32, a result may be this many times as far off as the plain model's, which counts as at least the second.
 TOLERANCE, LEAST_ERROR = 1.5, 2**-10
 # cuDNN's attention builds a plan for each new length, which would hide all else in a first generation.
@@ -194,15 +197,30 @@ def _training(exact: Any, plain: Any, peers: dict[str, timing.Contender], batch:
     )
 
 
-def training(model: str, sizes: tuple[int, int, int], options: Options | None) -> Trial:
+def training(
+    model: str, sizes: tuple[int, int, int], options: Options | None, dtype: torch.dtype = torch.bfloat16
+) -> Trial:
     """Without `options`, no peer is compiled."""
     layers, batch, length = sizes
     exact = random_model(model, layers, VOCABULARY)
-    plain = twin(exact, torch.bfloat16)
+    plain = twin(exact, dtype)
     rotation = plain.model.rotary_emb(normal(1), torch.arange(length, device=exact.device)[None])
     losses = _compiled(lambda tokens: _loss_in_one_graph(plain, rotation, tokens), options) if options else {}
     peers = {PLAIN: _step(plain)} | {name: _step(plain, loss_of) for name, loss_of in losses.items()}
     return _training(exact, plain, peers, batch, length)
+
+
+@torch.no_grad()
+def _last_logits(model: Any, tokens: Tensor) -> dict[str, Tensor]:
+    return {"the logits": model(tokens, logits_to_keep=1).logits}
+
+
+def prefill(model: str, sizes: tuple[int, int, int], dtype: torch.dtype) -> Trial:
+    exact = random_model(model, sizes[0], VOCABULARY)
+    plain, tokens = twin(exact, dtype), torch.randint(VOCABULARY, sizes[1:], device=exact.device)
+    contenders: dict[str, timing.Contender] = {OURS: partial(_last_logits, swapped(twin(plain))), PLAIN: partial(_last_logits, plain)}
+    expected = _last_logits(exact, tokens)
+    return Trial("swap_layers", contenders, [(tokens,)], lambda x: _errors(x(tokens), expected), contenders[PLAIN])
 
 
 def lora_training(adapters: torch.dtype) -> Trial:
@@ -252,6 +270,13 @@ def model_train_small(_: Options) -> Workloads:
 def model_lora(_: Options) -> Workloads:
     for name, dtype in (("float32", torch.float32), ("bf16", torch.bfloat16)):
         yield f"adapters in {name}", partial(_measure, partial(lora_training, dtype))
+
+
+def model_sizes(_: Options) -> Workloads:
+    for (name, dtype), size in itertools.product(TYPES.items(), SIZES):
+        sizes = SMALL_LAYERS, *size
+        yield f"prefill at {label(size)}, {name}", partial(_measure, partial(prefill, SMALL, sizes, dtype))
+        yield f"training at {label(size)}, {name}", partial(_measure, partial(training, SMALL, sizes, None, dtype))
 
 
 def model_others(options: Options) -> Workloads:

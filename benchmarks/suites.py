@@ -48,6 +48,7 @@ SUITES = {
     "model-train": Suite("model_suites:model_train", FASTEST_PEER),
     "model-train-small": Suite("model_suites:model_train_small", "transformers"),
     "model-lora": Suite("model_suites:model_lora", "peft"),
+    "model-sizes": Suite("model_suites:model_sizes", "transformers"),
     "model-others": Suite("model_suites:model_others", FASTEST_PEER),
     "dense": Suite("dense_suites:dense", "cuBLAS"),
     "shapes": Suite("shape_suites:shapes", "cuBLAS", summary=summaries.spread, shown=10),

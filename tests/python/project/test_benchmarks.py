@@ -247,6 +247,7 @@ def tiny_models(load, tiny_suites, monkeypatch):
     monkeypatch.setattr(data, "WEIGHT_DEVIATION", 0.08)
     sizes = {"DECODE_LAYERS": 1, "DECODE_BATCHES": [3], "CONTEXT": 9, "PROMPT": 3, "NEW_TOKENS": 4, "VOCABULARY": 100}
     sizes |= {"SMALL_TRAINING": (1, 2, 20), "LORA_TRAINING": (1, 2, 20), "GENERATE_LAYERS": {suites.QWEN3: 1}}
+    sizes |= {"SMALL_LAYERS": 1, "SIZES": [(2, 20)]}
     for name, value in (sizes | {"TRAINING": dict.fromkeys(suites.TRAINING, (1, 2, 20))}).items():
         monkeypatch.setattr(suites, name, value)
     return suites
@@ -260,6 +261,7 @@ def tiny_models(load, tiny_suites, monkeypatch):
         ("model-train", "| ratio | gemmsmith MiB | transformers MiB | torch.compile MiB |"),
         ("model-train-small", "| transformers µs | ratio |"),
         ("model-lora", "| peft µs | ratio |"),
+        ("model-sizes", "| training at 2×20, fp16 | 10.0 |"),
         ("model-others", "| Phi-3-mini at batch 1, bf16 | 10.0 |"),
     ],
     ids=lambda text: "table" if " " in text else text,
