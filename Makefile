@@ -109,7 +109,7 @@ gpu-test: $(if $(wildcard $(BUILD)/cmake/build.ninja),build)
 	@$(STAGED) $(RUN_PYTHON) -c "import gemmsmith._native as native; \
 	  raise SystemExit('No usable GPU was found.' if native.default_gpu() is None else 0)"
 	$(run_cpp_tests)
-	OMP_NUM_THREADS=1 $(STAGED) $(RUN_PYTHON) -m pytest -m gpu -n $$(($(JOBS) < 12 ? $(JOBS) : 12)) $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(STAGED) $(RUN_PYTHON) -m pytest -m gpu --dist worksteal -n $$(($(JOBS) < 12 ? $(JOBS) : 12)) $(PYTEST_ARGS)
 	$(if $(SUITES),$(STAGED) $(RUN_PYTHON) benchmarks/compare.py $(SUITES))
 
 comma := ,
