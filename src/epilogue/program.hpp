@@ -30,8 +30,9 @@ struct Port {
   /// For a number on the host this is float32 or int32, and is what the number must be converted to.
   DType dtype = DType::float32;
   bool on_host = false;
-  /// What an input port gives: its elements, 32 bits of each of 64, or the index of the row over the whole batch.
-  enum class Role : std::uint8_t { elements, low_word, high_word, row_counter };
+  /// What an input port gives: its elements, 32 bits of each of 64, the index of the row over the whole batch, or the
+  /// result of the last store. That reduces each row, and does not read this port: see problem/reuse.hpp.
+  enum class Role : std::uint8_t { elements, low_word, high_word, row_counter, last_store };
   Role role = Role::elements;
   /// An output port folds the positions that share an element of it, and an input port its matrix's terms.
   const Reducer* fold = nullptr;

@@ -63,6 +63,8 @@ Hardware hardware_named(std::string_view arch, Device device) {
 }
 
 std::vector<Part> parts_of(const problem::Validated& problem, const Hardware& hardware) {
+  if (hardware && problem.in_one_pass && cuda::holds_whole_rows(*problem.in_one_pass))
+    return {{*problem.in_one_pass, problem.options}};
   std::vector<Part> parts;
   if (problem.offsets_check) parts.push_back({*problem.offsets_check});
   for (const auto& [product, purpose] : problem.preparations) {

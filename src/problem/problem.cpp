@@ -10,6 +10,7 @@
 #include "problem/problem_list.hpp"
 #include "problem/quantized_outputs.hpp"
 #include "problem/ragged.hpp"
+#include "problem/reuse.hpp"
 #include "problem/scales.hpp"
 #include "problem/shapes.hpp"
 #include "problem/tensor_checks.hpp"
@@ -152,39 +153,44 @@ void mark_ragged_stores(Product& product, const Shapes& shapes, const Options& o
   }
 }
 
+Validated validate_one_pass(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
+  const epilogue::Graph& graph = epilogue.graph();
+  check_options(graph.name, options);
+  if (options.batch_invariant) check_batch_invariant(graph, arguments);
+  const Shapes shapes = infer_shapes(graph, arguments);
+  check_two_parts(graph.name, arguments);
+  check_outputs(graph, arguments, shapes);
+  const epilogue::LaneAssignment lanes = epilogue::assign_lanes(graph, shapes.widths, comes_in_halves(arguments.b));
+
+  Validated validated;
+  validated.epilogue = epilogue;
+  validated.options = options;
+  validated.device = arguments.a.values().device;
+
+  Product product = with_sizes(shapes, lanes);
+  product.batch_invariant = options.batch_invariant;
+  product.groups = groups_of(arguments, shapes);
+  if (product.groups && !options.trusts_offsets) validated.offsets_check = place_check(product, shapes);
+  validated.preparations = place_operands(graph.name, product, arguments, shapes);
+  place_positions(product, arguments, validated.preparations);
+  const OperandPorts ports = place_scales(product, arguments, shapes, validated.preparations);
+  for (Preparation& preparation : validated.preparations) preparation.product.workspace_bytes = product.workspace_bytes;
+  place_epilogue(product, arguments, shapes, ports,
+                 epilogue::lower(graph, shapes.widths, lanes, types_of(arguments, shapes, options, ports)));
+  if (arguments.offsets) mark_ragged_stores(product, shapes, options);
+  place_quantizations(std::move(product), arguments, shapes, validated);
+  return validated;
+}
+
 }  // namespace
 }  // namespace problem
 
 Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
-  const epilogue::Graph& graph = epilogue.graph();
-  problem::check_options(graph.name, options);
-  if (options.batch_invariant) problem::check_batch_invariant(graph, arguments);
-  const problem::Shapes shapes = problem::infer_shapes(graph, arguments);
-  problem::check_two_parts(graph.name, arguments);
-  problem::check_outputs(graph, arguments, shapes);
-  const epilogue::LaneAssignment lanes =
-      epilogue::assign_lanes(graph, shapes.widths, problem::comes_in_halves(arguments.b));
-
-  auto validated = std::make_shared<problem::Validated>();
+  const std::optional<problem::Reuse> reuse = problem::find_reuse(epilogue, arguments);
+  auto validated = std::make_shared<problem::Validated>(
+      reuse ? problem::validate(*reuse, options) : problem::validate_one_pass(epilogue, arguments, options));
   validated->epilogue = epilogue;
-  validated->options = options;
-  validated->device = arguments.a.values().device;
   validated->signature.assign(arguments);
-
-  problem::Product product = problem::with_sizes(shapes, lanes);
-  product.batch_invariant = options.batch_invariant;
-  product.groups = problem::groups_of(arguments, shapes);
-  if (product.groups && !options.trusts_offsets) validated->offsets_check = problem::place_check(product, shapes);
-  validated->preparations = problem::place_operands(graph.name, product, arguments, shapes);
-  problem::place_positions(product, arguments, validated->preparations);
-  const problem::OperandPorts ports = problem::place_scales(product, arguments, shapes, validated->preparations);
-  for (problem::Preparation& preparation : validated->preparations)
-    preparation.product.workspace_bytes = product.workspace_bytes;
-  problem::place_epilogue(
-      product, arguments, shapes, ports,
-      epilogue::lower(graph, shapes.widths, lanes, problem::types_of(arguments, shapes, options, ports)));
-  if (arguments.offsets) problem::mark_ragged_stores(product, shapes, options);
-  problem::place_quantizations(std::move(product), arguments, shapes, *validated);
   if (problem::is_recording()) validated->entry = problem::Entry(epilogue, arguments, options).line();
   validated_ = std::move(validated);
 }

@@ -39,6 +39,8 @@ struct Validated {
   Task task;
   /// The same results with quantizing stores, if there can be any, for a back end that agrees to them.
   std::optional<Task> in_tile;
+  /// For a `Reuse`: what does the work of the preparations and the task, for a back end that agrees to it.
+  std::optional<Product> in_one_pass;
   /// Its line in a list of problems, if one is being recorded.
   std::string entry = {};
 };

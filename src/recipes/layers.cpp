@@ -109,7 +109,8 @@ void Pass::multiply(Builder& builder, const Operand& a, const Operand& b) {
   builder.product(epilogue, arguments);
 }
 
-void Pass::map(Builder& builder, const Dims& shape) const {
+void Pass::map(Builder& builder, const Dims& shape) {
+  if (reused) store(reused->first, reused->second);
   if (!values.empty()) builder.map(Epilogue(names, values, builder.name), arguments.inputs, arguments.outputs, shape);
 }
 

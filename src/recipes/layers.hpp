@@ -71,17 +71,20 @@ struct Pass {
   /// A new input, for `given`. A name may be used again.
   Value take(std::string_view name, const Input& given);
   void store(const Value& value, const TensorView& output);
+  /// Stores a reduction that other values use, and returns it. Only `map` takes one: see problem/reuse.hpp.
+  Value reuse(const Value& reduction, const TensorView& output) { return reused.emplace(reduction, output).first; }
   /// On a product of a forward pass.
   void multiply(Builder& builder, const Operand& a, const Operand& b);
   /// On a product of a backward pass.
   void run(Builder& builder, const Operand& dy, const Operand& weight, const std::optional<TensorView>& scale,
            const std::optional<TensorView>& offsets = {});
   /// By itself.
-  void map(Builder& builder, const Dims& shape) const;
+  void map(Builder& builder, const Dims& shape);
 
   std::vector<Value> names = {}, values = {};
   Arguments arguments = {};
   std::set<std::string> taken = {};
+  std::optional<std::pair<Value, TensorView>> reused = {};
 };
 
 /// An activation between two products.

@@ -32,9 +32,8 @@ class RmsNorm final : public Rule {
     const TensorView y = call.layer_result((residual ? residual : x).tensor().dtype, x.sizes);
     const Norm norm(fields_, call.arguments[1], call.arguments[2], rows,
                     call.for_backward(DType::float32, {count_of(x.sizes, 1), 1}));
-    norm.measure(builder);
     Pass pass;
-    const Value result = norm.terms(pass).result();
+    const Value result = norm.measured_terms(pass).result();
     pass.store(residual ? result + pass.take("residual", stream_rows(builder, residual)) : result,
                token_rows(y, x, x.sizes.back()));
     pass.map(builder, rows.shape);
@@ -88,8 +87,7 @@ Value Norm::mean(const Value& total) const {
 
 Value Norm::row_sum(const Value& value) const { return sum(value, {.axis = axes_, .keepdims = true}); }
 
-Value Norm::factor(Pass& pass) const {
-  const Value squares = pass.take("squares", squares_);
+Value Norm::factor(Pass& pass, const Value& squares) const {
   return rsqrt(mean(squares) + pass.take("epsilon", epsilon_.input()));
 }
 
@@ -102,6 +100,11 @@ Value Norm::gain(Pass& pass) const {
 
 Norm::Terms Norm::terms(Pass& pass) const { return {pass.take("x", x_), factor(pass), gain(pass)}; }
 
+Norm::Terms Norm::measured_terms(Pass& pass) const {
+  const Value x = pass.take("x", x_);
+  return {x, factor(pass, pass.reuse(row_sum(x * x), squares_)), gain(pass)};
+}
+
 void Norm::fold(Builder& builder, SharedInput& input, Pass& pass, const Value& value,
                 const std::function<void()>& run) const {
   measure(pass, value);
@@ -110,12 +113,6 @@ void Norm::fold(Builder& builder, SharedInput& input, Pass& pass, const Value& v
   run();
   Pass second;
   input.feed(second, terms(second).result(), [&] { second.map(builder, x_.shape); });
-}
-
-void Norm::measure(Builder& builder) const {
-  Pass pass;
-  measure(pass, pass.take("x", x_));
-  pass.map(builder, x_.shape);
 }
 
 void Norm::store_weight_gradient(Builder& builder, Pass& pass, const Terms& terms, const Value& d) const {
@@ -134,15 +131,19 @@ TensorView Norm::store_overlap(Builder& builder, Pass& pass, const Value& produc
   return overlap;
 }
 
-Value Norm::pull_back(Pass& pass, const Terms& terms, const Value& d, const std::vector<TensorView>& overlaps,
+Value Norm::found_overlap(Builder& builder, Pass& pass, const Terms& terms, const Value& d) const {
+  return pass.reuse(row_sum(d * terms.result()), builder.empty(DType::float32, squares_.shape));
+}
+
+Value Norm::pull_back(Pass& pass, const Terms& terms, const Value& d, const Value& overlap,
                       const std::optional<TensorView>& cotangent) const {
-  const Value dx = terms.factor * (d * terms.gain - terms.unit() * mean(total_of(pass, overlaps)));
+  const Value dx = terms.factor * (d * terms.gain - terms.unit() * mean(overlap));
   return cotangent ? dx + terms.x * (pass.take("dsquares", *cotangent) * 2.0) : dx;
 }
 
 void Norm::store_gradient(Pass& pass, const Terms& terms, const Value& d, const Pull& pull) const {
   if (!pull.dx) return;
-  Value dx = pull_back(pass, terms, d, pull.overlaps, pull.of_squares);
+  Value dx = pull_back(pass, terms, d, total_of(pass, pull.overlaps), pull.of_squares);
   for (const std::optional<TensorView>& other : pull.others) {
     if (other) dx = dx + pass.take("other", *other);
   }

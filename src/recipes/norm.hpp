@@ -35,7 +35,6 @@ class Norm {
   void fold(Builder& builder, SharedInput& input, Pass& pass, const Value& value,
             const std::function<void()>& run) const;
   /// Only writes the squares.
-  void measure(Builder& builder) const;
   void measure(Pass& pass, const Value& x) const { pass.store(row_sum(x * x), squares_); }
 
   struct Terms {
@@ -44,15 +43,19 @@ class Norm {
     Value result() const { return unit() * gain; }
   };
   Terms terms(Pass& pass) const;
+  /// The same where `pass` finds the squares too.
+  Terms measured_terms(Pass& pass) const;
 
   /// Stores the weight's gradient, if that is wanted. `d` is the gradient of the norm's result.
   void store_weight_gradient(Builder& builder, Pass& pass, const Terms& terms, const Value& d) const;
   /// Stores Σ `products` over each row, and returns where. `pull_back` takes that of d and the norm's result, which
   /// equals that of the next product's result and its gradient.
   TensorView store_overlap(Builder& builder, Pass& pass, const Value& products) const;
-  /// x's gradient, for the sum of `overlaps`. `cotangent` is that of the squares, which only a second derivative has.
-  Value pull_back(Pass& pass, const Terms& terms, const Value& d, const std::vector<TensorView>& overlaps,
+  /// x's gradient. `cotangent` is that of the squares, which only a second derivative has.
+  Value pull_back(Pass& pass, const Terms& terms, const Value& d, const Value& overlap,
                   const std::optional<TensorView>& cotangent) const;
+  /// The overlap for that, where `pass` finds it too.
+  Value found_overlap(Builder& builder, Pass& pass, const Terms& terms, const Value& d) const;
 
   struct Pull {
     /// Those of the layers' results. With none, x's gradient takes a pass of its own.
@@ -69,7 +72,8 @@ class Norm {
 
  private:
   void store_gradient(Pass& pass, const Terms& terms, const Value& d, const Pull& pull) const;
-  Value factor(Pass& pass) const;
+  Value factor(Pass& pass) const { return factor(pass, pass.take("squares", squares_)); }
+  Value factor(Pass& pass, const Value& squares) const;
   Value gain(Pass& pass) const;
   Value mean(const Value& total) const;
   Value row_sum(const Value& value) const;

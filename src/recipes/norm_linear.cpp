@@ -280,10 +280,9 @@ class Projections {
   void finish(const HeadPiece& piece, const TensorView& z) {
     const Projection& own = projections_[piece.projection];
     const TensorView out = piece_of(piece, own.result);
-    if (own.head_weight != nullptr) head_norm(own).measure(builder_);
     Pass pass;
     const Value x =
-        own.head_weight != nullptr ? head_norm(own).terms(pass).result() : pass.take("z", piece_of(piece, z));
+        own.head_weight != nullptr ? head_norm(own).measured_terms(pass).result() : pass.take("z", piece_of(piece, z));
     pass.store(piece.is_rotated ? rotation_of(own).apply(pass, x) : x, out);
     pass.map(builder_, out.shape);
   }
@@ -312,18 +311,16 @@ class Projections {
       given.push_back(cotangent_of(call_, given.size()));
     }
     const TensorView whole = builder_.empty(gradient_type(dtype_), {tokens_.value, starts.back()});
-    Tensors of_heads(pieces_.size());
-    builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {
-      const std::size_t index = pieces_[i].projection;
-      if (projections_[index].head_weight != nullptr) of_heads[i] = sum_over_heads(pieces_[i], given[index]);
-    });
-    builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {
-      const std::size_t index = pieces_[i].projection;
-      if (finds_overlaps) overlaps.push_back(builder_.empty(DType::float32, {tokens_.value, 1}));
-      pull_back(pieces_[i], given[index], of_heads[i],
-                sliced(whole, 1, starts[index], projections_[index].columns.value),
-                finds_overlaps ? std::optional(overlaps.back()) : std::nullopt);
-    });
+    // A norm's pass takes many registers, which would leave the others in its launch too few threads.
+    for (const bool has_norm : {true, false}) {
+      builder_.side_by_side(static_cast<int>(pieces_.size()), [&](int i) {
+        const std::size_t index = pieces_[i].projection;
+        if ((projections_[index].head_weight != nullptr) != has_norm) return;
+        if (finds_overlaps) overlaps.push_back(builder_.empty(DType::float32, {tokens_.value, 1}));
+        pull_back(pieces_[i], given[index], sliced(whole, 1, starts[index], projections_[index].columns.value),
+                  finds_overlaps ? std::optional(overlaps.back()) : std::nullopt);
+      });
+    }
 
     const std::vector<LinearLayer>& layers = input_.value().layers();
     const auto of_layer = [&](const TensorView& all, std::size_t i) {
@@ -338,34 +335,21 @@ class Projections {
     return gradients;
   }
 
-  /// The gradient of the weight of a projection's norm. It returns that norm's overlap.
-  TensorView sum_over_heads(const HeadPiece& piece, const TensorView& given) {
-    const Projection& own = projections_[piece.projection];
-    const Norm norm = head_norm(own);
-    const TensorView dy = piece_of(piece, given);
-    Pass pass;
-    const Value d = rotation_of(own).apply_back(pass, pass.take("dy", dy));
-    const Norm::Terms terms = norm.terms(pass);
-    norm.store_weight_gradient(builder_, pass, terms, d);
-    const TensorView overlap = norm.store_overlap(builder_, pass, d * terms.result());
-    pass.map(builder_, dy.shape);
-    return overlap;
-  }
-
-  /// Writes a piece of `dz`, and perhaps its Σ (z − bias)·dz for each token.
-  void pull_back(const HeadPiece& piece, const TensorView& given, const std::optional<TensorView>& of_heads,
-                 const TensorView& dz, const std::optional<TensorView>& overlap) {
+  /// Writes a piece of `dz` and the gradient of its norm's weight, and perhaps its Σ (z − bias)·dz for each token.
+  void pull_back(const HeadPiece& piece, const TensorView& given, const TensorView& dz,
+                 const std::optional<TensorView>& overlap) {
     const Projection& own = projections_[piece.projection];
     const HeadAxes axes = axes_of(own);
     Pass pass;
     const Value dy = pass.take("dy", piece_of(piece, given));
     Value value = piece.is_rotated ? rotation_of(own).apply_back(pass, dy) : dy;
     std::optional<Value> z;
-    if (of_heads) {
+    if (own.head_weight != nullptr) {
       const Norm norm = head_norm(own);
       const Norm::Terms terms = norm.terms(pass);
       const std::optional<TensorView>& of_squares = own.squares.cotangent;
-      value = norm.pull_back(pass, terms, value, {*of_heads},
+      norm.store_weight_gradient(builder_, pass, terms, value);
+      value = norm.pull_back(pass, terms, value, norm.found_overlap(builder_, pass, terms, value),
                              of_squares ? std::optional(squares_view(own, *of_squares)) : std::nullopt);
       if (own.z.cotangent) value = value + pass.take("dz", piece_of(piece, *own.z.cotangent));
       z = terms.x;

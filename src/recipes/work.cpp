@@ -147,7 +147,7 @@ double Work::flops() const {
   double total = 0;
   for (const work::Step& step : planned_->builder.steps) {
     const auto* product = std::get_if<work::ProductCall>(&step.call);
-    if (product == nullptr || product->is_rare) continue;
+    if (product == nullptr || product->is_rare || product->epilogue.graph().has_passes) continue;
     const problem::Shapes shapes = problem::infer_shapes(product->epilogue.graph(), product->arguments);
     const auto size = [](std::int64_t count) { return static_cast<double>(count); };
     total += 2 * size(shapes.ragged ? 1 : element_count(shapes.batch)) * size(shapes.m) * size(shapes.widths.n) *

@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "ops/call_checks.hpp"
+#include "problem/reuse.hpp"
 #include "problem/signature.hpp"
 #include "work/runs.hpp"
 
@@ -71,6 +72,10 @@ void Builder::add(Step step) {
 }
 
 void Builder::product(const Epilogue& epilogue, const Arguments& arguments, const std::optional<Options>& own) {
+  if (const auto reuse = is_taped ? problem::find_reuse(epilogue, arguments) : std::nullopt) {
+    product(reuse->first.epilogue, reuse->first.arguments, own);
+    return product(reuse->second.epilogue, reuse->second.arguments, own);
+  }
   ProductCall call{epilogue, arguments, own.value_or(options)};
   for (std::size_t i = 0; !own && arguments.offsets && !options.trusts_offsets && i < arguments.outputs.size(); ++i)
     call.options.zero_unused_rows[i] = !adds_to(arguments.outputs[i]);

@@ -12,9 +12,9 @@ using epilogue::Type;
 using Kind = Instruction::Kind;
 
 std::string_view name_of(Access access) {
-  constexpr std::string_view names[] = {
-      "host_number", "direct",        "counter", "reduced",           "folded", "vector", "adjacent", "per_run",
-      "row_vector",  "column_vector", "staged",  "staged_transposed", "shifted"};
+  constexpr std::string_view names[] = {"host_number",   "direct",   "counter",           "reduced",     "folded",
+                                        "vector",        "adjacent", "per_run",           "last_output", "row_vector",
+                                        "column_vector", "staged",   "staged_transposed", "shifted"};
   static_assert(std::size(names) == static_cast<int>(Access::shifted) + 1);
   return names[static_cast<int>(access)];
 }

@@ -78,6 +78,15 @@ Steps plan_steps(Product product, const Options& options, Target target, const S
   return plan;
 }
 
+bool holds_whole_rows(const Product& product) {
+  if (!product.has_positions() || product.empty()) return false;
+  const Step step = map_step(orient(product).product, {});
+  const epilogue::Store& store = step.product.epilogue.stores.back();
+  const problem::Matrix& result = step.product.outputs.back();
+  return store.across_columns && !store.across_rows && store.start == store.port.fold->identity &&
+         step.product.width <= step.tile_width && std::ranges::count(result.batch_strides, 0) == 0;
+}
+
 bool can_quantize_in_tile(const Product& product, const Request& asked, const Target& target) {
   const Family& family = family_for(product, asked, target);
   return family.can_quantize != nullptr && family.misfit(product, target).empty() && !(asked.strategy.splits > 1) &&

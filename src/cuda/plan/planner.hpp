@@ -45,6 +45,9 @@ bool can_quantize_in_tile(const problem::Product& product, const Request& asked,
 /// Whether that is also faster than a separate step.
 bool should_quantize_in_tile(const problem::Product& product, const Options& options, const Target& target);
 
+/// Whether the kernel of a product with no depth can give an input the result of the last store.
+bool holds_whole_rows(const problem::Product& product);
+
 /// One kernel that the tuner may time.
 struct Candidate {
   /// By the cost model.

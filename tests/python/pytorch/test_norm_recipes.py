@@ -263,6 +263,37 @@ def test_on_a_gpu(case, dtype):
     check(ours, exact, randoms(shapes, dtype, "cuda"))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("width", [1, 12, 24, 200, 256, 264])
+def test_a_norm_of_any_width(width, device):
+    ours, exact, _ = rms_norm(1)
+    check(ours, exact, randoms([(3, 45, width), (width,), (3, 45, width)], device=device), [1, 2])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("length", "width"), [(1, 128), (3, 96), (530, 64), (40, 256), (40, 36)])
+def test_norms_of_heads_of_any_width(length, width, device):
+    tables = tables_of(1, length, width)
+
+    def ours(x, q, k, *norms):
+        layers = q, None, k, *[None] * 3
+        return run(f"norm_linear head_dim={width}", x, None, None, *layers, *tables.to(x), *norms, EPSILON)
+
+    def exact(x, q, k, *norms):
+        parts = [F.linear(x, weight).unflatten(-1, (-1, width)) for weight in (q, k)]
+        return [rotated(norm(z, gain), *tables.to(x)) for z, gain in zip(parts, norms, strict=True)]
+
+    shapes = [(2, length, 64), (5 * width, 64), (width, 64), (width,), (width,)]
+    check(ours, exact, randoms(shapes, torch.bfloat16, device))
+
+
+@pytest.mark.parametrize(("width", "passes"), [(256, 1), (264, 2)])
+def test_a_short_norm_is_one_pass_on_a_gpu(width, passes):
+    leaves = [([4096, width], "bfloat16"), ([width], "bfloat16"), EPSILON]
+    steps = _native.describe(_native.Recipe(b"rms_norm"), "", leaves, None).explain("sm_90").steps
+    assert sum(step.config.endswith("x256") for step in steps) == passes
+
+
 @pytest.mark.parametrize("length", [0, 1, 9])
 @pytest.mark.parametrize("case", CASES)
 def test_second_derivatives(case, length):

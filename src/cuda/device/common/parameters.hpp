@@ -230,6 +230,8 @@ enum class Access : u8 {
   adjacent,
   /// Not in `hopper`: an input that has one value for all of a run.
   per_run,
+  /// `map` only, with no memory: the result of the last output, which reduces rows that each lie in one warp.
+  last_output,
   /// From here on, ports take shared memory.
   /// `hopper` only: one value per column, or per row, that spare warps put in shared memory.
   row_vector,

@@ -7,6 +7,16 @@
 
 namespace gemmsmith::device {
 
+/// Folds the totals of the threads whose indices differ only in the bits `threads`. The whole warp calls it.
+template <class Port, u32 threads>
+GEMMSMITH_DEVICE u32 fold_across(u32 total) {
+#pragma unroll
+  for (u32 bit = 1; bit < warp_size; bit *= 2) {
+    if ((threads & bit) != 0) total = Fold<Port>::of(total, __shfl_xor_sync(~0U, total, bit));
+  }
+  return total;
+}
+
 template <class Config, class Port>
 class Partials {
  public:
@@ -17,14 +27,10 @@ class Partials {
     return matrix_.contains(row, column) ? word : Fold<Port>::identity;
   }
 
-  /// Folds the totals of the threads whose indices differ only in the bits `threads`, and has the first write the
-  /// result. The whole warp calls it, each thread with the first position that its total covers.
+  /// Has the first of `threads` write their `fold_across`. Each gives the first position that its total covers.
   template <u32 threads>
   GEMMSMITH_DEVICE void write(u32 row, u32 column, int lane, u32 total) const {
-#pragma unroll
-    for (u32 bit = 1; bit < warp_size; bit *= 2) {
-      if ((threads & bit) != 0) total = Fold<Port>::of(total, __shfl_xor_sync(~0U, total, bit));
-    }
+    total = fold_across<Port, threads>(total);
     if ((threadIdx.x & threads) != 0 || !matrix_.contains(row, column)) return;
     *matrix_.at(Port::across_rows ? row / piece_rows : row,
                 Port::across_columns ? column / Config::tile_width : column * Port::lanes + lane) = total;

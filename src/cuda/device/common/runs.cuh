@@ -54,7 +54,7 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
         GlobalMatrix<Port>(parameters, at).read(at.row, at.column, inputs[0].at);
 #pragma unroll
         for (auto& words : inputs) words.at[Port::word] = inputs[0].at[Port::word];
-      } else {
+      } else if constexpr (Port::access != Access::last_output) {
         for_run<Config, Port, interior>(
             parameters, at,
             [&]<class Packet>(const Packet* packet, int index, bool exists) {
@@ -118,6 +118,32 @@ class RunReduction {
   Totals<Outputs, Config::run> totals_;
 };
 
+/// Gives the input with `Access::last_output` its value. Of this run of the epilogue, only that output's code is kept.
+template <class Config, class Epilogue>
+GEMMSMITH_DEVICE void feed_last_output(const Parameters& parameters, const Tile& at,
+                                       const float (&sums)[Config::run][4],
+                                       Words<typename Epilogue::Inputs> (&inputs)[Config::run]) {
+  using Outputs = typename Epilogue::Outputs;
+  Epilogue::Inputs::template for_each_with<Access::last_output>([&]<class Input>() {
+    Outputs::template for_each_with<Access::reduced>([&]<class Port>() {
+      if constexpr (Port::word + 1 == Outputs::words) {
+        const Partials<Config, Port> partials(parameters, at);
+        u32 total = Fold<Port>::identity;
+#pragma unroll
+        for (int i = 0; i < Config::run; ++i) {
+          Words<Outputs> outputs;
+          inputs[i].at[Input::word] = 0;
+          Epilogue::apply({at.row, at.column + i, parameters.geometry.width}, sums[i], inputs[i].at, outputs.at);
+          total = Fold<Port>::of(total, partials.term(at.row, at.column + i, outputs.at[Port::word]));
+        }
+        total = fold_across<Port, Config::tile_width / Config::run - 1>(total);
+#pragma unroll
+        for (auto& words : inputs) words.at[Input::word] = total;
+      }
+    });
+  });
+}
+
 template <class Config, class Epilogue, class Add>
 GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add& add,
                                RunReduction<Config, typename Epilogue::Outputs>& reduction) {
@@ -130,6 +156,7 @@ GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add&
   add(at, sums);
 #pragma unroll
   for (int row = 0; row < Config::rows_in_flight; ++row, ++at.row) {
+    feed_last_output<Config, Epilogue>(parameters, at, sums[row], inputs[row]);
     Words<typename Epilogue::Outputs> outputs[Config::run];
 #pragma unroll
     for (int i = 0; i < Config::run; ++i) {
@@ -147,14 +174,29 @@ GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add&
   }
 }
 
+/// Has the L2 cache fetch the run that a thread is soon to read of each input that has packets.
+template <class Config, class Inputs>
+GEMMSMITH_DEVICE void prefetch_run(const Parameters& parameters, const Tile& at, u32 row) {
+  Inputs::template for_each_with<Access::vector>([&]<class Port>() {
+    const GlobalMatrix<Port> matrix(parameters, at);
+    if (matrix.contains(row, at.column))
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at(row, at.column * Port::lanes)));
+  });
+}
+
 /// All of a thread's rows from `at` on. `add(at, sums)` gives their product.
 template <class Config, class Epilogue, class Add>
 GEMMSMITH_DEVICE void map_rows(const Parameters& parameters, const Tile& at, const Add& add) {
   RunReduction<Config, typename Epilogue::Outputs> reduction;
   Tile run = at;
 #pragma unroll 1
-  for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight)
+  for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight) {
+    if constexpr (Config::has_whole_runs && Config::rows_in_flight == 1 && Config::rows_per_thread > 1) {
+      if (row + 1 < Config::rows_per_thread)
+        prefetch_run<Config, typename Epilogue::Inputs>(parameters, at, run.row + 1);
+    }
     map_runs<Config, Epilogue>(parameters, run, add, reduction);
+  }
   reduction.finish(parameters, at);
 }
 

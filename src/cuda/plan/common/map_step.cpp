@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "core/arithmetic.hpp"
 #include "cuda/plan/common/step.hpp"
@@ -15,7 +16,8 @@ int rows_in_flight(const problem::Product& product) {
   std::int64_t lanes = product.row_sum ? product.row_sum->indices.columns : 0;
   for (const problem::Matrix& input : product.inputs)
     lanes += is_plain(input) && input.row_stride != 0 && input.column_stride != 0 ? input.columns / product.width : 0;
-  const bool is_large = product.rows >= 64 && product.rows * product.width >= many_positions;
+  const bool is_large =
+      product.rows >= 64 && element_count(product.batch) * product.rows * product.width >= many_positions;
   if (!is_large || program.folds_inputs() || std::ssize(program.code) > long_code || product.inputs.size() > 4)
     return 1;
   return lanes == 1 ? 4 : lanes == 2 ? 2 : 1;
@@ -36,10 +38,9 @@ Runs choose_runs(const problem::Product& product, const std::vector<KernelTensor
   const auto is_bytes = [](const KernelTensor& tensor) { return size_of(tensor.matrix.dtype) == 1; };
   const int run = product.epilogue.folds_inputs() ? 1 : std::ranges::all_of(tensors, is_bytes) ? 16 : 8;
   const std::int64_t runs = ceil_div(product.width, run);
-  const int threads_per_row = crosswise || runs <= (run > 1 ? 4 : 8) ? 2
+  const int threads_per_row = crosswise || runs <= (run > 1 ? 2 : 8) ? 2
                               : run == 1 || runs > 16                ? 32
-                              : runs > 8                             ? 16
-                                                                     : 8;
+                                                      : static_cast<int>(std::bit_ceil<std::uint64_t>(runs));
   return {run, rows_per_thread, map_threads / threads_per_row * rows_per_thread, threads_per_row * run, rows};
 }
 

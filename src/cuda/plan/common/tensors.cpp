@@ -43,6 +43,7 @@ KernelTensors port_tensors(const problem::Product& product) {
     const epilogue::Port& port = product.epilogue.inputs[i];
     Access access = port.on_host ? Access::host_number : Access::direct;
     if (port.role == epilogue::Port::Role::row_counter) access = Access::counter;
+    if (port.role == epilogue::Port::Role::last_store) access = Access::last_output;
     if (port.fold != nullptr) access = Access::folded;
     tensors.inputs.push_back({product.inputs[i], access, port.lanes});
     tensors.inputs.back().matrix.dtype = port.dtype;
