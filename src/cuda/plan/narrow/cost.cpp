@@ -108,10 +108,24 @@ double microseconds(const Kernel& kernel, const Product& product, const Target& 
                         bytes_per_element(product, false) * (sizes.rows > kernel.height ? rereading : 1) /
                         streamed_bytes;
   const double finish = per_sum * height * config.tile_columns;
+  double multiply = overlapped(static_cast<double>(steps) * step_time(kernel, product, height, blocks), memory, 5);
+  if (rounds > 1 && kernel.blocks_per_sm > 1 && !product.groups) {
+    // The last round may leave most blocks idle, and then cannot catch up while others wait for memory.
+    const std::int64_t count =
+        division.whole_tiles + division.split_tiles * (config.joins_in_cluster ? 1 : division.long_parts);
+    const auto last_count = static_cast<double>((count - 1) % (room * kernel.blocks_per_sm) + 1);
+    const double last_blocks = std::ceil(last_count / room);
+    const auto length =
+        static_cast<double>(parts > 0 || config.joins_in_cluster ? division.steps : kernel.k_steps(product));
+    const double share = last_count * length * (config.joins_in_cluster ? division.parts : 1) /
+                         static_cast<double>((division.whole_tiles + division.split_tiles) * kernel.k_steps(product));
+    const double earlier = static_cast<double>(steps) - last_blocks * length;
+    multiply = overlapped(earlier * step_time(kernel, product, height, blocks), memory * (1 - share), 5) +
+               overlapped(last_blocks * length * step_time(kernel, product, height, last_blocks), memory * share, 5);
+  }
   // A block that is not persistent has nothing in flight as it starts.
-  return start * (config.joins_in_cluster ? rounds : 1) +
-         overlapped(static_cast<double>(steps) * step_time(kernel, product, height, blocks), memory, 5) +
-         rounds * finish + joining_time(kernel, product, division.parts, finish, rounds);
+  return start * (config.joins_in_cluster ? rounds : 1) + multiply + rounds * finish +
+         joining_time(kernel, product, division.parts, finish, rounds);
 }
 
 }  // namespace

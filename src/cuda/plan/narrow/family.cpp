@@ -32,8 +32,7 @@ constexpr Config whole_candidates[] = {{256, 128, 2}, {128, 128, 2}, {64, 256}, 
 constexpr Config invariant_candidates[] = {{128, 128, 1, true, 1, 2}, {128, 64, 1, true, 2, 2}};
 constexpr Config ragged_candidates[] = {{256, 128, 2}, {256, 128}, {128, 128, 2}, {128, 128}, {64, 256}, {64, 128},
                                         {32, 128},     {16, 128},  {8, 128},      {16, 64},   {8, 64}};
-/// The second serves only a split that was asked for, which the others may not fit.
-constexpr Config splitting_candidates[] = {{256, 128, 2}, {16, 128}};
+constexpr Config splitting_candidates[] = {{256, 128, 2}, {32, 128}, {16, 128}, {8, 128}};
 constexpr Config clustering_candidates[] = {{128, 128, 1, true},  {16, 128, 1, true},   {128, 64, 1, true, 2},
                                             {64, 64, 1, true, 2}, {32, 64, 1, true, 2}, {16, 64, 1, true, 2},
                                             {8, 64, 1, true, 2}};
@@ -103,7 +102,7 @@ std::vector<Choice> menu(const Oriented& given, const Target& target, std::optio
   };
   const bool splits_k = splits ? splits > 1 : may_split(product);
   if ((splits_k && !product.groups) || fixed_parts(product).count > 1) add(clustering_candidates, splits_k);
-  if (splits_k) add(std::span(splitting_candidates).first(splits > 1 ? 2 : 1), true);
+  if (splits_k) add(std::span(splitting_candidates).first(splits > 1 || !product.groups ? 4 : 1), true);
   if (fixed_parts(product).count > 1) add(invariant_candidates, false);
   if (!(splits > 1)) add(product.groups ? std::span<const Config>(ragged_candidates) : whole_candidates, false);
   std::erase_if(choices, [](const Choice& choice) { return std::isinf(choice.cost.microseconds); });
