@@ -218,7 +218,10 @@ def _last_logits(model: Any, tokens: Tensor) -> dict[str, Tensor]:
 def prefill(model: str, sizes: tuple[int, int, int], dtype: torch.dtype) -> Trial:
     exact = random_model(model, sizes[0], VOCABULARY)
     plain, tokens = twin(exact, dtype), torch.randint(VOCABULARY, sizes[1:], device=exact.device)
-    contenders: dict[str, timing.Contender] = {OURS: partial(_last_logits, swapped(twin(plain))), PLAIN: partial(_last_logits, plain)}
+    contenders: dict[str, timing.Contender] = {
+        OURS: partial(_last_logits, swapped(twin(plain))),
+        PLAIN: partial(_last_logits, plain),
+    }
     expected = _last_logits(exact, tokens)
     return Trial("swap_layers", contenders, [(tokens,)], lambda x: _errors(x(tokens), expected), contenders[PLAIN])
 

@@ -255,26 +255,29 @@ class Head {
     for (std::int64_t start = 0; start == 0 || start < tokens_; start += length) {
       const Chunk chunk{start, std::min(length, tokens_ - start)};
       const auto [dz, factors] = find(chunk);
-      if (gradients.x) {
-        Pass pass;
-        const Value factor = factors ? pass.take("factor", *factors) : Value(1);
-        // An ignored token's odds may be NaN.
-        pass.store(factors ? where(factor == 0, 0.0, acc() * factor) : acc(), chunk.of(*gradients.x));
-        pass.run(builder_, dz, weight, gradients.scale);
+      if (const std::optional<TensorView>& target = gradients.weight) {
+        TensorView x = chunk.of(x_);
+        if (factors) {
+          // The memory of x's gradient is still free.
+          x = gradients.x ? chunk.of(*gradients.x) : builder_.empty(x_.dtype, x.shape);
+          builder_.map("x * factor", {chunk.of(x_), *factors}, x);
+        }
+        if (needs_partial && !is_last(chunk) && !partial)
+          builder_.root(partial.emplace(builder_.empty(DType::float32, target->shape))).is_gradient = true;
+        if (partial && is_last(chunk)) {
+          gradient::multiply(builder_, Epilogue::parse("acc + earlier", builder_.name),
+                             {dz.transposed(), x, {*partial}, {builder_.place_for(*target, target->shape)}},
+                             gradients.scale);
+        } else {
+          gradient::multiply(builder_, dz.transposed(), x, gradients.scale, partial.value_or(*target));
+        }
       }
-      if (!gradients.weight) continue;
-      const TensorView x = factors ? builder_.empty(x_.dtype, chunk.of(x_).shape) : chunk.of(x_);
-      if (factors) builder_.map("x * factor", {chunk.of(x_), *factors}, x);
-      const TensorView& target = *gradients.weight;
-      if (needs_partial && !is_last(chunk) && !partial)
-        builder_.root(partial.emplace(builder_.empty(DType::float32, target.shape))).is_gradient = true;
-      if (partial && is_last(chunk)) {
-        gradient::multiply(builder_, Epilogue::parse("acc + earlier", builder_.name),
-                           {dz.transposed(), x, {*partial}, {builder_.place_for(target, target.shape)}},
-                           gradients.scale);
-      } else {
-        gradient::multiply(builder_, dz.transposed(), x, gradients.scale, partial.value_or(target));
-      }
+      if (!gradients.x) continue;
+      Pass pass;
+      const Value factor = factors ? pass.take("factor", *factors) : Value(1);
+      // An ignored token's odds may be NaN.
+      pass.store(factors ? where(factor == 0, 0.0, acc() * factor) : acc(), chunk.of(*gradients.x));
+      pass.run(builder_, dz, weight, gradients.scale);
     }
   }
 
