@@ -41,6 +41,16 @@ GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, cons
   }
 }
 
+/// A thread that takes its rows one by one has the L2 cache fetch the next.
+template <class Config, class Port>
+GEMMSMITH_DEVICE void prefetch_next_row(const Parameters& parameters, const void* own, bool exists) {
+  if constexpr (Config::has_whole_runs && Config::rows_in_flight == 1 && Config::rows_per_thread > 1) {
+    const auto* next =
+        static_cast<const typename Port::Element::Stored*>(own) + parameters.tensors[Port::tensor].row_stride;
+    asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(next), "r"(u32{exists}));
+  }
+}
+
 template <class Config, class Inputs, bool interior>
 GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
                                 Words<Inputs> (&rows)[Config::rows_in_flight][Config::run]) {
@@ -60,6 +70,7 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
             [&]<class Packet>(const Packet* packet, int index, bool exists) {
               Packet own = {};
               if (exists) own = *packet;
+              prefetch_next_row<Config, Port>(parameters, packet, exists && at.row + 1 < at.row_end);
               Run<Port, Config::run>::unpack(own, index, inputs);
             },
             [&](const auto& matrix, int i) { matrix.template read<interior>(at.row, at.column, inputs[i].at, i); });
@@ -174,29 +185,14 @@ GEMMSMITH_DEVICE void map_runs(const Parameters& parameters, Tile at, const Add&
   }
 }
 
-/// Has the L2 cache fetch the run that a thread is soon to read of each input that has packets.
-template <class Config, class Inputs>
-GEMMSMITH_DEVICE void prefetch_run(const Parameters& parameters, const Tile& at, u32 row) {
-  Inputs::template for_each_with<Access::vector>([&]<class Port>() {
-    const GlobalMatrix<Port> matrix(parameters, at);
-    if (matrix.contains(row, at.column))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at(row, at.column * Port::lanes)));
-  });
-}
-
 /// All of a thread's rows from `at` on. `add(at, sums)` gives their product.
 template <class Config, class Epilogue, class Add>
 GEMMSMITH_DEVICE void map_rows(const Parameters& parameters, const Tile& at, const Add& add) {
   RunReduction<Config, typename Epilogue::Outputs> reduction;
   Tile run = at;
 #pragma unroll 1
-  for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight) {
-    if constexpr (Config::has_whole_runs && Config::rows_in_flight == 1 && Config::rows_per_thread > 1) {
-      if (row + 1 < Config::rows_per_thread)
-        prefetch_run<Config, typename Epilogue::Inputs>(parameters, at, run.row + 1);
-    }
+  for (int row = 0; row < Config::rows_per_thread; row += Config::rows_in_flight, run.row += Config::rows_in_flight)
     map_runs<Config, Epilogue>(parameters, run, add, reduction);
-  }
   reduction.finish(parameters, at);
 }
 

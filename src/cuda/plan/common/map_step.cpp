@@ -79,7 +79,10 @@ Step map_step(problem::Product product, const Target& target) {
   runs.are_whole = product.width % runs.run == 0 && moves_whole_runs(tensors);
 
   const std::string tile = fmt::format("{}x{}", runs.tile_rows, runs.tile_width);
-  Skeleton skeleton{.name = "map", .variant = "_" + tile};
+  // With one block to an SM, too few warps would hide each other's waits.
+  Skeleton skeleton{.name = "map",
+                    .variant = "_" + tile,
+                    .blocks_per_sm = runs.are_whole && runs.rows_per_thread > runs.rows_in_flight ? 2 : 1};
   skeleton.define_runs(runs);
   skeleton.define("terms_in_flight", sum && sum->indices.columns > 1 ? 4 : 1);
   skeleton.define_axes(product);
