@@ -352,7 +352,7 @@ class CrossEntropy final : public Rule {
     Head head(call, options_);
     if (kept.normalizers) {
       const TensorView normalizers = call.kept(DType::float32, {tokens, 1});
-      if (kept.logits) head.keep_logits(call.kept(x.tensor().dtype, {tokens, weight.sizes[0].blocks(8, 8)}));
+      if (kept.logits) head.keep_logits(call.kept(x.tensor().dtype, {tokens, weight.sizes[0].blocks(64, 64)}));
       return head.forward(*out, normalizers, {});
     }
     if (!kept.x && !kept.weight && !kept.bias) return head.forward(*out, head.per_token(), {});

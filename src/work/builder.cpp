@@ -55,7 +55,8 @@ TensorView Builder::empty(DType dtype, const Dims& shape, bool column_major) {
 }
 
 TensorView Builder::padded(DType dtype, std::int64_t rows, std::int64_t columns) {
-  return sliced(empty(dtype, {rows, round_up(columns, 16 / size_of(dtype))}), 1, 0, columns);
+  const int alignment = columns * size_of(dtype) >= 1024 ? 128 : 16;
+  return sliced(empty(dtype, {rows, round_up(columns, alignment / size_of(dtype))}), 1, 0, columns);
 }
 
 void Builder::add(Step step) {

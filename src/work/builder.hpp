@@ -80,7 +80,7 @@ class Builder {
   /// position.
   Leaf adopt(const Leaf& leaf);
   TensorView empty(DType dtype, const Dims& shape, bool column_major = false);
-  /// A matrix whose rows start on 16 bytes, as TMA needs.
+  /// A matrix whose rows start on 16 bytes, as TMA needs. Long ones start on cache lines, where it is faster.
   TensorView padded(DType dtype, std::int64_t rows, std::int64_t columns);
   Root& root(const TensorView& tensor) { return roots[root_of(tensor.data)]; }
 
