@@ -252,14 +252,18 @@ class Projections {
     const std::optional<TensorView> cos = by_token(cos_.tensor()), sin = by_token(sin_.tensor());
     if (!cos || !sin) return false;
     const std::int64_t width = fields_.head_dim;
-    std::vector<std::pair<Operand, TensorView>> products;
+    std::vector<std::pair<TensorView, TensorView>> products;
     for (const Projection& own : projections_) {
-      const std::optional<Operand> weight =
-          weight_by_heads(input.layers()[own.layer].weight.operand(), own.first, own.columns.value, width);
-      if (!weight || own.head_weight != nullptr) return false;
-      const auto out = reshaped(own.result, {tokens_.value, weight->shape()[0], weight->shape()[1], width});
+      const Operand& whole = input.layers()[own.layer].weight.operand();
+      const std::int64_t heads = own.columns.value / width;
+      // The kernel for narrow weights takes longer over this epilogue than a pass does.
+      if (!work::is_plain(whole) || size_of(whole.values().dtype) == 1 || own.head_weight != nullptr || heads == 0)
+        return false;
+      const TensorView rows = sliced(whole.values(), 0, own.first, own.columns.value);
+      const std::optional<TensorView> out = reshaped(own.result, {tokens_.value, heads, width});
       if (!out) return false;
-      products.emplace_back(work::transposed(*weight), permuted(*out, {1, 2, 0, 3}));
+      products.emplace_back(reshaped(rows, {heads, width, rows.shape[1]}).value().transposed(),
+                            permuted(*out, {1, 0, 2}));
     }
     builder_.side_by_side(static_cast<int>(products.size()), [&](int i) {
       const Projection& own = projections_[i];
@@ -268,7 +272,7 @@ class Projections {
       Value value = input.scaled(pass, acc());
       if (const Argument& bias = bias_of(own)) {
         const TensorView part = sliced(bias.tensor(), 0, own.first, own.columns.value);
-        value = value + pass.take("bias", builder_.reshape(part, {out.shape[0], out.shape[1], 1, width}));
+        value = value + pass.take("bias", builder_.reshape(part, {out.shape[0], 1, width}));
       }
       pass.store(own.is_rotated ? Rotation{*cos, *sin, fields_.has_half_tables}.apply(pass, value) : value, out);
       pass.multiply(builder_, input.operand(own.layer), weight);

@@ -2,8 +2,6 @@
 
 // RoPE by halves, and the views of a projection in which each head is a row.
 
-#include <optional>
-
 #include "recipes/layers.hpp"
 
 namespace gemmsmith::recipes {
@@ -45,10 +43,5 @@ class HeadAxes {
 
   std::int64_t batch_, length_, count_;
 };
-
-/// `count` rows of a weight from `first` on, as (…, `width`, in_features): a batch with a matrix for each head. The
-/// heads that share a block of scales are a second batch axis. None if it cannot be viewed so.
-std::optional<Operand> weight_by_heads(const Operand& weight, std::int64_t first, std::int64_t count,
-                                       std::int64_t width);
 
 }  // namespace gemmsmith::recipes
