@@ -41,16 +41,6 @@ GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, cons
   }
 }
 
-/// A thread that takes its rows one by one has the L2 cache fetch the next.
-template <class Config, class Port>
-GEMMSMITH_DEVICE void prefetch_next_row(const Parameters& parameters, const void* own, bool exists) {
-  if constexpr (Config::has_whole_runs && Config::rows_in_flight == 1 && Config::rows_per_thread > 1) {
-    const auto* next =
-        static_cast<const typename Port::Element::Stored*>(own) + parameters.tensors[Port::tensor].row_stride;
-    asm("{.reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(next), "r"(u32{exists}));
-  }
-}
-
 template <class Config, class Inputs, bool interior>
 GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
                                 Words<Inputs> (&rows)[Config::rows_in_flight][Config::run]) {
@@ -70,7 +60,6 @@ GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
             [&]<class Packet>(const Packet* packet, int index, bool exists) {
               Packet own = {};
               if (exists) own = *packet;
-              prefetch_next_row<Config, Port>(parameters, packet, exists && at.row + 1 < at.row_end);
               Run<Port, Config::run>::unpack(own, index, inputs);
             },
             [&](const auto& matrix, int i) { matrix.template read<interior>(at.row, at.column, inputs[i].at, i); });
