@@ -124,6 +124,7 @@ std::optional<int> Builder::shortcut(std::string_view name, const std::vector<in
   }
   if (operands.size() != 2) return std::nullopt;
   if (name == "*" && real_constant(operands[0]) == 1.0F) return operands[1];
+  if (name == "**" && real_constant(operands[0]) == 2.0F) return apply("exp2", {operands[1]});
   if (const std::optional<int> exponent = name == "/" ? exponent_in_one_plus_exp(operands[1]) : std::nullopt)
     return apply("*", {operands[0], apply("over_one_plus_exp", {*exponent})});
   const std::optional<float> right = real_constant(operands[1]);

@@ -41,19 +41,33 @@ struct Exponential {
   float fraction;
 };
 
-[[gnu::always_inline]] inline Exponential split_exponential(float x) {
-  constexpr float rounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
-  const float shifted = x * std::numbers::log2e_v<float> + rounder;
-  const float n = shifted - rounder;
-  const float r = x - n * ln2_high - n * ln2_low;
+/// Adding it leaves the nearest integer in the low bits.
+constexpr float rounder = 0x1.8p23F;
+
+/// 2^n · e^r, for `shifted` = n + `rounder` and |r| up to ln 2 / 2.
+[[gnu::always_inline]] inline Exponential from_parts(float shifted, float r) {
   const float taylor_tail = polynomial(r, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
   return {static_cast<std::int32_t>(std::bit_cast<std::uint32_t>(shifted) << 16) >> 16, r + r * r * taylor_tail};
 }
 
+[[gnu::always_inline]] inline Exponential split_exponential(float x) {
+  const float shifted = x * std::numbers::log2e_v<float> + rounder;
+  const float n = shifted - rounder;
+  return from_parts(shifted, x - n * ln2_high - n * ln2_low);
+}
+
+/// Scaling in two steps reaches the subnormals and infinity.
+[[gnu::always_inline]] inline float value_of(Exponential x) {
+  return (1 + x.fraction) * power_of_two(x.exponent >> 1) * power_of_two(x.exponent - (x.exponent >> 1));
+}
+
 [[gnu::always_inline]] inline float exponential(float x) {
-  const auto [exponent, fraction] = split_exponential(at_most(at_least(x, -105), 89));
-  // Scaling in two steps reaches the subnormals and infinity.
-  return (1 + fraction) * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+  return value_of(split_exponential(at_most(at_least(x, -105), 89)));
+}
+
+[[gnu::always_inline]] inline float two_to_the(float x) {
+  const float bounded = at_most(at_least(x, -152), 129), shifted = bounded + rounder;
+  return value_of(from_parts(shifted, (bounded - (shifted - rounder)) * std::numbers::ln2_v<float>));
 }
 
 /// e^x - 1 without cancellation, for |x| up to 80.
@@ -101,6 +115,7 @@ struct Exponential {
 }  // namespace
 
 void cpu_exp(void* result, const void* const* operands, int count) { each<exponential>(result, operands, count); }
+void cpu_exp2(void* result, const void* const* operands, int count) { each<two_to_the>(result, operands, count); }
 void cpu_log(void* result, const void* const* operands, int count) { each<logarithm>(result, operands, count); }
 void cpu_tanh(void* result, const void* const* operands, int count) {
   each<hyperbolic_tangent>(result, operands, count);

@@ -61,6 +61,7 @@ void each(void* result, const void* const* operands, int count) {
 
 /// These are within 5e-7 of the true value, relatively, or one step where that is subnormal.
 void cpu_exp(void* result, const void* const* operands, int count);
+void cpu_exp2(void* result, const void* const* operands, int count);
 void cpu_log(void* result, const void* const* operands, int count);
 void cpu_tanh(void* result, const void* const* operands, int count);
 void cpu_erf(void* result, const void* const* operands, int count);

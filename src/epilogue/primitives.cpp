@@ -125,6 +125,7 @@ constexpr Primitive primitive_table[] = {
      "[](float top, float t) {{ return fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(fmaf(0.0052190037F, t, -0.029478109F), "
      "t, 0.078242004F), t, -0.13671727F), t, 0.19114944F), t, -0.24847305F), t, 0.33320114F), t, -0.49999598F), t, "
      "1.0F), t, top); }}(maximum({0}, {1}), __expf(fminf(-fabsf({0} - {1}), 0.0F)))", 17},
+    {"exp2", "r>r", cpu_exp2, "exp2f({0})", 4},
     {"over_one_plus_exp", "r>r", cpu_over_one_plus_exp, "over_one_plus_exp({0})", 5},
     // Within 1e-5 of a sigmoid, relatively, however far into its tail: enough for results of 16 bits.
     {"short_sigmoid", "r>r", cpu_sigmoid, "over_one_plus_exp(-{0})", 5},

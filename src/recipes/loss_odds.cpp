@@ -8,6 +8,7 @@
 // and the first runs again. Nothing waits to find that out: those two are ragged, and as a rule have no rows.
 
 #include <cmath>
+#include <numbers>
 
 #include "core/views.hpp"
 #include "recipes/loss.hpp"
@@ -18,6 +19,9 @@ namespace {
 /// A reference lies this far above a score, so that a token's odds add up to between 10^-12 and `greatest_odds`. They
 /// and their factor then leave 26 decimal orders of bfloat16's range, either way, to what they multiply.
 constexpr double headroom = 27.5, greatest_odds = 1e12;
+
+/// A power of 2 takes half the instructions of `exp`, which matters to a product of short K. It is 3e-6 off at most.
+Value odds_of(const Value& score, const Value& reference) { return pow(2.0, (score - reference) * std::numbers::log2e); }
 
 /// What each token has one of is a matrix of one column.
 class Odds {
@@ -69,7 +73,7 @@ class Odds {
   /// Writes the odds, and the sum of all but the target's.
   void multiply(const std::optional<TensorView>& offsets) {
     LossJob job;
-    const Value score = chunk_.cap.of(acc()), each = exp(score - job.take("reference", references_));
+    const Value score = chunk_.cap.of(acc()), each = odds_of(score, job.take("reference", references_));
     job.store(chunk_.cap.pull_back(score, each), odds_);
     job.store(sum(where(column() == job.take("label", chunk_.labels), 0.0, each), {{-1}, true}), others_);
     run_on_logits(job, offsets);
@@ -104,7 +108,7 @@ class Odds {
     const TensorView factors = per_token(), of_targets = builder_.empty(odds_.dtype, factors.shape);
     LossJob job = over_tokens();
     const Value reference = job.take("reference", references_), others = job.take("others", others_);
-    const Value score = job.take("expected", chunk_.expected), total = others + exp(score - reference);
+    const Value score = job.take("expected", chunk_.expected), total = others + odds_of(score, reference);
     job.store(of_counted(job.take("label", chunk_.labels), 1.0 / total), factors);
     job.store(reference + log(total), chunk_.normalizers);
     job.store(chunk_.cap.pull_back(score, -others), of_targets);

@@ -21,6 +21,7 @@ struct TestedFunction {
 
 constexpr TestedFunction transcendentals[] = {
     {"exp", cpu_exp, [](double x) { return std::exp(x); }},
+    {"exp2", cpu_exp2, [](double x) { return std::exp2(x); }},
     {"log", cpu_log, [](double x) { return std::log(x); }},
     {"tanh", cpu_tanh, [](double x) { return std::tanh(x); }},
     {"erf", cpu_erf, [](double x) { return std::erf(x); }},

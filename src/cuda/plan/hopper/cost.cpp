@@ -107,9 +107,11 @@ double CostModel::k_step(double height, double load, bool has_partial_tiles) con
 double CostModel::all_tiles(double multiply, double waves, double load, double height, double live_area) const {
   const double arithmetic =
       costs_->per_instruction * instructions_ * (config_.ping_pong ? height / config_.tile_rows : 1);
+  // Two groups that only store together hide what short lines cost.
+  const double short_lines = config_.ping_pong || input_bytes_ > 0 ? short_line_bytes_ : 0;
   const double epilogue = costs_->tile_latency + costs_->per_sum * config_.accumulators() + arithmetic +
                           (costs_->store_per_byte * output_bytes_ * load + costs_->load_per_byte * input_bytes_ +
-                           (config_.ping_pong ? costs_->short_line_per_byte * short_line_bytes_ : 0)) *
+                           costs_->short_line_per_byte * short_lines) *
                               live_area;
   if (!config_.ping_pong) return waves * (multiply + epilogue);
   const double unhidden =
