@@ -64,23 +64,6 @@ class GroupFinisher {
            place_of(thread.column(0));
   }
 
-  /// With few rows, a kernel has nothing to do while its epilogue waits for inputs. So they come to the L1 cache early:
-  /// the first and the last column of each of the group's rows.
-  GEMMSMITH_DEVICE void prefetch(const Tile& tile) const {
-    if constexpr (Config::tile_rows <= Thread::group_threads / 2 && Config::early_inputs) {
-      const u32 row = tile.row + thread_.in_group() / 2 % Config::tile_rows;
-      const u32 column =
-          tile.column + (thread_.column_group() + thread_.in_group() % 2) * Runs::tile_width - thread_.in_group() % 2;
-      Epilogue::Inputs::for_each([&]<class Port>() {
-        if constexpr ((Port::access == Access::vector || Port::access == Access::per_run) && !Port::gathered) {
-          const GlobalMatrix<Port> matrix(parameters_, tile);
-          if (matrix.contains(row, column))
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(matrix.at(row, column * Port::lanes)));
-        }
-      });
-    }
-  }
-
   GEMMSMITH_DEVICE void finish(const NarrowSums<Config>& sums, const Tile& tile) const {
 #pragma unroll 1
     for (u32 row = 0; row < live_rows<Config>(tile); row += Config::chunk_rows) {

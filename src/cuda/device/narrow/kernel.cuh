@@ -69,7 +69,6 @@ GEMMSMITH_DEVICE void compute_narrow_tiles(const Parameters& parameters, NarrowT
     NarrowSums<Config> sums[Config::turns];
     const GroupTeam<Config> team(thread, tile, sums[0]);
     const Span steps = first_steps<Config>(geometry, tile);
-    finisher.prefetch(tile);
     if constexpr (Config::sums_in_parts) {
       multiply_in_parts(geometry, multiplier, team);
     } else if constexpr (Config::turns == 2) {

@@ -154,7 +154,6 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Kerne
   skeleton.define("codebook", kernel.codebook)
       .define("tiles", kernel.tiles)
       .define("tile_barriers", kernel.tile_barriers);
-  skeleton.define("early_inputs", true);
   skeleton.define("stage_barriers", kernel.stage_barriers);
   for (int height = config.tile_rows; height > 0;
        height = device::height_below(height, config.tile_rows, kernel.share_rows))
