@@ -66,8 +66,9 @@ class Reduced {
     const Value rest = is_soft && (given || reduction_.initial_constant) ? sigmoid(-lead) : 1 - share;
     const Value slope = term.pullback({1.0})[0];
     const Input own = given.value_or(greatest);
-    // A NaN has no ties, and must spread.
-    run({x, top, ties, dy, start}, dy * rest / ties * weight * slope,
+    // A NaN has no ties, and must spread. Terms that are all -inf have none either, and leave all to the initial value.
+    const Value each = is_soft ? where((ties == 0) & (rest == 0), 0.0, rest / ties) : rest / ties;
+    run({x, top, ties, dy, start}, dy * each * weight * slope,
         {value, as_input(greatest), as_input(count), as_input(cotangent), own.tensor() ? as_input(*own.tensor()) : own},
         to_value);
     builder_.map(Epilogue({top, ties, dy, start}, {dy * share}, builder_.name), {greatest, count, cotangent, own},

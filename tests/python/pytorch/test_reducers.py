@@ -33,6 +33,14 @@ def test_an_infinite_term_of_logsumexp_leaves_the_others_a_gradient_of_zero():
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, x.logsumexp(-1))), equal_nan=True)
 
 
+def test_a_masked_row_leaves_the_gradient_to_logsumexps_initial_value():
+    x = torch.tensor([[1, 2, -torch.inf], [-torch.inf] * 3], requires_grad=True)
+    sink = torch.tensor([0.5, -3], requires_grad=True)
+    fused = gs.fuse(lambda acc, x, sink: gs.logsumexp(acc + x, initial=sink))
+    results = fused(torch.zeros(2, 2), torch.zeros(2, 3), x, sink), torch.cat([x, sink[:, None]], 1).logsumexp(-1)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, sink)) for y in results))
+
+
 def test_the_text_of_logsumexp_keeps_its_axes():
     fused = gs.fuse(gs.fuse(lambda acc: (gs.logsumexp(acc), gs.logsumexp(acc, None))).text())
     assert [x.shape for x in fused(*leaves((3, 2), (2, 5)))] == [(3,), ()]
