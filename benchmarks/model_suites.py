@@ -27,8 +27,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from verify import WrongResultError
 from workloads import Options, Workloads, compiled, label, normal, reading, row
 
+from gemmsmith.torch import linear_cross_entropy
+
 LLAMA, QWEN2, QWEN3, OTHERS = "Llama-3-8B", "Qwen2-7B", "Qwen3-0.6B", ("Gemma-7B", "Phi-3-mini")
-PLAIN, PEFT = "transformers", "peft"
+PLAIN, PEFT, BARE = "transformers", "peft", f"{OURS}, no preamble"
 DECODE_LAYERS, DECODE_BATCHES, CONTEXT = 4, (1, 32), 512
 GENERATE_LAYERS, PROMPT, NEW_TOKENS = {LLAMA: 4, QWEN3: 8}, 16, 48
 VOCABULARY = 32000
@@ -81,13 +83,15 @@ class Trial:
         return {name: us / self.steps for name, us in times.items()}
 
     def peaks(self) -> dict[str, int]:
-        return {name: timing.peak_bytes(x, self.sets[0]) for name, x in self.contenders.items() if self.has_memory}
+        names = [name for name in self.contenders if self.has_memory and name != BARE]
+        return {name: timing.peak_bytes(self.contenders[name], self.sets[0]) for name in names}
 
 
 def _measure(prepare: Callable[[], Trial], name: str) -> Row:
     trial = prepare()
     errors = trial.check()
-    measured = row(name, trial.config, trial.times(), context=(READING,) if trial.weight_bytes else ())
+    times = trial.times()
+    measured = row(name, trial.config, times, context=tuple(key for key in (READING, BARE) if key in times))
     return replace(measured, peak_bytes=trial.peaks(), errors={f"{OURS} error": errors[OURS]})
 
 
@@ -164,9 +168,18 @@ def _own_loss(model: Any, tokens: Tensor) -> Tensor:
     return model(tokens, labels=tokens, use_cache=False).loss
 
 
+def _last_states(model: Any, rotation: Any, tokens: Tensor) -> Tensor:
+    """Without the model's preamble, which makes the rotation's tables and waits for the GPU to choose a mask."""
+    return model.model.norm(through_layers(model, model.model.embed_tokens(tokens), None, rotation))
+
+
 def _loss_in_one_graph(model: Any, rotation: Any, tokens: Tensor) -> Tensor:
-    x = model.model.norm(through_layers(model, model.model.embed_tokens(tokens), None, rotation))
-    return model.loss_function(model.lm_head(x), tokens, model.config.vocab_size)
+    return model.loss_function(model.lm_head(_last_states(model, rotation, tokens)), tokens, model.config.vocab_size)
+
+
+def _bare_loss(model: Any, rotation: Any, tokens: Tensor) -> Tensor:
+    labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
+    return linear_cross_entropy(_last_states(model, rotation, tokens), model.lm_head.weight, labels)
 
 
 def _step(model: Any, loss_of: Callable[[Tensor], Tensor] | None = None) -> timing.Contender:
@@ -181,7 +194,7 @@ def _step(model: Any, loss_of: Callable[[Tensor], Tensor] | None = None) -> timi
     return step
 
 
-def _training(exact: Any, plain: Any, peers: dict[str, timing.Contender], batch: int, length: int) -> Trial:
+def _training(exact: Any, ours: Any, peers: dict[str, timing.Contender], batch: int, length: int) -> Trial:
     """The first peer is the yardstick."""
     tokens, step = torch.randint(VOCABULARY, (batch, length), device=exact.device), _step(exact)
     expected: dict[str, Tensor] = {}
@@ -189,7 +202,7 @@ def _training(exact: Any, plain: Any, peers: dict[str, timing.Contender], batch:
         expected = {key: x / batch + expected.get(key, 0) for key, x in step(sequence).items()}
     return Trial(
         "swap_layers",
-        {OURS: _step(swapped(twin(plain))), **peers},
+        {OURS: _step(ours), **peers},
         [(tokens,)],
         lambda contender: _errors(contender(tokens), expected),
         next(iter(peers.values())),
@@ -207,7 +220,9 @@ def training(
     rotation = plain.model.rotary_emb(normal(1), torch.arange(length, device=exact.device)[None])
     losses = _compiled(lambda tokens: _loss_in_one_graph(plain, rotation, tokens), options) if options else {}
     peers = {PLAIN: _step(plain)} | {name: _step(plain, loss_of) for name, loss_of in losses.items()}
-    return _training(exact, plain, peers, batch, length)
+    ours = swapped(twin(plain))
+    context = {BARE: _step(ours, partial(_bare_loss, ours, rotation))} if options else {}
+    return _training(exact, ours, peers | context, batch, length)
 
 
 @torch.no_grad()
@@ -237,7 +252,7 @@ def lora_training(adapters: torch.dtype) -> Trial:
     plain = twin(exact, torch.bfloat16)
     for parameter in (x for x in plain.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(adapters)
-    return _training(exact, plain, {PEFT: _step(plain)}, batch, length)
+    return _training(exact, swapped(twin(plain)), {PEFT: _step(plain)}, batch, length)
 
 
 def _decoding_row(model: str, batch: int, format: str, options: Options) -> tuple[str, Callable[[str], Row]]:
