@@ -154,7 +154,7 @@ struct ReductionOptions {
 };
 
 /// Reductions are computed in fp32, in a fixed order, and are float32 by default. An epilogue that uses the result of
-/// one again, or has `argmax` or `heads`, takes several passes: `fused` and a `Work` run it, and a `Plan` need not.
+/// one again, or has `argmax` or `heads`, takes several passes: `fused` and a `Work` run it, and a `Plan` does not.
 GEMMSMITH_API Value sum(const Value& value, const ReductionOptions& options = {});
 GEMMSMITH_API Value amax(const Value& value, const ReductionOptions& options = {});
 /// The greatest absolute value.

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -185,6 +186,7 @@ class GEMMSMITH_API Problem {
   Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options = {});
 
   /// For the library's own use.
+  explicit Problem(std::shared_ptr<const problem::Validated> validated) : validated_(std::move(validated)) {}
   const problem::Validated& validated() const { return *validated_; }
 
  private:

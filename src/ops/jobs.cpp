@@ -8,6 +8,7 @@
 #include "cuda/quantize.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "ops/scratch.hpp"
+#include "problem/reuse.hpp"
 
 namespace gemmsmith::ops {
 namespace {
@@ -136,7 +137,7 @@ std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device d
 
 Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
   Job job{{}, problem::Entry(epilogue, arguments, options).line(), [=](const Hardware& hardware) {
-            return parts_of(Problem(epilogue, arguments, options).validated(), hardware);
+            return parts_of(problem::of_step(epilogue, arguments, options).validated(), hardware);
           }};
   problem::for_each_tensor(arguments, [&](const TensorView& tensor, int slot) {
     job.tensors.push_back({slot, tensor, slot >= problem::Slot::first_output});

@@ -16,6 +16,7 @@
 #include "ops/jobs.hpp"
 #include "ops/layout_cache.hpp"
 #include "ops/scratch.hpp"
+#include "problem/reuse.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -63,7 +64,7 @@ Plan Plan::cached(const Epilogue& epilogue, const Arguments& arguments, const Op
               static_cast<int>(zero_unused_rows.to_ulong())});
   for (const std::string* text : {&config, &epilogue.graph().name, &epilogue.graph().text}) key.add(*text);
   signature.append_to(key);
-  return cache.get(key, [&] { return Plan(Problem(epilogue, arguments, options)); });
+  return cache.get(key, [&] { return Plan(problem::of_step(epilogue, arguments, options)); });
 }
 
 std::size_t Plan::workspace_bytes() const { return ops::with_alignment_slack(state_->steps->workspace_bytes()); }

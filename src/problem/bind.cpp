@@ -78,6 +78,7 @@ void check_sharing(const Validated& problem, const Arguments& arguments, int out
 }  // namespace
 
 bool is_in_place(const Validated& problem, const Arguments& arguments, int input, int output) {
+  if (problem.in_one_pass) return false;  // Its first pass may write before its second reads.
   const Input& given = arguments.inputs[input];
   const TensorView& written = arguments.outputs[output];
   const epilogue::NodeList& list = problem.epilogue.graph().expanded;

@@ -182,17 +182,25 @@ Validated validate_one_pass(const Epilogue& epilogue, const Arguments& arguments
   return validated;
 }
 
-}  // namespace
-}  // namespace problem
-
-Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
-  const std::optional<problem::Reuse> reuse = problem::find_reuse(epilogue, arguments);
-  auto validated = std::make_shared<problem::Validated>(
-      reuse ? problem::validate(*reuse, options) : problem::validate_one_pass(epilogue, arguments, options));
+std::shared_ptr<const Validated> validate_call(const Epilogue& epilogue, const Arguments& arguments,
+                                               const Options& options, const std::optional<Reuse>& reuse) {
+  auto validated =
+      std::make_shared<Validated>(reuse ? validate(*reuse, options) : validate_one_pass(epilogue, arguments, options));
   validated->epilogue = epilogue;
   validated->signature.assign(arguments);
-  if (problem::is_recording()) validated->entry = problem::Entry(epilogue, arguments, options).line();
-  validated_ = std::move(validated);
+  if (is_recording()) validated->entry = Entry(epilogue, arguments, options).line();
+  return validated;
 }
+
+}  // namespace
+
+Problem of_step(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
+  return Problem(validate_call(epilogue, arguments, options, find_reuse(epilogue, arguments)));
+}
+
+}  // namespace problem
+
+Problem::Problem(const Epilogue& epilogue, const Arguments& arguments, const Options& options)
+    : Problem(problem::validate_call(epilogue, arguments, options, std::nullopt)) {}
 
 }  // namespace gemmsmith

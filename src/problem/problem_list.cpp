@@ -15,6 +15,7 @@
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
+#include "problem/reuse.hpp"
 #include "problem/signature.hpp"
 
 namespace gemmsmith::problem {
@@ -280,7 +281,7 @@ Problem Fields::problem() {
                         .batch_invariant = number("batch_invariant", 0, 1) == 1};
   const Epilogue epilogue = Epilogue::parse(replaced(text("epilogue"), "\\n", "\n"), "product");
   finish();
-  return {epilogue, arguments, options};
+  return of_step(epilogue, arguments, options);
 }
 
 void Fields::finish() const {

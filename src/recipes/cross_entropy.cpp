@@ -258,8 +258,9 @@ class Head {
       if (const std::optional<TensorView>& target = gradients.weight) {
         TensorView x = chunk.of(x_);
         if (factors) {
-          // The memory of x's gradient is still free.
-          x = gradients.x ? chunk.of(*gradients.x) : builder_.empty(x_.dtype, x.shape);
+          // The memory of x's gradient is free until the product below.
+          x = gradients.x && gradients.x->dtype == x_.dtype ? chunk.of(*gradients.x)
+                                                            : builder_.empty(x_.dtype, x.shape);
           builder_.map("x * factor", {chunk.of(x_), *factors}, x);
         }
         if (needs_partial && !is_last(chunk) && !partial)

@@ -21,7 +21,9 @@ namespace {
 constexpr double headroom = 27.5, greatest_odds = 1e12;
 
 /// A power of 2 takes half the instructions of `exp`, which matters to a product of short K. It is 3e-6 off at most.
-Value odds_of(const Value& score, const Value& reference) { return pow(2.0, (score - reference) * std::numbers::log2e); }
+Value odds_of(const Value& score, const Value& reference) {
+  return pow(2.0, (score - reference) * std::numbers::log2e);
+}
 
 /// What each token has one of is a matrix of one column.
 class Odds {

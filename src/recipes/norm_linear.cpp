@@ -24,6 +24,14 @@ struct NormLinearFields {
   bool has_half_tables, returns_x;
 };
 
+/// The places of the arguments, as `own_parameters` lists them.
+namespace place {
+constexpr std::size_t x = 0, norm_weight = 1, epsilon = 2, cos = 9, sin = 10, head_epsilon = 13;
+constexpr std::size_t weight(std::size_t layer) { return 3 + 2 * layer; }
+constexpr std::size_t bias(std::size_t layer) { return weight(layer) + 1; }
+constexpr std::size_t head_weight(std::size_t projection) { return 11 + projection; }
+}  // namespace place
+
 /// One result: Q, K or V.
 struct Projection {
   /// Its layer, and where it starts among that layer's columns.
@@ -52,11 +60,11 @@ class Projections {
       : call_(call),
         builder_(call.builder),
         fields_(fields),
-        x_(call.arguments[0]),
-        cos_(call.arguments[9]),
-        sin_(call.arguments[10]),
+        x_(call.arguments[place::x]),
+        cos_(call.arguments[place::cos]),
+        sin_(call.arguments[place::sin]),
         rows_(stream_rows(builder_, x_)),
-        dtype_(fields.norm.product_type(x_, call.arguments[3])),
+        dtype_(fields.norm.product_type(x_, call.arguments[place::weight(0)])),
         tokens_(count_of(x_.sizes, 1)) {
     std::vector<LinearLayer> layers = layers_in(extras);
     find_projections(layers);
@@ -66,9 +74,9 @@ class Projections {
     if (fields.returns_x && call.results.empty()) same_x_ = call.result("'out'", rows_.dtype, x_.sizes, {false, true});
 
     Keeper keeper(call, projections_.size() + (fields.returns_x ? 1 : 0));
-    if (const Argument& weight = call.arguments[1]) {
+    if (const Argument& weight = call.arguments[place::norm_weight]) {
       squares_ = keeper.next(DType::float32, {tokens_, 1});
-      norm_.emplace(fields.norm, weight, call.arguments[2], rows_, squares_.tensor);
+      norm_.emplace(fields.norm, weight, call.arguments[place::epsilon], rows_, squares_.tensor);
     } else if (fields.returns_x) {
       fail("'returns_x' is set, but there is no 'norm_weight'.");
     }
@@ -134,7 +142,7 @@ class Projections {
   std::vector<LinearLayer> layers_in(const Extras& extras) const {
     std::vector<LinearLayer> layers;
     for (std::size_t i = 0; i < 3; ++i) {
-      const Argument &weight = call_.arguments[3 + 2 * i], &bias = call_.arguments[4 + 2 * i];
+      const Argument &weight = call_.arguments[place::weight(i)], &bias = call_.arguments[place::bias(i)];
       const LinearLayer layer = extras.layer(call_, i, weight, bias);
       if (i > 0 && !weight && !bias) continue;
       if (layers.size() != i) fail("{} is given, but the weight before it is not.", weight.name);
@@ -157,7 +165,7 @@ class Projections {
       projections_ = {{0, 0, queries}, {0, queries.value, keys}, {0, queries.value + keys, keys}};
     }
     for (std::size_t i = 0; i < 2; ++i) {
-      const Argument& weight = call_.arguments[11 + i];
+      const Argument& weight = call_.arguments[place::head_weight(i)];
       if (weight && (!cos_ || i >= layers.size() || fields_.kv_heads != 0))
         fail("{} is given, but needs 'cos' and 'sin', and a projection with a weight of its own.", weight.name);
       if (weight) projections_[i].head_weight = &weight;
@@ -233,7 +241,7 @@ class Projections {
   Norm head_norm(const Projection& own) {
     return {fields_.norm,
             *own.head_weight,
-            call_.arguments[13],
+            call_.arguments[place::head_epsilon],
             axes_of(own).by_head(builder_, own.z.tensor, fields_.head_dim),
             squares_view(own, own.squares.tensor),
             spans_heads(own) ? std::optional(axes_of(own).axis()) : std::nullopt};
@@ -404,18 +412,19 @@ class NormLinear final : public Rule {
   /// What only leads to results that have no cotangent gets no gradient, which to an optimizer is not one of zeros.
   void drop_unreached(Call& call) const {
     std::vector<Argument>& all = call.arguments;
-    const std::size_t count = fields_.kv_heads != 0 ? 3 : 1 + (all[5] ? 1 : 0) + (all[7] ? 1 : 0);
+    const std::size_t count =
+        fields_.kv_heads != 0 ? 3 : 1 + (all[place::weight(1)] ? 1 : 0) + (all[place::weight(2)] ? 1 : 0);
     const auto has_any = [&](std::size_t first, std::size_t end) {
       return std::ranges::any_of(std::span(call.cotangents).subspan(first, end - first), std::identity(),
                                  &std::optional<TensorView>::has_value);
     };
     if (has_any(count + (fields_.returns_x ? 1 : 0), call.cotangents.size())) return;
     const auto drop = [](Argument& argument) { std::ranges::fill(argument.gradients, std::nullopt); };
-    if (!has_any(0, count)) drop(all[1]);
+    if (!has_any(0, count)) drop(all[place::norm_weight]);
     for (std::size_t i = 0; i < count; ++i) {
       if (fields_.kv_heads != 0 ? has_any(0, count) : has_any(i, i + 1)) continue;
-      drop(all[3 + 2 * i]), drop(all[4 + 2 * i]);
-      if (i < 2) drop(all[11 + i]);
+      drop(all[place::weight(i)]), drop(all[place::bias(i)]);
+      if (i < 2) drop(all[place::head_weight(i)]);
       std::ranges::for_each(extras_.of(call, i), drop);
     }
   }

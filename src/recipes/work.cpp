@@ -8,6 +8,7 @@
 #include "core/fail.hpp"
 #include "core/in_call.hpp"
 #include "ops/layout_cache.hpp"
+#include "problem/reuse.hpp"
 #include "problem/shapes.hpp"
 #include "recipes/rule.hpp"
 #include "recipes/stages.hpp"
@@ -180,7 +181,7 @@ Explanation Work::explain(std::string_view arch) const {
     }
     for (const work::Step& step : company.steps) {
       if (const auto* product = std::get_if<work::ProductCall>(&step.call))
-        add(gemmsmith::explain(Problem(product->epilogue, product->arguments, product->options), arch));
+        add(gemmsmith::explain(problem::of_step(product->epilogue, product->arguments, product->options), arch));
     }
   }
   return whole;

@@ -67,6 +67,14 @@ TEST(Work, FusedRunsAnEpilogueOfSeveralPasses) {
   EXPECT_REFUSED(Problem(centred, arguments), "several passes");
 }
 
+TEST(Work, AReusedSumNeverOverwritesAnInputEarly) {
+  const Epilogue norm = Epilogue::parse("s = sum(x * x, axis=-1, keepdims=True); return x * rsqrt(s) * g, s");
+  const Tensor a = filled({2, 0}, 0), b = filled({0, 4}, 0), x = filled({2, 4}, 1), g = filled({2, 1}, 2);
+  const Arguments arguments{a, b, {x, g}, {filled({2, 4}, 0), g}};
+  EXPECT_REFUSED(Problem(norm, arguments), "several passes");
+  EXPECT_REFUSED(fused(norm, arguments), "shares memory");
+}
+
 TEST(Work, RunsInTheCallersWorkspace) {
   const Tensor x = filled({3, 8}, 1), w = filled({8, 8}, 1), y = filled({3, 8}, 0);
   const Work work(Recipe("mlp activation=relu"), {x, w, w, w}, {y});
