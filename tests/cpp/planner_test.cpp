@@ -157,6 +157,23 @@ TEST(Narrow, SharesRowsOutEvenlyJustPastATile) {
   EXPECT_EQ(planned.steps.front().geometry.order.count * planned.steps.front().shape.cluster, 128);
 }
 
+TEST(Narrow, JoinsShortTilesInMemoryOnlyBehindWholeOnes) {
+  for (const std::int64_t m : {1, 16, 32}) {
+    for (std::int64_t n = 1024; n <= 128 * 264; n += 512) {
+      const std::string config = plan_steps(narrow_product(m, n, 4096), {}, typical_target("sm_90")).steps[0].config;
+      EXPECT_EQ(config.find("c1x1-split"), std::string::npos) << m << "×" << n;
+    }
+  }
+}
+
+TEST(Narrow, KeepsItsTileWhereOnlyTheSplitSpills) {
+  const auto config = [](const Spills& spills) {
+    return plan_steps(narrow_product(32, 37888, 3584), {}, typical_target("sm_90"), spills).steps[0].config;
+  };
+  EXPECT_EQ(config({}), "narrow-32x128-c1x1-split4");
+  EXPECT_EQ(config([](const Step& step) { return step.config.ends_with("split4"); }), "narrow-32x128-c1x1");
+}
+
 TEST(Narrow, KeepsTwoBlocksOffOneSmIfEachCanHaveItsOwn) {
   const auto blocks_per_sm = [](std::int64_t n) {
     const Target target = typical_target("sm_90");

@@ -31,13 +31,15 @@ Oriented prepare_operands(const OperandRules& rules, Product product, const Requ
   return ready;
 }
 
-/// The fastest of `menu` that does not spill, or else the last that was tried. Each try has fewer accumulators.
+/// The fastest of `menu` that does not spill, or else the last that was tried. Each try has fewer accumulators, or as
+/// many and no parts of K to join, which takes registers too.
 Choice fastest_of(std::vector<Choice> menu, const std::function<bool(const Choice&)>& spills) {
   if (menu.empty()) fail("no tile fits this problem on the GPU. Split the epilogue, or use the CPU.");
   std::ranges::stable_sort(menu, {}, [](const Choice& choice) { return choice.cost.microseconds; });
+  const auto pressure = [](const Choice& choice) { return std::pair(choice.accumulators, choice.cost.splits > 1); };
   Choice* tried = nullptr;
   for (Choice& choice : menu) {
-    if (tried != nullptr && choice.accumulators >= tried->accumulators) continue;
+    if (tried != nullptr && pressure(choice) >= pressure(*tried)) continue;
     tried = &choice;
     if (!spills(choice)) break;
   }

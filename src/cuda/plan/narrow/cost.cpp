@@ -170,8 +170,13 @@ Kernel with_best_height(Kernel kernel, const Product& product, const Target& tar
 Cost cost_of(const Kernel& kernel, const Product& product, const Target& target, std::optional<int> splits) {
   const auto cost = [&](int wanted) {
     const Kernel best = with_best_height(kernel, product, target, wanted);
-    const bool is_useless = kernel.splits_k && !splits && kernel.config.parts_per_block() == 1 &&
-                            division_of(best, product, target, tile_count(best, product), wanted).parts == 1;
+    const Division division = division_of(best, product, target, tile_count(best, product), wanted);
+    // Short tiles gain from a split only in one line, behind a round of whole ones. Joining all of them in memory
+    // costs 8 to 13 µs, which the model does not see.
+    const bool joins_many = !kernel.config.joins_in_cluster && kernel.config.tile_rows < device::slab_rows &&
+                            (division.whole_tiles == 0 || sizes_of(product).rows > kernel.config.tile_rows);
+    const bool is_useless =
+        kernel.splits_k && !splits && kernel.config.parts_per_block() == 1 && (division.parts == 1 || joins_many);
     return Cost{is_useless ? std::numeric_limits<double>::infinity() : microseconds(best, product, target, wanted),
                 product.batch_invariant ? 1 : wanted};
   };
