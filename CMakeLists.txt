@@ -16,6 +16,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# A call crosses between libraries many times.
+add_compile_options(-fno-plt)
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)

@@ -68,12 +68,21 @@ std::string to_string(Device device) {
   return device.kind == Device::Kind::cpu ? "cpu" : fmt::format("cuda:{}", device.index);
 }
 
+namespace {
+
+void require_rank(std::size_t rank) {
+  if (rank > Dims::max_rank) fail("a tensor may have at most {} axes. Merge some of its batch axes.", Dims::max_rank);
+}
+
+}  // namespace
+
 Dims::Dims(std::span<const std::int64_t> values) {
-  for (const std::int64_t value : values) push_back(value);
+  require_rank(values.size());
+  for (const std::int64_t value : values) values_[size_++] = value;
 }
 
 void Dims::push_back(std::int64_t value) {
-  if (size_ == max_rank) fail("a tensor may have at most {} axes. Merge some of its batch axes.", max_rank);
+  require_rank(size_ + 1);
   values_[size_++] = value;
 }
 
