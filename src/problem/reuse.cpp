@@ -25,6 +25,7 @@ std::optional<Reuse> find_reuse(const Epilogue& epilogue, const Arguments& argum
   while (std::ranges::count(graph.inputs, name) != 0) name += '_';
   for (const epilogue::Node& node : list.nodes) {
     std::vector<Value> operands;
+    operands.reserve(node.operands.size());
     for (const int operand : node.operands) operands.push_back(values[operand]);
     values.push_back(&node == &last ? input(name) : epilogue::make_value(node.operation, operands));
   }
