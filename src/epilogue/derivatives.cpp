@@ -37,6 +37,8 @@ Value least(const Partial& p) { return unless(own(p) > other(p), halved_at_ties(
 Value greatest(const Partial& p) { return unless(own(p) < other(p), halved_at_ties(p)); }
 
 Value exponential(const Partial& p) { return p.cotangent * p.result; }
+Value cosine(const Partial& p) { return -(p.cotangent * call("sin", {own(p)})); }
+Value sine(const Partial& p) { return p.cotangent * call("cos", {own(p)}); }
 Value logarithm(const Partial& p) { return p.cotangent / own(p); }
 Value hyperbolic_tangent(const Partial& p) { return p.cotangent * (1.0 - p.result * p.result); }
 Value error_function(const Partial& p) { return p.cotangent * (2 * std::numbers::inv_sqrtpi) * exp(-own(p) * own(p)); }

@@ -31,6 +31,8 @@ Value absolute(const Partial& p);
 Value least(const Partial& p);
 Value greatest(const Partial& p);
 Value exponential(const Partial& p);
+Value cosine(const Partial& p);
+Value sine(const Partial& p);
 Value logarithm(const Partial& p);
 Value hyperbolic_tangent(const Partial& p);
 Value error_function(const Partial& p);

@@ -95,6 +95,9 @@ std::vector<Function> make_table() {
           "clamp_max", [](Values v) { return minimum(v[0], v[1]); }, derivative::upper_bound),
       {{"where", "a where the condition holds, and b elsewhere.", 3, {{"condition"}, {"a"}, {"b"}}}},
       {.info = {"activation_sigmoid", "", 1, {{"x"}}}, .listed = false},
+      // For RoPE's tables. Reducing a large angle takes local memory, which a product's kernel cannot spare.
+      {.info = {"cos", "", 1, {{"x"}}}, .listed = false},
+      {.info = {"sin", "", 1, {{"x"}}}, .listed = false},
       // The identity, which `vjp` uses to tell its function's arguments from equal values.
       {.info = {"primal", "", 1, {{"x"}}}, .compose = [](Values v) { return v[0]; }, .listed = false},
 

@@ -91,6 +91,8 @@ constexpr Primitive primitive_table[] = {
     {"log", "r>r", cpu_log, "logf({0})", 24, derivative::logarithm},
     {"tanh", "r>r", cpu_tanh, "tanhf({0})", 20, derivative::hyperbolic_tangent},
     {"erf", "r>r", cpu_erf, "erff({0})", 28, derivative::error_function},
+    {"cos", "r>r", each<+[](float a) { return std::cos(a); }>, "cosf({0})", 40, derivative::cosine},
+    {"sin", "r>r", each<+[](float a) { return std::sin(a); }>, "sinf({0})", 40, derivative::sine},
     {"sigmoid", "r>r", cpu_sigmoid, "sigmoid({0})", 22, derivative::logistic},
     {"sqrt", "r>r", each<+[](float a) { return std::sqrt(a); }>, "square_root({0})", 8, derivative::root},
     {"rsqrt", "r>r", each<+[](float a) { return 1 / std::sqrt(a); }>, "rsqrtf({0})", 6, derivative::reciprocal_root},

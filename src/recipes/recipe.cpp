@@ -25,6 +25,7 @@ constexpr std::pair<std::string_view, MakeRule*> kinds[] = {{"product", product_
                                                             {"norm_linear", norm_linear_rule},
                                                             {"norm_mlp", norm_mlp_rule},
                                                             {"residual_linear", residual_linear_rule},
+                                                            {"rope_tables", rope_tables_rule},
                                                             {"linear_cross_entropy", cross_entropy_rule},
                                                             {"moe", moe_rule},
                                                             {"route", route_rule},

@@ -95,7 +95,7 @@ using MakeRule = RulePointer(Fields& fields);
 MakeRule product_rule, matmul_rule, linear_rule, lora_rule, mlp_rule, moe_rule, route_rule, sort_rule, combine_rule,
     quantize_rule, dequantize_rule, pack_rule, sparse24_rule, to_dense_rule;
 MakeRule cross_entropy_rule;
-MakeRule rms_norm_rule, norm_linear_rule, norm_mlp_rule, residual_linear_rule;
+MakeRule rms_norm_rule, norm_linear_rule, norm_mlp_rule, residual_linear_rule, rope_tables_rule;
 
 /// The position of a field's value among `words`, or 0 if there is no such field.
 int choice_in(Fields& fields, const std::string& name, std::initializer_list<std::string_view> words);

@@ -2,7 +2,7 @@
 
 The function's own bytecode runs, but its globals, closure and arguments are *stand-ins*, which note each read. Only
 scalars and functions that are known to be pure are handed over as they are. Assignments, `append` and `print` are only
-noted, as *effects*. Any other step, such as a `with` block or a call of unknown compiled code, makes the function
+noted, as *effects*. Any other step, such as a `try` block or a call of unknown compiled code, makes the function
 `Unfit`. So if it runs to its end, it gives the same result whenever its reads give the same values.
 """
 
@@ -331,8 +331,11 @@ class Sandbox:
         code, reads = function.__code__, self.reads
         reads.require(f"{variable}.__code__ is {reads.constant(code)}")
         scope: dict[str, Any] = {}
-        for instruction in _instructions(code):
+        instructions = list(_instructions(code))
+        for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
             opcode, name = instruction.opname, instruction.argval
+            if following and following.opname == "WITH_EXCEPT_START":
+                continue  # No stand-in is a context manager, so only a replacement can be one.
             is_special = "ATTR" in opcode or "METHOD" in opcode
             if opcode.startswith(_REFUSED_OPCODES) or (is_special and str(name).startswith("__")):
                 self.refuse(f"{code.co_name} has a step {opcode} {instruction.argrepr}")
@@ -346,7 +349,8 @@ class Sandbox:
             CellType(self.read(cell.cell_contents, f"{variable}.__closure__[{index}].cell_contents"))
             for index, cell in enumerate(function.__closure__ or ())
         ]
-        defaults = self.read(function.__defaults__, f"{variable}.__defaults__")
+        # Each read of them calls the process's audit hooks. A call that needs no default would need no new one.
+        defaults = function.__defaults__ and self.read(function.__defaults__, f"{variable}.__defaults__")
         enclosed = FunctionType(code, {**scope, "__builtins__": {}}, code.co_name, defaults, tuple(cells))
         if code.co_kwonlyargcount:
             enclosed.__kwdefaults__ = self._entries(function.__kwdefaults__, f"{variable}.__kwdefaults__")

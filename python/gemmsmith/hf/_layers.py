@@ -14,7 +14,7 @@ from transformers.utils.output_capturing import _active_collector
 from gemmsmith._dispatch import Precision, check_flag
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules
+from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules, _tables
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
 from gemmsmith.hf._tracer import Norm, Tracer
@@ -197,6 +197,8 @@ def swap_layers(
             _mlps.align(module)
         elif not fuse_loss and _modules.has_forward(module, _loss.forward):
             _modules.reset_forward(module)
+        elif _tables.is_candidate(module) and _can_be_swapped(module):
+            _modules.set_forward(module, _tables.forward)
         for norm in _final_norms(module):
             _modules.set_forward(norm, _forward)
     _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)

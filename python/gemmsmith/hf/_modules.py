@@ -142,7 +142,7 @@ def has_hooks(module: Any) -> bool:
 def is_swapped(module: Any) -> bool:
     """By `swap_mlps` or `swap_layers`."""
     home = getattr(getattr(type(module), "_gemmsmith_forward", None), "__module__", None)
-    return home in ("gemmsmith.hf._mlps", "gemmsmith.hf._layers", "gemmsmith.hf._loss")
+    return home in ("gemmsmith.hf._mlps", "gemmsmith.hf._layers", "gemmsmith.hf._loss", "gemmsmith.hf._tables")
 
 
 def own_class(module: Any) -> Any:

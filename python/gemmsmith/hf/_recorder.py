@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -25,6 +25,11 @@ def is_genuine(function: Any) -> bool:
     """Not a patch that was put in its place before this module was imported."""
     source = getattr(getattr(function, "__code__", None), "co_filename", None)
     return isinstance(function, BuiltinFunctionType) or source in (F.__file__, linear.__file__, pytorch_utils.__file__)
+
+
+def is_from(function: Any, module: Any, name: str) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_name == name and code.co_filename == module.__file__
 
 
 def _in_one_chunk(function: Callable[..., Any], chunk_size: int, _: int, *inputs: Any) -> Any:
@@ -106,6 +111,12 @@ class Recorder(Sandbox):
         value, variable, _ = known(owner)
         self.reads.depend_on(f"{variable}.{name}", getattr(value, name))
         return getattr(value, name)
+
+    def cell(self, function: FunctionType, variable: str, name: str) -> Any:
+        """A closure variable of a wrapper whose own code is known, and is not run."""
+        self.reads.require(f"{variable}.__code__ is {self.reads.constant(function.__code__)}")
+        index, closure = function.__code__.co_freevars.index(name), function.__closure__ or ()
+        return self.read(closure[index].cell_contents, f"{variable}.__closure__[{index}].cell_contents")
 
     def call(self, callee: StandIn, /, *arguments: Any, **keywords: Any) -> Any:
         value, variable, path = known(callee)

@@ -24,7 +24,7 @@ from gemmsmith.hf import _mlps, _modules
 from gemmsmith.hf._compressed import CompressedLinear
 from gemmsmith.hf._linears import Layer
 from gemmsmith.hf._patterns import NORMS
-from gemmsmith.hf._recorder import Product, Recorder, is_genuine
+from gemmsmith.hf._recorder import Product, Recorder, is_from, is_genuine
 from gemmsmith.hf._symbols import METHODS, Place, Step, Symbol
 from gemmsmith.torch._ops import modes
 
@@ -54,15 +54,10 @@ class Mlp(NamedTuple):
     block: _mlps.Block
 
 
-def _is_from(function: Any, module: Any, name: str) -> bool:
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_name == name and code.co_filename == module.__file__
-
-
 def _captures(module: torch.nn.Module) -> tuple[str, ...] | None:
     """The outputs that transformers' own hooks on it collect, or None if it has any other hook."""
     hooks = module._forward_hooks.values()
-    if not all(_is_from(hook, output_capturing, "output_capturing_hook") for hook in hooks):
+    if not all(is_from(hook, output_capturing, "output_capturing_hook") for hook in hooks):
         return None
     cells: Any = [(x.__code__.co_freevars, x.__closure__) for x in hooks]
     return tuple([closure[names.index("key")].cell_contents for names, closure in cells])
@@ -264,27 +259,22 @@ class Tracer(Recorder):
 
     def _unwrapped(self, function: FunctionType, variable: str, arguments: Any, keywords: dict[str, Any]) -> Any:
         """What a decorator of transformers or of its package `kernels` calls, where that is all that it does."""
-
-        def cell(name: str) -> Any:
-            self.reads.require(f"{variable}.__code__ is {self.reads.constant(function.__code__)}")
-            index, closure = function.__code__.co_freevars.index(name), function.__closure__ or ()
-            return self.read(closure[index].cell_contents, f"{variable}.__closure__[{index}].cell_contents")
-
-        if _is_from(function, modeling_layers, "forward_with_checkpointing") and not self._is_inside():
+        cell = functools.partial(self.cell, function, variable)
+        if is_from(function, modeling_layers, "forward_with_checkpointing") and not self._is_inside():
             return cell("forward")  # Only the outermost of these checkpoints, which is that of the swapped class.
-        if _is_from(function, deprecation, "wrapped_func"):
+        if is_from(function, deprecation, "wrapped_func"):
             return cell("func") if cell("old_name") not in keywords else self.refuse("it gets a deprecated keyword")
         kernels = sys.modules.get(function.__globals__.get("__name__", ""))
         if not getattr(kernels, "__name__", "").startswith("kernels."):
             return None
-        if _is_from(function, kernels, "new_forward") and "orig_forward" in function.__code__.co_freevars:
+        if is_from(function, kernels, "new_forward") and "orig_forward" in function.__code__.co_freevars:
             owner = known(arguments[0])
             self.reads.names.update(("forward", "<module>"))
             self.reads.depend_on(
                 f"{self.reads.constant(_is_kernelized)}({owner.variable})", _is_kernelized(owner.value)
             )
             return self.refuse("it has kernels from the hub") if _is_kernelized(owner.value) else cell("orig_forward")
-        if _is_from(function, kernels, "forward") and function.__qualname__.startswith("_create_func_module."):
+        if is_from(function, kernels, "forward") and function.__qualname__.startswith("_create_func_module."):
             return lambda _, *given, **named: cell("func")(*given, **named)
         return None
 

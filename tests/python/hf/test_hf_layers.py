@@ -372,6 +372,7 @@ def test_compiled_in_one_graph():
 def test_copies_and_restore():
     plain, ours = pair()
     names = ["", *[f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")], "model.norm"]
+    names.append("model.rotary_emb")
     assert hf.swap_layers(ours) == names
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
     torch.save(ours, file := io.BytesIO())
