@@ -1,6 +1,8 @@
 // A norm and up to three linear layers on its result, as before attention. The first two projections may be followed by
 // a norm of their heads, and by a rotation of each head's halves.
 
+#include <bit>
+
 #include "core/fail.hpp"
 #include "recipes/norm.hpp"
 #include "recipes/rotation.hpp"
@@ -250,6 +252,8 @@ class Projections {
   /// With few tokens each head is a product of a batch, whose epilogue rotates it. Returns whether that could be done.
   bool rotate_in_products() {
     const SharedInput& input = input_.value();
+    // Other heads leave tiles partly empty: with 96 features Phi-3's product took 31 µs, and 22 without the rotation.
+    if (!std::has_single_bit(static_cast<std::uint64_t>(fields_.head_dim))) return false;
     // Another view of a weight may be summed in another order.
     if (pieces_.size() != projections_.size() || tokens_.value > most_tokens_by_heads || input.has_adapters() ||
         builder_.options.batch_invariant)
