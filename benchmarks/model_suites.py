@@ -39,6 +39,8 @@ TRAINING = {LLAMA: (2, 4, 2048), QWEN3: (8, 8, 2048)}
 SMALL_TRAINING, LORA_TRAINING, RANK = (8, 2, 512), (2, 2, 2048), 16
 SMALL, SMALL_LAYERS, SIZES = "SmolLM2-135M", 4, ((1, 7), (3, 333), (16, 1024))
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "float32": torch.float32}
+# Without it, as without a GradScaler, float16's gradients would underflow on both sides.
+LOSS_SCALE = 4096.0
 # Against float32, a result may be this many times as far off as the plain model's, which counts as at least the second.
 TOLERANCE, LEAST_ERROR = 1.5, 2**-10
 # cuDNN's attention builds a plan for each new length, which would hide all else in a first generation.
@@ -183,12 +185,13 @@ def _bare_loss(model: Any, rotation: Any, tokens: Tensor) -> Tensor:
 
 
 def _step(model: Any, loss_of: Callable[[Tensor], Tensor] | None = None) -> timing.Contender:
-    """A function of the tokens, which gives the loss and the gradient of each parameter that trains."""
+    """A function of the tokens, which gives the loss and the gradient of each parameter that trains, times `LOSS_SCALE`."""
     parameters = {name: x for name, x in model.train().named_parameters() if x.requires_grad}
+    seed = torch.tensor(LOSS_SCALE, device=model.device)
 
     def step(tokens: Tensor) -> dict[str, Tensor]:
         loss = loss_of(tokens) if loss_of else _own_loss(model, tokens)
-        gradients = torch.autograd.grad(loss, list(parameters.values()))
+        gradients = torch.autograd.grad(loss, list(parameters.values()), seed)
         return {"the loss": loss.detach(), **dict(zip(parameters, gradients, strict=True))}
 
     return step
