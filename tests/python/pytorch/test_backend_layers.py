@@ -1,5 +1,7 @@
 """The recipes of whole layers under the torch.compile back end."""
 
+import functools
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -11,7 +13,7 @@ from gemmsmith import _tuning  # noqa: E402
 from gemmsmith.torch._compiler import backend, layer_pass  # noqa: E402
 
 F, BF16 = torch.nn.functional, torch.bfloat16
-WIDTH, INNER, CLASSES = 32, 48, 50
+WIDTH, INNER, CLASSES, HEAD_DIM = 32, 48, 50, 8
 X, GAIN, UP, DOWN = (2, 6, WIDTH), (WIDTH,), (INNER, WIDTH), (WIDTH, INNER)
 HEAD, TARGET = (CLASSES, WIDTH), "target"
 long = pytest.mark.long
@@ -31,7 +33,9 @@ def llama_norm(x, gain):
 
 def gemma_norm(x, gain):
     wide = x.float()
-    return (wide * (0.02 + torch.mean(wide * wide, dim=2, keepdim=True)).rsqrt() * (1.0 + gain.float())).type_as(x)
+    return (
+        wide * (0.02 + torch.mean(wide * wide, dim=x.dim() - 1, keepdim=True)).rsqrt() * (1.0 + gain.float())
+    ).type_as(x)
 
 
 def after_attention(x, branch, out, gain, gate, up, down):
@@ -43,6 +47,38 @@ def after_attention(x, branch, out, gain, gate, up, down):
 def before_attention(x, gain, q, k, v, bias):
     n = gemma_norm(x, gain)
     return F.linear(n, q, bias).view(*x.shape[:2], 2, -1).transpose(1, 2), n @ k.T, F.linear(n, v)
+
+
+def rope(y, cos, sin, turn=lambda left, right: (-right, left), axis=1):
+    half = y.shape[-1] // 2
+    return y * cos.unsqueeze(axis) + torch.cat(turn(y[..., :half], y[..., half:]), -1) * sin.unsqueeze(axis)
+
+
+def by_heads(z):
+    return z.view(*z.shape[:2], -1, HEAD_DIM).transpose(1, 2)
+
+
+def tables(x, width=HEAD_DIM):
+    angles = torch.arange(x.shape[1], device=x.device)[None, :, None] * torch.linspace(0, 1, width, device=x.device)
+    return angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+
+
+def rotated(x, gain, q, k, v, bias, rotate=rope):
+    own, n = tables(x), llama_norm(x, gain)
+    values, keys, queries = F.linear(n, v), by_heads(F.linear(n, k)), by_heads(F.linear(n, q, bias))
+    return rotate(queries, *own).transpose(1, 2).view(*x.shape[:2], -1), rotate(keys, *own), values
+
+
+def with_head_norms(x, gain, q, k, q_gain, k_gain):
+    own, n = tables(x), gemma_norm(x, gain)
+    queries = gemma_norm(F.linear(n, q).view(*x.shape[:2], -1, HEAD_DIM), q_gain).transpose(1, 2)
+    return rope(queries, *own), rope(gemma_norm(by_heads(F.linear(n, k)), k_gain), *own)
+
+
+def rotated_in_part(x, gain, qkv):
+    own, z = tables(x, 4), F.linear(llama_norm(x, gain), qkv)
+    q, k = (torch.cat((rope(y[..., :4], *own), y[..., 4:]), -1) for y in map(by_heads, (z[..., :32], z[..., 32:40])))
+    return q.view(-1), k, by_heads(z[..., 40:])
 
 
 def ungated(x, gain, up, down, bias):
@@ -63,12 +99,21 @@ def shifted_loss(x, head, bias, target):
     return F.cross_entropy(logits, target[:, 1:].reshape(-1), reduction="none", label_smoothing=0.1)
 
 
+def capped_loss(x, head, target, factor=0.5):
+    return F.cross_entropy((torch.tanh(F.linear(x, head) / 0.5) * factor).float().flatten(0, 1), target.flatten())
+
+
 def checkpointed(*arguments):
     return torch.utils.checkpoint.checkpoint(up_first, *arguments, use_reentrant=False)
 
 
 AFTER_ATTENTION = X, (2, 6, INNER), DOWN, GAIN, UP, UP, DOWN
+ROTATED = X, GAIN, UP, UP, UP, (INNER,)
 FUSED = {
+    rotated: ("norm_linear with RoPE", ROTATED),
+    with_head_norms: ("norm_linear with RoPE", (X, GAIN, UP, UP, (HEAD_DIM,), (HEAD_DIM,))),
+    rotated_in_part: ("norm_linear with RoPE", (X, GAIN, UP)),
+    capped_loss: ("linear_cross_entropy", (X, HEAD, TARGET)),
     after_attention: ("norm_mlp", AFTER_ATTENTION),
     before_attention: ("norm_linear", (X, GAIN, UP, HEAD, UP, (INNER,))),
     ungated: ("norm_mlp", (X, GAIN, UP, DOWN, GAIN)),
@@ -190,6 +235,35 @@ def test_what_only_looks_like_a_layer_is_none(name):
     assert report_on(LOOKALIKES[name], *tensors(X, GAIN, UP)) == ""
 
 
+OTHER_ROTATIONS = {
+    "backwards": functools.partial(rope, turn=lambda left, right: (right, -left)),
+    "unturned": functools.partial(rope, turn=lambda left, right: (-left, right)),
+    "by heads": functools.partial(rope, axis=2),
+    "one table column": lambda y, cos, sin: rope(y, cos[..., :1], sin[..., :1]),
+    "one table row": lambda y, cos, sin: rope(y, cos[:, :1], sin[:, :1]),
+    "own tables": lambda y, cos, sin: rope(y, cos * 2, sin),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_ROTATIONS)
+def test_another_rotation_follows_the_call(name):
+    report = report_on(functools.partial(rotated, rotate=OTHER_ROTATIONS[name]), *tensors(*ROTATED))
+    assert "as norm_linear" in report and "RoPE" not in report
+
+
+def test_tables_may_be_shared_with_other_steps():
+    def function(x, gain, q, k):
+        (cos, sin), n = (table.unsqueeze(1) for table in tables(x)), llama_norm(x, gain)
+        heads = [by_heads(F.linear(n, weight)) for weight in (q, k)]
+        return *(y * cos + torch.cat((-y[..., 4:], y[..., :4]), -1) * sin for y in heads), cos * x[0, 0, 0]
+
+    assert "with RoPE" in report_on(function, *tensors(X, GAIN, UP, UP))
+
+
+def test_a_cap_with_another_factor_is_none():
+    assert report_on(functools.partial(capped_loss, factor=2.0), *tensors(X, HEAD, TARGET)) == ""
+
+
 @pytest.mark.parametrize("name", ["residual", "branch"])
 def test_what_something_else_reads_stays_outside_the_call(name):
     def function(x, branch, out, gain, gate, up, down):
@@ -221,7 +295,7 @@ def test_a_model_of_transformers(architecture):
 
     torch.compiler.reset()
     assert_same(results(torch.compile(own_loss, backend=only_layers, fullgraph=True)), results(own_loss))
-    assert "fused 3 of 3 layers" in reports[0]
+    assert "fused 3 of 3 layers" in reports[0] and "with RoPE" in reports[0]
 
 
 @pytest.mark.parametrize(
@@ -251,13 +325,13 @@ def test_under_inductor(monkeypatch, option, device):
     monkeypatch.setattr(_tuning, "is_on", lambda: option is None)
 
     def function(*arguments):
-        return loss(after_attention(*arguments[:-2]), *arguments[-2:])
+        return *rotated(*arguments[:6]), loss(after_attention(*arguments[6:-2]), *arguments[-2:])
 
-    reports, arguments = [], tensors(*AFTER_ATTENTION, HEAD, TARGET, dtype=BF16, device=device)
+    reports, arguments = [], tensors(*ROTATED, *AFTER_ATTENTION, HEAD, TARGET, dtype=BF16, device=device)
     torch.compiler.reset()
     compiled = torch.compile(function, backend=backend, options={"fuse_layers": option, "report": reports.append})
     state = torch.get_rng_state()
     assert_same_results(compiled, function, *arguments)
     print(*reports, sep="\n")
-    assert "fused 2 of 2 layers" in reports[0] if option else reports[0].count(" apart") == 2
+    assert "fused 3 of 3 layers" in reports[0] if option else reports[0].count(" apart") >= 3
     assert state.equal(torch.get_rng_state())

@@ -15,7 +15,7 @@ _PURE = (
     *_CASTS,
     *("view", "reshape", "flatten", "unflatten", "transpose", "permute", "t", "unsqueeze", "squeeze", "expand"),
     *("getitem", "getattr", "size", "pad", "cat", "chunk", "split", "long", "linear", "matmul", "rms_norm"),
-    *("add", "sub", "mul", "neg", "floordiv", "pow", "square", "mean", "rsqrt", "cos", "sin"),
+    *("add", "sub", "mul", "neg", "floordiv", "pow", "square", "mean", "rsqrt", "cos", "sin", "truediv", "div", "tanh"),
 )
 _NAMES = {
     function: name

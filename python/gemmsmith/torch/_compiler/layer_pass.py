@@ -10,6 +10,7 @@ from gemmsmith.torch._compiler import calls
 from gemmsmith.torch._compiler.contest import layer_contest
 from gemmsmith.torch._compiler.layers import Layer, Options, loss_layer, norm_layer
 from gemmsmith.torch._compiler.nodes import Unfit, fake, same
+from gemmsmith.torch._compiler.rotations import rotated_layer
 from gemmsmith.torch._ops.modes import is_served
 
 
@@ -50,8 +51,8 @@ def _check_call(layer: Layer) -> None:
     except (TypeError, ValueError, torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode) as error:
         raise Unfit(f"the call is refused: {str(error).splitlines()[0]}") from error
     for value, own in zip(values, map(fake, layer.results), strict=True):
-        if value.dtype != own.dtype or not same(value.shape, own.shape) or not own.is_contiguous():
-            raise Unfit("the call's result would have another type or layout")
+        if value.dtype != own.dtype or not same(value.shape, own.shape):
+            raise Unfit("the call's result would have another type or shape")
 
 
 def _replace(graph: Graph, layer: Layer, place: Node) -> None:
@@ -83,7 +84,7 @@ def fuse_layers(module: GraphModule, options: Options, rivals: dict[str, Any] | 
         if any("dual" in str(node.target) for node in own.graph.nodes if node.op == "call_function"):
             return "gemmsmith: fused no layer under forward-mode differentiation"
         # A head is worth more to its loss than to its norm.
-        for find in (loss_layer, norm_layer):
+        for find in (loss_layer, rotated_layer, norm_layer):
             done: set[Node] = set()
             for node in list(own.graph.nodes):
                 try:

@@ -31,14 +31,14 @@ class Layer:
     """The type that its products' operands are converted to, if any is."""
 
 
-class _Linear(NamedTuple):
+class Linear(NamedTuple):
     node: Node
     x: Node
     weight: Node
     bias: Node | None
 
 
-class _Norm(NamedTuple):
+class Norm(NamedTuple):
     members: list[Node]
     x: Node
     weight: Node
@@ -46,7 +46,7 @@ class _Norm(NamedTuple):
     adds_one: bool
 
 
-def _linear(node: Any) -> _Linear | None:
+def linear_of(node: Any) -> Linear | None:
     given = arguments(node, "linear", "input", "weight", bias=None)
     if product := arguments(node, "matmul", "input", "other"):
         turned = product[1]
@@ -54,10 +54,10 @@ def _linear(node: Any) -> _Linear | None:
         given = [product[0], turned.args[0], None] if is_turned else None
     if not given or not is_plain(given[1]) or fake(given[1]).dim() != 2 or fake(node).dtype not in FLOATS:
         return None
-    return _Linear(node, *given) if given[2] is None or fake(given[2]).dim() == 1 else None
+    return Linear(node, *given) if given[2] is None or fake(given[2]).dim() == 1 else None
 
 
-def _is_last_axis(axes: Any, node: Node) -> bool:
+def is_last_axis(axes: Any, node: Node) -> bool:
     return axes in [form for axis in (-1, fake(node).dim() - 1) for form in (axis, (axis,), [axis])]
 
 
@@ -66,7 +66,7 @@ def _scaled(node: Any, taken: list[Node]) -> tuple[Node, float] | None:
     for x, root in sides(node, "mul"):
         for mean, epsilon in sides(root.args[0], "add") if arguments(root, "rsqrt", "input") else ():
             given = arguments(mean, "mean", "input", dim=None, keepdim=False)
-            if type(epsilon) not in (int, float) or not given or not given[2] or not _is_last_axis(given[1], mean):
+            if type(epsilon) not in (int, float) or not given or not given[2] or not is_last_axis(given[1], mean):
                 continue
             square, casts = given[0], list[Node]()
             is_power = (arguments(square, "pow", "input", "exponent") or [None])[-1] == 2
@@ -78,7 +78,7 @@ def _scaled(node: Any, taken: list[Node]) -> tuple[Node, float] | None:
     return None
 
 
-def _norm(node: Node, dtype: torch.dtype) -> _Norm | None:
+def norm_of(node: Node, dtype: torch.dtype) -> Norm | None:
     """The RMSNorm over the last axis whose result it is. That result, and the steps before it, may round to `dtype`."""
     taken: list[Node] = []
     node = uncast(node, taken, (dtype,))
@@ -88,7 +88,7 @@ def _norm(node: Node, dtype: torch.dtype) -> _Norm | None:
             return None
         epsilon = torch.finfo(torch.float32).eps if epsilon is None else float(epsilon)
         taken.append(node)
-        return _Norm(taken, uncast(x, taken), uncast(weight, taken), epsilon, False)
+        return Norm(taken, uncast(x, taken), uncast(weight, taken), epsilon, False)
     for scaled, factor in sides(node, "mul"):
         own = [*taken, node]
         if (found := _scaled(uncast(scaled, own, (dtype,)), own)) is None:
@@ -99,7 +99,7 @@ def _norm(node: Node, dtype: torch.dtype) -> _Norm | None:
             own.append(weight)
             weight = uncast(addends[0], own)
         if is_plain(weight) and same(fake(weight).shape, fake(found[0]).shape[-1:]):
-            return _Norm(own, found[0], weight, found[1], bool(addends))
+            return Norm(own, found[0], weight, found[1], bool(addends))
     return None
 
 
@@ -119,7 +119,7 @@ def _as(dtype: torch.dtype, tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else tensor.to(dtype)
 
 
-def _run_norm(constants: tuple[Any, ...], *leaves: Any) -> Sequence[torch.Tensor]:
+def run_norm(constants: tuple[Any, ...], *leaves: Any) -> Sequence[torch.Tensor]:
     """The leaves at `operands` take the products' type, as under autocast."""
     text, count, dtype, operands = constants
     given = tuple(_as(dtype, x) if index in operands else x for index, x in enumerate(leaves))
@@ -134,12 +134,14 @@ def _run_loss(constants: tuple[Any, ...], x: Any, weight: Any, target: Any, bias
     return (linear_cross_entropy(x, weight, target, bias, **dict(keywords)).to(result_type),)
 
 
-def _layer(
-    kind: str, members: list[Node], results: list[Node], linears: list[_Linear], function: Any, given: tuple[Any, ...]
+def layer_of(
+    kind: str, members: list[Node], results: list[Node], linears: list[Linear], function: Any, given: tuple[Any, ...]
 ) -> Layer:
     dtype = fake(linears[0].node).dtype
     if any(fake(x.node).dtype != dtype for x in linears):
         raise Unfit("its products have different types")
+    if not all(fake(x.node).is_contiguous() for x in linears):
+        raise Unfit("the call's result would have another layout")
     is_cast = any(fake(x).dtype != dtype for linear in linears for x in (linear.x, linear.weight))
     # The transposes of `x @ weight.T` are members, unless something else reads them too.
     inside = set(members)
@@ -148,55 +150,63 @@ def _layer(
     return Layer(kind, ordered, results, function, given, dtype if is_cast else None)
 
 
-def _text(kind: str, norm: _Norm, linear: _Linear, options: Options) -> str:
+def text_of(kind: str, norm: Norm, linear: Linear, options: Options) -> str:
     result = fake(linear.node)
     fields = _dispatch.option_fields(kind, precision_for(options[0], result), *options[1:])
     return f"{kind} {fields} adds_one={norm.adds_one:d} product_dtype={type_name(result)}"
 
 
-def _norm_mlp(norm: _Norm, linears: list[_Linear], options: Options) -> Layer | None:
+def _norm_mlp(norm: Norm, linears: list[Linear], options: Options) -> Layer | None:
     """`x + mlp(norm(x))`, and the linear layer whose result was added to give x."""
     for *gate, up in (linears, linears[::-1]) if len(linears) < 3 else ():
         activated = _only_user((gate[0] if gate else up).node)
         activation, inner = _activation(activated), _only_user(up.node)
         if activation is None or (gate and (activated, up.node) not in sides(inner, "mul")):
             continue
-        down = _linear(_only_user(inner))
+        down = linear_of(_only_user(inner))
         total: Any = _only_user(down.node) if down and down.x is inner else None
         if down is None or (norm.x, down.node) not in sides(total, "add") or fake(total).dtype != fake(norm.x).dtype:
             continue
+        if not fake(total).is_contiguous():
+            raise Unfit("the call's result would have another layout")
         members, x = [*norm.members, *(x.node for x in linears), activated, inner, down.node, total], norm.x
-        before: list[_Linear] = []
+        before: list[Linear] = []
         for residual, added in sides(norm.x, "add") if set(norm.x.users) <= set(members) else ():
-            branch = _linear(added)
+            branch = linear_of(added)
             are_alike = all(is_plain(y) and same(fake(y).shape, fake(x).shape) for y in (residual, added))
             is_private = branch and _only_user(added) and residual is not added
             if branch and is_private and not before and are_alike and fake(residual).dtype == fake(x).dtype:
                 members, x, before = [*members, added, norm.x], residual, [branch]
         layers = [gate[0] if gate else None, up, down]
         leaves = x, *(own and own.weight for own in layers), *(own and own.bias for own in layers), norm.weight
-        text = f"{_text('norm_mlp', norm, up, options)} rounds_z=1 activation={activation}"
+        text = f"{text_of('norm_mlp', norm, up, options)} rounds_z=1 activation={activation}"
         constants = text, 1, fake(up.node).dtype, (1, 2, 3, 9, 10)
         given = constants, *leaves, norm.epsilon, *(before[0][1:] if before else ())
-        return _layer("norm_mlp", members, [total], [*linears, down, *before], _run_norm, given)
+        return layer_of("norm_mlp", members, [total], [*linears, down, *before], run_norm, given)
     return None
+
+
+def normed_linears(node: Node) -> tuple[Norm | None, list[Linear]]:
+    """If it is a linear layer that reads a norm: that, and all the linear layers that do."""
+    first = linear_of(node)
+    if not first or not is_plain(first.x):
+        return None, []
+    return norm_of(first.x, fake(node).dtype), [x for x in map(linear_of, first.x.users) if x and x.x is first.x]
 
 
 def norm_layer(node: Node, options: Options) -> Layer | None:
     """The layer that starts with a norm, of which this is a linear layer."""
-    first = _linear(node)
-    norm = first and is_plain(first.x) and _norm(first.x, fake(node).dtype)
-    if not first or not norm:
+    norm, linears = normed_linears(node)
+    if norm is None:
         return None
-    linears = [own for own in map(_linear, first.x.users) if own and own.x is first.x]
     if len(linears) > 3:
         raise Unfit("more than three linear layers read the norm")
     if whole := _norm_mlp(norm, linears, options):
         return whole
-    constants = _text("norm_linear", norm, first, options), len(linears), fake(node).dtype, (3, 5, 7)
+    constants = text_of("norm_linear", norm, linears[0], options), len(linears), fake(node).dtype, (3, 5, 7)
     given = constants, norm.x, norm.weight, norm.epsilon, *(x for own in linears for x in own[2:])
     results = [own.node for own in linears]
-    return _layer("norm_linear", [*norm.members, *results], results, linears, _run_norm, given)
+    return layer_of("norm_linear", [*norm.members, *results], results, linears, run_norm, given)
 
 
 def _slice_of_rows(node: Any) -> tuple[Any, ...] | None:
@@ -218,6 +228,16 @@ def _keeps_rows(node: Any) -> bool:
     return before.dtype == after.dtype and same(before.shape[-1:], after.shape[-1:])
 
 
+def _soft_cap(node: Any) -> tuple[float, list[Node]] | None:
+    """c and the steps, if it is `c * tanh(x / c)`."""
+    for bounded, cap in sides(node, "mul"):
+        (ratio,) = arguments(bounded, "tanh", "input") or [None]
+        given = arguments(ratio, "truediv", "input", "other") or arguments(ratio, "div", "input", "other")
+        if given and type(cap) in (int, float) and 0 < cap < 1e30 and given[1] == cap and ratio.args:
+            return float(cap), [node, bounded, ratio]
+    return None
+
+
 def loss_layer(node: Node, options: Options) -> Layer | None:
     """If it is the cross-entropy of a linear layer's result."""
     old = {"weight": None, "size_average": None, "ignore_index": -100, "reduce": None}
@@ -225,11 +245,14 @@ def loss_layer(node: Node, options: Options) -> Layer | None:
     if given is None:
         return None
     logits, target, weight, size_average, ignore_index, reduce, reduction, smoothing = given
-    members, slices = [node], list[Any]()
+    members, slices, cap = [node], list[Any](), None
     # Going back from the loss, reshapes come before slices, which need the linear layer's own axes.
-    while not (linear := _linear(logits := uncast(logits, members))):
+    while not (linear := linear_of(logits := uncast(logits, members))):
         if name_of(logits) == "getitem" and is_plain(logits.args[0]) and (index := _slice_of_rows(logits)):
             slices.insert(0, index)
+        elif cap is None and (capped := _soft_cap(logits)):
+            cap, (*steps, logits) = capped
+            members += steps
         elif slices or not _keeps_rows(logits):
             return None
         members.append(logits)
@@ -240,8 +263,8 @@ def loss_layer(node: Node, options: Options) -> Layer | None:
         raise Unfit("it has weights for the classes, 'size_average' or 'reduce'")
     if isinstance(ignore_index, Node) or isinstance(smoothing, Node):
         raise Unfit("it takes a number that varies")
-    keywords = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": smoothing}
+    keywords = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": smoothing, "softcap": cap}
     keywords |= dict(zip(("precision", "batch_invariant", "max_sms"), options, strict=True))
     constants = fake(linear.node).dtype, fake(node).dtype, tuple(slices), tuple(keywords.items())
     leaves = constants, linear.x, linear.weight, target, linear.bias
-    return _layer("linear_cross_entropy", [*members, linear.node], [node], [linear], _run_loss, leaves)
+    return layer_of("linear_cross_entropy", [*members, linear.node], [node], [linear], _run_loss, leaves)
