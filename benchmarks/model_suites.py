@@ -185,7 +185,7 @@ def _bare_loss(model: Any, rotation: Any, tokens: Tensor) -> Tensor:
 
 
 def _step(model: Any, loss_of: Callable[[Tensor], Tensor] | None = None) -> timing.Contender:
-    """A function of the tokens, which gives the loss and the gradient of each parameter that trains, times `LOSS_SCALE`."""
+    """A function of the tokens, which gives the loss and the scaled gradient of each parameter that trains."""
     parameters = {name: x for name, x in model.train().named_parameters() if x.requires_grad}
     seed = torch.tensor(LOSS_SCALE, device=model.device)
 

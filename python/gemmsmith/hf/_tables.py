@@ -1,4 +1,4 @@
-"""A model's rotary embedding runs as the recipe `rope_tables` in each call in which that is provably what it computes."""
+"""A model's rotary embedding runs as `rope_tables` in each call in which that is provably what it computes."""
 
 import contextlib
 import dataclasses

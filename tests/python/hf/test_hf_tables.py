@@ -40,7 +40,9 @@ def test_the_tables_are_one_call(name, device, dtype, recipes):
     x, others = torch.empty(1, dtype=dtype, device=device), ["sliding_attention"] * (name == "Gemma3Text")
     assert_same_tables(plain, ours, x, POSITIONS.to(device), *others)
     with torch.autocast(device, torch.float16):
-        assert_same_tables(plain, ours, x, position_ids=POSITIONS.to(device).T, **{"layer_type": y for y in others})
+        assert_same_tables(
+            plain, ours, x, position_ids=POSITIONS.to(device).T, **dict(zip(["layer_type"], others, strict=False))
+        )
     assert recipes == ["rope_tables"] * 2
 
 
