@@ -19,11 +19,12 @@ struct NormLinearFields {
         head_dim(fields.number("head_dim", 1, 1 << 20).value_or(0)),
         kv_heads(fields.number("kv_heads", 1, 1 << 20).value_or(0)),
         has_half_tables(flag_in(fields, "half_tables")),
-        returns_x(flag_in(fields, "returns_x")) {}
+        returns_x(flag_in(fields, "returns_x")),
+        has_writable_results(flag_in(fields, "writable_results")) {}
 
   NormFields norm;
   std::int64_t head_dim, kv_heads;
-  bool has_half_tables, returns_x;
+  bool has_half_tables, returns_x, has_writable_results;
 };
 
 /// The places of the arguments, as `own_parameters` lists them.
@@ -318,7 +319,8 @@ class Projections {
   /// unless a quantized input would make them inexact, or wider results would have to be saved for them.
   std::vector<gradient::Narrowed> pull_to_products(std::vector<TensorView>& overlaps) {
     const bool finds_overlaps =
-        norm_ && x_.is_wanted() && !call_.is_differentiated && !input_.value().quantizes() &&
+        norm_ && x_.is_wanted() && !fields_.has_writable_results && !call_.is_differentiated &&
+        !input_.value().quantizes() &&
         std::ranges::all_of(projections_, [&](const auto& own) { return own.result.dtype == dtype_; });
     std::vector<std::int64_t> starts = {0};
     std::vector<TensorView> given;

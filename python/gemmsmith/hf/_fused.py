@@ -52,7 +52,10 @@ def _project(
 ) -> tuple[Any, ...]:
     """If it `carries`, x is a last result. Its gradient then joins that of the norm without a pass of its own."""
     returns_x = carries and x.requires_grad and torch.is_grad_enabled()
-    constants = "norm_linear", "returns_x=1 " + fields if returns_x else fields, context[1], "", False, *context[2]
+    fields = "returns_x=1 " + fields if returns_x else fields
+    # PyTorch does not notice a write to a view that a compiled graph has returned.
+    fields = "writable_results=1 " + fields if torch.compiler.is_compiling() else fields
+    constants = "norm_linear", fields, context[1], "", False, *context[2]
     if extras:
         arguments = *arguments, *[None] * (13 - len(arguments)), *extras_of(context[3], extras, x)
     results = _dispatch.call(recipe_text, constants, (x, *arguments))

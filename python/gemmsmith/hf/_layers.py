@@ -27,10 +27,10 @@ _states: weakref.WeakKeyDictionary[torch.nn.Module, set[int]] = weakref.WeakKeyD
 
 
 class LayerReport(NamedTuple):
-    """What `explain_layers` says of one decoder layer, final norm or head."""
+    """What `explain_layers` says of one decoder layer, final norm, rotary embedding or head."""
 
     fused: tuple[tuple[str, ...], ...]
-    """For each native call, what it computes: the names of modules, "rope", "residual" and "loss"."""
+    """For each native call, what it computes: the names of modules, "rope", "rope_tables", "residual" and "loss"."""
     unfused: dict[str, str]
     """By the name of each module that is called as it is: why. The layer's own name is ""."""
 
@@ -199,6 +199,8 @@ def swap_layers(
             _modules.reset_forward(module)
         elif _tables.is_candidate(module) and _can_be_swapped(module):
             _modules.set_forward(module, _tables.forward)
+        if _loss.has_head(module):
+            _loss.swap_head(module)
         for norm in _final_norms(module):
             _modules.set_forward(norm, _forward)
     _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
@@ -219,10 +221,13 @@ def restore(model: torch.nn.Module) -> list[str]:
 
 
 def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
-    """By the name of each decoder layer, final norm and head: what a call would now fuse, and why not the rest."""
+    """By the name of each decoder layer and each module around them: what is now fused, and why not the rest."""
     reports = {}
     for name, module in _mlps.modules_of("explain_layers", model):
         has_head = _loss.has_head(module)
+        if _modules.has_forward(module, _tables.forward):
+            reason = _tables.obstacle(module)
+            reports[name] = LayerReport((), {"": reason}) if reason else LayerReport((("rope_tables",),), {})
         if not (has_head or isinstance(module, GradientCheckpointingLayer) or _modules.has_forward(module, _forward)):
             continue
         if _modules.has_forward(module, _forward):

@@ -32,7 +32,11 @@ def _is_lora(module: Any) -> bool:
 
 def _is_bare(module: Any, kind: Any) -> bool:
     """Whether a call of it is that class's `forward`, and nothing else."""
-    return type(module) is kind and "forward" not in module.__dict__ and not _modules.has_hooks(module)
+    return (
+        _modules.class_before_swap(module) is kind
+        and "forward" not in module.__dict__
+        and not _modules.has_hooks(module)
+    )
 
 
 def _can_multiply(base: Any, x: torch.Tensor) -> bool:
@@ -127,7 +131,7 @@ def swap_adapters(model: torch.nn.Module, settings: _modules.Settings | None) ->
     names = []
     for name, module in model.named_modules():
         vars(module).pop(MARK, None)
-        if settings is not None and type(module) in (torch.nn.Linear, CompressedLinear):
+        if settings is not None and _modules.class_before_swap(module) in (torch.nn.Linear, CompressedLinear):
             vars(module)[MARK] = settings
         if settings is not None and _is_lora(module):
             _modules.set_forward(module, _forward)

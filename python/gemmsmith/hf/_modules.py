@@ -149,6 +149,11 @@ def own_class(module: Any) -> Any:
     return getattr(type(module), "_gemmsmith_class", type(module))
 
 
+def class_before_swap(module: Any) -> Any:
+    """`own_class`, unless another class has been put on top since."""
+    return vars(type(module)).get("_gemmsmith_class", type(module))
+
+
 def set_forward(module: Any, forward: Callable[..., Any]) -> None:
     """By its class, so that copies and `DataParallel`'s replicas call it on themselves."""
     if not has_forward(module, forward):

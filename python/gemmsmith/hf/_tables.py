@@ -46,12 +46,12 @@ class _Term:
 
     __getattr__ = __bool__ = __eq__ = __ne__ = __iter__ = __repr__ = __format__ = __imul__ = _refuse
 
-    def _with(self, is_right: bool, **changes: Any) -> "_Term":
+    def _only_if(self, is_right: bool, **changes: Any) -> "_Term":
         return dataclasses.replace(self, **changes) if is_right else self._refuse()
 
     @property
     def shape(self) -> Any:
-        return self._with(self._axes == "bl")._run.shape
+        return self._only_if(self._axes == "bl")._run.shape
 
     def to(self, *given: Any, **keywords: Any) -> "_Term":
         values, is_table = [*given, *keywords.values()], self._kind in ("cos", "sin")
@@ -59,29 +59,29 @@ class _Term:
         is_exact = dtype in (self.dtype, torch.float32) and (not is_table or dtype is self.dtype)
         is_first_rounding = is_table and self.dtype is torch.float32 and dtype in modes.FLOATS
         stays = all(type(x) is torch.dtype or (type(x) is torch.device and x == self.device) for x in values)
-        return self._with(stays and (is_exact or is_first_rounding), dtype=dtype)
+        return self._only_if(stays and (is_exact or is_first_rounding), dtype=dtype)
 
     def float(self) -> "_Term":
         return self.to(torch.float32)
 
     def __getitem__(self, index: Any) -> "_Term":
         if index == (..., None):
-            return self._with(True, _axes=self._axes + "1")
+            return dataclasses.replace(self, _axes=self._axes + "1")
         rest = iter(self._axes)
         axes = "".join("1" if x is None else next(rest) for x in index)
-        return self._with(all(x in (None, slice(None)) for x in index), _axes=axes + "".join(rest))
+        return self._only_if(all(x in (None, slice(None)) for x in index), _axes=axes + "".join(rest))
 
     def expand(self, *sizes: Any) -> "_Term":
-        return self._with(self._axes == "1f1" and sizes == (_BATCH, -1, 1), _axes="bf1")
+        return self._only_if(self._axes == "1f1" and sizes == (_BATCH, -1, 1), _axes="bf1")
 
     def transpose(self, *axes: int) -> "_Term":
-        return self._with(self._axes == "bfl" and sorted(axis % 3 for axis in axes) == [1, 2], _axes="blf")
+        return self._only_if(self._axes == "bfl" and sorted(axis % 3 for axis in axes) == [1, 2], _axes="blf")
 
     def _angles(self, other: Any, axes: str | None) -> "_Term":
         are_floats = self.dtype is other.dtype is torch.float32
         are_factors = {self._kind, other._kind} == {"positions", "frequencies"}
         path = self._path or other._path
-        return self._with(are_floats and are_factors and bool(axes), _kind="angles", _axes=axes, _path=path)
+        return self._only_if(are_floats and are_factors and bool(axes), _kind="angles", _axes=axes, _path=path)
 
     def __matmul__(self, other: Any) -> "_Term":
         return self._angles(other, None if self._run.is_autocast else _MATRIX_PRODUCTS.get((self._axes, other._axes)))
@@ -90,18 +90,18 @@ class _Term:
         if type(other) is _Term:
             return self._angles(other, _PRODUCTS.get((self._axes, other._axes)))
         is_unscaled = self._kind in ("cos", "sin") and self._scale is None and self.dtype is torch.float32
-        return self._with(is_unscaled and type(other) in (int, float), _scale=float(other))
+        return self._only_if(is_unscaled and type(other) in (int, float), _scale=float(other))
 
     def cos(self) -> "_Term":
-        return self._with(self._kind == "angles", _kind="cos")
+        return self._only_if(self._kind == "angles", _kind="cos")
 
     def sin(self) -> "_Term":
-        return self._with(self._kind == "angles", _kind="sin")
+        return self._only_if(self._kind == "angles", _kind="sin")
 
 
 def _joined(terms: Any, dim: int = 0) -> _Term:
     first, second = terms
-    return first._with(first is second and first._axes == "blf" and dim in (-1, 2), _axes="blF")  # type: ignore[no-any-return]
+    return first._only_if(first is second and first._axes == "blf" and dim in (-1, 2), _axes="blF")  # type: ignore[no-any-return]
 
 
 class _Shape:
@@ -179,11 +179,17 @@ def _proofs(kind: type, count: int) -> Watched[Any]:
     return Watched(_Run)
 
 
+def _frequencies(module: Any) -> list[str]:
+    """The names of those buffers. Each starts with the type of layer that it is for, if the model has several."""
+    names = [name for name, buffer in module._buffers.items() if buffer is not None]
+    return [name for name in names if name.endswith("inv_freq") and "original" not in name]
+
+
 def is_candidate(module: torch.nn.Module) -> bool:
-    return any(name.endswith("inv_freq") for name in module._buffers)
+    return bool(_frequencies(module))
 
 
-def proof(module: Any, x: Any, positions: Any, others: tuple[Any, ...] = (), names: tuple[str, ...] = ()) -> Any:
+def _proof(module: Any, x: Any, positions: Any, others: tuple[Any, ...] = (), names: tuple[str, ...] = ()) -> Any:
     if torch.compiler.is_compiling() or not _modules.is_served(x) or type(positions) is not torch.Tensor:
         return None
     if (positions.dtype, positions.ndim, positions.device) != (torch.int64, 2, x.device):
@@ -192,9 +198,18 @@ def proof(module: Any, x: Any, positions: Any, others: tuple[Any, ...] = (), nam
     return _proofs(kind, len(others)).get(_prove, module, kind.forward, names, x.dtype, x.device, is_autocast, *others)
 
 
+def obstacle(module: Any) -> str | None:
+    """Why a call as a model makes it is not fused, if it is not."""
+    names = _frequencies(module)
+    x = torch.empty(1, 1, device=module._buffers[names[0]].device)
+    layer_types = [(kind,) if (kind := name.removesuffix("inv_freq").rstrip("_")) else () for name in names]
+    is_fused = all(_proof(module, x, x.long(), others) for others in layer_types)
+    return None if is_fused else "its tables are not those of RoPE by halves, with constant frequencies"
+
+
 def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     given = *arguments, *keywords.values()
-    found = len(given) > 1 and proof(module, given[0], given[1], given[2:], tuple(keywords))
+    found = len(given) > 1 and _proof(module, given[0], given[1], given[2:], tuple(keywords))
     if not found:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
     text, path, scale = found

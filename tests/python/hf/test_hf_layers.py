@@ -369,10 +369,27 @@ def test_compiled_in_one_graph():
     assert_same(results_of(ours), results_of(plain))
 
 
+def test_compiled_attention_may_write_to_its_arguments():
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    @torch.compiler.disable
+    def attention(module, q, k, v, mask, **keywords):
+        return sdpa_attention_forward(module, q.mul_(3), k, v.mul_(3), None, **keywords)
+
+    transformers.AttentionInterface.register("writes", attention)
+    plain, ours = pair()
+    for model in (plain, ours):
+        model.config._attn_implementation = "writes"
+    torch.compiler.reset()
+    ours.model.layers[1].compile(backend="aot_eager")
+    hf.restore(ours.model.layers[0])
+    assert_same(results_of(ours), results_of(plain))
+
+
 def test_copies_and_restore():
     plain, ours = pair()
     names = ["", *[f"model.layers.{index}{part}" for index in range(2) for part in ("", ".mlp")], "model.norm"]
-    names.append("model.rotary_emb")
+    names += "model.rotary_emb", "lm_head"
     assert hf.swap_layers(ours) == names
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=0)
     torch.save(ours, file := io.BytesIO())

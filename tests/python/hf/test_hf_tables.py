@@ -1,7 +1,6 @@
 """What `swap_layers` does outside the decoder layers: RoPE's tables, and the head when it does not train."""
 
 import copy
-import threading
 
 import pytest
 
@@ -44,6 +43,7 @@ def test_the_tables_are_one_call(name, device, dtype, recipes):
             plain, ours, x, position_ids=POSITIONS.to(device).T, **dict(zip(["layer_type"], others, strict=False))
         )
     assert recipes == ["rope_tables"] * 2
+    assert hf.explain_layers(ours)[""].fused == (("rope_tables",),)
 
 
 def test_the_tables_follow_their_module(recipes):
@@ -62,7 +62,7 @@ def test_frequencies_that_follow_the_length_are_left(recipes):
     plain = transformers.LlamaModel(transformers.LlamaConfig(**SIZES, rope_parameters=rope, max_position_embeddings=8))
     hf.swap_layers(ours := copy.deepcopy(plain))
     assert_same_tables(plain.rotary_emb, ours.rotary_emb, torch.empty(1), POSITIONS[:1])
-    assert not recipes
+    assert not recipes and "constant frequencies" in hf.explain_layers(ours)["rotary_emb"].unfused[""]
 
 
 LOOKALIKES = {
@@ -103,18 +103,11 @@ def test_the_head_is_ours_without_gradients(device, recipes):
         torch.testing.assert_close(
             ours(TOKENS.to(device)).logits, plain(TOKENS.to(device)).logits, rtol=1e-4, atol=1e-4
         )
-    assert recipes[-1] == "linear" and "forward" not in vars(ours.lm_head)
+    assert recipes[-1] == "linear"
 
 
-def test_the_head_stays_ours_while_another_thread_comes_and_goes(recipes):
-    _, ours = pair()
-    other = threading.Thread(target=torch.no_grad()(ours), args=(TOKENS,))
-
-    def interrupt(*_):
-        if threading.current_thread() is not other:
-            other.start(), other.join()
-
-    ours.model.register_forward_hook(interrupt)
+def test_a_copy_of_the_head_has_its_own_weight():
+    head = copy.copy(pair()[1].lm_head)
+    head._parameters = {"weight": torch.nn.Parameter(torch.zeros(96, 64)), "bias": None}
     with torch.no_grad():
-        ours(TOKENS)
-    assert recipes.count("linear") == 2 and "forward" not in vars(ours.lm_head)
+        assert not head(torch.ones(2, 64)).any()

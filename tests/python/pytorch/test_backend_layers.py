@@ -260,6 +260,49 @@ def test_tables_may_be_shared_with_other_steps():
     assert "with RoPE" in report_on(function, *tensors(X, GAIN, UP, UP))
 
 
+@pytest.mark.parametrize("has_break", [False, True])
+def test_attention_may_write_to_its_arguments(has_break):
+    def attend(q, k, v):
+        return q.mul_(3), k.mul_(3), v.mul_(3)
+
+    def function(*arguments):
+        return (torch.compiler.disable(attend) if has_break else attend)(*rotated(*arguments))
+
+    ours = Rewritten(function, layers=True, fullgraph=False)
+    ours.check(*tensors(*ROTATED))
+    assert "with RoPE" in ours.layer_reports[0]
+
+
+def test_a_residual_that_is_added_in_place_is_left():
+    def function(x, gain, up):
+        h = x * 2
+        return h.add_(F.linear(llama_norm(h, gain), up))
+
+    assert "is written to" in report_on(function, *tensors(X, GAIN, (WIDTH, WIDTH), dtype=BF16))
+
+
+def test_the_floats_of_a_module_are_guarded_under_dynamic_sizes():
+    class Model(torch.nn.Module):
+        epsilon, cap = 0.01, 0.5
+
+        def forward(self, x, gain, up, head, target):
+            logits = torch.tanh(F.linear(x, head) / self.cap) * self.cap
+            n = gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.epsilon))
+            return F.linear(n, up), F.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+    ours = Rewritten(model := Model(), layers=True, dynamic=True)
+    for model.epsilon, model.cap in (0.01, 0.5), (0.3, 0.5), (0.3, 2.0):
+        ours.check(*tensors(X, GAIN, UP, HEAD, TARGET))
+        assert "fused 2 of 2" in ours.layer_reports[-1]
+
+
+def test_an_activation_may_come_between_two_layers():
+    def function(x, gain, gate, up):
+        return F.gelu(F.linear(n := llama_norm(x, gain), gate)) * F.linear(n, up)
+
+    assert "fused 1 of 1" in report_on(function, *tensors(X, GAIN, UP, UP))
+
+
 def test_a_cap_with_another_factor_is_none():
     assert report_on(functools.partial(capped_loss, factor=2.0), *tensors(X, HEAD, TARGET)) == ""
 

@@ -40,7 +40,7 @@ def assert_same_results(ours, function, *arguments):
 
 
 class Rewritten:
-    def __init__(self, function, is_tuning=False, layers=False, dynamic=None):
+    def __init__(self, function, is_tuning=False, layers=False, dynamic=None, fullgraph=True):
         """With `layers`, the pass for whole layers goes first, and its reports go to `layer_reports`."""
         self.layer_reports = []
         self.function, self.reports, self.code = function, [], ""
@@ -67,7 +67,7 @@ class Rewritten:
 
         torch.compiler.reset()
         self.compiled = torch.compile(
-            function, backend=with_layers if layers else backend, fullgraph=True, dynamic=dynamic
+            function, backend=with_layers if layers else backend, fullgraph=fullgraph, dynamic=dynamic
         )
 
     def check(self, *arguments):

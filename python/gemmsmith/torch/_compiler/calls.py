@@ -14,12 +14,13 @@ _CASTS = ("to", "float", "bfloat16", "half", "type_as", "contiguous")
 _PURE = (
     *_CASTS,
     *("view", "reshape", "flatten", "unflatten", "transpose", "permute", "t", "unsqueeze", "squeeze", "expand"),
-    *("getitem", "getattr", "size", "pad", "cat", "chunk", "split", "long", "linear", "matmul", "rms_norm"),
+    *("getitem", "getattr", "size", "item", "pad", "cat", "chunk", "split", "long", "linear", "matmul", "rms_norm"),
     *("add", "sub", "mul", "neg", "floordiv", "pow", "square", "mean", "rsqrt", "cos", "sin", "truediv", "div", "tanh"),
 )
+_ACTIVATIONS = "silu", "gelu", "relu"
 _NAMES = {
     function: name
-    for name in (*_PURE, "cross_entropy", "silu", "gelu", "relu")
+    for name in (*_PURE, *_ACTIVATIONS, "cross_entropy")
     for home in (operator, torch, F, torch._C._nn)
     if callable(function := getattr(home, name, None))
 } | {getattr: "getattr"}
@@ -34,7 +35,15 @@ def name_of(node: Any) -> str:
 
 def is_pure(node: Node) -> bool:
     """Whether it is known to write to no tensor, and to change no mode."""
-    return node.op in ("placeholder", "get_attr") or name_of(node) in _PURE
+    is_activation = name_of(node) in _ACTIVATIONS and len(node.args) == 1 and not node.kwargs.get("inplace")
+    return node.op in ("placeholder", "get_attr") or name_of(node) in _PURE or is_activation
+
+
+def number(argument: Any) -> float | None:
+    """Its value if it is a number. Under `dynamic=True` a module's floats are symbols, and this adds a guard on one."""
+    value = fake(argument)
+    is_known = type(value) in (int, float) or (type(value) is torch.SymFloat and value.node.has_hint())
+    return float(value) if is_known else None
 
 
 def is_plain(node: Any) -> bool:

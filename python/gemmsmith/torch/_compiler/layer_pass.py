@@ -36,6 +36,9 @@ def _place(layer: Layer) -> Node:
         span.append(node := node.next)
         if node not in inside and not calls.is_pure(node):
             raise Unfit(f"nothing may move across {node.name}")
+    for node in _inputs(layer) if any(fake(x).requires_grad for x in layer.results) else ():
+        if fake(node)._version and not fake(node).is_leaf:  # The model's own steps may have saved only a copy of it.
+            raise Unfit(f"{node.name} is written to")
     start = max((index + 1 for index, node in enumerate(span) if node in _inputs(layer)), default=0)
     for node in span[:start]:
         if node not in inside and not inside.isdisjoint(node.all_input_nodes):

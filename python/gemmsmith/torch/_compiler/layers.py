@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from gemmsmith import _dispatch
 from gemmsmith._dispatch import Precision
-from gemmsmith.torch._compiler.calls import arguments, is_plain, name_of, sides, uncast
+from gemmsmith.torch._compiler.calls import arguments, is_plain, name_of, number, sides, uncast
 from gemmsmith.torch._compiler.nodes import FLOATS, Unfit, fake, same
 from gemmsmith.torch._layers.cross_entropy import linear_cross_entropy
 from gemmsmith.torch._ops.modes import precision_for
@@ -66,7 +66,7 @@ def _scaled(node: Any, taken: list[Node]) -> tuple[Node, float] | None:
     for x, root in sides(node, "mul"):
         for mean, epsilon in sides(root.args[0], "add") if arguments(root, "rsqrt", "input") else ():
             given = arguments(mean, "mean", "input", dim=None, keepdim=False)
-            if type(epsilon) not in (int, float) or not given or not given[2] or not is_last_axis(given[1], mean):
+            if not given or not given[2] or not is_last_axis(given[1], mean) or (epsilon := number(epsilon)) is None:
                 continue
             square, casts = given[0], list[Node]()
             is_power = (arguments(square, "pow", "input", "exponent") or [None])[-1] == 2
@@ -74,7 +74,7 @@ def _scaled(node: Any, taken: list[Node]) -> tuple[Node, float] | None:
             is_square = is_power or is_product or arguments(square, "square", "input")
             if is_square and square.args and (source := uncast(x, casts)) is uncast(square.args[0], casts):
                 taken += node, root, root.args[0], mean, square, *casts
-                return source, float(epsilon)
+                return source, epsilon
     return None
 
 
@@ -84,9 +84,10 @@ def norm_of(node: Node, dtype: torch.dtype) -> Norm | None:
     node = uncast(node, taken, (dtype,))
     if given := arguments(node, "rms_norm", "input", "normalized_shape", weight=None, eps=None):
         x, shape, weight, epsilon = given
-        if weight is None or not isinstance(shape, tuple | list) or len(shape) != 1 or isinstance(epsilon, Node):
+        if weight is None or not isinstance(shape, tuple | list) or len(shape) != 1:
             return None
-        epsilon = torch.finfo(torch.float32).eps if epsilon is None else float(epsilon)
+        if (epsilon := torch.finfo(torch.float32).eps if epsilon is None else number(epsilon)) is None:
+            return None
         taken.append(node)
         return Norm(taken, uncast(x, taken), uncast(weight, taken), epsilon, False)
     for scaled, factor in sides(node, "mul"):
@@ -233,8 +234,8 @@ def _soft_cap(node: Any) -> tuple[float, list[Node]] | None:
     for bounded, cap in sides(node, "mul"):
         (ratio,) = arguments(bounded, "tanh", "input") or [None]
         given = arguments(ratio, "truediv", "input", "other") or arguments(ratio, "div", "input", "other")
-        if given and type(cap) in (int, float) and 0 < cap < 1e30 and given[1] == cap and ratio.args:
-            return float(cap), [node, bounded, ratio]
+        if given and (cap := number(cap)) and 0 < cap < 1e30 and number(given[1]) == cap and ratio.args:
+            return cap, [node, bounded, ratio]
     return None
 
 

@@ -141,7 +141,7 @@ def rotated_layer(node: Node, options: Options) -> Layer | None:
     if any(is_dense and not fake(x.result).is_contiguous() for x, is_dense in zip((q, k), are_dense, strict=True)):
         raise Unfit("the call's result would have another layout")
     ordered = [by_node[x] for x in dict.fromkeys([q.linear, k.linear, *by_node])]
-    fields, others = f"head_dim={width}", [x.node for x in ordered[2:]]
+    fields, others = f"writable_results=1 head_dim={width}", [x.node for x in ordered[2:]]
     if len(linears) == 1 and (v := _in_one_layer(linears[0], q, k)):
         fields, others = f"{fields} kv_heads={len(k.columns) // width}", [v]
     elif q.linear is k.linear or any(len(x.columns) != fake(x.linear).shape[-1] for x in (q, k)):
