@@ -67,7 +67,11 @@ class Background : public testing::Test {
   void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
   void TearDown() override { std::filesystem::remove_all(cache()); }
 
-  static std::filesystem::path cache() { return std::filesystem::path(testing::TempDir()) / "gemmsmith-background"; }
+  /// Each test has its own, as shards of the program may run at once.
+  static std::filesystem::path cache() {
+    const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
+    return std::filesystem::path(testing::TempDir()) / ("gemmsmith-" + name);
+  }
   static void configure(const char* threads) {
     alarm(200);
     setenv("GEMMSMITH_COMPILE_THREADS", threads, 1);
