@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "gemmsmith/activation.hpp"
 #include "gemmsmith/export.hpp"
@@ -22,6 +23,16 @@ struct RouteOptions {
   Softmax softmax = Softmax::after;
   /// Divides each token's weights by their sum.
   bool renormalize = false;
+  /// The weights are the chosen logits' sigmoids, and no softmax is taken.
+  bool sigmoid = false;
+  /// These three steer the choice, and not the weights. It goes by *scores*: the sigmoids, the softmax if that is taken
+  /// `before`, or else the logits, plus this vector of E floats.
+  std::optional<TensorView> bias = {};
+  /// The experts are that many equal runs, of which only the `top_groups` with the greatest sums of their two best
+  /// scores are chosen from.
+  std::optional<int> groups = {}, top_groups = {};
+  /// It multiplies the finished weights.
+  float scale = 1;
 };
 
 /// Each token's k experts and their weights. Both are (…, k).
@@ -74,6 +85,8 @@ struct MoeArguments {
   Operand w_out;
   /// (…, H).
   TensorView out;
+  /// (…, H). It is added to the result, before that is rounded.
+  std::optional<TensorView> residual = {};
 };
 
 struct MoeOptions {
@@ -89,6 +102,8 @@ struct MoeOptions {
   std::optional<Format> quantize_activations = {};
   /// A token's bits depend on nothing but its own features and routing.
   bool batch_invariant = false;
+  /// A recipe for multiplying weights of floats in fp8: "tensor", "row" or "block". See docs/fp8.md.
+  std::string fp8 = {};
 };
 
 /// Computes `out[t] = Σ_j weights[t, j] · (activation(x[t] · w_in[e] + bias_in[e]) · w_out[e] + bias_out[e])`, where

@@ -261,6 +261,12 @@ typedef struct gemmsmith_route_options {
   int32_t softmax;
   /// If 1, each token's weights are divided by their sum.
   int32_t renormalize;
+  /// These are as in experts.hpp. With 0 there is no bias, there are no groups, and the scale is 1.
+  const gemmsmith_tensor* bias;
+  int32_t sigmoid;
+  int32_t groups;
+  int32_t top_groups;
+  float scale;
 } gemmsmith_route_options;
 
 /// Chooses the greatest k of each token's `logits`, (…, E). `ids` is int32 and `weights` is float32, both (…, k).
@@ -296,6 +302,8 @@ typedef struct gemmsmith_moe_arguments {
   /// Optional: a value per column of its weight, (E, columns) or (columns).
   const gemmsmith_tensor* bias_in;
   const gemmsmith_tensor* bias_out;
+  /// Optional: (…, H), which is added to the result.
+  const gemmsmith_tensor* residual;
 } gemmsmith_moe_arguments;
 
 /// Where gate and up are: in the left and right halves, or in even and odd columns.

@@ -140,6 +140,10 @@ struct Arguments {
   std::optional<TensorView> k_offsets = {};
   /// Indices into a's rows, or under `k_offsets` into its columns. One that is out of range stands for zeros.
   std::optional<TensorView> gather = {};
+  /// A promise that each group of `k_offsets` is one or more whole blocks of 128. Both operands must be fp8, with no
+  /// `gather`. Their scales may then vary along K, and a GPU multiplies them as they are. A broken promise gives
+  /// unspecified values, though nothing is accessed out of bounds.
+  bool k_offsets_in_blocks = false;
 };
 
 enum class Precision : std::uint8_t {

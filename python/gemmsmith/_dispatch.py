@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from gemmsmith import _native
 from gemmsmith._dtypes import dtype_name
-from gemmsmith._frameworks import Tensor, compiling_framework
+from gemmsmith._frameworks import Tensor, compiling_framework, hooks_for
 
 Precision: TypeAlias = Literal["default", "tf32", "fast"]
+Fp8: TypeAlias = Literal["tensor", "row", "block", "tensor:always", "row:always", "block:always"]
 Outputs: TypeAlias = tuple[Tensor | None, ...] | None
 
 
@@ -20,6 +21,21 @@ def call(
     if framework is not None:
         return framework.trace(write, constants, arguments, out)
     return _native.run(write, constants, arguments, out)
+
+
+def call_in_fp8(
+    write: Callable[..., str], constants: tuple[Any, ...], arguments: tuple[Any, ...], out: Outputs = None
+) -> tuple[Any, ...]:
+    """The same for a recipe with the field `fp8`."""
+    if compiling_framework() is None and (hooks := hooks_for(arguments[0])) is not None:
+        arguments = hooks.with_fp8_cache(_native.recipe_of(write, constants), arguments)
+    return call(write, constants, arguments, out)
+
+
+def fp8_field(call: str, fp8: Any) -> str:
+    if fp8 is not None and not (isinstance(fp8, str) and fp8 in get_args(Fp8)):
+        raise ValueError(f"{call}: 'fp8' is {fp8!r}, but must be None, 'tensor', 'row' or 'block'.")
+    return "" if fp8 is None else f"fp8={fp8}"
 
 
 def constant(function: Callable[..., Any], *arguments: Any) -> Any:

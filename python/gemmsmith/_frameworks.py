@@ -95,6 +95,10 @@ class Hooks(Adapter):
     def evaluate(self, function: Callable[..., Any], *arguments: Any) -> Any:
         raise NotImplementedError
 
+    def with_fp8_cache(self, recipe: Recipe, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The same arguments, perhaps with memory that outlasts the call as the recipe's `fp8_cache`."""
+        raise NotImplementedError
+
     def origins_for(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """What a `Quantized` that is computed from `arguments` has to remember of them."""
         raise NotImplementedError

@@ -206,7 +206,12 @@ RouteOptions to_route_options(const gemmsmith_route_options* given, const Place&
   const gemmsmith_route_options options = read_or_default(given, place);
   return {choose(options.softmax, {Softmax::after, Softmax::before, Softmax::none},
                  "one of the GEMMSMITH_SOFTMAX_ constants", place.field("softmax")),
-          to_flag(options.renormalize, place.field("renormalize"))};
+          to_flag(options.renormalize, place.field("renormalize")),
+          to_flag(options.sigmoid, place.field("sigmoid")),
+          to_optional_tensor(options.bias, place.field("bias")),
+          options.groups != 0 ? std::optional(options.groups) : std::nullopt,
+          options.top_groups != 0 ? std::optional(options.top_groups) : std::nullopt,
+          options.scale != 0 ? options.scale : 1};
 }
 
 MoeCall to_moe_call(const gemmsmith_moe_arguments* arguments, const gemmsmith_moe_options* options, const Place& call) {
@@ -223,7 +228,8 @@ MoeCall to_moe_call(const gemmsmith_moe_arguments* arguments, const gemmsmith_mo
                        to_tensor(tensors.weights, in_tensors.field("weights"))},
            .w_in = to_operand(tensors.w_in, in_tensors.field("w_in")),
            .w_out = to_operand(tensors.w_out, in_tensors.field("w_out")),
-           .out = to_tensor(tensors.out, in_tensors.field("out"))},
+           .out = to_tensor(tensors.out, in_tensors.field("out")),
+           .residual = to_optional_tensor(tensors.residual, in_tensors.field("residual"))},
           {.activation = chosen.activation == nullptr ? Activation("swiglu") : chosen.activation->activation,
            .gate_layout = choose(chosen.gate_layout, {GateLayout::halves, GateLayout::pairs},
                                  "one of the GEMMSMITH_GATE_ constants", in_options.field("gate_layout")),

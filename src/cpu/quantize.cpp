@@ -35,12 +35,6 @@ struct Extremes {
   void add(const Extremes& other) { *this = {std::max(above, other.above), std::max(below, other.below)}; }
 };
 
-float fitting_scale(float extent, float limit, const epilogue::Quantizing& rule) {
-  const float scale = std::max(extent, rule.floor) / limit;
-  if (!rule.power_of_two || std::isnan(scale)) return scale;
-  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(scale) + 0x7FFFFF) & 0x7F800000);
-}
-
 float largest_of(DType dtype) { return info_of(format_of(dtype)).largest; }
 
 std::int32_t nearest(float x) { return to_int32(std::nearbyint(x)); }
@@ -240,6 +234,12 @@ class PreparedQuantization final : public problem::Executable {
 };
 
 }  // namespace
+
+float fitting_scale(float extent, float limit, const epilogue::Quantizing& rule) {
+  const float scale = std::max(extent, rule.floor) / limit;
+  if (!rule.power_of_two || std::isnan(scale)) return scale;
+  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(scale) + 0x7FFFFF) & 0x7F800000);
+}
 
 std::unique_ptr<problem::Executable> prepare(const problem::Quantization& quantization) {
   return std::make_unique<PreparedQuantization>(quantization);

@@ -7,6 +7,9 @@
 
 namespace gemmsmith::cpu {
 
+/// The scale that takes `extent` to `limit`.
+float fitting_scale(float extent, float limit, const epilogue::Quantizing& rule);
+
 std::unique_ptr<problem::Executable> prepare(const problem::Quantization& quantization);
 Explanation explain(const problem::Quantization& quantization);
 

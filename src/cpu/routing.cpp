@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "core/number_formats.hpp"
 #include "cpu/block.hpp"
 #include "cpu/thread_pool.hpp"
+#include "cuda/device/routing/parameters.hpp"
 #include "gemmsmith/system.hpp"
 
 namespace gemmsmith::cpu {
@@ -38,21 +40,50 @@ void choose(const std::vector<float>& logits, std::int64_t top_k, std::vector<in
   });
 }
 
+float sigmoid_of(float logit) { return static_cast<float>(1 / (1 + std::exp(-static_cast<double>(logit)))); }
+
+/// The same by scores, and within the best groups.
+void choose_steered(const std::vector<float>& logits, const RouteOptions& options, std::vector<int>& order) {
+  const float greatest = std::ranges::max(logits);
+  const double total = std::accumulate(logits.begin(), logits.end(), 0.0,
+                                       [&](double sum, float logit) { return sum + std::exp(logit - greatest); });
+  std::vector<float> scores = logits;
+  for (std::int64_t expert = 0; float& score : scores) {
+    if (options.sigmoid) score = sigmoid_of(score);
+    if (options.softmax == Softmax::before) score = static_cast<float>(std::exp(score - greatest) / total);
+    if (options.bias) score += element<float>(*options.bias, expert++);
+  }
+  choose(scores, std::ssize(scores), order);
+  if (!options.groups) return;
+  const int size = static_cast<int>(scores.size()) / *options.groups;
+  std::vector<float> sums(*options.groups);
+  std::vector<int> counts(sums.size()), groups(sums.size());
+  for (const int expert : order) sums[expert / size] += counts[expert / size]++ < 2 ? scores[expert] : 0;
+  choose(sums, options.top_groups.value(), groups);
+  groups.resize(options.top_groups.value());
+  std::ranges::stable_partition(order, [&](int expert) { return std::ranges::count(groups, expert / size) != 0; });
+}
+
 void write_choices(const std::vector<float>& logits, const std::vector<int>& order, std::int64_t token,
                    const Routing& out, const RouteOptions& options) {
-  const auto term = [&](int expert) {
-    return options.softmax == Softmax::none ? logits[expert] : std::exp(logits[expert] - logits[order[0]]);
-  };
   const std::int64_t top_k = out.ids.shape[-1];
   const bool of_chosen = options.renormalize || options.softmax == Softmax::after;
+  const std::span summed(order.begin(), of_chosen ? order.begin() + top_k : order.end());
+  float greatest = logits[order[0]];
+  for (const int expert : summed) greatest = std::max(greatest, logits[expert]);
+  const auto term = [&](int expert) {
+    if (options.sigmoid) return sigmoid_of(logits[expert]);
+    return options.softmax == Softmax::none ? logits[expert] : std::exp(logits[expert] - greatest);
+  };
   double divisor = 1;
   if (of_chosen || options.softmax == Softmax::before) {
-    divisor = std::accumulate(order.begin(), of_chosen ? order.begin() + top_k : order.end(), 0.0,
-                              [&](double sum, int expert) { return sum + term(expert); });
+    divisor =
+        std::accumulate(summed.begin(), summed.end(), options.sigmoid ? double{device::least_sum_of_sigmoids} : 0.0,
+                        [&](double sum, int expert) { return sum + term(expert); });
   }
   for (std::int64_t j = 0; j < top_k; ++j) {
     element<std::int32_t>(out.ids, token * top_k + j) = order[j];
-    element<float>(out.weights, token * top_k + j) = static_cast<float>(term(order[j]) / divisor);
+    element<float>(out.weights, token * top_k + j) = static_cast<float>(term(order[j]) / divisor) * options.scale;
   }
 }
 
@@ -68,7 +99,8 @@ void route(const TensorView& logits, const Routing& out, const RouteOptions& opt
     std::vector<int> order(experts);
     for (std::int64_t token = task * per_task; token < std::min(tokens, (task + 1) * per_task); ++token) {
       read_logits(logits, token, values);
-      choose(values, out.ids.shape[-1], order);
+      options.bias || options.groups ? choose_steered(values, options, order)
+                                     : choose(values, out.ids.shape[-1], order);
       write_choices(values, order, token, out, options);
     }
   });

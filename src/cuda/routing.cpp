@@ -50,8 +50,17 @@ device::RouteParameters route_parameters(const TensorView& logits, const Routing
           .tokens = static_cast<u32>(element_count(logits.shape) / logits.shape[-1]),
           .experts = static_cast<u32>(logits.shape[-1]),
           .top_k = static_cast<u32>(out.ids.shape[-1]),
-          .exponentiates = options.softmax != Softmax::none,
-          .sum_over = sum_over(options)};
+          .term = options.sigmoid                    ? device::RouteTerm::sigmoid
+                  : options.softmax != Softmax::none ? device::RouteTerm::exponential
+                                                     : device::RouteTerm::logit,
+          .sum_over = sum_over(options),
+          .scale = options.scale,
+          .bias = options.bias ? static_cast<const float*>(options.bias->data) : nullptr,
+          .bias_step = options.bias ? options.bias->strides[0] : 0,
+          .groups = static_cast<u32>(options.groups.value_or(1)),
+          .top_groups = static_cast<u32>(options.top_groups.value_or(1)),
+          .group_size = static_cast<u32>(logits.shape[-1] / options.groups.value_or(1)),
+          .scores_are_shares = options.softmax == Softmax::before};
 }
 
 device::SortParameters sort_parameters(const TensorView& ids, const SortedSlots& out, const SortGrid& grid,
@@ -73,26 +82,26 @@ device::SortParameters sort_parameters(const TensorView& ids, const SortedSlots&
 
 }  // namespace
 
-KernelSource route_source(DType logits, std::int64_t experts, bool nested) {
+KernelSource route_source(DType logits, std::int64_t experts, bool nested, bool steered) {
   constexpr std::uint64_t most_held = 16;
   const std::uint64_t per_lane = ceil_div(experts, device::warp_size);
   const std::uint64_t held = std::min(std::bit_ceil(per_lane), most_held);
   const u32 infinity = logits == DType::float32 ? 0x7F800000 : logits == DType::bfloat16 ? 0x7F80 : 0x7C00;
-  const std::string variant =
-      fmt::format("{}_{}{}", to_string(logits), held * device::warp_size, per_lane > held ? "_and_more" : "");
+  const std::string variant = fmt::format("{}_{}{}{}", to_string(logits), held * device::warp_size,
+                                          per_lane > held ? "_and_more" : "", steered ? "_steered" : "");
   Skeleton skeleton = routing_skeleton("route", variant, nested);
   skeleton.define_type("Element", to_string(logits));
-  skeleton.define_type("Key", size_of(logits) == 2 ? "u32" : "u64");
+  skeleton.define_type("Key", size_of(logits) == 2 && !steered ? "u32" : "u64");
   skeleton.members += fmt::format("  static constexpr u32 infinity = {:#X};\n", infinity);
-  skeleton.define("held", held).define("has_more", per_lane > held);
+  skeleton.define("held", held).define("has_more", per_lane > held).define("steered", steered);
   return plain_source(skeleton, "RouteParameters", device::route_threads);
 }
 
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream) {
   device::RouteParameters parameters = route_parameters(logits, out, options);
   const bool nested = std::max({parameters.logits.axes, parameters.ids.axes, parameters.weights.axes}) > 1;
-  const Launchable kernel(route_source(logits.dtype, parameters.experts, nested), {device::route_threads},
-                          logits.device.index);
+  const Launchable kernel(route_source(logits.dtype, parameters.experts, nested, options.bias || options.groups),
+                          {device::route_threads}, logits.device.index);
   kernel.run(ceil_div(parameters.tokens, device::route_threads / device::warp_size), &parameters, stream);
 }
 

@@ -12,7 +12,7 @@
 namespace gemmsmith::cuda {
 
 /// A `nested` kernel also takes tensors whose leading axes do not merge.
-KernelSource route_source(DType logits, std::int64_t experts, bool nested);
+KernelSource route_source(DType logits, std::int64_t experts, bool nested, bool steered);
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream);
 
 /// How a sort is divided among blocks, in the terms of `device::SortParameters`.

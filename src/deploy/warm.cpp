@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "cuda/routing.hpp"
 #include "cuda/sparse24.hpp"
+#include "cuda/tile_cast.hpp"
 #include "deploy/rehearsal.hpp"
 #include "gemmsmith/deploy.hpp"
 
@@ -34,7 +35,8 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
   const Options options{.max_sms = fields.number("max_sms", 1, INT32_MAX)};
   const auto take = [&](const char* name) { return fields.tensor(name); };
   if (call == "combine")
-    return ops::combining(take("y_rows"), take("rows"), fields.optional_tensor("weights"), take("out"), options)
+    return ops::combining(take("y_rows"), take("rows"), fields.optional_tensor("weights"), take("out"), options,
+                          fields.optional_tensor("residual"))
         .value_or(ops::Job());
   if (call == "dequantize") return ops::dequantizing(fields.quantized("x"), take("out"));
   if (call == "pack") {
@@ -51,8 +53,9 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
   if (call == "route") {
     const std::array x = {take("logits"), take("ids"), take("weights")};
     ops::routing(x[0], {x[1], x[2]}, {});
+    const bool steered = fields.number("steered", 0, 1) == 1;
     for (const bool nested : {false, x[0].shape.size() > 2 && std::ranges::any_of(x, has_gaps)})
-      sources.push_back(cuda::route_source(x[0].dtype, x[0].shape[-1], nested));
+      sources.push_back(cuda::route_source(x[0].dtype, x[0].shape[-1], nested, steered));
   } else if (call == "sort_by_expert") {
     const TensorView ids = take("ids"), offsets = take("offsets"), rows = take("rows");
     ops::sorting(ids, {offsets, {nullptr, DType::int32, {element_count(ids.shape)}, ids.device}, {}, rows});
@@ -63,6 +66,17 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
     const std::initializer_list<DType> floats = {DType::float32, DType::bfloat16, DType::float16};
     sources.push_back(
         cuda::scatter_source(type_among(take("terms"), "terms", floats), type_among(take("out"), "out", floats)));
+  } else if (call == "cast") {
+    const auto type = [&](const char* name, std::initializer_list<DType> types) {
+      return type_among({nullptr, parse_dtype(fields.text(name)), {}}, name, types);
+    };
+    const cuda::CastKernel kernel{type("from", {DType::float32, DType::bfloat16, DType::float16}),
+                                  type("to", {DType::float8_e4m3fn, DType::float8_e5m2}),
+                                  static_cast<device::CastScaling>(fields.number("scaling", 0, 2).value_or(0)),
+                                  fields.number("ways", 1, 3).value_or(3),
+                                  fields.number("in_vectors", 0, 1) == 1,
+                                  fields.number("fingerprints", 0, 1) == 1};
+    sources.push_back(kernel.source());
   } else if (call == "put") {
     sources.push_back(cuda::put_source());
   } else if (call == "sparse24") {
@@ -71,9 +85,8 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
     sources.push_back(cuda::sparse24_source(type_among(take("values"), "values", types)));
   } else {
     fail(
-        "the call is {}, but must be product, route, sort_by_expert, combine, scatter, put, quantize, dequantize, pack "
-        "or "
-        "sparse24.",
+        "the call is {}, but must be product, route, sort_by_expert, combine, scatter, put, quantize, cast, "
+        "dequantize, pack or sparse24.",
         quoted_text(call));
   }
   return {};

@@ -123,7 +123,7 @@ void multiply(Builder& builder, const Epilogue& epilogue, Arguments call, const 
   std::optional<TensorView> partial;
   for (const Term& term : terms) {
     const bool is_last = &term == &terms.back();
-    Arguments own{term.first, term.second, {}, {}, call.offsets, call.k_offsets, call.gather};
+    Arguments own{term.first, term.second, {}, {}, call.offsets, call.k_offsets, call.gather, call.k_offsets_in_blocks};
     std::vector<Value> inputs;
     const auto add_input = [&](std::string_view name, const Input& given) {
       own.inputs.push_back(given);
@@ -153,15 +153,22 @@ void multiply(Builder& builder, Operand a, Operand b, const std::optional<Tensor
   const bool adds = view && builder.adds_to(target);
   TensorView out = adds ? *view : builder.place_for(target, shape);
   // Only a first operand can be gathered or have ragged rows, and only a second be a weight.
-  if (is_column_major(out) && work::is_plain(a) && work::is_plain(b) && !indices.offsets && !indices.gather) {
+  const bool are_alike = (work::is_plain(a) && work::is_plain(b)) || indices.k_offsets_in_blocks;
+  if (is_column_major(out) && are_alike && !indices.offsets && !indices.gather) {
     a = work::transposed(std::exchange(b, work::transposed(a)));
     out = out.transposed();
   }
   const Input old = indices.k_offsets ? per_group(out) : Input(out);
-  multiply(
-      builder, Epilogue::parse(adds ? "acc + out" : "acc", builder.name),
-      {a, b, adds ? std::vector{old} : std::vector<Input>(), {out}, indices.offsets, indices.k_offsets, indices.gather},
-      scale);
+  multiply(builder, Epilogue::parse(adds ? "acc + out" : "acc", builder.name),
+           {a,
+            b,
+            adds ? std::vector{old} : std::vector<Input>(),
+            {out},
+            indices.offsets,
+            indices.k_offsets,
+            indices.gather,
+            indices.k_offsets_in_blocks},
+           scale);
 }
 
 }  // namespace gemmsmith::gradient

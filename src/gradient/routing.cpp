@@ -30,25 +30,29 @@ void of_row_sum(Builder& builder, const work::RowSumCall& call, const TensorView
 
 void of_route(Builder& builder, const TensorView& logits, RouteOptions options, const TensorView& cotangent,
               const TensorView& target) {
-  if (options.softmax == Softmax::before && options.renormalize) options.softmax = Softmax::after;
   const TensorView scores = builder.reshape(logits, as_rows(logits.shape));
   const TensorView dy = builder.reshape(cotangent, as_rows(cotangent.shape));
   const auto floats = [&](const Dims& shape) { return builder.empty(DType::float32, shape); };
-  const auto choose = [&](const RouteOptions& how) {
+  const float scale = std::exchange(options.scale, 1);
+  const auto choose = [&](bool renormalizes) {
     const Routing routing{builder.empty(DType::int32, dy.shape), floats(dy.shape)};
+    RouteOptions how = options;
+    how.renormalize = renormalizes;
     builder.route(scores, routing, how);
     return routing;
   };
-  const auto [ids, weights] = choose(options);
-  const TensorView chosen = options.softmax == Softmax::after ? weights : choose({Softmax::none}).weights;
+  const auto [ids, weights] = choose(options.renormalize);
+  const bool is_linear = options.softmax == Softmax::none && !options.sigmoid;
+  const bool is_of_chosen = options.renormalize || options.softmax == Softmax::after;
 
+  // A sigmoid's derivative is itself times that of minus the logit. The last pass has the latter.
   const TensorView mean = floats({dy.shape[0], 1}), total = floats({dy.shape[0], 1}), terms = floats(dy.shape);
   builder.map(Epilogue::parse("sum(w * dy, axis=-1, keepdims=True), sum(chosen, axis=-1, keepdims=True)", builder.name),
-              {weights, dy, chosen}, {mean, total}, dy.shape);
-  const std::string_view term = options.softmax == Softmax::after    ? "w * (dy - mean)"
-                                : options.softmax == Softmax::before ? "w * dy"
-                                : options.renormalize                ? "(dy - mean) / total"
-                                                                     : "dy";
+              {weights, dy, is_linear && options.renormalize ? choose(false).weights : weights}, {mean, total},
+              dy.shape);
+  const std::string_view term = !is_linear            ? is_of_chosen ? "w * (dy - mean)" : "w * dy"
+                                : options.renormalize ? "(dy - mean) / total"
+                                                      : "dy";
   builder.map(fmt::format("inputs w, dy, mean, total; {}", term), {weights, dy, mean, total}, terms);
 
   // Each pass puts the terms of a few choices in their columns. An epilogue has no room for many.
@@ -56,15 +60,20 @@ void of_route(Builder& builder, const TensorView& logits, RouteOptions options, 
   const auto column = [](const TensorView& tensor, std::int64_t index) { return sliced(tensor, 1, index, 1); };
   std::string text = "0.0";
   std::vector<Input> inputs;
-  if (options.softmax == Softmax::before) {
-    text = "-mean * first_weight * exp(logit - first_logit)";
-    inputs = {mean, column(weights, 0), scores, column(chosen, 0)};
+  if (options.softmax == Softmax::before && !is_of_chosen) {
+    const TensorView all = floats(mean.shape);
+    builder.map(Epilogue::parse("logsumexp(logit, axis=-1, keepdims=True)", builder.name), {scores}, {all},
+                scores.shape);
+    text = "-mean * exp(logit - all)";
+    inputs = {mean, scores, all};
   }
   for (std::int64_t j = 0; j < dy.shape[1]; ++j) {
     text += fmt::format(" + where(column() == id{0}, term{0}, 0.0)", j % choices_a_pass);
     inputs.insert(inputs.end(), {column(ids, j), column(terms, j)});
     const bool is_last = j + 1 == dy.shape[1];
     if (!is_last && (j + 1) % choices_a_pass != 0) continue;
+    if (is_last && scale != 1) text = fmt::format("({}) * {:.9e}", text, double{scale});
+    if (is_last && options.sigmoid) text = fmt::format("({}) * sigmoid(-logit)", text), inputs.emplace_back(scores);
     const TensorView sums = is_last ? builder.place_for(target, scores.shape) : floats(scores.shape);
     builder.map(std::exchange(text, "sums"), std::exchange(inputs, {sums}), sums);
   }

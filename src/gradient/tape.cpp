@@ -102,8 +102,9 @@ void Tape::pull_back() {
                    sum->weights ? term_for(*sum->weights) : std::nullopt);
     }
     if (const auto* choice = std::get_if<work::RouteCall>(&call)) {
-      if (const std::optional<TensorView> cotangent = gradient(choice->out.weights))
-        of_route(builder_, choice->logits, choice->options, *cotangent, term_for(choice->logits).value());
+      const std::optional<TensorView> cotangent = gradient(choice->out.weights);
+      if (const std::optional<TensorView> term = cotangent ? term_for(choice->logits) : std::nullopt)
+        of_route(builder_, choice->logits, choice->options, cotangent.value(), *term);
     }
     for (const auto& [tensor, term] : std::exchange(terms_, {})) {
       if (builder_.root(term).is_written) seed(tensor, term);

@@ -31,14 +31,15 @@ void check_combined(const Combined& named) {
 }  // namespace
 
 std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                             const TensorView& out, const Options& options) {
+                             const TensorView& out, const Options& options, const std::optional<TensorView>& residual) {
   const Combined named{
       {{"'y_rows'", &y_rows}, {"'rows'", &rows}, {"'weights'", weights ? &*weights : nullptr}, {"'out'", &out}}};
   check_combined(named);
   Job job;
-  job.use(&y_rows).use(&rows).use(named[2].tensor).use(&out, true);
+  job.use(&y_rows).use(&rows).use(named[2].tensor).use(&out, true).use(residual ? &*residual : nullptr);
+  if (residual && residual->shape != out.shape) fail("combine: 'residual' must have the shape of 'out'.");
   if (element_count(out.shape) == 0) return job;
-  std::array<std::optional<problem::Matrix>, 4> matrices;
+  std::array<std::optional<problem::Matrix>, 5> matrices;
   for (const auto& [slot, tensor, is_written] : job.tensors) {
     const std::optional<TensorView> view = reshaped(tensor, as_rows(tensor.shape));
     if (!view) return std::nullopt;
@@ -46,8 +47,9 @@ std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, c
   }
   problem::Entry entry("combine");
   entry.add("y_rows", y_rows).add("rows", rows).add("weights", weights).add("out", out).add("max_sms", options.max_sms);
-  const problem::Product product =
-      problem::row_sum_product({}, {matrices[0].value(), matrices[1].value(), matrices[2]}, matrices[3].value());
+  entry.add("residual", residual);
+  const problem::Product product = problem::row_sum_product({}, {matrices[0].value(), matrices[1].value(), matrices[2]},
+                                                            matrices[3].value(), {}, matrices[4]);
   return job.being({product, options}, entry);
 }
 

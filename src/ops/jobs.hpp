@@ -18,6 +18,7 @@
 #include "problem/executable.hpp"
 #include "problem/problem_list.hpp"
 #include "problem/scatter.hpp"
+#include "problem/tile_cast.hpp"
 #include "problem/validated.hpp"
 
 namespace gemmsmith::ops {
@@ -78,15 +79,18 @@ std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device d
 
 /// It is checked only as it is prepared.
 Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options);
-/// None if one stride does not walk the leading axes of each tensor.
+/// None if one stride does not walk the leading axes of each tensor. A `residual`, in the shape of `out`, is added.
 std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                             const TensorView& out, const Options& options);
+                             const TensorView& out, const Options& options,
+                             const std::optional<TensorView>& residual = {});
 Job scattering(const problem::Scatter& call);
 Job putting(const problem::Put& call);
+/// A bias is float32, and `sigmoid` comes with no softmax.
 Job routing(const TensorView& logits, const Routing& out, const RouteOptions& options);
 Job sorting(const TensorView& ids, const SortedSlots& out);
 /// It only reads a global scale.
 Job quantizing(const TensorView& x, const Quantized& out, Scaling scaling, const Options& options);
+Job casting(const problem::TileCast& cast, const Options& options);
 Job dequantizing(const Quantized& x, const TensorView& out);
 /// A change in the order of 4-bit values, which are packed along `axis`: -1 or -2.
 struct Reordering {

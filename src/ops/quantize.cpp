@@ -6,6 +6,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cpu/tile_cast.hpp"
+#include "cuda/tile_cast.hpp"
 #include "epilogue/builder.hpp"
 #include "epilogue/quantize.hpp"
 #include "ops/call_checks.hpp"
@@ -153,6 +155,25 @@ ops::Job ops::quantizing(const TensorView& x, const Quantized& out, Scaling scal
   if (scaling != Scaling::fitted) entry.add(is_given ? "given" : "power_of_two", 1);
   return job.being(is_given ? Part{scaling_product(parts), options} : Part{quantization_of(parts, scaling), options},
                    entry);
+}
+
+ops::Job ops::casting(const problem::TileCast& cast, const Options& options) {
+  using Role = device::CastRole;
+  Job job;
+  for (int role = 0; const std::optional<TensorView>& tensor : cast.tensors) {
+    job.use(tensor ? &*tensor : nullptr, (role >= Role::values && role < Role::maxima) || role == Role::fingerprints);
+    ++role;
+  }
+  if (cast.tiles() == 0) return job;
+  const auto [from, to, scaling, ways, in_vectors, has_fingerprints] = cuda::CastKernel::of(cast);
+  problem::Entry entry("cast");
+  entry.add("from", to_string(from)).add("to", to_string(to)).add("scaling", static_cast<int>(scaling));
+  entry.add("ways", ways).add("in_vectors", in_vectors ? 1 : 0).add("fingerprints", has_fingerprints ? 1 : 0);
+  job.line = entry.line();
+  job.direct = [=] {
+    return cast.source().device.kind == Device::Kind::cpu ? cpu::prepare(cast) : cuda::prepare(cast, options);
+  };
+  return job;
 }
 
 ops::Job ops::dequantizing(const Quantized& x, const TensorView& out) {

@@ -15,10 +15,26 @@ using Views = std::vector<TensorView>;
 
 bool is_on_cpu(const TensorView& tensor) { return tensor.device.kind == Device::Kind::cpu; }
 
+void check_steering(const RouteOptions& options, std::int64_t experts, std::int64_t top_k) {
+  constexpr int most = device::warp_size;
+  if (options.groups.has_value() != options.top_groups.has_value())
+    fail("route: only one of 'groups' and 'top_groups' is given, but each needs the other.");
+  const int groups = options.groups.value_or(1), top_groups = options.top_groups.value_or(1);
+  if (groups < 1 || groups > most || experts % groups != 0)
+    fail("route: 'groups' is {}, but must be from 1 to {}, and divide the {} experts.", groups, most, experts);
+  if (top_groups < 1 || top_groups > groups || top_groups * (experts / groups) < top_k) {
+    fail("route: 'top_groups' is {}, but must be at most 'groups', {}, and hold the {} experts of 'top_k'.", top_groups,
+         groups, top_k);
+  }
+  if (top_k > most) fail("route: 'top_k' is {}, but with 'bias' or 'groups' it must be at most {}.", top_k, most);
+}
+
 }  // namespace
 
 Job routing(const TensorView& logits, const Routing& out, const RouteOptions& options) {
-  const CallChecks::Argument arguments[] = {{"'logits'", &logits}, {"'ids'", &out.ids}, {"'weights'", &out.weights}};
+  const TensorView* bias = options.bias ? &*options.bias : nullptr;
+  const CallChecks::Argument arguments[] = {
+      {"'logits'", &logits}, {"'bias'", bias}, {"'ids'", &out.ids}, {"'weights'", &out.weights}};
   const CallChecks checks("route", arguments, 2);
   checks.require_type(logits, {DType::float32, DType::bfloat16, DType::float16});
   checks.require_type(out.ids, {DType::int32});
@@ -33,12 +49,22 @@ Job routing(const TensorView& logits, const Routing& out, const RouteOptions& op
   }
   checks.require_shape(out.ids, with_last(logits.shape, top_k), "the leading axes of 'logits'");
   checks.require_shape(out.weights, out.ids.shape, "the shape of 'ids'");
+  if (bias != nullptr) checks.require_shape(*bias, {logits.shape[-1]}, "a value for each expert");
+  const bool is_steered = bias != nullptr || options.groups || options.top_groups;
+  if (is_steered) check_steering(options, logits.shape[-1], top_k);
   Job job;
-  job.use(&logits).use(&out.ids, true).use(&out.weights, true);
+  job.use(&logits).use(&out.ids, true).use(&out.weights, true).use(bias);
   if (tokens == 0) return job;
-  job.line = problem::Entry("route").add("logits", logits).add("ids", out.ids).add("weights", out.weights).line();
+  job.line = problem::Entry("route")
+                 .add("logits", logits)
+                 .add("ids", out.ids)
+                 .add("weights", out.weights)
+                 .add("steered", is_steered ? std::optional(1) : std::nullopt)
+                 .line();
   return job.calling([options](const Views& x, std::byte* /*workspace*/, Stream stream) {
-    is_on_cpu(x[0]) ? cpu::route(x[0], {x[1], x[2]}, options) : cuda::route(x[0], {x[1], x[2]}, options, stream);
+    RouteOptions placed = options;
+    if (placed.bias) placed.bias = x[3];
+    is_on_cpu(x[0]) ? cpu::route(x[0], {x[1], x[2]}, placed) : cuda::route(x[0], {x[1], x[2]}, placed, stream);
   });
 }
 

@@ -52,7 +52,7 @@ void check_scales_along_k(const Graph& graph, const Arguments& arguments, const 
                   to_string(operand.scales.shape), depth);
   const std::int64_t side =
       slot == Slot::a ? shapes.axes_of_a(operand.values).rows : shapes.axes_of_b(operand.values).columns;
-  if (arguments.k_offsets) {
+  if (arguments.k_offsets && !arguments.k_offsets_in_blocks) {
     fail("{}, but with 'k_offsets' scales cannot vary along K. Use () or {}, or dequantize it.", described,
          in_order(slot, 1, side));
   }

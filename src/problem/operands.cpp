@@ -183,7 +183,7 @@ std::optional<Groups> groups_of(const Arguments& arguments, const Shapes& shapes
   if (!shapes.ragged) return std::nullopt;
   const TensorView& offsets = arguments.offsets ? *arguments.offsets : *arguments.k_offsets;
   return Groups{*shapes.ragged, column_of(offsets, Slot::offsets, shapes.batch),
-                arguments.offsets ? shapes.m : shapes.k};
+                arguments.offsets ? shapes.m : shapes.k, 1, arguments.k_offsets_in_blocks};
 }
 
 std::vector<Preparation> place_operands(std::string_view call, Product& product, const Arguments& arguments,

@@ -109,6 +109,7 @@ Entry::Entry(const Epilogue& epilogue, const Arguments& arguments, const Options
   }
   for (std::size_t i = 0; i < arguments.outputs.size(); ++i) add(fmt::format("out{}", i), arguments.outputs[i]);
   add("offsets", arguments.offsets).add("k_offsets", arguments.k_offsets).add("gather", arguments.gather);
+  if (arguments.k_offsets_in_blocks) add("k_offsets_in_blocks", 1);
   if (options.precision == Precision::fast) add("fast", 1);
   if (options.precision == Precision::tf32) add("tf32", 1);
   if (options.batch_invariant) add("batch_invariant", 1);
@@ -273,6 +274,7 @@ Problem Fields::problem() {
   arguments.offsets = optional_tensor("offsets");
   arguments.k_offsets = optional_tensor("k_offsets");
   arguments.gather = optional_tensor("gather");
+  arguments.k_offsets_in_blocks = number("k_offsets_in_blocks", 0, 1) == 1;
   const Precision least = number("tf32", 0, 1) == 1 ? Precision::tf32 : Precision::standard;
   const Options options{.precision = number("fast", 0, 1) == 1 ? Precision::fast : least,
                         .max_sms = number("max_sms", 1, INT32_MAX),

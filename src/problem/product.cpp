@@ -223,10 +223,14 @@ Product copy_product(Dims batch, const Matrix& from, const Matrix& to) {
   return pointwise_product(distinct(batch, to), std::move(builder).finish(), {from}, to);
 }
 
-Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups) {
+Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups,
+                        const std::optional<Matrix>& addend) {
   epilogue::Builder builder;
-  builder.store({{.dtype = to.dtype}, {builder.add({.kind = Kind::acc})}});
+  const int total = builder.add({.kind = Kind::acc});
+  builder.store({{.dtype = to.dtype},
+                 {addend ? builder.apply("+", {total, builder.input({.dtype = addend->dtype}, 0)}) : total}});
   Product product = without_depth(groups ? Dims{1} : distinct(batch, to), std::move(builder).finish(), to);
+  if (addend) product.inputs = {*addend};
   RowSum& own = product.row_sum.emplace(sum);
   own.indices.batch_strides = zeros_like(product.batch);
   if (own.weights) own.weights->batch_strides = own.indices.batch_strides;

@@ -122,6 +122,8 @@ struct Groups {
   /// What no offset may exceed.
   std::int64_t extent = 0;
   std::int64_t piece_rows = 1;
+  /// See `Arguments::k_offsets_in_blocks`.
+  bool in_blocks = false;
 
   /// One group that spans them all.
   Groups merged() const;
@@ -153,8 +155,8 @@ struct Product {
   /// Where A or B is two parts joined along K.
   std::optional<Segment> rest;
   /// Scales that vary along k, and all MX scales, in the shape of `a` and of each panel. All others are inputs of the
-  /// epilogue. They come with neither `rest` nor ragged depth. A and B may differ in type; the sums are int32 if the
-  /// epilogue says so.
+  /// epilogue. They come with no `rest`, and no ragged depth unless that is `in_blocks`. A and B may differ in type;
+  /// the sums are int32 if the epilogue says so.
   std::optional<Matrix> a_scales;
   std::vector<Matrix> b_scales;
   /// In the shape of each panel, and of any integer type: all zero points of an int4 B, and those of an int8 B beside
@@ -255,8 +257,9 @@ Matrix covering_like(const Matrix& cover, Matrix elements);
 /// Copies each distinct matrix of `to` from the one of `from`.
 Product copy_product(Dims batch, const Matrix& from, const Matrix& to);
 
-/// Stores `sum` in each distinct matrix of `to`. With `groups`, only as far as their last offset.
-Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups = {});
+/// Stores `sum`, plus any `addend`, in each distinct matrix of `to`. With `groups`, only as far as their last offset.
+Product row_sum_product(Dims batch, const RowSum& sum, const Matrix& to, const std::optional<Groups>& groups = {},
+                        const std::optional<Matrix>& addend = {});
 
 /// Room in `owner`'s workspace for `like`, with rows of whole cache lines. Its broadcast batch axes stay broadcast.
 Matrix place_in_workspace(const Matrix& like, Product& owner);

@@ -1,6 +1,7 @@
 #include "problem/ragged.hpp"
 
 #include "core/fail.hpp"
+#include "cuda/device/common/ragged.hpp"
 #include "problem/tensor_checks.hpp"
 
 namespace gemmsmith::problem {
@@ -39,6 +40,20 @@ void check_ragged_rows(std::string_view call, const Dims& a, const Dims& b, std:
   }
 }
 
+void check_blocks(std::string_view call, const Arguments& arguments) {
+  const auto is_fp8 = [](const Operand& operand) {
+    const DType dtype = operand.values().dtype;
+    return (dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2) && operand.continuation() == nullptr;
+  };
+  if (!arguments.k_offsets || arguments.gather || !is_fp8(arguments.a) || !is_fp8(arguments.b) ||
+      arguments.a.shape()[-1] % device::group_block != 0) {
+    fail(
+        "{}: 'k_offsets_in_blocks' is true, but that needs 'k_offsets', two fp8 operands whose K is a multiple of {}, "
+        "and no 'gather'. Leave it out.",
+        call, device::group_block);
+  }
+}
+
 }  // namespace
 
 void check_ragged(std::string_view call, const Arguments& arguments, Shapes& shapes) {
@@ -59,6 +74,7 @@ void check_ragged(std::string_view call, const Arguments& arguments, Shapes& sha
            call, to_string(a.shape), to_string(b.shape));
     }
   }
+  if (arguments.k_offsets_in_blocks) check_blocks(call, arguments);
   if (!arguments.gather) return;
   check_vector(call, "'gather'", *arguments.gather, a.device);
   if (a.shape.size() < 2) {

@@ -33,6 +33,7 @@ void Signature::assign(const Arguments& arguments) {
   aligned_ = 0;
   number_kinds_ = 0;
   std::int64_t marked = arguments.k_offsets ? 1 << Slot::offsets : 0;
+  if (arguments.k_offsets_in_blocks) marked |= 1 << Slot::gather;
   for (int i = 0; i < std::ssize(arguments.inputs); ++i) {
     const Input& input = arguments.inputs[i];
     number_kinds_ = number_kinds_ << 2 | (is_int32(input) ? 2 : input.integer() != nullptr ? 1 : 0);

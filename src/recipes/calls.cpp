@@ -27,16 +27,18 @@ std::string_view name_of(GateLayout layout) { return layout == GateLayout::pairs
 
 Work moe_work(const MoeArguments& layer, const MoeOptions& options) {
   const std::optional<Format> format = options.quantize_activations;
+  if (options.fp8.find_first_of(" \t") != std::string::npos)
+    fail("moe: 'fp8' is {}, but must be tensor, row or block.", quoted_text(options.fp8));
   const Recipe recipe(fmt::format(
-      "moe {} gate_layout={} {}{} epilogue={}",
+      "moe {} {}{} gate_layout={} {}{} epilogue={}",
       fields_of(
           {.precision = options.precision, .max_sms = options.max_sms, .batch_invariant = options.batch_invariant}),
-      name_of(options.gate_layout), format ? "quantize_activations=" : "", format ? to_string(*format) : "",
-      options.activation.formula().text()));
-  return {
-      recipe,
-      {layer.x, layer.routing.ids, layer.routing.weights, layer.w_in, layer.w_out, options.bias_in, options.bias_out},
-      {layer.out}};
+      options.fp8.empty() ? "" : "fp8=", options.fp8, name_of(options.gate_layout),
+      format ? "quantize_activations=" : "", format ? to_string(*format) : "", options.activation.formula().text()));
+  return {recipe,
+          {layer.x, layer.routing.ids, layer.routing.weights, layer.w_in, layer.w_out, options.bias_in,
+           options.bias_out, layer.residual},
+          {layer.out}};
 }
 
 Work sort_work(const TensorView& ids, std::int64_t experts, const Tensors& outputs) {
@@ -73,6 +75,8 @@ Work quantize_work(const TensorView& x, const Quantized& out, Scaling scaling) {
 
 void fused(const Epilogue& epilogue, const Arguments& arguments, const Options& options, Stream stream) {
   if (epilogue.graph().has_passes) {
+    if (arguments.k_offsets_in_blocks)
+      fail("{}: 'k_offsets_in_blocks' is true, but the epilogue takes several passes. Split it.", epilogue.name());
     Bundle bundle{arguments.a, arguments.b};
     bundle.leaves.insert(bundle.leaves.end(), arguments.inputs.begin(), arguments.inputs.end());
     for (const std::optional<TensorView>& indices : {arguments.offsets, arguments.k_offsets, arguments.gather})
@@ -110,9 +114,12 @@ void matmul(const Operand& a, const Operand& b, const TensorView& out, const Mat
 
 void route(const TensorView& logits, const Routing& out, const RouteOptions& options, Stream stream) {
   constexpr std::string_view modes[] = {"after", "before", "none"};
-  const Recipe recipe(
-      fmt::format("route softmax={} renormalize={:d}", modes[static_cast<int>(options.softmax)], options.renormalize));
-  Work(recipe, {logits}, {out.ids, out.weights}).run(stream);
+  std::string text =
+      fmt::format("route softmax={} renormalize={:d} sigmoid={:d} scale={}", modes[static_cast<int>(options.softmax)],
+                  options.renormalize, options.sigmoid, options.scale);
+  if (options.groups) text += fmt::format(" groups={}", *options.groups);
+  if (options.top_groups) text += fmt::format(" top_groups={}", *options.top_groups);
+  Work(Recipe(text), {logits, options.bias}, {out.ids, out.weights}).run(stream);
 }
 
 void sort_by_expert(const TensorView& ids, const SortedSlots& out, Stream stream) { sort_work(ids, out).run(stream); }

@@ -5,7 +5,6 @@
 // where tokens have cotangents of their own and a gradient sums over tokens. There a batch of one chunk keeps its
 // logits, and a longer one finds them again in the backward pass.
 
-#include <charconv>
 #include <limits>
 
 #include "core/arithmetic.hpp"
@@ -27,16 +26,6 @@ constexpr std::int64_t most_chunks = 256;
 constexpr std::int64_t many_logits = std::int64_t{1} << 24;
 /// What 1 becomes in a float16 gradient of the logits, so that small probabilities do not vanish.
 constexpr double float16_unit = 16384;
-
-std::optional<double> real_in(Fields& fields, const std::string& name) {
-  if (!fields.has(name)) return std::nullopt;
-  const std::string text = fields.text(name);
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size())
-    fail("'{}' is {}, but must be a number.", name, quoted_text(text));
-  return value;
-}
 
 struct LossOptions {
   explicit LossOptions(Fields& fields)

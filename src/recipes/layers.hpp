@@ -60,6 +60,12 @@ class Keeper {
   bool keeps() const { return !call_.results.empty() || call_.is_training(); }
   /// Scratch memory unless it `keeps`.
   Kept next(DType dtype, const Sizes& sizes);
+  /// In a backward pass: whether there is a next, and of that type.
+  bool has_next(DType dtype) const { return next_ < call_.results.size() && call_.results[next_].dtype == dtype; }
+  const Call& call() const { return call_; }
+
+  /// How much of the call's `fp8_cache` has been given out.
+  std::int64_t cached_bytes = 0;
 
  private:
   Call& call_;

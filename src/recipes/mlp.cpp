@@ -65,6 +65,10 @@ class MlpRule : public Rule {
 
   const Extras& extras() const { return extras_; }
 
+  void adopt_weights(Call& call, DType dtype) const {
+    for (const std::size_t weight : {1, 2, 3}) extras_.fp8().adopt(call, weight, dtype);
+  }
+
   /// The type of the activation, where the first product's A has `dtype`. It checks the activation's width.
   DType activation_type(const Builder& builder, const MlpArguments& layer, DType dtype) const {
     Pass pass;
@@ -87,12 +91,13 @@ class MlpRule : public Rule {
     SharedInput first, second;
   };
 
-  Products products_of(Call& call, const MlpArguments& layer, DType dtype, DType activated, Keeper& keeper) const {
+  Products products_of(Call& call, const MlpArguments& layer, DType dtype, DType activated, Keeper& keeper,
+                       SharedInput::Keeps keeps) const {
     const LinearLayer gate = extras_.layer(call, 0, layer.gate, layer.gate_bias);
     const LinearLayer up = extras_.layer(call, 1, layer.up, layer.up_bias);
     const Sizes &x = layer.x.sizes, z = {count_of(x, 1), layer.up.sizes[0] * (layer.gate ? 2 : 1)};
     return {keeper.next(hidden_.saved_type(activated), z),
-            {call.builder, layer.gate ? std::vector{gate, up} : std::vector{up}, x, dtype, keeper},
+            {call.builder, layer.gate ? std::vector{gate, up} : std::vector{up}, x, dtype, keeper, keeps},
             {call.builder,
              {extras_.layer(call, 2, layer.down, layer.down_bias)},
              with_last(x, layer.down.sizes[1]),
@@ -176,8 +181,8 @@ class MlpRule : public Rule {
   };
 
   First activate(const MlpArguments& layer, Products& both) const {
-    Sum sum =
-        layer.gate ? Sum{{.arguments = {both.first.operand(0), layer.first()}}, acc()} : both.first.products().front();
+    Sum sum = layer.gate ? Sum{{.arguments = {both.first.operand(0), work::joined(both.first.weights(), -1)}}, acc()}
+                         : both.first.products().front();
     const auto [parts, z] = biased(layer, sum.pass, layer.gate ? both.first.scaled(sum.pass, acc()) : sum.value, 1);
     sum.value = z;
     return {sum, function_of(layer).apply(parts), both.z.tensor};
@@ -228,11 +233,12 @@ class Mlp final : public MlpRule {
   void forward(Call& call) const override {
     const MlpArguments layer(call);
     const TensorView& x = layer.x.tensor();
+    adopt_weights(call, x.dtype);
     layer.check(x.dtype);
     const DType activated = activation_type(call.builder, layer, x.dtype);
     const TensorView y = call.layer_result(activated, with_last(layer.x.sizes, layer.down.sizes[0]));
     Keeper keeper(call, 1);
-    Products both = products_of(call, layer, x.dtype, activated, keeper);
+    Products both = products_of(call, layer, x.dtype, activated, keeper, SharedInput::Keeps::fp8_input);
     both.first.feed(call.builder.reshape(x, as_rows(x.shape)));
     Sum sum = multiply(call, layer, both);
     sum.pass.store(sum.value, token_rows(y, layer.x, layer.down.sizes[0]));
@@ -244,8 +250,9 @@ class Mlp final : public MlpRule {
     Builder& builder = call.builder;
     const TensorView& x = layer.x.tensor();
     const DType dtype = size_of(x.dtype) > 1 ? x.dtype : DType::bfloat16;
+    adopt_weights(call, x.dtype);
     Keeper keeper(call, 1);
-    Products both = products_of(call, layer, dtype, dtype, keeper);
+    Products both = products_of(call, layer, dtype, dtype, keeper, SharedInput::Keeps::fp8_input);
     const std::vector<gradient::Narrowed> dz =
         pull_to_z(call, layer, both, cotangent_rows(call), layer.x.is_wanted()).dz;
     Sum dx = both.first.pull_to_input(dz);
@@ -276,6 +283,7 @@ class NormMlp final : public MlpRule {
     Builder& builder = call.builder;
     const TensorView x = stream_rows(builder, layer.x);
     const DType dtype = fields_.product_type(layer.x, layer.up);
+    adopt_all(call, dtype);
     layer.check(dtype);
     if (layer.down.sizes[0].value != x.shape[1])
       fail("'down_weight' has {} rows, but its result is added to 'x', of {} features.", layer.down.sizes[0].value,
@@ -305,7 +313,9 @@ class NormMlp final : public MlpRule {
   void backward(Call& call) const override {
     const MlpArguments layer(call);
     Builder& builder = call.builder;
-    Parts parts = parts_of(call, layer, stream_rows(builder, layer.x), fields_.product_type(layer.x, layer.up));
+    const DType dtype = fields_.product_type(layer.x, layer.up);
+    adopt_all(call, dtype);
+    Parts parts = parts_of(call, layer, stream_rows(builder, layer.x), dtype);
     const TensorView &h = parts.h.tensor, dy = cotangent_rows(call);
     SharedInput& input = parts.both.first;
     const bool wants_dh =
@@ -341,6 +351,11 @@ class NormMlp final : public MlpRule {
     std::optional<Norm> norm = {};
   };
 
+  void adopt_all(Call& call, DType dtype) const {
+    adopt_weights(call, dtype);
+    if (const Argument& branch = call.arguments[9]) extras().fp8().adopt(call, 10, branch.tensor().dtype);
+  }
+
   LinearLayer branch_layer(Call& call) const { return extras().layer(call, 3, call.arguments[10], call.arguments[11]); }
 
   Parts parts_of(Call& call, const MlpArguments& layer, const TensorView& x, DType activated) const {
@@ -350,7 +365,7 @@ class NormMlp final : public MlpRule {
     Keeper keeper(call, 1);
     Parts parts{weight ? keeper.next(DType::float32, with_last(rows, 1)) : Kept(),
                 branch ? keeper.next(x.dtype, rows) : Kept{x},
-                products_of(call, layer, dtype, activated, keeper),
+                products_of(call, layer, dtype, activated, keeper, SharedInput::Keeps::adapters),
                 {call.builder, fields_, call.arguments[12], epsilon, dtype, rows, keeper},
                 {call.builder, fields_, call.arguments[13], epsilon, dtype, rows, keeper}};
     if (branch) parts.branch.emplace(call.builder, branch, branch_layer(call), keeper);

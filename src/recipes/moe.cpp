@@ -6,7 +6,7 @@
 #include "gemmsmith/quantize.hpp"
 #include "gradient/multiply.hpp"
 #include "ops/call_checks.hpp"
-#include "recipes/layers.hpp"
+#include "recipes/fp8_experts.hpp"
 #include "recipes/moe_checks.hpp"
 
 namespace gemmsmith::recipes {
@@ -76,12 +76,20 @@ void weight_gradients(Builder& builder, const Argument& given, bool has_token_ro
 
 class Moe final : public Rule {
  public:
-  explicit Moe(Fields& fields) : format_(format_in(fields, "quantize_activations")), hidden_(fields, "swiglu") {
-    parameters = {{"x", true}, {"ids"}, {"weights"}, {"w_in", true}, {"w_out", true}, {"bias_in"}, {"bias_out"}};
-  }
+  explicit Moe(Fields& fields)
+      : format_(format_in(fields, "quantize_activations")),
+        hidden_(fields, "swiglu"),
+        fp8_(fields, parameters = {{"x", true},
+                                   {"ids"},
+                                   {"weights"},
+                                   {"w_in", true},
+                                   {"w_out", true},
+                                   {"bias_in"},
+                                   {"bias_out"},
+                                   {"residual"}}) {}
 
   void forward(Call& call) const override {
-    const MoeLayer layer(call, hidden_.activation.is_gated(), format_);
+    const MoeLayer layer = layer_of(call);
     Builder& builder = call.builder;
     builder.options.trusts_offsets = true;
     const DType dtype = layer.x.tensor().dtype;
@@ -99,29 +107,23 @@ class Moe final : public Rule {
       order = order_in(offsets, call.kept(DType::int32, {3, slots.blocks(4, 4)}), layer);
     }
 
-    const Operand x = format_ ? Operand(quantized_x(builder, layer, *format_))
-                              : Operand(builder.reshape(layer.x.tensor(), out.shape));
-    builder.add({ops::sorting(layer.ids.tensor(), order)});
-    const Operand h =
-        format_ ? Operand(quantized_rows(builder, *format_, layer.slots, layer.inner, activation_block(*format_)))
-                : Operand(builder.padded(dtype, layer.slots, layer.inner));
-    std::vector outputs = {h.values()};
-    if (format_) outputs.push_back(h.quantized()->scales);
-    if (z) outputs.push_back(*z);
-    const Tail tail{hidden_.layout,     false,        format_, {activation_block(format_.value_or(Format::int8))},
-                    hidden_.activation, z.has_value()};
-    builder.product(layer_epilogue("moe", layer.bias_in ? "bias_in" : "", tail),
-                    {x, layer.w_in.operand(), bias_inputs(layer.bias_in), outputs, order.offsets, {}, order.tokens});
+    std::optional<ExpertsInFp8> fp8 = ExpertsInFp8::of(call, fp8_, layer);
     const TensorView y_rows = builder.padded(dtype, layer.slots, layer.hidden);
+    const Operand h = activate(builder, layer, order, z, fp8);
     builder.product(layer_epilogue("moe", layer.bias_out ? "bias_out" : "", {}),
-                    {h, layer.w_out.operand(), bias_inputs(layer.bias_out), {y_rows}, order.offsets});
+                    {h,
+                     fp8 ? fp8->w_out.forward().front() : layer.w_out.operand(),
+                     bias_inputs(layer.bias_out),
+                     {y_rows},
+                     order.offsets});
     const Dims by_token = as_rows(order.rows.shape);
     builder.combine(y_rows, builder.reshape(order.rows, by_token), builder.reshape(layer.weights.tensor(), by_token),
-                    out);
+                    out,
+                    layer.residual ? std::optional(builder.reshape(layer.residual.tensor(), out.shape)) : std::nullopt);
   }
 
   void backward(Call& call) const override {
-    const MoeLayer layer(call, hidden_.activation.is_gated(), format_);
+    const MoeLayer layer = layer_of(call);
     Builder& builder = call.builder;
     builder.options.trusts_offsets = true;
     const DType dtype = layer.x.tensor().dtype;
@@ -141,6 +143,19 @@ class Moe final : public Rule {
     const TensorView dy_rows = builder.empty(dtype, {layer.slots, layer.hidden}), s = floats({layer.slots, 1});
     builder.combine(dy, with_axis(order.tokens, -1), {}, dy_rows);
     pick(layer.weights.tensor(), order.slots.value(), s);
+    if (const auto& target = layer.residual.gradient(); target && call.cotangents[0])
+      builder.contribute(*target, call.cotangents[0].value());
+    std::optional<ExpertsInFp8> fp8 = ExpertsInFp8::of(call, fp8_, layer);
+    const PaddedGroups groups(builder, order.offsets, layer.slots);
+    // Those that a weight's gradient needs are made only for that.
+    const auto in_fp8 = [](Fp8Copies copies, bool by_rows, const Argument& weight) {
+      if (by_rows) copies.place_rows();
+      if (weight.is_wanted()) copies.place_columns();
+      return copies.fill();
+    };
+    using Kind = Fp8Copies::Kind;
+    const auto dy8 = fp8 ? std::optional(in_fp8(fp8->of_tokens(Kind::gradient, dy, order, &groups), true, layer.w_out))
+                         : std::nullopt;
 
     Hidden::Backward first;
     const TensorView wide = Hidden::place_of_gradient(call, z, dtype),
@@ -155,7 +170,8 @@ class Moe final : public Rule {
     if (layer.weights.is_wanted()) first.store(sum(h * acc(), {{-1}}), ds);
     if (const auto& target = layer.bias_in.gradient())
       first.store(bias_gradient(whole, layer.bias_in), builder.place_for(*target, target->shape));
-    first.run(builder, dy_rows, work::transposed(layer.w_out.operand()), {}, order.offsets);
+    first.run(builder, dy8 ? Operand(dy8->by_rows()) : dy_rows,
+              fp8 ? fp8->w_out.backward() : work::transposed(layer.w_out.operand()), {}, order.offsets);
 
     Hidden::Backward biased;
     const Value by_row = biased.take("dy", dy_rows);
@@ -172,26 +188,75 @@ class Moe final : public Rule {
                   dy_rows.shape, {order.offsets});
 
     // Each temporary is freed before the next is made, and the largest gradient comes last.
+    const auto pull_to_x = [&](const Operand& dz, const Operand& weight, const std::optional<TensorView>& scale) {
+      const std::optional<TensorView>& target = layer.x.gradient();
+      if (!target) return;
+      // In float16, two experts' parts may cancel.
+      const TensorView dx_rows = builder.empty(wide.dtype, dy_rows.shape);
+      gradient::multiply(builder, dz, weight, scale, dx_rows, {order.offsets});
+      builder.combine(dx_rows, builder.reshape(order.rows, as_rows(order.rows.shape)), {},
+                      builder.place_for(*target, dy.shape));
+    };
+    if (const auto& target = layer.weights.gradient())
+      pick(ds, order.rows, builder.place_for(*target, {layer.slots, 1}));
+    const auto x = [&] { return builder.reshape(layer.x.tensor(), dy.shape); };
+    if (fp8) {
+      fp8->pull_to_weight(layer.w_out, in_fp8(fp8->of_rows(scaled_h, order, &groups), false, layer.w_out), dy8.value(),
+                          groups);
+      const Fp8Copies dz = in_fp8(fp8->of_dz(wide, layer.w_in, order, groups), true, layer.w_in);
+      pull_to_x(dz.by_rows(), fp8->w_in.backward(), {});
+      fp8->pull_to_weight(layer.w_in, in_fp8(fp8->of_tokens(Kind::activation, x(), order, &groups), false, layer.w_in),
+                          dz, groups);
+      return;
+    }
     weight_gradients(builder, layer.w_out, false, {dy_rows},
                      gradient::narrowed(builder, scaled_h, dtype, order.offsets), {.k_offsets = order.offsets});
     const gradient::Narrowed dz = gradient::narrowed(builder, wide, dtype, order.offsets);
-    if (const auto& target = layer.x.gradient()) {
-      const TensorView dx_rows =
-          builder.empty(wide.dtype, dy_rows.shape);  // In float16, two experts' parts may cancel.
-      gradient::multiply(builder, dz.values, work::transposed(layer.w_in.operand()), dz.scale, dx_rows,
-                         {order.offsets});
-      builder.combine(dx_rows, builder.reshape(order.rows, as_rows(order.rows.shape)), {},
-                      builder.place_for(*target, dy.shape));
-    }
-    if (const auto& target = layer.weights.gradient())
-      pick(ds, order.rows, builder.place_for(*target, {layer.slots, 1}));
-    weight_gradients(builder, layer.w_in, true, {builder.reshape(layer.x.tensor(), dy.shape)}, dz,
-                     {.k_offsets = order.offsets, .gather = order.tokens});
+    pull_to_x(dz.values, work::transposed(layer.w_in.operand()), dz.scale);
+    weight_gradients(builder, layer.w_in, true, {x()}, dz, {.k_offsets = order.offsets, .gather = order.tokens});
   }
 
  private:
+  MoeLayer layer_of(Call& call) const {
+    if (fp8_ && format_)
+      fail("both 'fp8' and 'quantize_activations' are given, but only one can quantize. Leave one out.");
+    for (const std::size_t weight : {3, 4}) fp8_.adopt(call, weight, call.arguments[0].tensor().dtype);
+    return {call, hidden_.activation.is_gated(), format_};
+  }
+
+  /// Sorts the slots, runs the first product, and returns the second's operand. `z` gets the pre-activation.
+  Operand activate(Builder& builder, const MoeLayer& layer, const SortedSlots& order,
+                   const std::optional<TensorView>& z, std::optional<ExpertsInFp8>& fp8) const {
+    const TensorView& given = layer.x.tensor();
+    Operand x = format_ ? Operand(quantized_x(builder, layer, *format_)) : builder.reshape(given, as_rows(given.shape));
+    builder.add({ops::sorting(layer.ids.tensor(), order)});
+    if (fp8) x = fp8->of_tokens(Fp8Copies::Kind::activation, x.values(), order).place_rows().fill().by_rows();
+
+    // Only scales of blocks can be found within a tile.
+    const bool has_fp8_blocks = fp8 && fp8_.recipe() == Fp8::Recipe::block;
+    const std::optional<Format> format = has_fp8_blocks ? Format::float8_e4m3fn : format_;
+    const QuantizeOptions quantizing{activation_block(format.value_or(Format::int8)), has_fp8_blocks};
+    const Operand h =
+        format ? Operand(quantized_rows(builder, *format, layer.slots, layer.inner, activation_block(*format)))
+               : Operand(builder.padded(given.dtype, layer.slots, layer.inner));
+    std::vector outputs = {h.values()};
+    if (format) outputs.push_back(h.quantized()->scales);
+    if (z) outputs.push_back(*z);
+    const Tail tail{hidden_.layout, false, format, quantizing, hidden_.activation, z.has_value()};
+    builder.product(layer_epilogue("moe", layer.bias_in ? "bias_in" : "", tail),
+                    {x,
+                     fp8 ? work::joined(fp8->w_in.forward(), -1) : layer.w_in.operand(),
+                     bias_inputs(layer.bias_in),
+                     outputs,
+                     order.offsets,
+                     {},
+                     order.tokens});
+    return fp8 && !format ? fp8->of_rows(h.values(), order).place_rows().fill().by_rows() : h;
+  }
+
   std::optional<Format> format_;
   Hidden hidden_;
+  Fp8 fp8_;
 };
 
 }  // namespace

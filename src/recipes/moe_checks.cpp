@@ -90,16 +90,22 @@ MoeLayer::MoeLayer(const Call& call, bool is_gated, std::optional<Format> format
       w_in(call.arguments[3]),
       w_out(call.arguments[4]),
       bias_in(call.arguments[5]),
-      bias_out(call.arguments[6]) {
+      bias_out(call.arguments[6]),
+      residual(call.arguments[7]) {
   std::vector<ops::CallChecks::Argument> named = {{w_in.name, &w_in.operand().values()}};
   for (const Argument* each : {&x, &ids, &weights}) named.push_back({each->name, &each->tensor()});
-  for (const Argument* bias : {&bias_in, &bias_out}) named.push_back({bias->name, *bias ? &bias->tensor() : nullptr});
+  for (const Argument* each : {&bias_in, &bias_out, &residual})
+    named.push_back({each->name, *each ? &each->tensor() : nullptr});
   const ops::CallChecks checks("moe", named, 0);
   const std::initializer_list<DType> floats = {DType::float32, DType::bfloat16, DType::float16, DType::float64};
   checks.require_type(x.tensor(), {DType::bfloat16, DType::float16, DType::float32});
   tokens = checks.require_tokens(x.tensor(), "a token's features");
   const Dims &shape = x.tensor().shape, &choices = ids.tensor().shape;
   hidden = shape[-1];
+  if (residual) {
+    checks.require_type(residual.tensor(), floats);
+    checks.require_shape(residual.tensor(), shape, "the shape of 'x'");
+  }
 
   checks.require_type(ids.tensor(), {DType::int32, DType::int64});
   checks.require_type(weights.tensor(), floats);

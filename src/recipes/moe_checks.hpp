@@ -12,7 +12,7 @@ struct MoeLayer {
   /// `format` is that of the activations, if they are quantized.
   MoeLayer(const Call& call, bool is_gated, std::optional<Format> format);
 
-  const Argument &x, &ids, &weights, &w_in, &w_out, &bias_in, &bias_out;
+  const Argument &x, &ids, &weights, &w_in, &w_out, &bias_in, &bias_out, &residual;
   std::int64_t tokens = 0, slots = 0, experts = 0, hidden = 0, inner = 0;
 };
 

@@ -146,6 +146,7 @@ class Projections {
     std::vector<LinearLayer> layers;
     for (std::size_t i = 0; i < 3; ++i) {
       const Argument &weight = call_.arguments[place::weight(i)], &bias = call_.arguments[place::bias(i)];
+      extras.fp8().adopt(call_, place::weight(i), dtype_);
       const LinearLayer layer = extras.layer(call_, i, weight, bias);
       if (i > 0 && !weight && !bias) continue;
       if (layers.size() != i) fail("{} is given, but the weight before it is not.", weight.name);
@@ -257,7 +258,7 @@ class Projections {
     if (!std::has_single_bit(static_cast<std::uint64_t>(fields_.head_dim))) return false;
     // Another view of a weight may be summed in another order.
     if (pieces_.size() != projections_.size() || tokens_.value > most_tokens_by_heads || input.has_adapters() ||
-        builder_.options.batch_invariant)
+        input.is_in_fp8() || builder_.options.batch_invariant)
       return false;
     const auto by_token = [&](const TensorView& table) {
       return reshaped(expanded(table, shape_of(with_last(x_.sizes, table.shape[2]))), {tokens_.value, table.shape[2]});

@@ -250,6 +250,8 @@ std::vector<std::vector<int>> find_in_place(const work::ProductCall& product, bo
 
 RulePointer product_rule(Fields& fields) { return std::make_unique<Fused>(fields); }
 RulePointer matmul_rule(Fields& fields) { return std::make_unique<Matmul>(fields); }
-RulePointer linear_rule(Fields& fields) { return std::make_unique<Linear>(fields); }
+RulePointer linear_rule(Fields& fields) {
+  return fields.has("fp8") ? fp8_linear_rule(fields) : std::make_unique<Linear>(fields);
+}
 
 }  // namespace gemmsmith::recipes

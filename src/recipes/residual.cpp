@@ -14,6 +14,7 @@ class ResidualLinear final : public Rule {
   void forward(Call& call) const override {
     const Argument& x = call.arguments[0];
     const TensorView rows = stream_rows(call.builder, x);
+    adopt_weight(call);
     Branch::check(x, call.arguments[1], layer_of(call));
     const TensorView y = token_rows(call.layer_result(rows.dtype, x.sizes), x, x.sizes.back());
     Sum sum = branch_of(call).forward();
@@ -23,12 +24,14 @@ class ResidualLinear final : public Rule {
 
   void backward(Call& call) const override {
     const TensorView dy = cotangent_rows(call);
+    adopt_weight(call);
     branch_of(call).backward(dy);
     if (const auto& target = call.arguments[0].gradient())
       call.builder.contribute(*target, call.cotangents[0].value_or(dy));
   }
 
  private:
+  void adopt_weight(Call& call) const { extras_.fp8().adopt(call, 2, call.arguments[1].tensor().dtype); }
   LinearLayer layer_of(Call& call) const { return extras_.layer(call, 0, call.arguments[2], call.arguments[3]); }
   Branch branch_of(Call& call) const {
     Keeper keeper(call, 1);

@@ -2,6 +2,9 @@
 
 #include "gradient/routing.hpp"
 
+#include <cmath>
+
+#include "core/fail.hpp"
 #include "problem/ragged.hpp"
 #include "recipes/rule.hpp"
 
@@ -13,22 +16,42 @@ class Route final : public Rule {
   explicit Route(Fields& fields)
       : top_k_(fields.number("top_k", 0, INT32_MAX).value_or(1)),
         options_{static_cast<Softmax>(choice_in(fields, "softmax", {"after", "before", "none"})),
-                 flag_in(fields, "renormalize")} {
-    parameters = {{"logits"}};
+                 flag_in(fields, "renormalize"),
+                 flag_in(fields, "sigmoid"),
+                 {},
+                 fields.number("groups", INT32_MIN, INT32_MAX),
+                 fields.number("top_groups", INT32_MIN, INT32_MAX),
+                 static_cast<float>(real_in(fields, "scale").value_or(1))} {
+    parameters = {{"logits"}, {"bias"}};
+    if (options_.sigmoid) options_.softmax = Softmax::none;
+    if (!std::isnormal(options_.scale)) fail("'scale' is {}, but must be finite and not 0.", options_.scale);
   }
 
   void forward(Call& call) const override {
     const Argument& logits = call.arguments[0];
     const Sizes sizes = with_last(logits.sizes, top_k_);
     const TensorView ids = call.result("'ids'", DType::int32, sizes);
-    call.builder.route(logits.tensor(),
-                       {ids, call.result("'weights'", DType::float32, sizes, {.is_differentiable = true})}, options_);
+    const TensorView weights = call.result("'weights'", DType::float32, sizes, {.is_differentiable = true});
+    RouteOptions options = options_;
+    if (const Argument& bias = call.arguments[1]) {
+      if (!is_differentiable(bias.tensor().dtype))
+        fail<InvalidType>("'bias' is {}, but must be of a float type.", to_string(bias.tensor().dtype));
+      options.bias = bias.tensor();
+      // A balancer may have changed the caller's by the time of the backward pass.
+      if (call.is_training() || options.bias->dtype != DType::float32) {
+        options.bias = call.for_backward(DType::float32, bias.sizes);
+        call.builder.map("bias", {bias.tensor()}, *options.bias);
+      }
+    }
+    call.builder.route(logits.tensor(), {ids, weights}, options);
   }
 
   void backward(Call& call) const override {
     const Argument& logits = call.arguments[0];
-    if (const std::optional<TensorView>& cotangent = call.cotangents[1])
-      gradient::of_route(call.builder, logits.tensor(), options_, *cotangent, logits.gradient().value());
+    const std::optional<TensorView>&cotangent = call.cotangents[1], &target = logits.gradient();
+    RouteOptions options = options_;
+    if (call.arguments[1]) options.bias = call.results[2];
+    if (cotangent && target) gradient::of_route(call.builder, logits.tensor(), options, *cotangent, *target);
   }
 
  private:

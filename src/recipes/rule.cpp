@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <charconv>
+
 #include "core/fail.hpp"
 #include "core/formats.hpp"
 #include "gemmsmith/quantize.hpp"
@@ -34,6 +36,16 @@ int choice_in(Fields& fields, const std::string& name, std::initializer_list<std
   if (found == words.end())
     fail("'{}' is {}, but must be one of {}.", name, quoted_text(word), fmt::join(words.begin(), words.end(), ", "));
   return static_cast<int>(found - words.begin());
+}
+
+std::optional<double> real_in(Fields& fields, const std::string& name) {
+  if (!fields.has(name)) return std::nullopt;
+  const std::string text = fields.text(name);
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size())
+    fail("'{}' is {}, but must be a number.", name, quoted_text(text));
+  return value;
 }
 
 std::optional<Format> format_in(Fields& fields, const std::string& name) {

@@ -94,12 +94,13 @@ using RulePointer = std::unique_ptr<const Rule>;
 using MakeRule = RulePointer(Fields& fields);
 MakeRule product_rule, matmul_rule, linear_rule, lora_rule, mlp_rule, moe_rule, route_rule, sort_rule, combine_rule,
     quantize_rule, dequantize_rule, pack_rule, sparse24_rule, to_dense_rule;
-MakeRule cross_entropy_rule;
+MakeRule cross_entropy_rule, fp8_linear_rule;
 MakeRule rms_norm_rule, norm_linear_rule, norm_mlp_rule, residual_linear_rule, rope_tables_rule;
 
 /// The position of a field's value among `words`, or 0 if there is no such field.
 int choice_in(Fields& fields, const std::string& name, std::initializer_list<std::string_view> words);
 inline bool flag_in(Fields& fields, const std::string& name) { return fields.number(name, 0, 1) == 1; }
+std::optional<double> real_in(Fields& fields, const std::string& name);
 std::optional<Format> format_in(Fields& fields, const std::string& name);
 /// An activation of one argument, of the gate and times up. A gated one stays as it is.
 Activation with_gate(const Activation& activation);

@@ -46,14 +46,19 @@ bool fits_in_pass(const LinearLayer& layer, const Pass& pass) {
   return is_product && options.symmetric && options.block == Block{1, 128};
 }
 
+std::vector<Recipe::Parameter>& with_extras(std::vector<Recipe::Parameter>& parameters,
+                                            std::initializer_list<std::string_view> names) {
+  for (const std::string_view layer : names) {
+    for (const char* extra : extra_names) parameters.push_back({fmt::format("{}_{}", layer, extra)});
+  }
+  return parameters;
+}
+
 }  // namespace
 
 Extras::Extras(Fields& fields, std::vector<Recipe::Parameter>& parameters,
                std::initializer_list<std::string_view> names)
-    : first_(parameters.size()) {
-  for (const std::string_view layer : names) {
-    for (const char* extra : extra_names) parameters.push_back({fmt::format("{}_{}", layer, extra)});
-  }
+    : first_(parameters.size()), fp8_(fields, with_extras(parameters, names)) {
   const std::string text = fields.has("quantize_inputs") ? fields.text("quantize_inputs") : "";
   for (const auto entry : std::views::split(text, ','))
     quantizes_.push_back(quantizing_in({entry.begin(), entry.end()}));
@@ -87,11 +92,11 @@ LinearLayer Extras::layer(Call& call, std::size_t index, const Argument& weight,
       fail("{} must be a tensor of one element that needs no gradient.", given.name);
     return given ? reshaped(given.tensor(), {}) : std::nullopt;
   };
-  return {weight, bias, {own[0], own[1], own[2], own[3]}, options, number(scale), number(zero_point)};
+  return {weight, bias, {own[0], own[1], own[2], own[3]}, options, number(scale), number(zero_point), &fp8_};
 }
 
 SharedInput::SharedInput(Builder& builder, std::vector<LinearLayer> layers, const Sizes& sizes, DType dtype,
-                         Keeper& keeper)
+                         Keeper& keeper, Keeps keeps)
     : builder_(builder), layers_(std::move(layers)), shape_(as_rows(shape_of(sizes))), dtype_(dtype) {
   // Beside float32 a narrow weight would be expanded in each call.
   const bool skips = shape_[0] <= most_unquantized_tokens && size_of(dtype) == 2 && !builder.options.batch_invariant;
@@ -104,15 +109,39 @@ SharedInput::SharedInput(Builder& builder, std::vector<LinearLayer> layers, cons
       layer.adapter.check(shape_of(sizes), (layer.weight ? layer.weight.sizes.front() : layer.bias.sizes.back()).value);
       adapters_.emplace_back(Adapter(builder, layer.adapter, dtype, count_of(sizes, 1), keeper), i);
     }
-    if (layer.quantizes && !skips) add_form(i);
+    if (layer.quantizes && !skips) add_form(i, layer.weight.operand().quantized()->format());
     ++i;
   }
+  if (std::ranges::all_of(layers_, [](const LinearLayer& layer) { return layer.weight.master.has_value(); }))
+    prepare_fp8(keeper, keeps);
 }
 
-void SharedInput::add_form(std::size_t index) {
+void SharedInput::prepare_fp8(Keeper& keeper, Keeps keeps) {
+  const Fp8& fp8 = *layers_.front().fp8;
+  std::vector<TensorView> masters;
+  std::int64_t outputs = 0;
+  for (const LinearLayer& layer : layers_)
+    outputs += masters.emplace_back(layer.weight.master.value().values().transposed()).shape[1];
+  const Fp8Weights weights(builder_, fp8, masters, keeper);
+  if (!fp8.takes(keeper.call(), shape_[0], outputs, shape_[1])) return;
+  fp8_weights_.emplace(weights);
+  const bool is_forward = keeper.call().results.empty();
+  const bool is_kept = keeps == Keeps::fp8_input && fp8.knows_sizes() && !has_adapters() &&
+                       (is_forward ? needs_input() : keeper.has_next(DType::float8_e4m3fn));
+  for (LinearLayer& layer : layers_) layer.quantizes = fp8.row_options();
+  if (!is_kept) {
+    for (std::size_t i = 0; i < layers_.size(); ++i) add_form(i, Format::float8_e4m3fn);
+    return;
+  }
+  const std::vector parts = {TensorView(nullptr, dtype_, shape_)};
+  Fp8Copies& input = fp8_input_.emplace(builder_, fp8, Fp8Copies::Kind::activation, parts, Fp8Copies::Rows());
+  input.place_rows().place_columns(
+      [&](DType dtype, const Dims& shape) { return keeper.next(dtype, Sizes(shape.begin(), shape.end())).tensor; });
+}
+
+void SharedInput::add_form(std::size_t index, Format format) {
   const LinearLayer& layer = layers_[index];
   const QuantizeOptions& options = layer.quantizes.value();
-  const Format format = layer.weight.operand().quantized()->format();
   const auto found = std::ranges::find_if(forms_, [&](const Form& form) {
     const LinearLayer& other = layers_[form.layer];
     const auto& [block, power_of_two, symmetric] = other.quantizes.value();
@@ -133,7 +162,7 @@ void SharedInput::add_form(std::size_t index) {
 }
 
 bool SharedInput::quantizes() const {
-  return std::ranges::any_of(layers_, [](const LinearLayer& layer) { return layer.quantizes.has_value(); });
+  return std::ranges::any_of(layers_, [](const LinearLayer& layer) { return layer.quantizes || layer.weight.master; });
 }
 
 bool SharedInput::takes_factor() const {
@@ -166,6 +195,7 @@ void SharedInput::feed(Pass& pass, const Value& value, const std::function<void(
 
 void SharedInput::feed(const TensorView& x) {
   plain_ = x;
+  if (fp8_input_) fp8_input_->fill({x});
   for (const Form& form : forms_) quantize_plain(form);
 }
 
@@ -178,8 +208,18 @@ void SharedInput::quantize_plain(const Form& form) {
 }
 
 Operand SharedInput::operand(std::size_t index) const {
+  if (fp8_input_) return fp8_input_->by_rows();
   const std::optional<std::size_t>& place = form_of_[index];
   return place ? Operand(forms_[*place].tensor) : Operand(plain_);
+}
+
+std::vector<Operand> SharedInput::weights() {
+  if (fp8_weights_) return fp8_weights_->forward();
+  std::vector<Operand> all;
+  for (const LinearLayer& layer : layers_) {
+    if (layer.weight) all.push_back(work::transposed(layer.weight.operand()));
+  }
+  return all;
 }
 
 bool SharedInput::is_one_product() const {
@@ -198,10 +238,11 @@ std::vector<Sum> SharedInput::products() {
   });
   std::vector<std::vector<Addend>> small(layers_.size());
   for_adapters([&](Adapter& adapter, std::size_t index) { small[index] = {adapter.forward(plain_, factor_)}; });
+  const std::vector<Operand> all = weights();
   std::vector<Sum> sums;
   builder_.side_by_side(static_cast<int>(layers_.size()), [&](int i) {
     std::vector<Addend> large;
-    if (const Argument& weight = layers_[i].weight) large.push_back({operand(i), work::transposed(weight.operand())});
+    if (layers_[i].weight) large.push_back({operand(i), all[i]});
     Sum& sum = sums.emplace_back(sum_of(builder_, small[i], large, dtype_, false));
     sum.value = scaled(sum.pass, sum.value);
   });
@@ -226,10 +267,28 @@ Sum SharedInput::pull_to_input(const std::vector<gradient::Narrowed>& dz) {
     small.push_back(adapter.backward(dz[index], sliced(lows, 1, starts[small.size()], adapter.rank())));
   });
   if (joins) small = {{lows, factors}};
-  for (std::size_t i = 0; i < layers_.size(); ++i) {
+  if (is_in_fp8()) large = {fp8_input_gradient(dz)};
+  for (std::size_t i = 0; i < layers_.size() && !is_in_fp8(); ++i) {
     if (layers_[i].weight) large.push_back({dz[i].values, layers_[i].weight.operand(), dz[i].scale});
   }
   return sum_of(builder_, small, large, gradient_type(dtype_), true);
+}
+
+Addend SharedInput::fp8_input_gradient(const std::vector<gradient::Narrowed>& dz) {
+  const auto scale_of = [](const gradient::Narrowed& own) { return own.scale ? own.scale->data : nullptr; };
+  const bool share_scale = std::ranges::count(dz, scale_of(dz.front()), scale_of) == std::ssize(dz);
+  std::vector<TensorView> parts;
+  for (const auto& [values, scale] : dz) {
+    const bool is_scaled = scale && !share_scale;
+    parts.push_back(is_scaled ? builder_.empty(DType::float32, values.shape) : values);
+    if (is_scaled) builder_.map("x * scale", {values, *scale}, parts.back());
+  }
+  if (share_scale) fp8_dz_scale_ = dz.front().scale;
+  Fp8Copies& copies =
+      fp8_dz_.emplace(builder_, *layers_.front().fp8, Fp8Copies::Kind::gradient, parts, Fp8Copies::Rows());
+  if (std::ranges::any_of(layers_, [](const LinearLayer& layer) { return layer.weight.is_wanted(); }))
+    copies.place_columns();
+  return {copies.place_rows().fill().by_rows(), fp8_weights_.value().backward(), fp8_dz_scale_};
 }
 
 std::vector<TensorView> SharedInput::kept_overlaps() const {
@@ -254,9 +313,16 @@ bool SharedInput::needs_input() const {
 void SharedInput::pull_to_weights(const std::vector<gradient::Narrowed>& dz, const TensorView& x) {
   for_adapters([&](Adapter& adapter, std::size_t /*index*/) { adapter.pull_to_a(x); });
   for_adapters([&](Adapter& adapter, std::size_t index) { adapter.pull_to_b(dz[index]); });
+  if (is_in_fp8() && !fp8_input_)
+    fp8_input_.emplace(builder_, *layers_.front().fp8, Fp8Copies::Kind::activation, std::vector{x}, Fp8Copies::Rows())
+        .place_columns()
+        .fill();
   const auto of_weight = [&](int i) {
-    if (const auto& target = layers_[i].weight.gradient())
-      gradient::multiply(builder_, dz[i].values.transposed(), x, dz[i].scale, *target);
+    const std::optional<TensorView>& target = layers_[i].weight.gradient();
+    if (!target) return;
+    if (!fp8_dz_) return gradient::multiply(builder_, dz[i].values.transposed(), x, dz[i].scale, *target);
+    gradient::multiply(builder_, fp8_dz_->by_columns(i), work::transposed(fp8_input_.value().by_columns(0)),
+                       fp8_dz_scale_, *target);
   };
   // The weights of K and V have too few tiles to fill a GPU, where those of a gate and an up have many.
   if (layers_.size() == 3) return builder_.side_by_side(3, of_weight);

@@ -117,7 +117,9 @@ class Stages {
   void check_results(const Stage& stage, std::span<const Leaf> leaves, const Tensors& results,
                      const Tensors& cotangents) {
     builder_.options = stage.options;
+    const auto earlier = std::ssize(builder_.steps);
     const std::vector<Output> outputs = run(stage, leaves, {});
+    builder_.steps.erase(builder_.steps.begin() + earlier, builder_.steps.end());
     if (outputs.size() != results.size())
       fail("'results' is {}, but the forward pass has {}.", results.size(), outputs.size());
     for (std::size_t i = 0; i < outputs.size(); ++i) {

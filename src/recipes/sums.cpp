@@ -3,15 +3,6 @@
 namespace gemmsmith::recipes {
 namespace {
 
-/// Two matrices as one, if the columns of the second follow those of the first.
-std::optional<TensorView> as_one_matrix(TensorView first, const TensorView& second) {
-  const std::int64_t columns = first.shape[1];
-  first.shape[1] += second.shape[1];
-  const bool follows =
-      first.strides == second.strides && sliced(first, 1, columns, second.shape[1]).data == second.data;
-  return follows ? std::optional(first) : std::nullopt;
-}
-
 /// Both as the two segments of one product, if they can be.
 std::optional<Addend> paired(const Addend& first, const Addend& second) {
   const auto scale_of = [](const Addend& own) { return own.scale ? own.scale->data : nullptr; };
@@ -43,6 +34,14 @@ void join_last_two(Builder& builder, std::vector<Addend>& three) {
 }
 
 }  // namespace
+
+std::optional<TensorView> as_one_matrix(TensorView first, const TensorView& second) {
+  const std::int64_t columns = first.shape[-1];
+  first.shape[-1] += second.shape[-1];
+  const bool follows =
+      first.strides == second.strides && sliced(first, -1, columns, second.shape[-1]).data == second.data;
+  return follows ? std::optional(first) : std::nullopt;
+}
 
 void Sum::run(Builder& builder) {
   const Operand a = pass.arguments.a, b = pass.arguments.b;

@@ -28,6 +28,9 @@ struct Sum {
   bool is_backward = false;
 };
 
+/// Two matrices as one, if the columns of the second follow those of the first.
+std::optional<TensorView> as_one_matrix(TensorView first, const TensorView& second);
+
 /// A pass by itself, in the form of a sum of no products.
 Sum no_product(const Builder& builder, const Dims& shape);
 

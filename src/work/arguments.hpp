@@ -27,6 +27,8 @@ struct Argument {
   Tensors gradients = {{}};
   /// Of a concat: each part's size along the axis that joins them.
   Sizes part_sizes = {};
+  /// Of a weight that may be multiplied in fp8: the caller's own. `value` may then be a copy in another type.
+  std::optional<Operand> master = {};
 
   explicit operator bool() const { return value || number; }
   bool is_wanted() const;

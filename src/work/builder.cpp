@@ -107,12 +107,19 @@ void Builder::map(std::string_view text, const std::vector<Input>& inputs, const
 }
 
 void Builder::combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                      const TensorView& out) {
-  if (const std::optional<ops::Job> job = ops::combining(y_rows, rows, weights, out, {.max_sms = options.max_sms}))
+                      const TensorView& out, const std::optional<TensorView>& residual) {
+  if (residual && is_taped) {
+    const TensorView sums = empty(DType::float32, out.shape);
+    combine(y_rows, rows, weights, sums);
+    return map("sums + residual", {sums, *residual}, out);
+  }
+  if (const std::optional<ops::Job> job =
+          ops::combining(y_rows, rows, weights, out, {.max_sms = options.max_sms}, residual))
     return add({*job, RowSumCall{{y_rows, rows, weights, out}}});
   for (std::int64_t i = 0; i < out.shape[0]; ++i) {
     const auto entry = [i](const TensorView& tensor) { return without_axis(sliced(tensor, 0, i, 1), 0); };
-    combine(y_rows, entry(rows), weights ? std::optional(entry(*weights)) : std::nullopt, entry(out));
+    combine(y_rows, entry(rows), weights ? std::optional(entry(*weights)) : std::nullopt, entry(out),
+            residual ? std::optional(entry(*residual)) : std::nullopt);
   }
 }
 

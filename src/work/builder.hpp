@@ -71,6 +71,7 @@ struct Indices {
   std::optional<TensorView> offsets = {};
   std::optional<TensorView> k_offsets = {};
   std::optional<TensorView> gather = {};
+  bool k_offsets_in_blocks = false;
 };
 
 /// Jobs whose results nothing reads are dropped in the end, so a recipe need not ask what is wanted before each.
@@ -94,7 +95,7 @@ class Builder {
   /// For epilogue text with one output, which has the product's shape.
   void map(std::string_view text, const std::vector<Input>& inputs, const TensorView& out, const Indices& indices = {});
   void combine(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-               const TensorView& out);
+               const TensorView& out, const std::optional<TensorView>& residual = {});
   /// The transpose of `combine`, into a matrix.
   void scatter(const TensorView& terms, const TensorView& rows, const std::optional<TensorView>& weights,
                const TensorView& out);
@@ -126,6 +127,8 @@ class Builder {
   Options options;
   std::vector<Root> roots = {};
   std::vector<Step> steps = {};
+  /// Tensors of the caller's that count as read, though no job may read them.
+  std::vector<TensorView> relied_on = {};
   /// Whether a tape records the jobs, so that each needs a derivative and must leave its inputs as they are.
   bool is_taped = false;
 

@@ -162,6 +162,7 @@ void Planned::prune() {
     live.push_back(std::move(step));
   }
   builder.steps.assign(std::make_move_iterator(live.rbegin()), std::make_move_iterator(live.rend()));
+  for (const TensorView& tensor : builder.relied_on) needed.insert(root_of(tensor.data));
   used.assign(needed.begin(), needed.lower_bound(static_cast<int>(leaves.size())));
 }
 

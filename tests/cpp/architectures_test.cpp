@@ -71,7 +71,9 @@ TEST(Compiler, MakesMachineCodeIfItCanAndElseTheNewestPtx) {
   EXPECT_THROW(compiled_name({80}, std::span(known).last(3)), Error);
 }
 
-Kernel& small_kernel(const Target& target) { return Kernel::get(route_source(DType::bfloat16, 8, false), target); }
+Kernel& small_kernel(const Target& target) {
+  return Kernel::get(route_source(DType::bfloat16, 8, false, false), target);
+}
 Kernel& emulated_kernel(std::string_view name) { return small_kernel(emulated_target(name, typical_target("sm_90"))); }
 
 TEST(Compiler, EmulatedArchitecturesOfOneLevelShareKernels) {
@@ -107,7 +109,7 @@ TEST(Compiler, KernelsWithoutEpiloguesCompileAtEachLevelWithoutSpills) {
     const Target target = typical_target(name);
     if (std::ranges::count(nvrtc().capabilities, target.capability) == 0) continue;
     for (const KernelSource& source :
-         {route_source(DType::bfloat16, 128, false), sort_source(DType::int32, false),
+         {route_source(DType::bfloat16, 128, false, false), sort_source(DType::int32, false),
           few_slots_source(DType::int32, 128, false), sparse24_source(DType::float8_e4m3fn)}) {
       const std::string& log = Kernel::get(source, target).cubin(true)->log;
       EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << name << log;

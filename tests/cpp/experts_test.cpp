@@ -74,8 +74,9 @@ TEST(Experts, ASortsBlocksCoverEverySlotAndExpert) {
 TEST(Experts, KernelsCompileWithoutSpills) {
   if (!cuda::nvrtc().failure.empty()) GTEST_SKIP() << cuda::nvrtc().failure;
   for (const cuda::KernelSource& source :
-       {cuda::route_source(DType::bfloat16, 128, false), cuda::route_source(DType::float16, 1, true),
-        cuda::route_source(DType::float32, 32'768, false), cuda::sort_source(DType::int32, false),
+       {cuda::route_source(DType::bfloat16, 128, false, false), cuda::route_source(DType::float16, 1, true, false),
+        cuda::route_source(DType::float32, 32'768, false, false), cuda::route_source(DType::float32, 256, false, true),
+        cuda::route_source(DType::bfloat16, 1024, false, true), cuda::sort_source(DType::int32, false),
         cuda::sort_source(DType::int64, true), cuda::few_slots_source(DType::int32, 128, false),
         cuda::few_slots_source(DType::int64, 32'768, true)}) {
     const cuda::Cubin& cubin = *cuda::Kernel::get(source, cuda::typical_target("sm_90")).cubin(true);

@@ -122,7 +122,7 @@ def _expert_layers(config: _Config, dtype: str, hidden: int, activation: Activat
         "routing": route(dtype),
         "routing in float32": route("float32"),
         "the experts": _layer(
-            moe_text, (activation_field("moe", activation), "halves", None, None, *_OPTIONS), arguments
+            moe_text, (activation_field("moe", activation), "halves", None, None, None, *_OPTIONS), arguments
         ),
     }
 

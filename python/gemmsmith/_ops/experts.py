@@ -1,10 +1,11 @@
 """`gs.moe`, a mixture-of-experts layer, and the parts from which to build another."""
 
+import numbers
 import operator
 from typing import Any, Literal, NamedTuple
 
 from gemmsmith import _dispatch
-from gemmsmith._dispatch import Precision, option_fields, type_field
+from gemmsmith._dispatch import Fp8, Precision, fp8_field, option_fields, type_field
 from gemmsmith._dtypes import FORMATS, DType, format_name
 from gemmsmith._epilogue.activations import Activation, activation_field
 from gemmsmith._frameworks import Tensor
@@ -42,12 +43,26 @@ def _count(call: str, name: str, value: Any) -> int:
     return count
 
 
-def route_text(top_k: Any, softmax: Any, renormalize: Any) -> str:
+def route_text(
+    top_k: Any,
+    softmax: Any,
+    renormalize: Any,
+    sigmoid: Any = False,
+    groups: Any = None,
+    top_groups: Any = None,
+    scale: Any = 1,
+) -> str:
     top_k = _count("route", "top_k", top_k)
     if softmax is not None and not (isinstance(softmax, str) and softmax in ("after", "before")):
         raise ValueError(f"route: 'softmax' is {softmax!r}, but must be 'after', 'before' or None.")
     _dispatch.check_flag("route", "renormalize", renormalize)
-    return f"route version=1 top_k={top_k} softmax={softmax or 'none'} renormalize={renormalize:d}"
+    _dispatch.check_flag("route", "sigmoid", sigmoid)
+    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
+        raise TypeError(f"route: 'scale' is {scale!r}, but must be a number.")
+    counts = {"groups": groups, "top_groups": top_groups}
+    fields = [f"{name}={_count('route', name, value)}" for name, value in counts.items() if value is not None]
+    fields += f"softmax={softmax or 'none'} renormalize={renormalize:d} sigmoid={sigmoid:d}", f"scale={float(scale)!r}"
+    return f"route version=1 top_k={top_k} {' '.join(fields)}"
 
 
 def _sort_text(num_experts: Any) -> str:
@@ -58,7 +73,7 @@ def _combine_text(out_dtype: Any) -> str:
     return f"combine version=1 {type_field('combine', out_dtype)}"
 
 
-def moe_text(activation: str, gate_layout: Any, format: Any, out_dtype: Any, *options: Any) -> str:
+def moe_text(activation: str, gate_layout: Any, format: Any, fp8: Any, out_dtype: Any, *options: Any) -> str:
     fields = f"{option_fields('moe', *options)} {layout_field('moe', gate_layout)} {type_field('moe', out_dtype)}"
     if not activation:
         raise TypeError("moe: 'activation' is None, but must be a name or a function.")
@@ -67,11 +82,20 @@ def moe_text(activation: str, gate_layout: Any, format: Any, out_dtype: Any, *op
     except (TypeError, ValueError) as error:
         names = ", ".join(name for name, own in FORMATS.items() if own.packing == 1)
         raise type(error)(f"moe: 'quantize_activations' is {format!r}, but must be None or one of {names}.") from None
-    return f"moe {fields} {quantizing} {activation}"
+    return f"moe {fields} {quantizing} {fp8_field('moe', fp8)} {activation}"
 
 
 def route(
-    logits: Tensor, top_k: int, *, softmax: Literal["after", "before"] | None = "after", renormalize: bool = False
+    logits: Tensor,
+    top_k: int,
+    *,
+    softmax: Literal["after", "before"] | None = "after",
+    renormalize: bool = False,
+    sigmoid: bool = False,
+    bias: Tensor | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    scale: float = 1.0,
 ) -> Routing:
     """Chooses each token's `top_k` experts, and weighs them. With PyTorch, the weights are differentiable.
 
@@ -83,8 +107,15 @@ def route(
         softmax: "after" takes the softmax of the chosen logits, and "before" that of all E. With None the weights are
             the chosen logits themselves, as for scores that have been through a sigmoid.
         renormalize: Divides each token's weights by their sum.
+        sigmoid: The weights are the chosen logits' sigmoids, and no softmax is taken.
+        bias: (E). It steers the choice, which is then by falling score, and not the weights. A score is the bias plus
+            the sigmoid, the softmax if that is "before", or else the logit. It gets no gradient.
+        groups: The experts are that many equal runs, and the choice is by score, as in DeepSeek-V3.
+        top_groups: How many of them are chosen from: those with the greatest sums of their two best scores.
+        scale: It multiplies the finished weights.
     """
-    return Routing(*_dispatch.call(route_text, (top_k, softmax, renormalize), (logits,)))
+    constants = top_k, softmax, renormalize, sigmoid, groups, top_groups, scale
+    return Routing(*_dispatch.call(route_text, constants, (logits, bias)))
 
 
 def sort_by_expert(ids: Tensor, num_experts: int) -> SortedSlots:
@@ -131,7 +162,9 @@ def moe(
     gate_layout: Literal["halves", "pairs"] = "halves",
     bias_in: Tensor | None = None,
     bias_out: Tensor | None = None,
+    residual: Tensor | None = None,
     quantize_activations: DType | None = None,
+    fp8: Fp8 | None = None,
     precision: Precision = "default",
     batch_invariant: bool = False,
     max_sms: int | None = None,
@@ -157,8 +190,10 @@ def moe(
         gate_layout: Whether gate and up are the left and right halves of `w_in`, or its even and odd columns.
         bias_in: A value per column of `w_in`, for each expert or for all: (E, 2I) or (2I).
         bias_out: Likewise, (E, H) or (H).
+        residual: (..., H), such as a shared expert's result. It is added before the result is rounded.
         quantize_activations: For 8-bit or MX weights, an 8-bit format for x and the activation, such as
             "float8_e4m3fn" or "mxfp8". Gradients pass straight through the quantizers.
+        fp8: For weights of floats, a recipe that runs all products in fp8, as for `gemmsmith.torch.linear`.
         precision: "fast" allows the GPU's coarser tanh, and fp8 sums that are not promoted.
         batch_invariant: A token's bits depend on nothing but its own features and routing.
         max_sms: A speed hint: the products use at most this many of the GPU's SMs.
@@ -166,6 +201,7 @@ def moe(
         out_dtype: The result's type, by default x's.
     """
     field = activation_field("moe", activation)
-    constants = field, gate_layout, quantize_activations, out_dtype, precision, batch_invariant, max_sms
-    arguments = x, ids, weights, w_in, w_out, bias_in, bias_out
-    return _dispatch.call(moe_text, constants, arguments, None if out is None else (out,))[0]
+    constants = field, gate_layout, quantize_activations, fp8, out_dtype, precision, batch_invariant, max_sms
+    arguments = x, ids, weights, w_in, w_out, bias_in, bias_out, residual
+    call = _dispatch.call if fp8 is None else _dispatch.call_in_fp8
+    return call(moe_text, constants, arguments, None if out is None else (out,))[0]

@@ -160,7 +160,8 @@ def experts_forward(
         gate_layout=gate[2],
         bias_in=bias_in,
         bias_out=bias_out,
-        quantize_activations=_activation_format(module),
+        quantize_activations=(format := _activation_format(module)),
+        fp8=None if format else _modules.fp8_of(module),
         **options,
     )
     return y.to(hidden_states.dtype)

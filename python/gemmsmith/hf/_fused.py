@@ -11,11 +11,20 @@ import torch
 from gemmsmith import _dispatch
 from gemmsmith.hf._formulas import recipe_text
 from gemmsmith.hf._linears import Layers, extras_of
+from gemmsmith.torch._ops.modes import have_symbolic_sizes
 
-Context: TypeAlias = tuple[torch.Tensor, torch.dtype, tuple[Any, bool, int | None], torch.nn.Module]
-"""The layer's input; the type of its products; their `precision`, `batch_invariant` and `max_sms`; and the layer."""
+Context: TypeAlias = tuple[torch.Tensor, torch.dtype, tuple[Any, bool, int | None], torch.nn.Module, Any]
+"""The layer's input; the type of its products; their `precision`, `batch_invariant` and `max_sms`; the layer;
+and its `fp8`."""
 Results: TypeAlias = tuple[torch.Tensor, ...] | None
 # Each call has the `fields` of its recipe, and as `extras` its linear layers if those need more arguments, or else ().
+
+
+def multiply(context: Context, kind: str, fields: str, dtype: Any, activation: Any, arguments: Any) -> tuple[Any, ...]:
+    if context[4] is None:
+        return _dispatch.call(recipe_text, (kind, fields, dtype, *activation, *context[2]), arguments)
+    fields = f"{fields} fp8={context[4]}" + " dynamic_sizes=1" * have_symbolic_sizes(arguments[:1])
+    return _dispatch.call_in_fp8(recipe_text, (kind, fields, dtype, *activation, *context[2]), arguments)
 
 
 def _is_like(x: Any, like: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -55,10 +64,9 @@ def _project(
     fields = "returns_x=1 " + fields if returns_x else fields
     # PyTorch does not notice a write to a view that a compiled graph has returned.
     fields = "writable_results=1 " + fields if torch.compiler.is_compiling() else fields
-    constants = "norm_linear", fields, context[1], "", False, *context[2]
     if extras:
         arguments = *arguments, *[None] * (13 - len(arguments)), *extras_of(context[3], extras, x)
-    results = _dispatch.call(recipe_text, constants, (x, *arguments))
+    results = multiply(context, "norm_linear", fields, context[1], ("", False), (x, *arguments))
     return results[: count + 1] if returns_x else (*results[:count], x) if carries else results[:count]
 
 
@@ -111,7 +119,7 @@ def mlp(context: Context, x: Any, width: int, activation: Any, layers: Any, fiel
     if not _is_input(context, x, width):
         return None
     arguments = (x, *layers, *extras_of(context[3], extras, x)) if extras else (x, *layers)
-    return _dispatch.call(recipe_text, ("mlp", fields, None, *activation, *context[2]), arguments)[:1]
+    return multiply(context, "mlp", fields, None, activation, arguments)[:1]
 
 
 def norm_mlp(
@@ -134,7 +142,7 @@ def norm_mlp(
     if extras:
         of_branch = extras_of(context[3], extras[3:], x)
         arguments = *arguments, *extras_of(context[3], extras[:3], x), *of_branch
-    return _dispatch.call(recipe_text, ("norm_mlp", fields, context[1], *activation, *context[2]), arguments)[:1]
+    return multiply(context, "norm_mlp", fields, context[1], activation, arguments)[:1]
 
 
 def residual_linear(
@@ -143,4 +151,4 @@ def residual_linear(
     if not _is_stream(context, x, shape[0]) or not _is_branch(context, branch[0], x, shape[1]):
         return None
     arguments = (x, *branch, *extras_of(context[3], extras, x)) if extras else (x, *branch)
-    return _dispatch.call(recipe_text, ("residual_linear", fields, None, "", False, *context[2]), arguments)[:1]
+    return multiply(context, "residual_linear", fields, None, ("", False), arguments)[:1]

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
 
-from gemmsmith._dispatch import Precision, check_flag
+from gemmsmith._dispatch import Fp8, Precision, check_flag, fp8_field
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules, _tables
@@ -125,7 +125,8 @@ def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     if not found:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
     precision, batch_invariant, max_sms = _modules.settings_of(module)
-    context = x, autocast or x.dtype, (modes.precision_for(precision, x), batch_invariant, max_sms), module
+    options = modes.precision_for(precision, x), batch_invariant, max_sms
+    context = x, autocast or x.dtype, options, module, _modules.fp8_of(module)
     return getattr(FUNCTIONS, found[0])(module, context, arguments, keywords)
 
 
@@ -167,6 +168,7 @@ def _can_be_swapped(module: torch.nn.Module) -> bool:
 def swap_layers(
     model: torch.nn.Module,
     *,
+    fp8: Fp8 | None = None,
     fuse_loss: bool = True,
     precision: Precision | None = None,
     batch_invariant: bool = False,
@@ -181,10 +183,12 @@ def swap_layers(
     fuses only what its own code is proven to compute. `explain_layers` tells what that is.
 
     Args:
+        fp8: A recipe, as for `gemmsmith.torch.linear`, for the fused linear layers and the experts, but not the head.
         fuse_loss: A model that trains on `labels` finds its loss by `linear_cross_entropy`, and its logits only if they
             are read.
     """
     modules = _mlps.modules_of("swap_layers", model)
+    fp8_field("swap_layers", fp8)
     check_flag("swap_layers", "fuse_loss", fuse_loss)
     modes.check_options("swap_layers", precision, batch_invariant, max_sms)
     settings = precision, batch_invariant, max_sms
@@ -204,6 +208,8 @@ def swap_layers(
         for norm in _final_norms(module):
             _modules.set_forward(norm, _forward)
     _mlps.swap_mlps(model, precision=precision, batch_invariant=batch_invariant, max_sms=max_sms)
+    for _, module in modules:
+        _modules.set_fp8(module, fp8 if _modules.is_swapped(module) or _modules.multiplies(module) else None)
     return [name for name, module in modules if _modules.is_swapped(module) or name in adapters]
 
 
@@ -213,6 +219,7 @@ def restore(model: torch.nn.Module) -> list[str]:
     adapters = _lora.swap_adapters(model, None)
     for name, module in modules:
         _modules.set_settings(module, None)
+        _modules.set_fp8(module, None)
         if _modules.is_swapped(module) or name in adapters:
             names.append(name)
         if _modules.is_swapped(module):

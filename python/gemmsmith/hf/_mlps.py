@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 import torch
 import torch.nn.functional as F
 
-from gemmsmith import _dispatch
 from gemmsmith._dispatch import Precision
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _linears, _modules
-from gemmsmith.hf._formulas import activation_of, recipe_text
+from gemmsmith.hf import _fused, _linears, _modules
+from gemmsmith.hf._formulas import activation_of
 from gemmsmith.hf._linears import Layer
 from gemmsmith.hf._recorder import Product, Recorder
 from gemmsmith.hf._terms import INPUT
@@ -100,9 +99,8 @@ def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     if any(layer[3] or layer[5] for layer in own):
         options = modes.precision_for(precision, x), batch_invariant, max_sms
         leaves = x, gate, up, down, gate_bias, up_bias, down_bias, *_linears.extras_of(module, layers, x)
-        y = _dispatch.call(recipe_text, ("mlp", _linears.field_of(layers), None, formula, is_gated, *options), leaves)[
-            0
-        ]
+        context = x, x.dtype, options, module, _modules.fp8_of(module)
+        y = _fused.multiply(context, "mlp", _linears.field_of(layers), None, (formula, is_gated), leaves)[0]
     else:
         y = mlp(
             x,
@@ -113,6 +111,7 @@ def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
             gate_bias=gate_bias,
             up_bias=up_bias,
             down_bias=down_bias,
+            fp8=_modules.fp8_of(module),
             precision=precision,
             batch_invariant=batch_invariant,
             max_sms=max_sms,

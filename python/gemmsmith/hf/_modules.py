@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeAlias
 
 import torch
 
-from gemmsmith._dispatch import Precision
+from gemmsmith._dispatch import Fp8, Precision
 from gemmsmith.torch._ops import modes
 
 MARK = "_gemmsmith_linear"
@@ -41,6 +41,16 @@ def set_settings(module: Any, settings: Settings | None) -> None:
 
 def settings_of(module: Any) -> Settings:
     return module.__dict__.get("_gemmsmith_settings", _DEFAULT_SETTINGS)  # type: ignore[no-any-return]
+
+
+def set_fp8(module: Any, fp8: Fp8 | None) -> None:
+    vars(module).pop("_gemmsmith_fp8", None)
+    if fp8 is not None:
+        vars(module)["_gemmsmith_fp8"] = fp8
+
+
+def fp8_of(module: Any) -> Fp8 | None:
+    return module.__dict__.get("_gemmsmith_fp8")  # type: ignore[no-any-return]
 
 
 def options_of(module: Any, x: torch.Tensor) -> dict[str, Any]:

@@ -159,15 +159,17 @@ def moe(
     gate_layout: Literal["halves", "pairs"] = "halves",
     bias_in: jax.Array | None = None,
     bias_out: jax.Array | None = None,
+    residual: jax.Array | None = None,
     quantize_activations: DType | None = None,
     precision: Precision = "default",
     batch_invariant: bool = False,
     max_sms: int | None = None,
     out_dtype: DType | None = None,
 ) -> jax.Array:
-    """`gs.moe` on JAX arrays."""
+    """`gs.moe` on JAX arrays, without `fp8`."""
     field = activation_field("moe", activation)
-    constants = field, gate_layout, quantize_activations, out_dtype, precision, batch_invariant, max_sms
-    arguments = _arrays("moe", (x, ids, weights, w_in, w_out, bias_in, bias_out))
-    call, leaves = _call(_native.recipe_of(moe_text, constants), arguments, {0, 1, 2}, together=frozenset({0, 1, 2}))
+    constants = field, gate_layout, quantize_activations, None, out_dtype, precision, batch_invariant, max_sms
+    arguments = _arrays("moe", (x, ids, weights, w_in, w_out, bias_in, bias_out, residual, None))
+    by_token = frozenset({0, 1, 2} if residual is None else {0, 1, 2, 7})
+    call, leaves = _call(_native.recipe_of(moe_text, constants), arguments, set(by_token), together=by_token)
     return call(leaves)[0]

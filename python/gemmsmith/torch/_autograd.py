@@ -12,7 +12,7 @@ import torch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 
 from gemmsmith import _native
-from gemmsmith.torch._ops import modes, operators
+from gemmsmith.torch._ops import fp8_cache, modes, operators
 from gemmsmith.torch._ops.operators import NAMES
 
 _functorch: Any = torch._C._functorch
@@ -56,7 +56,10 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, call: Any, *leaves: Any) -> Any:
         work, results, ctx.sinks, ctx.sketches = call
         ctx.work = work
-        ctx.save_for_backward(*work.saved_among(leaves, results))
+        saved = work.saved_among(leaves, results)
+        # Later calls write to a cache, and a checkpoint may compute this call again with none.
+        ctx.cache = leaves[-1] if leaves[-1] is not None and fp8_cache.is_cache(leaves[-1]) else None
+        ctx.save_for_backward(*saved if ctx.cache is None else [x for x in saved if x is not ctx.cache])
         ctx.set_materialize_grads(False)
         if frozen := work.frozen:
             ctx.mark_non_differentiable(*[results[i] for i in frozen])
@@ -65,8 +68,11 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         # Of the other tensors, the backward pass needs only the shapes and types.
-        known = list(ctx.sketches or ctx.work.sketches)
-        for position, tensor in zip(ctx.work.saved, ctx.saved_tensors, strict=True):
+        known, positions = list(ctx.sketches or ctx.work.sketches), ctx.work.saved
+        if ctx.cache is not None:
+            last = len(known) - len(cotangents) - 1
+            known[last], positions = ctx.cache, [x for x in positions if x != last]
+        for position, tensor in zip(positions, ctx.saved_tensors, strict=True):
             known[position] = tensor
         ctx.is_shared = torch.is_grad_enabled() or getattr(ctx, "is_shared", False)
         return None, *_gradients(ctx.work, known, cotangents, ctx.sinks, _is_last_use(ctx))

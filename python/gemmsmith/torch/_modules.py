@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from gemmsmith import _native
-from gemmsmith._dispatch import Precision
+from gemmsmith._dispatch import Fp8, Precision, fp8_field
 from gemmsmith._epilogue.activations import Activation, activation_field, is_gated
 from gemmsmith.torch._layers.common import activated, layer_text
 from gemmsmith.torch._layers.linear import linear
@@ -42,6 +42,7 @@ class _Layer(torch.nn.Module):
 
     activation: Activation | None
     main_grad: bool
+    fp8: Fp8 | None = None
     precision: Precision | None = None
     batch_invariant: bool = False
     max_sms: int | None = None
@@ -62,15 +63,17 @@ class Linear(torch.nn.Linear, _Layer):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation | None = None,
+        fp8: Fp8 | None = None,
         main_grad: bool = False,
         precision: Precision | None = None,
         batch_invariant: bool = False,
         max_sms: int | None = None,
     ) -> None:
         _check_activation("linear", activation)
+        fp8_field("Linear", fp8)
         check_options("Linear", precision, batch_invariant, max_sms)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.activation, self.main_grad = activation, main_grad
+        self.activation, self.fp8, self.main_grad = activation, fp8, main_grad
         self.precision, self.batch_invariant, self.max_sms = precision, batch_invariant, max_sms
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -79,6 +82,7 @@ class Linear(torch.nn.Linear, _Layer):
             self.weight,
             self.bias,
             activation=self.activation,
+            fp8=self.fp8,
             main_grad=self.main_grad,
             precision=self.precision,
             batch_invariant=self.batch_invariant,
@@ -105,6 +109,7 @@ class MLP(_Layer):
         activation: Activation = "silu",
         gated: bool = True,
         bias: bool = False,
+        fp8: Fp8 | None = None,
         main_grad: bool = False,
         precision: Precision | None = None,
         batch_invariant: bool = False,
@@ -113,13 +118,14 @@ class MLP(_Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         _check_activation("mlp", activation)
+        fp8_field("MLP", fp8)
         check_options("MLP", precision, batch_invariant, max_sms)
         super().__init__()
         self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype) if gated else None
         is_packed = not gated and is_gated(activation)
         self.up_proj = torch.nn.Linear(hidden_size, intermediate_size * (2 if is_packed else 1), bias, device, dtype)
         self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
-        self.activation, self.main_grad = activation, main_grad
+        self.activation, self.fp8, self.main_grad = activation, fp8, main_grad
         self.precision, self.batch_invariant, self.max_sms = precision, batch_invariant, max_sms
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -137,6 +143,7 @@ class MLP(_Layer):
             up_bias=up.bias,
             down_bias=down.bias,
             activation=self.activation,  # type: ignore[arg-type]
+            fp8=self.fp8,
             main_grad=self.main_grad,
             precision=self.precision,
             batch_invariant=self.batch_invariant,

@@ -1,14 +1,14 @@
 """What `linear` and `mlp` share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from gemmsmith import _dispatch
+from gemmsmith import _dispatch, _native
 from gemmsmith._epilogue.activations import Activation, activation_field
 from gemmsmith._operands.storage import needs_gradient
-from gemmsmith.torch._ops import calls, modes
+from gemmsmith.torch._ops import calls, fp8_cache, modes
 
 _ORDINARY = (torch.nn.Parameter, torch.Tensor, type(None))
 
@@ -17,6 +17,21 @@ def layer_text(kind: str, activation: str, *options: Any) -> str:
     if kind == "mlp" and not activation:
         raise TypeError("mlp: 'activation' is None, but must be a name or a function.")
     return f"{kind} {_dispatch.option_fields(kind, *options)} {activation}"
+
+
+def _fp8_text(fp8: Any, is_dynamic: bool, kind: str, activation: str, *options: Any) -> str:
+    fields = f"{_dispatch.fp8_field(kind, fp8)} dynamic_sizes={is_dynamic:d}"
+    return f"{kind} {fields}{layer_text(kind, activation, *options).removeprefix(kind)}"
+
+
+def in_fp8(fp8: Any, constants: tuple[Any, ...], arguments: tuple[Any, ...], main_grads: Sequence[str]) -> torch.Tensor:
+    """`main_grads` are the `names` of `with_main_grad`, or none."""
+    constants = fp8, modes.have_symbolic_sizes(arguments), *constants
+    if not main_grads:
+        return _dispatch.call_in_fp8(_fp8_text, constants, arguments)[0]  # type: ignore[no-any-return]
+    if not torch.compiler.is_dynamo_compiling():
+        arguments = fp8_cache.with_cache(_native.recipe_of(_fp8_text, constants), arguments)
+    return with_main_grad(constants, arguments, main_grads, _fp8_text)
 
 
 def is_ordinary(arguments: Sequence[Any]) -> bool:
@@ -39,10 +54,13 @@ def activated(call: str, products: Sequence[torch.Tensor], activation: Activatio
     return _dispatch.call(str, (text,), (z.detach()[..., :0], z.new_empty(0, z.shape[-1]), z))[0]  # type: ignore[no-any-return]
 
 
-def with_main_grad(constants: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str]) -> torch.Tensor:
+def with_main_grad(
+    constants: tuple[Any, ...], arguments: Sequence[Any], names: Sequence[str], write: Callable[..., str] = layer_text
+) -> torch.Tensor:
     """A layer whose weights, which follow x and have these `names`, get their gradients in their `.main_grad`."""
-    sinks = [None, *[_sink(constants[0], name, weight) for name, weight in zip(names, arguments[1:], strict=False)]]
-    return calls.call(_dispatch.constant(calls.facts_for, layer_text, *constants), arguments, None, sinks)[0]  # type: ignore[no-any-return]
+    facts = _dispatch.constant(calls.facts_for, write, *constants)
+    sinks = [None, *[_sink(facts[2], name, weight) for name, weight in zip(names, arguments[1:], strict=False)]]
+    return calls.call(facts, arguments, None, sinks)[0]  # type: ignore[no-any-return]
 
 
 def _sink(call: str, name: str, weight: Any) -> Any:

@@ -23,12 +23,6 @@ def _number_field(name: str, value: Any, kind: type) -> str:
     return f"{name}={kind(value)!r}"
 
 
-def _is_symbolic(size: Any) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        return not torch.fx.experimental.symbolic_shapes.has_static_value(size)
-    return isinstance(size, torch.SymInt)
-
-
 def _text(
     is_dynamic: bool, reduction: Any, ignore_index: Any, smoothing: Any, softcap: Any, chunk_tokens: Any, *options: Any
 ) -> str:
@@ -92,6 +86,13 @@ def linear_cross_entropy(
         )
         return loss.reshape(target.shape) if reduction == "none" else loss
     options = modes.precision_for(precision, x), batch_invariant, max_sms
-    is_dynamic = any(_is_symbolic(size) for t in (x, weight) if isinstance(t, torch.Tensor) for size in t.shape)
-    constants = is_dynamic, reduction, ignore_index, label_smoothing, softcap, chunk_tokens, *options
+    constants = (
+        modes.have_symbolic_sizes((x, weight)),
+        reduction,
+        ignore_index,
+        label_smoothing,
+        softcap,
+        chunk_tokens,
+        *options,
+    )
     return _dispatch.call(_text, constants, arguments)[0]  # type: ignore[no-any-return]

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from gemmsmith import _dispatch
-from gemmsmith._dispatch import Precision
+from gemmsmith._dispatch import Fp8, Precision
 from gemmsmith._epilogue.activations import Activation, activation_field
 from gemmsmith._operands.packed import Packed
 from gemmsmith._operands.quantized import Quantized
 from gemmsmith._operands.sparse import Sparse24
-from gemmsmith.torch._layers.common import activated, is_ordinary, layer_text, with_main_grad
+from gemmsmith.torch._layers.common import activated, in_fp8, is_ordinary, layer_text, with_main_grad
 from gemmsmith.torch._layers.linear import linear
 from gemmsmith.torch._ops import modes
 
@@ -26,6 +26,7 @@ def mlp(
     gate_bias: torch.Tensor | None = None,
     up_bias: torch.Tensor | None = None,
     down_bias: torch.Tensor | None = None,
+    fp8: Fp8 | None = None,
     main_grad: bool = False,
     precision: Precision | None = None,
     batch_invariant: bool = False,
@@ -40,13 +41,15 @@ def mlp(
         activation: A name or a function, as for `gs.matmul`. A gated one, such as "swiglu", takes `gate(x)` and
             `up(x)`; with no `gate_weight`, it takes the two halves of `up(x)`.
         main_grad: The backward pass adds each weight's gradient into its `.main_grad`, and gives `.grad` nothing.
-        precision: With `batch_invariant` and `max_sms`, as for `linear`.
+        precision: With `fp8`, `batch_invariant` and `max_sms`, as for `linear`.
     """
     arguments = x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias
     if not is_ordinary(arguments):
-        keywords: Any = {"precision": precision, "batch_invariant": batch_invariant, "max_sms": max_sms}
+        keywords: Any = {"fp8": fp8, "precision": precision, "batch_invariant": batch_invariant, "max_sms": max_sms}
         return _unfused(x, arguments[1:4], arguments[4:], activation, main_grad, keywords)
     constants = "mlp", activation_field("mlp", activation), modes.precision_for(precision, x), batch_invariant, max_sms
+    if fp8 is not None:
+        return in_fp8(fp8, constants, arguments, ("gate_weight", "up_weight", "down_weight") if main_grad else ())
     if main_grad:
         return with_main_grad(constants, arguments, ("gate_weight", "up_weight", "down_weight"))
     return _dispatch.call(layer_text, constants, arguments)[0]  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ from gemmsmith._dtypes import unsupported
 from gemmsmith._frameworks import Hooks, Tensor, Use, borrow
 from gemmsmith._native import Buffer
 from gemmsmith.torch import _autograd
-from gemmsmith.torch._ops import calls, modes, origins
+from gemmsmith.torch._ops import calls, fp8_cache, modes, origins
 from gemmsmith.torch._ops.operators import DTYPES, NAMES
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -24,6 +24,7 @@ class Torch(Hooks):
     # Autograd notices that a saved tensor was overwritten only through its version counter.
     mark_written = staticmethod(torch._C._increment_version)
     attach = staticmethod(_autograd.attach)
+    with_fp8_cache = staticmethod(fp8_cache.with_cache)
 
     def any_is_abstract(self, leaves: tuple[Any, ...], out: Any) -> bool:
         return any(map(modes.is_abstract, (*leaves, *(out or ()))))

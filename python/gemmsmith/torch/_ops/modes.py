@@ -61,6 +61,13 @@ def is_abstract(value: Any) -> bool:
     return isinstance(value, _TRACERS) or (isinstance(value, torch.Tensor) and value.is_meta)
 
 
+def have_symbolic_sizes(arguments: Sequence[Any]) -> bool:
+    sizes = [size for x in arguments if isinstance(x, torch.Tensor) for size in x.shape]
+    if torch.compiler.is_dynamo_compiling():
+        return not all(torch.fx.experimental.symbolic_shapes.has_static_value(size) for size in sizes)
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
 def profiled(name: str, leaves: Sequence[Any]) -> Any:
     """A context in which the profiler sees what runs as the operator of that name."""
     if not _is_profiled():

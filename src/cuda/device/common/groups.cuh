@@ -9,7 +9,7 @@ namespace gemmsmith::device {
 
 /// How many batch axes a kernel walks, and which axis is ragged.
 template <class C>
-concept AxesConfig = requires { has(C::batch_rank, C::ragged); };
+concept AxesConfig = requires { has(C::batch_rank, C::ragged, C::cuts_steps); };
 
 template <bool early = false>
 GEMMSMITH_DEVICE u32 offset_at(const Geometry& geometry, u32 index) {

@@ -48,6 +48,15 @@ struct DepthSteps {
   GEMMSMITH_SHARED u32 slices() const { return terms.size() == 0 ? 1 : divide_up(terms.size(), unit); }
 };
 
+/// The length of the blocks of a ragged K that is `in_blocks`.
+constexpr u32 group_block = 128;
+
+/// The same if it is whole blocks, at least one, within `depth`. Otherwise it is some span that is.
+GEMMSMITH_SHARED Span in_whole_blocks(Span terms, u32 depth) {
+  const u32 begin = (terms.begin < depth ? terms.begin : depth - 1) / group_block * group_block;
+  return {begin, terms.end > begin + group_block ? terms.end / group_block * group_block : begin + group_block};
+}
+
 /// The k that one of `splits` splits of a group takes, in whole k steps. It may be empty.
 GEMMSMITH_SHARED Span split_of(Span terms, u32 split, u32 splits) {
   const u32 size = divide_up(divide_up(terms.size(), stage_depth), splits) * stage_depth;

@@ -108,6 +108,7 @@ class TileFinder {
       const RankedGroup group = geometry.longest_first[tile.batch[0]];
       tile.batch[0] = group.index;
       tile.terms = Config::splits_k ? split_of(group.span, split, splits.parts.value) : group.span;
+      if constexpr (!Config::cuts_steps) tile.terms = in_whole_blocks(group.span, geometry.offsets.limit);
     }
     tile.split = split;
     tile.joined = joined;

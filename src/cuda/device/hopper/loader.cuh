@@ -35,7 +35,7 @@ class StepLoader {
     // The whole stage, whichever blocks send its shares.
     ring_.full().arrive_expecting(bytes / work.whole_slices * work.slices(step) + position_bytes() * records);
     load_positions(step);
-    if constexpr (Config::ragged == Ragged::depth) {
+    if constexpr (Config::cuts_steps) {
       const DepthSteps steps = work.depth_steps();
       if (!work.is_short(step)) return load_whole(0, steps.first_k(step));
       for_each_operand(0, [&]<class Operand>(Operand, int tensor, const Extent& extent, const Destination& to) {

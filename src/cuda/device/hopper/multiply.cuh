@@ -103,7 +103,7 @@ class Multiplier {
       in_use = ring_.empty();
       ring_.advance();
     };
-    constexpr bool ends_short = Config::ragged == Ragged::depth;
+    constexpr bool ends_short = Config::cuts_steps;
     const u32 whole_steps = work.steps() - (ends_short ? 1 : 0);
 #pragma unroll 1
     for (u32 step = 0; step < whole_steps; ++step) take.template operator()<true>(step);
@@ -121,7 +121,7 @@ class Multiplier {
     constexpr int units = slabs * per_slab;
     typename Config::Partial partials[Config::wgmma_columns / 2];
     const auto start = [&](u32 step, int unit) {
-      issue<Config::ragged != Ragged::depth>(work.slices(step), [&](u32 slice) {
+      issue<!Config::cuts_steps>(work.slices(step), [&](u32 slice) {
         wgmma(partials, unit / per_slab, unit % per_slab * Config::wgmma_columns, slice, slice > 0);
       });
       // Scales that are read between two wgmmas would make the later one wait.

@@ -42,14 +42,16 @@ struct TileWork {
   GEMMSMITH_DEVICE Span rows_with_positions() const {
     return tile.row < geometry.rows ? Span{tile.row, min(tile.row + Config::tile_rows, geometry.rows)} : Span{0, 1};
   }
-  /// The tile's k steps. Those of a ragged K count from the tile's own first k.
+  /// The tile's k steps. Where groups cut steps, they count from the tile's own first k.
   GEMMSMITH_DEVICE Span step_span() const {
-    if constexpr (Config::ragged == Ragged::depth) return {0, depth_steps().count()};
+    if constexpr (Config::cuts_steps) return {0, depth_steps().count()};
+    if constexpr (Config::ragged == Ragged::depth)
+      return {tile.terms.begin / Config::stage_depth, tile.terms.end / Config::stage_depth};
     return steps_of<Config>(geometry, tile);
   }
   GEMMSMITH_DEVICE u32 steps() const { return step_span().size(); }
   /// Whether it is the last k step of a ragged K, which is padded with zeros and may have fewer slices.
-  GEMMSMITH_DEVICE bool is_short(u32 step) const { return Config::ragged == Ragged::depth && step + 1 == steps(); }
+  GEMMSMITH_DEVICE bool is_short(u32 step) const { return Config::cuts_steps && step + 1 == steps(); }
   /// A k step of terms is never cut short, and so counts as one slice.
   static constexpr u32 whole_slices = Config::terms > 1 ? 1 : Config::sparse_a ? sparse_stage_slices : stage_slices;
   GEMMSMITH_DEVICE DepthSteps depth_steps() const {

@@ -119,7 +119,8 @@ class StageLoader {
       b_.copy(step, stage);
     }
     if (share + 1 < shares) return;
-    const u32 known_k = min(step, steps().end - 1) * Config::stage_depth;
+    const u32 first_k = Config::ragged == Ragged::depth ? tile_.terms.begin : 0;
+    const u32 known_k = first_k + min(step, steps().end - 1) * Config::stage_depth;
     copy_words<A, typename Epilogue::RowScales>(known_k, stage + A::scales);
     if constexpr (B::has_scales) copy_words<B, typename Epilogue::ColumnScales>(known_k, stage + B::scales);
     using Sparse = Either<A::is_sparse, A, B>;

@@ -23,13 +23,25 @@ constexpr int route_threads = 128;
 
 /// What a token's weights are divided by the sum of.
 enum class SumOver : int { none, chosen, all };
+/// What a chosen logit becomes before that.
+enum class RouteTerm : int { logit, exponential, sigmoid };
+/// It is added to their sum, as DeepSeek does, so that sigmoids which have all vanished give 0.
+constexpr float least_sum_of_sigmoids = 1e-20F;
 
 struct RouteParameters {
   /// Each has a line per token.
   Lines logits, ids, weights;
   u32 tokens, experts, top_k;
-  bool exponentiates;
+  RouteTerm term;
   SumOver sum_over;
+  float scale;
+
+  // Only a kernel that is `steered` reads these. `bias` may be null, and without groups there is one.
+  const float* bias;
+  i64 bias_step;
+  u32 groups, top_groups, group_size;
+  /// Whether they are the softmax of all logits.
+  bool scores_are_shares;
 };
 
 /// Up to this many slots are sorted by `sort_few_slots`, with a thread for each slot and for each offset.

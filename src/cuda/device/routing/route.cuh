@@ -4,21 +4,13 @@
 // choices one by one, each as the greatest key below the last.
 
 #include "cuda/device/common/ports.cuh"
-#include "cuda/device/routing/lines.cuh"
+#include "cuda/device/routing/steering.cuh"
 
 namespace gemmsmith::device {
-
-GEMMSMITH_DEVICE u32 warp_maximum(u32 value) { return __reduce_max_sync(~0U, value); }
 
 GEMMSMITH_DEVICE u64 warp_maximum(u64 value) {
   const u32 high = warp_maximum(static_cast<u32>(value >> 32));
   return u64{high} << 32 | warp_maximum(value >> 32 == high ? static_cast<u32>(value) : 0U);
-}
-
-GEMMSMITH_DEVICE float warp_sum(float value) {
-#pragma unroll
-  for (int distance = warp_size / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(~0U, value, distance);
-  return value;
 }
 
 /// One token's logits. A lane keeps its first `Config::held` keys in registers, and reads any others for each choice.
@@ -37,14 +29,17 @@ class Ranking {
     for (int i = 0; i < Config::held; ++i) prepare_access(sources_[i] = logits_ + held_expert(i) * step_);
   }
 
-  GEMMSMITH_DEVICE void load() {
+  GEMMSMITH_DEVICE void load(const RouteParameters& parameters) {
 #pragma unroll
     for (int i = 0; i < Config::held; ++i) held_[i] = *sources_[i];
+    if constexpr (Config::steered) steering_ = Steering(parameters, lane_, [&](u32 expert) { return logit(expert); });
 #pragma unroll
     for (int i = 0; i < Config::held; ++i) keys_[i] = key_of(held_[i], held_expert(i));
   }
 
   GEMMSMITH_DEVICE float logit(u32 expert) const { return real(logits_[expert * step_]); }
+
+  GEMMSMITH_DEVICE const Steering& steering() const { return steering_; }
 
   /// The sum of `term_of(logit)` over this lane's experts, in rising order.
   template <class Term>
@@ -87,13 +82,11 @@ class Ranking {
   /// Spare places repeat the last expert, which changes no maximum, so that no load waits behind a branch.
   GEMMSMITH_DEVICE u32 held_expert(int place) const { return min(lane_ + place * warp_size, experts_ - 1); }
 
-  /// NaN is greatest, the two zeros are equal, and of equal logits the lower id is greater.
-  static GEMMSMITH_DEVICE Key key_of(u32 bits, u32 expert) {
-    constexpr int width = 8 * sizeof(Stored);
-    constexpr u32 sign = 1U << (width - 1);
-    const u32 magnitude = bits & (sign - 1);
-    const u32 of_number = (bits & sign) != 0 ? sign - magnitude : sign + magnitude;
-    return Key{magnitude > Config::infinity ? sign + (sign - 1) : of_number} << width | (id_mask - expert);
+  /// Of equal ranks the lower id is greater.
+  GEMMSMITH_DEVICE Key key_of(Stored stored, u32 expert) const {
+    constexpr int width = Config::steered ? 32 : 8 * sizeof(Stored);
+    const u32 rank = Config::steered ? steering_.rank(real(stored), expert) : rank_of<width, Config::infinity>(stored);
+    return Key{rank} << width | (id_mask - expert);
   }
 
   const Stored* logits_;
@@ -103,6 +96,7 @@ class Ranking {
   Stored held_[Config::held];
   Key keys_[Config::held];
   Key last_ = 0;
+  Steering steering_;
 };
 
 /// One token's results. A lane has every 32nd choice, and its terms after the first wait in `weights` for their
@@ -124,8 +118,16 @@ class Choices {
     const u32 top_k = parameters_.top_k;
     const u32 first_expert = ranking.next(min(top_k, u32{warp_size}));
     const float first_logit = ranking.logit(first_expert);
-    const float greatest = __shfl_sync(~0U, first_logit, 0);
-    const auto term_of = [&](float logit) { return parameters_.exponentiates ? expf(logit - greatest) : logit; };
+    float greatest = __shfl_sync(~0U, first_logit, 0);
+    if constexpr (Config::steered) {
+      const float of_chosen = warp_greatest(lane_ < top_k ? first_logit : greatest);
+      greatest = parameters_.sum_over == SumOver::all ? ranking.steering().greatest() : of_chosen;
+    }
+    const auto term_of = [&](float logit) {
+      return parameters_.term == RouteTerm::exponential ? expf(logit - greatest)
+             : parameters_.term == RouteTerm::sigmoid   ? sigmoid(logit)
+                                                        : logit;
+    };
     first_term_ = lane_ < top_k ? term_of(first_logit) : 0.0F;
     if (lane_ < top_k) id(lane_) = static_cast<int>(first_expert);
 
@@ -140,14 +142,15 @@ class Choices {
       sum += term;
     }
     if (parameters_.sum_over == SumOver::all) sum = ranking.own_sum(term_of);
-    return parameters_.sum_over == SumOver::none ? 1.0F : warp_sum(sum);
+    if (parameters_.sum_over == SumOver::none) return 1;
+    return parameters_.term == RouteTerm::sigmoid ? warp_sum(sum) + least_sum_of_sigmoids : warp_sum(sum);
   }
 
   GEMMSMITH_DEVICE void write_weights(float divisor) const {
-    if (lane_ < parameters_.top_k) weight(lane_) = divide(first_term_, divisor);
+    if (lane_ < parameters_.top_k) weight(lane_) = divide(first_term_, divisor) * parameters_.scale;
 #pragma unroll 1
     for (u32 choice = lane_ + warp_size; choice < parameters_.top_k; choice += warp_size)
-      weight(choice) = divide(weight(choice), divisor);
+      weight(choice) = divide(weight(choice), divisor) * parameters_.scale;
   }
 
  private:
@@ -165,7 +168,7 @@ template <class Config>
 GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
   static_assert(
       requires { has<typename Config::Element, typename Config::Key>(Config::infinity); } &&
-      requires { has(Config::nested, Config::held, Config::has_more); });
+      requires { has(Config::nested, Config::held, Config::has_more, Config::steered); });
   const u32 lane = threadIdx.x % warp_size;
   const u32 token = blockIdx.x * (route_threads / warp_size) + threadIdx.x / warp_size;
   release_next_kernel();
@@ -173,7 +176,7 @@ GEMMSMITH_DEVICE void route_kernel(const RouteParameters& parameters) {
   Ranking<Config> ranking(parameters, token, lane);
   Choices<Config> choices(parameters, token, lane);
   await_previous_kernel();
-  ranking.load();
+  ranking.load(parameters);
   const float divisor = choices.choose(ranking);
   choices.write_weights(divisor);
 }

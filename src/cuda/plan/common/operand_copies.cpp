@@ -90,7 +90,7 @@ std::vector<Step> copy_gathered_operand(Product& product, const Target& target) 
 }
 
 std::vector<Step> copy_unaddressable_operands(Product& product, KMajors needed, const Target& target) {
-  const bool along_k = product.is_ragged(Axis::depth);
+  const bool along_k = cuts_steps(product);
   const auto major = [](bool is_fixed, bool column_major) {
     return is_fixed ? std::optional(column_major) : std::nullopt;
   };

@@ -62,7 +62,7 @@ std::optional<DType> wide_type(const Product& product, const Target& target) {
   if (depth_of(product.b_scales) % device::line_bytes != 0) return DType::bfloat16;
   // 8-bit lines must run along k, and no copy can start those where a group does.
   const bool is_known = a == DType::int8 ? b == a : b != DType::int8 && target.multiplies_fp8();
-  const bool native = is_known && !product.is_ragged(problem::Groups::Axis::depth);
+  const bool native = is_known && !cuts_steps(product);
   return native ? std::nullopt : std::optional(DType::bfloat16);
 }
 

@@ -52,7 +52,7 @@ std::pair<DType, DType> multiplied_types(const problem::Product& product) {
 void Skeleton::define_axes(const problem::Product& product) {
   constexpr std::string_view axes[] = {"none", "rows", "depth", "pieces"};
   const std::string_view axis = axes[static_cast<int>(ragged_axis(product))];
-  define("batch_rank", batch_rank(product));
+  define("batch_rank", batch_rank(product)).define("cuts_steps", cuts_steps(product));
   members += fmt::format("  static constexpr Ragged ragged = Ragged::{};\n", axis);
   if (product.groups) variant += fmt::format("_ragged_{}", axis);
   if (gathers(product)) variant += "_gather";

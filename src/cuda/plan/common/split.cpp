@@ -66,11 +66,12 @@ void apply(const Division& division, std::optional<int> sums_per_block, Step& st
 }
 
 int usable_splits(const problem::Product& product, int wanted) {
-  return divide_all(1, k_step_count(product), wanted).parts;
+  return product.groups && product.groups->in_blocks ? 1 : divide_all(1, k_step_count(product), wanted).parts;
 }
 
 bool may_split(const problem::Product& product) {
-  return !product.batch_invariant && !is_quantizing(product) && k_step_count(product) >= 8;
+  return !product.batch_invariant && !is_quantizing(product) && k_step_count(product) >= 8 &&
+         usable_splits(product, 2) > 1;
 }
 
 }  // namespace gemmsmith::cuda

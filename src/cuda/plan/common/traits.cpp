@@ -49,7 +49,7 @@ std::vector<problem::Matrix*> parts_of_b(Product& product) {
 
 KMajors k_majors(const Product& product) {
   // A copy can start at any line, but not anywhere within one, so lines never run along a ragged axis.
-  bool a_k_major = !product.is_ragged(Axis::depth);
+  bool a_k_major = !cuts_steps(product);
   bool b_k_major = a_k_major;
   for (const auto& [a, b] : segments_of(product)) {
     a_k_major = a_k_major && has_aligned_rows(a);

@@ -25,6 +25,10 @@ struct Sizes {
 Sizes sizes_of(const problem::Product& product);
 
 device::Ragged ragged_axis(const problem::Product& product);
+/// Whether a group of a ragged K may start or end within a k step.
+inline bool cuts_steps(const problem::Product& product) {
+  return product.groups && product.groups->axis == problem::Groups::Axis::depth && !product.groups->in_blocks;
+}
 /// How many batch axes its kernel is compiled for.
 int batch_rank(const problem::Product& product);
 /// Whether the kernel's loader gathers A. The planner marks such an A as `gathered`, along either axis.

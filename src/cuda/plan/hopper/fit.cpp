@@ -236,7 +236,7 @@ void box_operands(const Config& config, const Product& product, KernelTensors& t
   const auto [a_k_major, b_k_major] = k_majors(product);
   const bool ragged_rows = product.is_ragged(Axis::rows);
   const auto add_windows = [&](KernelTensor& operand) {
-    if (product.is_ragged(Axis::depth) && operand.box)
+    if (cuts_steps(product) && operand.box)
       operand.edge = Box{true, operand.box->line_bytes, device::window_lines, Box::Windows::starting};
   };
   for (auto& [a, b] : tensors.segments) {

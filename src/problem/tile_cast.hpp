@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/arithmetic.hpp"
+#include "cuda/device/cast/parameters.hpp"
+#include "gemmsmith/tensor.hpp"
+
+namespace gemmsmith::problem {
+
+/// Reads matrices once, in tiles of 128 by 128, and stores them in fp8 in one or both *ways*. In way 0 a *line* is a
+/// row of the source, and in way 1 a column. Each way has its own scales, and its lines are contiguous.
+struct TileCast {
+  using Role = device::CastRole;
+  using Scaling = device::CastScaling;
+
+  /// By role, which is also the slot. A role that is there for each way is followed by that of way 1.
+  /// - `source` is (E, R, C), of float32 or 16 bits.
+  /// - `values` is (E, lines, length). Each line starts on 16 bytes, and is written with zeros up to a multiple of 128.
+  /// - `scales` has three axes, of which the last two count blocks. `maxima` is (E, lines of the source, 1).
+  /// - With groups of rows E is 1, and in way 1 group g starts at `starts[g]`, a multiple of 128. `tile_groups` has the
+  ///   group of each 128, as a float. Row r is the source's row `gather[r]`. All others are vectors of int32.
+  /// - `fingerprints` has an int64 for each tile, which stands for its elements and maxima. A tile is not stored again
+  ///   while that stays the same. None is 0.
+  std::array<std::optional<TensorView>, Role::count> tensors = {};
+  Scaling scaling = Scaling::of_lines;
+  bool power_of_two = true;
+
+  const TensorView& source() const { return tensors[Role::source].value(); }
+  bool has_way(int way) const { return tensors[Role::values + way].has_value(); }
+  DType dtype() const { return tensors[Role::values + (has_way(0) ? 0 : 1)].value().dtype; }
+  std::int64_t tiles_down() const {
+    const std::optional<TensorView>& groups = tensors[Role::tile_groups];
+    return groups ? groups->shape[0] : ceil_div(source().shape[1], device::cast_tile);
+  }
+  std::int64_t tiles_across() const { return ceil_div(source().shape[2], device::cast_tile); }
+  std::int64_t tiles() const { return source().shape[0] * tiles_down() * tiles_across(); }
+
+  /// With no addresses.
+  device::CastParameters parameters() const;
+};
+
+}  // namespace gemmsmith::problem
