@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from results import OURS, READING, Row
+from results import HELD_OUT_LOSS, OURS, READING, Row, excess_losses
 
 Columns = dict[str, list[str]]
 
@@ -32,6 +32,13 @@ def with_growth(rows: list[Row]) -> Columns:
 
 def seconds(rows: list[Row]) -> Columns:
     return {"seconds": [f"{row.ours / 1e6:.2f}" for row in rows]}
+
+
+def losses(rows: list[Row]) -> Columns:
+    return {
+        HELD_OUT_LOSS: [f"{row.errors[HELD_OUT_LOSS]:.4f}" for row in rows],
+        "above bf16": [f"{excess:+.2%}" for excess in excess_losses(rows)],
+    }
 
 
 def errors(rows: list[Row]) -> Columns:

@@ -35,7 +35,7 @@ class Model:
 
     def logits(self, tokens: int) -> Tensor:
         """Each token ranks the experts at random. There are no ties, which the contenders break differently."""
-        return (_shuffles(tokens, self.experts) * (4 / self.experts)).bfloat16()
+        return (_shuffles(tokens, self.experts) * (-4 / self.experts)).bfloat16()
 
     def even_ids(self, tokens: int) -> Tensor:
         return _shuffles(tokens, self.experts)[:, : self.top_k].int().contiguous()

@@ -5,6 +5,7 @@ import inspect
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,8 +55,8 @@ def twin(model: Any, dtype: torch.dtype | None = None) -> Any:
     return copy.deepcopy(model, own)
 
 
-def swapped(model: Any) -> Any:
-    gemmsmith.hf.swap_layers(model)
+def swapped(model: Any, **options: Any) -> Any:
+    gemmsmith.hf.swap_layers(model, **options)
     return model
 
 
@@ -67,6 +68,24 @@ def rounded_to_fp8(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The values, and a scale for each run of elements along those axes."""
     scales = x.abs().amax(axes, keepdim=True).float() / torch.finfo(FP8).max
     return (x / scales).to(FP8), scales
+
+
+def _as_in_fp8(x: Tensor) -> Tensor:
+    values, scales = rounded_to_fp8(x.detach(), (-1,))
+    return x + ((values.float() * scales).nan_to_num() - x.detach()).to(x.dtype)
+
+
+def training_as_in_fp8(model: Any) -> Any:
+    """Each projection rounds its input, its weight and its result's gradient."""
+
+    def forward(layer: torch.nn.Linear, x: Tensor) -> Tensor:
+        y = torch.nn.functional.linear(_as_in_fp8(x), _as_in_fp8(layer.weight), layer.bias)
+        y.register_hook(_as_in_fp8)  # type: ignore[no-untyped-call]
+        return y
+
+    for layer in projections(model).values():
+        layer.forward = partial(forward, layer)  # type: ignore[method-assign]
+    return model
 
 
 def _fp8(weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:

@@ -19,6 +19,7 @@ from model_data import (
     rounded_to_fp8,
     swapped,
     through_layers,
+    training_as_in_fp8,
     twin,
 )
 from results import OURS, READING, Row
@@ -214,7 +215,11 @@ def _training(exact: Any, ours: Any, peers: dict[str, timing.Contender], batch: 
 
 
 def training(
-    model: str, sizes: tuple[int, int, int], options: Options | None, dtype: torch.dtype = torch.bfloat16
+    model: str,
+    sizes: tuple[int, int, int],
+    options: Options | None,
+    dtype: torch.dtype = torch.bfloat16,
+    fp8: str | None = None,
 ) -> Trial:
     """Without `options`, no peer is compiled."""
     layers, batch, length = sizes
@@ -223,9 +228,10 @@ def training(
     rotation = plain.model.rotary_emb(normal(1), torch.arange(length, device=exact.device)[None])
     losses = _compiled(lambda tokens: _loss_in_one_graph(plain, rotation, tokens), options) if options else {}
     peers = {PLAIN: _step(plain)} | {name: _step(plain, loss_of) for name, loss_of in losses.items()}
-    ours = swapped(twin(plain))
+    ours = swapped(twin(plain), fp8=fp8)
     context = {BARE: _step(ours, partial(_bare_loss, ours, rotation))} if options else {}
-    return _training(exact, ours, peers | context, batch, length)
+    trial = _training(exact, ours, peers | context, batch, length)
+    return replace(trial, config=f"fp8={fp8}", yardstick=_step(training_as_in_fp8(twin(plain)))) if fp8 else trial
 
 
 @torch.no_grad()
@@ -282,6 +288,11 @@ def model_generate(_: Options) -> Workloads:
 
 def model_train(options: Options) -> Workloads:
     yield from (_training_row(model, sizes, options) for model, sizes in TRAINING.items())
+
+
+def model_train_fp8(options: Options) -> Workloads:
+    for recipe in ("row", "block"):
+        yield f"{LLAMA}, {recipe}", partial(_measure, partial(training, LLAMA, TRAINING[LLAMA], options, fp8=recipe))
 
 
 def model_train_small(_: Options) -> Workloads:

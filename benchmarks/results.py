@@ -1,6 +1,7 @@
 """What a benchmark run yields, and its JSON form."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,8 @@ NVRTC_13 = "NVRTC 13"
 LIBRARY = "the library"
 AGAIN = "the second time"
 ALIGNED = "with N rounded up to 64"
+AT_PEAK = "reading at 3.1 TB/s"
+HELD_OUT_LOSS = "held-out loss"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ class Row:
         """Time and peak memory, each over the baseline's and over the work."""
         time, memory = self.ours / self.context[BASELINE], self.peak_bytes[OURS] / self.peak_bytes[BASELINE]
         return time / self.work, memory / self.work
+
+
+def excess_losses(rows: list[Row]) -> list[float]:
+    """How far each row's loss is above that of its model in bf16, as a share of that."""
+    losses = {row.name: row.errors[HELD_OUT_LOSS] for row in rows}
+    return [losses[row.name] / losses.get(row.name.removesuffix(row.kind) + "bf16", math.nan) - 1 for row in rows]
 
 
 @dataclass

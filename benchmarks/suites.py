@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import columns
 import summaries
 from columns import Columns
-from results import ALIGNED, LIBRARY, Row, SuiteResult
+from results import ALIGNED, AT_PEAK, LIBRARY, OUR_BF16, Row, SuiteResult
 
 if TYPE_CHECKING:
     from workloads import Options, Workloads
@@ -60,6 +60,9 @@ SUITES = {
     "grouped-k": Suite("grouped_suites:grouped_k", "torch._grouped_mm"),
     "moe-prefill": Suite("expert_suites:moe_prefill", "triton_kernels", stand_in="torch.compile"),
     "moe-train": Suite("expert_suites:moe_train", "torch.compile"),
+    "fp8-linear": Suite("fp8_training_suites:fp8_linear", "cuBLAS in bf16"),
+    "model-train-fp8": Suite("model_suites:model_train_fp8", "torch.compile in bf16"),
+    "moe-train-fp8": Suite("fp8_training_suites:moe_train_fp8", OUR_BF16),
     "fp8-row": Suite("eight_bit_suites:fp8_row", "torch._scaled_mm"),
     "fp8-block": Suite("eight_bit_suites:fp8_block", "torch._scaled_mm"),
     "deepgemm": Suite("eight_bit_suites:deepgemm", "DeepGEMM"),
@@ -68,6 +71,7 @@ SUITES = {
     "decode": Suite("decode_suites:decode", "cuBLAS"),
     "decode-fp8": Suite("decode_suites:decode_fp8", "torch._scaled_mm per tensor"),
     "moe-decode": Suite("serving_suites:moe_decode", "triton_kernels", stand_in="torch.compile"),
+    "moe-one-token": Suite("serving_suites:moe_one_token", AT_PEAK),
     "four-bit": Suite("narrow_suites:four_bit", FASTEST_PEER, summary=summaries.by_format),
     "four-bit-rows": Suite(
         "narrow_suites:four_bit_rows", FASTEST_PEER, summary=summaries.by_format, shown=10, is_sweep=True
@@ -89,6 +93,8 @@ SUITES = {
     "cpu": Suite("cpu_suites:cpu", "PyTorch", summary=summaries.by_kind, on_gpu=False),
     "moe-scaling": Suite("expert_suites:moe_scaling", summary=summaries.scaling, figures=columns.with_growth),
     "moe-fp8": Suite("eight_bit_suites:moe_fp8", summary=summaries.fp8_layer),
+    "fp8-linear-sizes": Suite("fp8_training_suites:fp8_linear_sizes", summary=summaries.by_format),
+    "fp8-convergence": Suite("convergence_suite:convergence", summary=summaries.convergence, figures=columns.losses),
     "invariance": Suite("decode_suites:invariance", summary=summaries.invariance),
     "four-bit-formats": Suite("narrow_suites:four_bit_formats", summary=summaries.by_format, shown=10),
     "four-bit-setups": Suite("narrow_suites:four_bit_setups", summary=summaries.by_format),

@@ -2,7 +2,7 @@
 
 import statistics
 
-from results import AGAIN, COPY, SEPARATE, VARIANT, Row
+from results import AGAIN, COPY, SEPARATE, VARIANT, Row, excess_losses
 
 
 def mean_and_worst(rows: list[Row]) -> str:
@@ -45,6 +45,10 @@ def by_kind(rows: list[Row]) -> str:
     if len(kinds) == 1:
         return mean_and_worst(rows)
     return " ".join(f"With {kind}: {mean_and_worst(own).lower()}" for kind, own in kinds.items())
+
+
+def convergence(rows: list[Row]) -> str:
+    return f"Each loss is within {max(map(abs, excess_losses(rows))):.2%} of bf16's."
 
 
 def slowest(rows: list[Row]) -> str:

@@ -10,6 +10,8 @@ from timing import ArgumentSet, Contender
 TOLERANCES = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9, torch.float32: 2.0**-15}
 # Both operands are rounded or cut to 10 fraction bits.
 TF32_TOLERANCE = 2.0**-8
+# Against operands that were not rounded to e4m3's 3 fraction bits.
+FP8_TOLERANCE = 2.0**-3
 
 
 class WrongResultError(Exception):
@@ -24,10 +26,14 @@ def wrong_in_tf32(result: torch.Tensor, right: torch.Tensor) -> int:
     return _count_wrong((result - right).abs(), right.abs(), TF32_TOLERANCE)
 
 
-def wrong_rows(result: torch.Tensor, right: torch.Tensor) -> int:
+def wrong_rows(result: torch.Tensor, right: torch.Tensor, tolerance: float = TOLERANCES[torch.bfloat16]) -> int:
     """For a chain of products with bf16 between them, where one element's error has no tight bound but a row's has."""
-    rows = _count_wrong((result - right).norm(dim=-1), right.norm(dim=-1), TOLERANCES[torch.bfloat16])
+    rows = _count_wrong((result - right).norm(dim=-1), right.norm(dim=-1), tolerance)
     return rows * right.shape[-1]
+
+
+def wrong_rows_in_fp8(result: torch.Tensor, right: torch.Tensor) -> int:
+    return wrong_rows(result, right, FP8_TOLERANCE)
 
 
 def _count_wrong(errors: torch.Tensor, sizes: torch.Tensor, tolerance: float) -> int:

@@ -50,8 +50,8 @@ bool Fp8::takes(const Call& call, std::int64_t rows, std::int64_t n, std::int64_
   if (!recipe_ || std::min({rows, n, k, matrices}) == 0) return false;
   // Each cost on an H100, over the time that three products in fp8 save.
   const auto m = static_cast<double>(rows), weight = static_cast<double>(n) * static_cast<double>(k);
-  const double activations = 400 * static_cast<double>(n + k) / weight;
-  const double weights = 600 * static_cast<double>(matrices) / m, launches = 6e9 / (m * weight);
+  const double activations = 620 * static_cast<double>(n + k) / weight;
+  const double weights = 1100 * static_cast<double>(matrices) / m, launches = 1.5e10 / (m * weight);
   const bool gains = activations + (call.stage.options.batch_invariant ? 0 : weights + launches) < 1;
   if ((gains || is_always_) && call.is_differentiated)
     fail("a layer in fp8 has no second derivative. Leave 'fp8' out, or make no graph of its backward pass.");

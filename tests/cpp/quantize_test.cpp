@@ -11,6 +11,7 @@
 #include "core/arithmetic.hpp"
 #include "cuda/quantize.hpp"
 #include "cuda/runtime/kernel.hpp"
+#include "cuda/tile_cast.hpp"
 #include "gemmsmith/gemmsmith.hpp"
 #include "problem/scales.hpp"
 #include "refusal.hpp"
@@ -131,6 +132,21 @@ TEST(Pack, WidensScalesAndRefusesAnotherOperand) {
   EXPECT_REFUSED(pack(b, {out.values, out.scales}), "whether it has a zero_point");
   EXPECT_REFUSED(pack(b, {out.values, b.scales, {}, out.zero_point}), "'out.scales' is bfloat16");
   EXPECT_REFUSED(pack(b.values, b.values), "'out' shares memory with 'b'");
+}
+
+TEST(Quantize, CastKernelsCompileWithoutSpills) {
+  if (!cuda::nvrtc().failure.empty()) GTEST_SKIP() << cuda::nvrtc().failure;
+  using enum device::CastScaling;
+  using enum DType;
+  for (const auto& [kernel, target] :
+       {std::pair(cuda::CastKernel{bfloat16, float8_e4m3fn, of_lines, 3, true, false}, "sm_90"),
+        std::pair(cuda::CastKernel{bfloat16, float8_e4m3fn, of_tiles, 3, true, true}, "sm_90"),
+        std::pair(cuda::CastKernel{float32, float8_e4m3fn, of_tiles, 3, true, true}, "sm_90"),
+        std::pair(cuda::CastKernel{bfloat16, float8_e5m2, given, 3, true, false}, "sm_90"),
+        std::pair(cuda::CastKernel{float16, float8_e4m3fn, given, 2, false, false}, "sm_80")}) {
+    const std::string& log = cuda::Kernel::get(kernel.source(), cuda::typical_target(target)).cubin(true)->log;
+    EXPECT_NE(log.find(" 0 bytes stack frame, 0 bytes spill stores"), std::string::npos) << log;
+  }
 }
 
 TEST(Quantize, KernelsCompileWithoutSpills) {

@@ -1,4 +1,4 @@
-"""The forward function that transformers calls for `experts_implementation="gemmsmith"`."""
+"""The forward function of experts, under `experts_implementation="gemmsmith"` or after `swap_layers`."""
 
 import functools
 from typing import Any
@@ -18,6 +18,7 @@ from gemmsmith.hf._stored import real_scales
 from gemmsmith.torch._ops import modes
 
 NAME = "gemmsmith"
+_PLAIN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")
 
 
 def register() -> None:
@@ -145,7 +146,9 @@ def experts_forward(
         gate = () if is_apart else _modules.proven(_prove, module, dtype, autocast, w_in.shape[-1])
     gate = _modules.as_in_forward(module, gate)
     if gate is None:
-        return _modules.own_class(module).forward.__wrapped__(module, x, top_k_index, top_k_weights)
+        forward = _modules.own_class(module).forward
+        is_chosen = module.config._experts_implementation not in _PLAIN_IMPLEMENTATIONS
+        return (forward.__wrapped__ if is_chosen else forward)(module, x, top_k_index, top_k_weights)
     x = x.to(dtype)
     options = _modules.options_of(module, x)
     if not gate:
@@ -165,3 +168,16 @@ def experts_forward(
         **options,
     )
     return y.to(hidden_states.dtype)
+
+
+def is_candidate(module: Any) -> bool:
+    """Whether it has transformers' interface of experts, with no forward of its own around that, and no scales."""
+    code = getattr(getattr(type(module), "forward", None), "__code__", None)
+    return getattr(code, "co_filename", None) == moe.__file__ and not hasattr(module, "down_proj_scale_inv")
+
+
+def swapped_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """An implementation with kernels of its own was chosen on purpose, and may have rearranged the weights."""
+    if module.config._experts_implementation in _PLAIN_IMPLEMENTATIONS and len(arguments) == 3 and not keywords:
+        return experts_forward(module, *arguments)
+    return _modules.own_class(module).forward(module, *arguments, **keywords)

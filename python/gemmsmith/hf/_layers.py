@@ -14,7 +14,7 @@ from transformers.utils.output_capturing import _active_collector
 from gemmsmith._dispatch import Fp8, Precision, check_flag, fp8_field
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _fusions, _lora, _loss, _mlps, _modules, _tables
+from gemmsmith.hf import _experts, _fusions, _lora, _loss, _mlps, _modules, _tables
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
 from gemmsmith.hf._tracer import Norm, Tracer
@@ -176,8 +176,8 @@ def swap_layers(
 ) -> list[str]:
     """Folds the norms, the residuals and RoPE of `model`'s decoder layers into their products, in place.
 
-    It also does what `swap_mlps` does, with the same options, and fuses the LoRA layers that the model has or gets. It
-    returns the names of all the swapped modules.
+    It also does what `swap_mlps` does, with the same options, runs experts as `gs.moe`, and fuses the LoRA layers
+    that the model has or gets. It returns the names of all the swapped modules.
 
     Attention and the cache stay transformers' own, and so do parameters, hooks and hidden states. In each call, a layer
     fuses only what its own code is proven to compute. `explain_layers` tells what that is.
@@ -203,6 +203,9 @@ def swap_layers(
             _modules.reset_forward(module)
         elif _tables.is_candidate(module) and _can_be_swapped(module):
             _modules.set_forward(module, _tables.forward)
+        elif _experts.is_candidate(module) and _can_be_swapped(module):
+            _modules.set_forward(module, _experts.swapped_forward)
+            _mlps.align(module)
         if _loss.has_head(module):
             _loss.swap_head(module)
         for norm in _final_norms(module):

@@ -14,6 +14,7 @@ from gemmsmith.torch._ops import modes
 
 MARK = "_gemmsmith_linear"
 """On a linear layer under `swap_layers`: the settings of any LoRA layer that wraps it, now or later."""
+_SWAPPERS = tuple(f"gemmsmith.hf.{name}" for name in ("_experts", "_layers", "_loss", "_mlps", "_tables"))
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 _choices: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, list[Any]]] = weakref.WeakKeyDictionary()
@@ -152,7 +153,7 @@ def has_hooks(module: Any) -> bool:
 def is_swapped(module: Any) -> bool:
     """By `swap_mlps` or `swap_layers`."""
     home = getattr(getattr(type(module), "_gemmsmith_forward", None), "__module__", None)
-    return home in ("gemmsmith.hf._mlps", "gemmsmith.hf._layers", "gemmsmith.hf._loss", "gemmsmith.hf._tables")
+    return home in _SWAPPERS
 
 
 def own_class(module: Any) -> Any:

@@ -83,6 +83,14 @@ def test_a_warmed_process_needs_no_compiler(python, mock, tmp_path):
     assert (tmp_path / "again").read_text() == (tmp_path / "list").read_text()
 
 
+@pytest.mark.usefixtures("nvrtc")
+def test_casts_and_a_steered_router_are_warmed(python, mock):
+    python("-m", "support.deployed", "fp8", "cpu", GEMMSMITH_RECORD="list")
+    warm(python, "list", "--sms", "40")
+    output = python("-m", "support.deployed", "fp8", "cuda", **mock, **NO_NVRTC)
+    assert output.count("mock: launch") >= 8
+
+
 @pytest.mark.long
 @pytest.mark.usefixtures("nvrtc")
 def test_a_models_config_serves_any_number_of_tokens(python, mock, tmp_path):

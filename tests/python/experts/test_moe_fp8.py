@@ -25,7 +25,7 @@ def layer_of(device, inner=200, dtype=torch.float32, tokens=300):
     ids = torch.stack((torch.zeros(tokens).long(), torch.randint(2, EXPERTS + 1, (tokens,))), 1).to(device)
     ids[7] = -1
     weights = (uneven(EXPERTS, *x, device=device, dtype=dtype) for x in ((2 * inner, HIDDEN), (HIDDEN, inner)))
-    return uneven(tokens, HIDDEN, device=device, dtype=dtype) * 4, ids, torch.rand(tokens, 2, device=device), *weights
+    return uneven(tokens, HIDDEN, device=device, dtype=dtype) * 4, ids, torch.rand(tokens, 2).to(device), *weights
 
 
 def ours(fp8, x, ids, weights, w_in, w_out, **options):
@@ -113,8 +113,8 @@ def test_cached_weights_give_the_same_bits(recipe, device):
     for step in range(3):
         stacks[1].data[3, 130] *= 1 + step
         expected = results_of(layer, x, ids, weights, *stacks)
-        found = results_of(lambda x: layer(x, ids, weights, *stacks), x)
-        assert torch.equal(found[0], expected[0]) and torch.equal(found[1], expected[1])
+        found = results_of(lambda x, weights: layer(x, ids, weights, *stacks), x, weights)
+        assert all(torch.equal(x, y) for x, y in zip(found, expected[:3], strict=True))
         layer(x, ids, weights, *stacks).sum().backward()
 
 

@@ -15,6 +15,7 @@ from support.decoders import ARCHITECTURES, HEAD, NORMED, NORMED_TAIL, SIZES, TA
 from support.models import DEVICES, SMALL_LLAMA, TOKENS, assert_same, error_of, pretrained, results_of  # noqa: E402
 from support.packed_checkpoints import PACKED  # noqa: E402
 
+import gemmsmith as gs  # noqa: E402
 from gemmsmith import hf  # noqa: E402
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -428,6 +429,23 @@ def test_layers_that_quantize_their_inputs(scheme, is_adapted, device, tmp_path,
     assert calls == LAYER + FINAL
     for name in theirs.keys() - {"loss"}:
         assert error_of(own[name], theirs[name]) < error_of(unrounded[name], theirs[name]) / 3, name
+
+
+@pytest.mark.parametrize("name", ["Qwen3Moe", "GptOss"])
+def test_experts_are_swapped_unless_other_kernels_were_chosen(name, monkeypatch):
+    from transformers.integrations import moe
+
+    layers, real = [], gs.moe
+    monkeypatch.setattr(gs, "moe", lambda *given, **options: layers.append(1) or real(*given, **options))
+    plain, ours = pair(name)
+    assert_same(results_of(ours), results_of(plain))
+    assert len(layers) == 2 and ours.config._experts_implementation == plain.config._experts_implementation
+    hf.restore(restored := copy.deepcopy(ours))
+    restored(TOKENS)
+    monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "mine", lambda _, x, *routing: x)
+    ours.config._experts_implementation = "mine"
+    ours(TOKENS)
+    assert len(layers) == 2
 
 
 @pytest.mark.parametrize("swaps_first", [False, True])

@@ -230,6 +230,17 @@ def test_moe_and_its_gradients(dtype, tolerance):
     check(our_moe, plain_moe, *arrays(*MOE_SHAPES, dtype=dtype), tolerance=tolerance)
 
 
+def test_moe_with_a_residual_under_vmap():
+    def ours(x, residual, weights, w_in, w_out, bias_in, bias_out):
+        return gj.moe(x, IDS, weights, w_in, w_out, bias_in=bias_in, bias_out=bias_out, residual=residual)
+
+    def plain(x, residual, *rest):
+        return plain_moe(x, *rest) + residual
+
+    axes = (None, 0, *[None] * 5)
+    check(jax.vmap(ours, axes), jax.vmap(plain, axes), *arrays(MOE_SHAPES[0], (2, M, K), *MOE_SHAPES[1:]))
+
+
 @pytest.mark.parametrize("mapped", [0, 3])
 def test_moe_under_vmap(mapped):
     axes = tuple(0 if i == mapped else None for i in range(6))

@@ -187,6 +187,10 @@ def tiny_suites(load, monkeypatch):
     for name, value in (sizes | {"_times": lambda contenders, sets, _: times(contenders, sets)}).items():
         monkeypatch.setattr(load("cpu_suites"), name, value)
     monkeypatch.setattr(load("loss_suite"), "SHAPES", [(1100, 131, 32)])
+    layers = {"tiny": (experts.Model(128, 128, 4, 2), 96, "block:always")}
+    for name, value in {"SHAPE": (64, 96, 128), "SMALL_SHAPES": [(64, 96, 128)], "LAYERS": layers}.items():
+        monkeypatch.setattr(load("fp8_training_suites"), name, value)
+    monkeypatch.setattr(load("serving_suites"), "ONE_TOKEN_MODELS", {"tiny": experts.Model(64, 32, 512, 10)})
     monkeypatch.setattr(load("sparse_suite"), "SHAPES", [(2, 32, 64)])
     monkeypatch.setattr(timing, "MAX_ARGUMENT_SETS", 2)
     monkeypatch.setitem(sys.modules, "reader", SimpleNamespace(read=len))
@@ -208,6 +212,10 @@ def tiny_suites(load, monkeypatch):
         ("int8-row", "| torch.compile µs | ratio |"),
         ("grouped-fp8", "| torch._grouped_mm in bf16 µs | ratio |"),
         ("moe-fp8", "1.50 times the speed of gemmsmith in bf16"),
+        ("fp8-linear", "| 64×96×128, block | 10.0 |"),
+        ("fp8-linear-sizes", "For tensor: mean 1.500, worst 1.500."),
+        ("moe-train-fp8", "| ratio | gemmsmith MiB | gemmsmith in bf16 MiB |"),
+        ("moe-one-token", "| reading at 3.1 TB/s µs | only reading µs |"),
         ("decode", "| only reading µs | share of reading | ratio |"),
         ("decode-fp8", "Mean 1.500, worst 1.500."),
         ("moe-decode", "| gpt-oss-20b, T=32 | 10.0 |"),
@@ -250,6 +258,9 @@ def tiny_models(load, tiny_suites, monkeypatch):
     sizes |= {"SMALL_LAYERS": 1, "SIZES": [(2, 20)]}
     for name, value in (sizes | {"TRAINING": dict.fromkeys(suites.TRAINING, (1, 2, 20))}).items():
         monkeypatch.setattr(suites, name, value)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+    for name, value in {"STEPS": 2, "BATCH": 2, "LENGTH": 16, "SIZES": sizes, "HELD_OUT_EVERY": 10_000}.items():
+        monkeypatch.setattr(load("convergence_suite"), name, value)
     return suites
 
 
@@ -259,6 +270,8 @@ def tiny_models(load, tiny_suites, monkeypatch):
         ("model-decode", "For fp8: mean 1.500, worst 1.500. For int4: mean 1.500"),
         ("model-generate", "| 1 layers of Qwen3-0.6B, fp8 | 2.5 | 3.8 | 1.500 |"),
         ("model-train", "| ratio | gemmsmith MiB | transformers MiB | torch.compile MiB |"),
+        ("model-train-fp8", "| Llama-3-8B, block | 10.0 |"),
+        ("fp8-convergence", "| held-out loss | above bf16 |"),
         ("model-train-small", "| transformers µs | ratio |"),
         ("model-lora", "| peft µs | ratio |"),
         ("model-sizes", "| training at 2×20, fp16 | 10.0 |"),
@@ -272,7 +285,7 @@ def test_a_suite_of_whole_models_runs_and_is_published(load, tiny_models, report
 
 @pytest.mark.parametrize("suite", ["model-decode", "model-generate", "model-train-small", "model-lora"])
 def test_a_model_that_forgets_a_norms_weight_is_caught(load, tiny_models, monkeypatch, suite):
-    def forgetful(model):
+    def forgetful(model, **_):
         norm = model.get_decoder().layers[0].post_attention_layernorm
         norm.weight.data = norm.weight.new_ones(norm.weight.shape)
         return model

@@ -90,7 +90,9 @@ def test_a_bias_and_an_activation(activation, recipe, device):
 def test_an_mlp(inner, recipe, device):
     tensors = mlp_tensors(inner=inner, device=device)
     found = results_of(functools.partial(mlp, fp8=f"{recipe}:always"), *tensors)
-    assert_close(found, results_of(functools.partial(plain_mlp, recipe), *tensors), CHAINED)
+    # An element of e5m2 changes by twice as much, half as often.
+    tolerance = CHAINED * (2**0.5 if recipe == "tensor" else 1)
+    assert_close(found, results_of(functools.partial(plain_mlp, recipe), *tensors), tolerance)
 
 
 @each_device
@@ -126,7 +128,8 @@ def test_a_small_layer_stays_in_its_type(recipe):
     ("shape", "options", "is_in_fp8"),
     [
         ((8192, 4096, 4096), "", True),
-        ((512, 4096, 4096), "", False),
+        ((2048, 4096, 4096), "", False),
+        ((8192, 3072, 1024), "", False),
         ((65536, 512, 1024), "", False),
         ((1, 4096, 4096), "batch_invariant=1", True),
     ],
@@ -184,7 +187,7 @@ def test_one_compiled_graph_serves_both_sides_of_the_rule():
     layer, weight = functools.partial(linear, fp8="block"), uneven(2048, 2048, dtype=BF16)
     torch.compiler.reset()
     compiled = torch.compile(lambda *x: layer(*x), backend="aot_eager", fullgraph=True, dynamic=True)
-    for tokens, is_in_fp8 in ((3, False), (3500, True)):
+    for tokens, is_in_fp8 in ((3, False), (12500, True)):
         x = uneven(tokens, 2048, dtype=BF16)
         found = results_of(compiled, x, weight)
         assert_equal(found, results_of(layer, x, weight))

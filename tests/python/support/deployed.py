@@ -26,6 +26,13 @@ def layer():
     gs.matmul(zeros(8, 128), gs.concat([zeros(128, 64), zeros(128, 32)], -1))
 
 
+def in_fp8():
+    steering = {"bias": zeros(4, dtype=np.float32), "groups": 2, "top_groups": 1}
+    ids, weights = gs.route(zeros(8, 4), 2, sigmoid=True, **steering)
+    x, w = zeros(8, 128), zeros(4, 128, 128)
+    gs.moe(x, ids, weights, w, w, activation="relu", residual=x, fp8="block:always")
+
+
 def model():
     for tokens in (1, 2, 7, 64, 65, 129, 200):
         experts(tokens)
@@ -33,4 +40,4 @@ def model():
             gs.matmul(zeros(tokens, 128), zeros(n, 128).transposed())
 
 
-{"layer": layer, "model": model}[sys.argv[1]]()
+{"layer": layer, "fp8": in_fp8, "model": model}[sys.argv[1]]()
