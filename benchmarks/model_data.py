@@ -4,8 +4,8 @@ import copy
 import inspect
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch

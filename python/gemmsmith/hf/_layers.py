@@ -14,7 +14,7 @@ from transformers.utils.output_capturing import _active_collector
 from gemmsmith._dispatch import Fp8, Precision, check_flag, fp8_field
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _experts, _fusions, _lora, _loss, _mlps, _modules, _tables
+from gemmsmith.hf import _dense_experts, _experts, _fusions, _lora, _loss, _mlps, _modules, _routers, _tables
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
 from gemmsmith.hf._tracer import Norm, Tracer
@@ -27,10 +27,10 @@ _states: weakref.WeakKeyDictionary[torch.nn.Module, set[int]] = weakref.WeakKeyD
 
 
 class LayerReport(NamedTuple):
-    """What `explain_layers` says of one decoder layer, final norm, rotary embedding or head."""
+    """What `explain_layers` says of one decoder layer, final norm, rotary embedding, router or head."""
 
     fused: tuple[tuple[str, ...], ...]
-    """For each native call, what it computes: the names of modules, "rope", "rope_tables", "residual" and "loss"."""
+    """For each native call, what it computes: the names of modules, or of steps such as "rope" and "residual"."""
     unfused: dict[str, str]
     """By the name of each module that is called as it is: why. The layer's own name is ""."""
 
@@ -206,6 +206,11 @@ def swap_layers(
         elif _experts.is_candidate(module) and _can_be_swapped(module):
             _modules.set_forward(module, _experts.swapped_forward)
             _mlps.align(module)
+        elif _dense_experts.is_candidate(module) and _can_be_swapped(module):
+            _modules.set_forward(module, _dense_experts.forward)
+            _mlps.align(module)
+        for router in filter(_can_be_swapped, _routers.candidates_in(module)):
+            _modules.set_forward(router, _routers.forward)
         if _loss.has_head(module):
             _loss.swap_head(module)
         for norm in _final_norms(module):
@@ -235,9 +240,10 @@ def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
     reports = {}
     for name, module in _mlps.modules_of("explain_layers", model):
         has_head = _loss.has_head(module)
-        if _modules.has_forward(module, _tables.forward):
-            reason = _tables.obstacle(module)
-            reports[name] = LayerReport((), {"": reason}) if reason else LayerReport((("rope_tables",),), {})
+        for label, part in (("rope_tables", _tables), ("route", _routers), ("moe", _dense_experts)):
+            if _modules.has_forward(module, part.forward):
+                reason = part.obstacle(module)
+                reports[name] = LayerReport((), {"": reason}) if reason else LayerReport(((label,),), {})
         if not (has_head or isinstance(module, GradientCheckpointingLayer) or _modules.has_forward(module, _forward)):
             continue
         if _modules.has_forward(module, _forward):

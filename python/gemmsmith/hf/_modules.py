@@ -14,7 +14,9 @@ from gemmsmith.torch._ops import modes
 
 MARK = "_gemmsmith_linear"
 """On a linear layer under `swap_layers`: the settings of any LoRA layer that wraps it, now or later."""
-_SWAPPERS = tuple(f"gemmsmith.hf.{name}" for name in ("_experts", "_layers", "_loss", "_mlps", "_tables"))
+_SWAPPERS = tuple(
+    f"gemmsmith.hf._{x}" for x in ("dense_experts", "experts", "layers", "loss", "mlps", "routers", "tables")
+)
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 _choices: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, list[Any]]] = weakref.WeakKeyDictionary()

@@ -54,7 +54,7 @@ class Mlp(NamedTuple):
     block: _mlps.Block
 
 
-def _captures(module: torch.nn.Module) -> tuple[str, ...] | None:
+def captures(module: torch.nn.Module) -> tuple[str, ...] | None:
     """The outputs that transformers' own hooks on it collect, or None if it has any other hook."""
     hooks = module._forward_hooks.values()
     if not all(is_from(hook, output_capturing, "output_capturing_hook") for hook in hooks):
@@ -233,9 +233,9 @@ class Tracer(Recorder):
     def _require_no_hooks(self, module: Any, variable: str, kinds: tuple[str, ...] = MODULE_HOOKS) -> None:
         """transformers' own hooks stay on a module for good, and do nothing in a call that does not ask for them."""
         if module._forward_hooks:
-            keys, kinds = _captures(module), tuple(x for x in kinds if x != "_forward_hooks")
+            keys, kinds = captures(module), tuple(x for x in kinds if x != "_forward_hooks")
             self.reads.names.add("<module>")
-            self.reads.depend_on(f"{self.reads.constant(_captures)}({variable})", keys)
+            self.reads.depend_on(f"{self.reads.constant(captures)}({variable})", keys)
             if keys is None or any(self._captured == "*" or x in self._captured for x in keys):
                 self.refuse(f"its {type(module).__name__} has a hook")
         super()._require_no_hooks(module, variable, kinds)

@@ -115,5 +115,5 @@ def test_a_residual(is_input, device):
 
     found = results(gs.moe(x, ids, weights, w_in, w_out, residual=residual))
     torch.testing.assert_close(found, results(gs.moe(x, ids, weights, w_in, w_out) + residual), atol=1e-4, rtol=1e-4)
-    with pytest.raises(ValueError, match="'residual' is .* the shape of 'x'"):
+    with pytest.raises(ValueError, match=r"'residual' is .* the shape of 'x'"):
         gs.moe(x, ids, weights, w_in, w_out, residual=other)

@@ -280,7 +280,7 @@ def test_batch_invariance(device):
 def test_refusals():
     x, weight = uneven(8, 8).requires_grad_(), uneven(8, 8).requires_grad_()
     for bad in ("rows", True, "block always"):
-        with pytest.raises(ValueError, match="'fp8' is .* must be None, 'tensor', 'row' or 'block'"):
+        with pytest.raises(ValueError, match=r"'fp8' is .* must be None, 'tensor', 'row' or 'block'"):
             linear(x, weight, fp8=bad)
     with pytest.raises(ValueError, match="all tokens share a scale"):
         linear(x, weight, fp8="tensor", batch_invariant=True)

@@ -31,7 +31,7 @@ class _Entry:
     idle_calls: int = 0
 
 
-_entries: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_entries: Any = WeakIdKeyDictionary()
 """By the first weight, and then by all that decides what lies where in the memory."""
 
 
