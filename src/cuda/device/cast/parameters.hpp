@@ -25,7 +25,7 @@ struct CastParameters {
 
     template <class Element>
     GEMMSMITH_SHARED Element* at(u32 first, u32 second = 0, u32 third = 0) const {
-      return static_cast<Element*>(static_cast<void*>(data + first * bytes[0] + second * bytes[1] + third * bytes[2]));
+      return reinterpret_cast<Element*>(data + first * bytes[0] + second * bytes[1] + third * bytes[2]);
     }
   };
 
