@@ -18,7 +18,8 @@ from gemmsmith.hf._stored import real_scales
 from gemmsmith.torch._ops import modes
 
 NAME = "gemmsmith"
-_PLAIN_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")
+_PLAIN_IMPLEMENTATIONS = ("auto", "grouped_mm", "batched_mm")
+"""transformers' defaults. With any other, a module runs its own code or kernels that were chosen on purpose."""
 
 
 def register() -> None:
@@ -177,7 +178,9 @@ def is_candidate(module: Any) -> bool:
 
 
 def swapped_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    """An implementation with kernels of its own was chosen on purpose, and may have rearranged the weights."""
-    if module.config._experts_implementation in _PLAIN_IMPLEMENTATIONS and len(arguments) == 3 and not keywords:
+    forward = _modules.own_class(module).forward
+    is_unpatched = forward is getattr(type(module).forward, "__wrapped__", None)
+    is_plain = is_unpatched and module.config._experts_implementation in _PLAIN_IMPLEMENTATIONS
+    if is_plain and len(arguments) == 3 and not keywords:
         return experts_forward(module, *arguments)
-    return _modules.own_class(module).forward(module, *arguments, **keywords)
+    return forward(module, *arguments, **keywords)

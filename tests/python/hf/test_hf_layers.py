@@ -443,9 +443,18 @@ def test_experts_are_swapped_unless_other_kernels_were_chosen(name, monkeypatch)
     hf.restore(restored := copy.deepcopy(ours))
     restored(TOKENS)
     monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "mine", lambda _, x, *routing: x)
-    ours.config._experts_implementation = "mine"
-    ours(TOKENS)
+    for implementation in ("mine", "eager"):
+        ours.config._experts_implementation = implementation
+        ours(TOKENS)
     assert len(layers) == 2
+
+
+def test_a_later_patch_of_the_experts_class_is_heeded(monkeypatch):
+    plain, ours = pair("Qwen3Moe")
+    results_of(ours)
+    kind = type(plain.model.layers[0].mlp.experts)
+    monkeypatch.setattr(kind, "forward", lambda *given, real=kind.forward: 2 * real(*given))
+    assert_same(results_of(ours), results_of(plain))
 
 
 @pytest.mark.parametrize("swaps_first", [False, True])
