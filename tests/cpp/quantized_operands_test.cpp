@@ -85,6 +85,7 @@ struct Call {
   /// The product as it is, which takes its columns apart in some way.
   const char* epilogue = "acc";
   Floats offsets = {}, k_offsets = {}, gather = {};
+  bool k_offsets_in_blocks = false;
 
   double b_at(Int batch, Int k, Int column) const {
     Int& along = axis == -1 ? column : k;
@@ -128,6 +129,7 @@ void check(const Factor& a, const Call& call) {
                       indices_if_any(call.offsets),
                       indices_if_any(call.k_offsets),
                       indices_if_any(call.gather)};
+  arguments.k_offsets_in_blocks = call.k_offsets_in_blocks;
   const Dims shape = infer_outputs(epilogue, arguments).at(0).shape;
   const Tensor out(shape, DType::float32, device);
   arguments.outputs = {out};
@@ -199,6 +201,12 @@ TEST(QuantizedOperands, ScalesAndZeroPointsFollowGroupsAndTheGather) {
                 {.b = {{{3, 300, 24}, e4m3, {Dims{3, 3, 1}, squares}}}, .offsets = offsets, .gather = gather});
   CHECK_PRODUCT({{6, 5}, int8, {Dims{3, 6, 1}, {}, Dims{6, 1}}},
                 {.b = {{{7, 24}, int8, {Dims{24}, {}, Dims{3, 1, 24}}}}, .k_offsets = offsets, .gather = gather});
+}
+
+TEST(QuantizedOperands, ScalesVaryAlongARaggedKOfWholeBlocks) {
+  const Factor a({9, 512}, e4m3, {Dims{9, 4}, tokens}), b({512, 24}, e4m3, {Dims{4, 24}, Block{128, 1}});
+  CHECK_PRODUCT(a, {.b = {b}, .k_offsets = {0, 256, 384}, .k_offsets_in_blocks = true});
+  EXPECT_REFUSED(check(a, {.b = {b}, .k_offsets_in_blocks = true}), "that needs 'k_offsets'");
 }
 
 TEST(QuantizedOperands, SumsOfInt8AreExactUpToTheLimit) {
