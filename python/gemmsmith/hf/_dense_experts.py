@@ -60,6 +60,8 @@ class _Run(TreeRun):
         (x,) = arguments
         if keywords or self.shared:
             self.refuse("it calls more than a router, experts and a shared expert")
+        if self.gate or self.router is None:
+            self.require_uncast(x)
         if self.gate:
             self.shared = path, x._tree
             return Node(self, ("shared",), self.product_type, x.ndim)
@@ -111,12 +113,11 @@ def _trace(module: Any, forward: Any, dtype: Any, autocast: Any, device: Any, nd
         return None
     if logits[:2] != ("linear", rows) or {logits[2][0], w_in[0], w_out[0]} != {"tensor"}:
         return None
-    top_k, fits = _top_k(scores, logits), logits[2][2] == w_in[2][:2] == w_out[2][::2]
-    return (
-        (router, shared, w_in[1], w_out[1], top_k, *run.gate)
-        if top_k and fits and _keeps_zeros(*run.gate[:2])
-        else None
-    )
+    (_, _, router_shape), (_, in_path, in_shape), (_, out_path, out_shape) = logits[2], w_in, w_out
+    top_k = _top_k(scores, logits)
+    if not (top_k and router_shape == in_shape[:2] == out_shape[::2] and _keeps_zeros(*run.gate[:2])):
+        return None
+    return router, shared, in_path, out_path, top_k, *run.gate
 
 
 @functools.cache
@@ -142,11 +143,7 @@ def obstacle(module: Any) -> str | None:
 
 
 def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
-    found: Any = ()
-    if _modules.is_served(x):
-        found = _modules.proven(_prove, module, x.dtype, modes.autocast_type(x.device), x.device, x.dim(), x.shape[-1])
-    found = _modules.as_in_forward(module, found)
+    x, found = _modules.proof_of_call(_prove, module, arguments, keywords)
     if not found:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
     router, shared, w_in, w_out = (_linears.at(module, path) for path in found[:4])

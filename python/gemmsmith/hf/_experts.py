@@ -132,7 +132,11 @@ def _is_served(x: Any, tensors: tuple[Any, ...]) -> bool:
 
 
 def experts_forward(
-    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    module: Any,
+    hidden_states: torch.Tensor,
+    top_k_index: torch.Tensor,
+    top_k_weights: torch.Tensor,
+    residual: torch.Tensor | None = None,
 ) -> Any:
     """Slots of other ranks' experts come with an id past the last, which `gs.moe` skips."""
     first, x = _first_name(module), hidden_states
@@ -141,7 +145,7 @@ def experts_forward(
     tensors = w_in, w_out, bias_in, bias_out
     autocast, gate = modes.autocast_type(x.device), None
     dtype = w_in.dtype if isinstance(w_in, torch.Tensor) and autocast is None else x.dtype
-    if _is_served(x, tensors):
+    if _is_served(x, (*tensors, residual)):
         is_reordered = _is_reordered(getattr(module, first)) or _is_reordered(module.down_proj)
         is_apart = is_reordered or getattr(module, "has_post_expert_norm", False)
         gate = () if is_apart else _modules.proven(_prove, module, dtype, autocast, w_in.shape[-1])
@@ -149,11 +153,13 @@ def experts_forward(
     if gate is None:
         forward = _modules.own_class(module).forward
         is_chosen = module.config._experts_implementation not in _PLAIN_IMPLEMENTATIONS
-        return (forward.__wrapped__ if is_chosen else forward)(module, x, top_k_index, top_k_weights)
+        y = (forward.__wrapped__ if is_chosen else forward)(module, x, top_k_index, top_k_weights)
+        return y if residual is None else y + residual
     x = x.to(dtype)
     options = _modules.options_of(module, x)
     if not gate:
-        return _unfused(module, x, top_k_index, top_k_weights, tensors, options).to(hidden_states.dtype)
+        y = _unfused(module, x, top_k_index, top_k_weights, tensors, options).to(hidden_states.dtype)
+        return y if residual is None else y + residual
     y = gs.moe(
         x,
         top_k_index,
@@ -164,6 +170,7 @@ def experts_forward(
         gate_layout=gate[2],
         bias_in=bias_in,
         bias_out=bias_out,
+        residual=residual,
         quantize_activations=(format := _activation_format(module)),
         fp8=None if format else _modules.fp8_of(module),
         **options,
@@ -177,10 +184,14 @@ def is_candidate(module: Any) -> bool:
     return getattr(code, "co_filename", None) == moe.__file__ and not hasattr(module, "down_proj_scale_inv")
 
 
+def is_plain(module: Any) -> bool:
+    """Whether a swapped module would otherwise run one of transformers' defaults, or `experts_forward` anyway."""
+    is_unpatched = _modules.own_class(module).forward is getattr(type(module).forward, "__wrapped__", None)
+    is_swapped = is_unpatched and _modules.has_forward(module, swapped_forward)
+    return is_swapped and module.config._experts_implementation in (*_PLAIN_IMPLEMENTATIONS, NAME)
+
+
 def swapped_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    forward = _modules.own_class(module).forward
-    is_unpatched = forward is getattr(type(module).forward, "__wrapped__", None)
-    is_plain = is_unpatched and module.config._experts_implementation in _PLAIN_IMPLEMENTATIONS
-    if is_plain and len(arguments) == 3 and not keywords:
+    if is_plain(module) and len(arguments) == 3 and not keywords:
         return experts_forward(module, *arguments)
-    return forward(module, *arguments, **keywords)
+    return _modules.own_class(module).forward(module, *arguments, **keywords)

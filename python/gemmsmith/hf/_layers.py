@@ -14,13 +14,26 @@ from transformers.utils.output_capturing import _active_collector
 from gemmsmith._dispatch import Fp8, Precision, check_flag, fp8_field
 from gemmsmith._epilogue.sandbox import known, sandbox_of
 from gemmsmith._epilogue.watched import Watched
-from gemmsmith.hf import _dense_experts, _experts, _fusions, _lora, _loss, _mlps, _modules, _routers, _tables
+from gemmsmith.hf import (
+    _dense_experts,
+    _experts,
+    _fusions,
+    _lora,
+    _loss,
+    _mlps,
+    _modules,
+    _routers,
+    _shared_experts,
+    _tables,
+)
 from gemmsmith.hf._programs import FUNCTIONS, function_of
 from gemmsmith.hf._symbols import Step
 from gemmsmith.hf._tracer import Norm, Tracer
 from gemmsmith.torch._ops import modes
 
 _CONSTANTS = {"None": None, "True": True, "False": False}
+_PARTS: dict[str, Any] = {"rope_tables": _tables, "route": _routers, "moe": _dense_experts, "shared": _shared_experts}
+"""By its label in a report: each kind of module that is proven by itself."""
 _MOST_STATES = 64
 """Each costs a trace and a function, so a layer with a counter or an annealed number runs its own code after these."""
 _states: weakref.WeakKeyDictionary[torch.nn.Module, set[int]] = weakref.WeakKeyDictionary()
@@ -209,6 +222,8 @@ def swap_layers(
         elif _dense_experts.is_candidate(module) and _can_be_swapped(module):
             _modules.set_forward(module, _dense_experts.forward)
             _mlps.align(module)
+        elif _shared_experts.is_candidate(module) and _can_be_swapped(module):
+            _modules.set_forward(module, _shared_experts.forward)
         for router in filter(_can_be_swapped, _routers.candidates_in(module)):
             _modules.set_forward(router, _routers.forward)
         if _loss.has_head(module):
@@ -240,7 +255,7 @@ def explain_layers(model: torch.nn.Module) -> dict[str, LayerReport]:
     reports = {}
     for name, module in _mlps.modules_of("explain_layers", model):
         has_head = _loss.has_head(module)
-        for label, part in (("rope_tables", _tables), ("route", _routers), ("moe", _dense_experts)):
+        for label, part in _PARTS.items():
             if _modules.has_forward(module, part.forward):
                 reason = part.obstacle(module)
                 reports[name] = LayerReport((), {"": reason}) if reason else LayerReport(((label,),), {})

@@ -14,9 +14,7 @@ from gemmsmith.torch._ops import modes
 
 MARK = "_gemmsmith_linear"
 """On a linear layer under `swap_layers`: the settings of any LoRA layer that wraps it, now or later."""
-_SWAPPERS = tuple(
-    f"gemmsmith.hf._{x}" for x in ("dense_experts", "experts", "layers", "loss", "mlps", "routers", "tables")
-)
+_SWAPPERS = "dense_experts", "experts", "layers", "loss", "mlps", "routers", "shared_experts", "tables"
 _MOST_FORMULAS = 4
 _formulas: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 _choices: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Any, list[Any]]] = weakref.WeakKeyDictionary()
@@ -99,6 +97,19 @@ def as_in_forward(module: torch.nn.Module, choice: Any) -> Any:
     return choice
 
 
+def proof_of_call(
+    prove: Callable[..., tuple[Any, ...]], module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Any, Any]:
+    """For a module of one input: that, and the proof for its type, autocast's, its device, rank and width, or ()."""
+    x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
+    found = (
+        proven(prove, module, x.dtype, modes.autocast_type(x.device), x.device, x.dim(), x.shape[-1])
+        if is_served(x)
+        else ()
+    )
+    return x, as_in_forward(module, found)
+
+
 def can_be_subclassed(kind: type, *harmless: type) -> bool:
     """Without the model's code noticing, as a registry of classes would."""
     known = (object, Generic, *harmless)
@@ -155,7 +166,7 @@ def has_hooks(module: Any) -> bool:
 def is_swapped(module: Any) -> bool:
     """By `swap_mlps` or `swap_layers`."""
     home = getattr(getattr(type(module), "_gemmsmith_forward", None), "__module__", None)
-    return home in _SWAPPERS
+    return str(home).removeprefix("gemmsmith.hf._") in _SWAPPERS
 
 
 def own_class(module: Any) -> Any:

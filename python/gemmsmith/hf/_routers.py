@@ -116,18 +116,14 @@ def obstacle(module: Any) -> str | None:
 
 
 def forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    x: Any = arguments[0] if len(arguments) == 1 and not keywords else None
-    found, autocast = (), None
-    if _modules.is_served(x):
-        autocast = modes.autocast_type(x.device)
-        found = _modules.proven(_prove, module, x.dtype, autocast, x.device, x.dim(), x.shape[-1])
-    found = _modules.as_in_forward(module, found)
+    x, found = _modules.proof_of_call(_prove, module, arguments, keywords)
     if not found:
         return _modules.own_class(module).forward(module, *arguments, **keywords)
-    weight, bias = (path and _linears.at(module, path) for path in found[:2])
-    dtype = autocast or torch.promote_types(x.dtype, weight.dtype)
+    weight_path, bias_path, entries, logits_type, weights_type = found
+    weight, bias = (path and _linears.at(module, path) for path in (weight_path, bias_path))
+    dtype = modes.autocast_type(x.device) or torch.promote_types(x.dtype, weight.dtype)
     rows, settings = x.reshape(-1, x.shape[-1]).to(dtype), _modules.options_of(module, x)
-    logits = gs.matmul(rows, weight.to(dtype).mT, bias=bias, out_dtype=found[3], **settings)
-    options = {name: _linears.at(module, value) if name == "bias" else value for name, value in found[2]}
+    logits = gs.matmul(rows, weight.to(dtype).mT, bias=bias, out_dtype=logits_type, **settings)
+    options = {name: _linears.at(module, value) if name == "bias" else value for name, value in entries}
     ids, weights = gs.route(logits, **options)
-    return logits, weights.to(found[4]), ids.long()
+    return logits, weights.to(weights_type), ids.long()

@@ -21,9 +21,9 @@ INPUT: Tree = ("input",)
 def tree_of(value: Any) -> Any:
     if type(value) is tuple:
         return tuple(map(tree_of, value))
-    if type(value) not in (Node, int, float, bool, type(None)):
+    if not isinstance(value, Node) and type(value) not in (int, float, bool, type(None)):
         raise TypeError("It is no operand of a tree.")
-    return value._tree if type(value) is Node else value
+    return value._tree if isinstance(value, Node) else value
 
 
 class Node:
@@ -111,7 +111,7 @@ class Node:
         return self._step("not")
 
     def _arithmetic(self, name: str, other: Any, in_place: bool = False) -> "Node":
-        if in_place or type(other) is not Node:
+        if in_place or not isinstance(other, Node):
             result = self._step(name, other)
             return self._become(result) if in_place else result
         if other._tree[0] == "sum":
@@ -155,16 +155,22 @@ class TreeRun(Recorder):
     def begin(self, dtype: torch.dtype, autocast: torch.dtype | None, device: torch.device, ndim: int) -> Node:
         """Gives the input."""
         self.autocast, self.is_autocast, self.device = autocast, autocast is not None, device
+        self._input_type = dtype
         return Node(self, INPUT, dtype, ndim, is_shared=True)
+
+    def require_uncast(self, x: Node) -> None:
+        """A module that is called as it is gets the input's type."""
+        if x.dtype is not self._input_type:
+            self.refuse("it casts a module's input")
 
     def replacement(self, function: Any, is_root: bool) -> Any:
         own, of_terms = _KNOWN.get(id(function)), super().replacement(function, is_root)
         if own is None:
             return of_terms
-        return lambda x, *others, **keywords: (own if type(x) is Node else of_terms)(x, *others, **keywords)
+        return lambda x, *others, **keywords: (own if isinstance(x, Node) else of_terms)(x, *others, **keywords)
 
     def is_instance(self, value: Any, kinds: Any) -> bool:
-        return super().is_instance(value._refuse() if type(value) is Node else value, kinds)
+        return super().is_instance(value._refuse() if isinstance(value, Node) else value, kinds)
 
     def attribute(self, owner: StandIn, name: str) -> Any:
         found = Sandbox.attribute(self, owner, name)
@@ -186,4 +192,5 @@ def first_step(name: str, tree: Any) -> Tree:
 
 def is_rows(tree: Tree, width: int, ndim: int) -> bool:
     """Whether it is an input of `ndim` axes as a matrix."""
-    return tree == ("view", INPUT, (-1, width)) or (tree == INPUT and ndim == 2)
+    views = [("view", INPUT, (-1, columns)) for columns in (width, ("size", INPUT, ndim - 1))]
+    return tree in views or (tree == INPUT and ndim == 2)

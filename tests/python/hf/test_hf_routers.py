@@ -1,4 +1,4 @@
-"""`swap_layers` on routers, and on Llama 4's blocks of experts."""
+"""`swap_layers` on routers, shared experts and Llama 4's blocks of experts."""
 
 import copy
 import inspect
@@ -74,6 +74,19 @@ def test_logits_and_gradients(name, device, routings):
     assert [type(x) for x in ours.modules()] == [type(x) for x in plain.modules()]
 
 
+@pytest.mark.parametrize("name", ["Qwen2Moe", "DeepseekV3"])
+def test_the_combine_adds_a_shared_expert_unless_the_routed_ones_have_a_hook(name, monkeypatch):
+    has_residual, real = [], gs.moe
+    monkeypatch.setattr(gs, "moe", lambda *x, **y: has_residual.append(y["residual"] is not None) or real(*x, **y))
+    plain, ours = pair(name)
+    assert hf.explain_layers(ours)["model.layers.0.mlp"].fused == (("shared",),)
+    assert_same(results_of(ours), results_of(plain))
+    for model in (plain, ours):
+        block_of(model).experts.register_forward_hook(lambda _, __, y: 2 * y)
+    assert_same(results_of(ours), results_of(plain))
+    assert has_residual == [True, True, False, True]
+
+
 @pytest.mark.parametrize("name", ["Qwen3Moe", "GptOss"])
 def test_the_auxiliary_loss_gets_the_logits(name, routings):
     def results(model):
@@ -105,7 +118,7 @@ def test_results_keep_their_types_in_16_bits(name, is_autocast, device, routings
     assert torch.isclose(found[1].sort().values, expected[1].sort().values, 2e-2, 1e-2).all(-1).float().mean() > 0.8
 
 
-@pytest.mark.parametrize("name", ["DeepseekV3", "Llama4Text"])
+@pytest.mark.parametrize("name", ["DeepseekV3", "Qwen2Moe", "Llama4Text"])
 def test_compiled_and_checkpointed(name):
     plain, ours = pair(name)
     x = torch.randn(2, 9, SIZES["hidden_size"])
@@ -137,6 +150,10 @@ def edited(module, old, new):
         ("DeepseekV3", "gate", ".topk(2,", ".topk(1,"),
         ("DeepseekV3", "gate", "scores.gather", "scores_for_choice.gather"),
         ("DeepseekV3", "gate", "1e-20", "0.5"),
+        ("DeepseekV3", "", "hidden_states + self", "hidden_states * self"),
+        ("DeepseekV3", "", "shared_experts(residuals)", "shared_experts(residuals * 2)"),
+        ("Qwen2Moe", "", "F.sigmoid(", "F.silu("),
+        ("Qwen2Moe", "", "selected_experts, routing_weights)", "selected_experts, routing_weights * 2)"),
         ("Llama4Text", "router", 'float("-inf")', "0.0"),
         ("Llama4Text", "experts", "(up * self.act_fn(gate))", "(up + 1) * self.act_fn(gate + 1)"),
         ("Llama4Text", "", "self.shared_expert(hidden_states)", "self.shared_expert(hidden_states * 2)"),
@@ -147,6 +164,15 @@ def test_other_code_keeps_its_results(name, part, old, new):
     edited(block_of(plain).get_submodule(part), old, new)
     hf.swap_layers(ours := copy.deepcopy(plain))
     assert_same(results_of(ours), results_of(plain))
+
+
+def test_a_router_gets_the_type_that_the_block_gives_it():
+    plain, x = pair("Qwen2Moe")[0].bfloat16(), torch.randn(1, 9, SIZES["hidden_size"]).bfloat16()
+    block_of(plain).gate.float()
+    edited(block_of(plain), "self.gate(hidden_states_reshaped)", "self.gate(hidden_states_reshaped.float())")
+    hf.swap_layers(ours := copy.deepcopy(plain))
+    with torch.no_grad():
+        assert error_of(block_of(ours)(x), block_of(plain)(x)) < 2e-2
 
 
 def test_a_hook_that_changes_llama_4s_scores_is_heeded():
