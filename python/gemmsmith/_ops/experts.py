@@ -95,7 +95,7 @@ def route(
     bias: Tensor | None = None,
     groups: int | None = None,
     top_groups: int | None = None,
-    scale: float = 1.0,
+    scale: float = 1,  # Dynamo would take a default of 1.0 for dynamic, and compile twice.
 ) -> Routing:
     """Chooses each token's `top_k` experts, and weighs them. With PyTorch, the weights are differentiable.
 
