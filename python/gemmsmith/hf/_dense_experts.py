@@ -5,7 +5,6 @@ router gives at most so many scores, and that an expert makes nothing of zeros. 
 called as they are.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith._epilogue.sandbox import MODULE_HOOKS, StandIn, known, sandbox_of
-from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _linears, _modules
 from gemmsmith.hf._formulas import activation_of
 from gemmsmith.hf._recorder import is_genuine
@@ -120,14 +118,8 @@ def _trace(module: Any, forward: Any, dtype: Any, autocast: Any, device: Any, nd
     return router, shared, in_path, out_path, top_k, *run.gate
 
 
-@functools.cache
-def _proofs(kind: type) -> Watched[Any]:
-    return Watched(_Run)
-
-
 def _prove(module: Any, *constants: Any) -> tuple[Any, ...]:
-    kind = _modules.own_class(module)
-    found = _proofs(kind).get(_trace, module, kind.forward, *constants)
+    found = _modules.traced(_Run, _trace, module, *constants)
     return found if found and _modules.is_steady(module, found[5]) else ()
 
 

@@ -13,7 +13,7 @@ from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _modules
 from gemmsmith.hf._compressed import CompressedStack
 from gemmsmith.hf._formulas import activation_of
-from gemmsmith.hf._recorder import Recorder
+from gemmsmith.hf._recorder import Recorder, is_from
 from gemmsmith.hf._stored import real_scales
 from gemmsmith.torch._ops import modes
 
@@ -180,8 +180,8 @@ def experts_forward(
 
 def is_candidate(module: Any) -> bool:
     """Whether it has transformers' interface of experts, with no forward of its own around that, and no scales."""
-    code = getattr(getattr(type(module), "forward", None), "__code__", None)
-    return getattr(code, "co_filename", None) == moe.__file__ and not hasattr(module, "down_proj_scale_inv")
+    has_interface = is_from(getattr(type(module), "forward", None), moe, "forward")
+    return has_interface and not hasattr(module, "down_proj_scale_inv")
 
 
 def is_plain(module: Any) -> bool:

@@ -1,6 +1,5 @@
 """`swap_layers`: in each call, a decoder layer runs the steps that its own code is proven to take, with some fused."""
 
-import functools
 import inspect
 import weakref
 from types import FunctionType
@@ -13,7 +12,6 @@ from transformers.utils.output_capturing import _active_collector
 
 from gemmsmith._dispatch import Fp8, Precision, check_flag, fp8_field
 from gemmsmith._epilogue.sandbox import known, sandbox_of
-from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import (
     _dense_experts,
     _experts,
@@ -99,16 +97,10 @@ def _trace(module: Any, forward: Any, signature: str, dtype: Any, autocast: Any,
     )
 
 
-@functools.cache
-def _proofs(kind: type) -> Watched[_Proof]:
-    return Watched(Tracer)
-
-
 def _proof(module: Any, *constants: Any) -> _Proof:
     if len(_states.get(module, ())) >= _MOST_STATES:
         return _Proof(unfused=(("", "what it reads keeps changing"),))
-    kind = _modules.own_class(module)
-    return _proofs(kind).get(_trace, module, kind.forward, *constants) or _Proof(unfused=(("", "it reads too much"),))
+    return _modules.traced(Tracer, _trace, module, *constants) or _Proof(unfused=(("", "it reads too much"),))
 
 
 def _prove(module: Any, *constants: Any) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """`swap_mlps`: a module runs as `gemmsmith.torch.mlp` in each call in which that is provably what it computes."""
 
-import functools
 import inspect
 from types import FunctionType
 from typing import Any, TypeAlias
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 
 from gemmsmith._dispatch import Precision
 from gemmsmith._epilogue.sandbox import known, sandbox_of
-from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _fused, _linears, _modules
 from gemmsmith.hf._formulas import activation_of
 from gemmsmith.hf._linears import Layer
@@ -62,14 +60,8 @@ def _block(module: Any, forward: Any, dtype: torch.dtype, autocast: Any, device:
     return *recorder.formula(recorder.activation[0]), first[0].shape[1], layers, tuple(recorder.dropouts)
 
 
-@functools.cache
-def _proofs(kind: type) -> Watched[Block | None]:
-    return Watched(Recorder)
-
-
 def prove(module: Any, dtype: torch.dtype, autocast: torch.dtype | None, device: Any) -> Block | tuple[()]:
-    kind = _modules.own_class(module)
-    block = _proofs(kind).get(_block, module, kind.forward, dtype, autocast, device)
+    block = _modules.traced(Recorder, _block, module, dtype, autocast, device)
     return block if block and _modules.is_steady(module, block[0]) else ()
 
 

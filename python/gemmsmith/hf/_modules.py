@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeAlias
 import torch
 
 from gemmsmith._dispatch import Fp8, Precision
+from gemmsmith._epilogue.sandbox import Sandbox
+from gemmsmith._epilogue.watched import Result, Watched
 from gemmsmith.torch._ops import modes
 
 MARK = "_gemmsmith_linear"
@@ -66,6 +68,22 @@ def is_steady(module: torch.nn.Module, formula: str) -> bool:
     if len(seen) < _MOST_FORMULAS:
         seen.add(formula)
     return formula in seen
+
+
+@functools.cache
+def _proofs(sandbox: Any, kind: type) -> Watched[Any]:
+    return Watched(sandbox)
+
+
+def traced(
+    sandbox: Callable[[int], Sandbox], trace: Callable[..., Result], module: Any, *constants: Any
+) -> Result | None:
+    """`trace` of the module, its own `forward` and the constants, on stand-ins.
+
+    The modules of a class share the results. Those are kept by `sandbox`, so each `trace` needs its own.
+    """
+    kind = own_class(module)
+    return _proofs(sandbox, kind).get(trace, module, kind.forward, *constants)
 
 
 def proven(prove: Callable[..., tuple[Any, ...]], module: torch.nn.Module, *constants: Any) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 It stays a module with the same results, so hooks on it still collect its logits for an auxiliary loss.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith._epilogue.sandbox import sandbox_of
-from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _linears, _modules
 from gemmsmith.hf._trees import Node, Tree, TreeRun, first_step, is_rows
 from gemmsmith.torch._ops import modes
@@ -90,14 +88,8 @@ def _trace(module: Any, forward: Any, dtype: Any, autocast: Any, device: Any, nd
     return weight, bias and bias[1], tuple(options.items()), results[0].dtype, results[1].dtype
 
 
-@functools.cache
-def _proofs(kind: type) -> Watched[Any]:
-    return Watched(TreeRun)
-
-
 def _prove(module: Any, *constants: Any) -> tuple[Any, ...]:
-    kind = _modules.own_class(module)
-    return _proofs(kind).get(_trace, module, kind.forward, *constants) or ()
+    return _modules.traced(TreeRun, _trace, module, *constants) or ()
 
 
 def candidates_in(block: torch.nn.Module) -> list[torch.nn.Module]:

@@ -3,13 +3,11 @@
 Its router, its shared expert and that one's gate are called as they are, in the block's own order.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith._epilogue.sandbox import StandIn, known, sandbox_of
-from gemmsmith._epilogue.watched import Watched
 from gemmsmith.hf import _experts, _modules
 from gemmsmith.hf._trees import INPUT, Node, Tree, TreeRun, is_rows
 
@@ -97,14 +95,9 @@ def _trace(module: Any, forward: Any, dtype: Any, autocast: Any, device: Any, nd
     return _Block(calls, router, experts, shared, gate)
 
 
-@functools.cache
-def _proofs(kind: type) -> Watched[_Block | None]:
-    return Watched(_Run)
-
-
 def _prove(module: Any, *constants: Any) -> tuple[Any, ...]:
-    kind = _modules.own_class(module)
-    return tuple(_proofs(kind).get(_trace, module, kind.forward, *constants) or ())
+    block = _modules.traced(_Run, _trace, module, *constants)
+    return tuple(block or ())
 
 
 def is_candidate(module: torch.nn.Module) -> bool:

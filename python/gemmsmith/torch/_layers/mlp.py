@@ -48,10 +48,11 @@ def mlp(
         keywords: Any = {"fp8": fp8, "precision": precision, "batch_invariant": batch_invariant, "max_sms": max_sms}
         return _unfused(x, arguments[1:4], arguments[4:], activation, main_grad, keywords)
     constants = "mlp", activation_field("mlp", activation), modes.precision_for(precision, x), batch_invariant, max_sms
+    main_grads = ("gate_weight", "up_weight", "down_weight") if main_grad else ()
     if fp8 is not None:
-        return in_fp8(fp8, constants, arguments, ("gate_weight", "up_weight", "down_weight") if main_grad else ())
+        return in_fp8(fp8, constants, arguments, main_grads)
     if main_grad:
-        return with_main_grad(constants, arguments, ("gate_weight", "up_weight", "down_weight"))
+        return with_main_grad(constants, arguments, main_grads)
     return _dispatch.call(layer_text, constants, arguments)[0]  # type: ignore[no-any-return]
 
 
