@@ -49,10 +49,12 @@ void add_row_sum(const problem::Product& product, const problem::Bindings& bindi
   thread_local Scratch scratch;
   float* values = scratch.reserve(tile.columns.size);
   const problem::RowSum& sum = *product.row_sum;
-  const Block source = block_of(sum.source, bindings, product.batch, tile.batch);
+  const Block first = block_of(sum.source, bindings, product.batch, tile.batch);
   const Block indices = block_of(sum.indices, bindings, {}, 0);
   const Block weights = sum.weights ? block_of(*sum.weights, bindings, {}, 0) : Block{};
   for (std::int64_t row = tile.rows.first; row < tile.rows.end(); ++row) {
+    Block source = first;
+    source.data += row * sum.source.term_stride * size_of(source.dtype);
     for (std::int64_t term = 0; term < indices.columns; ++term) {
       const std::int64_t index = indices.integer_at(row, term);
       if (!has_row(source, index)) continue;

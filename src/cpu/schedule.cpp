@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 
 #include "core/arithmetic.hpp"
 
@@ -20,6 +21,7 @@ std::vector<std::int64_t> read_offsets(const problem::Matrix& column, const devi
 
 Schedule::Schedule(const problem::Product& product, const Tiling& tiling, const problem::Bindings& bindings)
     : product_(product), tiling_(tiling), splits_(tiling.splits) {
+  if (product.picks) list_picks(block_of(*product.picks, bindings, {}, 0));
   if (!product.groups) return;
   const bool has_int32_sums = product.epilogue.acc_type == epilogue::Type::integer;
   const std::vector<std::int64_t> offsets =
@@ -28,6 +30,15 @@ Schedule::Schedule(const problem::Product& product, const Tiling& tiling, const 
     list_group(group, {offsets[group], offsets[group + 1] - offsets[group]});
   }
   if (product.is_ragged(Axis::rows)) unused_rows_ = {offsets.back(), product.rows - offsets.back()};
+  share_out();
+}
+
+void Schedule::list_picks(const Block& picks) {
+  std::set<std::int64_t> matrices;
+  for (std::int64_t i = 0; i < picks.rows; ++i) matrices.insert(picks.integer_at(i, 0));
+  for (const std::int64_t matrix : matrices) {
+    if (matrix >= 0 && matrix < product_.batch[0]) list_group(matrix, {});
+  }
   share_out();
 }
 
@@ -69,7 +80,7 @@ void Schedule::share_out() {
 }
 
 Tile Schedule::tile(std::int64_t index) const {
-  if (product_.groups) return listed_[index];
+  if (product_.has_listed_batch()) return listed_[index];
   const std::int64_t across = ceil_div(product_.width, tiling_.columns);
   const std::int64_t down = ceil_div(product_.rows, tiling_.rows);
   return {.batch = index / across / down,
@@ -79,11 +90,11 @@ Tile Schedule::tile(std::int64_t index) const {
 }
 
 std::int64_t Schedule::tasks() const {
-  return product_.groups ? std::ssize(listed_tasks_) : ceil_div(tiling_.count, tiling_.per_task);
+  return product_.has_listed_batch() ? std::ssize(listed_tasks_) : ceil_div(tiling_.count, tiling_.per_task);
 }
 
 Range Schedule::task(std::int64_t index) const {
-  if (product_.groups) return listed_tasks_[index];
+  if (product_.has_listed_batch()) return listed_tasks_[index];
   return Range{0, tiling_.count}.piece(index * tiling_.per_task, tiling_.per_task);
 }
 

@@ -18,7 +18,7 @@ class Schedule {
  public:
   Schedule(const problem::Product& product, const Tiling& tiling, const problem::Bindings& bindings);
 
-  std::int64_t count() const { return product_.groups ? std::ssize(listed_) : tiling_.count; }
+  std::int64_t count() const { return product_.has_listed_batch() ? std::ssize(listed_) : tiling_.count; }
   Tile tile(std::int64_t index) const;
 
   std::int64_t tasks() const;
@@ -33,6 +33,7 @@ class Schedule {
   Range unused_rows() const { return unused_rows_; }
 
  private:
+  void list_picks(const Block& picks);
   void list_group(std::int64_t group, Range span);
   void share_out();
 

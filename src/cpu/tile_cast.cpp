@@ -26,6 +26,10 @@ float greater_magnitude(float greatest, float x) {
       std::max(std::bit_cast<std::uint32_t>(greatest), std::bit_cast<std::uint32_t>(std::abs(x))));
 }
 
+float maximum_of(std::span<const float> all) {
+  return std::accumulate(all.begin(), all.end(), 0.0F, greater_magnitude);
+}
+
 class TileCaster final : public problem::Executable {
  public:
   explicit TileCaster(const problem::TileCast& cast) : cast_(cast), parameters_(cast.parameters()) {}
@@ -55,7 +59,8 @@ class TileCaster final : public problem::Executable {
              &elements[std::size_t{cast_tile} * line], cast_tile);
       }
       for (int way = 0; way < 2 && cast_.scaling == CastScaling::given; ++way) {
-        if (cast_.has_way(way)) elements[tile_size + way * cast_tile + line] = tile.maximum(placed, way, line);
+        if (const device::u32* given = cast_.has_way(way) ? tile.maximum(placed, way, line) : nullptr)
+          elements[tile_size + way * cast_tile + line] = std::bit_cast<float>(*given);
       }
     }
   }
@@ -65,7 +70,8 @@ class TileCaster final : public problem::Executable {
     read(placed, tile, elements);
     const auto store_all = [&] {
       for (int way = 0; way < 2; ++way) {
-        if (cast_.has_way(way)) store_way(placed, tile, way, elements);
+        if (!cast_.has_way(way)) continue;
+        cast_.measures() ? measure_way(placed, tile, way, elements) : store_way(placed, tile, way, elements);
       }
     };
     if (!cast_.tensors[CastRole::fingerprints]) return store_all();
@@ -80,17 +86,31 @@ class TileCaster final : public problem::Executable {
     noted.store(now);
   }
 
+  static std::array<float, cast_tile> line_of(const Elements& elements, int way, int line) {
+    std::array<float, cast_tile> values;
+    for (int i = 0; i < cast_tile; ++i) values[i] = elements[way == 0 ? line * cast_tile + i : i * cast_tile + line];
+    return values;
+  }
+
+  static void measure_way(const device::CastParameters& placed, const CastTile& tile, int way,
+                          const Elements& elements) {
+    for (int line = 0; line < cast_tile; ++line) {
+      device::u32* place = tile.maximum(placed, way, line);
+      if (place == nullptr) continue;
+      const auto own = std::bit_cast<device::u32>(maximum_of(line_of(elements, way, line)));
+      const std::atomic_ref greatest(*place);
+      for (device::u32 seen = greatest.load(); seen < own && !greatest.compare_exchange_weak(seen, own);) {
+      }
+    }
+  }
+
   void store_way(const device::CastParameters& placed, const CastTile& tile, int way, const Elements& elements) const {
     const DType dtype = cast_.dtype();
-    const auto maximum_of = [](std::span<const float> all) {
-      return std::accumulate(all.begin(), all.end(), 0.0F, greater_magnitude);
-    };
     const float of_tile = cast_.scaling == CastScaling::of_tiles ? maximum_of(std::span(elements).first(tile_size)) : 0;
     for (int line = 0; line < cast_tile; ++line) {
       const device::u32 stored = tile.stored_line(placed, way, line);
       if (stored == CastTile::none) continue;
-      std::array<float, cast_tile> values;
-      for (int i = 0; i < cast_tile; ++i) values[i] = elements[way == 0 ? line * cast_tile + i : i * cast_tile + line];
+      std::array<float, cast_tile> values = line_of(elements, way, line);
       const float greatest = cast_.scaling == CastScaling::of_lines   ? maximum_of(values)
                              : cast_.scaling == CastScaling::of_tiles ? of_tile
                                                                       : elements[tile_size + way * cast_tile + line];

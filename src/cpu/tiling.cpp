@@ -23,7 +23,7 @@ std::int64_t even_size(std::int64_t extent, std::int64_t limit, std::int64_t mul
 }
 
 std::int64_t count_tiles(const Product& product, const Tiling& tiling) {
-  return element_count(product.batch) * ceil_div(product.rows, tiling.rows) * ceil_div(product.width, tiling.columns);
+  return product.matrices() * ceil_div(product.rows, tiling.rows) * ceil_div(product.width, tiling.columns);
 }
 
 /// `columns` counts those of all lanes together.

@@ -41,7 +41,7 @@ CastKernel CastKernel::of(const problem::TileCast& cast) {
 }
 
 KernelSource CastKernel::source() const {
-  const std::string_view name = std::array{"of_lines", "of_tiles", "given"}[static_cast<int>(scaling)];
+  const std::string_view name = std::array{"of_lines", "of_tiles", "given", "measure"}[static_cast<int>(scaling)];
   Skeleton skeleton{"cast"};
   skeleton.variant = fmt::format("_{}_to_{}_{}_{}", to_string(from), to_string(to), name,
                                  std::array{"rows", "columns", "both"}[ways - 1]);
@@ -50,7 +50,7 @@ KernelSource CastKernel::source() const {
   skeleton.members += fmt::format("  static constexpr CastScaling scaling = CastScaling::{};\n", name);
   skeleton.define("ways", ways).define("in_vectors", in_vectors).define("has_fingerprints", has_fingerprints);
   // As many as have registers for their elements, so that some load while others compute.
-  skeleton.blocks_per_sm = size_of(from) == 2 && in_vectors ? 3 : 2;
+  skeleton.blocks_per_sm = size_of(from) != 2 || !in_vectors ? 2 : scaling == device::CastScaling::none ? 4 : 3;
   return plain_source(skeleton, "CastParameters", device::cast_threads);
 }
 

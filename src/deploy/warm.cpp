@@ -36,7 +36,7 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
   const auto take = [&](const char* name) { return fields.tensor(name); };
   if (call == "combine")
     return ops::combining(take("y_rows"), take("rows"), fields.optional_tensor("weights"), take("out"), options,
-                          fields.optional_tensor("residual"))
+                          fields.optional_tensor("residual"), fields.number("token_stride", 0, INT32_MAX).value_or(0))
         .value_or(ops::Job());
   if (call == "dequantize") return ops::dequantizing(fields.quantized("x"), take("out"));
   if (call == "pack") {
@@ -72,7 +72,7 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
     };
     const cuda::CastKernel kernel{type("from", {DType::float32, DType::bfloat16, DType::float16}),
                                   type("to", {DType::float8_e4m3fn, DType::float8_e5m2}),
-                                  static_cast<device::CastScaling>(fields.number("scaling", 0, 2).value_or(0)),
+                                  static_cast<device::CastScaling>(fields.number("scaling", 0, 3).value_or(0)),
                                   fields.number("ways", 1, 3).value_or(3),
                                   fields.number("in_vectors", 0, 1) == 1,
                                   fields.number("fingerprints", 0, 1) == 1};

@@ -31,7 +31,8 @@ void check_combined(const Combined& named) {
 }  // namespace
 
 std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
-                             const TensorView& out, const Options& options, const std::optional<TensorView>& residual) {
+                             const TensorView& out, const Options& options, const std::optional<TensorView>& residual,
+                             std::int64_t token_stride) {
   const Combined named{
       {{"'y_rows'", &y_rows}, {"'rows'", &rows}, {"'weights'", weights ? &*weights : nullptr}, {"'out'", &out}}};
   check_combined(named);
@@ -48,6 +49,7 @@ std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, c
   problem::Entry entry("combine");
   entry.add("y_rows", y_rows).add("rows", rows).add("weights", weights).add("out", out).add("max_sms", options.max_sms);
   entry.add("residual", residual);
+  if (token_stride != 0) entry.add("token_stride", matrices[0].value().term_stride = token_stride);
   const problem::Product product = problem::row_sum_product({}, {matrices[0].value(), matrices[1].value(), matrices[2]},
                                                             matrices[3].value(), {}, matrices[4]);
   return job.being({product, options}, entry);

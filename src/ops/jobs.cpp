@@ -135,10 +135,12 @@ std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device d
   return in_turn;
 }
 
-Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
-  Job job{{}, problem::Entry(epilogue, arguments, options).line(), [=](const Hardware& hardware) {
-            return parts_of(problem::of_step(epilogue, arguments, options).validated(), hardware);
+Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
+                const std::optional<TensorView>& picks) {
+  Job job{{}, problem::Entry(epilogue, arguments, options, picks).line(), [=](const Hardware& hardware) {
+            return parts_of(problem::of_step(epilogue, arguments, options, picks).validated(), hardware);
           }};
+  if (picks) job.tensors.push_back({problem::Slot::picks, *picks});
   problem::for_each_tensor(arguments, [&](const TensorView& tensor, int slot) {
     job.tensors.push_back({slot, tensor, slot >= problem::Slot::first_output});
   });

@@ -78,11 +78,13 @@ std::optional<Explanation> explain_side_by_side(std::span<const Job> jobs, const
 std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device device);
 
 /// It is checked only as it is prepared.
-Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options);
+Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
+                const std::optional<TensorView>& picks = {});
 /// None if one stride does not walk the leading axes of each tensor. A `residual`, in the shape of `out`, is added.
+/// Each token reads `y_rows` as if that started `token_stride` elements after the previous token's.
 std::optional<Job> combining(const TensorView& y_rows, const TensorView& rows, const std::optional<TensorView>& weights,
                              const TensorView& out, const Options& options,
-                             const std::optional<TensorView>& residual = {});
+                             const std::optional<TensorView>& residual = {}, std::int64_t token_stride = 0);
 Job scattering(const problem::Scatter& call);
 Job putting(const problem::Put& call);
 /// A bias is float32, and `sigmoid` comes with no softmax.

@@ -161,7 +161,8 @@ ops::Job ops::casting(const problem::TileCast& cast, const Options& options) {
   using Role = device::CastRole;
   Job job;
   for (int role = 0; const std::optional<TensorView>& tensor : cast.tensors) {
-    job.use(tensor ? &*tensor : nullptr, (role >= Role::values && role < Role::maxima) || role == Role::fingerprints);
+    const int end = cast.measures() ? Role::offsets : Role::maxima;
+    job.use(tensor ? &*tensor : nullptr, (role >= Role::values && role < end) || role == Role::fingerprints);
     ++role;
   }
   if (cast.tiles() == 0) return job;

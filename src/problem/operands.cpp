@@ -32,11 +32,6 @@ void check_seam(std::string_view call, const Operand& b) {
       call, to_string(b.shape()), to_string(b.continuation()->shape()), to_string(first->format()), first->group());
 }
 
-Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
-  const std::int64_t size = vector.shape[0];
-  return matrix_of(vector, slot, {{}, {}, size, 1, size > 1 ? vector.strides[0] : 0, 0}, batch);
-}
-
 /// Sets the depth too, since a gather with nothing to pick from leaves nothing to multiply.
 void place_indices(Product& product, const Arguments& arguments, const Shapes& shapes) {
   const bool has_no_source = arguments.gather && (arguments.k_offsets ? product.a.columns : product.a.rows) == 0;
@@ -87,6 +82,11 @@ void cut_panels(Product& product, const Matrix& a) {
 }
 
 }  // namespace
+
+Matrix column_of(const TensorView& vector, int slot, const Dims& batch) {
+  const std::int64_t size = vector.shape[0];
+  return matrix_of(vector, slot, {{}, {}, size, 1, size > 1 ? vector.strides[0] : 0, 0}, batch);
+}
 
 void check_two_parts(std::string_view call, const Arguments& arguments) {
   for (const auto& [name, operand] : {std::pair("'a'", &arguments.a), std::pair("'b'", &arguments.b)}) {

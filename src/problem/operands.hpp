@@ -18,6 +18,8 @@ Matrix columns_of(Matrix matrix, std::int64_t first, std::int64_t count);
 /// The columns of an input's or output's `matrix` that are `port`'s, with the product's rows.
 Matrix port_matrix(Matrix matrix, const epilogue::Port& port, const Product& product);
 
+Matrix column_of(const TensorView& vector, int slot, const Dims& batch);
+
 /// Cuts `b` into `count` panels, and adds them to `panels`.
 void add_panels(const Matrix& b, int count, std::vector<Matrix>& panels);
 

@@ -6,6 +6,7 @@
 #include "problem/operand_scales.hpp"
 #include "problem/operands.hpp"
 #include "problem/outputs.hpp"
+#include "problem/picks.hpp"
 #include "problem/positions.hpp"
 #include "problem/problem_list.hpp"
 #include "problem/quantized_outputs.hpp"
@@ -183,19 +184,22 @@ Validated validate_one_pass(const Epilogue& epilogue, const Arguments& arguments
 }
 
 std::shared_ptr<const Validated> validate_call(const Epilogue& epilogue, const Arguments& arguments,
-                                               const Options& options, const std::optional<Reuse>& reuse) {
+                                               const Options& options, const std::optional<Reuse>& reuse,
+                                               const std::optional<TensorView>& picks = {}) {
   auto validated =
       std::make_shared<Validated>(reuse ? validate(*reuse, options) : validate_one_pass(epilogue, arguments, options));
   validated->epilogue = epilogue;
   validated->signature.assign(arguments);
-  if (is_recording()) validated->entry = Entry(epilogue, arguments, options).line();
+  if (picks) place_picks(*picks, *validated);
+  if (is_recording()) validated->entry = Entry(epilogue, arguments, options, picks).line();
   return validated;
 }
 
 }  // namespace
 
-Problem of_step(const Epilogue& epilogue, const Arguments& arguments, const Options& options) {
-  return Problem(validate_call(epilogue, arguments, options, find_reuse(epilogue, arguments)));
+Problem of_step(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
+                const std::optional<TensorView>& picks) {
+  return Problem(validate_call(epilogue, arguments, options, find_reuse(epilogue, arguments), picks));
 }
 
 }  // namespace problem

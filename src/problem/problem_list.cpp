@@ -88,7 +88,9 @@ void append(const std::string& path, const std::string& text) {
 
 }  // namespace
 
-Entry::Entry(const Epilogue& epilogue, const Arguments& arguments, const Options& options) : line_("product") {
+Entry::Entry(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
+             const std::optional<TensorView>& picks)
+    : line_("product") {
   add_part("a", arguments.a.values(), arguments.a.quantized(), arguments.a.sparse());
   if (const Operand::Continuation* rest = arguments.a.continuation())
     add("a2", rest->values).add("a2.axis", rest->axis);
@@ -110,6 +112,7 @@ Entry::Entry(const Epilogue& epilogue, const Arguments& arguments, const Options
   for (std::size_t i = 0; i < arguments.outputs.size(); ++i) add(fmt::format("out{}", i), arguments.outputs[i]);
   add("offsets", arguments.offsets).add("k_offsets", arguments.k_offsets).add("gather", arguments.gather);
   if (arguments.k_offsets_in_blocks) add("k_offsets_in_blocks", 1);
+  add("picks", picks);
   if (options.precision == Precision::fast) add("fast", 1);
   if (options.precision == Precision::tf32) add("tf32", 1);
   if (options.batch_invariant) add("batch_invariant", 1);
@@ -282,8 +285,9 @@ Problem Fields::problem() {
                         .zero_unused_rows = static_cast<unsigned>(number("zero_unused_rows", 0, 255).value_or(0)),
                         .batch_invariant = number("batch_invariant", 0, 1) == 1};
   const Epilogue epilogue = Epilogue::parse(replaced(text("epilogue"), "\\n", "\n"), "product");
+  const std::optional<TensorView> picks = optional_tensor("picks");
   finish();
-  return of_step(epilogue, arguments, options);
+  return of_step(epilogue, arguments, options, picks);
 }
 
 void Fields::finish() const {

@@ -21,7 +21,8 @@ constexpr std::size_t most_side_by_side = 4;
 class Entry {
  public:
   explicit Entry(std::string_view call) : line_(call) {}
-  Entry(const Epilogue& epilogue, const Arguments& arguments, const Options& options);
+  Entry(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
+        const std::optional<TensorView>& picks = {});
 
   Entry& add(std::string_view name, std::string_view value);
   Entry& add(std::string_view name, std::int64_t value) { return add(name, std::to_string(value)); }

@@ -44,7 +44,7 @@ void mark_reduced_axes(Product& product) {
   }
 }
 
-/// All but the offsets, since the batch of a ragged product never changes.
+/// All but the offsets and the picks, since the batch of a product that has either never changes.
 std::vector<Matrix*> all_matrices(Product& product) {
   std::vector<Matrix*> matrices = row_wise_matrices(product);
   for (Matrix* panel : panels_of(product)) matrices.push_back(panel);
@@ -134,6 +134,8 @@ Groups Groups::merged() const {
   whole.offsets.rows = 2;
   return whole;
 }
+
+std::int64_t Product::matrices() const { return picks ? std::min(picks->rows, batch[0]) : element_count(batch); }
 
 bool Product::has_positions() const { return rows != 0 && width != 0 && element_count(batch) != 0; }
 
@@ -261,7 +263,8 @@ Matrix place_in_workspace(const Matrix& like, Product& owner) {
 }
 
 Product with_merged_batch(Product product) {
-  for (int axis = product.batch.size() - 1; axis >= 0 && product.has_positions() && !product.groups; --axis) {
+  for (int axis = product.batch.size() - 1; axis >= 0 && product.has_positions() && !product.has_listed_batch();
+       --axis) {
     if (product.batch[axis] == 1 || merge_into_rows(product, axis) || merge_into_next(product, axis)) {
       drop_axis(product, axis);
     }

@@ -29,7 +29,8 @@ struct Slot {
   static constexpr int global_scale = 14;
   /// It has no scales and no positions.
   static constexpr int rest_of_a = 17;
-  static constexpr int first_input = 18;
+  static constexpr int picks = 18;
+  static constexpr int first_input = 19;
   static constexpr int first_output = first_input + 16;
   static constexpr int workspace = first_output + 8;
   static constexpr int count = workspace + 1;
@@ -133,7 +134,8 @@ struct Groups {
 /// `weights[m, j]` times the row `indices[m, j]` of `source`. An index outside `source` adds nothing, whatever its
 /// weight.
 struct RowSum {
-  /// Any float type or int8, with `width` columns. Of the three, only this has batch strides other than 0.
+  /// Any float type or int8, with `width` columns. Of the three, only this has batch strides other than 0. Row m reads
+  /// it as if it started m times its `term_stride` later.
   Matrix source;
   Matrix indices;
   std::optional<Matrix> weights = {};
@@ -175,6 +177,9 @@ struct Product {
   /// A column of int32 or int64 that picks a's rows, or under ragged `depth` its columns. `a` keeps its own number of
   /// those, and an index outside them stands for zeros.
   std::optional<Matrix> gather;
+  /// A column of indices into the only batch axis. Only the matrices that it names are computed, each once, and an
+  /// index outside the batch names none. The other results are unspecified.
+  std::optional<Matrix> picks;
   std::optional<RowSum> row_sum;
   /// Whether a GPU may leave fp8 sums unpromoted. Its planner sets this.
   Precision precision = Precision::standard;
@@ -193,7 +198,11 @@ struct Product {
   std::int64_t workspace_bytes = 0;
 
   bool is_ragged(Groups::Axis axis) const { return groups && groups->axis == axis; }
+  /// Whether what is in memory decides which tiles there are.
+  bool has_listed_batch() const { return groups || picks; }
   bool is_sparse() const { return a_positions || !b_positions.empty(); }
+  /// The most matrices of the batch that it computes.
+  std::int64_t matrices() const;
   /// A product with none may still have reductions to write.
   bool has_positions() const;
   /// Whether there is nothing to write. Back ends are never asked to run such a product.

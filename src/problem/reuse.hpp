@@ -26,7 +26,8 @@ std::optional<Reuse> find_reuse(const Epilogue& epilogue, const Arguments& argum
 /// Its tasks read the call's own slots. The caller is to add the call's epilogue and signature.
 Validated validate(const Reuse& reuse, const Options& options);
 
-/// The problem of a recipe's step. Unlike a user's, it may be a `Reuse`.
-Problem of_step(const Epilogue& epilogue, const Arguments& arguments, const Options& options);
+/// The problem of a recipe's step. Unlike a user's, it may be a `Reuse`, or have `Product::picks`.
+Problem of_step(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
+                const std::optional<TensorView>& picks = {});
 
 }  // namespace gemmsmith::problem

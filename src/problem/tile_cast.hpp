@@ -19,6 +19,7 @@ struct TileCast {
   /// - `source` is (E, R, C), of float32 or 16 bits.
   /// - `values` is (E, lines, length). Each line starts on 16 bytes, and is written with zeros up to a multiple of 128.
   /// - `scales` has three axes, of which the last two count blocks. `maxima` is (E, lines of the source, 1).
+  ///   A cast that `measures` has no values or scales, and raises each of its maxima to that of its lines.
   /// - With groups of rows E is 1, and in way 1 group g starts at `starts[g]`, a multiple of 128. `tile_groups` has the
   ///   group of each 128, as a float. Row r is the source's row `gather[r]`. All others are vectors of int32.
   /// - `fingerprints` has an int64 for each tile, which stands for its elements and maxima. A tile is not stored again
@@ -28,11 +29,18 @@ struct TileCast {
   bool power_of_two = true;
 
   const TensorView& source() const { return tensors[Role::source].value(); }
-  bool has_way(int way) const { return tensors[Role::values + way].has_value(); }
-  DType dtype() const { return tensors[Role::values + (has_way(0) ? 0 : 1)].value().dtype; }
+  bool measures() const { return scaling == Scaling::none; }
+  bool has_way(int way) const { return tensors[(measures() ? Role::maxima : Role::values) + way].has_value(); }
+  DType dtype() const {
+    return measures() ? DType::float8_e4m3fn : tensors[Role::values + (has_way(0) ? 0 : 1)].value().dtype;
+  }
   std::int64_t tiles_down() const {
     const std::optional<TensorView>& groups = tensors[Role::tile_groups];
-    return groups ? groups->shape[0] : ceil_div(source().shape[1], device::cast_tile);
+    return groups ? groups->shape[0] : ceil_div(slots(), device::cast_tile);
+  }
+  /// The rows, once they are gathered.
+  std::int64_t slots() const {
+    return tensors[Role::gather] ? tensors[Role::gather].value().shape[0] : source().shape[1];
   }
   std::int64_t tiles_across() const { return ceil_div(source().shape[2], device::cast_tile); }
   std::int64_t tiles() const { return source().shape[0] * tiles_down() * tiles_across(); }

@@ -152,34 +152,24 @@ Quantized Fp8Copies::by_columns(std::size_t part) const {
 
 /// For each way, the greatest magnitude of each line, as a column.
 std::array<TensorView, 2> Fp8Copies::measure() {
-  const std::int64_t matrices = parts_[0].shape[0], rows = parts_[0].shape[1];
+  using Role = problem::TileCast::Role;
+  const std::int64_t matrices = parts_[0].shape[0], rows = parts_[0].shape[1], columns = starts_.back();
   const bool is_whole = recipe_ == Fp8::Recipe::tensor;
-  const TensorView of_columns = builder_.empty(DType::float32, {matrices, starts_.back(), 1});
-  std::optional<TensorView> so_far;
+  const TensorView all = builder_.empty(DType::float32, {matrices, is_whole ? 1 : rows + columns, 1});
+  builder_.fill_zeros(builder_.reshape(all, {element_count(all.shape)}));
+  const TensorView lines = expanded(all, {matrices, rows + columns, 1});
+  const std::array maxima = {sliced(lines, 1, 0, rows), sliced(lines, 1, rows, columns)};
   for (std::size_t i = 0; i < parts_.size(); ++i) {
-    const bool turns = is_column_major(parts_[i]);
-    const auto view = [&](const TensorView& x) {
-      const TensorView turned = turns ? x.transposed() : x;
-      return is_stack_ ? turned : without_axis(turned, 0);
-    };
-    Pass pass;
-    Value x = pass.take("x", view(parts_[i]));
-    if (rows_.is_live) x = where(pass.take("is_live", view(with_rank(*rows_.is_live, 3))) > 0, x, 0.0);
-    if (is_whole || copies_[0]) {
-      ReductionOptions across{.axis = is_whole ? std::vector{-2, -1} : std::vector{turns ? -2 : -1}, .keepdims = true};
-      if (so_far) across.initial = pass.take("so_far", view(*so_far));
-      so_far = builder_.empty(DType::float32, {matrices, is_whole ? 1 : rows, 1});
-      pass.store(absmax(x, across), view(*so_far));
-    }
-    if (!is_whole && copies_[1]) {
-      pass.store(absmax(x, {.axis = {turns ? -1 : -2}, .keepdims = true}),
-                 view(sliced(of_columns, 1, starts_[i], parts_[i].shape[2]).transposed()));
-    }
-    builder_.map(Epilogue(pass.names, pass.values, builder_.name), pass.arguments.inputs, pass.arguments.outputs,
-                 view(parts_[i]).shape, {rows_.offsets});
+    const bool turns = is_column_major(parts_[i]) && !rows_.live;
+    problem::TileCast job{.scaling = problem::TileCast::Scaling::none};
+    job.tensors[Role::source] = turns ? parts_[i].transposed() : parts_[i];
+    job.tensors[Role::gather] = rows_.live;
+    if (is_whole || copies_[0]) job.tensors[Role::maxima + (turns ? 1 : 0)] = maxima[0];
+    if (!is_whole && copies_[1])
+      job.tensors[Role::maxima + (turns ? 0 : 1)] = sliced(maxima[1], 1, starts_[i], parts_[i].shape[2]);
+    builder_.add({ops::casting(job, builder_.options)});
   }
-  if (!is_whole) return {so_far.value_or(of_columns), of_columns};
-  return {expanded(so_far.value(), {matrices, rows, 1}), expanded(so_far.value(), of_columns.shape)};
+  return maxima;
 }
 
 /// Where the lines of the only copy are contiguous in the source too, a kernel that holds them whole needs no maxima.

@@ -56,10 +56,8 @@ class Fp8Copies {
   using Allocate = std::function<TensorView(DType, const Dims&)>;
   /// Which rows there are, if not all.
   struct Rows {
-    /// Rows past the last of these may hold anything.
-    std::optional<TensorView> offsets = {};
-    /// Likewise the rows at which this column is 0.
-    std::optional<TensorView> is_live = {};
+    /// A vector that names them, and may have -1 too. Any other row may hold anything.
+    std::optional<TensorView> live = {};
     /// The copies have the source's rows at these indices, in these `groups`.
     std::optional<TensorView> gather = {};
     const PaddedGroups* groups = nullptr;

@@ -1,4 +1,4 @@
-// An expert layer: a sort, two ragged products and a combine, and before them perhaps the quantizing of x.
+// An expert layer: two products and a combine, and before them perhaps the quantizing of x.
 
 #include <algorithm>
 
@@ -7,15 +7,10 @@
 #include "gradient/multiply.hpp"
 #include "ops/call_checks.hpp"
 #include "recipes/fp8_experts.hpp"
-#include "recipes/moe_checks.hpp"
+#include "recipes/moe_dispatch.hpp"
 
 namespace gemmsmith::recipes {
 namespace {
-
-std::vector<Input> bias_inputs(const Argument& bias) {
-  if (!bias) return {};
-  return {bias.sizes.size() == 1 ? Input(bias.tensor()) : per_group(bias.tensor())};
-}
 
 /// The sum of a value over each expert's rows, or over all of them for a bias that the experts share.
 Value bias_gradient(const Value& value, const Argument& bias) {
@@ -97,29 +92,34 @@ class Moe final : public Rule {
     ops::CallChecks("moe", std::array{ops::CallChecks::Argument{"'out'", &y}}, 1)
         .require_type(y, {DType::bfloat16, DType::float16, DType::float32});
     const TensorView out = token_rows(y, layer.x, layer.x.sizes.back());
+    std::optional<ExpertsInFp8> fp8 = ExpertsInFp8::of(call, fp8_, layer);
     const auto indices = [&](const Dims& shape) { return builder.empty(DType::int32, shape); };
-    SortedSlots order{indices({layer.experts + 1}), indices({layer.slots}), {}, indices(layer.ids.tensor().shape)};
+    std::optional<SortedSlots> order;
     std::optional<TensorView> z;
     if (call.is_training()) {
       const Size slots = count_of(layer.ids.sizes);
       z = call.kept(hidden_.saved_type(dtype), {slots, layer.w_in.sizes[2]});
       const TensorView offsets = call.kept(DType::int32, {layer.w_in.sizes[0] + 1});
       order = order_in(offsets, call.kept(DType::int32, {3, slots.blocks(4, 4)}), layer);
+    } else if (fp8 || !Dispatch::skips_sort(builder, layer, format_.has_value())) {
+      order = {indices({layer.experts + 1}), indices({layer.slots}), {}, indices(layer.ids.tensor().shape)};
     }
 
-    std::optional<ExpertsInFp8> fp8 = ExpertsInFp8::of(call, fp8_, layer);
-    const TensorView y_rows = builder.padded(dtype, layer.slots, layer.hidden);
-    const Operand h = activate(builder, layer, order, z, fp8);
-    builder.product(layer_epilogue("moe", layer.bias_out ? "bias_out" : "", {}),
-                    {h,
-                     fp8 ? fp8->w_out.forward().front() : layer.w_out.operand(),
-                     bias_inputs(layer.bias_out),
-                     {y_rows},
-                     order.offsets});
-    const Dims by_token = as_rows(order.rows.shape);
-    builder.combine(y_rows, builder.reshape(order.rows, by_token), builder.reshape(layer.weights.tensor(), by_token),
-                    out,
-                    layer.residual ? std::optional(builder.reshape(layer.residual.tensor(), out.shape)) : std::nullopt);
+    const TensorView& given = layer.x.tensor();
+    Operand x = format_ ? Operand(quantized_x(builder, layer, *format_)) : builder.reshape(given, as_rows(given.shape));
+    if (order) builder.add({ops::sorting(layer.ids.tensor(), *order)});
+    if (fp8) x = fp8->of_tokens(Fp8Copies::Kind::activation, x.values(), order.value()).place_rows().fill().by_rows();
+
+    const Dispatch dispatch(builder, layer, order);
+    Operand h =
+        activate(builder, layer, dispatch, x, fp8 ? work::joined(fp8->w_in.forward(), -1) : layer.w_in.operand(), z,
+                 fp8 && fp8_.recipe() == Fp8::Recipe::block);
+    if (fp8 && h.quantized() == nullptr)
+      h = fp8->of_rows(Fp8Copies::Kind::activation, {h.values()}, order.value()).place_rows().fill().by_rows();
+    const TensorView y_rows = builder.padded(dtype, dispatch.rows(), layer.hidden);
+    dispatch.multiply_rows(layer_epilogue("moe", layer.bias_out ? "bias_out" : "", {}), h,
+                           fp8 ? fp8->w_out.forward().front() : layer.w_out.operand(), layer.bias_out, y_rows);
+    dispatch.combine(y_rows, out);
   }
 
   void backward(Call& call) const override {
@@ -139,23 +139,19 @@ class Moe final : public Rule {
       const TensorView rows = builder.reshape(indices, {layer.slots, 1});
       builder.combine(column, rows, scale ? std::optional(expanded(*scale, rows.shape)) : std::nullopt, out);
     };
-    // Two or three products read dy by row, so one copy costs less than a gather in each.
-    const TensorView dy_rows = builder.empty(dtype, {layer.slots, layer.hidden}), s = floats({layer.slots, 1});
-    builder.combine(dy, with_axis(order.tokens, -1), {}, dy_rows);
+    // Two products read dy by row. A copy's cost does not grow with their width, but that of their gathers does.
+    constexpr std::int64_t widest_gather = 1536;
+    const bool copies_dy = layer.inner > widest_gather || layer.bias_out;
+    const std::optional<TensorView> gather_dy = copies_dy ? std::nullopt : std::optional(order.tokens);
+    const TensorView dy_rows = copies_dy ? builder.empty(dtype, {layer.slots, layer.hidden}) : dy;
+    if (copies_dy) builder.combine(dy, with_axis(order.tokens, -1), {}, dy_rows);
+    const TensorView s = floats({layer.slots, 1});
     pick(layer.weights.tensor(), order.slots.value(), s);
     if (const auto& target = layer.residual.gradient(); target && call.cotangents[0])
       builder.contribute(*target, call.cotangents[0].value());
     std::optional<ExpertsInFp8> fp8 = ExpertsInFp8::of(call, fp8_, layer);
-    const PaddedGroups groups(builder, order.offsets, layer.slots);
-    // Those that a weight's gradient needs are made only for that.
-    const auto in_fp8 = [](Fp8Copies copies, bool by_rows, const Argument& weight) {
-      if (by_rows) copies.place_rows();
-      if (weight.is_wanted()) copies.place_columns();
-      return copies.fill();
-    };
-    using Kind = Fp8Copies::Kind;
-    const auto dy8 = fp8 ? std::optional(in_fp8(fp8->of_tokens(Kind::gradient, dy, order, &groups), true, layer.w_out))
-                         : std::nullopt;
+    std::optional<ExpertGradientsInFp8> in_fp8;
+    if (fp8) in_fp8.emplace(*fp8, layer, order, dy);
 
     Hidden::Backward first;
     const TensorView wide = Hidden::place_of_gradient(call, z, dtype),
@@ -170,13 +166,14 @@ class Moe final : public Rule {
     if (layer.weights.is_wanted()) first.store(sum(h * acc(), {{-1}}), ds);
     if (const auto& target = layer.bias_in.gradient())
       first.store(bias_gradient(whole, layer.bias_in), builder.place_for(*target, target->shape));
-    first.run(builder, dy8 ? Operand(dy8->by_rows()) : dy_rows,
+    if (!fp8) first.arguments.gather = gather_dy;
+    first.run(builder, in_fp8 ? Operand(in_fp8->dy_rows()) : dy_rows,
               fp8 ? fp8->w_out.backward() : work::transposed(layer.w_out.operand()), {}, order.offsets);
 
     Hidden::Backward biased;
     const Value by_row = biased.take("dy", dy_rows);
     if (layer.bias_out && layer.weights.is_wanted()) {
-      const Value term = by_row * biased.take("bias_out", bias_inputs(layer.bias_out)[0]);
+      const Value term = by_row * biased.take("bias_out", expert_bias(layer.bias_out));
       const Value total = sum(term, {.axis = {-1}, .initial = biased.take("ds", ds)});
       biased.store(total, ds = floats({layer.slots}));
     }
@@ -192,7 +189,7 @@ class Moe final : public Rule {
       const std::optional<TensorView>& target = layer.x.gradient();
       if (!target) return;
       // In float16, two experts' parts may cancel.
-      const TensorView dx_rows = builder.empty(wide.dtype, dy_rows.shape);
+      const TensorView dx_rows = builder.empty(wide.dtype, {layer.slots, layer.hidden});
       gradient::multiply(builder, dz, weight, scale, dx_rows, {order.offsets});
       builder.combine(dx_rows, builder.reshape(order.rows, as_rows(order.rows.shape)), {},
                       builder.place_for(*target, dy.shape));
@@ -200,17 +197,10 @@ class Moe final : public Rule {
     if (const auto& target = layer.weights.gradient())
       pick(ds, order.rows, builder.place_for(*target, {layer.slots, 1}));
     const auto x = [&] { return builder.reshape(layer.x.tensor(), dy.shape); };
-    if (fp8) {
-      fp8->pull_to_weight(layer.w_out, in_fp8(fp8->of_rows(scaled_h, order, &groups), false, layer.w_out), dy8.value(),
-                          groups);
-      const Fp8Copies dz = in_fp8(fp8->of_dz(wide, layer.w_in, order, groups), true, layer.w_in);
-      pull_to_x(dz.by_rows(), fp8->w_in.backward(), {});
-      fp8->pull_to_weight(layer.w_in, in_fp8(fp8->of_tokens(Kind::activation, x(), order, &groups), false, layer.w_in),
-                          dz, groups);
-      return;
-    }
+    if (in_fp8) return in_fp8->pull(scaled_h, wide, x(), [&](const auto& dz, const auto& b) { pull_to_x(dz, b, {}); });
     weight_gradients(builder, layer.w_out, false, {dy_rows},
-                     gradient::narrowed(builder, scaled_h, dtype, order.offsets), {.k_offsets = order.offsets});
+                     gradient::narrowed(builder, scaled_h, dtype, order.offsets),
+                     {.k_offsets = order.offsets, .gather = gather_dy});
     const gradient::Narrowed dz = gradient::narrowed(builder, wide, dtype, order.offsets);
     pull_to_x(dz.values, work::transposed(layer.w_in.operand()), dz.scale);
     weight_gradients(builder, layer.w_in, true, {x()}, dz, {.k_offsets = order.offsets, .gather = order.tokens});
@@ -224,34 +214,22 @@ class Moe final : public Rule {
     return {call, hidden_.activation.is_gated(), format_};
   }
 
-  /// Sorts the slots, runs the first product, and returns the second's operand. `z` gets the pre-activation.
-  Operand activate(Builder& builder, const MoeLayer& layer, const SortedSlots& order,
-                   const std::optional<TensorView>& z, std::optional<ExpertsInFp8>& fp8) const {
-    const TensorView& given = layer.x.tensor();
-    Operand x = format_ ? Operand(quantized_x(builder, layer, *format_)) : builder.reshape(given, as_rows(given.shape));
-    builder.add({ops::sorting(layer.ids.tensor(), order)});
-    if (fp8) x = fp8->of_tokens(Fp8Copies::Kind::activation, x.values(), order).place_rows().fill().by_rows();
-
-    // Only scales of blocks can be found within a tile.
-    const bool has_fp8_blocks = fp8 && fp8_.recipe() == Fp8::Recipe::block;
+  /// Runs the first product, and returns the second's operand. `z` gets the pre-activation. Of the scales for training
+  /// in fp8, only those of blocks can be found within a tile.
+  Operand activate(Builder& builder, const MoeLayer& layer, const Dispatch& dispatch, const Operand& x,
+                   const Operand& weight, const std::optional<TensorView>& z, bool has_fp8_blocks) const {
     const std::optional<Format> format = has_fp8_blocks ? Format::float8_e4m3fn : format_;
     const QuantizeOptions quantizing{activation_block(format.value_or(Format::int8)), has_fp8_blocks};
     const Operand h =
-        format ? Operand(quantized_rows(builder, *format, layer.slots, layer.inner, activation_block(*format)))
-               : Operand(builder.padded(given.dtype, layer.slots, layer.inner));
+        format ? Operand(quantized_rows(builder, *format, dispatch.rows(), layer.inner, activation_block(*format)))
+               : Operand(builder.padded(layer.x.tensor().dtype, dispatch.rows(), layer.inner));
     std::vector outputs = {h.values()};
     if (format) outputs.push_back(h.quantized()->scales);
     if (z) outputs.push_back(*z);
     const Tail tail{hidden_.layout, false, format, quantizing, hidden_.activation, z.has_value()};
-    builder.product(layer_epilogue("moe", layer.bias_in ? "bias_in" : "", tail),
-                    {x,
-                     fp8 ? work::joined(fp8->w_in.forward(), -1) : layer.w_in.operand(),
-                     bias_inputs(layer.bias_in),
-                     outputs,
-                     order.offsets,
-                     {},
-                     order.tokens});
-    return fp8 && !format ? fp8->of_rows(h.values(), order).place_rows().fill().by_rows() : h;
+    dispatch.multiply_tokens(layer_epilogue("moe", layer.bias_in ? "bias_in" : "", tail), x, weight, layer.bias_in,
+                             outputs);
+    return h;
   }
 
   std::optional<Format> format_;

@@ -275,8 +275,8 @@ Sum SharedInput::pull_to_input(const std::vector<gradient::Narrowed>& dz) {
 }
 
 Addend SharedInput::fp8_input_gradient(const std::vector<gradient::Narrowed>& dz) {
-  const auto scale_of = [](const gradient::Narrowed& own) { return own.scale ? own.scale->data : nullptr; };
-  const bool share_scale = std::ranges::count(dz, scale_of(dz.front()), scale_of) == std::ssize(dz);
+  const bool share_scale =
+      std::ranges::all_of(dz, [&](const auto& own) { return is_same_scale(own.scale, dz.front().scale); });
   std::vector<TensorView> parts;
   for (const auto& [values, scale] : dz) {
     const bool is_scaled = scale && !share_scale;

@@ -5,13 +5,12 @@ namespace {
 
 /// Both as the two segments of one product, if they can be.
 std::optional<Addend> paired(const Addend& first, const Addend& second) {
-  const auto scale_of = [](const Addend& own) { return own.scale ? own.scale->data : nullptr; };
   const auto is_single = [](const Addend& own) {
     return !own.mask && work::is_plain(own.a) && own.b.continuation() == nullptr && own.b.quantized() == nullptr;
   };
-  const bool are_alike = scale_of(first) == scale_of(second) && work::kind_of(first.b) == work::kind_of(second.b) &&
-                         first.a.values().dtype == second.a.values().dtype &&
-                         first.b.values().dtype == second.b.values().dtype;
+  const bool are_alike =
+      is_same_scale(first.scale, second.scale) && work::kind_of(first.b) == work::kind_of(second.b) &&
+      first.a.values().dtype == second.a.values().dtype && first.b.values().dtype == second.b.values().dtype;
   if (!is_single(first) || !is_single(second) || !are_alike) return std::nullopt;
   const std::optional<TensorView> whole = as_one_matrix(first.a.values(), second.a.values());
   return Addend{whole ? Operand(*whole) : work::joined({first.a, second.a}, -1), work::joined({first.b, second.b}, -2),

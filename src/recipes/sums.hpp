@@ -28,6 +28,10 @@ struct Sum {
   bool is_backward = false;
 };
 
+inline bool is_same_scale(const std::optional<TensorView>& first, const std::optional<TensorView>& second) {
+  return first && second ? first->data == second->data : !first && !second;
+}
+
 /// Two matrices as one, if the columns of the second follow those of the first.
 std::optional<TensorView> as_one_matrix(TensorView first, const TensorView& second);
 

@@ -151,8 +151,9 @@ double Work::flops() const {
     if (product == nullptr || product->is_rare || product->epilogue.graph().has_passes) continue;
     const problem::Shapes shapes = problem::infer_shapes(product->epilogue.graph(), product->arguments);
     const auto size = [](std::int64_t count) { return static_cast<double>(count); };
-    total += 2 * size(shapes.ragged ? 1 : element_count(shapes.batch)) * size(shapes.m) * size(shapes.widths.n) *
-             size(shapes.k);
+    const double rows = product->picks ? size(product->picks->shape[0])
+                                       : size(shapes.ragged ? 1 : element_count(shapes.batch)) * size(shapes.m);
+    total += 2 * rows * size(shapes.widths.n) * size(shapes.k);
   }
   return total;
 }
@@ -181,7 +182,8 @@ Explanation Work::explain(std::string_view arch) const {
     }
     for (const work::Step& step : company.steps) {
       if (const auto* product = std::get_if<work::ProductCall>(&step.call))
-        add(gemmsmith::explain(problem::of_step(product->epilogue, product->arguments, product->options), arch));
+        add(gemmsmith::explain(
+            problem::of_step(product->epilogue, product->arguments, product->options, product->picks), arch));
     }
   }
   return whole;

@@ -45,6 +45,8 @@ struct ProductCall {
   Options options;
   /// Whether it is ragged and as a rule has no rows, so that its operations are not counted.
   bool is_rare = false;
+  /// See `problem::Product::picks`. Each stands for one row's operations.
+  std::optional<TensorView> picks = {};
 };
 
 /// `combine`, or its transpose.

@@ -164,8 +164,8 @@ Steps plan_side_by_side(std::span<const Product> products, const Options& option
 
 bool can_run_side_by_side(const Product& product, const Options& options) {
   // More blocks than `max_sms` would take more SMs.
-  return product.has_positions() && !product.empty() && !product.groups && !product.gather && !product.row_sum &&
-         product.workspace_bytes == 0 && !options.max_sms;
+  return product.has_positions() && !product.empty() && !product.has_listed_batch() && !product.gather &&
+         !product.row_sum && product.workspace_bytes == 0 && !options.max_sms;
 }
 
 }  // namespace gemmsmith::cuda

@@ -55,6 +55,8 @@ Launch::Launch(const Step& step)
     geometry_.offsets = describe_indices(offsets_.emplace(product.groups->offsets), product.groups->extent);
   if (product.row_sum) {
     geometry_.indices = describe_indices(indices_.emplace(product.row_sum->indices), product.row_sum->source.rows);
+  } else if (product.picks) {
+    geometry_.indices = describe_indices(indices_.emplace(*product.picks), product.batch[0]);
   } else if (const auto gathered = std::ranges::find_if(tensors_, &problem::Matrix::gathered, &KernelTensor::matrix);
              product.gather && gathered != tensors_.end()) {
     const problem::Matrix& source = gathered->matrix;

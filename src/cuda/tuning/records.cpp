@@ -123,7 +123,11 @@ Key key_of(const problem::Product& product, const Options& options, std::string_
   Key key;
   key.gpu = fmt::format("{}, {}, {} SMs", gpu, target.name(), target.limited_to(options.max_sms).sms);
   if (!product.batch.empty())
-    key.problem = fmt::format("{}={} ", product.groups ? "groups" : "batch", element_count(product.batch));
+    key.problem = fmt::format("{}={} ",
+                              product.groups  ? "groups"
+                              : product.picks ? "picks"
+                                              : "batch",
+                              product.matrices());
   key.problem += fmt::format("M<={} N={} K{}={}, {} times {}", bucket_of(product.rows), sizes_of(product).columns,
                              has_ragged_k ? "<" : "", has_ragged_k ? bucket_of(product.depth) : product.depth,
                              describe(product.a), describe(product.b.front()));

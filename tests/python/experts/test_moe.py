@@ -79,6 +79,30 @@ def test_any_number_of_tokens_and_choices(backend, tokens, top_k):
 
 
 @on_each_device
+@pytest.mark.parametrize("n_major", [False, True])
+@pytest.mark.parametrize(("tokens", "top_k", "experts"), [(1, 10, 600), (4, 8, 5), (3, 2, 1), (2, 17, 600)])
+def test_a_few_tokens(backend, tokens, top_k, experts, n_major):
+    """Up to 32 slots are not sorted, and may repeat an expert."""
+    layer = layer_of(backend, (tokens,), top_k, experts=experts, inner=32, bias=True)
+    if n_major:
+        layer |= {name: backend.from_numpy(backend.to_numpy(layer[name]), BF16) for name in ("w_in", "w_out")}
+    check_layer(backend, layer)
+    check_layer(backend, layer | {"ids": backend.indices(np.full((tokens, top_k), -1))})
+
+
+@on_each_device
+@with_each_poison
+def test_an_expert_harms_only_the_tokens_that_chose_it(backend, poison):
+    x, weights = backend.from_numpy(np.ones((3, 64)), BF16), backend.from_numpy(np.array([[1, np.nan]] * 3), FP32)
+    w_in = backend.from_numpy(np.array([1, np.nan, 3])[:, None, None] * np.ones((64, 64)), BF16).swapaxes(1, 2)
+    w_out = backend.from_numpy(np.tile(np.eye(64), (3, 1, 1)), BF16).swapaxes(1, 2)
+    ids = backend.indices([[2, -1], [1, 3], [0, 2**32 + 1]], "int64")
+    with poisoned_allocations(poison):
+        y = backend.to_numpy(gs.moe(x, ids, weights, w_in, w_out, activation=gs.abs, residual=x))
+    np.testing.assert_array_equal(y, np.array([[193], [np.nan], [65]]).repeat(64, 1))
+
+
+@on_each_device
 def test_more_slots_than_one_block_sorts(backend):
     check_layer(backend, layer_of(backend, (700,), 4))
 

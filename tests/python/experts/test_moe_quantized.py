@@ -73,6 +73,32 @@ def test_other_kinds_of_weight(kind):
     check_gradients(functools.partial(ours, *weights), functools.partial(twin, *map(real, weights)), *tensors)
 
 
+OTHER_KINDS = {
+    "packed": lambda w: gs.pack(gs.quantize(w, "mxfp4").mT).mT,
+    "sparse": lambda w: gs.sparse24(w.bfloat16().mT, prune=True).mT,
+    "shared": lambda w: w[:1].expand(w.shape),
+}
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize(
+    ("kind", "format"), [*((kind, None) for kind in KINDS | OTHER_KINDS), ("blocks", FP8), ("packed", "mxfp8")]
+)
+@torch.no_grad()
+def test_a_few_tokens_get_what_they_get_among_many(device, dtype, kind, format):
+    dtype = torch.bfloat16 if kind == "sparse" else dtype
+    (x, weights, bias_in, bias_out), _ = layer_of("plain", device, dtype)
+    dense = leaves((E, 2 * INNER, H), (E, H, INNER), scale=1 / 16, device=device, dtype=dtype, seed=3)
+    w_in, w_out = ((KINDS | OTHER_KINDS)[kind](w.detach()).mT for w in dense)
+    options = {"bias_in": bias_in, "bias_out": bias_out, "quantize_activations": format}
+    ids = IDS.to(device)
+    many = gs.moe(x, ids, weights, w_in, w_out, **options).float()
+    for some in (slice(1), slice(5, 9)):
+        few = gs.moe(x[some], ids[some], weights[some], w_in, w_out, **options).float()
+        # Sums in another order may round the other way.
+        assert (few - many[some]).norm() <= 2**-8 * many[some].norm()
+
+
 @functools.cache
 def first_product(format):
     return gs.fuse(lambda acc, bias: gs.quantize(gs.swiglu(*gs.halves(acc + bias)), format, block=(1, 128)))

@@ -102,8 +102,9 @@ class TileCaster {
       : parameters_(parameters), tile_(tile), shared_(shared), square_(parameters, tile) {}
 
   GEMMSMITH_DEVICE void run(u32 index) const {
-    const bool is_given = Config::scaling == CastScaling::given;
-    float greatest = is_given && has_way(own_way()) ? tile_.maximum(parameters_, own_way(), own_line()) : 0;
+    if constexpr (Config::scaling == CastScaling::none) return measure();
+    const u32* given = Config::scaling == CastScaling::given ? own_maximum() : nullptr;
+    float greatest = given != nullptr ? __uint_as_float(*given) : 0;
     if constexpr (Config::has_fingerprints) {
       if (is_unchanged(index, greatest)) return;
     }
@@ -122,6 +123,19 @@ class TileCaster {
   static GEMMSMITH_DEVICE bool has_way(int way) { return (Config::ways >> way & 1) != 0; }
   static GEMMSMITH_DEVICE int own_way() { return threadIdx.x / cast_tile; }
   static GEMMSMITH_DEVICE u32 own_line() { return threadIdx.x % cast_tile; }
+
+  GEMMSMITH_DEVICE u32* own_maximum() const {
+    return has_way(own_way()) ? tile_.maximum(parameters_, own_way(), own_line()) : nullptr;
+  }
+
+  /// A maximum is the same in any order. Where all lines share one, only a warp's greatest goes there.
+  GEMMSMITH_DEVICE void measure() const {
+    u32* place = own_maximum();
+    const u32 own = __float_as_uint(line_maximum());
+    const bool is_shared = parameters_.tensors[CastRole::maxima + own_way()].bytes[1] == 0;
+    const u32 holders = __ballot_sync(~0U, own == __reduce_max_sync(~0U, own) && place != nullptr);
+    if (is_shared ? threadIdx.x % warp_size + 1 == __ffs(holders) : place != nullptr) atomicMax(place, own);
+  }
 
   template <class Visit>
   static GEMMSMITH_DEVICE void for_each_way(const Visit& visit) {
@@ -229,7 +243,9 @@ GEMMSMITH_DEVICE void cast_kernel(const CastParameters& parameters) {
   __shared__ __align__(16) CastShared shared;
   await_previous_kernel();
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < parameters.tiles; index += gridDim.x) {
+  for (u32 turn = blockIdx.x; turn < parameters.tiles; turn += gridDim.x) {
+    // The tiles that were measured last are still in the L2 cache.
+    const u32 index = Config::scaling == CastScaling::given ? parameters.tiles - 1 - turn : turn;
     const CastTile tile(parameters, index);
     if (!tile.is_idle) TileCaster<Config>(parameters, tile, shared).run(index);
     __syncthreads();

@@ -15,8 +15,9 @@ struct CastRole {
   static constexpr int offsets = 7, starts = 8, tile_groups = 9, gather = 10, fingerprints = 11, count = 12;
 };
 
-/// What has one scale: each line of a tile, each tile, or each whole line, whose greatest magnitude is given.
-enum class CastScaling : u8 { of_lines, of_tiles, given };
+/// What has one scale: each line of a tile, each tile, or each whole line, whose greatest magnitude is given. With
+/// `none` nothing is cast, and those magnitudes are found.
+enum class CastScaling : u8 { of_lines, of_tiles, given, none };
 
 struct CastParameters {
   struct Tensor {
@@ -76,10 +77,10 @@ struct CastTile {
   /// The tile's number along its lines.
   GEMMSMITH_SHARED u32 along(int way) const { return way == 0 ? across : down; }
 
-  /// The given greatest magnitude of a line.
-  GEMMSMITH_SHARED float maximum(const CastParameters& parameters, int way, u32 line) const {
+  /// Where the bits of a line's greatest magnitude are, or null. They rise with it, and NaN's are the greatest.
+  GEMMSMITH_SHARED u32* maximum(const CastParameters& parameters, int way, u32 line) const {
     const u32 found = way == 0 ? source_row(parameters, line) : stored_line(parameters, way, line);
-    return found == none ? 0 : *parameters.tensors[CastRole::maxima + way].at<float>(matrix, found);
+    return found == none ? nullptr : parameters.tensors[CastRole::maxima + way].at<u32>(matrix, found);
   }
 
   /// Of the lines that share a scale, one stores it.

@@ -7,9 +7,9 @@
 
 namespace gemmsmith::device {
 
-/// How many batch axes a kernel walks, and which axis is ragged.
+/// How many batch axes a kernel walks, and which axis is ragged, and whether it has `problem::Product::picks`.
 template <class C>
-concept AxesConfig = requires { has(C::batch_rank, C::ragged, C::cuts_steps); };
+concept AxesConfig = requires { has(C::batch_rank, C::ragged, C::cuts_steps, C::picks); };
 
 template <bool early = false>
 GEMMSMITH_DEVICE u32 offset_at(const Geometry& geometry, u32 index) {
@@ -24,10 +24,26 @@ GEMMSMITH_DEVICE Span span_of(const Geometry& geometry, u32 group) {
   return {begin, max(begin, offset_at<early>(geometry, group + 1))};
 }
 
-/// Has a warp bring the first 256 offsets into the L1 cache at once, so that a `LineFinder` waits for memory only once.
+/// Has a warp bring the first 1024 offsets into the L1 cache at once, so that a `LineFinder` waits for memory only
+/// once.
 GEMMSMITH_DEVICE void touch_offsets(const Geometry& geometry) {
-  const u32 index = min(threadIdx.x % warp_size * 8 + 8, geometry.groups);
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(geometry.offsets.data + index * geometry.offsets.row_bytes));
+#pragma unroll 1
+  for (u32 first = 0; first < min(geometry.groups, 1024); first += 8 * warp_size) {
+    const u32 index = min(first + threadIdx.x % warp_size * 8 + 8, geometry.groups);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(geometry.offsets.data + index * geometry.offsets.row_bytes));
+  }
+}
+
+/// Turns a tile's place among the distinct picks into its matrix, for a whole warp. False if there are not that many.
+template <bool early>
+GEMMSMITH_DEVICE bool pick_matrix(const Geometry& geometry, Tile& tile) {
+  const u32 thread = threadIdx.x % warp_size, below = (1U << thread) - 1;
+  const Index pick = thread < geometry.groups ? Index::load<early>(geometry.indices, thread) : Index();
+  const bool exists = pick.is_within(geometry.indices);
+  const bool is_first = (__match_any_sync(~0U, exists ? pick.low : ~0U) & below) == 0 && exists;
+  const u32 place = __popc(__ballot_sync(~0U, is_first) & below);
+  tile.batch[0] = __reduce_min_sync(~0U, is_first && place == tile.batch[0] ? pick.low : ~0U);
+  return tile.batch[0] != ~0U;
 }
 
 /// Finds the group of each line of tiles, for a whole warp that asks in rising order. It looks at 32 groups at a time.
@@ -44,9 +60,8 @@ class LineFinder {
 
   /// False if there are not that many lines.
   GEMMSMITH_DEVICE bool find(const Geometry& geometry, u32 line, Found& found) {
-    for (u32 seen; line >= (seen = __shfl_sync(~0U, end_line_, warp_size - 1)); look_further(geometry, seen)) {
-      if (end_group_ >= geometry.groups) return false;
-    }
+    if (const u32 seen = __shfl_sync(~0U, end_line_, warp_size - 1); line >= seen && !look_for(geometry, line, seen))
+      return false;
     const u32 owner = __popc(__ballot_sync(~0U, end_line_ <= line));
     found.group = end_group_ - warp_size + owner;
     found.rows = {__shfl_sync(~0U, rows_.begin, owner), __shfl_sync(~0U, rows_.end, owner)};
@@ -55,17 +70,24 @@ class LineFinder {
   }
 
  private:
-  GEMMSMITH_DEVICE void look_further(const Geometry& geometry, u32 lines_before) {
+  /// Moves on to the groups that have `line`. Those that it has looked at so far have `lines_before`.
+  GEMMSMITH_DEVICE bool look_for(const Geometry& geometry, u32 line, u32 lines_before) {
     const u32 thread = threadIdx.x % warp_size;
-    rows_ = end_group_ + thread < geometry.groups ? span_of<early>(geometry, end_group_ + thread) : Span();
-    end_group_ += warp_size;
-    end_line_ = Shares{rows_}.lines();
+    for (u32 lines = 0; lines_before + lines <= line; lines = __reduce_add_sync(~0U, end_line_)) {
+      lines_before += lines;
+      end_line_ = lines_before;
+      if (end_group_ >= geometry.groups) return false;
+      rows_ = end_group_ + thread < geometry.groups ? span_of<early>(geometry, end_group_ + thread) : Span();
+      end_group_ += warp_size;
+      end_line_ = Shares{rows_}.lines();
+    }
 #pragma unroll
     for (u32 distance = 1; distance < warp_size; distance *= 2) {
       const u32 earlier = __shfl_up_sync(~0U, end_line_, distance);
       if (thread >= distance) end_line_ += earlier;
     }
     end_line_ += lines_before;
+    return true;
   }
 
   u32 end_group_ = 0;

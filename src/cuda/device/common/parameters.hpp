@@ -82,9 +82,10 @@ struct Geometry {
   u32 segment_depths[2] = {};
   /// Under ragged rows it numbers one matrix, with the most rows that the groups could have once padded to tiles.
   TileOrder order;
+  /// Or the number of picks.
   u32 groups = 0;
   Indices offsets = {};
-  /// The rows that a gather, or a row sum, reads.
+  /// The rows that a gather or a row sum reads, or the picks.
   Indices indices = {};
   RankedGroup* longest_first = nullptr;
   /// If it is null, clusters take tiles in turn.

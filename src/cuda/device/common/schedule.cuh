@@ -91,7 +91,7 @@ class TileRing : public Ring<scheduled_tiles, Config::tile_barriers> {
 
 /// Whether every warp can work out its cluster's first tile, and so need not wait for the scheduler.
 template <class Config>
-constexpr bool knows_first_tile = Config::ragged == Ragged::none;
+constexpr bool knows_first_tile = Config::ragged == Ragged::none && !Config::picks;
 
 /// The number of the cluster's next tile, for the whole warp. `sent` tiles have been made known to its loader.
 template <class Config>

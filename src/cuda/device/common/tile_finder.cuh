@@ -71,8 +71,8 @@ GEMMSMITH_DEVICE Span steps_of(const Geometry& geometry, const Tile& tile) {
   return {first, min(first + geometry.splits.steps, geometry.k_steps)};
 }
 
-/// Turns the number of a cluster's tile into the tile of the block at `place`. Under ragged rows a whole warp must ask,
-/// in rising order. See `LineFinder` for `early`.
+/// Turns the number of a cluster's tile into the tile of the block at `place`. Under ragged rows or picks a whole
+/// warp must ask, in rising order. See `LineFinder` for `early`.
 template <class Config, bool early = false>
 class TileFinder {
   using Place = ClusterPlace<Config>;
@@ -87,7 +87,7 @@ class TileFinder {
     if (Config::splits_k && index >= splits.whole_tiles) {
       index -= splits.whole_tiles;
       // Neighbours share operands if they sum the same k. But groups come in order, and a cluster holds one tile.
-      if constexpr (Config::ragged == Ragged::none && !Config::joins_in_cluster) {
+      if constexpr (Config::ragged == Ragged::none && !Config::picks && !Config::joins_in_cluster) {
         split = splits.tiles.divide(index);
       } else {
         split = index;
@@ -100,6 +100,7 @@ class TileFinder {
       if (!find_in_groups(geometry, index, place, tile)) return false;
     } else {
       tile = geometry.order.at<Config::batch_rank>(index);
+      if (Config::picks && !pick_matrix<early>(geometry, tile)) return false;
       const u32 height = has_own_height<Config> ? geometry.tile_height : Config::tile_rows;
       tile.row = (tile.row * Config::cluster_rows + place.row) * height;
       tile.row_end = has_own_height<Config> ? min(tile.row + height, geometry.rows) : geometry.rows;

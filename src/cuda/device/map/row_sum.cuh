@@ -35,10 +35,10 @@ class RowSum<Config, PortList<Source, Weights...>> {
   struct Packets {
     typename SourceRun::Packet packets[SourceRun::packets];
 
-    GEMMSMITH_DEVICE void load(const GlobalMatrix<Source>& source, u32 row, const Tile& at) {
+    GEMMSMITH_DEVICE void load(const GlobalMatrix<Source>& source, u32 row, i64 shift, const Tile& at) {
 #pragma unroll
       for (int i = 0; i < SourceRun::packets; ++i)
-        packets[i] = reinterpret_cast<const typename SourceRun::Packet*>(source.at(row, at.column))[i];
+        packets[i] = reinterpret_cast<const typename SourceRun::Packet*>(source.at(row, at.column) + shift)[i];
     }
     GEMMSMITH_DEVICE void unpack(RunWords& words) const {
 #pragma unroll
@@ -48,10 +48,10 @@ class RowSum<Config, PortList<Source, Weights...>> {
   struct Elements {
     typename Source::Element::Stored elements[Config::run];
 
-    GEMMSMITH_DEVICE void load(const GlobalMatrix<Source>& source, u32 row, const Tile& at) {
+    GEMMSMITH_DEVICE void load(const GlobalMatrix<Source>& source, u32 row, i64 shift, const Tile& at) {
 #pragma unroll
       for (int i = 0; i < Config::run; ++i)
-        elements[i] = source.contains(at.row, at.column + i) ? *source.at(row, at.column + i) : 0;
+        elements[i] = source.contains(at.row, at.column + i) ? source.at(row, at.column + i)[shift] : 0;
     }
     GEMMSMITH_DEVICE void unpack(RunWords& words) const {
 #pragma unroll
@@ -88,7 +88,8 @@ class RowSum<Config, PortList<Source, Weights...>> {
       };
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        if (exists(i)) loaded[i].load(source, rows[i].low, at);
+        const i64 shift = (at.row + i / terms) * parameters.tensors[Source::tensor].term_stride;
+        if (exists(i)) loaded[i].load(source, rows[i].low, shift, at);
       }
 #pragma unroll
       for (int i = 0; i < count; ++i) {

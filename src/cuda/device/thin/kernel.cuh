@@ -32,6 +32,7 @@ GEMMSMITH_DEVICE bool find_thin_tile(const Geometry& geometry, u32 index, Tile& 
     tile = {found.rows.begin + (line - found.first_line) * thin_rows, index, {found.group}, found.rows.end};
   } else {
     tile = geometry.order.at<Config::batch_rank>(index);
+    if (Config::picks && !pick_matrix<early>(geometry, tile)) return false;
     tile.row *= thin_rows;
     tile.row_end = geometry.rows;
   }
@@ -107,7 +108,7 @@ GEMMSMITH_DEVICE void thin_kernel(const Parameters& parameters) {
     tile.row_end - tile.row <= 8 ? multiply_thin_tile<Config, Epilogue, 1>(parameters, tile, shared)
                                  : multiply_thin_tile<Config, Epilogue, 2>(parameters, tile, shared);
     __syncthreads();
-    if constexpr (Config::ragged != Ragged::rows) {
+    if constexpr (Config::ragged != Ragged::rows && !Config::picks) {
       // A dense tile is quickly found again, and holding it through the product would spill.
       asm volatile("" : "+r"(index));
       find_thin_tile<Config, false>(geometry, index, tile);

@@ -66,12 +66,17 @@ bool moves_whole_runs(const KernelTensors& tensors) {
 Step map_step(problem::Product product, const Target& target) {
   product.a.gathered = false;
   product.b.clear();
+  product.picks.reset();
   if (product.is_ragged(problem::Groups::Axis::depth)) product.groups.reset();
   // On a GPU a group's terms end where its last piece does.
   if (product.is_ragged(problem::Groups::Axis::pieces)) product.inputs.front().terms_end = 0;
   KernelTensors tensors = port_tensors(product);
   const std::optional<problem::RowSum>& sum = product.row_sum;
-  if (sum) tensors.sources.push_back({sum->source, has_aligned_rows(sum->source) ? Access::vector : Access::direct});
+  if (sum) {
+    const bool is_aligned =
+        has_aligned_rows(sum->source) && sum->source.term_stride * size_of(sum->source.dtype) % 16 == 0;
+    tensors.sources.push_back({sum->source, is_aligned ? Access::vector : Access::direct});
+  }
   // A row sum's weights have no say in the layout.
   Runs runs = choose_runs(product, tensors.all());
   if (sum && sum->weights) tensors.sources.push_back({*sum->weights});
@@ -84,7 +89,8 @@ Step map_step(problem::Product product, const Target& target) {
                     .variant = "_" + tile,
                     .blocks_per_sm = runs.are_whole && runs.rows_per_thread > runs.rows_in_flight ? 2 : 1};
   skeleton.define_runs(runs);
-  skeleton.define("terms_in_flight", sum && sum->indices.columns > 1 ? 4 : 1);
+  // Only a few tokens have sources of their own, and then all that counts is how often a thread waits.
+  skeleton.define("terms_in_flight", !sum || sum->indices.columns == 1 ? 1 : sum->source.term_stride != 0 ? 12 : 4);
   skeleton.define_axes(product);
   const std::int64_t padding = runs.rows_per_thread > 1 && product.groups ? runs.rows_per_thread * product.batch[0] : 0;
   const device::Geometry geometry =

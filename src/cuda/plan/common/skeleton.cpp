@@ -53,8 +53,10 @@ void Skeleton::define_axes(const problem::Product& product) {
   constexpr std::string_view axes[] = {"none", "rows", "depth", "pieces"};
   const std::string_view axis = axes[static_cast<int>(ragged_axis(product))];
   define("batch_rank", batch_rank(product)).define("cuts_steps", cuts_steps(product));
+  define("picks", product.picks.has_value());
   members += fmt::format("  static constexpr Ragged ragged = Ragged::{};\n", axis);
   if (product.groups) variant += fmt::format("_ragged_{}", axis);
+  if (product.picks) variant += "_picks";
   if (gathers(product)) variant += "_gather";
   if (product.row_sum) variant += "_row_sum";
 }

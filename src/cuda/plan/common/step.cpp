@@ -14,7 +14,7 @@ LaunchShape Step::launch_shape() const {
 
 device::Geometry make_geometry(const problem::Product& product, int rows, int width, const Bands& bands,
                                std::optional<std::int64_t> padding) {
-  const std::int64_t groups = product.groups ? product.batch[0] : 0;
+  const std::int64_t groups = product.groups ? product.batch[0] : product.picks ? product.picks->rows : 0;
   const bool has_ragged_rows = product.is_ragged(problem::Groups::Axis::rows);
   const std::int64_t added = has_ragged_rows ? padding.value_or(sizes_of(product).batch * (rows - 1)) : 0;
   const std::int64_t down = ceil_div(product.rows + added, rows);
@@ -23,6 +23,7 @@ device::Geometry make_geometry(const problem::Product& product, int rows, int wi
   device::u32 sizes[device::batch_axes];
   for (int axis = 0; axis < device::batch_axes; ++axis) {
     sizes[axis] = axis < product.batch.size() && !has_ragged_rows ? product.batch[-1 - axis] : 1;
+    if (axis == 0 && product.picks) sizes[axis] = product.matrices();
     count *= sizes[axis];
   }
   if (count > INT32_MAX) fail("the result takes {} tiles, but the limit is 2^31 - 1. Split the batch.", count);

@@ -11,7 +11,7 @@ using Axis = problem::Groups::Axis;
 using problem::Product;
 
 Sizes sizes_of(const Product& product) {
-  Sizes sizes{element_count(product.batch), product.rows, product.width * product.epilogue.acc_lanes, product.depth};
+  Sizes sizes{product.matrices(), product.rows, product.width * product.epilogue.acc_lanes, product.depth};
   if (product.is_ragged(Axis::depth)) sizes.depth = ceil_div(sizes.depth, sizes.batch);
   if (product.is_ragged(Axis::rows)) {
     sizes.batch = std::min(sizes.batch, sizes.rows);
@@ -74,7 +74,7 @@ bool is_quantizing(const Product& product) {
 }
 
 int batch_rank(const Product& product) {
-  if (product.groups) return 1;
+  if (product.has_listed_batch()) return 1;
   return product.batch.empty() ? 0 : device::batch_axes;
 }
 

@@ -41,9 +41,11 @@ inline int terms_of(const problem::Product& product) {
 inline bool expands(const problem::Product& product) {
   return size_of(product.b.front().dtype) < size_of(product.a.dtype) && terms_of(product) == 1;
 }
-/// Whether a kernel that starts early can tell which weights it needs. A gathered product tends to follow the kernel
-/// that writes its offsets.
-inline bool can_guess_weights(const problem::Product& product) { return !(product.groups && product.gather); }
+/// Whether a kernel that starts early can tell which weights it needs. A product whose groups or picks share their
+/// A tends to follow the kernel that writes those.
+inline bool can_guess_weights(const problem::Product& product) {
+  return product.picks ? product.a.batch_strides[0] != 0 : !(product.groups && product.gather);
+}
 
 /// The k that one stage holds, which is one k step.
 inline int stage_depth_of(const problem::Product& product) { return device::line_bytes / size_of(product.a.dtype); }

@@ -175,7 +175,8 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
   if (gathers(product) && config.cluster_columns > 1)
     return refuse("blocks cannot share the rows that their loaders gather");
 
-  if (config.joins_in_cluster && product.groups) return refuse("a cluster cannot join the parts of a ragged product");
+  if (config.joins_in_cluster && product.has_listed_batch())
+    return refuse("a cluster cannot join the parts of a ragged product");
 
   const Summation summation = choose_summation(config, product);
   if (summation.promotes && config.accumulators() + summation.wgmma_columns / 2 > 192) {

@@ -57,7 +57,7 @@ Ladder::Ladder(const Kernel& kernel, const Oriented& computes, const Target& tar
   // A sparse operand is the weight, and so M counts the other one's columns.
   const bool is_m_columns = computes.orientation != Orientation::plain || product.is_sparse();
   (tokens_are_depth(product) ? sizes_.depth : is_m_columns ? sizes_.columns : sizes_.rows) = 0;
-  sizes_.batch = product.groups ? product.batch[0] : product.batch.empty() ? 1 : typical_batch;
+  sizes_.batch = product.has_listed_batch() || product.batch.empty() ? product.matrices() : typical_batch;
 }
 
 Times Ladder::times() const {

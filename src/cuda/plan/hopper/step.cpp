@@ -70,7 +70,8 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Strat
   const SharedLayout& shared = kernel.shared;
   const KernelTensor &a = kernel.tensors.a(), &b = kernel.tensors.first_panel();
   // Whether tiles outnumber clusters has no say in this, so that no size is compiled in.
-  const bool has_scheduler = !config.joins_in_cluster && (product.groups || strategy.dynamic.value_or(true));
+  const bool has_scheduler =
+      !config.joins_in_cluster && (product.has_listed_batch() || strategy.dynamic.value_or(true));
   const std::string tile = fmt::format("{}_{}x{}_c{}x{}{}", config.ping_pong ? "pingpong" : "coop", config.tile_rows,
                                        config.tile_columns, config.cluster_rows, config.cluster_columns,
                                        config.elastic            ? "_elastic"

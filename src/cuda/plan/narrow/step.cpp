@@ -186,7 +186,8 @@ Step make_step(const Kernel& fitted, const Product& product, const Strategy& str
   const Kernel kernel = with_best_height(fitted, product, target, strategy.splits.value_or(1));
   const Config& config = kernel.config;
   const int run = choose_run(kernel, product), lanes = product.epilogue.acc_lanes;
-  const bool has_scheduler = !config.joins_in_cluster && (product.groups || strategy.dynamic.value_or(true));
+  const bool has_scheduler =
+      !config.joins_in_cluster && (product.has_listed_batch() || strategy.dynamic.value_or(true));
   KernelTensors tensors = tensors_of(kernel, product, run);
   Step step{.config = config.name(),
             .kernel = make_skeleton(kernel, product, tensors, run, has_scheduler),

@@ -116,6 +116,8 @@ std::string_view misfit(const Product& product, const Target& /*target*/) {
 bool contends(const Product& product, const Target& target) {
   // It needs no copy of float32 as terms, which counts in any small product.
   if (is_full_float32(product)) return true;
+  // Its blocks leave room for those of the next product, which can then start on its weights.
+  if (product.picks && !expands(product)) return true;
   // The other kernels stream weights as fast, unless they must expand them, or put 4 bits in fragment order first.
   const Matrix& b = product.b.front();
   if (narrow_family.misfit(product, target).empty())
@@ -186,8 +188,9 @@ Choice choice_of(const Config& config, const Oriented& given, const Target& targ
 }
 
 std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<int> /*splits*/) {
-  return expands(given.product) || is_full_float32(given.product) ? std::vector{choice_of({}, given, target)}
-                                                                  : std::vector<Choice>();
+  const Product& product = given.product;
+  if (!expands(product) && !is_full_float32(product) && !product.picks) return {};
+  return {choice_of({}, given, target)};
 }
 
 Choice force(const Request& asked, const Oriented& given, const Target& target, int /*splits*/) {
