@@ -41,9 +41,10 @@ CastKernel CastKernel::of(const problem::TileCast& cast) {
 }
 
 KernelSource CastKernel::source() const {
-  const std::string_view name = std::array{"of_lines", "of_tiles", "given", "measure"}[static_cast<int>(scaling)];
+  const std::string_view name = std::array{"of_lines", "of_tiles", "given", "none"}[static_cast<int>(scaling)];
   Skeleton skeleton{"cast"};
-  skeleton.variant = fmt::format("_{}_to_{}_{}_{}", to_string(from), to_string(to), name,
+  skeleton.variant = fmt::format("_{}_{}_{}", to_string(from),
+                                 scaling == device::CastScaling::none ? "maxima_of" : fmt::format("to_{}_{}", to_string(to), name),
                                  std::array{"rows", "columns", "both"}[ways - 1]);
   skeleton.define_type("Source", to_string(from));
   skeleton.define_type("Values", to_string(to));

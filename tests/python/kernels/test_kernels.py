@@ -153,6 +153,13 @@ def test_no_seed_or_initial_value_is_compiled_in():
     assert len({tuple(step.source for step in explain_for_hopper(case).steps) for case in cases}) == 1
 
 
+def test_a_pass_keeps_its_columns_in_registers():
+    fused = gs.fuse("return where(column() == a, b, 0.0) + where(column() == c, d, 0.0) + acc")
+    columns = [np.empty((4096, 1), dtype) for dtype in ("int32", "float32") * 2]
+    (step,) = fused.explain(untouched(4096, 0), untouched(0, 128), *columns, arch="sm_90").steps
+    assert " 0 bytes stack frame" in step.compiler_log
+
+
 def test_only_a_fast_precision_uses_the_hardwares_tanh():
     precise = Case("silu", "", (64, 64, 64), "return silu(acc)", outputs=(Output("float32"),))
     cases = [precise, replace(precise, precision="fast"), replace(precise, outputs=(Output(BF16),))]

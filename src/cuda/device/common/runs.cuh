@@ -41,19 +41,25 @@ GEMMSMITH_DEVICE void for_run(const Parameters& parameters, const Tile& at, cons
   }
 }
 
+/// It counts, since NVRTC may leave a loop over a range rolled, and then keeps all the words in local memory.
+template <class Port, class Inputs, int run>
+GEMMSMITH_DEVICE void fill_run(Words<Inputs> (&inputs)[run], u32 word) {
+#pragma unroll
+  for (int i = 0; i < run; ++i) inputs[i].at[Port::word] = word;
+}
+
 template <class Config, class Inputs, bool interior>
 GEMMSMITH_DEVICE void read_runs(const Parameters& parameters, Tile at,
                                 Words<Inputs> (&rows)[Config::rows_in_flight][Config::run]) {
 #pragma unroll
-  for (auto& inputs : rows) {
+  for (int row = 0; row < Config::rows_in_flight; ++row) {
+    auto& inputs = rows[row];
     Inputs::for_each([&]<class Port>() {
       if constexpr (Port::access == Access::host_number) {
-#pragma unroll
-        for (auto& words : inputs) words.at[Port::word] = parameters.tensors[Port::tensor].number;
+        fill_run<Port>(inputs, parameters.tensors[Port::tensor].number);
       } else if constexpr (Port::access == Access::per_run) {
         GlobalMatrix<Port>(parameters, at).read(at.row, at.column, inputs[0].at);
-#pragma unroll
-        for (auto& words : inputs) words.at[Port::word] = inputs[0].at[Port::word];
+        fill_run<Port>(inputs, inputs[0].at[Port::word]);
       } else if constexpr (Port::access != Access::last_output) {
         for_run<Config, Port, interior>(
             parameters, at,
@@ -137,8 +143,7 @@ GEMMSMITH_DEVICE void feed_last_output(const Parameters& parameters, const Tile&
           total = Fold<Port>::of(total, partials.term(at.row, at.column + i, outputs.at[Port::word]));
         }
         total = fold_across<Port, Config::tile_width / Config::run - 1>(total);
-#pragma unroll
-        for (auto& words : inputs) words.at[Input::word] = total;
+        fill_run<Input>(inputs, total);
       }
     });
   });

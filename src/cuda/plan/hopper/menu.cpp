@@ -42,7 +42,8 @@ constexpr Config promoting_candidates[] = {
     {coop, 128, 192, 2, 1}, {coop, 128, 160, 2, 1},
     {coop, 128, 256, 2, 1}, {coop, 128, 256, 1, 2}, {coop, 128, 256, 1, 1}, {coop, 128, 128, 2, 1},
     {coop, 128, 128, 1, 2}, {coop, 128, 128, 1, 1}, {coop, 128, 96, 2, 1}, {coop, 128, 64, 2, 1},
-    {coop, 128, 64, 1, 2}, {coop, 128, 96, 1, 2}, {ping_pong, 64, 32, 1, 2}, {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
+    {coop, 128, 64, 1, 2}, {coop, 128, 96, 1, 2}, {ping_pong, 128, 128, 1, 2}, {ping_pong, 64, 32, 1, 2},
+    {ping_pong, 64, 128, 1, 1}, {ping_pong, 64, 64, 1, 1}};
 // For the values of M that tiles of 64 or 128 rows cannot spread over whole waves.
 constexpr Config elastic_candidates[] = {
     {coop, 256, 208, 1, 2}, {coop, 128, 256, 1, 2}, {coop, 128, 256, 1, 1}, {ping_pong, 192, 128, 1, 2},

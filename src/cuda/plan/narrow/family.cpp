@@ -100,11 +100,11 @@ std::vector<Choice> menu(const Oriented& given, const Target& target, std::optio
         choices.push_back(choice_of(*kernel, given, target, splits));
     }
   };
-  const bool splits_k = splits ? splits > 1 : may_split(product);
-  if ((splits_k && !product.groups) || fixed_parts(product).count > 1) add(clustering_candidates, splits_k);
-  if (splits_k) add(std::span(splitting_candidates).first(splits > 1 || !product.groups ? 4 : 1), true);
+  const bool splits_k = splits ? splits > 1 : may_split(product), is_listed = product.has_listed_batch();
+  if ((splits_k && !is_listed) || fixed_parts(product).count > 1) add(clustering_candidates, splits_k);
+  if (splits_k) add(std::span(splitting_candidates).first(splits > 1 || !is_listed ? 4 : 1), true);
   if (fixed_parts(product).count > 1) add(invariant_candidates, false);
-  if (!(splits > 1)) add(product.groups ? std::span<const Config>(ragged_candidates) : whole_candidates, false);
+  if (!(splits > 1)) add(is_listed ? std::span<const Config>(ragged_candidates) : whole_candidates, false);
   std::erase_if(choices, [](const Choice& choice) { return std::isinf(choice.cost.microseconds); });
   return choices;
 }

@@ -116,8 +116,8 @@ std::string_view misfit(const Product& product, const Target& /*target*/) {
 bool contends(const Product& product, const Target& target) {
   // It needs no copy of float32 as terms, which counts in any small product.
   if (is_full_float32(product)) return true;
-  // Its blocks leave room for those of the next product, which can then start on its weights.
-  if (product.picks && !expands(product)) return true;
+  // Picks leave tiles no time to fill a ring of stages ahead. But a warp needs a few lines to stream at full speed.
+  if (product.picks && !expands(product)) return row_bytes(product) >= 32 * device::line_bytes;
   // The other kernels stream weights as fast, unless they must expand them, or put 4 bits in fragment order first.
   const Matrix& b = product.b.front();
   if (narrow_family.misfit(product, target).empty())
