@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/formats.hpp"
+#include "core/number_formats.hpp"
 #include "cpu/block.hpp"
 #include "cpu/quantize.hpp"
 #include "cpu/thread_pool.hpp"
@@ -58,6 +59,8 @@ class TileCaster final : public problem::Executable {
               std::min<std::int64_t>(cast_tile, placed.columns - column), 0, source.strides[2]},
              &elements[std::size_t{cast_tile} * line], cast_tile);
       }
+      for (int i = line * cast_tile; cast_.rounds && i < (line + 1) * cast_tile; ++i)
+        elements[i] = from_bfloat16(to_bfloat16(elements[i]));
       for (int way = 0; way < 2 && cast_.scaling == CastScaling::given; ++way) {
         if (const device::u32* given = cast_.has_way(way) ? tile.maximum(placed, way, line) : nullptr)
           elements[tile_size + way * cast_tile + line] = std::bit_cast<float>(*given);

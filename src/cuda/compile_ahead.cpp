@@ -45,18 +45,23 @@ void compile_ladder(const Products& products, const Options& options, const Targ
   for (const std::int64_t tokens : token_counts(products.front())) {
     Products other = each_with_tokens(products, tokens);
     if (!planned.insert(sources_of(other, options, target)).second) continue;
-    run_in_background([other = std::move(other), options, target] {
-      for (const Step& step : plan_for(other, options, target).steps) Kernel::get(generate(step), target).cubin(false);
-    });
+    compile_in_background(std::move(other), options, target);
   }
 }
 
 }  // namespace
 
+void compile_in_background(Products products, const Options& options, const Target& target) {
+  run_in_background([all = std::move(products), options, target] {
+    for (const Step& step : plan_for(all, options, target).steps) Kernel::get(generate(step), target).cubin(false);
+  });
+}
+
 void compile_ahead(std::span<const Product> products, const Options& options, const Target& target) {
   const Product& product = products.front();
   // With one row, a tensor that has a row for each token looks like one that broadcasts.
-  if (background_threads() == 0 || !options.config.empty() || product.rows < 2 || product.depth < 2) return;
+  if (background_threads() == 0 || !options.config.empty() || product.rows < 2 || product.depth < 2 || product.picks)
+    return;
   run_in_background([all = Products(products.begin(), products.end()), options, target] {
     if (is_new(all, options, target)) compile_ladder(all, options, target);
   });

@@ -37,21 +37,23 @@ CastKernel CastKernel::of(const problem::TileCast& cast) {
                           is_aligned(0) && is_aligned(1);
   return {x.dtype,      cast.dtype(),
           cast.scaling, (cast.has_way(0) ? 1 : 0) | (cast.has_way(1) ? 2 : 0),
-          in_vectors,   cast.tensors[device::CastRole::fingerprints].has_value()};
+          in_vectors,   cast.tensors[device::CastRole::fingerprints].has_value(),
+          cast.rounds};
 }
 
 KernelSource CastKernel::source() const {
-  const std::string_view name = std::array{"of_lines", "of_tiles", "given", "none"}[static_cast<int>(scaling)];
+  const std::string_view name = std::array{"of_lines", "of_tiles", "given", "measure"}[static_cast<int>(scaling)];
+  const bool measures = scaling == device::CastScaling::measure;
   Skeleton skeleton{"cast"};
-  skeleton.variant = fmt::format("_{}_{}_{}", to_string(from),
-                                 scaling == device::CastScaling::none ? "maxima_of" : fmt::format("to_{}_{}", to_string(to), name),
-                                 std::array{"rows", "columns", "both"}[ways - 1]);
+  skeleton.variant = fmt::format("_{}{}_{}_{}", to_string(from), measures ? "" : fmt::format("_to_{}", to_string(to)),
+                                 name, std::array{"rows", "columns", "both"}[ways - 1]);
   skeleton.define_type("Source", to_string(from));
   skeleton.define_type("Values", to_string(to));
   skeleton.members += fmt::format("  static constexpr CastScaling scaling = CastScaling::{};\n", name);
   skeleton.define("ways", ways).define("in_vectors", in_vectors).define("has_fingerprints", has_fingerprints);
+  skeleton.define("rounds", rounds);
   // As many as have registers for their elements, so that some load while others compute.
-  skeleton.blocks_per_sm = size_of(from) != 2 || !in_vectors ? 2 : scaling == device::CastScaling::none ? 4 : 3;
+  skeleton.blocks_per_sm = size_of(from) != 2 || !in_vectors ? 2 : measures ? 4 : 3;
   return plain_source(skeleton, "CastParameters", device::cast_threads);
 }
 

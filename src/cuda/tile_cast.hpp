@@ -17,7 +17,7 @@ struct CastKernel {
   device::CastScaling scaling;
   /// A bit for each.
   int ways;
-  bool in_vectors, has_fingerprints;
+  bool in_vectors, has_fingerprints, rounds = false;
 };
 
 std::unique_ptr<problem::Executable> prepare(const problem::TileCast& cast, const Options& options);

@@ -75,7 +75,8 @@ ops::Job job_of(Fields& fields, std::vector<cuda::KernelSource>& sources) {
                                   static_cast<device::CastScaling>(fields.number("scaling", 0, 3).value_or(0)),
                                   fields.number("ways", 1, 3).value_or(3),
                                   fields.number("in_vectors", 0, 1) == 1,
-                                  fields.number("fingerprints", 0, 1) == 1};
+                                  fields.number("fingerprints", 0, 1) == 1,
+                                  fields.number("rounds", 0, 1) == 1};
     sources.push_back(kernel.source());
   } else if (call == "put") {
     sources.push_back(cuda::put_source());

@@ -1,11 +1,16 @@
 #include "ops/jobs.hpp"
 
+#include <unordered_set>
+
+#include "core/mutex.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/quantize.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/compile_ahead.hpp"
 #include "cuda/offsets.hpp"
 #include "cuda/plan/planner.hpp"
 #include "cuda/quantize.hpp"
+#include "cuda/runtime/background.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "ops/scratch.hpp"
 #include "problem/reuse.hpp"
@@ -133,6 +138,25 @@ std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device d
   auto in_turn = std::make_unique<InTurn>();
   for (const Job& job : jobs) in_turn->add(alone(job));
   return in_turn;
+}
+
+void compile_ahead(const OtherJobs& others, Device device) {
+  if (device.kind == Device::Kind::cpu || cuda::background_threads() == 0) return;
+  {
+    static Mutex mutex;
+    static auto& seen = *new std::unordered_set<std::string>;
+    const std::lock_guard lock(mutex);
+    if (!seen.insert(others.key).second) return;
+  }
+  const cuda::Target target = cuda::supported_target(device.index);
+  for (const Job& job : others.make()) {
+    for (const auto& [what, options, purpose] : job.parts ? job.parts(target) : std::vector<Part>()) {
+      const auto* product = std::get_if<problem::Product>(&what);
+      if (product == nullptr || product->empty()) continue;
+      cuda::compile_in_background({*product}, options, target);
+      cuda::compile_ahead({product, 1}, options, target);
+    }
+  }
 }
 
 Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options,

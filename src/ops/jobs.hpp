@@ -77,6 +77,15 @@ std::optional<Explanation> explain_side_by_side(std::span<const Job> jobs, const
 /// Jobs that do not depend on each other, as one. See `Executable::run_side_by_side`.
 std::unique_ptr<problem::Executable> prepare(std::span<const Job> jobs, Device device);
 
+/// The jobs that a call would have with other numbers of tokens, where they are no mere resizing of its own.
+struct OtherJobs {
+  /// It differs wherever they do.
+  std::string key;
+  std::function<std::vector<Job>()> make;
+};
+/// Starts to compile them in the background, once for each key.
+void compile_ahead(const OtherJobs& others, Device device);
+
 /// It is checked only as it is prepared.
 Job multiplying(const Epilogue& epilogue, const Arguments& arguments, const Options& options,
                 const std::optional<TensorView>& picks = {});

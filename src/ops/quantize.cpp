@@ -166,11 +166,11 @@ ops::Job ops::casting(const problem::TileCast& cast, const Options& options) {
     ++role;
   }
   if (cast.tiles() == 0) return job;
-  const auto [from, to, scaling, ways, in_vectors, has_fingerprints] = cuda::CastKernel::of(cast);
+  const auto [from, to, scaling, ways, in_vectors, has_fingerprints, rounds] = cuda::CastKernel::of(cast);
   problem::Entry entry("cast");
   entry.add("from", to_string(from)).add("to", to_string(to)).add("scaling", static_cast<int>(scaling));
   entry.add("ways", ways).add("in_vectors", in_vectors ? 1 : 0).add("fingerprints", has_fingerprints ? 1 : 0);
-  job.line = entry.line();
+  job.line = entry.add("rounds", rounds ? 1 : 0).line();
   job.direct = [=] {
     return cast.source().device.kind == Device::Kind::cpu ? cpu::prepare(cast) : cuda::prepare(cast, options);
   };

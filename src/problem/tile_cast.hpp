@@ -27,9 +27,11 @@ struct TileCast {
   std::array<std::optional<TensorView>, Role::count> tensors = {};
   Scaling scaling = Scaling::of_lines;
   bool power_of_two = true;
+  /// Whether a source of float32 is first rounded to bfloat16.
+  bool rounds = false;
 
   const TensorView& source() const { return tensors[Role::source].value(); }
-  bool measures() const { return scaling == Scaling::none; }
+  bool measures() const { return scaling == Scaling::measure; }
   bool has_way(int way) const { return tensors[(measures() ? Role::maxima : Role::values) + way].has_value(); }
   DType dtype() const {
     return measures() ? DType::float8_e4m3fn : tensors[Role::values + (has_way(0) ? 0 : 1)].value().dtype;

@@ -161,7 +161,7 @@ std::array<TensorView, 2> Fp8Copies::measure() {
   const std::array maxima = {sliced(lines, 1, 0, rows), sliced(lines, 1, rows, columns)};
   for (std::size_t i = 0; i < parts_.size(); ++i) {
     const bool turns = is_column_major(parts_[i]) && !rows_.live;
-    problem::TileCast job{.scaling = problem::TileCast::Scaling::none};
+    problem::TileCast job{.scaling = problem::TileCast::Scaling::measure, .rounds = rounds(parts_[i])};
     job.tensors[Role::source] = turns ? parts_[i].transposed() : parts_[i];
     job.tensors[Role::gather] = rows_.live;
     if (is_whole || copies_[0]) job.tensors[Role::maxima + (turns ? 1 : 0)] = maxima[0];
@@ -175,7 +175,7 @@ std::array<TensorView, 2> Fp8Copies::measure() {
 /// Where the lines of the only copy are contiguous in the source too, a kernel that holds them whole needs no maxima.
 bool Fp8Copies::quantize_whole_lines() {
   const int way = copies_[0] ? 0 : 1;
-  const auto is_along = [&](const TensorView& part) { return is_column_major(part) == (way == 1); };
+  const auto is_along = [&](const TensorView& part) { return is_column_major(part) == (way == 1) && !rounds(part); };
   if (recipe_ != Fp8::Recipe::row || copies_[1 - way] || rows_.groups != nullptr || (way == 0 && parts_.size() > 1) ||
       !std::ranges::all_of(parts_, is_along))
     return false;
@@ -195,7 +195,8 @@ void Fp8Copies::cast(const TensorView& source, std::int64_t first, const std::ar
   problem::TileCast job{.scaling = recipe_ != Fp8::Recipe::block ? given
                                    : kind_ == Kind::weight       ? of_tiles
                                                                  : of_lines,
-                        .power_of_two = recipe_ != Fp8::Recipe::tensor};
+                        .power_of_two = recipe_ != Fp8::Recipe::tensor,
+                        .rounds = rounds(source)};
   job.tensors[Role::source] = turns ? source.transposed() : source;
   for (int way = 0; way < 2; ++way) {
     if (!copies_[way]) continue;

@@ -88,6 +88,9 @@ class Fp8Copies {
   /// Columns from `first` on, which is a multiple of 128.
   Copy columns_of(int way, std::int64_t first, std::int64_t count) const;
   Quantized quantized(const Copy& copy) const;
+  /// A float32 weight that was loaded from 16 bits has many elements halfway between two values of fp8, and the least
+  /// update would move them all by a whole step. So it is first rounded to bfloat16, as autocast would.
+  bool rounds(const TensorView& part) const { return kind_ == Kind::weight && part.dtype == DType::float32; }
   std::array<TensorView, 2> measure();
   bool quantize_whole_lines();
   void cast(const TensorView& source, std::int64_t first, const std::array<TensorView, 2>& maxima);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "core/fail.hpp"
 #include "core/formats.hpp"
+#include "epilogue/graph.hpp"
 #include "gemmsmith/quantize.hpp"
 #include "gradient/multiply.hpp"
 #include "ops/call_checks.hpp"
@@ -81,12 +83,19 @@ class Moe final : public Rule {
                                    {"w_out", true},
                                    {"bias_in"},
                                    {"bias_out"},
-                                   {"residual"}}) {}
+                                   {"residual"}}) {
+    const auto is_row = [](const epilogue::Node& node) {
+      return node.operation.kind == epilogue::Operation::Kind::row;
+    };
+    if (std::ranges::any_of(hidden_.activation.formula().graph().expanded.nodes, is_row))
+      fail("'activation' uses row(), but a token's row depends on the other tokens and their experts. Leave it out.");
+  }
 
   void forward(Call& call) const override {
     const MoeLayer layer = layer_of(call);
     Builder& builder = call.builder;
     builder.options.trusts_offsets = true;
+    if (!call.is_training() && !fp8_) builder.other_jobs = at_other_tokens(call, layer);
     const DType dtype = layer.x.tensor().dtype;
     const TensorView y = call.layer_result(dtype, layer.x.sizes);
     ops::CallChecks("moe", std::array{ops::CallChecks::Argument{"'out'", &y}}, 1)
@@ -212,6 +221,32 @@ class Moe final : public Rule {
       fail("both 'fp8' and 'quantize_activations' are given, but only one can quantize. Leave one out.");
     for (const std::size_t weight : {3, 4}) fp8_.adopt(call, weight, call.arguments[0].tensor().dtype);
     return {call, hidden_.activation.is_gated(), format_};
+  }
+
+  /// A layer takes other kernels at a few tokens than at many.
+  ops::OtherJobs at_other_tokens(const Call& call, const MoeLayer& layer) const {
+    const std::int64_t top_k = layer.ids.sizes.back().value;
+    const auto make = [this, &stage = call.stage, builder = call.builder, arguments = call.arguments] {
+      Builder own = builder;
+      for (const std::int64_t tokens : {1, 2, 3, 4, 64}) {
+        Call other{own, stage, arguments};
+        // x, ids, weights and residual.
+        for (const std::size_t i : {0, 1, 2, 7}) {
+          Argument& each = other.arguments[i];
+          if (!each) continue;
+          each.sizes = {tokens, each.sizes.back().value};
+          each.value = own.empty(each.tensor().dtype, shape_of(each.sizes));
+        }
+        forward(other);
+      }
+      std::vector<ops::Job> jobs;
+      for (const work::Step& step : own.steps) jobs.push_back(step.job);
+      return jobs;
+    };
+    return {
+        fmt::format("{} {} {} {} {} {} {}", call.stage.serial, to_string(layer.x.tensor().dtype),
+                    to_string(layer.w_in.operand().values().dtype), layer.experts, layer.hidden, layer.inner, top_k),
+        make};
   }
 
   /// Runs the first product, and returns the second's operand. `z` gets the pre-activation. Of the scales for training

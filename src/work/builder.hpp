@@ -131,6 +131,7 @@ class Builder {
   std::vector<Step> steps = {};
   /// Tensors of the caller's that count as read, though no job may read them.
   std::vector<TensorView> relied_on = {};
+  std::optional<ops::OtherJobs> other_jobs = {};
   /// Whether a tape records the jobs, so that each needs a derivative and must leave its inputs as they are.
   bool is_taped = false;
 

@@ -61,6 +61,7 @@ Schedule compile(const Planned& planned) {
     if (target.root >= 0 && !target.is_given) schedule.memory[target.root].result = i;
   }
   const Device device = planned.builder.device;
+  if (const auto& others = planned.builder.other_jobs) ops::compile_ahead(*others, device);
   std::map<int, std::size_t> last_uses;
   for (const Company& company : companies_of(planned.builder.steps)) {
     Schedule::Launch& launch = schedule.launches.emplace_back(ops::prepare(company.jobs(), device));

@@ -141,7 +141,9 @@ TEST(Quantize, CastKernelsCompileWithoutSpills) {
   for (const auto& [kernel, target] :
        {std::pair(cuda::CastKernel{bfloat16, float8_e4m3fn, of_lines, 3, true, false}, "sm_90"),
         std::pair(cuda::CastKernel{bfloat16, float8_e4m3fn, of_tiles, 3, true, true}, "sm_90"),
-        std::pair(cuda::CastKernel{float32, float8_e4m3fn, of_tiles, 3, true, true}, "sm_90"),
+        std::pair(cuda::CastKernel{float32, float8_e4m3fn, of_tiles, 3, true, true, true}, "sm_90"),
+        std::pair(cuda::CastKernel{bfloat16, float8_e4m3fn, measure, 3, true, false}, "sm_90"),
+        std::pair(cuda::CastKernel{float16, float8_e4m3fn, measure, 1, false, false}, "sm_80"),
         std::pair(cuda::CastKernel{bfloat16, float8_e5m2, given, 3, true, false}, "sm_90"),
         std::pair(cuda::CastKernel{float16, float8_e4m3fn, given, 2, false, false}, "sm_80")}) {
     const std::string& log = cuda::Kernel::get(kernel.source(), cuda::typical_target(target)).cubin(true)->log;

@@ -102,6 +102,12 @@ def test_an_expert_harms_only_the_tokens_that_chose_it(backend, poison):
     np.testing.assert_array_equal(y, np.array([[193], [np.nan], [65]]).repeat(64, 1))
 
 
+def test_an_activation_cannot_know_its_row():
+    x, ids, w = np.ones((1, 4), np.float32), np.zeros((1, 1), np.int32), np.ones((2, 4, 4), np.float32)
+    with pytest.raises(ValueError, match=r"moe: 'activation' uses row\(\)"):
+        gs.moe(x, ids, x[:, :1], w, w, activation=lambda z: z + gs.row())
+
+
 @on_each_device
 def test_more_slots_than_one_block_sorts(backend):
     check_layer(backend, layer_of(backend, (700,), 4))

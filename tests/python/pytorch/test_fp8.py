@@ -41,6 +41,14 @@ def plain_mlp(recipe, x, gate, up, down):
     return Layers.apply(recipe, F.silu(left) * right, down)
 
 
+@each_device
+@each_recipe
+def test_the_least_update_moves_no_weight_that_came_from_bfloat16(device, recipe):
+    weight, x = torch.randn(256, 256, device=device).to(BF16).float(), torch.eye(256, device=device)
+    before, after = (linear(x, w, fp8=f"{recipe}:always") for w in (weight, weight * (1 + 1e-5 * weight.sign())))
+    assert torch.equal(before, after)
+
+
 def mlp_tensors(tokens=200, hidden=136, inner=200, **where):
     return uneven(tokens, hidden, **where) * 4, *(
         uneven(*x, **where) for x in [(inner, hidden)] * 2 + [(hidden, inner)]

@@ -257,3 +257,24 @@ time.sleep(0.1)
 def test_a_process_ends_cleanly_while_compiling_whichever_thread_imported(nvrtc, tmp_path):
     settings = environment_with(**mock_gpu(tmp_path), GEMMSMITH_CACHE_DIR=tmp_path, GEMMSMITH_COMPILE_THREADS=2)
     subprocess.run([sys.executable, "-c", LATE_IMPORT], env=settings, check=True, timeout=100)
+
+
+PREFILL = """
+import os, pathlib, time, numpy as np, gemmsmith as gs
+from gemmsmith._cli.buffers import upload
+
+def layer(tokens):
+    shapes = (tokens, 64), (tokens, 2), (4, 64, 128), (4, 64, 64), (tokens, 64)
+    x, weights, w_in, w_out, out = (upload(np.ones(shape, np.float16), 0) for shape in shapes)
+    gs.moe(x, upload(np.zeros((tokens, 2), np.int32), 0), weights, w_in, w_out, out=out)
+
+layer(100)
+cache = pathlib.Path(os.environ["GEMMSMITH_CACHE_DIR"])
+while sum(b"bool picks = true" in file.read_bytes() for file in cache.glob("kernels/*/*.kernel")) < 2:
+    time.sleep(0.2)
+"""
+
+
+def test_an_expert_layers_prefill_prepares_its_decoding(nvrtc, tmp_path):
+    settings = environment_with(**mock_gpu(tmp_path), GEMMSMITH_CACHE_DIR=tmp_path, GEMMSMITH_COMPILE_THREADS=2)
+    subprocess.run([sys.executable, "-c", PREFILL], env=settings, check=True, timeout=100)

@@ -15,7 +15,10 @@ def _spread(x, rows, columns):
 
 def rounded(x, recipe, kind="activation", whole=None):
     """The real values of x in fp8, for a sum along its rows. Scales that are not of blocks are those of `whole`."""
-    x, whole = x.float(), (x if whole is None else whole).float()
+    x, whole = (
+        (t.bfloat16() if kind == "weight" and t.dtype != torch.float16 else t).float()
+        for t in (x, x if whole is None else whole)
+    )
     dtype = torch.float8_e5m2 if (recipe, kind) == ("tensor", "gradient") else torch.float8_e4m3fn
     if not x.numel():
         return x.double()

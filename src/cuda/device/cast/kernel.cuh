@@ -10,8 +10,9 @@
 namespace gemmsmith::device {
 
 template <class C>
-concept CastConfig =
-    requires { has<typename C::Source, typename C::Values>(C::scaling, C::ways, C::in_vectors, C::has_fingerprints); };
+concept CastConfig = requires {
+  has<typename C::Source, typename C::Values>(C::scaling, C::ways, C::in_vectors, C::has_fingerprints, C::rounds);
+};
 
 constexpr int cast_side = 8, cast_squares = cast_tile / cast_side;
 
@@ -49,6 +50,9 @@ class CastSquare {
         }
       }
     }
+#pragma unroll
+    for (int i = 0; Config::rounds && i < cast_side * words; ++i)
+      words_[i / words][i % words] = bfloat16::pack(0, words_[i / words][i % words]);
   }
 
   /// Its number among the squares, down for way 0 and across for way 1.
@@ -65,6 +69,23 @@ class CastSquare {
     }
   }
 
+  /// The greatest magnitude in one of its lines. Pairs are compared whole, and both lines of a pair share that work.
+  GEMMSMITH_DEVICE float maximum_of(int way, int line) const {
+    if constexpr (in_pairs) {
+      u32 pair = 0;
+#pragma unroll
+      for (int i = 0; i < (way == 0 ? words : cast_side); ++i)
+        pair = greater_pair(pair, way == 0 ? words_[line][i] : words_[i][line / 2]);
+      const float low = __uint_as_float(Source::low_word(pair)), high = __uint_as_float(Source::high_word(pair));
+      return way == 0 ? maximum(low, high) : line % 2 == 0 ? low : high;
+    } else {
+      float greatest = 0;
+#pragma unroll
+      for (int i = 0; i < cast_side; ++i) greatest = maximum(greatest, fabsf(at(way, line, i)));
+      return greatest;
+    }
+  }
+
   /// The hash NH, of UMAC: a sum of the products of two words, each plus a key of its own.
   GEMMSMITH_DEVICE u64 hash() const {
     u64 sum = 0;
@@ -78,6 +99,16 @@ class CastSquare {
   }
 
  private:
+  /// Of each half of `greatest` and the magnitude of that of `pair`.
+  static GEMMSMITH_DEVICE u32 greater_pair(u32 greatest, u32 pair) {
+    if constexpr (is_same<Source, bfloat16>) {
+      asm("{.reg .b32 x; abs.bf16x2 x, %1; max.NaN.bf16x2 %0, %0, x;}" : "+r"(greatest) : "r"(pair));
+    } else {
+      asm("{.reg .b32 x; abs.f16x2 x, %1; max.NaN.f16x2 %0, %0, x;}" : "+r"(greatest) : "r"(pair));
+    }
+    return greatest;
+  }
+
   u32 words_[cast_side][words];
 };
 
@@ -102,7 +133,7 @@ class TileCaster {
       : parameters_(parameters), tile_(tile), shared_(shared), square_(parameters, tile) {}
 
   GEMMSMITH_DEVICE void run(u32 index) const {
-    if constexpr (Config::scaling == CastScaling::none) return measure();
+    if constexpr (Config::scaling == CastScaling::measure) return measure();
     const u32* given = Config::scaling == CastScaling::given ? own_maximum() : nullptr;
     float greatest = given != nullptr ? __uint_as_float(*given) : 0;
     if constexpr (Config::has_fingerprints) {
@@ -170,21 +201,14 @@ class TileCaster {
     return now == before;
   }
 
-  GEMMSMITH_DEVICE float maximum_within(int way, int line) const {
-    float greatest = 0;
-#pragma unroll
-    for (int i = 0; i < cast_side; ++i) greatest = maximum(greatest, fabsf(square_.at(way, line, i)));
-    return greatest;
-  }
-
   GEMMSMITH_DEVICE float line_maximum() const {
     for_each_way([&](int way) {
       auto* to =
           reinterpret_cast<float4*>(shared_.maxima[way][Square::place(1 - way)] + Square::place(way) * cast_side);
 #pragma unroll
       for (int i = 0; i < cast_side; i += 4) {
-        to[i / 4] = {maximum_within(way, i), maximum_within(way, i + 1), maximum_within(way, i + 2),
-                     maximum_within(way, i + 3)};
+        to[i / 4] = {square_.maximum_of(way, i), square_.maximum_of(way, i + 1), square_.maximum_of(way, i + 2),
+                     square_.maximum_of(way, i + 3)};
       }
     });
     __syncthreads();
@@ -200,7 +224,7 @@ class TileCaster {
   GEMMSMITH_DEVICE float tile_maximum() const {
     float greatest = 0;
 #pragma unroll
-    for (int line = 0; line < cast_side; ++line) greatest = maximum(greatest, maximum_within(0, line));
+    for (int line = 0; line < cast_side; ++line) greatest = maximum(greatest, square_.maximum_of(0, line));
     return __uint_as_float(
         of_block(__float_as_uint(greatest), [](u32 first, u32 second) { return max(first, second); }));
   }
@@ -242,10 +266,11 @@ GEMMSMITH_DEVICE void cast_kernel(const CastParameters& parameters) {
   static_assert(CastConfig<Config>);
   __shared__ __align__(16) CastShared shared;
   await_previous_kernel();
+  // The tiles that were measured last are still in the L2 cache.
+  constexpr bool goes_back = Config::scaling == CastScaling::given;
 #pragma unroll 1
-  for (u32 turn = blockIdx.x; turn < parameters.tiles; turn += gridDim.x) {
-    // The tiles that were measured last are still in the L2 cache.
-    const u32 index = Config::scaling == CastScaling::given ? parameters.tiles - 1 - turn : turn;
+  for (u32 index = goes_back ? parameters.tiles - 1 - blockIdx.x : blockIdx.x; index < parameters.tiles;
+       index += goes_back ? 0 - gridDim.x : gridDim.x) {
     const CastTile tile(parameters, index);
     if (!tile.is_idle) TileCaster<Config>(parameters, tile, shared).run(index);
     __syncthreads();

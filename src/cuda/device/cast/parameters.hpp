@@ -16,8 +16,8 @@ struct CastRole {
 };
 
 /// What has one scale: each line of a tile, each tile, or each whole line, whose greatest magnitude is given. With
-/// `none` nothing is cast, and those magnitudes are found.
-enum class CastScaling : u8 { of_lines, of_tiles, given, none };
+/// `measure` nothing is cast, and those magnitudes are found.
+enum class CastScaling : u8 { of_lines, of_tiles, given, measure };
 
 struct CastParameters {
   struct Tensor {

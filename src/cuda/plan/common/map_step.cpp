@@ -89,19 +89,23 @@ Step map_step(problem::Product product, const Target& target) {
                     .variant = "_" + tile,
                     .blocks_per_sm = runs.are_whole && runs.rows_per_thread > runs.rows_in_flight ? 2 : 1};
   skeleton.define_runs(runs);
-  // Only a few tokens have sources of their own, and then all that counts is how often a thread waits.
-  skeleton.define("terms_in_flight", !sum || sum->indices.columns == 1 ? 1 : sum->source.term_stride != 0 ? 12 : 4);
+  // Terms come in even rounds.
+  constexpr std::int64_t most_terms = 5;
+  const std::int64_t terms = sum ? std::max<std::int64_t>(sum->indices.columns, 1) : 1;
+  skeleton.define("terms_in_flight", ceil_div(terms, ceil_div(terms, most_terms)));
   skeleton.define_axes(product);
   const std::int64_t padding = runs.rows_per_thread > 1 && product.groups ? runs.rows_per_thread * product.batch[0] : 0;
   const device::Geometry geometry =
       make_geometry(product, runs.tile_rows, runs.tile_width, choose_bands(product, runs), padding);
   // Enough blocks to fill the GPU. Under `max_sms` it takes one block per SM to be sure of using no more SMs.
-  const int blocks = target.limited ? target.sms : 8 * target.sms;
+  // Rows that are summed lie anywhere, and blocks that start in order keep the pieces of each close in time.
+  const bool is_persistent = target.limited || terms == 1;
+  const int blocks = target.limited ? target.sms : is_persistent ? 8 * target.sms : INT32_MAX;
   return {.config = "map-" + tile,
           .kernel = std::move(skeleton),
           .product = std::move(product),
           .tensors = std::move(tensors),
-          .shape = {.threads = map_threads},
+          .shape = {.threads = map_threads, .persistent = is_persistent},
           .geometry = geometry,
           .tile_width = runs.tile_width,
           .clusters = blocks};

@@ -15,7 +15,6 @@ bool tokens_are_depth(const Product& product) {
 
 std::vector<std::int64_t> token_counts(const Product& product) {
   constexpr std::int64_t most = 1 << 22;
-  if (product.picks) return {};
   std::vector<std::int64_t> counts(std::begin(token_ladder), std::end(token_ladder));
   // The ladder counts a group's tokens, and a kernel's folds change between its rungs.
   const auto reduces = [](const epilogue::Store& store) { return store.port.fold != nullptr; };

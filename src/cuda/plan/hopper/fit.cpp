@@ -176,7 +176,7 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
     return refuse("blocks cannot share the rows that their loaders gather");
 
   if (config.joins_in_cluster && product.has_listed_batch())
-    return refuse("a cluster cannot join the parts of a ragged product");
+    return refuse("a cluster cannot join the parts of a product with groups or picks");
 
   const Summation summation = choose_summation(config, product);
   if (summation.promotes && config.accumulators() + summation.wgmma_columns / 2 > 192) {

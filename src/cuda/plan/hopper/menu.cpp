@@ -104,16 +104,17 @@ std::vector<Choice> menu(const Oriented& given, const Target& target, std::optio
         ladders.emplace_back(pool.emplace_back(std::move(*kernel)), computes, target);
     }
   };
-  if (splits ? splits > 1 : may_split(product)) {
+  // Picks have the fewest rows, in enough matrices to fill a GPU.
+  if (splits ? splits > 1 : may_split(product) && !product.picks) {
     if (!target.limited && may_swap) add(swapped_candidates, {.swapped = true, .joins_in_cluster = true}, true);
     if (!target.limited) add(clustering_candidates, {.joins_in_cluster = true}, true);
     add(splitting_candidates, {}, true);
   }
   if (!(splits > 1) && may_swap) {
     add(swapped_candidates, {.swapped = true}, false);
-    add(elastic_candidates, {.swapped = true, .elastic = true}, false);
+    if (!product.picks) add(elastic_candidates, {.swapped = true, .elastic = true}, false);
   }
-  if (!(splits > 1)) add(candidates_for(product), {}, false);
+  if (!(splits > 1) && !(may_swap && product.picks)) add(candidates_for(product), {}, false);
   if (pool.empty()) return {};
   std::vector<Choice> choices;
   // float32 leaves a place to the `thin` kernel.
