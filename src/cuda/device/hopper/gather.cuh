@@ -14,8 +14,9 @@ class Gatherer {
   static constexpr bool along_k = Config::ragged == Ragged::depth;
   static constexpr u32 slabs = Config::tile_rows / slab_rows;
   static constexpr u32 threads_per_line = line_bytes / 16;
-  /// Rows have an index per slab. Along k all slabs have the same, and those of this many steps are fetched at once.
-  static constexpr u32 held = along_k ? 2 : slabs;
+  /// Rows have an index per slab. Along k all slabs have the same, and those of this many steps are fetched at once,
+  /// as many steps ahead. Two steps are less than a load takes while the card is busy.
+  static constexpr u32 held = along_k ? 4 : slabs;
 
  public:
   GEMMSMITH_DEVICE Gatherer(const Parameters& parameters, const Tile& tile)
@@ -40,7 +41,8 @@ class Gatherer {
     }
     if constexpr (along_k) {
       copy_lines<slabs>(sources_[0], tile_.row, geometry_.rows, to);
-      sources_[0] = sources_[1];
+#pragma unroll
+      for (u32 i = 0; i + 1 < held; ++i) sources_[i] = sources_[i + 1];
     } else {
 #pragma unroll
       for (u32 slab = 0; slab < slabs; ++slab) {
