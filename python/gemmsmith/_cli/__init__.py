@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gemmsmith import _native
-from gemmsmith._cli import bench, doctor, explain, export, run, tune, warm
+from gemmsmith._cli import bench, doctor, explain, export, run, tune, verify, warm
 
 _COMMANDS = {
     "doctor": doctor,
+    "verify": verify,
     "run": run,
     "bench": bench,
     "explain": explain,
