@@ -23,10 +23,10 @@ include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/UnityBuild.cmake)
 
-file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS src/cuda/device/*)
+file(GLOB_RECURSE device_headers CONFIGURE_DEPENDS src/cuda/device/* src/cuda/model/*)
 add_custom_command(
   OUTPUT generated/device_headers.inc
-  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DFOLDER=cuda/device
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DFOLDERS=cuda/device,cuda/model
           -DOUTPUT=${PROJECT_BINARY_DIR}/generated/device_headers.inc -P ${PROJECT_SOURCE_DIR}/cmake/EmbedFiles.cmake
   DEPENDS ${device_headers} cmake/EmbedFiles.cmake
   VERBATIM)

@@ -69,6 +69,15 @@ namespace detail {
 /// For tests: does as GEMMSMITH_EMULATE would have, or stops that for "". No other thread may be in the library.
 GEMMSMITH_API void emulate(std::string_view architecture);
 
+/// Kernels of a GPU that are no default until `gemmsmith verify` has proven them. `config` forces them.
+struct UnprovenForm {
+  std::string name, config;
+  bool is_on = false;
+};
+GEMMSMITH_API std::vector<UnprovenForm> unproven_forms(int gpu);
+/// Makes those forms, and no others, defaults in processes that start later. Returns the file that says so.
+GEMMSMITH_API std::filesystem::path record_verified(int gpu, const std::vector<std::string>& forms);
+
 /// The folder that holds the kernels' cache and the tuning records, if there is one.
 GEMMSMITH_API std::optional<std::filesystem::path> cache_folder();
 /// The content of a file below that folder, unless it is missing or a stranger could have written it.

@@ -2,7 +2,9 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <exception>
@@ -48,6 +50,13 @@ void bind_system(nb::module_& module) {
   });
   module.def("default_gpu", [] { return gpu_of(default_device()); });
   module.def("_emulate", detail::emulate);
+  module.def("unproven_forms", [](int gpu) {
+    nb::list forms;
+    for (const auto& [name, config, is_on] : detail::unproven_forms(gpu))
+      forms.append(nb::make_tuple(name, config, is_on));
+    return forms;
+  });
+  module.def("record_verified", detail::record_verified);
   module.def("cache_folder", detail::cache_folder);
   module.def("read_cached_code", [](const std::filesystem::path& file) {
     const std::string code = detail::read_cached_code(file).value_or("");

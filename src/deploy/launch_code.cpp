@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "core/arithmetic.hpp"
+#include "core/fail.hpp"
 #include "cuda/runtime/launch.hpp"
 #include "deploy/exported_product.hpp"
 #include "deploy/rehearsal.hpp"
@@ -95,7 +96,10 @@ LaunchCode planned(const ExportedProduct& product, const std::string& config, co
     return cuda::Kernel::get(source, rehearsal.target).cubin(false);
   });
   LaunchCode code{rehearsal.target, std::move(rehearsal.products)};
-  const bool is_dynamic = cuda::parse_config(config).strategy.dynamic == true;
+  const cuda::Request asked = cuda::parse_config(config);
+  if (asked.family != nullptr && asked.family->form_of != nullptr)
+    fail("'config' is {}, whose kernel cannot be exported. Leave it out, or use the library.", quoted_text(config));
+  const bool is_dynamic = asked.strategy.dynamic == true;
   for (std::size_t index = 0; index < code.plan.steps.size(); ++index) add_launch(index, is_dynamic, product, code);
   return code;
 }

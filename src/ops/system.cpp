@@ -9,10 +9,12 @@
 #include "cpu/backend.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cuda/offsets.hpp"
+#include "cuda/plan/families.hpp"
 #include "cuda/runtime/background.hpp"
 #include "cuda/runtime/diagnose.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/timing.hpp"
+#include "cuda/runtime/verdicts.hpp"
 
 namespace gemmsmith {
 namespace {
@@ -41,6 +43,21 @@ Device default_device() {
 }
 
 void detail::emulate(std::string_view architecture) { cuda::emulate(architecture); }
+
+std::vector<detail::UnprovenForm> detail::unproven_forms(int gpu) {
+  const cuda::Target& target = cuda::supported_target(gpu);
+  const cuda::Family& family = target.has_tcgen05() ? cuda::blackwell_family : cuda::block_scaled_family;
+  std::vector<UnprovenForm> forms;
+  for (const cuda::Form form : cuda::forms_of(target))
+    forms.push_back({std::string(name_of(form)), std::string(family.name), is_proven(form, target)});
+  return forms;
+}
+
+std::filesystem::path detail::record_verified(int gpu, const std::vector<std::string>& forms) {
+  std::vector<cuda::Form> proven = cuda::forms_of(cuda::supported_target(gpu));
+  std::erase_if(proven, [&](cuda::Form form) { return std::ranges::count(forms, name_of(form)) == 0; });
+  return cuda::write_verdict(cuda::gpu(gpu), proven);
+}
 
 std::optional<std::filesystem::path> detail::cache_folder() { return cache_root(); }
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "cuda/device/blackwell/operations.hpp"
 #include "epilogue/program.hpp"
 #include "gemmsmith/problem.hpp"
 #include "gemmsmith/tensor.hpp"
@@ -183,6 +184,9 @@ struct Product {
   std::optional<RowSum> row_sum;
   /// Whether a GPU may leave fp8 sums unpromoted. Its planner sets this.
   Precision precision = Precision::standard;
+  /// The planner sets this where tensor cores apply both operands' scales. 4-bit values then count as bytes of e4m3,
+  /// and `depth` counts those.
+  std::optional<device::MmaKind> scaled_kind = {};
   /// Whether each row's sums, and its reductions, must take one order whatever the other rows and the config.
   bool batch_invariant = false;
   epilogue::Program epilogue;

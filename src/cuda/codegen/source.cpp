@@ -1,5 +1,7 @@
 #include "cuda/codegen/source.hpp"
 
+#include <algorithm>
+
 namespace gemmsmith::cuda {
 namespace {
 
@@ -58,12 +60,20 @@ KernelParts generate_parts(const Step& step) {
   const Skeleton& skeleton = step.kernel;
   KernelParts parts = parts_of(skeleton, name_of(step), step.shape.threads, parameters_of(step));
   parts.types += epilogue_source(step) + "\n";
-  parts.body = fmt::format("  {}_kernel<Config, Epilogue>({{geometry, tensors.items, maps.items}});\n", skeleton.name);
+  const Skeleton::Model model = skeleton.model.value_or(Skeleton::Model());
+  parts.body = fmt::format("{}  {}_kernel<Config, Epilogue>({{geometry, tensors.items, maps.items}});\n{}",
+                           model.before, skeleton.name, model.after);
   return parts;
 }
 
 KernelSource generate(const Step& step) {
-  return step.beside.empty() ? joined(generate_parts(step)) : generate_side_by_side(step);
+  if (!step.beside.empty()) return generate_side_by_side(step);
+  const std::optional<Skeleton::Model>& model = step.kernel.model;
+  if (!model) return joined(generate_parts(step));
+  KernelSource source =
+      joined(generate_parts(step), fmt::format("#define GEMMSMITH_MODEL\n#include \"cuda/model/{}\"\n", model->header));
+  source.is_modelled = true;
+  return source;
 }
 
 KernelSource plain_source(const Skeleton& skeleton, std::string_view parameters, int threads) {
@@ -73,11 +83,12 @@ KernelSource plain_source(const Skeleton& skeleton, std::string_view parameters,
   return joined(parts);
 }
 
-std::span<const Header> device_headers() {
+std::span<const Header> device_headers(bool with_model) {
   static constexpr Header headers[] = {
 #include "device_headers.inc"
   };
-  return headers;
+  const auto is_model = [](const Header& header) { return std::string_view(header.name).starts_with("cuda/model/"); };
+  return {headers, with_model ? std::end(headers) : std::ranges::find_if(headers, is_model)};
 }
 
 }  // namespace gemmsmith::cuda

@@ -12,12 +12,13 @@ struct Header {
   const char* text;
 };
 
-/// The files of src/cuda/device, as they were when the library was built.
-std::span<const Header> device_headers();
+/// The files of src/cuda/device, as they were when the library was built, and then any of src/cuda/model.
+std::span<const Header> device_headers(bool with_model = false);
 
 struct KernelSource {
   std::string name;
   std::string text;
+  bool is_modelled = false;
 };
 
 /// A kernel's whole source, apart from the headers. It holds no size and nothing that a user named.

@@ -50,6 +50,8 @@ Steps plan_with(const std::string& config, const Product& product, Options optio
   if (is_quantizing(product) && !can_quantize_in_tile(product, asked, target)) {
     refuse_config(asked, "its tile cannot quantize the result");
   }
+  if (asked.family != nullptr && !asked.family->is_open_to(product, target))
+    refuse_config(asked, "'gemmsmith verify' has not proven it on this machine");
   const Options planners = options;
   options.config = config;
   Steps plan = plan_steps(product, options, target);

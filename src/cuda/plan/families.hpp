@@ -11,6 +11,7 @@
 
 #include "cuda/plan/common/config.hpp"
 #include "cuda/plan/common/costs.hpp"
+#include "cuda/plan/common/forms.hpp"
 #include "cuda/plan/common/orientation.hpp"
 #include "cuda/plan/common/step.hpp"
 
@@ -78,11 +79,18 @@ struct Family {
   bool claims_tiles = false;
   /// Whether the tuner also times those of its kernels that spill.
   bool tolerates_spills = true;
+  /// Set if it is no default until its form for the product has been proven.
+  Form (*form_of)(const problem::Product&) = nullptr;
+
+  bool is_open_to(const problem::Product& product, const Target& target) const {
+    return form_of == nullptr || is_proven(form_of(product), target);
+  }
 };
 
-extern const Family thin_family, narrow_family, hopper_family, portable_family;
+extern const Family thin_family, narrow_family, hopper_family, blackwell_family, block_scaled_family, portable_family;
 
-/// A product's default family is the first that fits it and is no specialist. The last one fits all.
-inline constexpr const Family* families[] = {&thin_family, &narrow_family, &hopper_family, &portable_family};
+/// A product's default family is the first that fits it, is open to it and is no specialist. The last one fits all.
+inline constexpr const Family* families[] = {&thin_family,      &narrow_family,       &hopper_family,
+                                             &blackwell_family, &block_scaled_family, &portable_family};
 
 }  // namespace gemmsmith::cuda

@@ -107,7 +107,11 @@ Steps plan_one_pass(const Family& family, Product& product, const Request& asked
   }
   // The planner's own tiles have no "-split1" in their names.
   if (asked.tile.empty() && strategy.splits == 1) strategy.splits.reset();
-  const auto is_spilling = [&](const Choice& choice) { return spills && spills(step_of(family, choice, strategy)); };
+  const auto is_spilling = [&](const Choice& choice) {
+    if (!spills) return false;
+    const Step step = step_of(family, choice, strategy);
+    return !step.kernel.model && spills(step);
+  };
   const Choice choice = asked.tile.empty() ? fastest_of(std::move(menu), is_spilling)
                                            : family.force(asked, ready, target, strategy.splits.value_or(1));
   plan.microseconds += choice.cost.microseconds;

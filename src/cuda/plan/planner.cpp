@@ -1,6 +1,8 @@
 #include "cuda/plan/planner.hpp"
 
+#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/plan/common/block_scales.hpp"
 #include "cuda/plan/common/folds.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
 
@@ -9,23 +11,49 @@ namespace {
 
 using problem::Product;
 
+/// Whether the family would be the default, had it been proven. `gemmsmith verify` times those that need it on many
+/// rows, with tiles for most SMs and K in one part.
+bool suits(const Family& family, const Product& product, const Request& asked, const Target& target) {
+  if (family.is_specialist || !family.misfit(product, target).empty()) return false;
+  if (family.form_of == nullptr) return true;
+  const Sizes sizes = sizes_of(product);
+  return sizes.rows >= rows_limit::verified && !(asked.strategy.splits > 1) &&
+         2 * sizes.batch * ceil_div(sizes.rows, 128) * ceil_div(sizes.columns, 128) >= target.sms;
+}
+
 /// The family that was asked for, which may not fit, or else the default one.
 const Family& family_for(const Product& product, const Request& asked, const Target& target) {
   if (asked.family != nullptr) return *asked.family;
-  return **std::ranges::find_if(
-      families, [&](const Family* each) { return !each->is_specialist && each->misfit(product, target).empty(); });
+  return **std::ranges::find_if(families, [&](const Family* each) {
+    return suits(*each, product, asked, target) && each->is_open_to(product, target);
+  });
+}
+
+/// For a step's purpose.
+std::string note_on_unproven(const Product& product, const Request& asked, const Target& target) {
+  for (const Family* each : families) {
+    if (asked.family != nullptr || !suits(*each, product, asked, target)) continue;
+    if (each->is_open_to(product, target)) break;
+    return fmt::format(". Once 'gemmsmith verify' has passed on this GPU and found it faster, '{}' does this",
+                       each->name);
+  }
+  return {};
 }
 
 /// The steps up to the one that runs the epilogue. The menu is the default family's, and then its rivals'.
 Steps plan_product(Product& product, const Request& asked, const Target& target, const Spills& spills) {
-  const std::vector<Step> conversions = convert_a(product, target);
+  const std::string note = note_on_unproven(product, asked, target);
   const Family* family = &family_for(product, asked, target);
+  const bool keeps_scales = family->form_of != nullptr && scaled_kind_of(product);
+  const std::vector<Step> conversions = (keeps_scales ? leave_scales_to_tensor_cores : convert_a)(product, target);
+  if (!keeps_scales) family = &family_for(product, asked, target);
   if (const std::string_view misfit = family->misfit(product, target); !misfit.empty()) refuse_config(asked, misfit);
 
   const auto try_out = [&](const Family& each, Product copy) { return plan_family(each, copy, asked, target); };
   std::vector<std::string> beaten, offered;
   for (const Family* other : families) {
-    if (other->contends == nullptr || other == family || !other->misfit(product, target).empty()) continue;
+    if (other->contends == nullptr || other == family || keeps_scales || !other->misfit(product, target).empty())
+      continue;
     const bool contends = asked == Request() && other->contends(product, target);
     if (!contends) {
       for (const Choice& choice : other->is_specialist ? other->menu({product}, target, {}) : std::vector<Choice>())
@@ -41,6 +69,7 @@ Steps plan_product(Product& product, const Request& asked, const Target& target,
     }
   }
   Steps plan = plan_family(*family, product, asked, target, spills);
+  plan.steps.back().purpose += note;
   plan.menu.insert(plan.menu.begin(), beaten.begin(), beaten.end());
   plan.menu.insert(plan.menu.end(), offered.begin(), offered.end());
   plan.steps.insert(plan.steps.begin(), conversions.begin(), conversions.end());

@@ -118,9 +118,12 @@ std::vector<Steps> plan_apart(std::span<const Product> products, const Options& 
 
 bool can_share(const Step& first, const Step& other) {
   const auto is_one_launch = [](const Step& step) { return step.product.batch.size() <= device::batch_axes; };
-  return is_one_launch(first) && is_one_launch(other) && first.kernel.header == other.kernel.header &&
-         first.kernel.blocks_per_sm == other.kernel.blocks_per_sm && first.shape.threads == other.shape.threads &&
-         first.shape.cluster == other.shape.cluster && first.shape.persistent == other.shape.persistent;
+  // `gemmsmith verify` proves a kernel only by itself.
+  if (first.family != nullptr && first.family->form_of != nullptr) return false;
+  return is_one_launch(first) && is_one_launch(other) && first.family == other.family &&
+         first.kernel.header == other.kernel.header && first.kernel.blocks_per_sm == other.kernel.blocks_per_sm &&
+         first.shape.threads == other.shape.threads && first.shape.cluster == other.shape.cluster &&
+         first.shape.persistent == other.shape.persistent;
 }
 
 /// The plans' first steps, then their second ones, and so on, in as few launches as can be.

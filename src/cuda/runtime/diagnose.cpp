@@ -1,8 +1,9 @@
 #include "cuda/runtime/diagnose.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
+#include "cuda/plan/common/forms.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/gpu.hpp"
 #include "cuda/runtime/nvrtc.hpp"
@@ -22,6 +23,19 @@ Finding find_gpu(int index) {
   return finding;
 }
 
+Finding find_forms(int index, const Target& target) {
+  std::vector<std::string_view> on, off;
+  for (const Form form : forms_of(target)) (is_proven(form, target) ? on : off).push_back(name_of(form));
+  Finding finding{fmt::format("GPU {}'s own kernels", index), !on.empty(),
+                  on.empty() ? "not verified here" : fmt::format("verified for {}", fmt::join(on, ", "))};
+  if (!off.empty()) {
+    finding.remedy =
+        fmt::format("The portable kernel runs {} products until 'gemmsmith verify' has passed and found these faster.",
+                    fmt::join(off, ", "));
+  }
+  return finding;
+}
+
 std::vector<Finding> find_gpus() {
   const Driver& api = try_driver();
   if (!api.failure.empty()) {
@@ -30,7 +44,11 @@ std::vector<Finding> find_gpus() {
   }
   std::vector<Finding> findings = {
       {"NVIDIA driver", true, fmt::format("for CUDA {}.{}", api.version / 1000, api.version % 1000 / 10)}};
-  for (int index = 0; index < gpu_count(); ++index) findings.push_back(find_gpu(index));
+  for (int index = 0; index < gpu_count(); ++index) {
+    findings.push_back(find_gpu(index));
+    if (const Target& target = gpu(index).target; !forms_of(target).empty())
+      findings.push_back(find_forms(index, target));
+  }
   return findings;
 }
 

@@ -8,6 +8,7 @@
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/mutex.hpp"
+#include "cuda/runtime/verdicts.hpp"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -17,9 +18,9 @@ std::atomic<int> emulations = 0;
 void set_target(Gpu& gpu, std::string_view emulated) {
   gpu.target = gpu.hardware;
   gpu.emulation_failure.clear();
-  if (emulated.empty() || !gpu.hardware.supported()) return;
   try {
-    gpu.target = emulated_target(emulated, gpu.hardware);
+    if (!emulated.empty() && gpu.hardware.supported()) gpu.target = emulated_target(emulated, gpu.hardware);
+    gpu.target.proven = read_verdict(gpu);
   } catch (const InvalidArgument& error) {
     gpu.emulation_failure = fmt::format("GEMMSMITH_EMULATE cannot be followed: {}", error.what());
   }

@@ -32,8 +32,7 @@ std::vector<std::string> compiler_options(const Target& target) {
 
 int resident_clusters(Handle function, const LaunchShape& shape, const Target& target) {
   int count = 0;
-  // Only Hopper's kernel has clusters.
-  if (!target.has_wgmma()) {
+  if (!target.has_wgmma() && shape.cluster == 1) {
     check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, shape.threads, shape.shared_bytes),
           "sizing a kernel's grid");
     return count * target.sms;
@@ -87,7 +86,8 @@ bool checks_are_on() {
 
 Kernel::Kernel(const KernelSource& source, const Target& target)
     : name_(source.name),
-      compilation_{source.text, device_headers(), architecture_of(target), compiler_options(target)} {}
+      compilation_{source.text, device_headers(source.is_modelled), architecture_of(target), compiler_options(target)} {
+}
 
 Kernel& Kernel::get(const KernelSource& source, const Target& target) {
   static Mutex mutex;

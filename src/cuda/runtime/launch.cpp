@@ -37,6 +37,12 @@ device::Indices describe_indices(const problem::Matrix& matrix, std::int64_t lim
           static_cast<device::u32>(limit)};
 }
 
+bool is_small(const Launch::MapSpec& map, int element_bytes) {
+  std::uint64_t bytes = map.sizes[0] * element_bytes;
+  for (std::uint32_t axis = 1; axis < map.rank; ++axis) bytes += (map.sizes[axis] - 1) * map.strides[axis - 1];
+  return bytes < std::uint64_t{128} * 1024;
+}
+
 }  // namespace
 
 Launch::Launch(const Step& step)
@@ -86,6 +92,8 @@ Launch::Launch(const Step& step)
       if (const std::optional<Box>& box = tensors_[i].*member) maps_.push_back(describe_map(product, i, *box));
     }
   }
+  for (MapSpec& map : maps_)
+    map.is_mended = step.mends_small_maps && is_small(map, size_of(tensors_[map.tensor].matrix.dtype));
   static std::atomic<std::uint64_t> next_serial = 1;
   first_map_serial_ = next_serial.fetch_add(maps_.size());
 
@@ -103,7 +111,7 @@ Launch::MapSpec Launch::describe_map(const problem::Product& product, std::size_
   MapSpec map{.tensor = tensor};
   map.type = size == 1 ? constant::map_uint8 : size == 2 ? constant::map_uint16 : constant::map_uint32;
   if (box.rounds) map.type = constant::map_tfloat32;
-  map.rank = 2 + batch_rank(product);
+  map.rank = 2 + (box.gathers ? 0 : batch_rank(product));
   map.sizes[0] = matrix.columns;
   map.sizes[1] = matrix.rows;
   // An axis of size 1 is never stepped along, but needs a legal stride.
@@ -212,6 +220,8 @@ void Launch::encode_maps(const device::Strided* tensors, device::TensorMap* maps
       check(api.cuTensorMapEncodeTiled(&maps[i], map.type, map.rank, start, sizes.data(), map.strides, map.box,
                                        every_element, 0, map.swizzle, constant::map_promote_128, 0),
             "describing a tensor to TMA");
+      if (map.is_mended && api.version <= 13010)
+        reinterpret_cast<std::uint64_t*>(&maps[i])[1] &= ~(std::uint64_t{1} << 21);
       known = {maps[i], key};
     }
     maps[i] = known.map;

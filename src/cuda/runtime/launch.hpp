@@ -26,6 +26,9 @@ class Launch {
     int swizzle = 0;
     /// The first size, if the tensor starts on a cache line.
     std::uint64_t aligned_size = 1;
+    /// Whether its tensor spans less than 128 KiB on a Blackwell. Drivers up to CUDA 13.1 set a bit in such a map with
+    /// which TMA may fault, and CUTLASS and Triton clear it too.
+    bool is_mended = false;
   };
 
   explicit Launch(const Step& step);

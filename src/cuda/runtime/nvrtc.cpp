@@ -91,8 +91,10 @@ std::string compiled_name(const Architecture& architecture, std::span<const int>
   }
   if (newest == 0) fail<Error>("this NVRTC is too new to compile for sm_{}. {}", architecture.capability, nvrtc_remedy);
   if (newest < architecture.capability || architecture.through_ptx) return fmt::format("compute_{}", newest);
-  // The suffix adds wgmma, and what else Hopper alone has.
-  return fmt::format("sm_{}{}", newest, newest == 90 ? "a" : "");
+  // The suffix adds what one architecture alone has.
+  const Target target{.capability = newest};
+  return fmt::format("sm_{}{}", newest,
+                     target.has_wgmma() || target.has_tcgen05() || target.has_scaled_mma() ? "a" : "");
 }
 
 bool Cubin::loads_on(int driver_version) const {

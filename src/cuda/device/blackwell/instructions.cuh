@@ -3,9 +3,7 @@
 // The instructions that sm_100 adds, each as one function. `blocks` is PTX's `cta_group`, and addresses of shared
 // memory are those of the caller's own block. Under emulation the model has functions of the same names.
 
-#ifdef GEMMSMITH_MODEL
-#include "cuda/model/tcgen05.cuh"
-#else
+#ifndef GEMMSMITH_MODEL
 
 #include "cuda/device/blackwell/operations.hpp"
 #include "cuda/device/common/barriers.cuh"
@@ -37,10 +35,10 @@ GEMMSMITH_DEVICE void dealloc(u32 address, u32 columns) {
 GEMMSMITH_DEVICE void fence_before_thread_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 GEMMSMITH_DEVICE void fence_after_thread_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
-#define GEMMSMITH_MMA(kind, scales)                                                                                 \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma.cta_group::%7.kind::" kind " [%0], %1, %2, %3, " \
-               scales "p;}" ::"r"(d), "l"(a), "l"(b), "r"(instruction), "r"(u32{adds}), "r"(a_scales), "r"(b_scales), \
-               "n"(blocks)                                                                                          \
+#define GEMMSMITH_MMA(kind, scales)                                                                        \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; tcgen05.mma.cta_group::%7.kind::" kind                \
+               " [%0], %1, %2, %3, " scales "p;}" ::"r"(d),                                                \
+               "l"(a), "l"(b), "r"(instruction), "r"(u32{adds}), "r"(a_scales), "r"(b_scales), "n"(blocks) \
                : "memory")
 
 /// One thread calls this. `a`, `b` and `instruction` are descriptors, and the others addresses in tensor memory.
@@ -106,10 +104,10 @@ GEMMSMITH_DEVICE void gather4(u32 to, const TensorMap* map, int column, const in
 
 /// `clusterlaunchcontrol.try_cancel`, whose 16 bytes go to this block alone.
 GEMMSMITH_DEVICE void try_cancel(u32 response, u32 barrier) {
-  asm volatile("clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%0], [%1];" ::"r"(
-                   response),
-               "r"(barrier)
-               : "memory");
+  asm volatile(
+      "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%0], [%1];" ::"r"(response),
+      "r"(barrier)
+      : "memory");
 }
 
 /// `clusterlaunchcontrol.query_cancel`: the index of the cancelled cluster's first block, or ~0 if none was.

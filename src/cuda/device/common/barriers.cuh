@@ -135,10 +135,13 @@ class Ring {
   u32 used_;
 };
 
-/// Makes new barriers visible to TMA and to the whole cluster, and waits for its blocks to have done the same.
+/// Makes new barriers visible to TMA and to the whole cluster.
+GEMMSMITH_DEVICE void fence_new_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+/// It also waits for the cluster's blocks to have done the same.
 template <bool has_peers>
 GEMMSMITH_DEVICE void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  fence_new_barriers();
   if constexpr (has_peers) {
     asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
   }

@@ -142,6 +142,8 @@ struct Array {
 
 constexpr int warps_per_group = 4;
 constexpr int math_warps = 2 * warps_per_group;
+/// Of `hopper` and `blackwell`, in which one more group feeds those.
+constexpr int pipeline_threads = (math_warps + warps_per_group) * warp_size;
 
 /// One wgmma multiplies a *slab* of rows over a *slice* of k. A *stage* of shared memory holds one k step: 4 slices of
 /// both operands, which make a *line* of 128 bytes for each row of A and each column of B.

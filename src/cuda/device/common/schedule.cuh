@@ -115,9 +115,9 @@ GEMMSMITH_DEVICE void return_tickets(const Geometry& geometry) {
   tickets->claimed_tiles = 0;
 }
 
-/// Run by the scheduler. A cluster's first tile is fixed.
-template <class Config>
-GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
+/// Run by the scheduler. A cluster's first tile is fixed, and `claim` gives the others as `claim_tile` does.
+template <class Config, class Claim>
+GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry, const Claim& claim) {
   using Place = ClusterPlace<Config>;
   if (blockIdx.x % Place::size != 0) return;
   if constexpr (Config::ragged == Ragged::rows) touch_offsets(geometry);
@@ -127,7 +127,7 @@ GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
   for (u32 sent = knows_first_tile<Config> ? 1 : 0;; ++sent) {
     if (sent > 0) {
       ring.wait_until_empty();
-      index = claim_tile<Config>(geometry, index, sent);
+      index = claim(index, sent);
     }
     Tile tile;
     const bool exists = finder.find(geometry, index, Place::of(thread_in_warp() % Place::size), tile);
@@ -137,6 +137,12 @@ GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
   }
   return_tickets<Config>(geometry);
   if constexpr (Place::size > 1) ring.drain();
+}
+
+template <class Config>
+GEMMSMITH_DEVICE void schedule_tiles(const Geometry& geometry) {
+  schedule_tiles<Config>(geometry,
+                         [&](u32 previous, u32 sent) { return claim_tile<Config>(geometry, previous, sent); });
 }
 
 /// The block's tiles, in order. Each warp that works on them has one of these, and must take all.
@@ -174,7 +180,8 @@ template <class Config>
 GEMMSMITH_DEVICE void demand_tile_in_time(const Geometry& geometry, u32 step, Span steps) {
   constexpr u32 lead = 2 * Config::stages;
   if constexpr (Config::has_scheduler) {
-    const bool is_awaited = geometry.tickets != nullptr && blockIdx.x % ClusterPlace<Config>::size == 0;
+    constexpr bool cancels = requires { requires Config::cancels; };
+    const bool is_awaited = (cancels || geometry.tickets != nullptr) && blockIdx.x % ClusterPlace<Config>::size == 0;
     if (step + lead == max(steps.end, steps.begin + lead) && is_awaited) TileRing<Config>::demand().arrive();
   }
 }

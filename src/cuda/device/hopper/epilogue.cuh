@@ -2,7 +2,7 @@
 
 // Takes a warp's sums through the generated epilogue to its outputs: chunk by chunk, and in each patch by patch.
 
-#include "cuda/device/hopper/multiply.cuh"
+#include "cuda/device/common/folds.cuh"
 #include "cuda/device/hopper/quantize.cuh"
 #include "cuda/device/hopper/reductions.cuh"
 #include "cuda/device/hopper/staging.cuh"
@@ -18,21 +18,10 @@ class ChunkSums {
  public:
   static constexpr int lanes = Config::panels * Config::interleave;
 
-  /// Registers cannot be indexed, so this branches to the chunk. In an unrolled loop, that and the copies vanish.
-  template <u32 first = 0, u32 end = Chunks<Config>::count>
-  GEMMSMITH_DEVICE void take(const Sums<Config>& sums, u32 chunk) {
-    if constexpr (end - first > 1) {
-      constexpr u32 middle = (first + end) / 2;
-      chunk < middle ? take<first, middle>(sums, chunk) : take<middle, end>(sums, chunk);
-    } else {
-      const auto* source = sums.at[first / Chunks<Config>::per_slab] + first % Chunks<Config>::per_slab * per_panel;
-#pragma unroll
-      for (int i = 0; i < Config::panels * per_panel; ++i) {
-        at_[i] = bits_as_float(source[i / per_panel * (sums.per_slab / Config::panels) + i % per_panel]);
-        // Without this the compiler turns the branches into a chain of selects for each sum.
-        if constexpr (!Config::unrolled) asm volatile("" : "+f"(at_[i]));
-      }
-    }
+  /// `sums` are in registers, or in tensor memory.
+  template <class Sums>
+  GEMMSMITH_DEVICE ChunkSums(const Sums& sums, u32 chunk) {
+    sums.take(chunk, at_);
   }
 
   /// The product's lanes at one of this thread's positions, as `FragmentMap` numbers them.
@@ -78,7 +67,8 @@ class TileFinisher {
 
   GEMMSMITH_DEVICE void prefetch(const Tile& tile) const { inputs_.prefetch(tile); }
 
-  GEMMSMITH_DEVICE void finish(const Sums<Config>& sums, const Tile& tile) {
+  template <class Sums>
+  GEMMSMITH_DEVICE void finish(const Sums& sums, const Tile& tile) {
     inputs_.prefetch_rest(tile);
     if constexpr (has_vectors) vectors_.wait_until_full();
     Reduction reduction(parameters_);
@@ -89,8 +79,7 @@ class TileFinisher {
         inputs_.skip(tile, index);
         continue;
       }
-      ChunkSums<Config> chunk_sums;
-      chunk_sums.take(sums, index);
+      const ChunkSums<Config> chunk_sums(sums, index);
       const Chunk chunk{Chunks<Config>::at(tile, warp_, index), Chunks<Config>::at({}, warp_, index), inputs_.acquire(),
                         outputs_.acquire()};
       finish_chunk(chunk_sums, chunk, reduction);
@@ -107,7 +96,16 @@ class TileFinisher {
     release_vectors();
   }
 
-  GEMMSMITH_DEVICE void drain() const { outputs_.drain(); }
+  /// After the block's last tile.
+  GEMMSMITH_DEVICE void end() const {
+    if constexpr (Config::ragged == Ragged::rows) {
+      zero_unused_rows<typename Epilogue::Outputs>(parameters_, warp_.index, math_warps);
+      zero_unused_rows<typename Epilogue::OutputScales>(parameters_, warp_.index, math_warps);
+    }
+    fold_in_last_block<math_warps * warp_size>(parameters_, warp_.index * warp_size + thread_in_warp(),
+                                               typename Epilogue::Folds());
+    outputs_.drain();
+  }
 
  private:
   struct Chunk {

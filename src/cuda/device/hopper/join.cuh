@@ -90,8 +90,8 @@ struct ClusterJoin {
   }
 
  private:
-  static GEMMSMITH_DEVICE Barrier multiplied() { return Barrier::at(Config::join_barriers, 0); }
-  static GEMMSMITH_DEVICE Barrier landed(u32 warp) { return Barrier::at(Config::join_barriers, 1 + warp); }
+  static GEMMSMITH_DEVICE Barrier multiplied() { return Barrier::at(Config::own_memory, 0); }
+  static GEMMSMITH_DEVICE Barrier landed(u32 warp) { return Barrier::at(Config::own_memory, 1 + warp); }
 };
 
 /// Whether the warp now has the whole sums of its rows.

@@ -2,8 +2,6 @@
 
 // The `hopper` kernel: one persistent block per SM, with a group of warps that loads and two that multiply.
 
-#include "cuda/device/common/folds.cuh"
-#include "cuda/device/common/weights.cuh"
 #include "cuda/device/hopper/epilogue.cuh"
 #include "cuda/device/hopper/join.cuh"
 #include "cuda/device/hopper/loader.cuh"
@@ -14,18 +12,11 @@ namespace gemmsmith::device {
 
 /// It also has a function `wgmma` for `wgmma_columns`, or if the tile is elastic `wgmmas`: see `Skeleton`.
 template <class C>
-concept HopperConfig = StagesConfig<C> && OperandsConfig<C> && requires {
-  has(C::ping_pong, C::has_scheduler, C::loader_registers, C::math_registers);
-  has(C::streams_a, C::b_swizzle);                       // Whether A holds the weights, and the bytes of a line of B.
-  has(C::a_has_edge, C::b_has_edge, C::first_edge_map);  // Whether it has an edge map, and where those start.
-  has(C::wgmma_columns, C::columns_per_scale);           // See scales.cuh.
-  has(C::least_columns, C::column_step);                 // The widths that the tile may have.
-  has(C::holds_a, C::terms);  // Whether A passes through registers, and the terms of each of B's elements.
-  has(C::unrolled, C::chunk_width, C::input_buffers, C::output_buffers);
-  // The rest are bytes of shared memory: where something starts, the size of one buffer, and the pitch of buffers.
-  has(C::inputs, C::input_bytes, C::input_pitch, C::outputs, C::output_bytes, C::output_pitch);
-  has(C::vectors, C::vector_bytes, C::scales, C::scale_bytes);
-  has(C::tiles, C::tile_barriers, C::stage_barriers, C::vector_barriers, C::input_barriers, C::join_barriers);
+concept HopperConfig = PipelineConfig<C> && requires {
+  has(C::loader_registers, C::math_registers);
+  has(C::streams_a, C::holds_a);                // Whether A has the weights, and whether it passes through registers.
+  has(C::a_has_edge, C::b_has_edge);            // Whether it has an edge map.
+  has(C::wgmma_columns, C::columns_per_scale);  // See scales.cuh.
 };
 
 template <class Config, class Epilogue>
@@ -74,13 +65,7 @@ GEMMSMITH_DEVICE void compute_tiles(const Parameters& parameters, MathWarp<Confi
     more = tiles.next(tile);
     if constexpr (Config::ping_pong) pass_over();
   }
-  if constexpr (Config::ragged == Ragged::rows) {
-    zero_unused_rows<typename Epilogue::Outputs>(parameters, warp.index, math_warps);
-    zero_unused_rows<typename Epilogue::OutputScales>(parameters, warp.index, math_warps);
-  }
-  fold_in_last_block<math_warps * warp_size>(parameters, warp.index * warp_size + thread_in_warp(),
-                                             typename Epilogue::Folds());
-  finisher.drain();
+  finisher.end();
 }
 
 template <class Config, class Epilogue>

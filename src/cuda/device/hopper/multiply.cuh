@@ -4,6 +4,7 @@
 
 #include "cuda/device/hopper/floats.cuh"
 #include "cuda/device/hopper/scales.cuh"
+#include "cuda/device/hopper/staging.cuh"
 
 namespace gemmsmith::device {
 
@@ -21,6 +22,24 @@ struct Sums {
   static constexpr int slabs = MathWarp<Config>::slabs;
   static constexpr int per_slab = Config::tile_columns / 2;
   typename Config::Sum at[slabs][per_slab] GEMMSMITH_OVERWRITTEN;
+
+  /// Registers cannot be indexed, so this branches to the chunk. In an unrolled loop, that and the copies vanish.
+  template <u32 first = 0, u32 end = Chunks<Config>::count, int count>
+  GEMMSMITH_DEVICE void take(u32 chunk, float (&sums)[count]) const {
+    if constexpr (end - first > 1) {
+      constexpr u32 middle = (first + end) / 2;
+      chunk < middle ? take<first, middle>(chunk, sums) : take<middle, end>(chunk, sums);
+    } else {
+      constexpr int per_panel = count / Config::panels;
+      const auto* source = at[first / Chunks<Config>::per_slab] + first % Chunks<Config>::per_slab * per_panel;
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        sums[i] = bits_as_float(source[i / per_panel * (per_slab / Config::panels) + i % per_panel]);
+        // Without this the compiler turns the branches into a chain of selects for each sum.
+        if constexpr (!Config::unrolled) asm volatile("" : "+f"(sums[i]));
+      }
+    }
+  }
 };
 
 template <class Config>

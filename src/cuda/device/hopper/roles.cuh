@@ -1,18 +1,37 @@
 #pragma once
 
-// Which warps of the `hopper` kernel do what.
+// Which warps of the `hopper` and `blackwell` kernels do what.
 
+#include "cuda/device/blackwell/descriptors.hpp"
 #include "cuda/device/common/barriers.cuh"
 #include "cuda/device/common/tile_finder.cuh"
+#include "cuda/device/common/weights.cuh"
 #include "cuda/device/common/wgmma.cuh"
 
 namespace gemmsmith::device {
+
+/// What both kernels know.
+template <class C>
+concept PipelineConfig = StagesConfig<C> && OperandsConfig<C> && requires {
+  has(C::ping_pong, C::has_scheduler);
+  has(C::b_swizzle, C::first_edge_map);   // The bytes of a line of B, and where the maps of edges start.
+  has(C::least_columns, C::column_step);  // The widths that the tile may have.
+  has(C::terms);                          // Of each of B's elements.
+  has(C::unrolled, C::chunk_width, C::input_buffers, C::output_buffers);
+  // The rest are bytes of shared memory: where something starts, the size of one buffer, and the pitch of buffers.
+  has(C::inputs, C::input_bytes, C::input_pitch, C::outputs, C::output_bytes, C::output_pitch);
+  has(C::vectors, C::vector_bytes, C::scales, C::scale_bytes);
+  has(C::tiles, C::tile_barriers, C::stage_barriers, C::vector_barriers, C::input_barriers, C::own_memory);
+};
+
+template <class Config>
+constexpr bool has_tensor_memory = requires { Config::tensor_columns; };
 
 /// The first group's warps, in order: those that load operands, one that finds tiles, and those that load vectors.
 template <class Config>
 struct LoaderGroup {
   /// Whether a stage has more than what one thread can have TMA load. The last two operand warps then copy the rest.
-  static constexpr bool copies_by_thread = Config::gathers || Config::scale_bytes > 0;
+  static constexpr bool copies_by_thread = !has_tensor_memory<Config> && (Config::gathers || Config::scale_bytes > 0);
   static constexpr u32 copy_warps = copies_by_thread ? 2 : 0;
   /// The first operand warp drives TMA. It copies too if no warp is spare, or only scales for a large tile: one more
   /// warp that waits then takes issue slots from promotion. A small tile's step is too short for one warp to do both.
@@ -20,7 +39,8 @@ struct LoaderGroup {
       copies_by_thread && ((Config::has_scheduler && Config::vector_bytes > 0) ||
                            (!Config::gathers && Config::tile_rows * Config::tile_columns >= 128 * 128));
   static constexpr u32 first_copy_warp = first_warp_copies ? 0 : 1;
-  static constexpr u32 operand_warps = first_copy_warp + copy_warps;
+  /// Where sums are in tensor memory, the second issues the tensor cores' instructions.
+  static constexpr u32 operand_warps = has_tensor_memory<Config> ? 2 : first_copy_warp + copy_warps;
   static constexpr u32 first_vector_warp = operand_warps + (Config::has_scheduler ? 1 : 0);
   static constexpr u32 vector_warps = Config::vector_bytes > 0 ? warps_per_group - first_vector_warp : 0;
 };
@@ -76,6 +96,7 @@ struct MathWarp {
   GEMMSMITH_DEVICE u32 first_slab() const { return Config::ping_pong ? 0 : group(); }
   /// The first of this warp's 16 rows in one of its slabs, counted within the tile.
   GEMMSMITH_DEVICE u32 first_row(u32 slab) const {
+    if constexpr (has_tensor_memory<Config>) return first_lane_of(index);
     return (first_slab() + slab * slab_stride) * slab_rows + index % warps_per_group * 16;
   }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/device/common/matrices.cuh"
 #include "cuda/device/common/tf32.cuh"
+#include "cuda/device/portable/scaled_mma.cuh"
 #include "cuda/device/portable/stage.cuh"
 
 namespace gemmsmith::device {
@@ -35,6 +36,8 @@ struct Fragments {
   static constexpr int words = is_left || Left<Config>::is_sparse ? 4 : 2;
   static constexpr int count = Side::per_warp / (is_left ? 16 : 8);
   u32 of[count][words] = {};
+  /// If the tensor cores apply scales: those of the quad's index, which on the left is 8 further in an odd thread.
+  u32 scales[count] = {};
 
   GEMMSMITH_DEVICE void load(u32 stage, u32 slice) {
     constexpr u32 indices_at_once = is_left || words == 2 ? 16 : 8;
@@ -60,6 +63,14 @@ struct Fragments {
 #pragma unroll
       for (u32 matrix = 0; matrix < 4; ++matrix) of[(4 * i + matrix) / words][matrix % words] = loaded[matrix];
     }
+  }
+
+  GEMMSMITH_DEVICE void load_scales(u32 stage, u32 slice) {
+    using Scales = Either<Config::scale_words == 1, u8, Either<Config::scale_words == 2, u16, u32>>;
+    const u32 own = Side::first_of_warp() + thread_in_warp() / 4 + (is_left ? thread_in_warp() % 2 * 8 : 0);
+#pragma unroll
+    for (int i = 0; i < count; ++i)
+      scales[i] = shared_at<Scales>(stage + Side::scale_words(own + i * (is_left ? 16 : 8)) + slice * sizeof(Scales));
   }
 
   template <u32 change(u32)>
@@ -95,6 +106,10 @@ class SliceOperands {
   GEMMSMITH_DEVICE void load(u32 stage, u32 slice) {
     left_.load(stage, slice);
     right_.load(stage, slice);
+    if constexpr (Config::scale_words > 0) {
+      left_.load_scales(stage, slice);
+      right_.load_scales(stage, slice);
+    }
     if constexpr (is_sparse) {
 #pragma unroll
       for (int i = 0; i < LeftFragments::count; ++i)
@@ -110,6 +125,12 @@ class SliceOperands {
       const LeftFragments left = left_.template changed<nearest_tf32>();
       const RightFragments right = right_.template changed<nearest_tf32>();
       for_each_instruction([&](int i, int j) { Config::mma(sums.at[i][j], left.of[i], right.of[j]); });
+    } else if constexpr (Config::scale_words > 0) {
+      for_each_instruction([&](int i, int j) {
+        scaled_mma<Config::kind, is_same<typename Config::Activation, float8_e5m2>,
+                   is_same<typename Config::Weight, float8_e5m2>, 0>(sums.at[i][j], left_.of[i], right_.of[j],
+                                                                     left_.scales[i], right_.scales[j]);
+      });
     } else if constexpr (is_sparse) {
       for_each_instruction([&](int i, int j) { Config::mma(sums.at[i][j], left_.of[i], right_.of[j], positions_[i]); });
     } else {

@@ -14,6 +14,7 @@ template <class C>
 concept PortableConfig = StagesConfig<C> && OperandsConfig<C> && RunsConfig<C> && requires {
   has(&C::mma, C::warps_down, C::warps_across, C::lanes);
   has(C::sparse_b, C::scales_columns, C::is_tf32x3, C::groups_per_packet);
+  has(C::scale_words);  // Of a row in a stage, if the tensor cores apply scales. It then has a `kind` too.
   has(C::a_has_whole_packets, C::b_has_whole_packets);  // Whether all of the operand's lines end on 16 bytes.
   has(C::b_values, C::positions, C::scales);            // Where these start in a stage, after A's values.
 };

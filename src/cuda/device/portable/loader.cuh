@@ -3,6 +3,7 @@
 // Fills the stages of the `portable` kernel by `cp.async`. All threads take part. Nothing here branches, so that the
 // copies can be issued between multiplications: those of a step after the last one are zeros.
 
+#include "cuda/device/common/scale_words.cuh"
 #include "cuda/device/common/tile_finder.cuh"
 #include "cuda/device/portable/expander.cuh"
 #include "cuda/device/portable/stage.cuh"
@@ -121,7 +122,12 @@ class StageLoader {
     if (share + 1 < shares) return;
     const u32 first_k = Config::ragged == Ragged::depth ? tile_.terms.begin : 0;
     const u32 known_k = first_k + min(step, steps().end - 1) * Config::stage_depth;
-    copy_words<A, typename Epilogue::RowScales>(known_k, stage + A::scales);
+    if constexpr (Config::scale_words > 0) {
+      copy_block_scales<A, typename Epilogue::RowScales>(k, stage);
+      copy_block_scales<B, typename Epilogue::ColumnScales>(k, stage);
+    } else {
+      copy_words<A, typename Epilogue::RowScales>(known_k, stage + A::scales);
+    }
     if constexpr (B::has_scales) copy_words<B, typename Epilogue::ColumnScales>(known_k, stage + B::scales);
     using Sparse = Either<A::is_sparse, A, B>;
 #pragma unroll
@@ -174,6 +180,22 @@ class StageLoader {
           copy_word(to + (Port::word * Operand::per_panel + index) * sizeof(typename Port::Element::Stored),
                     matrix.at(exists ? source : 0, k), exists);
         }
+      }
+    });
+  }
+
+  template <class Operand, class Ports>
+  GEMMSMITH_DEVICE void copy_block_scales(Span k, u32 stage) const {
+    const Span indices = Operand::indices(parameters_.geometry, tile_);
+    Ports::for_each([&]<class Port>() {
+      const GlobalMatrix<Port> matrix(parameters_, tile_);
+#pragma unroll
+      for (u32 first = 0; first < Operand::per_panel; first += portable_threads<Config>) {
+        const u32 index = first + threadIdx.x, own = indices.begin + index;
+        if (index >= Operand::per_panel) continue;
+        const u32 source = own >= indices.end ? no_row : Port::gathered ? matrix.source_of(own) : own;
+        const u32 to = stage + Operand::scale_words(Port::word * Operand::per_panel + index);
+        copy_scale_words<Config::scale_words>(matrix, source, k.begin, k.end, [&](u32 word) { return to + 4 * word; });
       }
     });
   }

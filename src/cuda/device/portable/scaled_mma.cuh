@@ -2,18 +2,17 @@
 
 // The `mma.sync` of sm_120 that applies scales of blocks. Under emulation the model has a function of the same name.
 
-#ifdef GEMMSMITH_MODEL
-#include "cuda/model/scaled_mma.cuh"
-#else
+#ifndef GEMMSMITH_MODEL
 
 #include "cuda/device/blackwell/operations.hpp"
 
 namespace gemmsmith::device {
 
-#define GEMMSMITH_MMA(shape, kind, types)                                                                            \
-  asm("mma.sync.aligned." shape ".row.col.kind::" kind ".f32." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
-      "{%0, %1, %2, %3}, %10, {%12, 0}, %11, {%12, 0};"                                                              \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                               \
+#define GEMMSMITH_MMA(shape, kind, types)                            \
+  asm("mma.sync.aligned." shape ".row.col.kind::" kind ".f32." types \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "              \
+      "{%0, %1, %2, %3}, %10, {%12, 0}, %11, {%12, 0};"              \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales), "n"(byte))
 #define GEMMSMITH_MMA_OF_FP8(types) GEMMSMITH_MMA("m16n8k32", "mxf8f6f4.block_scale.scale_vec::1X", types ".f32.ue8m0")
 

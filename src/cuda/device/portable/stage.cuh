@@ -24,6 +24,10 @@ struct Side {
 
   static constexpr u32 values = is_a ? 0 : Config::b_values;
   static constexpr u32 scales = Config::scales + (is_a || !Config::scales_rows ? 0 : 4 * Config::tile_rows);
+  /// Where an index has the scales that the tensor cores apply.
+  static GEMMSMITH_DEVICE u32 scale_words(u32 index) {
+    return Config::scales + ((is_a ? 0 : Config::tile_rows) + index) * 4 * Config::scale_words;
+  }
   static GEMMSMITH_DEVICE StagePositions<Config, extent> positions(u32 stage) { return {stage + Config::positions}; }
 
   /// A K-major operand has a line for each index. Any other has a box for every 128 bytes of indices, with a line for

@@ -29,7 +29,8 @@ Request split_name(std::string_view name) {
   Request request{.tile = words.substr(1, std::max<std::size_t>(end, 1) - 1),
                   .strategy = *read_strategy(words.substr(end))};
   for (const Family* family : families) {
-    if (request.tile.starts_with(family->name)) request.family = family;
+    const bool is_longer = request.family == nullptr || family->name.size() > request.family->name.size();
+    if (request.tile.starts_with(family->name) && is_longer) request.family = family;
   }
   return request;
 }

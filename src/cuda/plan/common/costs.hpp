@@ -21,6 +21,7 @@ constexpr int prefetch_as_a = 2048;       // The limit for that where the weight
 constexpr int widen_sparse_fp8 = 256;     // From here on `portable` gains more from large tiles than from fp8.
 constexpr int promote_four_bits = 16;     // Tiles of `narrow` up to here apply the scales of 4-bit groups to sums.
 constexpr int gather_beside_narrow = 64;  // Up to here `narrow` gathers A in its loader.
+constexpr int verified = 128;             // From here on a form that `gemmsmith verify` has proven is the default.
 }  // namespace rows_limit
 
 constexpr double memory_bytes_per_microsecond = 3.33e6;
@@ -112,6 +113,11 @@ constexpr double start_latency = 2, tile_latency = 2, step_latency = 0.12, memor
 /// What is not hidden of the lesser of shared memory and the tensor cores, and of compute under memory.
 constexpr double unhidden_in_step = 0.25, unhidden_compute = 0.05;
 }  // namespace portable
+
+/// No Blackwell has been timed. These follow from a B200's published rate and an H100's L2 cache, for each k step.
+namespace blackwell {
+constexpr double tensor_per_column = 1.1e-3, l2_per_line = 1e-3, finish_per_column = 8e-3, start_latency = 2;
+}  // namespace blackwell
 
 namespace narrow {
 // These are a fit to sweeps of the menu over 113 shapes, in int4, MXFP4, int8 and fp8.

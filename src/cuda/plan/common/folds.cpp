@@ -29,7 +29,8 @@ void finish_reductions(problem::Product& product, const Target& target, std::vec
   for (std::size_t i = 0; !steps.empty() && i < product.outputs.size(); ++i)
     steps.back().tensors.outputs[i].matrix = product.outputs[i];
 
-  if (steps.empty() || !product.batch.empty() || !suit_one_block(folds)) {
+  // The last block knows itself by counting the others, so all must run.
+  if (steps.empty() || steps.back().shape.cancels || !product.batch.empty() || !suit_one_block(folds)) {
     std::ranges::move(folds, std::back_inserter(steps));
     return;
   }

@@ -17,6 +17,9 @@ using problem::Product;
 bool is_narrow(DType dtype) { return size_of(dtype) == 1; }
 bool is_microscale(const Matrix& scales) { return scales.dtype == DType::float8_e8m0fnu; }
 
+/// Whether B has scales along k that the tensor cores do not apply.
+bool has_own_scales(const Product& product) { return !product.b_scales.empty() && !product.scaled_kind; }
+
 /// The greatest k that divides the length of every block of scales along k, and the place where each starts.
 std::int64_t depth_of(const std::vector<Matrix>& b_scales) {
   std::int64_t depth = 0;
@@ -52,6 +55,7 @@ bool outgrows_sparse_fp8(const Product& product, const Target& target) {
 std::optional<DType> wide_type(const Product& product, const Target& target) {
   const DType a = product.a.dtype;
   const DType b = product.b.front().dtype;
+  if (product.scaled_kind) return std::nullopt;
   if (a == DType::float32 || b == DType::float32) return DType::float32;
   if (scales_weights(product) && exceeds_float16(product)) return DType::bfloat16;
   if (product.a_scales && is_microscale(*product.a_scales)) return DType::bfloat16;
@@ -166,6 +170,7 @@ std::vector<Step> convert_a(Product& product, const Target& target) {
 }
 
 std::vector<Step> convert_b(Product& product, bool stays_narrow, const Target& target) {
+  if (product.scaled_kind) return {};
   Converter converter(product, target);
   const bool dequantizes = scales_weights(product);
   const bool a_has_two_terms = product.a.dtype == DType::float16 && dequantizes && exceeds_float16(product);
@@ -220,13 +225,13 @@ bool has_readable_panels(const Product& product, bool k_major) {
 }
 
 bool is_microscaled(const Product& product) {
-  return !product.b_scales.empty() && is_microscale(product.b_scales.front());
+  return has_own_scales(product) && is_microscale(product.b_scales.front());
 }
 
-bool has_column_scales(const Product& product) { return !product.b_scales.empty() && !scales_weights(product); }
+bool has_column_scales(const Product& product) { return has_own_scales(product) && !scales_weights(product); }
 
 bool scales_weights(const Product& product) {
-  if (product.b_scales.empty() || !is_narrow(product.b.front().dtype)) return false;
+  if (!has_own_scales(product) || !is_narrow(product.b.front().dtype)) return false;
   return are_fine(product.b_scales) || (product.b.front().is_packed() && product.a.dtype != DType::float16);
 }
 
@@ -246,6 +251,7 @@ bool is_full_float32(const Product& product) {
 }
 
 bool promotes(const Product& product) {
+  if (product.scaled_kind) return false;
   if (product.a_scales || has_column_scales(product) || terms_of(product) > 1) return true;
   // Widened integers are exact in fp32 over one step.
   if (product.epilogue.acc_type == epilogue::Type::integer) return product.a.dtype != DType::int8;

@@ -5,19 +5,6 @@
 namespace gemmsmith::cuda {
 namespace {
 
-std::string_view ptx_type(DType dtype) {
-  switch (dtype) {
-    case DType::float8_e4m3fn: return "e4m3";
-    case DType::float8_e5m2: return "e5m2";
-    case DType::float32: return "tf32";
-    case DType::int8: return "s8";
-    case DType::float4_e2m1fn_x2: return "e2m1";
-    case DType::int4_x2: return "int4";
-    case DType::nf4_x2: return "nf4";
-    default: return dtype == DType::bfloat16 ? "bf16" : "f16";
-  }
-}
-
 /// The sums are the first operands of the `asm` statement.
 std::string wgmma_text(const Skeleton::Factors& factors, int columns, std::string operands, bool a_k_major,
                        bool b_k_major) {
@@ -42,7 +29,27 @@ std::string sum_constraints(const Skeleton::Factors& factors, int columns) {
   return text;
 }
 
+std::string_view kind_of(const problem::Product& product) {
+  constexpr std::string_view names[] = {"f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4"};
+  if (product.scaled_kind) return names[static_cast<int>(*product.scaled_kind)];
+  const DType a = product.a.dtype;
+  return names[size_of(a) == 2 ? 0 : a == DType::float32 ? 1 : a == DType::int8 ? 3 : 2];
+}
+
 }  // namespace
+
+std::string_view ptx_type(DType dtype) {
+  switch (dtype) {
+    case DType::float8_e4m3fn: return "e4m3";
+    case DType::float8_e5m2: return "e5m2";
+    case DType::float32: return "tf32";
+    case DType::int8: return "s8";
+    case DType::float4_e2m1fn_x2: return "e2m1";
+    case DType::int4_x2: return "int4";
+    case DType::nf4_x2: return "nf4";
+    default: return dtype == DType::bfloat16 ? "bf16" : "f16";
+  }
+}
 
 std::pair<DType, DType> multiplied_types(const problem::Product& product) {
   if (is_microscaled(product) || terms_of(product) > 1) return {DType::bfloat16, DType::bfloat16};
@@ -78,7 +85,7 @@ void Skeleton::define_operands(const problem::Product& product, int stage_depth)
   define_type("Wide", to_string(multiplied_types(product).second));
   define_type("Partial", a == DType::int8 ? "int" : "float");
   define_type("Sum", product.epilogue.acc_type == epilogue::Type::integer ? "int" : "float");
-  variant += fmt::format("_{}", ptx_type(a));
+  variant += fmt::format("_{}", product.scaled_kind ? kind_of(product) : ptx_type(a));
   if (a != b) variant += fmt::format("_{}{}", is_microscaled(product) ? "mx" : "", ptx_type(b));
 }
 
@@ -87,7 +94,7 @@ void Skeleton::define_stages(const problem::Product& product, std::string_view t
   define("splits_k", splits_k).define("segments", product.rest ? 2 : 1);
   define("expands", expands(product)).define("gathers", gathers(product));
   define("a_k_major", a_k_major).define("b_k_major", b_k_major).define("sparse_a", product.a_positions.has_value());
-  define("promotes", promotes(product)).define("scales_rows", product.a_scales.has_value());
+  define("promotes", promotes(product)).define("scales_rows", product.a_scales && !product.scaled_kind);
   define_operands(product, stage_depth_of(product));
   if (is_full_float32(product)) variant += "x3";
   if (product.is_sparse()) variant += "_sparse";
@@ -159,6 +166,10 @@ void Skeleton::define_mma(const Factors& factors) {
       fmt::arg("right", ptx_type(factors.right)), fmt::arg("more_words", sparse ? ", %10, %11" : ""),
       fmt::arg("positions", sparse ? ", %12, 0" : ""), fmt::arg("kind", is_integer ? 'r' : 'f'),
       fmt::arg("more_inputs", sparse ? R"x(, "r"(b[2]), "r"(b[3]), "r"(positions))x" : ""));
+}
+
+void Skeleton::define_kind(const problem::Product& product) {
+  members += fmt::format("  static constexpr MmaKind kind = MmaKind::{};\n", kind_of(product));
 }
 
 }  // namespace gemmsmith::cuda

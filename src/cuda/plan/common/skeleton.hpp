@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <concepts>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -33,6 +34,11 @@ struct Skeleton {
   std::string members = {};
   /// How many blocks an SM must have the registers for.
   int blocks_per_sm = 1;
+  /// Under emulation: the file of cuda/model that has its instructions, and the statements around the function.
+  struct Model {
+    std::string_view header, before = {}, after = {};
+  };
+  std::optional<Model> model = {};
 
   template <std::integral T>
   Skeleton& define(std::string_view constant, T value) {
@@ -66,7 +72,11 @@ struct Skeleton {
   /// inside one `asm` statement compiles three times as fast as a loop for each width.
   void define_wgmmas(const Factors& factors, std::span<const int> widths, bool a_k_major);
   void define_mma(const Factors& factors);
+  /// The `device::MmaKind` of Blackwell's instruction.
+  void define_kind(const problem::Product& product);
 };
+
+std::string_view ptx_type(DType dtype);
 
 /// The types in which the tensor cores get A and B.
 std::pair<DType, DType> multiplied_types(const problem::Product& product);

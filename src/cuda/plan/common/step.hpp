@@ -20,6 +20,8 @@ struct LaunchShape {
   bool dependent = true;
   /// Whether it has no more blocks than the GPU runs at once.
   bool persistent = true;
+  /// Whether its clusters take the tiles of those that have not started, which then never do.
+  bool cancels = false;
 };
 
 /// One launch, or one for each index of the batch axes that kernels leave to the host.
@@ -42,7 +44,10 @@ struct Step {
   std::optional<std::int64_t> schedule = {};
   /// Whether its clusters claim their tiles, and do not take them in turn.
   bool takes_tickets = false;
-  /// What the parts of a split K need, if they meet in memory: counters, and bytes of the workspace from `offset` on.
+  /// Whether its tensor maps are for Blackwell's TMA: see `Launch::MapSpec::is_mended`.
+  bool mends_small_maps = false;
+  /// What the parts of a split K need, if they meet in memory, or the model of Blackwell: counters, and bytes of the
+  /// workspace from `offset` on.
   struct Join {
     int counters = 0;
     std::int64_t bytes = 0, offset = 0;

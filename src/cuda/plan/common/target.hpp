@@ -18,8 +18,15 @@ struct Target {
   int shared_bytes = 232448;
   /// The capability of the GPU that stands in for this one, or 0.
   int emulated_on = 0;
+  /// A bit for each form that has been verified on this machine: see forms.hpp.
+  unsigned proven = 0;
 
   bool has_wgmma() const { return capability == 90; }
+  bool has_tcgen05() const { return capability == 100 || capability == 103; }
+  /// Whether `mma.sync` applies scales of blocks.
+  bool has_scaled_mma() const { return capability == 120 || capability == 121; }
+  /// Whether cuda/model stands in for those two.
+  bool is_modelled() const { return emulated_on != 0 && emulated_on != capability; }
   /// Whether `mma.sync` takes fp8.
   bool multiplies_fp8() const { return capability >= 89; }
   /// Whether it does so only by converting each instruction's operands to float16.
@@ -34,7 +41,7 @@ struct Target {
   bool supported() const { return capability >= 80; }
   auto operator<=>(const Target&) const = default;
   Target limited_to(std::optional<int> max_sms) const {
-    return max_sms && *max_sms < sms ? Target{capability, *max_sms, true, shared_bytes, emulated_on} : *this;
+    return max_sms && *max_sms < sms ? Target{capability, *max_sms, true, shared_bytes, emulated_on, proven} : *this;
   }
   /// How many clusters of `size` blocks, up to 8, run at once. Those of more than 2 strand some SMs, since a cluster
   /// lies within one group of SMs. These are the numbers that an H100 with 132 reports.

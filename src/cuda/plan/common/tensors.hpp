@@ -27,6 +27,8 @@ struct Box {
   bool rounds = false;
   /// Whether a row's last cache line may be read to its end, which is much faster than to have TMA fill it with zeros.
   bool ends_with_line = false;
+  /// Whether TMA gathers its lines, which it does only from a map of two axes.
+  bool gathers = false;
 };
 
 struct KernelTensor {

@@ -19,19 +19,6 @@ using problem::Product;
 /// An epilogue is unrolled up to this many instructions. Longer code compiles slowly and falls out of the cache.
 constexpr int longest_unrolled = 3400;
 
-/// The box of an operand whose rows are the tile's `extent`, and whose columns are k. Each of the `sharers` that need
-/// it loads an equal share of its lines.
-KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int sharers, const Product& product) {
-  const int stage_depth = stage_depth_of(product);
-  const int line_bytes = std::gcd((k_major ? stage_depth : extent) * size_of(operand.dtype), device::line_bytes);
-  return {.matrix = operand,
-          .access = k_major ? Access::staged : Access::staged_transposed,
-          .box = Box{.transposed = !k_major,
-                     .line_bytes = line_bytes,
-                     .lines = (k_major ? extent : stage_depth) / sharers,
-                     .rounds = operand.dtype == DType::float32 && terms_of(product) == 1}};
-}
-
 /// The tensor's box, cut to what is left of `lines` after the whole boxes.
 Box last_box(const KernelTensor& tensor, std::int64_t lines) {
   Box box = tensor.box.value_or(Box());
@@ -53,6 +40,12 @@ Summation choose_summation(const Config& config, const Product& product) {
   // Scales of 32 columns or more are held in registers. Finer ones are read for each column as they are needed.
   summation.columns_per_scale = columns % 32 == 0 ? static_cast<int>(columns) : 1;
   return summation;
+}
+
+int scale_bytes(const Config& config, const Product& product, const Summation& summation) {
+  const int words = (product.a_scales ? config.tile_rows : 0) +
+                    (summation.columns_per_scale > 0 ? config.tile_columns / summation.columns_per_scale : 0);
+  return static_cast<int>(round_up(4 * words, 16));
 }
 
 bool can_narrow(const Config& config, const Product& product, const KernelTensor& b) {
@@ -87,12 +80,14 @@ bool can_stage(const Matrix& matrix) {
   return can_move(matrix) && has_aligned_rows(matrix) && matrix.columns * size_of(matrix.dtype) % 16 == 0;
 }
 
-Access best_access(const KernelTensor& tensor, bool is_input, const Config& config, const Product& product) {
+Access best_access(const KernelTensor& tensor, bool is_input, const Kernel& kernel, const Product& product) {
+  const Config& config = kernel.config;
   const Matrix& matrix = tensor.matrix;
   if (tensor.access != Access::direct) return tensor.access;
   if (is_input && matrix.column_stride == 0 && tensor.lanes == 1) return Access::column_vector;
   if (is_input && matrix.row_stride == 0) return Access::row_vector;
-  if (can_stage(matrix)) return Access::staged;
+  const bool can_clip = is_input || kernel.needs.has_windows || !product.is_ragged(Axis::rows);
+  if (can_stage(matrix) && can_clip) return Access::staged;
   if (can_stage(matrix.transposed()) && !product.is_ragged(Axis::rows)) return Access::staged_transposed;
   // The least chunk that the tile may get must have a whole sector of each row.
   const int least_chunk =
@@ -169,9 +164,6 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
     if (misfit != nullptr) *misfit = why;
     return std::nullopt;
   };
-  const int lanes = product.epilogue.acc_lanes;
-  if (config.tile_columns % (16 * lanes) != 0)
-    return refuse("each part of a split tile needs a multiple of 16 columns");
   if (gathers(product) && config.cluster_columns > 1)
     return refuse("blocks cannot share the rows that their loaders gather");
 
@@ -190,8 +182,6 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
     return refuse(
         "a reduction along rows is batch invariant only with tiles of 128 columns, or 128 that are quantized");
   }
-  if (is_quantizing(product) && !can_quantize(config, product))
-    return refuse("its chunks are not the blocks to quantize");
 
   Kernel kernel{config, splits_k, summation, product_tensors(product)};
   KernelTensors& tensors = kernel.tensors;
@@ -201,8 +191,22 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
         "an elastic tile needs an 'a' that is contiguous along K, chunks of 16, and neither promoted sums nor "
         "reductions");
   }
-  for (KernelTensor& input : tensors.inputs) input.access = best_access(input, true, config, product);
-  for (KernelTensor& output : tensors.outputs) output.access = best_access(output, false, config, product);
+  kernel.needs = {.scale_bytes = scale_bytes(config, product, summation),
+                  .stage_bytes = stage_bytes(config, product),
+                  .own_bytes = config.joins_in_cluster ? (1 + device::math_warps) * barrier_bytes : 0};
+  if (const std::string_view why = fit_epilogue(kernel, product); !why.empty()) return refuse(why);
+  if (config.elastic) kernel.narrower = narrower_widths(config, product, tensors);
+  return kernel;
+}
+
+std::string_view fit_epilogue(Kernel& kernel, const Product& product) {
+  const Config& config = kernel.config;
+  KernelTensors& tensors = kernel.tensors;
+  const int lanes = product.epilogue.acc_lanes;
+  if (config.tile_columns % (16 * lanes) != 0) return "each part of a split tile needs a multiple of 16 columns";
+  if (is_quantizing(product) && !can_quantize(config, product)) return "its chunks are not the blocks to quantize";
+  for (KernelTensor& input : tensors.inputs) input.access = best_access(input, true, kernel, product);
+  for (KernelTensor& output : tensors.outputs) output.access = best_access(output, false, kernel, product);
 
   for (;;) {
     const int cost = code_cost(product.epilogue) + access_cost(tensors.inputs) + access_cost(tensors.outputs);
@@ -211,13 +215,12 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
     kernel.unrolled = config.unrolled.value_or(is_quantizing(product) || is_light);
     if (lay_out_shared_memory(kernel, product, widest_chunk(kernel, product))) break;
     if (config.stages || config.staging || !demote_one(tensors))
-      return refuse("its stages and staging do not fit shared memory, or its chunks do not divide the tile");
+      return "its stages and staging do not fit shared memory, or its chunks do not divide the tile";
   }
-  if (config.elastic) kernel.narrower = narrower_widths(config, product, tensors);
   for (KernelTensor& output : tensors.outputs) {
     if (output.box && product.is_ragged(Axis::rows)) output.box->windows = Box::Windows::ending;
   }
-  return kernel;
+  return {};
 }
 
 std::string_view cluster_misfit(const Config& config, int stage_area, int parts) {
@@ -231,6 +234,17 @@ Division division_of(const Config& config, device::Ragged ragged, std::int64_t t
                      std::int64_t k_steps, int wanted) {
   if (ragged != device::Ragged::none || config.joins_in_cluster) return divide_all(tiles, k_steps, wanted);
   return divide_last_wave(tiles, clusters, k_steps, wanted);
+}
+
+KernelTensor operand_tensor(const Matrix& operand, bool k_major, int extent, int sharers, const Product& product) {
+  const int stage_depth = stage_depth_of(product);
+  const int line_bytes = std::gcd((k_major ? stage_depth : extent) * size_of(operand.dtype), device::line_bytes);
+  return {.matrix = operand,
+          .access = k_major ? Access::staged : Access::staged_transposed,
+          .box = Box{.transposed = !k_major,
+                     .line_bytes = line_bytes,
+                     .lines = (k_major ? extent : stage_depth) / sharers,
+                     .rounds = operand.dtype == DType::float32 && terms_of(product) == 1}};
 }
 
 void box_operands(const Config& config, const Product& product, KernelTensors& tensors) {

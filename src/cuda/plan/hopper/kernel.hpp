@@ -8,6 +8,7 @@
 namespace gemmsmith::cuda::hopper {
 
 constexpr int shared_bytes = 232448;
+constexpr int barrier_bytes = 8;
 constexpr int most_accumulators = 208;
 constexpr int most_blocks_in_cluster = 8;
 
@@ -51,14 +52,16 @@ struct Config {
 std::optional<Config> read_config(std::string_view tile);
 
 /// The offsets and sizes, in bytes, of what a block keeps in shared memory after its stages: each math warp's input and
-/// output buffers, two buffers of vectors, each stage's scales, the scheduler's ring of tiles, and the barriers.
+/// output buffers, two buffers of vectors, each stage's scales, the scheduler's ring of tiles, the barriers, and
+/// what only this kernel has.
 struct SharedLayout {
   int inputs = 0, input_bytes = 0, input_pitch = 0;
   int outputs = 0, output_bytes = 0, output_pitch = 0;
   int vectors = 0, vector_bytes = 0;
   int scales = 0, scale_bytes = 0;
   int tiles = 0;
-  int tile_barriers = 0, stage_barriers = 0, vector_barriers = 0, input_barriers = 0, join_barriers = 0;
+  int tile_barriers = 0, stage_barriers = 0, vector_barriers = 0, input_barriers = 0;
+  int own_memory = 0;
   int total = 0;
 };
 
@@ -75,12 +78,24 @@ struct Summation {
   auto operator<=>(const Summation&) const = default;
 };
 
+/// What a kernel's multiplying part asks of those that place its stages and its epilogue.
+struct Needs {
+  /// For each stage: its scales if they lie apart, and all else.
+  int scale_bytes = 0, stage_bytes = 0;
+  /// After the barriers, and after that for nothing.
+  int own_bytes = 0, spare_bytes = 0;
+  int most_stages = 16;
+  /// Whether TMA may store ragged rows through windows.
+  bool has_windows = true;
+};
+
 /// A config made to fit one product, whose operands TMA can address. Its source does not depend on the product's sizes.
 struct Kernel {
   Config config;
   bool splits_k = false;
   Summation summation;
   KernelTensors tensors;
+  Needs needs = {};
   /// About how many instructions a thread spends on the epilogue of one tile.
   int epilogue_instructions = 0;
   bool unrolled = false;
@@ -110,6 +125,12 @@ bool can_quantize(const Config& config, const problem::Product& product);
 /// why.
 std::optional<Kernel> fit(const Config& config, const problem::Product& product, bool splits_k,
                           std::string_view* misfit = nullptr);
+/// Finishes a kernel that has its config, its operands' boxes and its needs. Returns why it cannot, or nothing.
+std::string_view fit_epilogue(Kernel& kernel, const problem::Product& product);
+/// The box of an operand whose rows are the tile's `extent`, and whose columns are k. Each of the `sharers` that need
+/// it loads an equal share of its lines.
+KernelTensor operand_tensor(const problem::Matrix& operand, bool k_major, int extent, int sharers,
+                            const problem::Product& product);
 /// Gives the operands among `tensors` their boxes for a tile of `config`.
 void box_operands(const Config& config, const problem::Product& product, KernelTensors& tensors);
 
@@ -132,6 +153,9 @@ Division division_of(const Config& config, device::Ragged ragged, std::int64_t t
 
 std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<int> splits);
 Choice choice_of(const Kernel& kernel, const Oriented& computes, const Target& target, std::optional<int> splits);
+Bands choose_bands(const Config& config, const problem::Product& product, int clusters);
+/// The members of `PipelineConfig`, but for `share_rows`, `has_scheduler` and those of `Skeleton::define_stages`.
+void define_pipeline(const Kernel& kernel, const problem::Product& product, Skeleton& skeleton);
 Step make_step(const Kernel& kernel, const problem::Product& product, const Strategy& strategy, const Target& target);
 
 }  // namespace gemmsmith::cuda::hopper

@@ -11,8 +11,6 @@ namespace gemmsmith::cuda::hopper {
 namespace {
 
 using device::math_warps;
-constexpr int barrier_bytes = 8;
-constexpr int most_stages = 16;
 constexpr int least_stages = 3;
 /// All stages together: enough to cover the latency of memory, and ample to cover its busy spells too.
 constexpr int enough_stage_bytes = 160 * 1024;
@@ -29,15 +27,8 @@ struct EpilogueTensors {
   std::span<KernelTensor> inputs, outputs;
   /// In base columns.
   int tile_width, widest_chunk;
-  /// For each stage: its scales, and all else.
-  int scale_bytes, stage_bytes;
+  Needs needs;
 };
-
-int scale_bytes(const Config& config, const problem::Product& product, const Summation& summation) {
-  const int words = (product.a_scales ? config.tile_rows : 0) +
-                    (summation.columns_per_scale > 0 ? config.tile_columns / summation.columns_per_scale : 0);
-  return static_cast<int>(round_up(4 * words, 16));
-}
 
 bool has_box(const KernelTensor& tensor) {
   return tensor.access == Access::staged || tensor.access == Access::staged_transposed;
@@ -100,7 +91,7 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
                       .output_bytes = output.bytes,
                       .output_pitch = output.pitch,
                       .vector_bytes = place_vectors(config, tensors),
-                      .scale_bytes = tensors.scale_bytes};
+                      .scale_bytes = tensors.needs.scale_bytes};
   layout.inputs = stage_area;
   layout.outputs = static_cast<int>(round_up(layout.inputs + math_warps * staging.input_buffers * input.pitch, 1024));
   layout.vectors = layout.outputs + math_warps * staging.output_buffers * output.pitch;
@@ -110,8 +101,8 @@ SharedLayout place_all(const Config& config, const EpilogueTensors& tensors, con
   layout.stage_barriers = layout.tile_barriers + (2 * device::scheduled_tiles + 1) * barrier_bytes;
   layout.vector_barriers = layout.stage_barriers + 2 * stages * barrier_bytes;
   layout.input_barriers = layout.vector_barriers + 4 * barrier_bytes;
-  layout.join_barriers = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;
-  layout.total = layout.join_barriers + (config.joins_in_cluster ? 1 + math_warps : 0) * barrier_bytes;
+  layout.own_memory = layout.input_barriers + math_warps * staging.input_buffers * barrier_bytes;
+  layout.total = layout.own_memory + tensors.needs.own_bytes;
   return layout;
 }
 
@@ -126,8 +117,9 @@ int stages_beside(const Config& config, const EpilogueTensors& tensors, const St
       std::ranges::any_of(tensors.outputs, misfits)) {
     return 0;
   }
-  const int left = shared_bytes - place_all(config, tensors, staging, 0, 0).total;
-  return std::clamp(left / (tensors.stage_bytes + tensors.scale_bytes + 2 * barrier_bytes), 0, most_stages);
+  const Needs& needs = tensors.needs;
+  const int left = shared_bytes - needs.spare_bytes - place_all(config, tensors, staging, 0, 0).total;
+  return std::clamp(left / (needs.stage_bytes + needs.scale_bytes + 2 * barrier_bytes), 0, needs.most_stages);
 }
 
 /// No more input buffers than a warp has chunks in a tile, and none of a kind that nothing uses.
@@ -148,7 +140,7 @@ Staging choose_staging(const Config& config, const EpilogueTensors& tensors) {
   if (!quantizes && stages_beside(config, tensors, least) == 0) least.chunk_width *= 2;
   const int most = stages_beside(config, tensors, least);
   for (const auto& [bytes, narrowest_chunk] : {std::pair(ample_stage_bytes, 32), std::pair(enough_stage_bytes, 16)}) {
-    const int wanted = config.stages.value_or(std::min<int>(most, ceil_div(bytes, tensors.stage_bytes)));
+    const int wanted = config.stages.value_or(std::min<int>(most, ceil_div(bytes, tensors.needs.stage_bytes)));
     for (const Staging& staging : choices) {
       const Staging candidate = trimmed(staging, config, tensors);
       const bool suits = staging.chunk_width >= narrowest_chunk && staging.chunk_width <= tensors.widest_chunk;
@@ -169,20 +161,16 @@ int stage_bytes(const Config& config, const problem::Product& product) {
 
 bool lay_out_shared_memory(Kernel& kernel, const problem::Product& product, int widest_chunk) {
   const Config& config = kernel.config;
-  const EpilogueTensors tensors{kernel.tensors.inputs,
-                                kernel.tensors.outputs,
-                                config.tile_columns / product.epilogue.acc_lanes,
-                                widest_chunk,
-                                scale_bytes(config, product, kernel.summation),
-                                stage_bytes(config, product)};
+  const EpilogueTensors tensors{kernel.tensors.inputs, kernel.tensors.outputs,
+                                config.tile_columns / product.epilogue.acc_lanes, widest_chunk, kernel.needs};
   const Staging staging = config.staging ? trimmed(*config.staging, config, tensors) : choose_staging(config, tensors);
   const int room = stages_beside(config, tensors, staging);
   if (room < config.stages.value_or(least_stages)) return false;
   // An elastic tile has the barriers for the most stages that it may use, and all the room that is left.
-  const int stages = config.stages.value_or(config.elastic ? most_stages : room);
+  const int stages = config.stages.value_or(config.elastic ? kernel.needs.most_stages : room);
   const int stage_area = config.elastic
                              ? (shared_bytes - place_all(config, tensors, staging, stages, 0).total) / 1024 * 1024
-                             : stages * tensors.stage_bytes;
+                             : stages * kernel.needs.stage_bytes;
   kernel.stages = stages;
   kernel.staging = staging;
   kernel.shared = place_all(config, tensors, staging, stages, stage_area);

@@ -1,9 +1,10 @@
-// `portable`'s row of the table of families: its names and its menu.
+// The rows of `portable` and `portable-blockscaled` in the table of families: their names and their menu.
 
 #include <bit>
 #include <span>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/common/block_scales.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
 #include "cuda/plan/common/split.hpp"
 #include "cuda/plan/portable/kernel.hpp"
@@ -21,7 +22,8 @@ constexpr Config splitting_tiles[] = {{128, 128, 2, 4}, {64, 64, 2, 2}, {16, 64,
 
 std::optional<Config> read_config(std::string_view rest) {
   Config config;
-  if (!take(rest, "portable-", {&config.tile_rows, &config.tile_columns}) ||
+  config.is_block_scaled = take(rest, "portable-blockscaled");
+  if (!take(rest, config.is_block_scaled ? "-" : "portable-", {&config.tile_rows, &config.tile_columns}) ||
       !take(rest, "-w", {&config.warps_down, &config.warps_across})) {
     return std::nullopt;
   }
@@ -41,7 +43,7 @@ std::string_view broken_rule(const Config& config) {
 }
 
 std::optional<TileName> read_tile(const Request& asked) {
-  if (asked.tile == "portable") return TileName();
+  if (asked.tile == asked.family->name) return TileName();
   const std::optional<Config> config = read_config(asked.tile);
   return config ? std::optional(TileName{config->name(), broken_rule(*config)}) : std::nullopt;
 }
@@ -83,7 +85,8 @@ Choice choice_of(const Kernel& kernel, const Oriented& given, const Target& targ
 std::vector<Choice> menu(const Oriented& given, const Target& target, std::optional<int> splits) {
   std::vector<Choice> choices;
   const auto add = [&](std::span<const Config> tiles, bool splits_k) {
-    for (const Config& config : tiles) {
+    for (Config config : tiles) {
+      config.is_block_scaled = given.product.scaled_kind.has_value();
       const std::optional<Kernel> kernel = fit(config, given.product, splits_k, target);
       if (kernel && kernel->stages >= 3) choices.push_back(choice_of(*kernel, given, target, splits));
     }
@@ -100,7 +103,9 @@ Choice force(const Request& asked, const Oriented& given, const Target& target, 
   return choice_of(*kernel, given, target, splits);
 }
 
+template <bool is_block_scaled>
 std::vector<TuningTile> tuning_tiles(const Product& product, const Target& target) {
+  if (is_block_scaled && !target.has_scaled_mma()) return {};
   const Sizes sizes = sizes_of(product);
   std::vector<TuningTile> tiles;
   for (int rows = 16; rows <= 256; rows *= 2) {
@@ -110,11 +115,21 @@ std::vector<TuningTile> tuning_tiles(const Product& product, const Target& targe
       const double room = target.sms / static_cast<double>(count);
       const std::vector<int> splits = room < 1 ? std::vector<int>() : likely_splits(room, k_step_count(product));
       for (const auto& [down, across] : {std::pair(1, 4), {2, 2}, {2, 4}, {4, 2}})
-        tiles.push_back({Config{rows, columns, down, across}.name(), splits});
+        tiles.push_back({Config{rows, columns, down, across, {}, is_block_scaled}.name(), splits});
     }
   }
   return tiles;
 }
+
+std::string_view block_scaled_misfit(const Product& product, const Target& target) {
+  if (!target.has_scaled_mma()) return "only sm_120 and sm_121 have its instructions";
+  if (product.batch_invariant) return "it is not batch invariant";
+  return scaled_kind_of(product) ? ""
+                                 : "it takes two operands of MXFP8, MXFP4 or NVFP4, with 4-bit values in plain order";
+}
+
+constexpr OperandRules rules{
+    .convert_b = expand_or_widen_b, .copies_gather = copies_gather, .needs_k_major = needs_k_major};
 
 }  // namespace
 }  // namespace portable
@@ -122,12 +137,19 @@ std::vector<TuningTile> tuning_tiles(const Product& product, const Target& targe
 const Family portable_family{.name = "portable",
                              .read_tile = portable::read_tile,
                              .misfit = [](const problem::Product&, const Target&) { return std::string_view(); },
-                             .operands = OperandRules{.convert_b = portable::expand_or_widen_b,
-                                                      .copies_gather = portable::copies_gather,
-                                                      .needs_k_major = portable::needs_k_major},
+                             .operands = portable::rules,
                              .menu = portable::menu,
                              .force = portable::force,
-                             .tuning_tiles = portable::tuning_tiles,
+                             .tuning_tiles = portable::tuning_tiles<false>,
                              .contends = portable::contends};
+
+const Family block_scaled_family{.name = "portable-blockscaled",
+                                 .read_tile = portable::read_tile,
+                                 .misfit = portable::block_scaled_misfit,
+                                 .operands = portable::rules,
+                                 .menu = portable::menu,
+                                 .force = portable::force,
+                                 .tuning_tiles = portable::tuning_tiles<true>,
+                                 .form_of = [](const problem::Product&) { return Form::block_scaled; }};
 
 }  // namespace gemmsmith::cuda

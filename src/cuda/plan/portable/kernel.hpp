@@ -13,12 +13,14 @@ struct Config {
   int warps_down = 0;
   int warps_across = 0;
   std::optional<int> stages = {};
+  /// Whether the tensor cores apply the scales, as those of sm_120 can. That is a family of its own.
+  bool is_block_scaled = false;
 
   int threads() const { return device::warp_size * warps_down * warps_across; }
   int accumulators() const { return tile_rows * tile_columns / threads(); }
   std::string name() const {
-    return fmt::format("portable-{}x{}-w{}x{}{}", tile_rows, tile_columns, warps_down, warps_across,
-                       stages ? fmt::format("-s{}", *stages) : "");
+    return fmt::format("portable{}-{}x{}-w{}x{}{}", is_block_scaled ? "-blockscaled" : "", tile_rows, tile_columns,
+                       warps_down, warps_across, stages ? fmt::format("-s{}", *stages) : "");
   }
 };
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "cuda/plan/common/block_scales.hpp"
 #include "cuda/plan/common/operand_formats.hpp"
 #include "cuda/plan/common/split.hpp"
 #include "cuda/plan/portable/kernel.hpp"
@@ -24,7 +25,9 @@ StageLayout lay_out_stage(const Config& config, const Product& product) {
   stage.b_values = config.tile_rows * device::line_bytes / (product.a_positions ? 2 : 1);
   stage.positions = stage.b_values + config.tile_columns * device::line_bytes / (sparse_b ? 2 : 1);
   stage.scales = stage.positions + position_bytes(product, sparse_lines);
-  const int scales = (product.a_scales ? config.tile_rows : 0) + (has_column_scales(product) ? config.tile_columns : 0);
+  const int scales = product.scaled_kind ? scale_words(product) * (config.tile_rows + config.tile_columns)
+                                         : (product.a_scales ? config.tile_rows : 0) +
+                                               (has_column_scales(product) ? config.tile_columns : 0);
   stage.bytes = static_cast<int>(round_up(stage.scales + 4 * scales, device::line_bytes));
   return stage;
 }
@@ -53,8 +56,8 @@ Bands choose_bands(const Config& config, const Target& target) {
   return {static_cast<int>(std::sqrt(1.0 * target.sms * config.tile_columns / config.tile_rows)) + 1, false};
 }
 
-Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Runs& runs) {
-  const auto& [rows, columns, down, across, asked_stages] = kernel.config;
+Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Runs& runs, const Target& target) {
+  const auto& [rows, columns, down, across, asked_stages, is_block_scaled] = kernel.config;
   const bool sparse_b = !product.b_positions.empty();
   const auto [a_k_major, b_k_major] = k_majors(product);
   bool a_has_whole_packets = true, b_has_whole_packets = true;
@@ -75,6 +78,9 @@ Skeleton make_skeleton(const Kernel& kernel, const Product& product, const Runs&
   skeleton.define("b_values", kernel.stage.b_values).define("positions", kernel.stage.positions);
   skeleton.define("scales", kernel.stage.scales).define("scales_columns", has_column_scales(product));
   skeleton.define("groups_per_packet", scales_weights(product) ? groups_per_packet(product, b_k_major) : 0);
+  skeleton.define("scale_words", scale_words(product));
+  if (is_block_scaled) skeleton.define_kind(product);
+  if (is_block_scaled && target.is_modelled()) skeleton.model = {"scaled_mma.cuh"};
   const auto [a, b] = multiplied_types(product);
   skeleton.define_mma({sparse_b ? b : a, sparse_b ? a : b, product.is_sparse()});
   return skeleton;
@@ -130,7 +136,7 @@ Step make_step(const Kernel& kernel, const Product& product, const Strategy& str
       make_geometry(product, config.tile_rows, runs.tile_width, strategy.bands.value_or(choose_bands(config, target)));
   count_steps(product, geometry);
   Step step{.config = config.name(),
-            .kernel = make_skeleton(kernel, product, runs),
+            .kernel = make_skeleton(kernel, product, runs, target),
             .product = product,
             .tensors = std::move(tensors),
             .shape = {.threads = config.threads(), .shared_bytes = kernel.shared_bytes, .persistent = false},
