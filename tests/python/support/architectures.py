@@ -17,6 +17,7 @@ UNKNOWN = "sm_130"
 # Only these have the registers for promoted sums, default float32 and sparse operands.
 SMALL_TILES = ("16x64-w1x4", "32x128-w1x4", "64x64-w2x2", "64x128-w2x2", "128x128-w2x4")
 TILES = (*SMALL_TILES, "128x128-w2x2", "128x256-w2x4", "256x128-w4x2")
+BLACKWELL_TILES = tuple(f"{rows}x{columns}" for rows in (128, 256) for columns in (32, 64, 128, 256))
 STRATEGY = re.compile(r"-(?:split\d+|dynamic|static|loadgather|copygather)")
 
 
@@ -36,6 +37,17 @@ def emulating(architecture):
 def as_portable(config, tile=None):
     """A config with the same strategy. Without a tile, the planner picks one."""
     return "-".join(filter(None, ("portable", tile))) + "".join(STRATEGY.findall(config))
+
+
+def own_configs(case, architecture):
+    """The kernels that only this architecture has, which come first for every case that they accept."""
+    config = case.config or ""
+    pick = zlib.crc32(repr((config, case.epilogue, case.a.dtype, case.weights[0].dtype)).encode())
+    words = "".join(word for word in STRATEGY.findall(config) if "split" not in word)
+    if architecture in ("sm_100", "sm_103"):
+        return [f"blackwell-{BLACKWELL_TILES[pick % len(BLACKWELL_TILES)]}{words}", f"blackwell{words}"]
+    scaled = f"portable-blockscaled-{SMALL_TILES[pick % len(SMALL_TILES)]}{''.join(STRATEGY.findall(config))}"
+    return [scaled, "portable-blockscaled"] if architecture in ("sm_120", "sm_121") else []
 
 
 def configs_to_try(case, architecture):
@@ -58,7 +70,7 @@ def configs_to_try(case, architecture):
 
 def first_accepted(case, architecture, explain):
     """The first of `configs_to_try` that `explain`, a function of a config, does not refuse, and its explanation."""
-    *others, last = configs_to_try(case, architecture)
+    *others, last = *own_configs(case, architecture), *configs_to_try(case, architecture)
     for config in filter(None, others):
         try:
             return config, explain(config)

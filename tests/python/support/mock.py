@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 120: 99, 990: 99}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 103: 227, 120: 99, 990: 99}
 
 
 def mock_settings(capability):

@@ -16,7 +16,9 @@ using problem::Product;
 constexpr int run = 8;
 
 /// Whether a thread needs about as many registers for other things as for its sums and operands.
-bool is_heavy(const Product& product) { return promotes(product) || is_full_float32(product) || product.is_sparse(); }
+bool is_heavy(const Product& product) {
+  return promotes(product) || is_full_float32(product) || product.is_sparse() || product.scaled_kind;
+}
 
 StageLayout lay_out_stage(const Config& config, const Product& product) {
   const bool sparse_b = !product.b_positions.empty();
@@ -104,7 +106,8 @@ std::optional<Kernel> fit(const Config& config, const Product& product, bool spl
     return refuse("each part of a split tile needs 8 columns");
   if (is_heavy(product) && config.accumulators() > 64)
     return refuse(
-        "promoted sums, float32 at full precision and sparse operands leave a thread room for 64 accumulators");
+        "promoted sums, scales of blocks, float32 at full precision and sparse operands leave a thread room for 64 "
+        "accumulators");
   if (expands(product) && !can_expand(config, product)) return refuse("it leaves no room to expand B");
   if (product.batch_invariant && !is_invariant(config.tile_columns, product))
     return refuse("a reduction along rows is batch invariant only with tiles of 128 columns");

@@ -5,6 +5,7 @@ epilogue tensors with TMA. Odd sizes and shifted layouts are moved by its warps,
 """
 
 from support.table import (
+    block_scaled,
     eight_bit,
     eight_bit_outputs,
     epilogues,
@@ -92,6 +93,8 @@ GROUPS = (
     mx.sizes_and_layouts,
     mx.groups_and_gates,
     mx.outputs,
+    block_scaled.sizes_and_layouts,
+    block_scaled.groups_and_epilogues,
     four_bit.formats_and_orders,
     four_bit.transposed,
     four_bit.sizes_and_layouts,
