@@ -212,6 +212,15 @@ TEST(BlackwellScales, AreCopiedAsCutlassCopiesThem) {
   }
 }
 
+TEST(BlackwellScales, AreCopiedAsTritonCopiesThem) {
+  // Triton 3.6.0: tcgen05.cp in the PTX of Gluon's tcgen05_copy to a TensorMemoryScalesLayout of 128 by 8, from 0.
+  constexpr u64 sources[] = {0x0000400800000000, 0x0008400800000020};
+  // The base offset shifts a swizzle's pattern, and sheets have none. Triton fills it from the address, CUTLASS with 0.
+  constexpr u64 base_offset_field = u64{7} << 49;
+  for (u32 sheet = 0; sheet < 2; ++sheet)
+    EXPECT_EQ(sheet_descriptor(sheet * sheet_bytes), sources[sheet] & ~base_offset_field);
+}
+
 TEST(BlackwellSums, HaveCutlassAddresses) {
   // CUTLASS 4.7.0: make_fragment_C of SM100_MMA_F16BF16_SS, 128 by 256.
   constexpr struct {
