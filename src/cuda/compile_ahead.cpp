@@ -44,6 +44,8 @@ void compile_ladder(const Products& products, const Options& options, const Targ
   std::unordered_set<std::string> planned;
   for (const std::int64_t tokens : token_counts(products.front())) {
     Products other = each_with_tokens(products, tokens);
+    // At this size the call may quantize in a step of its own.
+    if (is_quantizing(other.front()) && !can_quantize_in_tile(other.front(), {}, target)) continue;
     if (!planned.insert(sources_of(other, options, target)).second) continue;
     compile_in_background(std::move(other), options, target);
   }

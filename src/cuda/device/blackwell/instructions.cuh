@@ -41,6 +41,13 @@ GEMMSMITH_DEVICE void fence_after_thread_sync() { asm volatile("tcgen05.fence::a
                "l"(a), "l"(b), "r"(instruction), "r"(u32{adds}), "r"(a_scales), "r"(b_scales), "n"(blocks) \
                : "memory")
 
+// PTX has these sizes for sm_103 only under the names that came with CUDA 12.9.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1209
+#define GEMMSMITH_SCALES(block, vector) ".block_scale.block" block
+#else
+#define GEMMSMITH_SCALES(block, vector) ".block_scale.scale_vec::" vector
+#endif
+
 /// One thread calls this. `a`, `b` and `instruction` are descriptors, and the others addresses in tensor memory.
 template <int blocks, MmaKind kind>
 GEMMSMITH_DEVICE void mma(u32 d, u64 a, u64 b, u32 instruction, bool adds, u32 a_scales = 0, u32 b_scales = 0) {
@@ -48,11 +55,12 @@ GEMMSMITH_DEVICE void mma(u32 d, u64 a, u64 b, u32 instruction, bool adds, u32 a
   if constexpr (kind == MmaKind::tf32) GEMMSMITH_MMA("tf32", "");
   if constexpr (kind == MmaKind::f8f6f4) GEMMSMITH_MMA("f8f6f4", "");
   if constexpr (kind == MmaKind::i8) GEMMSMITH_MMA("i8", "");
-  if constexpr (kind == MmaKind::mxf8f6f4) GEMMSMITH_MMA("mxf8f6f4.block_scale.scale_vec::1X", "[%5], [%6], ");
-  if constexpr (kind == MmaKind::mxf4) GEMMSMITH_MMA("mxf4.block_scale.scale_vec::2X", "[%5], [%6], ");
-  if constexpr (kind == MmaKind::mxf4nvf4) GEMMSMITH_MMA("mxf4nvf4.block_scale.scale_vec::4X", "[%5], [%6], ");
+  if constexpr (kind == MmaKind::mxf8f6f4) GEMMSMITH_MMA("mxf8f6f4" GEMMSMITH_SCALES("32", "1X"), "[%5], [%6], ");
+  if constexpr (kind == MmaKind::mxf4) GEMMSMITH_MMA("mxf4" GEMMSMITH_SCALES("32", "2X"), "[%5], [%6], ");
+  if constexpr (kind == MmaKind::mxf4nvf4) GEMMSMITH_MMA("mxf4nvf4" GEMMSMITH_SCALES("16", "4X"), "[%5], [%6], ");
 }
 
+#undef GEMMSMITH_SCALES
 #undef GEMMSMITH_MMA
 
 /// One thread calls this, to copy from the shared memory that `source` describes.

@@ -34,7 +34,11 @@ class Issuer {
       if constexpr (Config::cuts_steps) {
         if (work.is_short(step)) clear_lines(tile.terms.size() - step * stage_depth, work.slices(step) * slice_depth);
       }
-      if (Stage::words > 0 || work.is_short(step)) publish_to_tma();
+      if (Stage::words > 0 || work.is_short(step)) {
+        publish_to_tma();
+        // What threads wrote passes from the second block to the first, and the barrier's own scope is one block.
+        if constexpr (blocks > 1) asm volatile("fence.acq_rel.cluster;" ::: "memory");
+      }
       __syncwarp();
       tcgen05::fence_after_thread_sync();
       if (elect_one()) leads ? issue(step > 0, work.slices(step)) : ring_.full().arrive_in(0);
