@@ -62,7 +62,7 @@ TEST(Compiler, MakesMachineCodeIfItCanAndElseTheNewestPtx) {
   constexpr int known[] = {75, 80, 86, 87, 89, 90, 100, 120};
   EXPECT_EQ(compiled_name({86}, known), "sm_86");
   EXPECT_EQ(compiled_name({90}, known), "sm_90a");
-  EXPECT_EQ(compiled_name({120}, known), "sm_120");
+  EXPECT_EQ(compiled_name({120}, known), "sm_120a");
   EXPECT_EQ(compiled_name({88}, known), "compute_87");
   EXPECT_EQ(compiled_name({110}, known), "compute_100");
   EXPECT_EQ(compiled_name({130}, known), "compute_120");
