@@ -240,6 +240,7 @@ class Moe final : public Rule {
         forward(other);
       }
       std::vector<ops::Job> jobs;
+      jobs.reserve(own.steps.size());
       for (const work::Step& step : own.steps) jobs.push_back(step.job);
       return jobs;
     };

@@ -99,7 +99,7 @@ def test_an_expert_harms_only_the_tokens_that_chose_it(backend, poison):
     ids = backend.indices([[2, -1], [1, 3], [0, 2**32 + 1]], "int64")
     with poisoned_allocations(poison):
         y = backend.to_numpy(gs.moe(x, ids, weights, w_in, w_out, activation=gs.abs, residual=x))
-    np.testing.assert_array_equal(y, np.array([[193], [np.nan], [65]]).repeat(64, 1))
+    np.testing.assert_array_equal(y.astype(np.float32), np.array([[193], [np.nan], [65]]).repeat(64, 1))
 
 
 def test_an_activation_cannot_know_its_row():

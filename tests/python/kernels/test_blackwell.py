@@ -140,7 +140,7 @@ FAULTS = {
     "swizzle": (*MODELLED, "swizzle == 128 ? 2 :", "swizzle == 128 ? 4 :"),
     "version": (*MODELLED, "u64 version = 1;", "u64 version = 0;"),
     "load-wait": (*MODELLED, "tcgen05::wait_ld(words);", ""),
-    "sums-wait": (*MODELLED, "ring.wait_until_full();\n    tcgen05::fence_after", "tcgen05::fence_after"),
+    "sums-wait": (*MODELLED, "(tile);\n    ring.wait_until_full();", "(tile);"),
     "no-release": (*MODELLED, "if (warp == 1) tcgen05::dealloc", "if (false) tcgen05::dealloc"),
     "scale-layout": ("sm_100", "block-scaled.nvfp4", "row % 32 * 16 + row / 32 * 4;", "row * 4;"),
     "hopper": ("", "hopper.coop", "slice_depth * swizzle) / 16;", "slice_depth * swizzle) / 32;"),

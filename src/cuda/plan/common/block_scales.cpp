@@ -65,7 +65,7 @@ std::optional<MmaKind> scaled_kind_of(const Product& product) {
 }
 
 std::vector<Step> leave_scales_to_tensor_cores(Product& product, const Target& target) {
-  product.scaled_kind = scaled_kind_of(product).value();
+  product.scaled_kind = scaled_kind_of(product);
   std::vector<Step> steps;
   product.a_scales = in_whole_words(product.a_scales.value(), "a", product, target, steps);
   for (Matrix& scales : product.b_scales)
